@@ -15,7 +15,7 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-from consumers.extender.probes import probe_routes
+from consumers.api.probes import probe_routes
 from consumers.metrics import Metrics
 from consumers.state.view import View
 from gpubus.local.process import HOST, free_port

@@ -1,1 +1,3 @@
 """What reads the topics."""
+
+import pipeline.moved  # noqa: F401

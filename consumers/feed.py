@@ -5,10 +5,10 @@ import logging
 import time
 from collections import Counter
 
+from consumers.accounting import note_start, note_stop
 from consumers.metrics import Metrics
 from consumers.state.agents import FOLDED_TOPICS, Skipped
 from consumers.state.view import View
-from consumers.tenures import note_start, note_stop
 from pipeline.bus.base import Batch, Bus
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Node, Pod

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
+from consumers.compat.crds import definitions
 from consumers.extender.admission import PATH, webhook_configuration
-from consumers.mirror.crds import definitions
 from gpubus.scheduler_config import in_cluster_config
 
 CHART = Path(__file__).parent / "chart"

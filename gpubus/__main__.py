@@ -1,5 +1,16 @@
-"""`python -m gpubus`."""
+"""The entry point of the command, and of `python -m gpubus`."""
 
-from gpubus.cli.main import main
+import sys
 
-main()
+from gpubus import _LIBRARY
+
+
+def main() -> None:
+    sys.path.insert(0, _LIBRARY)  # Our `agents`, whatever else is installed under that name.
+    from gpubus.cli import main as command
+
+    command.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -9,9 +9,8 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from consumers.decisions import flush_decisions
+from consumers.controllers.decisions import flush_decisions
 from consumers.extender.admission import admission_route
-from consumers.extender.verbs import MAX_BODY_BYTES
 from consumers.leadership.forwarding import Forwarder, PeerTls
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
@@ -26,7 +25,7 @@ from gpubus.parts.scheduling import scheduling
 from gpubus.parts.showing import showing
 from gpubus.server_settings import ServerSettings, WebhookSettings
 from pipeline.bus.base import Bus
-from pipeline.http import json_refusals, limited, listening
+from pipeline.http import MAX_BODY_BYTES, json_refusals, limited, listening
 from pipeline.kube.client import KubeClient
 from pipeline.tasks import Loop, restarting, supervise
 

@@ -8,7 +8,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from pipeline.errors import GpubusError, describe
-from pipeline.events import encode
+from pipeline.events import MalformedError, encode
+
+MAX_BODY_BYTES = 128 * 2**20
+"""Room for 5,000 whole Node objects."""
 
 
 def json_reply(content: object, status: int = 200) -> web.Response:
@@ -60,3 +63,12 @@ async def listening(
         yield
     finally:
         await runner.cleanup()
+
+
+async def read_body(request: web.Request) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    try:
+        return await request.read()
+    except (web.RequestPayloadError, ConnectionError) as error:
+        raise MalformedError("its body is cut short or wrongly encoded") from error

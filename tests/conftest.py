@@ -11,6 +11,7 @@ from gpubus.local import install
 from gpubus.local.control_plane import ControlPlane
 from pipeline.bus.settings import KafkaSettings
 from pipeline.kube.client import KubeClient
+from tests.support.command import Command
 from tests.support.kafka import running_kafka
 
 settings.register_profile(
@@ -62,3 +63,9 @@ async def namespace(api):
     name = f"n{uuid.uuid4().hex[:8]}"
     await api.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
     return name
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path, plane):
+    """`gpubus`, with KUBECONFIG naming the session's API server."""
+    return Command(monkeypatch, capsys, tmp_path, plane.kubeconfig)

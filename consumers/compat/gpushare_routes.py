@@ -9,9 +9,9 @@ from aiohttp import web
 
 from consumers.extender import wire
 from consumers.extender.binder import Binder
-from consumers.extender.probes import once_ready
 from consumers.extender.verbs import Verbs
 from consumers.state.view import View
+from consumers.watch.ready import once_ready
 from pipeline.gpushare import card_units, units_for
 from pipeline.http import json_reply
 from pipeline.request import GPU_RESOURCE

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from consumers.mirror.crds import GROUP, VERSION
+from consumers.compat.crds import GROUP, VERSION
 from consumers.state.changes import Changes
 from consumers.state.ledger import Charge, Stage
 from consumers.state.refusals import Refusal

@@ -7,9 +7,9 @@ from typing import Any
 from aiohttp import web
 from msgspec import Raw, Struct
 
-from consumers.extender.verbs import read_body
 from consumers.metrics import Metrics
 from pipeline.events import MalformedError, decode, encode
+from pipeline.http import read_body
 from pipeline.kube.objects import Pod
 from pipeline.manifests import GPU_PREFIXES, GpushareUnit, read_request
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME, GpuRequest, RequestError

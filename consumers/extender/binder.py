@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
-from consumers.extender.nudger import passing, touch
+from consumers.controllers.requeue import passing, touch
 from consumers.extender.wire import BindArgs
 from consumers.metrics import Metrics
 from consumers.placement.placer import Placer

@@ -3,36 +3,28 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from consumers.controllers.preemption import Preemptor
 from consumers.extender import wire
 from consumers.extender.binder import Binder
-from consumers.extender.preemptor import Preemptor
 from consumers.metrics import Metrics
+from consumers.placement.kubelet_units import OUT_OF_UNITS, out_of_units
 from consumers.placement.placer import Placer, Verdict
 from consumers.state.view import View
 from pipeline.events import MalformedError
+from pipeline.http import MAX_BODY_BYTES, read_body
 from pipeline.kube.objects import Pod
-from pipeline.manifests import GPUSHARE_MEMORY, gpushare_units
+
+__all__ = ["MAX_BODY_BYTES", "OUT_OF_UNITS", "Answer", "Verbs", "out_of_units", "read_body"]
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 128 * 2**20
-"""Room for 5,000 whole Node objects."""
-OUT_OF_UNITS = f"the kubelet counts {GPUSHARE_MEMORY} in plain units and has too few"
 
 Answer = Callable[[bytes], Awaitable[bytes | web.Response]]
-
-
-def out_of_units(view: View, pod: Pod, names: Iterable[str]) -> dict[str, str]:
-    """Where the kubelet would fail the pod for good. To it, `4Gi` is four billion units."""
-    offers = view.gpushare_offers
-    if not offers or not (units := gpushare_units(pod)):
-        return {}
-    return {name: OUT_OF_UNITS for name in names if offers.get(name, units) < units}
 
 
 class Verbs:
@@ -121,12 +113,3 @@ class Verbs:
             return web.Response(body=reply, status=status, content_type="application/json")
 
         return handle
-
-
-async def read_body(request: web.Request) -> bytes:
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-    try:
-        return await request.read()
-    except (web.RequestPayloadError, ConnectionError) as error:
-        raise MalformedError("its body is cut short or wrongly encoded") from error

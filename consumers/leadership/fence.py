@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from consumers.extender.nudger import passing, touch
+from consumers.controllers.requeue import passing, touch
 from consumers.state.pods import wants_gpu
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Pod

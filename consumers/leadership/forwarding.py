@@ -9,12 +9,12 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from consumers.extender.verbs import read_body
 from consumers.extender.wire import error_reply
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
 from consumers.metrics import Metrics
 from pipeline.events import MalformedError
+from pipeline.http import read_body
 from pipeline.tokens import TOKEN_HEADER
 
 NO_LEADER = "gpubus is changing its leader; the scheduler will try again"

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from consumers.placement.cards import FITS
-from consumers.placement.claims import claim_of, restore_claims
+from consumers.placement.evaluator import Evaluator
+from consumers.placement.fit.card import FITS
 from consumers.placement.index import NO_ROW, Floats, Index, Ints
 from consumers.placement.policy import Policy
-from consumers.placement.survey import Survey
+from consumers.placement.preemption.nomination import nomination_of, restore_nominations
 from consumers.state.ledger import Stage
 from consumers.state.pods import Arrival, GpuPod
 from consumers.state.refusals import Refusal
@@ -43,7 +43,7 @@ class Placer:
         self._view = view
         self._policy = policy
         self._index = Index(view)
-        self._survey = Survey(view, self._index, policy)
+        self._evaluator = Evaluator(view, self._index, policy)
         self._refused: OrderedDict[tuple[int, bytes], tuple[Verdict, dict[str, int]]]
         self._refused = OrderedDict()
         self._unrestored: list[str] | None = None
@@ -70,7 +70,7 @@ class Placer:
 
     def filter(self, pod: GpuPod, names: Sequence[str], *, now: float) -> Verdict:
         self._view.release(pod.uid, Stage.HELD)
-        obstacle, claim = self._obstacle(pod), claim_of(self._view, pod.uid)
+        obstacle, claim = self._obstacle(pod), nomination_of(self._view, pod.uid)
         # A pod's own claim is not in its way.
         lifted = claim if claim and not obstacle and claim.node in names else None
         if lifted:
@@ -83,7 +83,7 @@ class Placer:
             verdict, counts = self._judge(pod, pod.request, names, may_cut=claim is None)
         # The agent may report a victim for some seconds after the API server has let it go.
         if lifted and not verdict.passed and not self._view.node(lifted.node).refusal:
-            self._view.claim(lifted)
+            self._view.nominate(lifted)
             verdict = Verdict([], verdict.refused | {lifted.node: Refusal.PREEMPTING})
             counts = Counter(verdict.refused.values())
         self._note_refusal(pod, None if verdict.passed else counts)
@@ -101,7 +101,7 @@ class Placer:
             return {}
         assert pod.request is not None
         rows = self._rows(names)
-        rows = rows[self._survey.verdicts(pod.request, rows) == FITS]
+        rows = rows[self._evaluator.verdicts(pod.request, rows) == FITS]
         if not len(rows):
             return {}
         ranked = self._ranked(pod.request, pod.host, rows)
@@ -115,7 +115,9 @@ class Placer:
             return {}
         self._view.expect(uid, "")
         rows = self._rows(names)
-        ranked = [names[at] for at in lowest(self._survey.costs(None, need, rows), rows).tolist()]
+        ranked = [
+            names[at] for at in lowest(self._evaluator.costs(None, need, rows), rows).tolist()
+        ]
         self._view.expect(uid, ranked[0])
         return _graded(ranked)
 
@@ -136,7 +138,7 @@ class Placer:
         # Room on a node that its selector or its CPU rules out is no reason to try again.
         if pod.offered and pod.offered[0] == self._index.roster:
             rows = rows[np.unpackbits(np.frombuffer(pod.offered[1], np.uint8)).take(rows) > 0]
-        return FITS in self._survey.verdicts(pod.request, rows)
+        return FITS in self._evaluator.verdicts(pod.request, rows)
 
     def _mask(self, names: Sequence[str]) -> tuple[int, bytes]:
         """These nodes as a bit for each row, which holds while the index has the same nodes."""
@@ -147,7 +149,9 @@ class Placer:
     def _ready(self) -> bool:
         """Claims come back before the first answer, which could give their room away."""
         if self._view.ready and self._unrestored != []:
-            self._unrestored = restore_claims(self._view, self._unrestored or self._view.unbound)
+            self._unrestored = restore_nominations(
+                self._view, self._unrestored or self._view.unbound
+            )
         return self._view.ready
 
     def _rows(self, names: Sequence[str]) -> Ints:
@@ -159,7 +163,7 @@ class Placer:
     ) -> tuple[Verdict, dict[str, int]]:
         """The verdict and, if no node passed, how many gave each reason."""
         rows = self._rows(names)
-        ranks = self._survey.verdicts(request, rows)
+        ranks = self._evaluator.verdicts(request, rows)
         fits = ranks == FITS
         if may_cut and not pod.has_preferences and 0 < self._shortlist_over < fits.sum():
             # The scheduler would score every node that passes, only to follow our ranking.
@@ -187,7 +191,7 @@ class Placer:
 
     def _ranked(self, request: GpuRequest, need: Host, rows: Ints) -> list[str]:
         """The best few of these rows, which all fit."""
-        leaders = rows[lowest(self._survey.costs(request, need, rows), rows)]
+        leaders = rows[lowest(self._evaluator.costs(request, need, rows), rows)]
         return [self._index.names[row] for row in leaders.tolist()]
 
     def _reasons(self, names: Sequence[str], rows: Ints, ranks: Ints) -> dict[str, str]:
@@ -216,12 +220,12 @@ class Placer:
 
     def _promise(self, pod: GpuPod, node: str, stage: Stage, now: float) -> Assignment | Refusal:
         assert pod.request is not None
-        result = self._survey.fit(self._view.node(node), pod.request)
+        result = self._evaluator.fit(self._view.node(node), pod.request)
         if isinstance(result, Assignment):
             self._view.promise(pod, node, result, stage, now=now)
         elif result is Refusal.TOO_COMPLEX:
             # The arrays may have found an arrangement that the search gives up on.
-            self._survey.overrule(pod.request, int(self._rows([node])[0]), result)
+            self._evaluator.overrule(pod.request, int(self._rows([node])[0]), result)
         return result
 
 

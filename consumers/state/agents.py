@@ -35,7 +35,7 @@ class Skipped(NamedTuple):
     cause: str
 
 
-class Agents:
+class AgentReports:
     def __init__(self, lease_s: float, outage_limit_s: float) -> None:
         self._lease_s = lease_s
         self._outage_limit_s = outage_limit_s
@@ -154,3 +154,7 @@ def _newest(records: Sequence[Record]) -> list[Record]:
             counts[key] += 1
             kept.append(record)
     return kept[::-1]
+
+
+# The released name.
+Agents = AgentReports

@@ -7,7 +7,7 @@ from pipeline.host import Host
 _NOTHING = Host()
 
 
-class Tenant(Struct, frozen=True, gc=False):
+class HostCharge(Struct, frozen=True, gc=False):
     key: str
     node: str
     """Empty while the pod is neither bound nor expected anywhere."""
@@ -18,15 +18,15 @@ class Tenant(Struct, frozen=True, gc=False):
     grace_s: int = 0
 
 
-class Hosts:
+class HostUsage:
     def __init__(self) -> None:
-        self.tenants: dict[str, Tenant] = {}
+        self.tenants: dict[str, HostCharge] = {}
         self._used: dict[str, Host] = {}
 
     def used(self, node: str) -> Host:
         return self._used.get(node, _NOTHING)
 
-    def put(self, uid: str, tenant: Tenant | None) -> set[str]:
+    def put(self, uid: str, tenant: HostCharge | None) -> set[str]:
         """Move, add or remove a pod. Returns the nodes whose use changed."""
         old = self.tenants.pop(uid, None)
         if tenant is not None:
@@ -46,3 +46,8 @@ class Hosts:
         total = self._used.pop(node, _NOTHING) + amount
         if total != _NOTHING:
             self._used[node] = total
+
+
+# The released names.
+Hosts = HostUsage
+Tenant = HostCharge

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from consumers.state.agents import Agents, Skipped
+from consumers.state.agents import AgentReports, Skipped
 from consumers.state.changes import Changes
 from consumers.state.facts import KubeNode, NodeFacts, summarize_node
 from consumers.state.health_log import HealthLog
-from consumers.state.hosts import Hosts, Tenant
+from consumers.state.hosts import HostCharge, HostUsage
 from consumers.state.inheritance import Inheritance
 from consumers.state.ledger import Charge, Ledger, Stage
 from consumers.state.nodes import NodeState, join
@@ -43,7 +43,7 @@ class ViewSettings:
 class View:
     def __init__(self, settings: ViewSettings | None = None) -> None:
         self.settings = settings or ViewSettings()
-        self.agents = Agents(self.settings.lease_s, self.settings.bus_outage_s)
+        self.agents = AgentReports(self.settings.lease_s, self.settings.bus_outage_s)
         self.ledger = Ledger()
         self.pods: dict[str, GpuPod] = {}
         """Live pods that want or hold a GPU, by UID."""
@@ -56,7 +56,7 @@ class View:
         """The nodes whose kubelet counts `aliyun.com/gpu-mem`, and how much it has."""
         self._followers: list[Changes] = []
         self._inheritance = Inheritance(self.settings.gpushare_unit)
-        self._hosts = Hosts()
+        self._hosts = HostUsage()
         self._touched: set[str] = set()
         self._ended: OrderedDict[str, None] = OrderedDict()
         self._kube_nodes: dict[str, KubeNode] = {}
@@ -272,17 +272,19 @@ class View:
         until = now + self.settings.hold_s if stage is Stage.HELD else None
         self._charge(charge_for(pod, node, assignment, stage), until)
 
-    def claim(self, charge: Charge) -> None:
+    def nominate(self, charge: Charge) -> None:
         """Charge a claim. It stays until it is released or turns into a hold."""
         self.expect(charge.uid, charge.node)
         self._charge(charge)
+
+    claim = nominate  # The released name.
 
     def expect(self, uid: str, node: str) -> None:
         """Count an unbound pod's CPU and memory on the node that it is heading for, or on none."""
         if (tenant := self._hosts.tenants.get(uid)) and not tenant.bound:
             self._move(uid, replace(tenant, node=node))
 
-    def tenant(self, uid: str) -> Tenant | None:
+    def tenant(self, uid: str) -> HostCharge | None:
         """Any live pod, with or without GPUs."""
         return self._hosts.tenants.get(uid)
 
@@ -341,12 +343,12 @@ class View:
             since = known.known_since if known else now
             self._move(
                 pod.uid,
-                Tenant(
+                HostCharge(
                     pod.key, pod.node, pod.host, bool(pod.node), since, pod.terminating, pod.grace_s
                 ),
             )
 
-    def _move(self, uid: str, tenant: Tenant | None) -> None:
+    def _move(self, uid: str, tenant: HostCharge | None) -> None:
         for name in self._hosts.put(uid, tenant):
             self._changed(name, roomier=False)
 

@@ -12,9 +12,9 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from consumers.extender.probes import once_ready
 from consumers.metrics import Metrics
 from consumers.state.view import View
+from consumers.watch.ready import once_ready
 from consumers.watch.stream import Dialect, Stream
 from consumers.watch.table import SourceOf
 from consumers.watch.watcher import Watcher

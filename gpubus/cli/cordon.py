@@ -14,7 +14,7 @@ from pipeline.cordon import CLEAR_PREFIX, CORDON_PREFIX
 from pipeline.errors import GpubusError, UsageError
 
 if TYPE_CHECKING:
-    from consumers.extender.listing import GpuItem
+    from consumers.api.models import GpuItem
 
 NodeName = Annotated[str, typer.Argument(help="The card's node.")]
 Gpu = Annotated[str, flag("gpu", "The card's index or UUID.")]
@@ -65,7 +65,7 @@ async def _annotate(
     kubeconfig: Path | None,
     folder: Path,
 ) -> "GpuItem":
-    from gpubus.access import Access
+    from gpubus.client.discovery import Access
     from pipeline.kube.client import ApiError
 
     access = Access(server, kubeconfig, folder)

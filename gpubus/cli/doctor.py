@@ -20,7 +20,7 @@ def doctor(
     output: Output = "table",
 ) -> None:
     """Check a live install, and name the cure for each finding."""
-    from gpubus.access import Access
+    from gpubus.client.discovery import Access
     from gpubus.doctor.evidence import gather
     from gpubus.doctor.report import examine, print_findings
 

@@ -8,11 +8,11 @@ import typer
 
 from gpubus.cli.options import flag
 from gpubus.cli.viewing import Viewing, with_view_flags
-from gpubus.scope import Scope
+from gpubus.client.scope import Scope
 from pipeline.errors import GpubusError, UsageError
 
 if TYPE_CHECKING:
-    from gpubus.client import ServerClient
+    from gpubus.client.server import ServerClient
 
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _TIMEOUT_S = 120
@@ -25,9 +25,9 @@ def why(
     nearest: Annotated[int, flag("nearest", "How many nodes to show.", min=1, max=5000)] = 3,
 ) -> None:
     """Say what stands between a pod and each card, and the smallest change that would place it."""
-    from consumers.extender.why import Answer
+    from consumers.api.why import Answer
     from gpubus.cli.showing import Report
-    from gpubus.why_tables import draw_answer
+    from gpubus.render.why import draw_answer
 
     access, (scope, name) = viewing.access, viewing.locate(pod)
 
@@ -59,9 +59,9 @@ def history(
     limit: Annotated[int, flag("limit", "Show the newest so many.", min=1, max=10_000)] = 200,
 ) -> None:
     """Show past binds, refusals, preemptions and health changes, from the bus."""
-    from consumers.extender.history import History
+    from consumers.api.history import History
     from gpubus.cli.showing import Report
-    from gpubus.history_tables import draw_history
+    from gpubus.render.history import draw_history
 
     # A node's events are in no namespace, so the context's applies only to --pod.
     scope, name = viewing.locate(pod) if pod or viewing.namespace else (Scope(None), None)

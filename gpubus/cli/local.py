@@ -106,7 +106,7 @@ def fault(
     folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Break something on a node of the local stack."""
-    from gpubus.client import fetch
+    from gpubus.client.server import fetch
 
     body = {"node": node, "kind": kind, "gpu": gpu, "code": code, "mib": mib, "pod_uid": pod_uid}
     url = f"{read_stack_file(folder).faults}/fault"

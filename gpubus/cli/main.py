@@ -54,7 +54,7 @@ def main() -> None:
 
 def _fail(message: str, status: int) -> None:
     if message:
-        from gpubus.grid import printable
+        from gpubus.render.grid import printable
 
         print("gpubus:", *map(printable, message.split()), file=sys.stderr)
     sys.exit(status)

@@ -26,12 +26,12 @@ def plan(
     kubeconfig: ClusterConfig = None,
 ) -> None:
     """Show where pods would go and what is lacking, without changing anything."""
-    from consumers.extender.planning import MAX_PODS
-    from consumers.placement.planner import Plan
-    from gpubus.access import Access
+    from consumers.api.plan import MAX_PODS
+    from consumers.explain.planner import Plan
+    from gpubus.client.discovery import Access
     from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.workloads import load_workloads
-    from gpubus.plan_tables import print_plan
+    from gpubus.render.plan import print_plan
     from gpubus.replay.nodes import PlayedNode
 
     pods = None

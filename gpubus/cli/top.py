@@ -23,9 +23,9 @@ def node(
     interval_s: Interval = INTERVAL_S,
 ) -> None:
     """Show each node's cards and pods, and the pods that wait with their reasons."""
-    from gpubus.access import Access
     from gpubus.cli.showing import Report, show
-    from gpubus.tables import draw_details, draw_nodes
+    from gpubus.client.discovery import Access
+    from gpubus.render.nodes import draw_details, draw_nodes
 
     access = Access(server, kubeconfig, folder)
 
@@ -51,7 +51,7 @@ def pod(
 ) -> None:
     """Show what each GPU pod has booked beside what it uses, the most idle first."""
     from gpubus.cli.showing import Report
-    from gpubus.use_tables import draw_pods
+    from gpubus.render.pods import draw_pods
 
     access, (scope, name) = viewing.access, viewing.locate(name)
 
@@ -71,8 +71,8 @@ def pod(
 def job(viewing: Viewing, name: JobName = None, kind: JobType = None) -> None:
     """Show what each job has booked beside what it uses. With a name, by pod."""
     from gpubus.cli.showing import Report
-    from gpubus.grid import Page
-    from gpubus.use_tables import draw_job_pods, draw_job_uses, job_uses
+    from gpubus.render.grid import Page
+    from gpubus.render.pods import draw_job_pods, draw_job_uses, job_uses
     from gpubus.workloads.choosing import choose_jobs
 
     access, (scope, name) = viewing.access, viewing.locate(name)

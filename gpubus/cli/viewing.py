@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from gpubus.cli.options import ClusterConfig, Server, StackDir, flag, with_flags
 from gpubus.cli.output import Output
-from gpubus.scope import Scope
+from gpubus.client.scope import Scope
 from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import UsageError
 
 if TYPE_CHECKING:
-    from gpubus.access import Access
     from gpubus.cli.showing import Read
+    from gpubus.client.discovery import Access
 
 INTERVAL_S = 2.0
 
@@ -35,7 +35,7 @@ class Viewing:
 
     @property
     def access(self) -> "Access":
-        from gpubus.access import Access
+        from gpubus.client.discovery import Access
 
         return Access(self.server, self.kubeconfig, self.folder)
 

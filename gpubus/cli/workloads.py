@@ -15,7 +15,7 @@ JobType = Annotated[str | None, flag("type", "Only this trainer, such as tfjob o
 def jobs(viewing: Viewing, name: JobName = None, kind: JobType = None) -> None:
     """Show training jobs and plain Jobs, with their GPUs."""
     from gpubus.cli.showing import Report
-    from gpubus.workload_tables import draw_job, draw_jobs
+    from gpubus.render.workloads import draw_job, draw_jobs
     from gpubus.workloads.choosing import choose_jobs
 
     scope, name = viewing.locate(name)
@@ -38,7 +38,7 @@ def serving(
 ) -> None:
     """Show arena's model servers, with their addresses and GPUs."""
     from gpubus.cli.showing import Report
-    from gpubus.workload_tables import draw_serving, draw_servings
+    from gpubus.render.workloads import draw_serving, draw_servings
     from gpubus.workloads.choosing import choose_servings
 
     scope, name = viewing.locate(name)

@@ -9,11 +9,11 @@ from typing import TypeAlias, TypeVar
 
 from msgspec import Struct, field
 
-from consumers.extender.listing import NodeItem, PodItem
-from consumers.extender.status import Status
+from consumers.api.models import NodeItem, PodItem
+from consumers.api.status import Status
 from consumers.leadership.lease import LeaseObject, leases_path
-from gpubus.access import Access
-from gpubus.client import ServerClient
+from gpubus.client.discovery import Access
+from gpubus.client.server import ServerClient
 from gpubus.inputs.text import read_text
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from gpubus.doctor import nodes, scheduler, service
 from gpubus.doctor.evidence import Evidence
 from gpubus.doctor.findings import Finding, UncheckedError
-from gpubus.grid import Grid, Page
-from gpubus.tables import text_console
+from gpubus.render.grid import Grid, Page
+from gpubus.render.nodes import text_console
 
 _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
     "server": service.server,

@@ -4,7 +4,7 @@ import asyncio
 from http import HTTPStatus
 from pathlib import Path
 
-from consumers.mirror.crds import GROUP, VERSION, definitions
+from consumers.compat.crds import GROUP, VERSION, definitions
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from consumers.extender.listing import Listing, NodeItem
-from gpubus.client import fetch
+from consumers.api.models import Listing, NodeItem
+from gpubus.client.server import fetch
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.local import install
 from gpubus.local.broker import Broker

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from consumers.extender.status import Status
+from consumers.api.status import Status
 from consumers.security.tls import Tls
 from gpubus.parts.base import Core, Part
 from gpubus.server_settings import ServerSettings

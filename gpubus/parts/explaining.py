@@ -4,10 +4,10 @@ from functools import partial
 
 from aiohttp import web
 
-from consumers.extender.history import Historian
-from consumers.extender.planning import Planning
-from consumers.extender.turns import in_turn
-from consumers.extender.why import Why
+from consumers.api.history import Historian
+from consumers.api.plan import Planning
+from consumers.api.throttle import in_turn
+from consumers.api.why import Why
 from consumers.placement.policies import make_policy
 from gpubus.parts.base import Core, Part
 from pipeline.request import PolicyName

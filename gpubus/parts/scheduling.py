@@ -3,19 +3,19 @@
 import asyncio
 from functools import partial
 
-from consumers.decisions import publish_decisions
+from consumers.api.probes import probe_routes
+from consumers.controllers.decisions import publish_decisions
+from consumers.controllers.drift import DriftController
+from consumers.controllers.node_gc import erase_removed_nodes
+from consumers.controllers.preemption import Preemptor
+from consumers.controllers.requeue import Requeuer
 from consumers.extender.binder import Binder
-from consumers.extender.nudger import Nudger
-from consumers.extender.preemptor import Preemptor
-from consumers.extender.probes import probe_routes
 from consumers.extender.verbs import Verbs
 from consumers.feed import follow_bus, node_watcher, pod_watcher
-from consumers.janitor import erase_removed_nodes
 from consumers.metrics import Metrics
 from consumers.placement.placer import Placer
 from consumers.placement.policies import make_policy
 from consumers.state.view import View
-from consumers.warden import Warden
 from gpubus.parts.base import Core, Part
 from gpubus.server_settings import ServerSettings
 from pipeline.bus.base import Bus
@@ -27,8 +27,8 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     metrics = Metrics(view)
     placer = Placer(view, make_policy(settings.policy), shortlist_over=settings.shortlist_over)
     binder = Binder(view, placer, client, metrics, settings.bind_deadline_s)
-    nudger = Nudger(view, placer, client, metrics)
-    preemptor = Preemptor(view, client, nudger, metrics)
+    requeuer = Requeuer(view, placer, client, metrics)
+    preemptor = Preemptor(view, client, requeuer, metrics)
     verbs = Verbs(view, placer, binder, preemptor, metrics)
     core = Core(
         view=view,
@@ -49,11 +49,13 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "placement": partial(_tend, placer),
         },
         leader_loops={
-            "nudges": nudger.run,
+            "nudges": requeuer.run,
             "preemption": preemptor.run,
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),
             # A new one for each term: what it timed in an earlier one says nothing of the gap.
-            "warden": lambda: Warden(view, client, metrics, settings.evict_over_share_s).run(),
+            "warden": lambda: DriftController(
+                view, client, metrics, settings.evict_over_share_s
+            ).run(),
             "janitor": partial(erase_removed_nodes, bus, view),
         },
     )

@@ -2,13 +2,13 @@
 
 from functools import partial
 
+from consumers.api.lists import watch_routes
+from consumers.compat.gpu_scheduler_reads import model_probes, model_reads
+from consumers.compat.gpu_scheduler_verbs import ModelVerbs
 from consumers.compat.gpushare_marks import advertise_capacity, pod_annotations
 from consumers.compat.gpushare_routes import gpushare_reads, gpushare_verbs
-from consumers.compat.model_reads import model_probes, model_reads
-from consumers.compat.model_verbs import ModelVerbs
-from consumers.extender.reads import watch_routes
+from consumers.compat.nos import mirror_nos_status
 from consumers.mirror.loop import mirror
-from consumers.nos import mirror_nos_status
 from consumers.watch.hub import Hub
 from gpubus.parts.base import Core, Part
 from pipeline.tasks import Loop, restarting

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from rich.console import Console
 
+from gpubus.render.nodes import plain, table_of
 from gpubus.replay.cluster import Placement
 from gpubus.replay.run import Summary
 from gpubus.replay.workload import Job
-from gpubus.tables import plain, table_of
 from pipeline.errors import UsageError
 
 _FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")

@@ -2,8 +2,8 @@
 
 import time
 
-from gpubus.access import Access
-from gpubus.scope import Scope
+from gpubus.client.discovery import Access
+from gpubus.client.scope import Scope
 from gpubus.workloads.jobs import Job, read_jobs
 from gpubus.workloads.reading import Reader
 from gpubus.workloads.serving import Serving, read_servings, serving_type

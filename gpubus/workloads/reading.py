@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from gpubus.scope import Scope
+from gpubus.client.scope import Scope
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from consumers.state.view import ViewSettings
-from gpubus.client import fetch
+from gpubus.client.server import fetch
 from gpubus.local.process import HOST, free_port
 from gpubus.server import ServerSettings, serve
 from gpubus.sim.fleet import run_fleet

@@ -7,10 +7,10 @@ import sys
 import pytest
 import typer
 
-from consumers.extender.listing import PodItem
+from consumers.api.models import PodItem
 from gpubus.cli.main import app
 from gpubus.local.process import HOST, free_port
-from gpubus.tables import print_nodes
+from gpubus.render.nodes import print_nodes
 
 CLOSED = f"{HOST}:{free_port()}"
 SERVE = f"serve --kafka {CLOSED}"

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from consumers.tenures import note_stop
+from consumers.accounting import note_stop
 from pipeline.bus.kafka import KafkaBus
 from pipeline.bus.kafka_topics import ensure_topics
 from pipeline.events import Decision, encode

@@ -18,7 +18,7 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from deploy import dashboards, schemas
-from gpubus.client import fetch
+from gpubus.client.server import fetch
 from gpubus.local import install
 from gpubus.stack_file import read_stack_file
 from pipeline.bus.settings import KafkaSettings

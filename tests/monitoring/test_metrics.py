@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
+from consumers.api.probes import probe_routes
 from consumers.exporter.fleet import Fleet
-from consumers.extender.probes import probe_routes
 from consumers.feed import follow_bus
 from consumers.metrics import Metrics
 from gpubus.inputs.mig_tables import mig_table

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from consumers.decisions import flush_decisions, publish_decisions
+from consumers.controllers.decisions import flush_decisions, publish_decisions
 from consumers.metrics import Metrics
 from consumers.state.view import View
 from pipeline.bus.memory import MemoryBus

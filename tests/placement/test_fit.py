@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from consumers.placement import arrange
+from consumers.placement.fit import containers
 from consumers.state.refusals import Refusal
 from tests.support.manifests import container, pod
 from tests.support.world import World, card
@@ -99,7 +99,7 @@ def test_a_repeated_refusal_is_published_once():
 
 
 def test_an_endless_search_is_cut_short_and_says_so(monkeypatch):
-    monkeypatch.setattr(arrange, "MAX_STEPS", 200)
+    monkeypatch.setattr(containers, "MAX_STEPS", 200)
     world = World()
     world.add_node("a", *range(100, 108))
     manifest = pod("p", *(container(f"c{n}", mem=60 + n) for n in range(9)))

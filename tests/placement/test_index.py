@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from consumers.placement import arrange, memo
-from consumers.placement.cards import gap
-from consumers.placement.fit import fit
-from consumers.placement.index import Index
-from consumers.placement.memo import Memo
+from consumers.placement.fit import containers, fit
+from consumers.placement.fit.card import gap
+from consumers.placement.index import Index, cache
+from consumers.placement.index.cache import RowCache
+from consumers.placement.leftover import leftover
 from consumers.placement.policy import Binpack
-from consumers.placement.trial import try_on
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Assignment, Load
 from pipeline.cordon import CORDON_PREFIX
@@ -110,7 +109,7 @@ def test_a_node_is_priced_with_the_cards_that_bind_then_takes(cards, pods):
         manifest = pod(f"p{number}", **limits)
         index.catch_up()
         nodes = index.take(index.rows(["a"]))
-        gaps, sure = try_on(nodes, index.kinds, twin.offer(manifest).request, Binpack())
+        gaps, sure = leftover(nodes, index.kinds, twin.offer(manifest).request, Binpack())
         assert sure[0] == isinstance(world.schedule(manifest), dict)
         if sure[0]:
             assert gaps[:, 0].tolist() == [gap(c, Load()) for c in world.view.node("a").cards]
@@ -129,7 +128,7 @@ def test_containers_that_fit_only_out_of_turn_are_found_on_every_such_node():
 
 
 def test_a_node_on_which_bind_gives_up_is_not_offered_again(monkeypatch):
-    monkeypatch.setattr(arrange, "MAX_STEPS", 1)
+    monkeypatch.setattr(containers, "MAX_STEPS", 1)
     world = World()
     world.add_node("a", 100)
     manifest = pod("p", container("x", mem=1), container("y", mem=1))
@@ -174,7 +173,7 @@ def asked():
     """Asks a memo about nodes a, b and c, and returns those that it had to work out."""
     world = World()
     index = Index(world.view)
-    kept = Memo(index, np.int8)
+    kept = RowCache(index, np.int8)
     for name in "abc":
         world.add_node(name, 100)
 
@@ -197,7 +196,7 @@ def test_only_nodes_that_changed_are_worked_out_again(asked):
 
 def test_the_oldest_question_is_forgotten(asked):
     _, ask = asked
-    for question in range(memo.QUESTIONS_KEPT + 1):
+    for question in range(cache.QUESTIONS_KEPT + 1):
         ask(question)
     assert (ask(1), ask(0)) == ([], ["a", "b", "c"])
 

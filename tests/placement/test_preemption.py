@@ -2,8 +2,8 @@
 
 import pytest
 
-from consumers.placement.claims import claim, outranks_someone, search
-from consumers.placement.victims import Budget, VictimSearch
+from consumers.placement.preemption.nomination import nominate, outranks_someone, search
+from consumers.placement.preemption.victims import Budget, VictimSearch
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from gpubus.inputs.mig_tables import H100
@@ -99,7 +99,7 @@ def test_never_means_never():
 
 def claimed(world, name="urgent", priority=10):
     known = world.offer(ranked(name, priority, mem=80))
-    claim(world.view, known, search(world.view, known, "a").on("a"))
+    nominate(world.view, known, search(world.view, known, "a").on("a"))
 
 
 def test_a_claim_keeps_the_room_from_small_pods_and_for_its_owner():

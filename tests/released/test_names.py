@@ -51,3 +51,8 @@ SHAPES = {
 @pytest.mark.parametrize(("new", "old", "want"), SHAPES.values(), ids=list(SHAPES))
 def test_which_changes_keep_callers_working(new, old, want):
     assert accepts(new, old) is want
+
+
+def test_an_old_path_gives_the_very_same_module():
+    assert find("gpubus.grid", "") is find("gpubus.render.grid", "")
+    assert find("consumers.warden", "").__spec__.name == "consumers.controllers.drift"

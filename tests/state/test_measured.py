@@ -2,7 +2,7 @@
 
 import pytest
 
-from consumers.findings import findings
+from consumers.controllers.findings import findings
 from consumers.state.refusals import Refusal
 from tests.support.manifests import pod
 from tests.support.usage import sample

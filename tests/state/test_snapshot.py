@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from consumers.placement.cards import gap
 from consumers.placement.fit import fit
+from consumers.placement.fit.card import gap
 from consumers.state.snapshot import ClusterSnapshot, SnapshotError
 from gpubus.inputs.mig_tables import H100
 from pipeline.assignment import Assignment

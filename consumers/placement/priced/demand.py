@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from consumers.placement.index import Flags, Floats, Ints, Kind
+from consumers.placement.index.filter import kind_obstacle
 from consumers.placement.priced.mix import Shape
-from consumers.placement.screen import kind_obstacle
 from pipeline.request import ALL, Ask, GpuRequest
 
 T = TypeVar("T")

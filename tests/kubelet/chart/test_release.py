@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 import yaml
 
-from consumers.mirror.crds import GROUP
+from consumers.compat.crds import GROUP
 from consumers.security.authority import client_data, server_data
 from deploy.chart_files import CHART
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, CLAIM_ANNOTATION

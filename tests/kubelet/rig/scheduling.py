@@ -4,8 +4,8 @@ import contextlib
 import sys
 from collections.abc import AsyncIterator
 
-from consumers.extender.listing import Listing, NodeItem
-from gpubus.client import fetch
+from consumers.api.models import Listing, NodeItem
+from gpubus.client.server import fetch
 from gpubus.local.process import HOST, Child, free_port
 from gpubus.local.webhook import register_webhook
 from pipeline.errors import GpubusError

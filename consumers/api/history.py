@@ -1,0 +1,114 @@
+"""`GET /v1/history`: past decisions, read from the bus. A public format: see docs/cli.md."""
+
+import asyncio
+import contextlib
+import heapq
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from aiohttp import web
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from consumers.api.throttle import whole_number
+from consumers.state.view import View
+from pipeline.bus.base import Bus, BusError, Record
+from pipeline.errors import GpubusError, UsageError
+from pipeline.events import Decision, MalformedError, decode
+from pipeline.topics import Topic
+
+SINCE_S, MAX_SINCE_S = 3600, 3650 * 86400
+LIMIT, MAX_LIMIT = 200, 10_000
+_RECORDS_A_SLICE = 500
+
+
+class Entry(Decision, frozen=True, kw_only=True):
+    time: datetime
+    """When the bus stored it."""
+    gpu_indexes: tuple[int | None, ...] = ()
+    """Of `gpus` as they are numbered now; null for a card that is gone."""
+
+
+class History(Struct, kw_only=True):
+    items: list[Entry]
+    """The newest that match, oldest first."""
+    matched: int
+    malformed: int = 0
+
+
+class _Newest:
+    """The newest few matches. Partitions arrive in no order, so this is a heap."""
+
+    def __init__(self, query: Mapping[str, str], limit: int) -> None:
+        self._wanted = [query.get(key, "") for key in ("node", "namespace", "pod")]
+        self._limit = limit
+        self.kept: list[tuple[int, int, Decision]] = []
+        self.matched = self.malformed = 0
+
+    def offer(self, record: Record) -> None:
+        try:
+            decision = decode(record.value or b"", Decision)
+        except MalformedError:
+            self.malformed += 1
+            return
+        namespace, _, pod = (decision.pod or "").partition("/")
+        found = (decision.node, namespace, pod)
+        if all(want in ("", has) for want, has in zip(self._wanted, found, strict=True)):
+            self.matched += 1
+            keep = heapq.heappush if len(self.kept) < self._limit else heapq.heappushpop
+            keep(self.kept, (record.appended_ms, self.matched, decision))
+
+
+class Historian:
+    def __init__(self, view: View, bus: Bus, *, silence_s: float = 8, most_s: float = 25) -> None:
+        self._view = view
+        self._bus = bus
+        self._silence_s = silence_s
+        self._most_s = most_s
+
+    async def answer(self, request: web.Request) -> History:
+        since_s = whole_number(request, "since", SINCE_S, MAX_SINCE_S)
+        limit = whole_number(request, "limit", LIMIT, MAX_LIMIT)
+        try:
+            async with asyncio.timeout(self._most_s):
+                newest = await self._read(request.query, since_s, limit)
+        except TimeoutError:
+            raise GpubusError(
+                f"that much history takes over {self._most_s:g} s to read; shorten --since"
+            ) from None
+        except UsageError as error:  # A topic's settings, which are not the caller's doing.
+            raise BusError(str(error)) from error
+        items = [self._entry(at_ms, decision) for at_ms, _, decision in sorted(newest.kept)]
+        return History(items=items, matched=newest.matched, malformed=newest.malformed)
+
+    async def _read(self, query: Mapping[str, str], since_s: int, limit: int) -> _Newest:
+        clock = asyncio.get_running_loop().time
+        newest, heard_at = _Newest(query, limit), clock()
+        batches = self._bus.follow([Topic.DECISIONS], history_s=since_s)
+        async with contextlib.aclosing(batches):
+            async for batch in batches:
+                if batch.reset:
+                    newest = _Newest(query, limit)
+                for count, record in enumerate(batch.records, 1):
+                    newest.offer(record)
+                    if count % _RECORDS_A_SLICE == 0:
+                        await asyncio.sleep(0)
+                if batch.replayed:
+                    return newest
+                if batch.records:
+                    heard_at = clock()
+                elif clock() - heard_at > self._silence_s:
+                    break
+        raise BusError(
+            f"history is kept on the bus, which has not answered for {self._silence_s:g} s; "
+            "check that Kafka runs, and read the server's log"
+        )
+
+    def _entry(self, at_ms: int, decision: Decision) -> Entry:
+        cards = self._view.node(decision.node).cards if decision.node and decision.gpus else ()
+        indexes = {state.card.uuid: state.card.index for state in cards}
+        return Entry(
+            time=datetime.fromtimestamp(at_ms / 1000, UTC),
+            gpu_indexes=tuple(map(indexes.get, decision.gpus)),
+            **asdict(decision),
+        )

@@ -1,0 +1,63 @@
+"""The read API over HTTP."""
+
+from collections.abc import Iterable
+
+from aiohttp import web
+
+from consumers.api.models import (
+    NodeItem,
+    PodItem,
+    list_nodes,
+    list_pods,
+    node_item,
+    pod_item,
+)
+from consumers.api.probes import probe_routes
+from consumers.metrics import Metrics
+from consumers.state.changes import Changes
+from consumers.state.view import View
+from consumers.watch.hub import Hub
+from consumers.watch.ready import once_ready
+from consumers.watch.stream import Dialect
+from consumers.watch.table import Source, pods_on
+
+
+class NodeItems(Source[NodeItem]):
+    def everything(self) -> Iterable[str]:
+        return self.view.names()
+
+    def touched(self, changes: Changes) -> Iterable[str]:
+        return changes.nodes | changes.sampled
+
+    def render(self, group: str) -> dict[str, NodeItem]:
+        view = self.view
+        return {group: node_item(view, view.node(group))} if view.has_node(group) else {}
+
+
+class PodItems(Source[PodItem]):
+    def everything(self) -> Iterable[str]:
+        return self.view.pods
+
+    def touched(self, changes: Changes) -> Iterable[str]:
+        return changes.pods | pods_on(self.view, changes.nodes | changes.sampled)
+
+    def render(self, group: str) -> dict[str, PodItem]:
+        pod = self.view.pods.get(group)
+        return {group: pod_item(self.view, pod)} if pod else {}
+
+
+def watch_routes(hub: Hub) -> list[web.RouteDef]:
+    """The two lists, which can also be watched while the hub runs."""
+    return [
+        web.get("/v1/nodes", hub.handler(list_nodes, NodeItems, Dialect())),
+        web.get("/v1/pods", hub.handler(list_pods, PodItems, Dialect())),
+    ]
+
+
+def read_routes(view: View, metrics: Metrics) -> list[web.RouteDef]:
+    """The lists and the probes, for a program that runs no hub."""
+    return [
+        web.get("/v1/nodes", once_ready(view, list_nodes)),
+        web.get("/v1/pods", once_ready(view, list_pods)),
+        *probe_routes(view, metrics),
+    ]

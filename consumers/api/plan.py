@@ -1,0 +1,132 @@
+"""`POST /v1/plan`: a read-only what-if. A public format: see docs/formats.md."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Raw, Struct, field
+from msgspec.structs import replace
+
+from consumers.explain.planner import Candidate, Plan, Planner
+from consumers.placement.policy import Policy
+from consumers.state.facts import NodeFacts, summarize_node
+from consumers.state.pods import summarize
+from consumers.state.snapshot import ClusterSnapshot
+from consumers.state.view import View
+from pipeline.errors import UsageError
+from pipeline.events import GpuSnapshot, MalformedError, PodResourcesSnapshot, decode, encode
+from pipeline.http import read_body
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.objects import Node, Pod
+from pipeline.kube.selectors import NodeRules
+from pipeline.kube.watch import list_all
+
+MAX_PODS = 10_000
+_MAX_NODES = 10_000
+
+
+class NewNode(Struct):
+    node: Raw
+    """A Node object."""
+    gpus: GpuSnapshot
+
+
+class Question(Struct, kw_only=True):
+    pods: Annotated[list[Raw], Meta(max_length=MAX_PODS)] | None = None
+    """Pod objects. Without them the plan is for the pods that wait."""
+    add_nodes: Annotated[list[NewNode], Meta(max_length=_MAX_NODES)] = []
+    without: Annotated[list[str], Meta(max_length=_MAX_NODES)] = []
+
+
+class _Ruled(Struct):
+    spec: NodeRules = field(default_factory=NodeRules)
+
+
+class Planning:
+    def __init__(self, view: View, client: KubeClient, new_policy: Callable[[], Policy]) -> None:
+        self._view = view
+        self._client = client
+        self._new_policy = new_policy
+        self._busy = asyncio.Lock()
+
+    async def handle(self, request: web.Request) -> web.Response:
+        if self._busy.locked():
+            return web.json_response({"error": "another plan is running; try again"}, status=429)
+        if not self._view.ready:
+            return web.json_response({"error": "the server is still loading"}, status=503)
+        try:
+            async with self._busy:
+                plan = await self._plan(decode(await read_body(request), Question))
+        except (MalformedError, UsageError) as error:
+            return web.json_response({"error": str(error)}, status=400)
+        except ApiError as error:
+            return web.json_response({"error": str(error)}, status=503)
+        return web.Response(body=encode(plan), content_type="application/json")
+
+    async def _plan(self, question: Question) -> Plan:
+        view, without = self._view, set(question.without)
+        if unknown := without - set(view.names()):
+            raise UsageError(
+                f"--without: no GPU node is named {min(unknown)!r}; see gpubus top node"
+            )
+        # The view keeps no labels, taints or selectors, so they are read for the occasion.
+        listed = [decode(raw, Node) for raw in await list_all(self._client, "/api/v1/nodes")]
+        traits = {node.metadata.name: node for node in listed}
+        sources = [*sorted(without), *([""] if question.pods is None else [])]
+        existing = [
+            raw
+            for name in sources
+            for raw in await list_all(self._client, "/api/v1/pods", f"spec.nodeName={name}")
+        ]
+        candidates = sorted(
+            filter(None, map(self._existing, existing)),
+            key=lambda each: (-each.pod.priority, each.pod.created, each.pod.key),
+        )[:MAX_PODS]
+        snapshot = ClusterSnapshot.of(view, set(view.names()) - without)
+        for candidate in candidates:
+            held = view.ledger.get(candidate.pod.uid)
+            if held and snapshot.get_node(held.node):
+                snapshot.remove_pod(held.uid)
+        for new in question.add_nodes:
+            name = new.gpus.node
+            if snapshot.get_node(name):
+                raise UsageError(f"--add-nodes: a node named {name} exists; rename the new one")
+            snapshot.set_node(_facts(new))
+            traits[name] = decode(new.node, Node)
+        known = list(view.pods.values())
+
+        def work() -> Plan:
+            given = [self._given(number, raw) for number, raw in enumerate(question.pods or ())]
+            return Planner(snapshot, traits, self._new_policy()).plan([*candidates, *given], known)
+
+        # The snapshot shares nothing that changes, so scheduling goes on meanwhile.
+        return await asyncio.to_thread(work)
+
+    def _existing(self, raw: Raw) -> Candidate | None:
+        pod = decode(raw, Pod)
+        known = self._view.pods.get(pod.metadata.uid)
+        stays = any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references or ())
+        if known is None or known.terminating or known.node != pod.spec.node_name:
+            return None
+        if known.node and (stays or known.static):  # It would end with its node, not move.
+            return None
+        return Candidate(known, decode(raw, _Ruled).spec, known=True)
+
+    def _given(self, number: int, raw: Raw) -> Candidate:
+        pod = decode(raw, Pod)
+        pod.metadata.uid, pod.spec.node_name = f"planned-{number}", ""
+        summary = summarize(pod, self._view.settings.gpushare_unit)
+        if summary.request:  # The webhook would add the slot resource.
+            asks = tuple(replace(ask, counted=True) for ask in summary.request.asks)
+            summary.request = replace(summary.request, asks=asks)
+        return Candidate(summary, decode(raw, _Ruled).spec)
+
+
+def _facts(new: NewNode) -> NodeFacts:
+    gpus = new.gpus
+    offered = tuple(card.uuid for card in gpus.cards if gpus.mode == "observe")
+    resources = PodResourcesSnapshot(
+        node=gpus.node, boot_id="plan", seq=0, pods=(), allocatable=offered
+    )
+    return NodeFacts(gpus=gpus, kube=summarize_node(decode(new.node, Node)), resources=resources)

@@ -1,0 +1,167 @@
+"""`GET /v1/why`: why one pod waits. A public format: see docs/cli.md."""
+
+import asyncio
+import re
+import time
+from http import HTTPStatus
+
+from aiohttp import web
+from msgspec import Raw, Struct, field
+from msgspec.structs import asdict
+
+from consumers.api.models import scheduler_says
+from consumers.api.throttle import NotFoundError, whole_number
+from consumers.explain.diagnosis import Diagnoser, Diagnosis
+from consumers.placement.kubelet_units import out_of_units
+from consumers.placement.preemption.nomination import nomination_of, remaining_victims
+from consumers.state.pods import GpuPod, summarize
+from consumers.state.snapshot import ClusterSnapshot
+from consumers.state.view import View
+from pipeline.errors import GpubusError, UsageError
+from pipeline.events import decode
+from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.objects import KubeStruct, Node, Pod
+from pipeline.kube.selectors import NodeRules
+from pipeline.kube.watch import list_all
+from pipeline.request import SCHEDULER_NAME, Ask
+
+NEAREST, MAX_NEAREST = 3, 5000
+_SEARCH_S = 5.0
+_NAME = r"[a-z0-9][-a-z0-9.]{0,252}"
+
+
+class Answer(Diagnosis, kw_only=True):
+    pod: str
+    state: str
+    """`waiting`, `fits`, `other-scheduler`, `gated`, `invalid`, `no-gpu`, `preempting`,
+    `binding`, `bound`, `terminating` or `ended`."""
+    summary: str
+    node: str | None = None
+    asks: tuple[Ask, ...] = ()
+    scheduler_says: str | None = None
+
+
+class _Gate(Struct):
+    name: str = ""
+
+
+class _Spec(NodeRules):
+    scheduling_gates: tuple[_Gate, ...] = ()
+
+
+class _Status(KubeStruct):
+    reason: str = ""
+    message: str = ""
+
+
+class _Extras(Struct):
+    """What the view does not keep of a pod."""
+
+    spec: _Spec = field(default_factory=_Spec)
+    status: _Status = field(default_factory=_Status)
+
+
+class Why:
+    """Only the leader knows of holds and claims, so a standby asks it when it can."""
+
+    def __init__(self, view: View, client: KubeClient) -> None:
+        self._view = view
+        self._client = client
+
+    async def answer(self, request: web.Request) -> Answer:
+        nearest = whole_number(request, "nearest", NEAREST, MAX_NEAREST)
+        raw = await self._read(request.query.get("pod", ""))
+        if waits := self._view.waiting_for:
+            raise GpubusError(f"still waiting for {' and '.join(waits)}")
+        manifest, extras = decode(raw, Pod), decode(raw, _Extras)
+        pod = summarize(manifest, self._view.settings.gpushare_unit)
+        if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
+            text = f"{pod.key} asks for no GPU, so gpubus does not hold it up."
+            return Answer(pod=pod.key, state="no-gpu", summary=text)
+        found = Diagnosis()
+        if (outcome := self._outright(manifest, extras, pod)) is None:
+            barred = out_of_units(self._view, manifest, self._view.names())
+            found = await self._diagnose(pod, extras.spec, barred, nearest)
+            outcome = _conclusion(found, manifest.spec.scheduler_name)
+        return Answer(
+            pod=pod.key,
+            state=outcome[0],
+            summary=f"{pod.key} {outcome[1]}",
+            node=pod.node or None,
+            asks=pod.request.asks if pod.request else (),
+            scheduler_says=scheduler_says(pod) or None,
+            **asdict(found),
+        )
+
+    async def _read(self, key: str) -> bytes:
+        if not re.fullmatch(f"{_NAME}/{_NAME}", key):
+            raise UsageError(f"{key[:300]!r} names no pod; write namespace/name, in lower case")
+        namespace, name = key.split("/")
+        try:
+            return await self._client.call("GET", pod_path(namespace, name))
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        namesakes = sorted(pod.namespace for pod in self._view.pods.values() if pod.name == name)
+        cure = f"try -n {namesakes[0]}" if namesakes else "`gpubus top pod -A` lists the GPU pods"
+        raise NotFoundError(f"namespace {namespace} has no pod named {name}; {cure}")
+
+    def _outright(self, manifest: Pod, extras: _Extras, pod: GpuPod) -> tuple[str, str] | None:
+        """The state and its sentence, unless it is a question of room."""
+        if manifest.finished:
+            cause = ": ".join(filter(None, (extras.status.reason, extras.status.message)))
+            how = f"{manifest.status.phase}, {cause}" if cause else manifest.status.phase
+            return "ended", f"has ended ({how}) and holds no GPU."
+        if pod.terminating:
+            return "terminating", "is being deleted. It keeps any share until it has stopped."
+        if pod.node:
+            starting = manifest.status.phase == "Pending"
+            more = " It has not started; `kubectl describe pod` says why." if starting else ""
+            return "bound", f"does not wait for a GPU: it is bound to {pod.node}.{more}"
+        if pod.problem:
+            return "invalid", f"has an invalid request: {pod.problem}."
+        if gates := ", ".join(gate.name for gate in extras.spec.scheduling_gates):
+            return "gated", f"is not scheduled until its gates are removed: {gates}."
+        if (charge := self._view.ledger.get(pod.uid)) and not charge.stage.tentative:
+            return "binding", f"is being bound to {charge.node}."
+        if claim := nomination_of(self._view, pod.uid):
+            victims = sorted(each.key for each in remaining_victims(self._view, claim).values())
+            more = f" It waits for {', '.join(victims)} to stop." if victims else ""
+            return "preempting", f"is preempting, and room is kept for it on {claim.node}.{more}"
+        return None
+
+    async def _diagnose(
+        self, pod: GpuPod, rules: NodeRules, barred: dict[str, str], nearest: int
+    ) -> Diagnosis:
+        listed: list[Raw] = await list_all(self._client, "/api/v1/nodes")
+        snapshot, pods = ClusterSnapshot.of(self._view), dict(self._view.pods)
+        own = self._view.ledger.get(pod.uid)
+        if own and snapshot.get_node(own.node):
+            snapshot.remove_pod(pod.uid)
+
+        def work() -> Diagnosis:
+            traits = {node.metadata.name: node for node in (decode(raw, Node) for raw in listed)}
+            end = time.monotonic() + _SEARCH_S
+            diagnoser = Diagnoser(
+                snapshot, traits, pod, rules, lambda: time.monotonic() < end, barred
+            )
+            return diagnoser.diagnose(pods, nearest)
+
+        return await asyncio.to_thread(work)
+
+
+def _conclusion(found: Diagnosis, scheduler: str) -> tuple[str, str]:
+    room = "No node can take it."
+    if found.fitting_nodes:
+        room = f"It fits on {found.fitting_nodes} node(s), such as {found.fits_on[0]}."
+    if scheduler != SCHEDULER_NAME:
+        return "other-scheduler", (
+            f"names the scheduler {scheduler}. Unless that one has gpubus as its extender, create "
+            f"the pod again with schedulerName: {SCHEDULER_NAME}, as the webhook would. {room}"
+        )
+    if found.fitting_nodes:
+        return "fits", (
+            f"does not lack GPUs. {room} If it stays Pending, check that the {SCHEDULER_NAME} "
+            "scheduler runs, and look at its volumes, ports, pod affinity and topology spread."
+        )
+    return "waiting", f"waits. {room}"

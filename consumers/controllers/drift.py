@@ -1,0 +1,125 @@
+"""Turns findings into Kubernetes events, and evicts pods that stay over their share if told to."""
+
+import asyncio
+import logging
+import time
+from http import HTTPStatus
+from typing import NamedTuple
+
+from consumers.controllers.findings import OVER_SHARE, Finding, Subject, findings
+from consumers.metrics import Metrics
+from consumers.state.view import View
+from pipeline.events import Decision
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.pods import evict, pod_reference, record_event
+from pipeline.tasks import Outage
+
+log = logging.getLogger(__name__)
+
+_PERIOD_S = 1.0
+_REPEAT_S = 1800
+"""The API server keeps an event for an hour, so one that still holds is written again."""
+_EVENTS_PER_ROUND = 20
+_SETTLED = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+
+
+class _Overrun(NamedTuple):
+    since: float
+    sample: object
+    """The last usage sample that was judged."""
+
+
+class DriftController:
+    def __init__(
+        self, view: View, client: KubeClient, metrics: Metrics, evict_after_s: float | None
+    ) -> None:
+        self._view = view
+        self._client = client
+        self._metrics = metrics
+        self._evict_after_s = evict_after_s
+        self._told: dict[Subject, float] = {}
+        self._overruns: dict[Subject, _Overrun] = {}
+        self._events = Outage(log, "writing events")
+        self._evictions = Outage(log, "evicting a pod that is over its share")
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_PERIOD_S)
+            if self._view.ready:
+                await self.inspect(time.monotonic())
+
+    async def inspect(self, now: float) -> None:
+        found = list(findings(self._view))
+        overdue = self._overdue(found, now)
+        self._told = {subject: at for subject, at in self._told.items() if now - at < _REPEAT_S}
+        news = [finding for finding in found if finding.subject not in self._told]
+        for finding in news[:_EVENTS_PER_ROUND]:
+            if await self._tell(finding):
+                self._told[finding.subject] = now
+        for finding in overdue:
+            await self._evict(finding)
+
+    def _overdue(self, found: list[Finding], now: float) -> list[Finding]:
+        """Only a new sample can convict: time alone also passes while we are blind."""
+        if self._evict_after_s is None:
+            return []
+        overdue, overruns = [], {}
+        for finding in found:
+            subject = finding.subject
+            if subject.reason == OVER_SHARE:
+                reports = self._view.agents.reports[subject.node]
+                sample = reports.usage.of(reports.run)
+                last = self._overruns.get(subject, _Overrun(now, sample))
+                overruns[subject] = _Overrun(last.since, sample)
+                if sample is not last.sample and now - last.since >= self._evict_after_s:
+                    overdue.append(finding)
+        self._overruns = overruns
+        return overdue
+
+    async def _evict(self, finding: Finding) -> None:
+        pod = self._view.pods.get(finding.subject.pod_uid or "")
+        if pod is None or pod.terminating:
+            return
+        try:
+            await evict(self._client, pod.key, pod.uid)
+        except ApiError as error:  # A disruption budget answers 429; the next sample tries again.
+            if error.status not in _SETTLED:
+                self._evictions.failed(f"{pod.key}: {error}")
+            return
+        self._evictions.over()
+        self._metrics.evictions.inc()
+        evicted = finding.subject._replace(reason="GPUEvicted")
+        await self._tell(Finding(evicted, finding.pod, f"Evicted. {finding.message}"))
+
+    async def _tell(self, finding: Finding) -> bool:
+        reason, node, uuid, uid = finding.subject
+        # kubectl describe looks for a node's events under its name in place of a UID.
+        about = (
+            pod_reference(finding.pod, uid)
+            if finding.pod
+            else {"kind": "Node", "name": node, "uid": node}
+        )
+        try:
+            await record_event(self._client, about, "Warning", reason, finding.message)
+        except ApiError as error:
+            self._events.failed(str(error))
+            # A refusal, as in a namespace that is being deleted, must not hold up the others.
+            if error.status is None or error.status == 429 or error.status >= 500:
+                return False
+        else:
+            self._events.over()
+        self._view.decisions.put(
+            Decision(
+                kind="warning",
+                node=node,
+                pod=finding.pod,
+                pod_uid=uid,
+                gpus=(uuid,),
+                reason=f"{reason}: {finding.message}",
+            )
+        )
+        return True
+
+
+# The released name.
+Warden = DriftController

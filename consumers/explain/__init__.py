@@ -1,0 +1,1 @@
+"""Why a pod waits and where pods would go, as pure functions of a snapshot."""

@@ -1,0 +1,255 @@
+"""Why a pod fits no node, worked out on a snapshot. A public format: see docs/cli.md."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles
+from consumers.explain.remedies import Remedy, lacks_host, places, remedies_on, rule_steps
+from consumers.explain.smaller_requests import smaller_requests
+from consumers.placement.evaluator import Evaluator
+from consumers.placement.fit import fit
+from consumers.placement.fit.card import FITS, gap
+from consumers.placement.index import Index
+from consumers.placement.policy import Binpack
+from consumers.state.nodes import CardState, NodeState
+from consumers.state.pods import GpuPod
+from consumers.state.refusals import Refusal
+from consumers.state.snapshot import ClusterSnapshot
+from pipeline.kube.objects import Node
+from pipeline.kube.selectors import NodeRules
+from pipeline.request import ALL, Ask, GpuRequest
+
+SEARCHED_NODES = 12
+"""Of each kind of obstacle, so many of the nearest nodes are searched for a remedy."""
+MAX_REMEDIES = 5
+_REFUSALS = list(Refusal)
+_SAID_BY_NO_CARD = {
+    Refusal.TOO_FEW,
+    Refusal.TOGETHER,
+    Refusal.TOO_COMPLEX,
+    Refusal.WHOLE_ONLY,
+    Refusal.KUBELET_PICKS,
+}
+_EFFORT = {
+    "wait": 0.0,
+    "uncordon": 1.0,
+    "uncordon-node": 1.0,
+    "ask-less": 1.1,
+    "remove": 1.6,
+    "repair": 2.0,
+}
+_USUAL_EFFORT = 1.5
+
+
+class CardVerdict(Struct, kw_only=True):
+    index: int
+    uuid: str
+    model: str
+    free_mib: int
+    obstacles: list[Obstacle]
+
+
+class NodeVerdict(Struct, kw_only=True):
+    name: str
+    reason: str
+    obstacles: list[Obstacle]
+    """Those of the node itself."""
+    gpus: list[CardVerdict]
+
+
+class Diagnosis(Struct, kw_only=True):
+    fitting_nodes: int = 0
+    fits_on: list[str] = []
+    """Some of them."""
+    nodes: list[NodeVerdict] = []
+    """If none fits: the nearest, in order."""
+    other_nodes: dict[str, int] = {}
+    """How many of the rest give each reason."""
+    remedies: list[Remedy] = []
+    """The smallest change first. Any one of them is enough."""
+    cut_short: bool = False
+    """The search for remedies ran out of time."""
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+class Diagnoser:
+    def __init__(
+        self,
+        snapshot: ClusterSnapshot,
+        traits: Mapping[str, Node],
+        pod: GpuPod,
+        rules: NodeRules,
+        may_go_on: Callable[[], bool] = lambda: True,
+        barred: Mapping[str, str] | None = None,
+    ) -> None:
+        """The snapshot must not charge the pod itself. No remedy opens a `barred` node."""
+        assert pod.request is not None
+        self._snapshot = snapshot
+        self._traits = traits
+        self._pod, self._request, self._rules = pod, pod.request, rules
+        self._may_go_on = may_go_on
+        self._nodes = [node for node in snapshot.nodes() if node.name in traits]
+        self._barred = barred or {}
+        self._ruled_out = {
+            node.name: rules.obstacle(traits[node.name]) or self._barred.get(node.name)
+            for node in self._nodes
+        }
+        self._index = Index(snapshot)
+        self._index.catch_up()
+        self._evaluator = Evaluator(snapshot, self._index, Binpack())
+
+    def diagnose(self, pods: Mapping[str, GpuPod], nearest: int) -> Diagnosis:
+        """`pods` has those that the snapshot charges, by UID."""
+        refusals = self._refusals(self._request, self._nodes)
+        reasons = {node.name: self._reason(node, refusals[node.name]) for node in self._nodes}
+        if fitting := [name for name, reason in reasons.items() if reason is None]:
+            return Diagnosis(fitting_nodes=len(fitting), fits_on=fitting[:nearest])
+        ranked = sorted(self._nodes, key=lambda node: self._distance(node, refusals[node.name]))
+        others = Counter(str(reasons[node.name]) for node in ranked[nearest:])
+        others += Counter({Refusal.NO_AGENT.value: len(self._traits) - len(self._nodes)})
+        result = Diagnosis(
+            nodes=[self._verdict(node, str(reasons[node.name])) for node in ranked[:nearest]],
+            other_nodes=dict(others),
+        )
+        found: list[Remedy] = []
+        try:
+            for remedy in self._remedies(ranked, reasons, pods):
+                found.append(remedy)  # Those found so far survive the time limit.
+        except _OutOfTimeError:
+            result.cut_short = True
+        result.remedies = _best(found)
+        return result
+
+    def _refusals(
+        self, request: GpuRequest, nodes: Sequence[NodeState]
+    ) -> dict[str, Refusal | None]:
+        ranks = self._evaluator.verdicts(request, self._index.rows([node.name for node in nodes]))
+        return {
+            node.name: node.refusal or (None if rank == FITS else _REFUSALS[rank])
+            for node, rank in zip(nodes, ranks.tolist(), strict=True)
+        }
+
+    def _reason(self, node: NodeState, refusal: Refusal | None) -> str | None:
+        """The first obstacle, in the order in which the scheduler meets them."""
+        short = next((obstacle.reason for obstacle in self._host_obstacles(node)), None)
+        return self._ruled_out[node.name] or short or (refusal and refusal.value)
+
+    def _host_obstacles(self, node: NodeState) -> Iterator[Obstacle]:
+        if lacks_host(node, self._pod.host):
+            lacking = self._pod.host.shortfall(node.host_free)
+            if short := lacking.cpu_milli:
+                yield Obstacle("not enough CPU", f"{short}m of CPU short", short, "millicores")
+            if short := lacking.memory_mib:
+                yield Obstacle("not enough memory", f"{short} MiB of RAM short", short, "MiB")
+
+    def _distance(self, node: NodeState, refusal: Refusal | None) -> tuple[bool, bool, float]:
+        """Nodes that the pod accepts come first, and of those the ones that could ever do."""
+        far = bool(node.refusal) + 0.5 * lacks_host(node, self._pod.host)
+        for ask in self._request.asks if refusal else ():
+            cards = sorted(self._card_distance(card, ask) for card in node.cards)
+            far += sum(cards[: ask.count]) + 2 * max(0, ask.count - len(cards))
+        return bool(self._ruled_out[node.name]), refusal in LASTING, far
+
+    def _card_distance(self, card: CardState, ask: Ask) -> float:
+        wholes: dict[str | None, int] = {"MiB": ask.memory_on(card.usable_mib), "cores": ALL}
+        far = 0.0
+        for obstacle in card_obstacles(card, ask, self._request.cards):
+            short, whole = obstacle.short or 1, wholes.get(obstacle.unit)
+            far += (obstacle.reason in LASTING) + (short / whole if whole else short / (short + 1))
+        return far
+
+    def _verdict(self, node: NodeState, reason: str) -> NodeVerdict:
+        own = list(self._host_obstacles(node))
+        if ruled_out := self._ruled_out[node.name]:
+            own.insert(0, Obstacle(ruled_out, ruled_out))
+        if node.refusal:
+            own.append(Obstacle(node.refusal, node.refusal))
+        refusal = fit(replace(node, refusal=None), self._request, gap)
+        cards = [self._card_verdict(card) for card in node.cards]
+        if isinstance(refusal, Refusal) and cards:
+            own += self._beyond_cards(node, refusal, sum(not card.obstacles for card in cards))
+        return NodeVerdict(name=node.name, reason=reason, obstacles=own, gpus=cards)
+
+    def _beyond_cards(self, node: NodeState, refusal: Refusal, usable: int) -> list[Obstacle]:
+        """What is wrong with the cards taken together, that none of them shows alone."""
+        count = max(ask.count for ask in self._request.asks)
+        if refusal is Refusal.TOO_FEW and (short := count - len(node.cards)) > 0:
+            return [Obstacle(refusal, f"has {len(node.cards)} GPU(s), not {count}", short, "GPUs")]
+        if refusal in _SAID_BY_NO_CARD or usable >= count:
+            return [Obstacle(refusal, refusal)]
+        if usable and self._request.names_profile:
+            return [Obstacle(refusal, f"has room for fewer than {count} instances")]
+        if usable:
+            return [
+                Obstacle(refusal, f"{usable} GPU(s) would do, not {count}", count - usable, "GPUs")
+            ]
+        return []
+
+    def _card_verdict(self, card: CardState) -> CardVerdict:
+        asks, obstacles = self._request.asks, []
+        found = {ask.container: card_obstacles(card, ask, self._request.cards) for ask in asks}
+        for container, own in found.items():
+            for obstacle in own:
+                common = all(obstacle in others for others in found.values())
+                obstacles.append(obstacle if common else replace(obstacle, container=container))
+        facts = card.card
+        return CardVerdict(
+            index=facts.index,
+            uuid=facts.uuid,
+            model=facts.model,
+            free_mib=card.free_mib,
+            obstacles=list(dict.fromkeys(obstacles)),
+        )
+
+    def _remedies(
+        self,
+        ranked: Sequence[NodeState],
+        reasons: Mapping[str, str | None],
+        pods: Mapping[str, GpuPod],
+    ) -> Iterator[Remedy]:
+        profiles = {p for node in ranked for card in node.cards for p in card.card.mig_profiles}
+        searched: Counter[object] = Counter()
+        for node in ranked:
+            facts = self._snapshot.get_node(node.name)
+            assert facts is not None
+            leaving = any(pods[charge.uid].terminating for charge in facts.charges)
+            kind = (reasons[node.name], leaving, all(card.in_service for card in node.cards))
+            searched[kind] += 1
+            if searched[kind] <= SEARCHED_NODES and node.name not in self._barred:
+                self._check_time()
+                needed = rule_steps(self._rules, self._traits[node.name])
+                yield from remedies_on(facts, self._pod, needed, pods, self._check_time)
+            # So that a slow search of one sort leaves an answer of the other.
+            if node is ranked[0]:
+                yield from smaller_requests(self._pod, profiles, self._find)
+
+    def _find(self, pod: GpuPod) -> str | None:
+        assert pod.request is not None
+        self._check_time()
+        nodes = [node for node in self._nodes if not self._ruled_out[node.name]]
+        refusals = self._refusals(pod.request, nodes)
+        return next((n.name for n in nodes if not refusals[n.name] and places(n, pod)), None)
+
+    def _check_time(self) -> None:
+        if not self._may_go_on():
+            raise _OutOfTimeError
+
+
+def _best(remedies: Sequence[Remedy]) -> list[Remedy]:
+    """The easiest of each sort, less those that only add to an easier one."""
+
+    def effort(remedy: Remedy) -> float:
+        return sum(_EFFORT.get(step.kind, _USUAL_EFFORT) for step in remedy.steps)
+
+    kept: dict[frozenset[tuple[str, str | None]], Remedy] = {}
+    for remedy in sorted(remedies, key=effort):
+        sort = frozenset((step.kind, step.resource) for step in remedy.steps)
+        if sort and not any(easier <= sort for easier in kept):
+            kept[sort] = remedy
+    return list(kept.values())[:MAX_REMEDIES]

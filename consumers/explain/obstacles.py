@@ -1,0 +1,105 @@
+"""What stands between one container and one card, and by how much. Public: see docs/cli.md."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from consumers.placement.fit import mig
+from consumers.placement.fit.card import need, no_room, unsuitable
+from consumers.state.nodes import CardState
+from consumers.state.refusals import Refusal
+from pipeline.mig import describe_layout
+from pipeline.request import ALL, Ask, CardFilter
+
+_LASTING = {
+    Refusal.MODEL: "not the requested model",
+    Refusal.UUID: "not an allowed UUID",
+    Refusal.MIG: "in MIG mode, so never given whole",
+    Refusal.SIZE_UNKNOWN: "reports no memory size",
+}
+LASTING = frozenset(
+    {*_LASTING, Refusal.NO_PROFILE, Refusal.TOO_SMALL, Refusal.TOO_FEW, Refusal.WHOLE_ONLY}
+)
+"""No wait helps against these."""
+
+
+class Obstacle(Struct, frozen=True, omit_defaults=True):
+    reason: str
+    """The fixed phrase, as in the pod's events."""
+    text: str
+    short: int | None = None
+    unit: str | None = None
+    container: str | None = None
+
+
+def card_obstacles(card: CardState, ask: Ask, allowed: CardFilter) -> list[Obstacle]:
+    """All of them, where placement stops at the first. Empty if the container alone would fit."""
+    mended = card
+    if not card.in_service:
+        mended = replace(card, cordon=None, card=replace(card.card, fault=None))
+    if card.card.mig:
+        refusal = mig.obstacle(mended, ask, allowed)
+    else:
+        refusal = unsuitable(mended, ask, allowed) or no_room(mended, need(ask, mended))
+    if refusal in LASTING:
+        return [_lasting(card, ask, refusal)]
+    found = []
+    if card.cordon is not None:
+        text = f"cordoned: {card.cordon}" if card.cordon else "cordoned"
+        found.append(Obstacle(Refusal.CORDONED, text))
+    if card.card.fault:
+        found.append(Obstacle(Refusal.UNHEALTHY, f"unhealthy: {card.card.fault}"))
+    if refusal is not None:
+        found += [_no_instance(card, ask, refusal)] if card.card.mig else _no_room(card, ask)
+    return found
+
+
+def _lasting(card: CardState, ask: Ask, refusal: Refusal) -> Obstacle:
+    if refusal is Refusal.NO_PROFILE:
+        return Obstacle(refusal, f"has no profile {ask.profile}" if card.card.mig else "MIG is off")
+    if refusal is not Refusal.TOO_SMALL:
+        return Obstacle(refusal, _LASTING[refusal])
+    sizes = (profile.memory_mib for profile in card.card.mig_profiles if card.card.mig)
+    short = ask.memory_on(card.usable_mib) - min(card.usable_mib, max(sizes, default=2**53))
+    if short <= 0:
+        return Obstacle(refusal, "no MIG profile is large enough")
+    return Obstacle(refusal, f"{short} MiB too small", short, "MiB")
+
+
+def _no_room(card: CardState, ask: Ask) -> Iterator[Obstacle]:
+    load, added = card.load, need(ask, card)
+    if load.exclusive or (added.exclusive and load.shares):
+        reason = Refusal.NO_WHOLE_CARD if added.exclusive else Refusal.EXCLUSIVE
+        how = "taken whole" if load.exclusive else f"not empty: {load.shares} share(s)"
+        yield Obstacle(reason, how, load.shares, "shares")
+        return
+    if (short := added.memory_mib - card.free_mib) > 0:
+        booked_out = load.memory_mib + added.memory_mib > card.usable_mib
+        unbooked = f", with {card.extra_mib} MiB in unbooked use" if card.extra_mib else ""
+        held = f", with {card.held.memory_mib} MiB held" if card.held.memory_mib else ""
+        reason = Refusal.MEMORY if booked_out else Refusal.UNBOOKED_USE
+        yield Obstacle(reason, f"{short} MiB short{unbooked}{held}", short, "MiB")
+    if (short := load.cores + added.cores - ALL) > 0:
+        yield Obstacle(Refusal.COMPUTE, f"{short}% of the cores short", short, "cores")
+    if load.shares >= card.slots:
+        yield _no_slot(card)
+
+
+def _no_slot(card: CardState) -> Obstacle:
+    short = card.load.shares + 1 - card.slots
+    return Obstacle(Refusal.SLOTS, f"all {card.slots} slot(s) are taken", short, "slots")
+
+
+def _no_instance(card: CardState, ask: Ask, refusal: Refusal) -> Obstacle:
+    if refusal is Refusal.SLOTS:
+        return _no_slot(card)
+    if card.load.shares and not card.load.instances:
+        return Obstacle(refusal, "has shares from before MIG was switched on")
+    profile = ask.profile_on(card.card.mig_profiles, card.usable_mib)
+    assert profile is not None  # Or the obstacle would be a lasting one.
+    unbooked = card.instances - card.load.instances
+    text = f"no position for {profile.name} beside {describe_layout(card.instances)}"
+    if unbooked:
+        text += f", with {describe_layout(unbooked)} in unbooked use"
+    return Obstacle(refusal, text)

@@ -1,0 +1,215 @@
+"""Changes to a node, or to what a pod accepts, that would place the pod. Each is tried with `fit`.
+
+A public format: see docs/cli.md.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from consumers.placement.fit import fit
+from consumers.placement.fit.card import gap
+from consumers.placement.preemption.victims import VictimSearch
+from consumers.state.facts import NodeFacts
+from consumers.state.ledger import Charge
+from consumers.state.nodes import NodeState, join
+from consumers.state.pods import GpuPod
+from consumers.state.snapshot import ClusterSnapshot
+from pipeline.assignment import Assignment
+from pipeline.events import Card
+from pipeline.host import Host
+from pipeline.kube.objects import Node, NodeSpec
+from pipeline.kube.selectors import NodeRules
+from pipeline.request import CardFilter
+
+_ABOVE_ALL = 2**31
+
+
+class Step(Struct, frozen=True, omit_defaults=True):
+    kind: str
+    text: str
+    gpu: int | None = None
+    pod: str | None = None
+    container: str | None = None
+    resource: str | None = None
+    value: int | None = None
+    """What to ask for instead."""
+
+
+class Remedy(Struct, frozen=True):
+    """Steps that together would place the pod, on this node for one."""
+
+    node: str
+    steps: list[Step]
+
+
+def lacks_host(node: NodeState, need: Host) -> bool:
+    return node.host_total != Host() and need.exceeds(node.host_free)
+
+
+def places(node: NodeState, pod: GpuPod) -> bool:
+    assert pod.request is not None
+    return not lacks_host(node, pod.host) and isinstance(fit(node, pod.request, gap), Assignment)
+
+
+def rule_steps(rules: NodeRules, node: Node) -> list[Step]:
+    """What it takes for kube-scheduler to consider the node at all."""
+    name, steps = node.metadata.name, []
+    tolerant = NodeRules(tolerations=rules.tolerations)
+    if tolerant.obstacle(Node(node.metadata, NodeSpec(node.spec.unschedulable))):
+        steps.append(Step("uncordon-node", f"run `kubectl uncordon {name}`"))
+    for taint in node.spec.taints:
+        follows_cordon = node.spec.unschedulable and taint.key == "node.kubernetes.io/unschedulable"
+        if not follows_cordon and tolerant.obstacle(Node(node.metadata, NodeSpec(taints=(taint,)))):
+            written = f"{taint.key}={taint.value}".removesuffix("=")
+            steps.append(Step("tolerate", f"tolerate the taint {written}:{taint.effect}"))
+    if rules.obstacle(Node(node.metadata)):
+        steps.append(Step("select", f"let its node selector and affinity accept {name}"))
+    return steps
+
+
+class _Case(NamedTuple):
+    facts: NodeFacts
+    pod: GpuPod
+
+    @property
+    def solved(self) -> bool:
+        return places(join(self.facts), self.pod)
+
+
+class _Fix(NamedTuple):
+    step: Step
+    apply: Callable[[_Case], _Case]
+
+
+def remedies_on(
+    facts: NodeFacts,
+    pod: GpuPod,
+    needed: Sequence[Step],
+    pods: Mapping[str, GpuPod],
+    check: Callable[[], None],
+) -> Iterator[Remedy]:
+    """One that removes no pod, and one that does. `needed` has the node's `rule_steps`.
+
+    `check` is called between tries, and may end the search by raising.
+    """
+    case = _Case(facts, pod)
+    fixes = list(_fixes(case))
+    if _fixed(case, fixes).solved:
+        yield Remedy(facts.name, [*needed, *_fewest(case, fixes)])
+        if case.solved:
+            return
+    for tried in ([], fixes) if fixes else ([],):
+        if gone := _in_the_way(_fixed(case, tried), pods, check):
+            emptier = _Case(facts.without(gone), pod)
+            if _fixed(emptier, tried).solved:
+                removals = [_removal(charge, pods) for charge in gone]
+                yield Remedy(facts.name, [*needed, *_fewest(emptier, tried), *removals])
+                return
+
+
+def _fixed(case: _Case, fixes: Sequence[_Fix]) -> _Case:
+    return reduce(lambda so_far, fix: fix.apply(so_far), fixes, case)
+
+
+def _fewest(case: _Case, fixes: Sequence[_Fix]) -> list[Step]:
+    """Of fixes that together solve the case, leave out each one that is not needed."""
+    for fix in fixes:
+        rest = [other for other in fixes if other is not fix]
+        if _fixed(case, rest).solved:
+            return _fewest(case, rest)
+    return [fix.step for fix in fixes]
+
+
+class _Checked(ClusterSnapshot):
+    """The search for victims forks its snapshot for each try."""
+
+    def __init__(self, node: NodeFacts, check: Callable[[], None]) -> None:
+        super().__init__([node])
+        self._check = check
+
+    def fork(self) -> None:
+        self._check()
+        super().fork()
+
+
+def _in_the_way(case: _Case, pods: Mapping[str, GpuPod], check: Callable[[], None]) -> list[Charge]:
+    """The pods that the most important pod there could be would preempt."""
+    search = VictimSearch(_Checked(case.facts, check), replace(case.pod, priority=_ABOVE_ALL), pods)
+    found = search.on(case.facts.name)
+    return sorted((*found.evicted, *found.leaving), key=lambda c: c.pod) if found else []
+
+
+def _removal(charge: Charge, pods: Mapping[str, GpuPod]) -> Step:
+    if pods[charge.uid].terminating:
+        return Step("wait", f"wait for {charge.pod} to stop", pod=charge.pod)
+    return Step("remove", f"remove {charge.pod}", pod=charge.pod)
+
+
+def _fixes(case: _Case) -> Iterator[_Fix]:
+    """All that could be put right, the hardest first."""
+    facts, name, request = case.facts, case.facts.name, case.pod.request
+    state = join(facts)
+    if request and request.cards != CardFilter():
+        yield _Fix(Step("any-card", "drop its model and UUID annotations"), _any_card)
+    if facts.lost:
+        yield _Fix(Step("restore-bus", "bring Kafka back"), partial(_facts, lost=False))
+    if not facts.alive:
+        yield _Fix(
+            Step("start-agent", f"bring the agent of {name} back"), partial(_facts, alive=True)
+        )
+    if not facts.kube.ready:
+        yield _Fix(Step("ready-node", f"make node {name} ready"), partial(_kube, ready=True))
+    if not facts.kube.has_plugin:
+        step = Step("start-plugin", f"start the device plugin of {name}")
+        yield _Fix(step, partial(_kube, has_plugin=True))
+    for card in (each.card for each in state.cards if each.card.fault):
+        text = f"repair GPU {card.index} of {name} ({card.fault})"
+        yield _Fix(Step("repair", text, card.index), partial(_repaired, card.uuid))
+    for each in state.cards:
+        card = each.card
+        if each.extra_mib or each.instances != each.load.instances:
+            size = f"{each.extra_mib} MiB of " if each.extra_mib else ""
+            text = f"end the {size}unbooked use of GPU {card.index} of {name}"
+            yield _Fix(Step("end-use", text, card.index), partial(_as_booked, card.uuid))
+    for card in (each.card for each in state.cards if each.cordon is not None):
+        text = f"run `gpubus uncordon {name} --gpu {card.index}`"
+        yield _Fix(Step("uncordon", text, card.index), partial(_uncordoned, card.uuid))
+
+
+def _any_card(case: _Case) -> _Case:
+    assert case.pod.request is not None
+    request = replace(case.pod.request, cards=CardFilter())
+    return _Case(case.facts, replace(case.pod, request=request))
+
+
+def _facts(case: _Case, **changes: object) -> _Case:
+    return _Case(replace(case.facts, **changes), case.pod)
+
+
+def _kube(case: _Case, **changes: object) -> _Case:
+    return _facts(case, kube=replace(case.facts.kube, **changes))
+
+
+def _uncordoned(uuid: str, case: _Case) -> _Case:
+    return _kube(case, cordons={k: v for k, v in case.facts.kube.cordons.items() if k != uuid})
+
+
+def _with_card(facts: NodeFacts, uuid: str, edit: Callable[[Card], Card]) -> NodeFacts:
+    cards = tuple(edit(card) if card.uuid == uuid else card for card in facts.gpus.cards)
+    return replace(facts, gpus=replace(facts.gpus, cards=cards))
+
+
+def _repaired(uuid: str, case: _Case) -> _Case:
+    return _Case(_with_card(case.facts, uuid, lambda card: replace(card, fault=None)), case.pod)
+
+
+def _as_booked(uuid: str, case: _Case) -> _Case:
+    facts = _with_card(case.facts, uuid, lambda card: replace(card, mig_instances=()))
+    if usage := facts.usage:
+        others = tuple(card for card in usage.cards if card.uuid != uuid)
+        facts = replace(facts, usage=replace(usage, cards=others))
+    return _Case(facts, case.pod)

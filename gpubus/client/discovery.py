@@ -1,0 +1,147 @@
+"""Finds the cluster and its gpubus server from the command's flags."""
+
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpubus.client.kubeconfig import context_namespace
+from gpubus.client.server import ServerClient
+from gpubus.stack_file import STACK_FILE, StackInfo, read_stack_file
+from pipeline.errors import GpubusError, UsageError
+from pipeline.events import decode
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.credentials import Credentials, load_credentials
+from pipeline.kube.webhooks import SERVER_ANNOTATION, ServiceReference, read_registration
+from pipeline.tokens import AUDIENCE, TOKEN_HEADER, VIEWER_ACCOUNT
+
+_TOKEN_S = 600
+_GRANT = "ask an administrator to bind you to the role gpubus-viewer"
+
+
+@dataclass
+class Access:
+    """What `--server`, `--kubeconfig` and `--dir` say. A flag beats the local stack, and that
+    beats kubectl's own configuration."""
+
+    server_url: str | None
+    kubeconfig: Path | None
+    folder: Path
+    _found: ServerClient | None = field(default=None, init=False)
+
+    async def server(self) -> ServerClient:
+        if self.server_url is not None:
+            return ServerClient(self.server_url.rstrip("/"))
+        if self.kubeconfig is None and (stack := self._stack()):
+            return ServerClient(stack.server)
+        self._found = self._found or await _discover(await load_credentials(self.config_file()))
+        return self._found
+
+    @contextlib.asynccontextmanager
+    async def cluster(self, *, to_write: bool = False) -> AsyncIterator[KubeClient]:
+        # kubectl's present cluster need not be the one that --server belongs to.
+        file = self._named_file() if to_write and self.server_url else self._config_file()
+        if file is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
+            raise self._lost("--kubeconfig FILE")
+        async with KubeClient.connect(file) as client:  # None is the pod's service account.
+            yield client
+
+    def config_file(self) -> Path:
+        if (file := self._config_file()) is None:
+            either = "" if self.server_url else "--server URL or "
+            raise self._lost(f"{either}--kubeconfig FILE")
+        return file
+
+    def namespace(self) -> str:
+        """That of the kubeconfig's current context."""
+        file = self._config_file()
+        return (context_namespace(file) if file else None) or "default"
+
+    def _named_file(self) -> Path | None:
+        if self.kubeconfig is not None:
+            return self.kubeconfig
+        stack = self._stack()
+        if stack and (self.server_url or stack.server).rstrip("/") == stack.server:
+            return Path(stack.kubeconfig)
+        return None
+
+    def _config_file(self) -> Path | None:
+        if named := self._named_file():
+            return named
+        if listed := os.environ.get("KUBECONFIG"):
+            return Path(listed)
+        default = Path.home() / ".kube" / "config"
+        return default if default.exists() else None
+
+    def _lost(self, flags: str) -> UsageError:
+        return UsageError(f"give {flags}, since no local stack is running in {self.folder}")
+
+    def _stack(self) -> StackInfo | None:
+        return read_stack_file(self.folder) if (self.folder / STACK_FILE).exists() else None
+
+
+async def _discover(credentials: Credentials) -> ServerClient:
+    async with contextlib.aclosing(KubeClient(credentials)) as client:
+        try:
+            registration = await read_registration(client)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                raise GpubusError(
+                    f"gpubus is not installed in the cluster at {credentials.server}; "
+                    "check --kubeconfig, or give --server URL"
+                ) from error
+            raise _with_cure(error) from error
+    if url := (registration.metadata.annotations or {}).get(SERVER_ANNOTATION):
+        return ServerClient(url)
+    service = next((hook.client_config.service for hook in registration.webhooks), None)
+    if service is None:
+        raise GpubusError("the webhook gpubus names no Service; give --server URL")
+    name = f"https:{service.name}:{service.port}"
+    return ServerClient(
+        f"{credentials.server}/api/v1/namespaces/{service.namespace}/services/{name}/proxy",
+        credentials.tls,
+        credentials.server_name,
+        _Viewer(credentials, service).headers,
+        cure="run `gpubus doctor`",
+    )
+
+
+class _TokenStatus(Struct):
+    token: str
+
+
+class _TokenReply(Struct):
+    status: _TokenStatus
+
+
+class _Viewer:
+    """A short-lived token that only gpubus accepts: the user's own credentials never reach it."""
+
+    def __init__(self, credentials: Credentials, service: ServiceReference) -> None:
+        self._credentials = credentials
+        self._account = f"/api/v1/namespaces/{service.namespace}/serviceaccounts/{VIEWER_ACCOUNT}"
+        self._token = ""
+        self._renew_at = 0.0
+
+    async def headers(self) -> Mapping[str, str]:
+        if time.time() >= self._renew_at:
+            request = {"spec": {"audiences": [AUDIENCE], "expirationSeconds": _TOKEN_S}}
+            async with contextlib.aclosing(KubeClient(self._credentials)) as client:
+                try:
+                    reply = await client.call("POST", f"{self._account}/token", request)
+                except ApiError as error:
+                    raise _with_cure(error) from error
+            self._token = decode(reply, _TokenReply).status.token
+            self._renew_at = time.time() + _TOKEN_S / 2
+        own = await self._credentials.authorization()
+        return {TOKEN_HEADER: self._token} | ({"Authorization": own} if own else {})
+
+
+def _with_cure(error: ApiError) -> GpubusError:
+    cure = _GRANT if error.status == HTTPStatus.FORBIDDEN else "check --kubeconfig"
+    return GpubusError(f"{error}; {cure}")

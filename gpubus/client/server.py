@@ -1,0 +1,106 @@
+"""Calls from the command to a gpubus server."""
+
+import contextlib
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import aiohttp
+from aiohttp.http import HttpProcessingError
+from msgspec import Struct
+
+from consumers.api.models import Listing, NodeItem, PodItem
+from pipeline.errors import GpubusError, UsageError, describe
+from pipeline.events import MalformedError, decode, encode
+
+T = TypeVar("T")
+
+
+class _Refusal(Struct):
+    error: str = ""
+    message: str = ""
+    """From the API server, if the call went through it."""
+
+
+async def _no_headers() -> Mapping[str, str]:
+    return {}
+
+
+@dataclass(frozen=True)
+class ServerClient:
+    """Any failure is an error, so that none passes for an empty answer."""
+
+    url: str
+    tls: ssl.SSLContext | bool = True
+    server_name: str | None = None
+    headers: Callable[[], Awaitable[Mapping[str, str]]] = _no_headers
+    cure: str = "check --server"
+
+    async def fetch(
+        self, path: str, kind: type[T], body: object = None, *, timeout_s: float = 30
+    ) -> T:
+        """GET, or POST the body. The path may have a query."""
+        timeout = aiohttp.ClientTimeout(total=timeout_s, connect=5)
+        async with self._request(path, body, timeout) as response:
+            return decode(await response.read(), kind)
+
+    async def nodes(self) -> list[NodeItem]:
+        return (await self.fetch("/v1/nodes", Listing[NodeItem])).items
+
+    async def pods(self) -> list[PodItem]:
+        return (await self.fetch("/v1/pods", Listing[PodItem])).items
+
+    async def node(self, name: str) -> NodeItem:
+        for node in await self.nodes():
+            if node.name == name:
+                return node
+        raise GpubusError(f"no GPU node is named {name!r}; `gpubus top node` lists them")
+
+    @contextlib.asynccontextmanager
+    async def _request(
+        self, path: str, body: object, timeout: aiohttp.ClientTimeout
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url, status = self.url + path.partition("?")[0], 0
+        try:
+            async with aiohttp.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                data=None if body is None else encode(body),
+                headers=await self.headers(),
+                timeout=timeout,
+                ssl=self.tls,
+                server_hostname=self.server_name,
+            ) as response:
+                if (status := response.status) != 200:
+                    raise self._refusal(status, decode(await response.read(), _Refusal))
+                yield response
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as cause:
+            raise UsageError(
+                f"--server: {url!r} is not a URL; write it as http://host:8080"
+            ) from cause
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as cause:
+            raise GpubusError(
+                f"no answer from {url} ({describe(cause)}); check that it runs, and {self.cure}"
+            ) from cause
+        except MalformedError as cause:
+            raise GpubusError(
+                f"{url} did not answer as gpubus does (status {status}); {self.cure}"
+            ) from cause
+
+    def _refusal(self, status: int, refusal: _Refusal) -> Exception:
+        if not (text := refusal.error or refusal.message):
+            return MalformedError("it gives no cause")
+        if status == 400:
+            return UsageError(text)
+        if refusal.error:
+            return GpubusError(text if status == 404 else f"{self.url}: {text}")
+        return GpubusError(f"{self.url}: {text}; {self.cure}")
+
+
+async def fetch(url: str, kind: type[T], body: object = None, *, timeout_s: float = 30) -> T:
+    return await ServerClient(url).fetch("", kind, body, timeout_s=timeout_s)
+
+
+async def fetch_node(server: str, name: str) -> NodeItem:
+    return await ServerClient(server).node(name)

@@ -1,0 +1,65 @@
+"""What `gpubus why` prints."""
+
+from itertools import groupby
+
+from consumers.api.why import Answer
+from consumers.explain.diagnosis import CardVerdict, NodeVerdict
+from consumers.explain.remedies import Remedy
+from gpubus.render.format import ranges, short_model
+from gpubus.render.grid import Grid, Page
+from gpubus.render.nodes import counted
+from pipeline.request import Ask
+
+
+def draw_answer(page: Page, answer: Answer) -> None:
+    page.say(answer.summary, "bold")
+    for ask in answer.asks if answer.nodes else ():
+        who = f"Container {ask.container}" if len(answer.asks) > 1 else "It"
+        page.say(f"{who} asks for {_wanted(ask)}.")
+    if answer.scheduler_says and not answer.nodes and answer.state != "invalid":
+        page.say(f"The scheduler last said: {answer.scheduler_says}", indent=2)
+    grid = Grid("  GPU", "MODEL", "FREE MiB", "IN THE WAY", right=("FREE MiB",))
+    for node in answer.nodes:
+        _add_node(grid, node)
+    page.table(grid)
+    if others := sum(answer.other_nodes.values()):
+        more = "more " if answer.nodes else ""
+        page.say(f"{others} {more}node(s): {counted(answer.other_nodes)}.", indent=2)
+        page.gap()
+    if answer.remedies:
+        page.say("Any one of these would place it, the smallest change first:", "bold")
+    elif answer.nodes and not answer.cut_short:
+        page.say("No small change would place it; try `gpubus plan --add-nodes FILE`.")
+    for number, remedy in enumerate(answer.remedies, 1):
+        page.say(f"{number}. {_sentence(remedy)}", indent=3)
+    if answer.cut_short:
+        page.say("The search for changes ran out of time, so there may be others.")
+
+
+def _wanted(ask: Ask) -> str:
+    if ask.profile:
+        return f"{ask.count} MIG instance(s) of {ask.profile}"
+    if ask.whole:
+        return f"{ask.count} whole GPU(s)"
+    size = f"{ask.memory_mib} MiB" if ask.memory_mib else f"{ask.memory_percent}% of the memory"
+    cores = f" and {ask.cores}% of the cores" if ask.cores else ""
+    return f"{size}{cores} on {'one GPU' if ask.count == 1 else f'each of {ask.count} GPUs'}"
+
+
+def _add_node(grid: Grid, node: NodeVerdict) -> None:
+    def cells(card: CardVerdict) -> tuple[str, str, list[str]]:
+        texts = [f"{o.container}: {o.text}" if o.container else o.text for o in card.obstacles]
+        return short_model(card.model), str(card.free_mib), texts or ["-"]
+
+    own = "; ".join(obstacle.text for obstacle in node.obstacles)
+    grid.remark(f"{node.name}: {own}" if own else node.name, style="cyan")
+    for alike, cards in groupby(node.gpus, cells):
+        grid.add(f"  {ranges(card.index for card in cards)}", *alike)
+
+
+def _sentence(remedy: Remedy) -> str:
+    parts = [step.text for step in remedy.steps if step.kind != "remove"]
+    if pods := [step.pod or "" for step in remedy.steps if step.kind == "remove"]:
+        parts.append(f"remove or wait out {', '.join(pods)}")
+    text = ", and ".join(parts)
+    return f"{text[0].upper()}{text[1:]}: it then fits on {remedy.node}."

@@ -1,0 +1,42 @@
+"""The answers that rest on the server's own promises."""
+
+import json
+
+from aiohttp.test_utils import make_mocked_request
+
+from consumers.api.why import Why
+from consumers.placement.kubelet_units import OUT_OF_UNITS
+from consumers.placement.preemption.nomination import claim, search
+from tests.support.cluster import PODS
+from tests.support.manifests import pod
+from tests.support.world import World
+
+
+async def test_a_pod_that_preempts_is_held_and_is_being_bound(api):
+    world = World()
+    world.add_node("a", 100)
+    world.schedule(pod("victim", mem=100, spec={"priority": -1}))
+    await api.call("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
+    manifest = pod(mem=100, spec={"schedulerName": "gpubus"})
+    known = world.offer(json.loads(await api.call("POST", PODS, manifest)))
+
+    async def why():
+        return await Why(world.view, api).answer(make_mocked_request("GET", "/?pod=default/p"))
+
+    claim(world.view, known, search(world.view, known, ["a"]).on("a"))
+    assert (await why()).summary.endswith("on a. It waits for default/victim to stop.")
+    world.view.pod_gone("uid-victim")
+    world.placer.filter(known, ["a"], now=0)
+    assert (world.charged("a"), (await why()).fits_on) == ([100], ["a"])
+    world.placer.begin_bind(known, "a", now=0)
+    assert (await why()).state == "binding"
+
+
+async def test_a_node_whose_kubelet_would_fail_the_pod_is_no_fit(api):
+    world = World()
+    world.add_node("a", 16384, host={"aliyun.com/gpu-mem": "16"})
+    world.add_node("b", 1024, host={"aliyun.com/gpu-mem": "1e102"})
+    await api.call("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
+    await api.call("POST", PODS, pod(gpushare="4Gi", spec={"schedulerName": "gpubus"}))
+    answer = await Why(world.view, api).answer(make_mocked_request("GET", "/?pod=default/p"))
+    assert (answer.state, [node.reason for node in answer.nodes]) == ("waiting", [OUT_OF_UNITS])

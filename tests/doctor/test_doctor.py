@@ -1,0 +1,199 @@
+"""`gpubus doctor` on an install with one fault planted at a time, in a real API server."""
+
+import contextlib
+import json
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import pytest
+import yaml
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+
+from consumers.extender.admission import webhook_configuration
+from consumers.security.authority import client_data, server_data
+from gpubus.client.discovery import Access
+from gpubus.doctor.evidence import gather
+from gpubus.doctor.report import examine, print_findings
+from gpubus.local.process import HOST, free_port
+from gpubus.scheduler_config import scheduler_config
+from gpubus.server import ServerSettings, WebhookSettings, serve
+from pipeline.bus.kafka import KafkaBus
+from pipeline.errors import GpubusError
+from pipeline.kube.client import ApiError
+from pipeline.kube.webhooks import REGISTRATION, WEBHOOKS, probe_webhook
+from pipeline.topics import Topic, initial_config
+from tests.support.cluster import PODS
+from tests.support.manifests import pod
+from tests.support.servers import background, until
+from tests.support.service import node, service
+
+
+@pytest.fixture
+async def install(plane, api, tmp_path):
+    webhook = WebhookSettings(free_port(), plane.cert_file, plane.key_file)
+    config = tmp_path / "scheduler.yaml"
+    async with service(plane, api, [node("a", 16384)], webhook=webhook) as cluster:
+        config.write_text(yaml.safe_dump(scheduler_config(cluster.server, "kubeconfig")))
+        address = {
+            "url": f"https://{HOST}:{webhook.port}/admit",
+            "caBundle": plane.cert_file.read_bytes(),
+        }
+        await api.call("POST", WEBHOOKS, webhook_configuration(address))
+        await until(lambda: probe_webhook(api))
+        cluster.evidence = lambda: gather(
+            Access(cluster.server, plane.kubeconfig, tmp_path), config
+        )
+        try:
+            yield cluster
+        finally:
+            await unregister(api)
+
+
+async def unregister(api):
+    async def unused():
+        with contextlib.suppress(ApiError):
+            await api.call("DELETE", REGISTRATION)
+        with contextlib.suppress(ApiError):
+            return not await probe_webhook(api)
+
+    await until(unused)
+
+
+def problems(evidence, level="problem"):
+    found = [each for each in examine(evidence) if each.level == level]
+    assert all(each.cure for each in found if level in ("problem", "warning"))
+    return {each.check: f"{each.text}: {each.cure}" for each in found}
+
+
+async def test_faults_in_the_cluster(install, api, capsys):
+    healthy = await install.evidence()
+    assert (problems(healthy), problems(healthy, "unchecked")) == ({}, {})
+    assert problems(healthy, "warning").keys() == {"guards"}
+
+    rival = pod("nvidia-device-plugin-daemonset-x1", spec={"nodeName": "a"})
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "u"}
+    rival["metadata"]["ownerReferences"] = [owner]
+    crashing = pod("gpubus-agent-x2", spec={"nodeName": "b"})
+    labels = {"app.kubernetes.io/name": "gpubus", "app.kubernetes.io/component": "agent"}
+    crashing["metadata"]["labels"] = labels
+    await install.create(rival, crashing)
+    last = {"terminated": {"exitCode": 1, "message": "starting\ngpubus: [bold]no driver\n"}}
+    state = {"name": "main", "image": "none", "imageID": "", "ready": False, "restartCount": 3}
+    status = {"status": {"containerStatuses": [state | {"lastState": last}]}}
+    await api.call("PATCH", f"{PODS}/gpubus-agent-x2/status", status)
+    await api.call(
+        "POST",
+        "/api/v1/nodes",
+        {"metadata": {"name": "b", "labels": {"nvidia.com/gpu.present": "true"}}},
+    )
+    hooks = json.loads(await api.call("GET", REGISTRATION))["webhooks"]
+    hooks[0]["clientConfig"]["url"] = f"https://{HOST}:{free_port()}/admit"
+    await api.call("PATCH", REGISTRATION, {"webhooks": hooks})
+
+    async def with_a_dead_webhook():
+        evidence = await install.evidence()
+        return isinstance(evidence.routed, ApiError) and evidence
+
+    evidence = await until(with_a_dead_webhook)
+    found = problems(evidence)
+    assert found.keys() == {"server", "plugins", "webhook"}
+    assert "agent not ready: gpubus-agent-x2 (gpubus: [bold]no driver)" in found["server"]
+    assert (
+        "default/nvidia-device-plugin-daemonset hands out the same cards on a" in found["plugins"]
+    )
+    assert "no GPU pod can be created" in found["webhook"]
+    assert "no agent has reported for b" in problems(evidence, "warning")["leases"]
+    print_findings(examine(evidence))
+    printed = capsys.readouterr().out
+    assert "[bold]" in printed
+    assert max(map(len, printed.splitlines())) <= 80
+
+    await unregister(api)
+    assert "gpubus is missing" in problems(await install.evidence())["webhook"]
+
+
+def edited(old, new):
+    def plant(evidence):
+        assert old in evidence.scheduler_config
+        return replace(evidence, scheduler_config=evidence.scheduler_config.replace(old, new))
+
+    return plant
+
+
+def status(**fields):
+    return lambda e: replace(e, status=msgspec.structs.replace(e.status, **fields))
+
+
+def silent_node(evidence):
+    return replace(
+        evidence,
+        gpu_nodes=[msgspec.structs.replace(evidence.gpu_nodes[0], refusal="GPU agent is silent")],
+    )
+
+
+def foreign_scheduler(evidence):
+    now = datetime.now(UTC)
+    pair = client_data({}, server_data({}, [HOST], now), "gpubus-scheduler", now)
+    return replace(evidence, scheduler_certificate=pair["tls.crt"])
+
+
+PLANTED = [
+    (edited("ignorable: false", "ignorable: true"), "scheduler", "set ignorable: false"),
+    (edited("bindVerb", "bindverb"), "scheduler", "bindVerb"),
+    (edited("schedulerName: gpubus", "schedulerName: x"), "scheduler", "add schedulerName"),
+    (edited("Score: 100", "Score: 0"), "scheduler", "percentageOfNodesToScore: 100"),
+    (edited("name: aliyun.com/gpu-mem", "name: x"), "scheduler", "does not leave aliyun.com/gpu-mem"),
+    (edited("15s", "9500ms"), "scheduler", "httpTimeout"),
+    (edited("profiles:", "profiles: ["), "scheduler", "cannot be read"),
+    (lambda e: replace(e, scheduler_alive=False), "scheduler", "nothing renews"),
+    (lambda e: replace(e, scheduler_alive=ApiError("gone", 404)), "scheduler", "nothing renews"),
+    (status(checks_callers=True), "scheduler", "no certificate"),
+    (status(checks_callers=True), "guards", "forging"),
+    (status(has_leader=False), "server", "no server is the leader"),
+    (status(waiting_for=["the pod list"]), "server", "waiting for the pod list"),
+    (status(bus_blind_seconds=60), "topics", "for 60 s"),
+    (status(topic_problem="topic t is wrong; set x"), "topics", "topic t is wrong: set x"),
+    (status(certificate_seconds_left={"server": -1}), "certificates", "server's certificate has expired"),
+    (lambda e: replace(e, now=e.now + timedelta(days=400).total_seconds()), "certificates", "authority's certificate has expired"),
+    (foreign_scheduler, "certificates", "another authority"),
+    (silent_node, "leases", "a: GPU agent is silent"),
+    (lambda e: replace(e, gpu_nodes=[]), "leases", "no agent has reported"),
+    (lambda e: replace(e, routed=False), "webhook", "not routed"),
+]  # fmt: skip
+
+
+async def test_each_fault_gets_its_cure_and_what_cannot_be_read_is_never_ok(install):
+    healthy = await install.evidence()
+    for plant, check, words in PLANTED:
+        assert words in problems(plant(healthy)).get(check, ""), words
+    denied = dict.fromkeys(vars(healthy).keys() - {"now"}, GpubusError("denied"))
+    levels = {(each.check, each.level) for each in examine(replace(healthy, **denied))}
+    assert {level for _, level in levels} == {"problem", "unchecked"}
+    assert len({check for check, _ in levels}) == 8
+
+
+async def test_a_topic_that_was_changed_under_a_running_server(
+    plane, api, kafka_settings, tmp_path
+):
+    settings = ServerSettings(kubeconfig=plane.kubeconfig, port=free_port())
+    access = Access(f"http://{HOST}:{settings.port}", plane.kubeconfig, tmp_path)
+    name = kafka_settings.topic_name(Topic.GPUS)
+
+    async def verdict(level):
+        return problems(await gather(access, None), level).get("topics")
+
+    async with (
+        contextlib.aclosing(KafkaBus(kafka_settings)) as bus,
+        background(serve(settings, bus)),
+    ):
+        await until(lambda: verdict("ok"))
+        admin = AIOKafkaAdminClient(bootstrap_servers=kafka_settings.address)
+        try:
+            await admin.start()
+            configs = initial_config(Topic.GPUS) | {"cleanup.policy": "delete"}
+            await admin.alter_configs([ConfigResource(ConfigResourceType.TOPIC, name, configs)])
+        finally:
+            await admin.close()
+        assert "set cleanup.policy=compact" in await until(lambda: verdict("problem"))
