@@ -1,7 +1,6 @@
 """Prometheus metrics. docs/monitoring.md lists them."""
 
 import asyncio
-import time
 from collections.abc import Collection
 
 from prometheus_client import (
@@ -17,10 +16,10 @@ from consumers.exporter.cluster import ClusterCollector
 from consumers.exporter.fleet import FAMILIES, Fleet
 from consumers.state.agents import FOLDED_TOPICS
 from consumers.state.view import View
+from pipeline.slices import run_sliced
 
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _LAG_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 30, 120)
-_SLICE_S = 0.001
 
 
 class Metrics:
@@ -89,11 +88,7 @@ class Metrics:
 
         It works a millisecond at a time, so that the scheduler is answered in between.
         """
-        pause_at = time.perf_counter() + _SLICE_S
-        for _ in self._fleet.refresh():
-            if time.perf_counter() > pause_at:
-                await asyncio.sleep(0)
-                pause_at = time.perf_counter() + _SLICE_S
+        await run_sliced(self._fleet.refresh())
         registry = self.registry.restricted_registry(names) if names else self.registry
         pieces = [generate_latest(registry)]
         for family in FAMILIES:

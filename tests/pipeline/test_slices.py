@@ -1,0 +1,26 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from pipeline import slices
+
+
+@pytest.mark.parametrize(
+    ("cost_s", "turns"), [(0, [0] * 6), (0.0006, [0, 0, 1, 1, 2, 2]), (1, [0, 1, 2, 3, 4, 5])]
+)
+async def test_the_loop_turns_once_a_slice_is_used_up(monkeypatch, cost_s, turns):
+    clock = SimpleNamespace(now=0.0, turns=0)
+    monkeypatch.setattr(slices, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    async def count_turns():
+        while True:
+            clock.turns += 1
+            await asyncio.sleep(0)
+
+    counting, seen = asyncio.create_task(count_turns()), []
+    async for item in slices.sliced(range(6)):
+        seen.append((item, clock.turns))
+        clock.now += cost_s
+    counting.cancel()
+    assert seen == list(enumerate(turns))
