@@ -108,6 +108,8 @@ async def _discover(credentials: Credentials) -> ServerClient:
         credentials.server_name,
         _Viewer(credentials, service).headers,
         cure="run `gpubus doctor`",
+        proxy=credentials.proxy,
+        impersonation=credentials.impersonation,
     )
 
 

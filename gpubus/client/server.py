@@ -36,6 +36,8 @@ class ServerClient:
     server_name: str | None = None
     headers: Callable[[], Awaitable[Mapping[str, str]]] = _no_headers
     cure: str = "check --server"
+    proxy: str | None = None
+    impersonation: tuple[tuple[str, str], ...] = ()
 
     async def fetch(
         self, path: str, kind: type[T], body: object = None, *, timeout_s: float = 30
@@ -67,7 +69,8 @@ class ServerClient:
                 "GET" if body is None else "POST",
                 self.url + path,
                 data=None if body is None else encode(body),
-                headers=await self.headers(),
+                headers=[*(await self.headers()).items(), *self.impersonation],
+                proxy=self.proxy,
                 timeout=timeout,
                 ssl=self.tls,
                 server_hostname=self.server_name,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from pipeline._tls import trusting
 from pipeline.errors import UsageError, describe
 from pipeline.topics import Topic
 
@@ -82,7 +83,7 @@ class KafkaSettings:
             return None
         flag = "--kafka-ca-file"
         try:
-            context = ssl.create_default_context(cafile=self.ca_file)
+            context = trusting(self.ca_file)
             flag = "--kafka-cert-file and --kafka-key-file"
             if self.cert_file:
                 context.load_cert_chain(self.cert_file, self.key_file, password="")

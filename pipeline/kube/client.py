@@ -108,10 +108,13 @@ class KubeClient:
                 credentials.server + path,
                 data=None if body is None else encode(body),
                 params=params,
-                headers=headers,
+                headers=[*headers.items(), *credentials.impersonation],
+                proxy=credentials.proxy,
                 timeout=timeout,
                 server_hostname=credentials.server_name,
             ) as response:
+                if response.status == 401:
+                    credentials.forget()
                 if response.status >= 300:
                     raise ApiError(_refusal(response, await response.read()), response.status)
                 yield response

@@ -1,13 +1,20 @@
 """Where the API server is, and who we are to it."""
 
+import contextlib
 import os
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
+from ipaddress import ip_address, ip_network
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-from pipeline.errors import UsageError, describe
+from pipeline._tls import trusting
+from pipeline.errors import UsageError
+from pipeline.kube.kubeconfig import current_context, unusable
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TOKEN_REREAD_S = 60
@@ -20,39 +27,65 @@ class Credentials:
     authorization: Callable[[], Awaitable[str | None]]
     """Gives the header's present value, since tokens rotate."""
     server_name: str | None = None
+    proxy: str | None = None
+    impersonation: tuple[tuple[str, str], ...] = ()
+    """Headers for every call, from a kubeconfig's `as`."""
+    forget: Callable[[], None] = lambda: None
+    """To be called on a 401, so that the next call logs in again."""
 
 
 async def load_credentials(kubeconfig: Path | None) -> Credentials:
     """From the given file, or else the pod's service account. No default file is ever read."""
     if kubeconfig is None:
         return in_cluster_credentials(SERVICE_ACCOUNT)
-    # Imported here because it costs 40 MB, which an agent in a cluster need not pay.
-    from kubernetes_asyncio.client import Configuration
-    from kubernetes_asyncio.config import load_kube_config
+    # Imported here because its library costs 40 MB, which an agent in a cluster need not pay.
+    from pipeline.kube._login import Login
 
-    config = Configuration()
+    context = current_context(kubeconfig)
     try:
-        # The loader takes a missing file for an empty one. It merges a list, as kubectl does.
-        if os.pathsep not in str(kubeconfig):
+        if os.pathsep not in str(kubeconfig):  # Only in a list may a file be missing.
             kubeconfig.stat()
-        await load_kube_config(str(kubeconfig), client_configuration=config, persist_config=False)
-        tls = ssl.create_default_context(cafile=config.ssl_ca_cert)
-        if config.cert_file:
-            tls.load_cert_chain(config.cert_file, config.key_file)
-    except Exception as error:  # The loader lets any error of a misshapen file through.
+        if "server" not in context.cluster:
+            raise ValueError("it has no current context that names a cluster with a server")
+        server = context.cluster["server"].rstrip("/")
+        proxy = context.cluster.get("proxy-url") or _proxy_of_the_environment(server)
+        impersonation = tuple(_impersonation(context.user))
+        await (login := Login(context)).start()
+    except Exception as error:  # The library lets any error of a misshapen file through.
+        raise unusable(kubeconfig, error) from error
+    if proxy and not proxy.startswith(("http://", "https://")):
         raise UsageError(
-            f"--kubeconfig: cannot use {kubeconfig} ({describe(error)}); "
-            "give a file that works with kubectl"
-        ) from error
-    if not config.verify_ssl:
-        tls.check_hostname = False
-        tls.verify_mode = ssl.CERT_NONE
+            f"the proxy for {server} is not an HTTP proxy, the only kind that gpubus can use; "
+            "give one in proxy-url or HTTPS_PROXY, or list the server in NO_PROXY"
+        )
+    name = context.cluster.get("tls-server-name")
+    return Credentials(
+        server, login.tls, login.authorization, name, proxy, impersonation, login.forget
+    )
 
-    async def authorization() -> str | None:
-        header: str | None = await config.get_api_key_with_prefix("BearerToken")
-        return header
 
-    return Credentials(str(config.host).rstrip("/"), tls, authorization, config.tls_server_name)
+def _proxy_of_the_environment(server: str) -> str | None:
+    """By kubectl's rules: never for this machine, and NO_PROXY may list networks."""
+    url, proxies = urlsplit(server), getproxies()
+    if url.hostname == "localhost" or proxy_bypass(url.netloc):
+        return None
+    for network in ["127.0.0.0/8", "::1", *proxies.get("no", "").split(",")]:
+        with contextlib.suppress(ValueError):
+            if ip_address(url.hostname or "") in ip_network(network.strip(), strict=False):
+                return None
+    proxy = proxies.get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def _impersonation(user: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, header in (("as", "Impersonate-User"), ("as-uid", "Impersonate-Uid")):
+        if key in user:
+            yield header, str(user[key])
+    for group in user.get("as-groups", ()):
+        yield "Impersonate-Group", str(group)
+    for key, values in user.get("as-user-extra", {}).items():
+        for value in values:
+            yield f"Impersonate-Extra-{quote(key, safe='')}", str(value)
 
 
 def in_cluster_credentials(account: Path) -> Credentials:
@@ -69,5 +102,5 @@ def in_cluster_credentials(account: Path) -> Credentials:
 
     address = f"[{host}]" if ":" in host else host
     port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
-    tls = ssl.create_default_context(cafile=account / "ca.crt")
+    tls = trusting(account / "ca.crt")
     return Credentials(f"https://{address}:{port}", tls, authorization)
