@@ -40,7 +40,7 @@ def required_config(topic: Topic) -> dict[str, tuple[str, str]]:
 def initial_config(topic: Topic) -> dict[str, str]:
     """What a new topic gets. Operators may tune all but the required settings."""
     # The open segment is never compacted, so its age and size bound a replay.
-    tuning = (
+    tuning: dict[str, object] = (
         {
             "segment.ms": 5 * _MINUTE_MS,
             "segment.bytes": 16 * 2**20,
@@ -50,5 +50,7 @@ def initial_config(topic: Topic) -> dict[str, str]:
         if topic.compacted
         else {"segment.ms": _HOUR_MS, "retention.ms": _RETENTION_MS[topic]}
     )
+    # We can read no codec but gzip, so a broker must not compress in its own.
+    tuning["compression.type"] = "producer"
     required = {key: value for key, (value, _) in required_config(topic).items()}
     return {key: str(value) for key, value in tuning.items()} | required

@@ -1,17 +1,30 @@
 """Creating the topics, and refusing ones whose settings would lose or misdate records."""
 
 import asyncio
+import logging
 from typing import Any
 
+from aiokafka import codec as codecs
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    InvalidConfigurationError,
+    PolicyViolationError,
+    TopicAlreadyExistsError,
+    for_code,
+)
 
 from pipeline.bus.base import BusError
 from pipeline.bus.kafka_client import kafka_call, shut_down
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
 from pipeline.topics import Topic, initial_config, required_config
+
+log = logging.getLogger(__name__)
+
+_SETTINGS_REFUSED = (PolicyViolationError.errno, InvalidConfigurationError.errno)
+_STEPS = 3
+_UNREADABLE = ("lz4", "snappy", "zstd")
 
 
 async def ensure_topics(settings: KafkaSettings) -> None:
@@ -46,15 +59,26 @@ async def _partition_counts(admin: Any) -> dict[str, int]:
 async def _create(admin: Any, topics: dict[str, Topic], settings: KafkaSettings) -> None:
     brokers = len((await admin.describe_cluster())["brokers"])
     replication = settings.replication or max(1, min(3, brokers))
-    response = await admin.create_topics(
-        [
-            NewTopic(name, settings.partitions, replication, topic_configs=initial_config(topic))
-            for name, topic in topics.items()
+    for step, configs in enumerate(zip(*map(_configs, topics.values()), strict=True), 1):
+        wanted = [
+            NewTopic(name, settings.partitions, replication, topic_configs=config)
+            for name, config in zip(topics, configs, strict=True)
         ]
-    )
-    for name, code, message in response.topic_errors:
-        if code not in (0, TopicAlreadyExistsError.errno):
-            raise _refusal(f"create topic {name}", code, message)
+        errors = (await admin.create_topics(wanted)).topic_errors
+        refused = [each for each in errors if each[1] not in (0, TopicAlreadyExistsError.errno)]
+        for name, code, message in refused:
+            if code not in _SETTINGS_REFUSED or step == _STEPS:
+                raise _refusal(f"create topic {name}", code, message)
+            log.warning("Kafka refused the settings of %s (%s); asking for fewer", name, message)
+        if not refused:
+            return
+
+
+def _configs(topic: Topic) -> tuple[dict[str, str], ...]:
+    """What to ask for, and what to ask for next where a managed broker has rules of its own."""
+    full, required = initial_config(topic), required_config(topic).keys()
+    kept = (full.keys(), required | {"retention.ms", "compression.type"}, required)
+    return tuple({key: full[key] for key in full if key in keys} for keys in kept)
 
 
 async def _check_configs(admin: Any, topics: dict[str, Topic]) -> None:
@@ -70,6 +94,16 @@ async def _check_configs(admin: Any, topics: dict[str, Topic]) -> None:
                         f"topic {name} has {key}={found.get(key)}, so {harm}; "
                         f"set {key}={value} on it and start again"
                     )
+            if (codec := found.get("compression.type")) in _UNREADABLE and not _can_read(codec):
+                raise UsageError(
+                    f"topic {name} has compression.type={codec}, which gpubus cannot read; "
+                    "delete the topic, so that it is made again with compression.type=producer"
+                )
+
+
+def _can_read(codec: str) -> bool:
+    """Someone may have added aiokafka's codecs to their image."""
+    return bool(getattr(codecs, f"has_{codec}")())
 
 
 def _refusal(action: str, code: int, message: str | None) -> BusError | UsageError:
@@ -77,4 +111,6 @@ def _refusal(action: str, code: int, message: str | None) -> BusError | UsageErr
     text = f"Kafka would not {action}: {message or error.__name__}"
     if error.retriable:
         return BusError(text)
+    if code in _SETTINGS_REFUSED:
+        return UsageError(f"{text}; check --kafka-replication, or create the topics by hand")
     return UsageError(f"{text}; check --kafka-replication and this user's rights on the topic")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
@@ -50,6 +51,7 @@ WRONG_TOPICS = {
     "not compacted": (4, {"cleanup.policy": "delete"}, "set cleanup.policy=compact"),
     "also aged out": (4, {"cleanup.policy": "compact,delete"}, "set cleanup.policy=compact"),
     "dated by nodes": (4, {"message.timestamp.type": "CreateTime"}, "=LogAppendTime"),
+    "compressed by the broker": (4, {"compression.type": "lz4"}, "lz4, which gpubus cannot read"),
     "another partition count": (2, {}, "has 2 partitions, not 4"),
 }
 
@@ -67,6 +69,29 @@ async def test_a_wrong_topic_is_refused(kafka_settings, admin, count, config, cu
 async def test_a_refused_creation_is_not_overlooked(kafka_settings):
     with pytest.raises(UsageError, match="--kafka-replication"):
         await ensure_topics(replace(kafka_settings, replication=3))
+
+
+@pytest.mark.parametrize("fixed", ["segment.bytes", "compression.type", "cleanup.policy"])
+async def test_a_managed_broker_may_keep_settings_to_itself(kafka_settings, monkeypatch, fixed):
+    """A broker's policy is a Java class, so here its answer is given at the client's edge."""
+    create, made = AIOKafkaAdminClient.create_topics, {}
+
+    async def under_a_policy(self, topics):
+        allowed = [each for each in topics if fixed not in each.topic_configs]
+        errors = (await create(self, allowed)).topic_errors if allowed else []
+        for each in allowed:
+            made.setdefault(each.name.partition(".")[2], each.topic_configs)
+        refused = [(each.name, 44, f"{fixed} is fixed") for each in topics if each not in allowed]
+        return SimpleNamespace(topic_errors=errors + refused)
+
+    monkeypatch.setattr(AIOKafkaAdminClient, "create_topics", under_a_policy)
+    if fixed == "cleanup.policy":
+        with pytest.raises(UsageError, match=r"cleanup\.policy is fixed; .* by hand"):
+            await ensure_topics(kafka_settings)
+        return
+    await ensure_topics(kafka_settings)
+    assert made["gpus"]["cleanup.policy"] == "compact"
+    assert ("compression.type" in made["gpus"]) == (fixed == "segment.bytes")
 
 
 async def test_a_recreated_topic_starts_a_new_replay(kafka_settings, admin):
@@ -109,6 +134,7 @@ def secured(tmp_path_factory):
     broker.properties["listener.security.protocol.map"] += ",SECURE:SASL_SSL"
     login = 'org.apache.kafka.common.security.plain.PlainLoginModule required user_bus="s3cret";'
     broker.properties |= {
+        "compression.type": "lz4",  # Which the topics must override.
         "sasl.enabled.mechanisms": "PLAIN",
         "listener.name.secure.plain.sasl.jaas.config": login,
         "listener.name.secure.ssl.client.auth": "required",
