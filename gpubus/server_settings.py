@@ -55,6 +55,7 @@ class ServerSettings:
     shortlist_over: int = 100
     mirror_namespace: str | None = None
     gpushare_compat: bool = False
+    allow_scale_down: bool = False
     view: ViewSettings = field(default_factory=ViewSettings)
 
     def __post_init__(self) -> None:

@@ -23,7 +23,7 @@ def serve(
     kafka: KafkaSettings,
     *,
     kubeconfig: Kubeconfig = None,
-    host: Annotated[str, flag("host", "Address to listen on.")] = "127.0.0.1",
+    host: Annotated[str, flag("host", "Address to listen on; empty for all.")] = "127.0.0.1",
     port: Annotated[int, flag("port", "Port to listen on.", min=1, max=65535)] = 8080,
     policy: Policy = DEFAULT_POLICY,
     gpushare_unit: Annotated[
@@ -82,6 +82,9 @@ def serve(
         int, flag("webhook-port", "The port that has TLS.", min=1, max=65535, **_TLS)
     ] = 8443,
     log_level: Level = "info",
+    allow_scale_down: Annotated[
+        bool, flag("allow-scale-down", "Let autoscalers remove share nodes that hold bookings.")
+    ] = False,
 ) -> None:
     """Answer kube-scheduler from the live view of the cluster."""
     from consumers.leadership.lease import ElectionSettings
@@ -128,6 +131,7 @@ def serve(
         shortlist_over=shortlist_over,
         mirror_namespace=mirror_namespace,
         gpushare_compat=gpushare_compat,
+        allow_scale_down=allow_scale_down,
         webhook=webhook,
         security=security,
         election=election,

@@ -9,6 +9,7 @@ from consumers.controllers.drift import DriftController
 from consumers.controllers.node_gc import erase_removed_nodes
 from consumers.controllers.preemption import Preemptor
 from consumers.controllers.requeue import Requeuer
+from consumers.controllers.scale_down import guard_nodes
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
 from consumers.feed import follow_bus, node_watcher, pod_watcher
@@ -57,6 +58,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
                 view, client, metrics, settings.evict_over_share_s
             ).run(),
             "janitor": partial(erase_removed_nodes, bus, view),
+            "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),
         },
     )
 
