@@ -2,7 +2,7 @@ PYTHON ?= python3
 BUS ?= memory
 BIN := .venv/bin
 
-.PHONY: demo test test-first test-second test-gpu test-install chaos generate lint format \
+.PHONY: demo test test-first test-second test-gpu test-install test-oldest chaos generate lint format \
 	bench-trace bench-throughput bench-growth bench-watchers bench-scrape \
 	bench-packing bench-churn bench-agent bench-mig bench-mig-handover
 
@@ -30,6 +30,11 @@ test-gpu: .venv/.dev
 
 test-install: .venv/.dev
 	$(BIN)/pytest tests/install/test_install.py $(ARGS)
+
+# On the oldest Kubernetes that the chart admits.
+test-oldest: .venv/.dev
+	GPUBUS_KUBERNETES_VERSION=$$(sed -n 's/^kubeVersion: ">=\([0-9]*\.[0-9]*\).*/\1/p' deploy/chart/Chart.yaml) \
+		$(BIN)/pytest tests/kubelet tests/chart $(ARGS)
 
 chaos: .venv/.local
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -1,4 +1,4 @@
-"""Writes what the chart shares with the local stack: `python -m deploy.chart_files`."""
+"""Writes what the chart shares with the local stacks: `python -m deploy.chart_files`."""
 
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,12 @@ def chart_files() -> dict[Path, str]:
         "webhook": webhook_configuration({"service": service}),
         "crds": {"items": definitions()},
     }
-    return {
+    # Copies, since Flux drops the symbolic links of a chart that it takes from Git.
+    copies = {CHART / "files/alerts.yaml": CHART.parent / "prometheus/alerts.yaml"} | {
+        CHART / "files/dashboards" / board.name: board
+        for board in CHART.parent.glob("grafana/dashboards/*.json")
+    }
+    return {copy: source.read_text() for copy, source in copies.items()} | {
         # A folded line could cut a template's braces in two.
         CHART / "files" / f"{name}.yaml": _HEADER + yaml.safe_dump(body, sort_keys=False, width=999)
         for name, body in documents.items()

@@ -4,5 +4,6 @@ description: Shares NVIDIA GPUs between Kubernetes pods, without ever over-booki
 type: application
 version: 0.1.0
 appVersion: "0.1.0"
-# The first release with ValidatingAdmissionPolicy v1. Only 1.34 is tested.
-kubeVersion: ">=1.30.0-0"
+# Before 1.31, kube-scheduler has no /readyz, and the kubelet fails a pod whose init container
+# asks for nvidia.com/gpumem. `make test-oldest` runs the version named here.
+kubeVersion: ">=1.31.0-0"

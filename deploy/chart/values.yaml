@@ -50,6 +50,7 @@ server:
   tlsPort: 8443  # The API server must reach the pods here. Private GKE clusters allow 10250.
   leaderLeaseSeconds: 15
   bindDeadlineSeconds: 5
+  allowScaleDown: false  # Let an autoscaler remove share nodes that hold bookings.
   extraArgs: []
   resources:
     requests: {cpu: 250m, memory: 512Mi}

@@ -22,7 +22,7 @@ from pipeline.errors import GpubusError, describe
 
 KAFKA_VERSION = "4.4.0"
 
-_KUBERNETES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd")
+_KUBERNETES_VERSION = "1.34"
 _JAVA = ("openjdk=21",)
 _KAFKA = (f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}",)
 _LOG_BINDING = "org.apache.logging.log4j:log4j-slf4j-impl"
@@ -39,7 +39,9 @@ def cache_dir() -> Path:
 
 async def kubernetes_bin() -> Path:
     """The folder that holds etcd, kubectl, the kubelet and the control plane."""
-    return await _install("kubernetes", _KUBERNETES, "conda-forge", _from_conda) / "bin"
+    version = os.environ.get("GPUBUS_KUBERNETES_VERSION") or _KUBERNETES_VERSION
+    specs = (f"kubernetes-server={version}", f"kubernetes-client={version}", "etcd")
+    return await _install("kubernetes", specs, "conda-forge", _from_conda) / "bin"
 
 
 async def program(name: str, *specs: str) -> Path:

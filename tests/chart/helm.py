@@ -60,9 +60,10 @@ async def helm(*arguments, values=None, kubeconfig=os.devnull) -> str:
     return result.stdout
 
 
-async def render(values, namespace="gpubus", version="v1.34.3"):
+async def render(values, namespace="gpubus", version="v1.34.3", apis=(), chart=CHART):
     """The chart's objects, by kind and name."""
     where = (f"--namespace={namespace}", f"--kube-version={version}")
-    text = await helm("template", "gpubus", CHART, *where, values=values)
+    offered = [f"--api-versions={api}" for api in apis]
+    text = await helm("template", "gpubus", chart, *where, *offered, values=values)
     objects = filter(None, yaml.load_all(text, yaml.CSafeLoader))
     return {(each["kind"], each["metadata"]["name"]): each for each in objects}

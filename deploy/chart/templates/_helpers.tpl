@@ -72,6 +72,15 @@ topologySpreadConstraints:
 {{- end }}
 {{- end }}
 
+{{/* OpenShift gives each namespace its own ids, and refuses the image's. Takes the root. */}}
+{{- define "gpubus.podSecurityContext" -}}
+{{- $context := deepCopy (.Values.podSecurityContext | default dict) -}}
+{{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" -}}
+{{- range list "runAsUser" "runAsGroup" "fsGroup" }}{{ if eq (int (get $context .)) 65532 }}{{ $_ := unset $context . }}{{ end }}{{ end -}}
+{{- end -}}
+{{ toJson $context }}
+{{- end }}
+
 {{- define "gpubus.restrictedContainer" -}}
 securityContext:
   allowPrivilegeEscalation: false

@@ -35,6 +35,12 @@
 {{- fail "a leader stops binding one bind deadline before its Lease ends; make server.leaderLeaseSeconds at least 3 more than server.bindDeadlineSeconds" }}
 {{- end }}
 
+{{- /* No agent could be created. With no cluster to ask, as in `helm template`, every lookup is empty. */}}
+{{- $class := .Values.agent.runtimeClassName }}
+{{- if and .Release.IsInstall $class (lookup "v1" "Namespace" "" "default") (not (lookup "node.k8s.io/v1" "RuntimeClass" "" $class)) }}
+{{- fail (printf "the RuntimeClass %s does not exist; create it, or set agent.runtimeClassName=\"\" if the default runtime brings the driver into containers. `gpubus doctor --preflight` prints the values for this cluster" $class) }}
+{{- end }}
+
 {{- /* Share agents refuse to start beside another plugin, and every new GPU pod would then wait. */}}
 {{- if and .Release.IsInstall (eq .Values.agent.mode "share") }}
 {{- $observed := 0 }}
@@ -43,7 +49,7 @@
 {{- end }}
 {{- range (lookup "apps/v1" "DaemonSet" "" "").items }}
 {{- $nodes := dig "status" "numberReady" 0 . | int }}
-{{- if and (regexMatch "(nvidia|hami|gpushare)(-gpu)?-device-plugin(-daemonset|-ds)?$" .metadata.name) (gt $nodes $observed) }}
+{{- if and (regexMatch "(nvidia|hami|gpushare)(-gpu)?-device-plugin(-daemonset|-ds|-(small|medium|large)(-[a-z]+)?)?$" .metadata.name) (gt $nodes $observed) }}
 {{- fail (printf "the device plugin %s/%s runs on %d node(s), where an agent in share mode cannot; remove it first, or set agent.mode=observe and move nodes over one by one, as docs/install.md shows" .metadata.namespace .metadata.name $nodes) }}
 {{- end }}
 {{- end }}

@@ -57,7 +57,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       {{- include "gpubus.pod" (list . $kafka) | nindent 6 }}
-      securityContext: {{ toJson (.Values.podSecurityContext | default dict) }}
+      securityContext: {{ include "gpubus.podSecurityContext" . }}
       initContainers:
         - name: format
           {{- include "gpubus.brokerContainer" . | nindent 10 }}

@@ -12,6 +12,7 @@ spec:
       labels: {{- include "gpubus.labels" (list . "mps") | nindent 8 }}
       annotations: {{ include "gpubus.textMap" .Values.agent.podAnnotations }}
     spec:
+      serviceAccountName: gpubus-agent  # For OpenShift's constraint. It gets no token.
       automountServiceAccountToken: false
       {{- include "gpubus.nodePod" (list . "share") | nindent 6 }}
       containers:

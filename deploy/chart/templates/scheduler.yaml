@@ -1,7 +1,8 @@
 {{- $scheduler := .Values.scheduler }}
 {{- $config := tpl (.Files.Get "files/scheduler.yaml") . }}
-{{- /* A managed cluster's version has a suffix that the image's tag lacks. */}}
-{{- $version := regexFind "v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+{{- /* A managed cluster's version has a suffix that the image's tag lacks, and Argo CD gives two parts. */}}
+{{- $kube := semver (regexFind "[0-9]+\\.[0-9]+(\\.[0-9]+)?" .Capabilities.KubeVersion.Version) }}
+{{- $version := printf "v%d.%d.%d" $kube.Major $kube.Minor $kube.Patch }}
 apiVersion: v1
 kind: ConfigMap
 {{ include "gpubus.metadata" (list . "scheduler" "gpubus-scheduler") }}
@@ -23,7 +24,7 @@ spec:
       serviceAccountName: gpubus-scheduler
       {{- include "gpubus.pod" (list . $scheduler) | nindent 6 }}
       {{- include "gpubus.spread" "scheduler" | nindent 6 }}
-      securityContext: {{ toJson (.Values.podSecurityContext | default dict) }}
+      securityContext: {{ include "gpubus.podSecurityContext" . }}
       containers:
         - name: scheduler
           {{- include "gpubus.image" (list $scheduler.image $version) | nindent 10 }}

@@ -18,13 +18,13 @@ spec:
       serviceAccountName: gpubus-server
       {{- include "gpubus.pod" (list . $server) | nindent 6 }}
       {{- include "gpubus.spread" "server" | nindent 6 }}
-      securityContext: {{ toJson (.Values.podSecurityContext | default dict) }}
+      securityContext: {{ include "gpubus.podSecurityContext" . }}
       containers:
         - name: server
           {{- include "gpubus.image" (list .Values.image .Chart.AppVersion) | nindent 10 }}
           args:
             - serve
-            - --host=0.0.0.0
+            - --host=  # Every address, IPv4 and IPv6.
             - --port=8080
             - --webhook-port={{ $server.tlsPort }}
             - --namespace={{ .Release.Namespace }}
@@ -47,6 +47,9 @@ spec:
             {{- end }}
             {{- if .Values.mirror.enabled }}
             - --mirror-namespace={{ .Values.mirror.namespace | default .Release.Namespace }}
+            {{- end }}
+            {{- if $server.allowScaleDown }}
+            - --allow-scale-down
             {{- end }}
             {{- if .Values.gpushare.compat }}
             - --gpushare-compat

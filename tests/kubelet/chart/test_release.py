@@ -218,6 +218,13 @@ async def test_share_mode_is_not_installed_beside_another_plugin(release):
     await release.call("DELETE", path)
 
 
+async def test_a_missing_runtime_class_stops_the_install(release):
+    install = ("install", "again", CHART, "--dry-run=server", "--take-ownership")
+    values = {"agent": {"mode": "observe", "runtimeClassName": "other"}}
+    with pytest.raises(HelmError, match="the RuntimeClass other does not exist; create it"):
+        await helm(*install, values=values, kubeconfig=release.rig.plane.kubeconfig)
+
+
 async def test_an_upgrade_keeps_what_the_servers_wrote_and_restarts_nothing(release):
     async def state():
         names = sorted(p["metadata"]["name"] for p in (await release.call("GET", f"{CORE}/pods"))["items"])  # fmt: skip

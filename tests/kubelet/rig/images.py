@@ -50,7 +50,8 @@ class Images:
             command = command or [sys.executable, "-m", *module]
         add_address(address)
         # With a network of its own, every address would be just the pod's.
-        command += [argument.replace("=0.0.0.0", f"={address}") for argument in config.args]
+        own = {"--host=": f"--host={address}"}
+        command += [own.get(each, each.replace("=0.0.0.0", f"={address}")) for each in config.args]
         mounts = [
             (mount.key, mount.value, mount.read_only)
             for mount in config.mounts

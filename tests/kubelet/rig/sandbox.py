@@ -36,6 +36,7 @@ def start(
     env = {
         "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
         "GPUBUS_CACHE_DIR": str(install.cache_dir()),
+        "GPUBUS_KUBERNETES_VERSION": os.environ.get("GPUBUS_KUBERNETES_VERSION", ""),
         "GRPC_ENABLE_FORK_SUPPORT": "0",  # Its handlers can abort a child before the exec.
         "PYTHONDONTWRITEBYTECODE": "1",
     }
