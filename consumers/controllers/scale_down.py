@@ -102,6 +102,6 @@ def _edit(marks: _Marks, *, busy: bool) -> dict[str, str | None]:
     """A merge patch of the node's annotations."""
     listed = marks.get(_WRITTEN, "").split(",")
     ours = [key for key in _GUARDS if key not in marks or (key in listed and marks[key] == "true")]
-    wanted = dict.fromkeys(ours, "true" if busy else None)
+    wanted: dict[str, str | None] = dict.fromkeys(ours, "true" if busy else None)
     wanted[_WRITTEN] = ",".join(ours) if busy and ours else None
     return {key: value for key, value in wanted.items() if marks.get(key) != value}
