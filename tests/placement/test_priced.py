@@ -303,3 +303,31 @@ def test_the_order_in_which_nodes_are_offered_changes_nothing():
     forth, back = (world.placer.prioritize(known, order, now=0) for order in (names, names[::-1]))
     assert forth == back
     assert (sorted(forth.values())[-2:], len(forth)) == ([5, 10], 32)
+
+
+# A refresh takes many turns of the loop, and the cluster does not wait for it.
+
+MEANWHILE = {
+    "a new model joins": lambda world: world.add_node("new", card(3000, "L40"), host=cores(8)),
+    "a wider and larger node joins": lambda world: world.add_node("new", *[1000] * 16, host=cores(512)),
+    "a node leaves": lambda world: world.view.node_gone("b"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("change", MEANWHILE.values(), ids=list(MEANWHILE))
+def test_the_cluster_may_change_between_any_two_slices_of_a_refresh(change):
+    for slices in itertools.count():
+        world = World()
+        for name in "ab":
+            world.add_node(name, 1000, 1000, host=cores(8))
+        for _ in range(3):  # By now most refreshes keep the old tables.
+            teach(world, 20, mem=100, cpu=1)
+        for _ in range(20):
+            world.offer(asking(mem=100, cpu=1))
+        unfinished = all(world.placer.tend() for _ in range(slices))
+        change(world)
+        while world.placer.tend():
+            assert choice(world, mem=100, cpu=1) in world.agents
+        if not unfinished:
+            break
+    assert slices > 3

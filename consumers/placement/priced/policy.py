@@ -111,13 +111,14 @@ class Priced:
         self._refreshed_at = (self._mix.seen, index.changes)
         self._events += events
         table_age = self._events - self._tabulated_at
-        tables = new_cards or table_age >= min(period * _PERIODS_A_TABLE, self._tabulated_at / 2)
-        if tables:
-            self._tabulated_at = self._events
+        tables = table_age >= min(period * _PERIODS_A_TABLE, self._tabulated_at / 2)
         return self._work_out(index, tables=tables)
 
     def _work_out(self, index: Index, *, tables: bool) -> Sliced[None]:
+        """The index may change at any pause, so all that depends on it is read before the first."""
         kinds, nodes, host = index.kinds, index.everything(), index.largest_host
+        if tables := tables or len(kinds) > len(self._prices.values):
+            self._tabulated_at = self._events
         cards, churn = nodes.cards, self._turnover.measure(index.taken, index.freed)
         cells = (cards.kind * (ALL + 1) + cards.gap).ravel()
         census = np.bincount(cells, minlength=len(kinds) * (ALL + 1)).reshape(len(kinds), -1)
