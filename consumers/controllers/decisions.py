@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import sys
+from collections import defaultdict
 
 from consumers.metrics import Metrics
 from consumers.state.outbox import Outbox
@@ -23,15 +24,17 @@ async def publish_decisions(bus: Bus, outbox: Outbox[Decision], metrics: Metrics
     """At least once and in order, except for what the outbox sheds in a long outage."""
     outage = Outage(log, "publishing decisions")
     while True:
-        batch = outbox.take(_BATCH)
-        full = len(batch) == _BATCH
-        metrics.dropped_decisions.inc(outbox.take_dropped())
+        unsent = dict(enumerate(outbox.take(_BATCH)))
+        full = len(unsent) == _BATCH
         try:
-            while batch := await _publish(bus, batch, outage):
-                await asyncio.sleep(1)
+            while True:
                 metrics.dropped_decisions.inc(outbox.take_dropped())
+                await _publish(bus, unsent, outage)
+                if not unsent:
+                    break
+                await asyncio.sleep(1)
         finally:
-            outbox.put_back(batch)  # If cancelled, for the last flush.
+            outbox.put_back(list(unsent.values()))  # If cancelled, for the last flush.
         if not full:
             await asyncio.sleep(_IDLE_S)
 
@@ -40,17 +43,24 @@ async def flush_decisions(bus: Bus, outbox: Outbox[Decision]) -> None:
     """One short try at what is left when the server stops."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_FLUSH_S):
-            await _publish(bus, outbox.take(sys.maxsize), Outage(log, "publishing decisions"))
+            unsent = dict(enumerate(outbox.take(sys.maxsize)))
+            await _publish(bus, unsent, Outage(log, "publishing decisions"))
 
 
-async def _publish(bus: Bus, batch: list[Decision], outage: Outage) -> list[Decision]:
-    """Returns those that have to be sent again."""
-    sends = (bus.publish(Topic.DECISIONS, d.node or d.pod or "", encode(d)) for d in batch)
-    results = await asyncio.gather(*sends, return_exceptions=True)
-    for error in filter(None, results):
+async def _publish(bus: Bus, unsent: dict[int, Decision], outage: Outage) -> None:
+    """Takes out those that were stored. None is sent until the earlier ones of its key are."""
+    by_key = defaultdict(list)
+    for place, decision in unsent.items():
+        by_key[decision.node or decision.pod or ""].append(place)
+
+    async def send(key: str) -> None:
+        for place in by_key[key]:
+            await bus.publish(Topic.DECISIONS, key, encode(unsent[place]))
+            del unsent[place]
+
+    for error in filter(None, await asyncio.gather(*map(send, by_key), return_exceptions=True)):
         if not isinstance(error, BusError):
             raise error
         outage.failed(str(error))
-    if results and not any(results):
+    if by_key and not unsent:
         outage.over()
-    return [decision for decision, error in zip(batch, results, strict=True) if error]
