@@ -36,9 +36,20 @@ def findings(view: View) -> Iterator[Finding]:
         if node.alive:  # Otherwise its samples are stale.
             for card in node.cards:
                 for drift in card.drift:
-                    yield _of_drift(view, node, card, drift)
+                    if not _awaits_kubelet(view, node, drift):
+                        yield _of_drift(view, node, card, drift)
                 if card.card.fault:
                     yield from _of_fault(view, node, card)
+
+
+def _awaits_kubelet(view: View, node: NodeState, drift: Drift) -> bool:
+    """The pod has booked whole cards, and the kubelet's list does not say which.
+
+    That list and the sample are read and sent apart, so they differ as a pod starts or ends.
+    """
+    charge = view.ledger.get(drift.pod_uid or "")
+    unplaced = node.mode == "observe" and drift.kind is DriftKind.UNBOOKED
+    return unplaced and charge is not None and charge.node == node.name and charge.whole_cards > 0
 
 
 def _name(node: NodeState, card: CardState) -> str:

@@ -26,7 +26,6 @@ _KINDS: dict[Topic, tuple[type[NodeEvent], str]] = {
     Topic.HEARTBEATS: (Heartbeat, "heartbeats"),
 }
 FOLDED_TOPICS = tuple(_KINDS)
-_STOPPED_KEPT = 500
 _REPLAYED_PER_KEY = 2
 
 
@@ -46,6 +45,8 @@ class AgentReports:
         self._now = 0.0
         self.replayed = False
         self.expiries = 0
+        self.resets = 0
+        """How often the log was replaced, and every report with it."""
 
     def alive(self, node: str) -> bool:
         reports = self.reports.get(node)
@@ -73,14 +74,15 @@ class AgentReports:
         return max(map(self._leases.blind_for, self._partitions), default=0.0)
 
     def pod_stopped(self, node: str, uid: str, loads: Mapping[str, Load]) -> None:
-        if (reports := self.reports.get(node)) and reports.usage:
-            reports.stopped = (*reports.stopped[-_STOPPED_KEPT:], (uid, loads))
+        if reports := self.reports.get(node):
+            reports.pod_stopped(uid, loads)
 
     def fold(self, batch: Batch, now: float, wall_ms: int) -> tuple[set[str], list[Skipped]]:
         """Returns the nodes whose state may have changed, and the records that were skipped."""
         changed: set[str] = set()
-        skipped = []
+        skipped, sampled = [], set()
         if batch.reset:
+            self.resets += 1
             changed.update(self.reports)
             self.reports.clear()
             self._leases = Leases(self._lease_s)
@@ -93,8 +95,12 @@ class AgentReports:
             try:
                 if node := self._fold_record(record):
                     changed.add(node)
+                    if record.topic is Topic.USAGE and record.partition in current:
+                        sampled.add(node)
             except MalformedError as error:
                 skipped.append(Skipped(record, str(error)))
+        for reports in filter(None, map(self.reports.get, sampled)):
+            reports.sampled()
         turned = self._leases.settle(current, wall_ms)
         changed.update(turned)
         self.expiries += sum(not self.alive(node) for node in turned)
@@ -124,8 +130,6 @@ class AgentReports:
                 self._leases.forget(node, reports.partition)
                 changed, reports.partition = True, record.partition
             self._leases.beat(node, reports.partition, record.appended_ms)
-        elif record.topic is Topic.USAGE:
-            reports.stopped = ()
         if reports.complete:
             self._leases.vouch(node, reports.partition)
         return node if changed else None

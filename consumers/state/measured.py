@@ -47,8 +47,8 @@ def reconcile(
 ) -> Measured:
     """`booked` is this card's MiB by pod UID, and `placed` has the pods with any card on the node.
 
-    `stopped` has the same of the pods that ended after the sample was taken. If a later sample
-    still shows one, its memory has leaked.
+    `stopped` has the same of the pods that may have ended after the sample was taken. Any other
+    ended pod that it shows has leaked its memory.
     """
     used = (usage.memory_used_mib or 0) - usage.mps_mib
     if usage.pods is None:  # The card does not say whose memory is whose.

@@ -1,6 +1,6 @@
 """The newest snapshots from one node's agent."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Generic, TypeVar
 
 from pipeline.assignment import Load
@@ -15,6 +15,7 @@ from pipeline.events import (
 E = TypeVar("E", bound=NodeEvent)
 
 _RUNS_KEPT = 2
+_STOPPED_KEPT = 500
 
 
 class Newest(Generic[E]):
@@ -56,6 +57,7 @@ class Newest(Generic[E]):
 
 class Reports:
     __slots__ = (
+        "_sampled_since",
         "gpus",
         "heard_at",
         "heartbeats",
@@ -75,8 +77,22 @@ class Reports:
         self.pod_resources: Newest[PodResourcesSnapshot] = Newest()
         self.usage: Newest[UsageSnapshot] = Newest()
         self.stopped: tuple[tuple[str, Mapping[str, Load]], ...] = ()
-        """The pods that have ended since the last usage sample arrived: UID and bookings."""
+        """The pods that may have ended after the usage sample was taken: UID and bookings."""
+        self._sampled_since: Container[str] = ()
         self.heartbeats: Newest[Heartbeat] = Newest()
+
+    def pod_stopped(self, uid: str, loads: Mapping[str, Load]) -> None:
+        self.stopped = (*self.stopped[-_STOPPED_KEPT:], (uid, loads))
+
+    def sampled(self) -> None:
+        """A sample has come, and no other waits on the bus.
+
+        The first after a pod's end may have been on its way by then. The agent takes the next
+        only once that one is stored, so a pod that the second still shows has leaked.
+        """
+        if self.stopped:
+            self.stopped = tuple(pod for pod in self.stopped if pod[0] not in self._sampled_since)
+            self._sampled_since = {uid for uid, _ in self.stopped}
 
     @property
     def complete(self) -> bool:

@@ -6,7 +6,7 @@ from consumers.controllers.findings import findings
 from consumers.state.refusals import Refusal
 from tests.support.manifests import pod
 from tests.support.usage import sample
-from tests.support.world import World
+from tests.support.world import SEEING, World
 
 
 def card_state(world, index=0):
@@ -56,14 +56,42 @@ def test_an_outside_process_is_not_sold_and_its_end_wakes_the_waiter():
     assert world.worth_nudging() == ["p", "whole"]
 
 
-def test_a_stopped_pods_sample_is_left_out_but_a_later_one_is_a_leak(world):
+def test_a_stopped_pods_sample_is_left_out_but_the_second_after_it_is_a_leak(world):
     sample(world, x=9000)
     world.view.pod_gone("uid-x")
     assert card_state(world) == (16384, [])
     sample(world, x=9000)
+    sample(world, x=9000)
     assert card_state(world) == (7384, [("unbooked", "uid-x", 9000)])
     (finding,) = findings(world.view)
     assert (finding.pod, "pod uid-x, which has ended" in finding.message) == (None, True)
+
+
+@pytest.mark.parametrize("attributed", [True, False])
+@pytest.mark.parametrize("earlier", [0, 1])
+@pytest.mark.parametrize("backlog", [0, 3])
+def test_a_sample_that_is_on_its_way_when_a_pod_ends_accuses_nobody(
+    world, attributed, earlier, backlog
+):
+    for _ in range(earlier):
+        sample(world, x=4000, attributed=attributed)
+    world.view.pod_gone("uid-x")
+    for current in [*[frozenset()] * backlog, SEEING]:
+        sample(world, x=4000, attributed=attributed, current=current)
+        assert (card_state(world), list(findings(world.view))) == ((16384, []), [])
+
+
+def test_a_sample_and_the_kubelets_list_may_come_in_either_order():
+    world = World()
+    agent = world.add_node("a", 16384, mode="observe")
+    world.schedule(pod("x", gpu=1))
+    sample(world, x=16000)
+    for given in ({}, {"x": ("a-0",)}, {}):
+        agent.given = given
+        world.tick(agent.pod_resources())
+        assert list(findings(world.view)) == []
+    sample(world, stray=100)
+    assert [finding.subject.pod_uid for finding in findings(world.view)] == ["uid-stray"]
 
 
 def test_a_stopped_pod_excuses_only_its_own_part_of_unattributed_memory(world):
