@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from consumers.api.models import GpuItem, NodeItem, PodGpu, PodItem
+from gpubus.render._released import plain as plain
+from gpubus.render._released import table_of as table_of
 from gpubus.render.format import figure, short_model, total
-from gpubus.render.grid import Grid, Page, printable
+from gpubus.render.grid import Grid, Page
 from pipeline.mig import describe_layout
 
 MAX_CARDS_LISTED = 64
@@ -200,15 +200,3 @@ def _totals(nodes: Sequence[NodeItem]) -> str:
 def text_console() -> Console:
     # Names and reasons come from users, so nothing is read as markup.
     return Console(markup=False, emoji=False, highlight=False)
-
-
-def table_of(*headers: str, right: Sequence[str] = ()) -> Table:
-    columns = (
-        Column(header, justify="right" if header in right else "left", overflow="fold")
-        for header in headers
-    )
-    return Table(*columns, box=None, pad_edge=False)
-
-
-def plain(text: str) -> Text:
-    return Text(printable(text))

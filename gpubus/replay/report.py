@@ -4,9 +4,8 @@ import csv
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
-
-from gpubus.render.nodes import plain, table_of
+from gpubus.render.grid import Grid, Page
+from gpubus.render.nodes import text_console
 from gpubus.replay.cluster import Placement
 from gpubus.replay.run import Summary
 from gpubus.replay.workload import Job
@@ -17,15 +16,15 @@ _REASONS_SHOWN = 5
 
 
 def print_summaries(summaries: Sequence[Summary]) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    page = Page(text_console())
     first = summaries[0]
-    console.print(f"{first.pods} pod(s) ask for {first.arrived_percent}% of {first.gpus} GPU(s).\n")
+    page.say(f"{first.pods} pod(s) ask for {first.arrived_percent}% of {first.gpus} GPU(s).")
     figures = ("PLACED", "REFUSED", "GPUS", "ALLOCATED", "AT 100% ASKED")
-    table = table_of("POLICY", *figures, right=figures)
-    reasons = table_of("POLICY", "PODS", "REFUSED BECAUSE", right=("PODS",))
+    table = Grid("POLICY", *figures, right=figures)
+    reasons = Grid("POLICY", "PODS", "REFUSED BECAUSE", right=("PODS",))
     for each in summaries:
         at_100 = each.allocated_percent_at_100
-        table.add_row(
+        table.add(
             each.policy,
             str(each.placed),
             str(each.refused),
@@ -37,11 +36,10 @@ def print_summaries(summaries: Sequence[Summary]) -> None:
         if rest := counts[_REASONS_SHOWN:]:
             counts[_REASONS_SHOWN:] = [("others; see -o yaml", sum(count for _, count in rest))]
         for position, (reason, count) in enumerate(counts):
-            reasons.add_row("" if position else each.policy, str(count), plain(reason))
-    console.print(table)
-    if reasons.rows:
-        console.print()
-        console.print(reasons)
+            reasons.add("" if position else each.policy, str(count), reason)
+    page.table(table)
+    page.table(reasons)
+    page.print()
 
 
 def write_placements(path: Path, jobs: Sequence[Job], placements: Sequence[Placement]) -> None:
