@@ -25,26 +25,30 @@ PODS_PER_NODE = 10
 STARTS = 3
 
 
-async def populate(cluster: rig.Rig, nodes: int) -> Tenants:
-    """Nodes differ in how their pods lie on the cards."""
-    places = {
+def places(nodes: int) -> dict[str, tuple[str, int]]:
+    """Each pod's node and card. Nodes differ in how their pods lie on the cards."""
+    return {
         f"old-{number}-{slot}": (node_name(number), slot % (3 + number % 6))
         for number in range(nodes)
         for slot in range(PODS_PER_NODE)
     }
 
-    def booked(name: str) -> Json:
-        node, index = places[name]
-        share = Share(card_uuid(node, index), index, SHARE_MIB, 0)
-        text = Assignment(version=1, containers={"main": (share,)}).to_json()
-        manifest = rig.pod(name, 1, SHARE_MIB)
-        manifest["metadata"]["annotations"] = {ASSIGNMENT_ANNOTATION: text}
-        manifest["spec"]["nodeName"] = node
-        return manifest
 
+def booked_pod(name: str, node: str, index: int) -> Json:
+    share = Share(card_uuid(node, index), index, SHARE_MIB, 0)
+    text = Assignment(version=1, containers={"main": (share,)}).to_json()
+    manifest = rig.pod(name, 1, SHARE_MIB)
+    manifest["metadata"]["annotations"] = {ASSIGNMENT_ANNOTATION: text}
+    manifest["spec"]["nodeName"] = node
+    return manifest
+
+
+async def populate(cluster: rig.Rig, nodes: int) -> Tenants:
+    where = places(nodes)
+    manifests = (booked_pod(name, *place) for name, place in where.items())
     tenants: Tenants = {}
-    for name, uid in (await cluster.create(PODS, map(booked, places))).items():
-        tenants.setdefault(places[name][0], []).append((name, uid, places[name][1]))
+    for name, uid in (await cluster.create(PODS, manifests)).items():
+        tenants.setdefault(where[name][0], []).append((name, uid, where[name][1]))
     return tenants
 
 

@@ -89,11 +89,11 @@ async def cluster(nodes: int) -> AsyncIterator[Rig]:
             await api_server.wait_until(plane.ready)
             async with KubeClient.connect(plane.kubeconfig) as client:
                 rig = Rig(folder, plane, client)
-                await rig.create("/api/v1/nodes", map(_node, range(nodes)))
+                await rig.create("/api/v1/nodes", map(node, range(nodes)))
                 yield rig
 
 
-def _node(number: int) -> Json:
+def node(number: int) -> Json:
     slots = str(CARDS * DEFAULT_SLOTS)
     resources = {"cpu": "96", "memory": "384Gi", "pods": "110", GPU_RESOURCE: slots}
     ready = {"type": "Ready", "status": "True"}

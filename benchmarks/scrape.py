@@ -5,7 +5,6 @@ python -m benchmarks.scrape --nodes 1000
 
 import argparse
 import asyncio
-import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from aiohttp import web
 from consumers.api.probes import probe_routes
 from consumers.metrics import Metrics
 from consumers.state.view import View
+from gpubus.cli.running import tune_collector
 from gpubus.local.process import HOST, free_port
 from pipeline import events
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment, Share
@@ -123,7 +123,7 @@ async def timed_scrape(session: aiohttp.ClientSession, url: str) -> tuple[float,
 
 
 async def run(nodes: int) -> None:
-    gc.set_threshold(50_000, 20, 100)  # As `gpubus serve` does.
+    tune_collector()
     scene, app, port = Scene(nodes), web.Application(), free_port()
     metrics = Metrics(scene.view)
     app.add_routes(probe_routes(scene.view, metrics))

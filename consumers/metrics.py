@@ -1,7 +1,7 @@
 """Prometheus metrics. docs/monitoring.md lists them."""
 
-import asyncio
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
+from itertools import chain
 
 from prometheus_client import (
     CollectorRegistry,
@@ -16,7 +16,7 @@ from consumers.exporter.cluster import ClusterCollector
 from consumers.exporter.fleet import FAMILIES, Fleet
 from consumers.state.agents import FOLDED_TOPICS
 from consumers.state.view import View
-from pipeline.slices import run_sliced
+from pipeline.slices import run_sliced, sliced
 
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _LAG_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 30, 120)
@@ -84,15 +84,13 @@ class Metrics:
                 family.labels(value)
 
     async def scrape(self, names: Collection[str] = ()) -> list[bytes]:
-        """The text exposition in pieces: of these metrics, or of all.
+        """The whole of `exposition`."""
+        return [piece async for piece in self.exposition(names)]
 
-        It works a millisecond at a time, so that the scheduler is answered in between.
-        """
+    async def exposition(self, names: Collection[str] = ()) -> AsyncIterator[bytes]:
+        """The text of these metrics, or of all, in pieces and in slices."""
         await run_sliced(self._fleet.refresh())
-        registry = self.registry.restricted_registry(names) if names else self.registry
-        pieces = [generate_latest(registry)]
-        for family in FAMILIES:
-            if not names or f"gpubus_{family}" in names:
-                await asyncio.sleep(0)
-                pieces += self._fleet.text(family)
-        return pieces
+        yield generate_latest(self.registry.restricted_registry(names) if names else self.registry)
+        families = (family for family in FAMILIES if not names or f"gpubus_{family}" in names)
+        async for piece in sliced(chain.from_iterable(map(self._fleet.pieces, families))):
+            yield piece

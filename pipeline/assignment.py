@@ -58,7 +58,7 @@ class Load(Struct, frozen=True, gc=False):
         )
 
 
-class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     version: Literal[1]
     containers: dict[str, tuple[Share, ...]]
     whole_cards: Count = 0

@@ -30,7 +30,7 @@ class NodeEvent(Struct, frozen=True, kw_only=True):
     seq: Count
 
 
-class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Card(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One GPU. A fact that the card does not report is absent."""
 
     index: Count
@@ -64,13 +64,13 @@ class GpuSnapshot(NodeEvent, frozen=True, kw_only=True):
             raise ValueError("two cards have the same uuid")
 
 
-class ContainerDevices(Struct, frozen=True, kw_only=True):
+class ContainerDevices(Struct, frozen=True, kw_only=True, gc=False):
     name: str
     resource: str
     device_ids: tuple[str, ...]
 
 
-class PodDevices(Struct, frozen=True, kw_only=True):
+class PodDevices(Struct, frozen=True, kw_only=True, gc=False):
     namespace: str
     name: str
     containers: tuple[ContainerDevices, ...]
@@ -91,7 +91,7 @@ class Heartbeat(NodeEvent, frozen=True, kw_only=True):
     pod_resources_seq: Count
 
 
-class PodUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class PodUsage(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One pod's processes on one card, added up."""
 
     uid: Name
@@ -107,7 +107,7 @@ class ForeignProcess(Struct, frozen=True, kw_only=True):
     memory_mib: Count
 
 
-class CardUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class CardUsage(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Readings of one card. One that the card does not support is absent, not zero."""
 
     uuid: Name

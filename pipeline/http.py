@@ -1,8 +1,9 @@
 """Listening for HTTP."""
 
+import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -12,10 +13,45 @@ from pipeline.events import MalformedError, encode
 
 MAX_BODY_BYTES = 128 * 2**20
 """Room for 5,000 whole Node objects."""
+_PIECE_BYTES = 2**18
+_STALLED_S = 60
 
 
 def json_reply(content: object, status: int = 200) -> web.Response:
     return web.Response(body=encode(content), status=status, content_type="application/json")
+
+
+async def streamed_reply(
+    request: web.Request, body: AsyncIterable[bytes], headers: Mapping[str, str]
+) -> web.StreamResponse:
+    """Sends the body as fast as the caller reads, so that it is never in memory as a whole.
+
+    If the body raises ConnectionError, the reply lacks its last chunk, which clients notice.
+    """
+    response = web.StreamResponse(headers=headers)
+    try:
+        await response.prepare(request)
+        if request.method != "HEAD":
+            async for piece in joined(body):
+                async with asyncio.timeout(_STALLED_S):
+                    await response.write(piece)
+    except (ConnectionError, TimeoutError):
+        if request.transport:
+            request.transport.abort()
+    return response
+
+
+async def joined(parts: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """Whole parts, joined so that a write is worth its cost, yet a stalled one holds little."""
+    piece, size = [], 0
+    async for part in parts:
+        piece.append(part)
+        size += len(part)
+        if size >= _PIECE_BYTES:
+            yield b"".join(piece)
+            piece, size = [], 0
+    if size:
+        yield b"".join(piece)
 
 
 def limited(most_bytes: int) -> Callable[[Handler], Handler]:

@@ -1,9 +1,12 @@
 """Long work on the event loop, in slices, so that the scheduler is answered in between."""
 
 import asyncio
+import heapq
 import time
-from collections.abc import AsyncIterator, Iterable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -19,7 +22,7 @@ async def sliced(items: Iterable[T]) -> AsyncIterator[T]:
     for item in items:
         yield item
         if time.perf_counter() > pause_at:
-            await asyncio.sleep(0)
+            await pause()
             pause_at = time.perf_counter() + _SLICE_S
 
 
@@ -27,3 +30,29 @@ async def run_sliced(steps: Iterable[object]) -> None:
     """Run a generator to its end. It yields wherever it may be paused."""
     async for _ in sliced(steps):
         pass
+
+
+async def sliced_in_order(
+    items: Iterable[T], key: Callable[[T], Any] = lambda item: item
+) -> AsyncIterator[T]:
+    """`sliced(sorted(items, key=key))`, with the sorting in slices too."""
+    runs = [sorted(batch, key=key) async for batch in sliced(batches(list(items)))]
+    async for item in sliced(heapq.merge(*runs, key=key)):
+        yield item
+
+
+def batches(items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
+    """For work that is done on many items at once."""
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, size)), [])
+
+
+async def pause() -> None:
+    """Let the loop turn. Jobs go on one at a time, so many hold it no longer than one does."""
+    async with _turnstile(asyncio.get_running_loop()):
+        await asyncio.sleep(0)
+
+
+@lru_cache(maxsize=1)
+def _turnstile(_: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    return asyncio.Lock()

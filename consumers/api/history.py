@@ -15,11 +15,11 @@ from consumers.state.view import View
 from pipeline.bus.base import Bus, BusError, Record
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import Decision, MalformedError, decode
+from pipeline.slices import pause, sliced, sliced_in_order
 from pipeline.topics import Topic
 
 SINCE_S, MAX_SINCE_S = 3600, 3650 * 86400
 LIMIT, MAX_LIMIT = 200, 10_000
-_RECORDS_A_SLICE = 500
 
 
 class Entry(Decision, frozen=True, kw_only=True):
@@ -78,7 +78,8 @@ class Historian:
             ) from None
         except UsageError as error:  # A topic's settings, which are not the caller's doing.
             raise BusError(str(error)) from error
-        items = [self._entry(at_ms, decision) for at_ms, _, decision in sorted(newest.kept)]
+        kept = sliced_in_order(newest.kept)
+        items = [self._entry(at_ms, decision) async for at_ms, _, decision in kept]
         return History(items=items, matched=newest.matched, malformed=newest.malformed)
 
     async def _read(self, query: Mapping[str, str], since_s: int, limit: int) -> _Newest:
@@ -89,10 +90,9 @@ class Historian:
             async for batch in batches:
                 if batch.reset:
                     newest = _Newest(query, limit)
-                for count, record in enumerate(batch.records, 1):
+                await pause()  # A batch that was fetched already comes without one.
+                async for record in sliced(batch.records):
                     newest.offer(record)
-                    if count % _RECORDS_A_SLICE == 0:
-                        await asyncio.sleep(0)
                 if batch.replayed:
                     return newest
                 if batch.records:

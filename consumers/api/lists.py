@@ -1,25 +1,20 @@
 """The read API over HTTP."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from operator import attrgetter
 
 from aiohttp import web
 
-from consumers.api.models import (
-    NodeItem,
-    PodItem,
-    list_nodes,
-    list_pods,
-    node_item,
-    pod_item,
-)
+from consumers.api.models import NodeItem, PodItem, node_item, pod_item
 from consumers.api.probes import probe_routes
 from consumers.metrics import Metrics
 from consumers.state.changes import Changes
 from consumers.state.view import View
 from consumers.watch.hub import Hub
-from consumers.watch.ready import once_ready
+from consumers.watch.ready import LongList, once_ready
 from consumers.watch.stream import Dialect
 from consumers.watch.table import Source, pods_on
+from pipeline.slices import sliced_in_order
 
 
 class NodeItems(Source[NodeItem]):
@@ -46,18 +41,31 @@ class PodItems(Source[PodItem]):
         return {group: pod_item(self.view, pod)} if pod else {}
 
 
+def _nodes(view: View) -> LongList:
+    return LongList(NodeItems(view).in_slices())
+
+
+def _pods(view: View) -> LongList:
+    async def items() -> AsyncIterator[PodItem]:
+        async for listed in sliced_in_order(view.pods.values(), attrgetter("namespace", "name")):
+            if pod := view.pods.get(listed.uid):
+                yield pod_item(view, pod)
+
+    return LongList(items())
+
+
 def watch_routes(hub: Hub) -> list[web.RouteDef]:
     """The two lists, which can also be watched while the hub runs."""
     return [
-        web.get("/v1/nodes", hub.handler(list_nodes, NodeItems, Dialect())),
-        web.get("/v1/pods", hub.handler(list_pods, PodItems, Dialect())),
+        web.get("/v1/nodes", hub.handler(_nodes, NodeItems, Dialect())),
+        web.get("/v1/pods", hub.handler(_pods, PodItems, Dialect())),
     ]
 
 
 def read_routes(view: View, metrics: Metrics) -> list[web.RouteDef]:
     """The lists and the probes, for a program that runs no hub."""
     return [
-        web.get("/v1/nodes", once_ready(view, list_nodes)),
-        web.get("/v1/pods", once_ready(view, list_pods)),
+        web.get("/v1/nodes", once_ready(view, _nodes)),
+        web.get("/v1/pods", once_ready(view, _pods)),
         *probe_routes(view, metrics),
     ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 from aiohttp import hdrs, web
@@ -11,7 +12,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, gzip_accepted
 from consumers.metrics import Metrics
 from consumers.state.view import View
 from consumers.watch.ready import once_ready
-from pipeline.http import json_reply
+from pipeline.http import joined, json_reply, streamed_reply
 
 
 def probe_routes(view: View, metrics: Metrics) -> list[web.RouteDef]:
@@ -30,21 +31,19 @@ def probe_routes(view: View, metrics: Metrics) -> list[web.RouteDef]:
 
 
 def _exposition(metrics: Metrics) -> Handler:
-    turn = asyncio.Lock()  # However many ask at once, the scheduler waits for one slice only.
-
-    async def handle(request: web.Request) -> web.Response:
+    async def handle(request: web.Request) -> web.StreamResponse:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        if packed := gzip_accepted(request.headers.get(hdrs.ACCEPT_ENCODING, "")):
-            headers["Content-Encoding"] = "gzip"
-        async with turn:
-            pieces = await metrics.scrape(request.query.getall("name[]", ()))
-            body = await asyncio.to_thread(_body, pieces, packed)
-        return web.Response(body=body, headers=headers)
+        body = metrics.exposition(request.query.getall("name[]", ()))
+        if gzip_accepted(request.headers.get(hdrs.ACCEPT_ENCODING, "")):
+            headers["Content-Encoding"], body = "gzip", _gzipped(body)
+        return await streamed_reply(request, body, headers)
 
     return handle
 
 
-def _body(pieces: list[bytes], packed: bool) -> bytes:
-    """Both steps let go of the interpreter's lock for a large body."""
-    text = b"".join(pieces)
-    return zlib.compress(text, level=1, wbits=16 + zlib.MAX_WBITS) if packed else text
+async def _gzipped(text: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """In a thread, where zlib lets go of the interpreter's lock."""
+    packer = zlib.compressobj(level=1, wbits=16 + zlib.MAX_WBITS)
+    async for piece in joined(text):
+        yield await asyncio.to_thread(packer.compress, piece)
+    yield packer.flush()

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 from consumers.compat.resources import API_VERSION, GpuNodes, GpuPods, Json, Resource
 from consumers.state.view import View
 from consumers.watch.hub import Hub
-from consumers.watch.ready import once_ready
+from consumers.watch.ready import LongList, once_ready
 from consumers.watch.stream import Dialect, Kind
 from consumers.watch.table import SourceOf
 from pipeline.events import encode
@@ -96,9 +96,9 @@ def _discovery(prefix: str, **resources: tuple[str, list[str]]) -> web.RouteDef:
 
 def _listing(
     source: SourceOf[Resource], shape: _Shape, kind: str = "List", version: str = "v1"
-) -> Callable[[View], Json]:
+) -> Callable[[View], LongList]:
     header = {"kind": kind, "apiVersion": version}
-    return lambda view: header | {"items": [shape(item) for item in source(view).listing()]}
+    return lambda view: LongList((shape(item) async for item in source(view).in_slices()), header)
 
 
 def _pod_name(pod: Resource) -> Json:

@@ -11,10 +11,11 @@ from consumers.extender import wire
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
 from consumers.state.view import View
-from consumers.watch.ready import once_ready
+from consumers.watch.ready import LongList, once_ready
 from pipeline.gpushare import card_units, units_for
 from pipeline.http import json_reply
 from pipeline.request import GPU_RESOURCE
+from pipeline.slices import sliced
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +56,10 @@ def gpushare_reads(view: View) -> list[web.RouteDef]:
     return [web.get(f"{PREFIX}/inspect{tail}", inspect) for tail in ("", "/", "/{node}")]
 
 
-def _inspect(name: str | None, view: View) -> dict[str, Any]:
+def _inspect(name: str | None, view: View) -> LongList | dict[str, Any]:
     if name is None:
-        return {"nodes": [_node(view, each) for each in view.names()]}
+        nodes = (_node(view, each) async for each in sliced(view.names()) if view.has_node(each))
+        return LongList(nodes, key="nodes")
     if view.has_node(name):
         return {"nodes": [_node(view, name)]}
     return {"nodes": [], "error": f"no GPU agent has reported for node {name}; check its name"}

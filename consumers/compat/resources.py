@@ -12,6 +12,7 @@ from consumers.state.view import View
 from consumers.watch.table import Source, pods_on
 from pipeline.events import Card
 from pipeline.request import GPU_RESOURCE
+from pipeline.slices import batches, sliced
 
 API_VERSION = f"{GROUP}/{VERSION}"
 NODE_LABEL = "nvidia-gpu-scheduler.node"
@@ -95,6 +96,11 @@ class GpuPods(Source[Resource]):
 
     def everything(self) -> Iterable[str]:
         return self._regroup(self.view.pods)
+
+    async def groups(self) -> list[str]:
+        async for uids in sliced(batches(list(self.view.pods))):
+            self._regroup(uids)
+        return list(self._groups)
 
     def touched(self, changes: Changes) -> Iterable[str]:
         return self._regroup(changes.pods | pods_on(self.view, changes.nodes))

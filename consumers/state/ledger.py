@@ -32,7 +32,7 @@ class Stage(StrEnum):
         return self is Stage.HELD or self is Stage.CLAIMED
 
 
-class Charge(Struct, frozen=True, kw_only=True):
+class Charge(Struct, frozen=True, kw_only=True, gc=False):
     uid: str
     pod: str
     """`namespace/name`."""

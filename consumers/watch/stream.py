@@ -9,6 +9,7 @@ from consumers.state.view import View
 from consumers.watch.table import Change, SourceOf, Table
 from consumers.watch.watcher import Watcher
 from pipeline.events import encode
+from pipeline.slices import run_sliced, sliced, sliced_in_order
 
 Kind = Literal["ADDED", "MODIFIED", "DELETED"]
 _PIECE_BYTES = 2**18
@@ -50,29 +51,33 @@ class Stream:
     async def publish(self, keep_alive_s: float) -> None:
         """Send what has changed, and the present state to those who are new."""
         if not self.watchers:
+            items = self._table.items if self._table else {}
             self.close()
+            await run_sliced(items.popitem() for _ in range(len(items)))  # Freeing is work too.
             return
         if self._table is None:
             self._table = self._following.enter_context(Table.following(self._source(self._view)))
         # One who comes during the catch-up waits for the next, so nothing older than it is sent.
         newcomers = [watcher for watcher in self.watchers if not watcher.begun]
-        lines = [self._fold(change) for change in await self._table.catch_up()]
-        now, bookmark = time.monotonic(), self.dialect.bookmark(len(self._bodies))
-        if now - self._bookmarked_at >= keep_alive_s:
-            self._bookmarked_at = now
-            lines.append(bookmark)
-        for piece in _pieces(lines):
+        async for piece in sliced(_pieces(self._news(await self._table.catch_up(), keep_alive_s))):
+            now = time.monotonic()
             for watcher in self.watchers:
                 watcher.put(piece, now)
         if newcomers and self._table.whole:
-            bodies = [self._bodies[key] for key in sorted(self._bodies)]
+            bodies = [self._bodies[key] async for key in sliced_in_order(self._bodies)]
             for watcher in newcomers:
-                watcher.begin(_pieces(self._present(bodies, bookmark)))
+                watcher.begin(_pieces(self._present(bodies)))
 
     def close(self) -> None:
         self._following.close()
         self._table = None
         self._bodies.clear()
+
+    def _news(self, changes: list[Change[Any]], keep_alive_s: float) -> Iterator[bytes]:
+        yield from map(self._fold, changes)
+        if (now := time.monotonic()) - self._bookmarked_at >= keep_alive_s:
+            self._bookmarked_at = now
+            yield self.dialect.bookmark(len(self._bodies))
 
     def _fold(self, change: Change[Any]) -> bytes:
         if change.new is None:
@@ -81,10 +86,10 @@ class Stream:
         body = self._bodies[change.key] = self.dialect.body(change.new)
         return self.dialect.line("ADDED" if change.old is None else "MODIFIED", body)
 
-    def _present(self, bodies: list[bytes], bookmark: bytes) -> Iterator[bytes]:
+    def _present(self, bodies: list[bytes]) -> Iterator[bytes]:
         for body in bodies:
             yield self.dialect.line("ADDED", body)
-        yield bookmark
+        yield self.dialect.bookmark(len(bodies))
 
 
 def _pieces(lines: Iterable[bytes]) -> Iterator[bytes]:

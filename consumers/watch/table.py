@@ -1,17 +1,17 @@
 """A copy of the view in some format, which says what changed each time it catches up."""
 
-import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from consumers.state.changes import Changes
 from consumers.state.view import View
+from pipeline.slices import batches, sliced, sliced_in_order
 
 T = TypeVar("T")
 
-_GROUPS_A_SLICE = 16
+_TOUCHES_A_PART = 100
 
 
 class Source(ABC, Generic[T]):
@@ -35,6 +35,16 @@ class Source(ABC, Generic[T]):
     def listing(self) -> list[T]:
         return [item for group in sorted(self.everything()) for item in self.render(group).values()]
 
+    async def groups(self) -> list[str]:
+        """`everything`, in slices if that is long work."""
+        return list(self.everything())
+
+    async def in_slices(self) -> AsyncIterator[T]:
+        """`listing`, with each group as it is when its turn comes."""
+        async for group in sliced_in_order(await self.groups()):
+            for item in self.render(group).values():
+                yield item
+
 
 SourceOf = Callable[[View], Source[T]]
 
@@ -55,7 +65,8 @@ class Table(Generic[T]):
         self._source = source
         self._changes = changes
         self._keys: dict[str, tuple[str, ...]] = {}
-        self._due = set(source.everything())
+        self._due: set[str] = set()
+        self._begun = False
 
     @classmethod
     @contextlib.contextmanager
@@ -66,7 +77,7 @@ class Table(Generic[T]):
     @property
     def whole(self) -> bool:
         """The last catch-up was not cut short."""
-        return not self._due
+        return self._begun and not self._due
 
     async def catch_up(self) -> list[Change[T]]:
         """Deletions come first. It works in slices, with waiting calls answered in between.
@@ -74,13 +85,18 @@ class Table(Generic[T]):
         It stops while the view is not ready, as what is missing then has not really gone.
         """
         source, due = self._source, self._due
-        due.update(source.touched(self._changes.take()))
+        if not self._begun:
+            due.update(await source.groups())
+            self._begun = True
+        async for changes in sliced(_in_parts(self._changes.take())):
+            due.update(source.touched(changes))
         found: list[Change[T]] = []
-        while due and source.view.ready:
-            for _ in range(min(len(due), _GROUPS_A_SLICE)):
-                found += self._redo(due.pop())
-            await asyncio.sleep(0)
-        return sorted(found, key=lambda change: (change.new is not None, change.key))
+        async for _ in sliced(range(len(due))):
+            if not source.view.ready:
+                break
+            found += self._redo(due.pop())
+        in_order = sliced_in_order(found, lambda change: (change.new is not None, change.key))
+        return [change async for change in in_order]
 
     def _redo(self, group: str) -> Iterator[Change[T]]:
         fresh = self._source.render(group)
@@ -93,3 +109,12 @@ class Table(Generic[T]):
             if item != (old := self.items.get(key)):
                 self.items[key] = item
                 yield Change(key, old, item)
+
+
+def _in_parts(changes: Changes) -> Iterator[Changes]:
+    """After an outage of the bus, every node has changed at once."""
+    for kind in Changes.__slots__:
+        for batch in batches(getattr(changes, kind), _TOUCHES_A_PART):
+            part = Changes()
+            getattr(part, kind).update(batch)
+            yield part

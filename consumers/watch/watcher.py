@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
+from pipeline.slices import pause
+
 
 class Watcher:
     def __init__(self, transport: asyncio.Transport) -> None:
@@ -53,7 +55,7 @@ class Watcher:
     async def pieces(self) -> AsyncIterator[bytes]:
         while self.ended_at is None:
             if (piece := next(self._present, None)) is not None:
-                await asyncio.sleep(0)  # A fast reader never makes a write wait.
+                await pause()  # A fast reader never makes a write wait.
             elif self._backlog:
                 piece = self._backlog.popleft()
                 self._due_since.popleft()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable
@@ -13,6 +14,15 @@ from pipeline.bus.base import Bus
 from pipeline.bus.settings import KafkaSettings
 
 LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+def tune_collector() -> None:
+    """The view is many long-lived objects with no cycles, and a scan of them would stall replies.
+
+    So young collections stay small, a full one is rare, and none looks at what was imported.
+    """
+    gc.freeze()
+    gc.set_threshold(10_000, 2, 1000)
 
 
 def run_until_signal(work: Callable[[], Awaitable[None]], level: LogLevel = "info") -> None:

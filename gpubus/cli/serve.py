@@ -1,13 +1,12 @@
 """`gpubus serve`."""
 
-import gc
 import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from gpubus.cli.options import GpushareCompat, Kubeconfig, Level, Policy, flag, with_kafka_flags
-from gpubus.cli.running import run_on_kafka
+from gpubus.cli.running import run_on_kafka, tune_collector
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
 from pipeline.manifests import GpushareUnit
@@ -139,8 +138,7 @@ def serve(
             lease_s=lease_seconds, bus_outage_s=bus_outage_seconds, gpushare_unit=gpushare_unit
         ),
     )
-    # The view is many long-lived objects with no cycles. Scanning it often would stall replies.
-    gc.set_threshold(50_000, 20, 100)
+    tune_collector()
     run_on_kafka(kafka, partial(server.serve, settings), log_level)
 
 

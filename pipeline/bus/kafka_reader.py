@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _POLL_MS = 250
 _FETCHED_WITHIN_S = 1.5
+_RECORDS_A_BATCH = 2000
+"""Making them holds the loop. Compacted topics come whole, so that a replay can skip the most."""
 
 
 class KafkaReader:
@@ -35,6 +37,7 @@ class KafkaReader:
             for topic in topics
             for number in range(settings.partitions)
         }
+        self._most = None if any(topic.compacted for topic in topics) else _RECORDS_A_BATCH
         self._positions: dict[Any, int] = {}
         self._replay_ends: dict[Any, int] = {}
         self._fetches: dict[Any, tuple[int | None, float]] = {}
@@ -99,7 +102,7 @@ class KafkaReader:
 
     async def _poll(self, consumer: Any) -> Batch:
         async with kafka_call(self._settings, REBUILD_AFTER_S):
-            fetched = await consumer.getmany(timeout_ms=_POLL_MS)
+            fetched = await consumer.getmany(timeout_ms=_POLL_MS, max_records=self._most)
             # The position, unlike the last record's offset, steps over compaction gaps.
             positions = {p: await consumer.position(p) for p in self._topics}
         now = time.monotonic()

@@ -48,6 +48,16 @@ async def test_the_newest_matches_come_in_order(kind, kafka_settings):
         ]
 
 
+async def test_a_history_of_many_batches_is_read_to_its_end(kafka_settings):
+    bus, record = KafkaBus(kafka_settings), encode(Decision(kind="bound"))
+    async with contextlib.aclosing(bus), asking(Historian(View(), bus).answer) as ask:
+        await bus.start()
+        await asyncio.gather(
+            *(bus.publish(Topic.DECISIONS, f"n{n % 9}", record) for n in range(4500))
+        )
+        assert (await ask()).matched == 4500
+
+
 async def test_since_leaves_out_what_is_older(monkeypatch):
     bus = MemoryBus()
     with monkeypatch.context() as past:

@@ -1,4 +1,5 @@
 import asyncio
+from operator import itemgetter
 from types import SimpleNamespace
 
 import pytest
@@ -24,3 +25,25 @@ async def test_the_loop_turns_once_a_slice_is_used_up(monkeypatch, cost_s, turns
         clock.now += cost_s
     counting.cancel()
     assert seen == list(enumerate(turns))
+
+
+async def test_sorting_in_slices_is_sorting():
+    numbers = [(number * 7919 % 100, number) for number in range(3500)]
+    key = itemgetter(0)
+    assert [each async for each in slices.sliced_in_order(numbers, key)] == sorted(numbers, key=key)
+
+
+async def test_many_jobs_take_one_slice_a_turn_between_them():
+    done = []
+
+    async def job():
+        for _ in range(3):
+            await slices.pause()
+            done.append(None)
+
+    jobs = asyncio.gather(*(job() for _ in range(10)))
+    while not jobs.done():
+        before = len(done)
+        await asyncio.sleep(0)
+        assert len(done) - before <= 1
+    assert len(done) == 30

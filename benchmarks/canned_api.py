@@ -1,0 +1,54 @@
+"""Stands in for the API server of a large cluster: it lists what it was given and takes writes."""
+
+import asyncio
+from collections.abc import Iterable
+from pathlib import Path
+
+from aiohttp import web
+from msgspec import Raw
+
+from benchmarks.audit import Json
+from pipeline.events import encode
+
+_PAGE = 500
+
+
+class CannedApi:
+    def __init__(self, nodes: Iterable[Json], pods: Iterable[Json]) -> None:
+        self._lists = {
+            "nodes": [Raw(encode(node)) for node in nodes],
+            "pods": [Raw(encode(pod)) for pod in pods],
+        }
+        self.unbound: dict[str, Json] = {}
+        """The pods that can be read one by one, by name."""
+        self.evicted = asyncio.Event()
+        self.app = web.Application()
+        self.app.add_routes([web.route("*", "/{path:.*}", self._answer)])
+
+    async def _answer(self, request: web.Request) -> web.StreamResponse:
+        last, query = request.path.rpartition("/")[2], request.query
+        if query.get("watch"):
+            await web.StreamResponse().prepare(request)
+            while request.transport:
+                await asyncio.sleep(1)
+        if last == "eviction":
+            self.evicted.set()
+        if request.method != "GET" or last in self.unbound:
+            return web.Response(body=encode(self.unbound.get(last, {"metadata": {}})))
+        items = self._lists.get(last, [])
+        if "spec.nodeName" in query.get("fieldSelector", ""):
+            items = [Raw(encode(pod)) for pod in self.unbound.values()]
+        start = int(query.get("continue") or 0)
+        following = str(start + _PAGE) if start + _PAGE < len(items) else ""
+        metadata = {"resourceVersion": "1", "continue": following}
+        return web.Response(body=encode({"metadata": metadata, "items": items[start:][:_PAGE]}))
+
+
+def write_kubeconfig(path: Path, url: str) -> Path:
+    config = {
+        "current-context": "canned",
+        "contexts": [{"name": "canned", "context": {"cluster": "canned"}}],
+        "clusters": [{"name": "canned", "cluster": {"server": url}}],
+    }
+    path.write_bytes(encode(config))
+    return path
