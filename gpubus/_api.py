@@ -1,7 +1,10 @@
 """Where the names of `gpubus.__all__` come from."""
 
+from consumers.api.models import DriftItem as DriftItem
+from consumers.api.models import GpuItem as GpuItem
 from consumers.api.models import Listing as Listing
 from consumers.api.models import NodeItem as NodeItem
+from consumers.api.models import PodGpu as PodGpu
 from consumers.api.models import PodItem as PodItem
 from consumers.placement.policy import Policy as Policy
 from consumers.state.partitioning import PartitioningState as PartitioningState
@@ -11,6 +14,9 @@ from gpubus.server import serve as serve
 from gpubus.server_settings import ServerSettings as ServerSettings
 from pipeline.assignment import Assignment as Assignment
 from pipeline.assignment import read_assignment as read_assignment
+from pipeline.bus.kafka import KafkaBus as KafkaBus
+from pipeline.bus.settings import KafkaSettings as KafkaSettings
+from pipeline.errors import GpubusError as GpubusError
 from pipeline.events import Decision as Decision
 from pipeline.events import GpuSnapshot as GpuSnapshot
 from pipeline.events import Heartbeat as Heartbeat

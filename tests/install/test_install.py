@@ -16,18 +16,22 @@ from tests.support.servers import until
 CHECKOUT = Path(__file__).parents[2]
 
 
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("source", ["wheel", "git"])
-async def test_gpubus_up_schedules_a_pod(source, tmp_path, monkeypatch):
+def run(*command, stdin=None):
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-
-    def run(*command, stdin=None):
-        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=900)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
     run(sys.executable, "-m", "venv", "venv")
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+async def test_gpubus_up_schedules_a_pod(source, tmp_path):
     pip, gpubus = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/gpubus"
     if source == "wheel":
         run(pip, "wheel", "--no-deps", CHECKOUT)
@@ -46,3 +50,18 @@ async def test_gpubus_up_schedules_a_pod(source, tmp_path, monkeypatch):
         run(gpubus, "doctor")
         up.send(signal.SIGTERM)
         await up.finish()
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("first", ["gpubus", "openai-agents"])
+def test_it_lives_beside_openai_agents(first, tmp_path):
+    pip, python, gpubus = (tmp_path / "venv/bin" / name for name in ("pip", "python", "gpubus"))
+    sources = {"gpubus": CHECKOUT, "openai-agents": "openai-agents"}
+    for source in (sources.pop(first), *sources.values()):
+        run(pip, "install", "--no-compile", source)
+    ours, theirs = "from gpubus import *", "from agents import Agent; Agent(name='a')"
+    for program in (f"{ours}; {theirs}", f"{theirs}; {ours}"):
+        run(python, "-c", program)
+    assert "--kafka" in run(gpubus, "agent", "--help")
+    run(pip, "uninstall", "--yes", first)
+    run(python, "-c", theirs if first == "gpubus" else f"{ours}; import agents.agent")
