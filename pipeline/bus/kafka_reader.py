@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 
 _POLL_MS = 250
 _FETCHED_WITHIN_S = 1.5
-_RECORDS_A_BATCH = 2000
-"""Making them holds the loop. Compacted topics come whole, so that a replay can skip the most."""
+_RECORDS_A_BATCH, _COMPACTED_A_BATCH = 2000, 20_000
+"""Making a batch holds the loop and takes memory. In a larger one, though, a replay can skip more
+of the records that compaction has yet to drop."""
 
 
 class KafkaReader:
@@ -37,7 +38,8 @@ class KafkaReader:
             for topic in topics
             for number in range(settings.partitions)
         }
-        self._most = None if any(topic.compacted for topic in topics) else _RECORDS_A_BATCH
+        compacted = any(topic.compacted for topic in topics)
+        self._most = _COMPACTED_A_BATCH if compacted else _RECORDS_A_BATCH
         self._positions: dict[Any, int] = {}
         self._replay_ends: dict[Any, int] = {}
         self._fetches: dict[Any, tuple[int | None, float]] = {}
