@@ -67,14 +67,14 @@ def check_booking(
 
 
 def _check_shares(ask: Ask, shares: tuple[Share, ...], cards: Mapping[str, Card]) -> None:
-    distinct = {(share.uuid, share.mig if ask.profile else None) for share in shares}
+    distinct = {(share.uuid, share.mig if ask.instances else None) for share in shares}
     if not ask.count == len(shares) == len(distinct):
-        kind = "instance" if ask.profile else "card"
+        kind = "instance" if ask.instances else "card"
         raise HandoverError(
             f"container {ask.container} asks for {ask.count} different {kind}(s), "
             f"which its booking does not name; {_AGAIN}"
         )
-    instances = ask.profile or any(share.mig for share in shares)
+    instances = ask.instances or any(share.mig for share in shares)
     for share in shares:
         if (card := cards.get(share.uuid)) is None:
             raise HandoverError(f"the booked card {share.uuid} is not on this node; {_AGAIN}")

@@ -6,8 +6,9 @@ from typing import Any
 import yaml
 
 from consumers.compat.crds import definitions
-from consumers.extender.admission import PATH, webhook_configuration
+from consumers.extender.admission import PATH
 from gpubus.scheduler_config import in_cluster_config
+from pipeline.routing.registration import registration_template
 
 CHART = Path(__file__).parent / "chart"
 
@@ -21,7 +22,12 @@ def chart_files() -> dict[Path, str]:
     documents: dict[str, Any] = {
         "scheduler": scheduler,
         # No caBundle, not even an empty one: Helm would own it, and fight the server for it.
-        "webhook": webhook_configuration({"service": service}),
+        "webhook": registration_template(
+            {"service": service},
+            takes_all='{{ ne (.Values.webhook.routing | default "all") "opt-in" }}',
+            left_schedulers="{{ .Values.webhook.leaveSchedulers | default list | toJson }}",
+            mapped="{{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}",
+        ),
         "crds": {"items": definitions()},
     }
     # Copies, since Flux drops the symbolic links of a chart that it takes from Git.
@@ -31,7 +37,8 @@ def chart_files() -> dict[Path, str]:
     }
     return {copy: source.read_text() for copy, source in copies.items()} | {
         # A folded line could cut a template's braces in two.
-        CHART / "files" / f"{name}.yaml": _HEADER + yaml.safe_dump(body, sort_keys=False, width=999)
+        CHART / "files" / f"{name}.yaml": _HEADER
+        + yaml.safe_dump(body, sort_keys=False, width=9999)
         for name, body in documents.items()
     }
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pipeline.manifests import RESOURCES
 from pipeline.request import SCHEDULER_NAME
+from pipeline.routing import BOOKED_RESOURCES
 
 
 def stock_config(kubeconfig: str) -> dict[str, Any]:
@@ -20,7 +20,6 @@ def scheduler_config(extender_url: str, kubeconfig: str) -> dict[str, Any]:
     """The second scheduler, to which the webhook routes GPU pods."""
     spreaders = [{"name": "NodeResourcesFit"}, {"name": "NodeResourcesBalancedAllocation"}]
     arguments = {
-        "NodeResourcesFit": {"ignoredResourceGroups": ["nvidia.com", "aliyun.com"]},
         # By default every Deployment is spread over nodes. A pod's own constraints still apply.
         "PodTopologySpread": {"defaultingType": "List", "defaultConstraints": []},
     }
@@ -34,7 +33,9 @@ def scheduler_config(extender_url: str, kubeconfig: str) -> dict[str, Any]:
         "filterVerb": "filter",
         "preemptVerb": "preempt",
         "bindVerb": "bind",
-        "managedResources": [{"name": name, "ignoredByScheduler": True} for name in RESOURCES],
+        "managedResources": [
+            {"name": name, "ignoredByScheduler": True} for name in BOOKED_RESOURCES
+        ],
         # If it were ignorable, GPU pods would be bound with no card while we are down.
         "ignorable": False,
         # Above the bind deadline, and no longer than the Lease of a leader that may be frozen.

@@ -8,9 +8,10 @@ from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec.structs import replace
 
 from consumers.controllers.decisions import flush_decisions
-from consumers.extender.admission import admission_route
+from consumers.extender.admission import admission_routes
 from consumers.leadership.forwarding import Forwarder, PeerTls
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
@@ -65,8 +66,9 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         verbs = [route for part in parts for route in part.verbs]
         loops = {name: loop for part in parts for name, loop in part.loops.items()}
         duties |= {name: loop for part in parts for name, loop in part.leader_loops.items()}
+        routing = replace(settings.routing, gpushare_unit=settings.view.gpushare_unit)
         admission = _around(
-            limited(MAX_REVIEW_BYTES), [admission_route(settings.view.gpushare_unit, core.metrics)]
+            limited(MAX_REVIEW_BYTES), admission_routes(routing, core.metrics, core.view.advertised)
         )
         if forwarder:
             stack.push_async_callback(forwarder.aclose)

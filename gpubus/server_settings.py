@@ -9,6 +9,7 @@ from consumers.security.sources import FileSource, SecretSource
 from consumers.state.view import ViewSettings
 from pipeline.errors import UsageError, describe
 from pipeline.request import DEFAULT_POLICY, PolicyName
+from pipeline.routing import RoutingSettings
 
 _RENEWAL_MARGIN_S = 3
 
@@ -56,6 +57,7 @@ class ServerSettings:
     mirror_namespace: str | None = None
     gpushare_compat: bool = False
     allow_scale_down: bool = False
+    routing: RoutingSettings = field(default_factory=RoutingSettings)
     view: ViewSettings = field(default_factory=ViewSettings)
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Reads requests written for NVIDIA's plugin, nvidia-gpu-scheduler, gpushare, HAMi and nos.
+"""Reads requests written for NVIDIA's plugin, nvidia-gpu-scheduler, gpushare, HAMi, nos and KAI.
 
 docs/requests.md is the user's side of this file.
 """
@@ -7,6 +7,8 @@ import contextlib
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
+from fractions import Fraction
 from functools import lru_cache
 from typing import Literal
 
@@ -16,6 +18,7 @@ from pipeline.quantity import MIB, Quantity, parse_quantity
 from pipeline.request import (
     ALL,
     GPU_RESOURCE,
+    SCHEDULER_NAME,
     Ask,
     CardFilter,
     GpuRequest,
@@ -33,13 +36,32 @@ HAMI_PERCENTAGE = "nvidia.com/gpumem-percentage"
 HAMI_CORES = "nvidia.com/gpucores"
 RESOURCES = (GPU_RESOURCE, GPUSHARE_MEMORY, HAMI_MEMORY, HAMI_PERCENTAGE, HAMI_CORES)
 MIG_PREFIX = "nvidia.com/mig-"
-GPU_PREFIXES = (GPU_RESOURCE, MIG_PREFIX, "aliyun.com/gpu")
+ARENA_CORES = "aliyun.com/gpu-core.percentage"
+HAMI_PRIORITY = "nvidia.com/priority"
+HAMI_COUNT = "nvidia.com/vgpu"
+"""What HAMi calls the count on sites where NVIDIA's plugin keeps `nvidia.com/gpu`."""
+SHARED_SUFFIX = ".shared"
+"""NVIDIA's plugin can add it to the name of whatever it time-slices."""
+GPU_PREFIXES = (GPU_RESOURCE, MIG_PREFIX, "aliyun.com/gpu", HAMI_COUNT)
 """A resource that starts so is about GPUs; `nvidia.com/hostdev`, a network card, is not."""
 
 MODEL_ANNOTATIONS = ("nvidia.com/gpu.model", "nvidia-gpu-scheduler/gpu.model")
 HAMI_NODE_POLICY = "hami.io/node-scheduler-policy"
 HAMI_CARD_POLICY = "hami.io/gpu-scheduler-policy"
+HAMI_MODE = "nvidia.com/vgpu-mode"
+KAI_FRACTION = "gpu-fraction"
+KAI_MEMORY = "gpu-memory"
+KAI_MEMORY_PATTERN = "^[0-9]+$"
+"""The key is such a common phrase that any other value is taken for somebody's note."""
+_KAI_COUNT = "gpu-fraction-num-devices"
+_KAI_CONTAINER = "gpu-fraction-container-name"
+_MODES = {"": None, "mig": True, "hami-core": False, "mps": False}
 _PACKINGS: dict[str, Packing] = {"binpack": "binpack", "spread": "spread"}
+_PEERS = re.compile(r"(nvidia\.com|hami\.io|aliyun\.com|nvidia-gpu-scheduler)/|gpu-sm-")
+_READ = frozenset(
+    [*MODEL_ANNOTATIONS, HAMI_NODE_POLICY, HAMI_CARD_POLICY, HAMI_MODE]
+    + [f"nvidia.com/{use}-gpu{by}" for use in ("use", "nouse") for by in ("type", "uuid")]
+)
 
 MAX_GPU_CONTAINERS = 32
 _MAX_MEMORY_MIB = 4 * 2**20
@@ -52,12 +74,13 @@ def read_request(pod: Pod, gpushare_unit: GpushareUnit = "GiB") -> GpuRequest | 
     asks = []
     for container, span in container_spans(pod):
         if resources := gpu_resources(container):
-            try:
-                ask = _read_ask(container.name, span, tuple(resources.items()), gpushare_unit)
-            except RequestError as error:
-                raise RequestError(f"container {container.name}: {error}") from None
-            if ask is not None:
-                asks.append(ask)
+            asks += _asks(pod, container.name, span, resources, gpushare_unit)
+    # Anyone can annotate a running pod, and KAI counts its own pods through placeholders.
+    ours = pod.spec.scheduler_name == SCHEDULER_NAME and not pod.spec.node_name
+    if not asks and ours and (share := kai_share(pod)):
+        name, resources = share
+        span = next(span for each, span in container_spans(pod) if each.name == name)
+        asks += _asks(pod, name, span, resources, gpushare_unit)
     if len(asks) > MAX_GPU_CONTAINERS:
         raise RequestError(
             f"{len(asks)} containers ask for GPUs and the limit is {MAX_GPU_CONTAINERS}; "
@@ -79,6 +102,43 @@ def gpu_resources(container: Container) -> Resources:
     return {name: value for name, value in given.items() if name.startswith(GPU_PREFIXES)}
 
 
+def usual_name(resource: str) -> str:
+    """The resource that this one is another name for, or else itself."""
+    if resource == HAMI_COUNT:
+        return GPU_RESOURCE
+    return resource.removesuffix(SHARED_SUFFIX) if resource.startswith(GPU_PREFIXES) else resource
+
+
+def has_kai_share(pod: Pod) -> bool:
+    memory = pod.annotations.get(KAI_MEMORY, "")
+    return KAI_FRACTION in pod.annotations or bool(re.fullmatch(KAI_MEMORY_PATTERN, memory))
+
+
+def kai_share(pod: Pod) -> tuple[str, Resources] | None:
+    """The container that KAI's annotations give a share to, and that share as resources."""
+    if not has_kai_share(pod) or not pod.spec.containers:
+        return None
+    annotations = pod.annotations
+    if KAI_FRACTION in annotations and KAI_MEMORY in annotations:
+        raise RequestError(f"{KAI_FRACTION} and {KAI_MEMORY} each give the memory size; keep one")
+    name = annotations.get(_KAI_CONTAINER, pod.spec.containers[0].name)
+    if all(container.name != name for container, _ in container_spans(pod)):
+        raise RequestError(f"{_KAI_CONTAINER} names no container of the pod; correct it")
+    resources: Resources = {GPU_RESOURCE: _positive(_KAI_COUNT, annotations.get(_KAI_COUNT, "1"))}
+    if KAI_MEMORY in annotations:
+        return name, resources | {HAMI_MEMORY: _positive(KAI_MEMORY, annotations[KAI_MEMORY])}
+    text = annotations[KAI_FRACTION].strip()
+    if not re.fullmatch(r"0?\.[0-9]{1,20}", text) or not Fraction(text):
+        raise RequestError(f"{KAI_FRACTION} must be between 0 and 1; write one such as 0.5")
+    return name, resources | {HAMI_PERCENTAGE: str(math.ceil(Fraction(text) * ALL))}
+
+
+def _positive(annotation: str, text: str) -> str:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text.strip()):
+        raise RequestError(f"the annotation {annotation} must be a whole number above 0")
+    return text.strip()
+
+
 def gpushare_units(pod: Pod) -> int:
     """The pod's peak of `aliyun.com/gpu-mem` as a kubelet counts it: the bare numbers."""
     staged: Counter[int] = Counter()
@@ -89,11 +149,41 @@ def gpushare_units(pod: Pod) -> int:
     return max(staged.values(), default=0)
 
 
+def _asks(pod: Pod, name: str, span: Span, resources: Resources, unit: GpushareUnit) -> list[Ask]:
+    mode = pod.annotations.get(HAMI_MODE, "").strip().lower()
+    try:
+        ask = _read_ask(name, span, tuple(resources.items()), unit, _MODES.get(mode))
+    except RequestError as error:
+        raise RequestError(f"container {name}: {error}") from None
+    if ask and mode not in _MODES:
+        raise RequestError(f"{HAMI_MODE} names no mode; write mig, hami-core or mps")
+    if ask and ask.profile and _MODES[mode] is False:
+        raise RequestError(f"{HAMI_MODE} rules out the MIG profile of container {name}; remove it")
+    return [ask] if ask else []
+
+
+def _by_usual_name(items: Iterable[tuple[str, str | float]]) -> dict[str, str | float]:
+    resources: dict[str, str | float] = {}
+    written: dict[str, str] = {}
+    for key, text in sorted(items):
+        name = HAMI_CORES if key == ARENA_CORES else usual_name(key)
+        if name not in resources or not _quantity(written[name], resources[name]).value:
+            resources[name], written[name] = text, key
+        elif _quantity(key, text).value not in (0, _quantity(name, resources[name]).value):
+            raise RequestError(f"{written[name]} and {key} mean the same and differ; keep one")
+    return resources
+
+
 @lru_cache(maxsize=4096)
 def _read_ask(
-    name: str, span: Span, items: tuple[tuple[str, str | float], ...], unit: GpushareUnit
+    name: str,
+    span: Span,
+    items: tuple[tuple[str, str | float], ...],
+    unit: GpushareUnit,
+    mig: bool | None,
 ) -> Ask | None:
-    resources = dict(items)
+    resources = _by_usual_name(items)
+    counted = any(key == GPU_RESOURCE and _quantity(key, text).value for key, text in items)
     # Charts write a zero for "none", and HAMi reads it as "not given".
     given = {key: q for key, text in resources.items() if (q := _quantity(key, text)).value}
     if not given:
@@ -103,7 +193,7 @@ def _read_ask(
             f"{GPU_RESOURCE} is 0 but {min(given)} is set; ask for 1 card, or remove both"
         )
     if any(key.startswith(MIG_PREFIX) for key in given):
-        return _read_mig_ask(name, span, given)
+        return _read_mig_ask(name, span, given, counted)
     count = _whole(GPU_RESOURCE, given.pop(GPU_RESOURCE, None), MAX_CARDS) or 1
     cores = _whole(HAMI_CORES, given.pop(HAMI_CORES, None), ALL)
     sizes = {key: _size(key, quantity, unit) for key, quantity in sorted(given.items())}
@@ -119,11 +209,12 @@ def _read_ask(
         memory_mib=memory_mib,
         memory_percent=percent,
         cores=cores,
-        counted=GPU_RESOURCE in resources,
+        counted=counted,
+        mig=mig,
     )
 
 
-def _read_mig_ask(name: str, span: Span, given: dict[str, Quantity]) -> Ask:
+def _read_mig_ask(name: str, span: Span, given: dict[str, Quantity], counted: bool) -> Ask:
     devices = _whole(GPU_RESOURCE, given.pop(GPU_RESOURCE, None), MAX_CARDS)
     if len(given) > 1:
         raise RequestError(f"{' and '.join(sorted(given))} each give the size; keep one")
@@ -135,7 +226,7 @@ def _read_mig_ask(name: str, span: Span, given: dict[str, Quantity]) -> Ask:
         raise RequestError(f"{GPU_RESOURCE} and {resource} give different counts; keep the second")
     # A resource's name cannot hold the plus sign of `1g.10gb+me`.
     profile = match[1] + (match[2] or "").replace(".", "+", 1)
-    count, counted = devices or count, bool(devices)
+    count = devices or count
     return Ask(container=name, span=span, count=count, cores=0, counted=counted, profile=profile)
 
 
@@ -151,7 +242,10 @@ def _size(resource: str, quantity: Quantity, unit: GpushareUnit) -> tuple[int | 
         if quantity.value != 1:
             raise RequestError(f"{resource} must be 1; set {GPU_RESOURCE} to get several cards")
         return int(match[1]) * 1024, ALL
-    raise RequestError(f"{resource} is not a GPU resource; use one of {', '.join(RESOURCES)}")
+    raise RequestError(
+        f"{resource} is not a GPU resource; use one of {', '.join(RESOURCES)}, or have gpubus "
+        "read it as one with --map-resource"
+    )
 
 
 def _quantity(resource: str, text: str | int | float) -> Quantity:
@@ -172,10 +266,12 @@ def _whole(resource: str, quantity: Quantity | None, most: int) -> int:
 
 
 def _memory_mib(resource: str, quantity: Quantity, unit: GpushareUnit) -> int:
+    # A kubelet that counts gpushare's units would take `16Gi` for billions of them.
+    sizes_work = resource != GPUSHARE_MEMORY
     if quantity.suffix == "Ki":
         raise RequestError(
-            f"{resource} in Ki could mean bytes or {unit}; write a plain number of {unit}, "
-            "or a size such as 512Mi"
+            f"{resource} in Ki could mean bytes or {unit}; write a plain number of {unit}"
+            + (", or a size such as 512Mi" if sizes_work else "")
         )
     # The API server rewrites 5000 as 5k, so `k` still counts units.
     if quantity.suffix in ("", "k"):
@@ -183,9 +279,12 @@ def _memory_mib(resource: str, quantity: Quantity, unit: GpushareUnit) -> int:
     else:
         mib = math.ceil(quantity.value / MIB)
     if mib > _MAX_MEMORY_MIB:
+        cure = "write a size such as 16Gi" if sizes_work else f"write a number of {unit}"
+        if unit == "GiB":
+            cure += ", or have gpubus count MiB with --gpushare-unit MiB (chart: gpushare.unit)"
         raise RequestError(
             f"{resource} comes to {mib} MiB, more than any card has; a plain number counts "
-            f"{unit}, so write a size such as 16Gi"
+            f"{unit}, so {cure}"
         )
     return mib
 
@@ -204,6 +303,15 @@ def _read_filter(annotations: dict[str, str]) -> CardFilter:
         uuids=listed("nvidia.com/use-gpuuuid"),
         excluded_uuids=listed("nvidia.com/nouse-gpuuuid"),
     )
+
+
+def unread_annotations(pod: Pod) -> list[str]:
+    """What the pod asks of its GPUs in a peer's annotations or labels, and gpubus does not do."""
+    unread = [key for key in pod.annotations if _PEERS.match(key) and key not in _READ]
+    for key in (HAMI_NODE_POLICY, HAMI_CARD_POLICY):
+        words = map(str.strip, pod.annotations.get(key, "").lower().split(","))
+        unread += [f"{key}: {word}" for word in words if word and word not in _PACKINGS]
+    return unread + [key for key in pod.metadata.labels or () if key == "aliyun.com/gpu-count"]
 
 
 def _read_packing(chain: str | None) -> Packing | None:

@@ -67,9 +67,20 @@ class Ask(Struct, frozen=True, kw_only=True):
     """The container names `nvidia.com/gpu`, so NVIDIA's plugin would be asked for its cards."""
     profile: str | None = None
     """It wants `count` MIG instances of this profile, which may be on one card."""
+    mig: bool | None = None
+    """True if only MIG instances will do, False if only cards without MIG will."""
+
+    @property
+    def instances(self) -> bool:
+        """`count` is of MIG instances, so several may be on one card."""
+        return bool(self.profile or self.mig)
 
     def profile_on(self, table: MigTable, usable_mib: int) -> MigProfile | None:
         """The profile that it names, or else the smallest that holds it, unless it is whole."""
+        if self.mig is False:
+            return None
+        if self.mig and self.whole:
+            return max((p for p in table if p.plain), key=lambda p: p.compute_slices, default=None)
         if self.profile or self.whole:
             return profile_named(table, self.profile or "")
         memory = self.memory_on(usable_mib)
@@ -125,7 +136,7 @@ class GpuRequest(Struct, frozen=True, cache_hash=True):
 
     @property
     def names_profile(self) -> bool:
-        return any(ask.profile for ask in self.asks)
+        return any(ask.instances for ask in self.asks)
 
     @property
     def peak_count(self) -> int:

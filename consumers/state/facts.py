@@ -33,6 +33,8 @@ class KubeNode(Struct, frozen=True, gc=False):
     gpushare_units: int | None = None
     """Allocatable `aliyun.com/gpu-mem`. A kubelet counts it if it is there, even at 0."""
     gpushare_cards: int | None = None
+    advertised: frozenset[str] = frozenset()
+    """The extended resources of which it has any."""
 
 
 def summarize_node(node: Node) -> KubeNode:
@@ -48,6 +50,7 @@ def summarize_node(node: Node) -> KubeNode:
         nos_status={nos + key: text for key, text in by_card(node, nos).items()} if nos else {},
         gpushare_units=_amount(allocatable, GPUSHARE_MEMORY),
         gpushare_cards=_amount(allocatable, COUNT_RESOURCE),
+        advertised=frozenset(k for k, v in allocatable.items() if "/" in k and str(v) != "0"),
     )
 
 
@@ -56,6 +59,16 @@ def _amount(resources: Resources, name: str) -> int | None:
         return int(parse_quantity(resources[name]).value)
     except (KeyError, ValueError):  # One that is too large to read limits nobody.
         return None
+
+
+class Advertised:
+    """The extended resources that any of these nodes has, as they change."""
+
+    def __init__(self, nodes: Mapping[str, KubeNode]) -> None:
+        self._nodes = nodes
+
+    def __contains__(self, resource: object) -> bool:
+        return any(resource in node.advertised for node in self._nodes.values())
 
 
 class NodeFacts(Struct, frozen=True, kw_only=True):

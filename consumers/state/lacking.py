@@ -63,7 +63,7 @@ class _Room:
         """None if no amount of freeing memory or compute would do."""
         card = self.card
         memory = ask.memory_on(card.usable_mib)
-        if card.card.mig or ask.profile:
+        if card.card.mig or ask.instances:
             return Counter() if self._slot(ask) else None
         if memory > card.usable_mib or (ask.cores == ALL and not self.empty):
             return None
@@ -94,6 +94,6 @@ def _take(ask: Ask, room: list[_Room]) -> Counter[str]:
         lack, best = min(options, key=lambda option: (option[0].total(), option[1].mib))
         short += lack
         best.take(ask)
-        if not ask.profile:
+        if not ask.instances:
             room.remove(best)
     return short

@@ -25,7 +25,7 @@ class Refusal(StrEnum):
     MODEL = "too few GPUs of the requested model"
     UUID = "too few GPUs with an allowed UUID"
     NO_PROFILE = "GPU does not offer the requested MIG profile"
-    MIG = "GPU is in MIG mode"
+    MIG = "GPU is in MIG mode (ask for nvidia.com/gpumem or a nvidia.com/mig- profile)"
     SIZE_UNKNOWN = "GPU does not report its memory size"
     TOO_SMALL = "GPU memory is smaller than the request"
     CORDONED = "GPU is cordoned"

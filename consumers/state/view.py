@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from consumers.state.agents import AgentReports, Skipped
 from consumers.state.changes import Changes
-from consumers.state.facts import KubeNode, NodeFacts, summarize_node
+from consumers.state.facts import Advertised, KubeNode, NodeFacts, summarize_node
 from consumers.state.health_log import HealthLog
 from consumers.state.hosts import HostCharge, HostUsage
 from consumers.state.inheritance import Inheritance
@@ -60,6 +60,7 @@ class View:
         self._touched: set[str] = set()
         self._ended: OrderedDict[str, None] = OrderedDict()
         self._kube_nodes: dict[str, KubeNode] = {}
+        self.advertised = Advertised(self._kube_nodes)
         self._unlisted = {"node", "pod"}
         self._states: dict[str, NodeState] = {}
         self._health = HealthLog()

@@ -119,6 +119,12 @@ tls:
   schedulerCommonName: gpubus-scheduler
 
 webhook:
+  # all: every GPU pod is gpubus's. opt-in: only one that names the scheduler gpubus, or whose own
+  # or namespace's label is gpubus.io/webhook=enabled. docs/trial.md starts with that.
+  routing: all
+  leaveSchedulers: []  # Such as [volcano]. Whole-card pods that name one stay with it.
+  resourceMap: {}  # HAMi's resources as renamed, such as {example.com/vmem: nvidia.com/gpumem}.
+  shareNodeSelector: ""  # What left-out pods are kept off. By default, where the share agent runs.
   # GPU pods here are left alone. The GPU Operator's validators preset their node.
   ignoredNamespaces: [gpu-operator, nvidia-gpu-operator]
 

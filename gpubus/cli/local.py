@@ -7,6 +7,14 @@ from typing import Annotated, Literal
 
 import typer
 
+from gpubus.cli._routing import (
+    SHARE_NODES,
+    LeaveScheduler,
+    MapResource,
+    RoutingFlag,
+    ShareNodeSelector,
+    routing_settings,
+)
 from gpubus.cli.options import (
     GpushareCompat,
     Level,
@@ -50,6 +58,10 @@ def up(
             metavar="SERVER,WEBHOOK,FAULTS",
         ),
     ] = None,
+    routing: RoutingFlag = "all",
+    leave_scheduler: LeaveScheduler = None,
+    map_resource: MapResource = None,
+    share_node_selector: ShareNodeSelector = SHARE_NODES,
 ) -> None:
     """Run a real control plane with simulated GPU nodes, until Ctrl-C."""
     from gpubus.inputs.nodes import load_nodes
@@ -75,6 +87,7 @@ def up(
         topic_prefix=topic_prefix,
         policy=policy,
         gpushare_compat=gpushare_compat,
+        routing=routing_settings(routing, leave_scheduler, map_resource, share_node_selector),
         external=None if external_ports is None else read_ports(external_ports),
         manifests=apply or (),
     )

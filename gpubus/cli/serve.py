@@ -5,6 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+from gpubus.cli._routing import (
+    SHARE_NODES,
+    LeaveScheduler,
+    MapResource,
+    RoutingFlag,
+    ShareNodeSelector,
+    routing_settings,
+)
 from gpubus.cli.options import GpushareCompat, Kubeconfig, Level, Policy, flag, with_kafka_flags
 from gpubus.cli.running import run_on_kafka, tune_collector
 from pipeline.bus.settings import KafkaSettings
@@ -84,6 +92,10 @@ def serve(
     allow_scale_down: Annotated[
         bool, flag("allow-scale-down", "Let autoscalers remove share nodes that hold bookings.")
     ] = False,
+    routing: RoutingFlag = "all",
+    leave_scheduler: LeaveScheduler = None,
+    map_resource: MapResource = None,
+    share_node_selector: ShareNodeSelector = SHARE_NODES,
 ) -> None:
     """Answer kube-scheduler from the live view of the cluster."""
     from consumers.leadership.lease import ElectionSettings
@@ -130,6 +142,7 @@ def serve(
         shortlist_over=shortlist_over,
         mirror_namespace=mirror_namespace,
         gpushare_compat=gpushare_compat,
+        routing=routing_settings(routing, leave_scheduler, map_resource, share_node_selector),
         allow_scale_down=allow_scale_down,
         webhook=webhook,
         security=security,

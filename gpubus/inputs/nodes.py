@@ -16,6 +16,7 @@ from gpubus.inputs.text import read_text
 from pipeline.errors import UsageError
 from pipeline.events import MAX_CARDS, Mode
 from pipeline.quantity import MIB, parse_quantity
+from pipeline.routing import MODE_LABEL
 
 MAX_NODES = 10_000
 _MAX_BYTES = 8 * 2**20
@@ -53,8 +54,9 @@ class NodeSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def node_labels(self) -> dict[str, str]:
-        """With those that a kubelet adds."""
-        return {"kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"} | self.labels
+        """With those that a kubelet adds, and the one that picks the agent's mode."""
+        usual = {"kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
+        return usual | ({MODE_LABEL: self.mode} if self.gpus else {}) | self.labels
 
 
 class _NodeFile(Struct, forbid_unknown_fields=True):

@@ -8,7 +8,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +33,7 @@ from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import encode
 from pipeline.request import DEFAULT_POLICY, PolicyName
+from pipeline.routing import RoutingSettings
 from pipeline.tasks import Loop, supervise
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class StackSettings:
     external: Ports | None = None
     """Over Kafka: someone else starts the server and the agents, on these ports."""
     manifests: Sequence[Path] = ()
+    routing: RoutingSettings = field(default_factory=RoutingSettings)
 
 
 async def run_stack(settings: StackSettings, on_ready: Callable[[StackInfo], None]) -> None:
@@ -129,6 +131,7 @@ class _Stack:
             webhook.port,
             plane.cert_file,
             f"http://{HOST}:{port}",
+            settings.routing,
         )
         self._launch(plane.default_scheduler())
         self._launch(plane.scheduler(f"http://{HOST}:{port}"))
@@ -144,12 +147,14 @@ class _Stack:
                 policy=settings.policy,
                 mirror_namespace=NAMESPACE,
                 gpushare_compat=settings.gpushare_compat,
+                routing=settings.routing,
             )
             loops["server"] = partial(serve, server, bus)
             loops["nodes"] = partial(run_fleet, settings.nodes, plane.kubeconfig, bus, fault_port)
         else:
             (self._run_dir / NODE_FILE).write_bytes(encode(settings.nodes))
             server_arguments = server_command(self._run_dir, kafka, ports, settings.policy)
+            server_arguments += settings.routing.flags()
             if settings.gpushare_compat:
                 server_arguments.append("--gpushare-compat")
             if settings.external is None:

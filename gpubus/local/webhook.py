@@ -10,19 +10,24 @@ from gpubus.local.process import HOST
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.webhooks import SERVER_ANNOTATION, WEBHOOKS, probe_webhook
+from pipeline.routing import RoutingSettings
 
 
 async def register_webhook(
-    kubeconfig: Path, port: int, authority: Path, server: str | None = None
+    kubeconfig: Path,
+    port: int,
+    authority: Path,
+    server: str | None = None,
+    routing: RoutingSettings | None = None,
 ) -> None:
     """Returns once the API server uses it, which is a moment after it is stored."""
     client_config = {
         "url": f"https://{HOST}:{port}{PATH}",
         "caBundle": base64.b64encode(authority.read_bytes()).decode(),
     }
-    configuration = webhook_configuration(client_config)
+    configuration = webhook_configuration(client_config, routing)
     if server:
-        configuration["metadata"]["annotations"] = {SERVER_ANNOTATION: server}
+        configuration["metadata"]["annotations"][SERVER_ANNOTATION] = server
     async with KubeClient.connect(kubeconfig) as client:
         await client.call("POST", WEBHOOKS, configuration)
         for _ in range(300):

@@ -7,7 +7,10 @@ from msgspec import Struct
 from pipeline.events import decode
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import KubeStruct, Metadata, Pod
+from pipeline.manifests import HAMI_MEMORY
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
+from pipeline.routing import ROUTING_LABEL, RoutingSettings
+from pipeline.routing.registration import SETTINGS_ANNOTATION
 
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 REGISTRATION = f"{WEBHOOKS}/gpubus"
@@ -36,6 +39,12 @@ class Registration(Struct):
     metadata: Metadata
     webhooks: tuple[Webhook, ...] = ()
 
+    @property
+    def routing(self) -> RoutingSettings:
+        """The settings that it was made with. Raises MalformedError or UsageError."""
+        text = (self.metadata.annotations or {}).get(SETTINGS_ANNOTATION, "{}")
+        return decode(text, RoutingSettings)
+
 
 async def read_registration(client: KubeClient) -> Registration:
     return decode(await client.call("GET", REGISTRATION), Registration)
@@ -58,8 +67,11 @@ async def trust(client: KubeClient, authority: bytes) -> None:
 
 async def probe_webhook(client: KubeClient) -> bool:
     """Whether a GPU pod would be routed to our scheduler. Nothing is stored."""
-    container = {"name": "main", "image": "none", "resources": {"limits": {GPU_RESOURCE: 1}}}
-    probe = {"metadata": {"generateName": "gpubus-probe-"}, "spec": {"containers": [container]}}
+    # A share that opts in is ours under any routing.
+    limits = {GPU_RESOURCE: 1, HAMI_MEMORY: 1}
+    metadata = {"generateName": "gpubus-probe-", "labels": {ROUTING_LABEL: "enabled"}}
+    container = {"name": "main", "image": "none", "resources": {"limits": limits}}
+    probe = {"metadata": metadata, "spec": {"containers": [container]}}
     path, params = "/api/v1/namespaces/default/pods", {"dryRun": "All"}
     made = decode(await client.call("POST", path, probe, params=params), Pod)
     return made.spec.scheduler_name == SCHEDULER_NAME

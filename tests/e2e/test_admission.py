@@ -70,7 +70,7 @@ REJECTED = {
     "an invalid request": (pod(mem=1, percent=1), "each give the memory size; keep one"),
     "a misspelt resource": (pod(**{"nvidia.com/gpu-mem": 1}), "use one of nvidia.com/gpu,"),
     "a preset nodeName": (pod(mem=4096, spec={"nodeName": "east"}), "use nodeSelector: {kubernetes.io/hostname: east}"),
-    "its own devices": (pod("p", with_env(container(mem=1), "NVIDIA_VISIBLE_DEVICES")), "sets NVIDIA_VISIBLE_DEVICES"),
+    "its own devices": (pod("p", with_env(container(mem=1), "NVIDIA_VISIBLE_DEVICES", "0")), "sets NVIDIA_VISIBLE_DEVICES"),
     "its own limit": (pod("p", with_env(container(mem=1), "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")), "remove it"),
     "a neighbour's devices": (pod(init=[with_env(container("i"), "NVIDIA_VISIBLE_DEVICES")], mem=1), "container i sets"),
 }  # fmt: skip

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agents.admission import check_booking
 from consumers.compat.nos import status
 from consumers.state.partitioning import PartitioningState
 from consumers.state.refusals import Refusal
@@ -222,3 +223,31 @@ def test_nos_status(domain):
     assert status(world.view.facts("a"), world.view.node("a")) == {
         f"{domain}/status-gpu-{key}": "1" for key in keys
     }
+
+
+def in_mode(mode, name="p", **limits):
+    return pod(name, annotations={"nvidia.com/vgpu-mode": mode}, **limits)
+
+
+@pytest.mark.parametrize(
+    ("limits", "want"),
+    [({"mem": 8000}, "1g.10gb@6"), ({"gpu": 2, "mem": 8000}, "1g.10gb@4 1g.10gb@6"), ({"gpu": 1}, "7g.80gb@0")],
+)  # fmt: skip
+def test_hamis_mig_mode_gets_instances_while_plain_cards_are_idle(limits, want):
+    world = world_of(81559, h100())
+    world.add_node("plain", 81559, 81559)
+    world.schedule(in_mode("mig", **limits))
+    assert layouts(world) == ["empty", want]
+    cards = {each.uuid: each for each in world.view.cards("a")}
+    check_booking(decoded(world.manifests["p"]), cards, [])
+
+
+def test_a_mode_waits_rather_than_take_the_other_kind_of_card():
+    assert world_of(81559).schedule(in_mode("mig", mem=8000)) == {Refusal.NO_PROFILE}
+    for mode in ("hami-core", "mps"):
+        assert world_of(h100()).schedule(in_mode(mode, mem=8000)) == {Refusal.MIG}
+
+
+def test_a_whole_card_on_a_mig_node_is_told_what_to_write():
+    (reason,) = world_of(h100()).schedule(pod(gpu=1))
+    assert "ask for nvidia.com/gpumem or a nvidia.com/mig- profile" in reason

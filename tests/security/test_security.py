@@ -184,7 +184,8 @@ async def test_an_old_pair_is_renewed_and_a_new_authority_reaches_the_webhook(
     assert json.loads(await api.call("GET", f"{secrets}/tls"))["metadata"]["labels"] == {"a": "b"}
 
     registration = webhook_configuration({"url": f"{server.server}/admit"})
-    registration["webhooks"][0]["objectSelector"] = {"matchLabels": {"only": namespace}}
+    for hook in registration["webhooks"]:
+        hook["objectSelector"] = {"matchLabels": {"only": namespace}}
     await api.call("POST", WEBHOOKS, registration)
     try:
         await api.call("PATCH", f"{secrets}/tls", {"data": None})

@@ -22,7 +22,7 @@ def unsuitable(card: CardState, ask: Ask, allowed: CardFilter) -> Refusal | None
         return Refusal.MODEL
     if not allowed.allows_uuid(card.card.uuid):
         return Refusal.UUID
-    if ask.profile:
+    if ask.instances:
         return Refusal.NO_PROFILE
     if card.card.mig:
         return Refusal.MIG

@@ -46,7 +46,9 @@ def obstacle(card: CardState, ask: Ask, allowed: CardFilter) -> Refusal | None:
     if profile is None:
         if ask.profile:
             return Refusal.NO_PROFILE
-        return Refusal.MIG if ask.whole or not facts.mig_profiles else Refusal.TOO_SMALL
+        if ask.whole or ask.mig is False or not facts.mig_profiles:
+            return Refusal.MIG
+        return Refusal.TOO_SMALL
     if card.cordon is not None:
         return Refusal.CORDONED
     if facts.fault:
@@ -111,8 +113,8 @@ def _picks(
         here = [pick for pick in earlier if pick.card is card]
         if card.load.shares + len(here) >= card.slots:
             continue
-        # Only a request for a profile may have several instances of one card.
-        if not ask.profile and any(pick.ask is ask for pick in here):
+        # Only a request for instances may have several of one card.
+        if not ask.instances and any(pick.ask is ask for pick in here):
             continue
         table, taken = card.card.mig_profiles, card.instances | {pick.slot for pick in here}
         # A container may take over the instance of one that it never runs beside.

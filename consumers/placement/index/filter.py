@@ -61,7 +61,7 @@ def unsuitable(cards: Cards, kinds: Kinds, ask: Ask, allowed: CardFilter) -> Int
 def kind_obstacle(kind: Kind, ask: Ask, allowed: CardFilter) -> Refusal | None:
     if not allowed.allows_model(kind.model):
         return Refusal.MODEL
-    if ask.profile:
+    if ask.instances:
         return Refusal.NO_PROFILE
     if not kind.usable_mib and not ask.whole:
         return Refusal.SIZE_UNKNOWN

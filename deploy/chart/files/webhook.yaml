@@ -3,6 +3,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: gpubus
+  annotations:
+    admissions.enforcer/disabled: 'true'
 webhooks:
 - name: pods.gpubus.io
   clientConfig:
@@ -20,18 +22,111 @@ webhooks:
     - pods
     operations:
     - CREATE
-  namespaceSelector:
-    matchExpressions:
-    - key: gpubus.io/webhook
-      operator: NotIn
-      values:
-      - ignore
   matchConditions:
   - name: wants-gpu
-    expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu')) && string(c.resources.limits[key]) != '0'))
+    expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$')
+  - name: not-left-to-its-scheduler
+    expression: '!(object.spec.?schedulerName.orValue('''') in {{ .Values.webhook.leaveSchedulers | default list | toJson }}) || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, ((key.startsWith(''nvidia.com/gpu'') || key.startsWith(''nvidia.com/mig-'') || key.startsWith(''aliyun.com/gpu'') || key.startsWith(''nvidia.com/vgpu'') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && key != ''nvidia.com/gpu'') && string(c.resources.limits[key]) != ''0''))'
+  - name: opted-in
+    expression: '{{ ne (.Values.webhook.routing | default "all") "opt-in" }} || object.spec.?schedulerName.orValue('''') == ''gpubus'' || object.metadata.?labels.orValue({})[?''gpubus.io/webhook''].orValue('''') == ''enabled'''
   failurePolicy: Fail
   reinvocationPolicy: IfNeeded
   sideEffects: None
   admissionReviewVersions:
   - v1
   timeoutSeconds: 10
+  namespaceSelector:
+    matchExpressions:
+    - key: gpubus.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+      - enabled
+    - key: hami.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+  objectSelector:
+    matchExpressions:
+    - key: gpubus.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+    - key: hami.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+- name: enabled.gpubus.io
+  clientConfig:
+    service:
+      namespace: '{{ .Release.Namespace }}'
+      name: gpubus
+      port: 443
+      path: /admit/enabled
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    resources:
+    - pods
+    operations:
+    - CREATE
+  matchConditions:
+  - name: wants-gpu
+    expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$')
+  - name: not-left-to-its-scheduler
+    expression: '!(object.spec.?schedulerName.orValue('''') in {{ .Values.webhook.leaveSchedulers | default list | toJson }}) || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, ((key.startsWith(''nvidia.com/gpu'') || key.startsWith(''nvidia.com/mig-'') || key.startsWith(''aliyun.com/gpu'') || key.startsWith(''nvidia.com/vgpu'') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && key != ''nvidia.com/gpu'') && string(c.resources.limits[key]) != ''0''))'
+  failurePolicy: Fail
+  reinvocationPolicy: IfNeeded
+  sideEffects: None
+  admissionReviewVersions:
+  - v1
+  timeoutSeconds: 10
+  namespaceSelector:
+    matchExpressions:
+    - key: gpubus.io/webhook
+      operator: In
+      values:
+      - enabled
+    - key: hami.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+  objectSelector:
+    matchExpressions:
+    - key: gpubus.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+    - key: hami.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+- name: left-out.gpubus.io
+  clientConfig:
+    service:
+      namespace: '{{ .Release.Namespace }}'
+      name: gpubus
+      port: 443
+      path: /admit/left-out
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    resources:
+    - pods
+    operations:
+    - CREATE
+  matchConditions:
+  - name: wants-gpu
+    expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$')
+  - name: not-routed
+    expression: '!(object.spec.?schedulerName.orValue('''') == ''gpubus'' && object.spec.?tolerations.orValue([]).exists(t, t.?key.orValue('''') == ''gpubus.io/share''))'
+  failurePolicy: Ignore
+  reinvocationPolicy: IfNeeded
+  sideEffects: None
+  admissionReviewVersions:
+  - v1
+  timeoutSeconds: 2

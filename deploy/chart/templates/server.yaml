@@ -54,6 +54,7 @@ spec:
             {{- if .Values.gpushare.compat }}
             - --gpushare-compat
             {{- end }}
+            {{- include "gpubus.routingArgs" . | nindent 12 }}
             {{- include "gpubus.busArgs" . | nindent 12 }}
             {{- range $server.extraArgs }}
             - {{ quote . }}

@@ -1,10 +1,11 @@
 {{- $registration := tpl (.Files.Get "files/webhook.yaml") . | fromYaml }}
+{{- $settings := include "gpubus.routing" . }}
 {{- $_ := set $registration.metadata "labels" (include "gpubus.labels" (list . "server") | fromYaml) }}
-{{- /* Or AKS rewrites the namespaceSelector, and Helm 4's next upgrade conflicts with it. */}}
-{{- $_ := set $registration.metadata "annotations" (merge (dict "admissions.enforcer/disabled" "true") ($registration.metadata.annotations | default dict)) }}
+{{- $_ := set $registration.metadata.annotations "gpubus.io/routing" $settings }}
 {{- with .Values.webhook.ignoredNamespaces }}
 {{- $ignored := dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" . }}
-{{- $selector := (first $registration.webhooks).namespaceSelector }}
-{{- $_ := set $selector "matchExpressions" (append $selector.matchExpressions $ignored) }}
+{{- range slice $registration.webhooks 0 2 }}
+{{- $_ := set .namespaceSelector "matchExpressions" (append .namespaceSelector.matchExpressions $ignored) }}
+{{- end }}
 {{- end }}
 {{ toYaml $registration }}

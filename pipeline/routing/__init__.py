@@ -1,0 +1,25 @@
+"""Which GPU pods are gpubus's, and what the webhook does to them. It has no I/O and no clock."""
+
+from pipeline.routing._resources import BOOKED_RESOURCES
+from pipeline.routing._review import Outcome, Review, review
+from pipeline.routing._settings import (
+    HAMI_ROUTING_LABEL,
+    MODE_LABEL,
+    ROUTING_LABEL,
+    SHARE_TAINT,
+    Routing,
+    RoutingSettings,
+)
+
+__all__ = [
+    "BOOKED_RESOURCES",
+    "HAMI_ROUTING_LABEL",
+    "MODE_LABEL",
+    "ROUTING_LABEL",
+    "SHARE_TAINT",
+    "Outcome",
+    "Review",
+    "Routing",
+    "RoutingSettings",
+    "review",
+]

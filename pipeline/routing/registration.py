@@ -1,0 +1,131 @@
+"""The MutatingWebhookConfiguration.
+
+The API server picks out our pods itself, so that only they need a server to be created.
+"""
+
+from typing import Any
+
+from pipeline.events import encode
+from pipeline.manifests import GPU_PREFIXES, KAI_FRACTION, KAI_MEMORY, KAI_MEMORY_PATTERN
+from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
+from pipeline.routing._settings import (
+    HAMI_ROUTING_LABEL,
+    ROUTING_LABEL,
+    SHARE_TAINT,
+    RoutingSettings,
+)
+
+SETTINGS_ANNOTATION = "gpubus.io/routing"
+"""The RoutingSettings as JSON, for commands that predict what the webhook will do."""
+ENABLED_PATH = "/enabled"
+LEFT_OUT_PATH = "/left-out"
+
+_CONTAINERS = "(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([]))"
+_ANNOTATIONS = "object.metadata.?annotations.orValue({})"
+_NAMES_US = f"object.spec.?schedulerName.orValue('') == '{SCHEDULER_NAME}'"
+
+
+def registration(client_config: dict[str, Any], settings: RoutingSettings) -> dict[str, Any]:
+    made = registration_template(
+        client_config,
+        takes_all=_json(settings.routing == "all"),
+        left_schedulers=_json(settings.leave_schedulers),
+        mapped=_json(sorted(settings.resource_map)),
+    )
+    made["metadata"]["annotations"][SETTINGS_ANNOTATION] = _json(settings)
+    if settings.ignored_namespaces:
+        ignored = _not_in("kubernetes.io/metadata.name", *settings.ignored_namespaces)
+        for hook in made["webhooks"][:2]:
+            hook["namespaceSelector"]["matchExpressions"].append(ignored)
+    return made
+
+
+def registration_template(
+    client_config: dict[str, Any], *, takes_all: str, left_schedulers: str, mapped: str
+) -> dict[str, Any]:
+    """The settings come as CEL, so that the chart can put its own templates in their place."""
+    is_gpu = " || ".join([*(f"key.startsWith('{p}')" for p in GPU_PREFIXES), f"key in {mapped}"])
+    wants_gpu = (
+        f"{_asks(is_gpu)} || '{KAI_FRACTION}' in {_ANNOTATIONS} || "
+        f"{_ANNOTATIONS}[?'{KAI_MEMORY}'].orValue('').matches('{KAI_MEMORY_PATTERN}')"
+    )
+    wants_share = _asks(f"({is_gpu}) && key != '{GPU_RESOURCE}'")
+    gpu = {"wants-gpu": wants_gpu}
+    ours = gpu | {
+        "not-left-to-its-scheduler": (
+            f"!(object.spec.?schedulerName.orValue('') in {left_schedulers}) || {wants_share}"
+        )
+    }
+    opted_in = (
+        f"{takes_all} || {_NAMES_US} || "
+        f"object.metadata.?labels.orValue({{}})[?'{ROUTING_LABEL}'].orValue('') == 'enabled'"
+    )
+    tolerates = (
+        f"object.spec.?tolerations.orValue([]).exists(t, t.?key.orValue('') == '{SHARE_TAINT}')"
+    )
+    enabled = {"key": ROUTING_LABEL, "operator": "In", "values": ["enabled"]}
+    # The same three under any settings: Helm could not remove one whose caBundle the server owns.
+    return {
+        "apiVersion": "admissionregistration.k8s.io/v1",
+        "kind": "MutatingWebhookConfiguration",
+        # AKS would otherwise rewrite the selectors, and Helm's next upgrade would conflict.
+        "metadata": {"name": "gpubus", "annotations": {"admissions.enforcer/disabled": "true"}},
+        "webhooks": [
+            _hook("pods", client_config, ours | {"opted-in": opted_in})
+            | _selectors(_not_in(ROUTING_LABEL, "ignore", "enabled")),
+            _hook("enabled", _under(client_config, ENABLED_PATH), ours) | _selectors(enabled),
+            # It runs last, and sees the pods that neither of the others has routed.
+            _hook(
+                "left-out",
+                _under(client_config, LEFT_OUT_PATH),
+                gpu | {"not-routed": f"!({_NAMES_US} && {tolerates})"},
+            )
+            | {"failurePolicy": "Ignore", "timeoutSeconds": 2},
+        ],
+    }
+
+
+def _asks(wanted: str) -> str:
+    return (
+        f"{_CONTAINERS}.exists(c, has(c.resources) && has(c.resources.limits) && "
+        f"c.resources.limits.exists(key, ({wanted}) && string(c.resources.limits[key]) != '0'))"
+    )
+
+
+def _hook(name: str, client_config: dict[str, Any], conditions: dict[str, str]) -> dict[str, Any]:
+    pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+    return {
+        "name": f"{name}.gpubus.io",
+        "clientConfig": client_config,
+        "rules": [pods | {"operations": ["CREATE"]}],
+        "matchConditions": [{"name": key, "expression": cel} for key, cel in conditions.items()],
+        "failurePolicy": "Fail",
+        "reinvocationPolicy": "IfNeeded",
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+        "timeoutSeconds": 10,
+    }
+
+
+def _selectors(namespaces: dict[str, Any]) -> dict[str, Any]:
+    labels = (ROUTING_LABEL, HAMI_ROUTING_LABEL)
+    return {
+        "namespaceSelector": {
+            "matchExpressions": [namespaces, _not_in(HAMI_ROUTING_LABEL, "ignore")]
+        },
+        "objectSelector": {"matchExpressions": [_not_in(key, "ignore") for key in labels]},
+    }
+
+
+def _not_in(key: str, *values: str) -> dict[str, Any]:
+    return {"key": key, "operator": "NotIn", "values": list(values)}
+
+
+def _under(client_config: dict[str, Any], path: str) -> dict[str, Any]:
+    if service := client_config.get("service"):
+        return client_config | {"service": service | {"path": service.get("path", "") + path}}
+    return client_config | {"url": client_config["url"] + path}
+
+
+def _json(value: object) -> str:
+    return encode(value).decode()
