@@ -31,6 +31,8 @@ def _on(pod: GpuPod, node: NodeState) -> Counter[str]:
     )
     if pod.request is not None:
         asks = pod.request.asks
+        if node.units is not None and all(ask.whole for ask in asks):
+            return lacking + Counter({GPU_RESOURCE: pod.request.peak_count - node.units})
         for stage in {ask.span.first for ask in asks}:
             room = [_Room(card) for card in node.cards if _allowed(card, pod.request.cards)]
             if node.mode == "observe":

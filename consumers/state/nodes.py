@@ -6,9 +6,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from consumers.state._units import count_units, on_other_resources
 from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Charge, Stage
-from consumers.state.measured import Drift, Measured, reconcile
+from consumers.state.measured import Drift, DriftKind, Measured, reconcile
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Load
 from pipeline.events import Card, GpuSnapshot, Mode, PodResourcesSnapshot
@@ -72,6 +73,8 @@ class NodeState(Struct, frozen=True, kw_only=True):
     host_total: Host = Host()
     host_free: Host = Host()
     """Less every pod that is bound here or expected here, with or without GPUs."""
+    units: int | None = None
+    """On an `observe` node whose plugin's devices are not whole cards: how many are free."""
 
 
 class NodeSource(Protocol):
@@ -97,6 +100,7 @@ class _Tally:
         self.placed: set[str] = set()
         self.pickable = set(resources.allocatable if resources else ())
         self.unplaced = 0
+        self.others = on_other_resources(gpus, resources)
         given = _cards_given_out(resources, usable.keys())
         for pod, uuids in given.items():
             for uuid in uuids:
@@ -112,7 +116,8 @@ class _Tally:
                     self._book(uuid, charge, load.memory_mib)
                     if load.instances:
                         self.instances[uuid] |= load.instances
-            if charge.whole_cards:
+            elsewhere = charge.stage is Stage.BOOKED and charge.pod in self.others
+            if charge.whole_cards and not elsewhere:
                 # The kubelet knows pods by name, so until ours is bound any entry is a namesake's.
                 own = given.pop(charge.pod, set()) if charge.stage is Stage.BOOKED else set()
                 self.unplaced += max(0, charge.whole_cards - len(own))
@@ -129,6 +134,8 @@ class _Tally:
 def join(facts: NodeFacts) -> NodeState:
     gpus, kube, usage = facts.gpus, facts.kube, facts.usage
     tally = _Tally(gpus, facts.resources, facts.charges)
+    if units := count_units(gpus, facts.resources, facts.charges):
+        tally.pickable, tally.unplaced = set(units.cards), 0
     readings = {reading.uuid: reading for reading in usage.cards} if usage else {}
     cards = []
     for card in gpus.cards:
@@ -136,6 +143,10 @@ def join(facts: NodeFacts) -> NodeState:
         if uuid in readings and card.usable_mib:
             stopped = {uid: loads.get(uuid, _NO_LOAD).memory_mib for uid, loads in facts.stopped}
             measured = reconcile(readings[uuid], tally.booked[uuid], tally.placed, stopped)
+            if units or (tally.others and uuid not in tally.pickable):
+                # The plugin's pods have a right to the card, though no booking of it.
+                over = tuple(each for each in measured.drift if each.kind is DriftKind.OVER_SHARE)
+                measured = Measured(measured.extra_mib, over)
         cards.append(
             CardState(
                 card=card,
@@ -169,6 +180,7 @@ def join(facts: NodeFacts) -> NodeState:
         unplaced=tally.unplaced,
         host_total=kube.host,
         host_free=kube.host - facts.host_used,
+        units=units.free if units else None,
     )
 
 

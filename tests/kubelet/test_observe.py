@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 
 import grpc
 import pytest
@@ -14,7 +15,7 @@ from pipeline.bus.kafka import KafkaBus
 from tests.kubelet.pods import UUIDS
 from tests.kubelet.rig.agent import NODE
 from tests.kubelet.rig.node import PLUGINS
-from tests.support.cluster import Cluster
+from tests.support.cluster import PODS, Cluster, args
 from tests.support.manifests import container, pod
 from tests.support.servers import background, until
 
@@ -22,12 +23,14 @@ CARDS = 8
 
 
 @pytest.fixture
-async def other_plugin(rig):
+async def other_plugin(rig, request):
+    offered = getattr(request, "param", UUIDS[:CARDS])
+
     async def options(request, context):
         return b""
 
     async def devices(request, context):
-        healthy = [{"id": uuid, "health": "Healthy"} for uuid in UUIDS[:CARDS]]
+        healthy = [{"id": uuid, "health": "Healthy"} for uuid in offered]
         yield wire.DeviceList(devices=healthy).SerializeToString()
         await asyncio.Event().wait()
 
@@ -50,7 +53,7 @@ async def other_plugin(rig):
     await rig.until_offered(0)
     async with contextlib.aclosing(KubeletChannel(PLUGINS / "kubelet.sock")) as kubelet:
         await kubelet.call(REGISTER, request.SerializeToString())
-    await rig.until_offered(CARDS)
+    await rig.until_offered(len(offered))
     yield
     await server.stop(None)
 
@@ -84,6 +87,27 @@ async def test_the_view_shows_exactly_the_cards_that_the_kubelet_gave_out(rig, o
         given = {uuid: holders for uuid, holders in given.items() if holders != ["default/three"]}
         await until(view_agrees)
         assert sorted(await cluster.booked(NODE)) == [0] * 5 + [32768] * 3
+
+
+@pytest.mark.parametrize("other_plugin", [[f"{UUIDS[0]}::{n}" for n in range(3)]], indirect=True)
+async def test_time_slices_are_counted_as_the_kubelet_counts_them(rig, other_plugin, pods):
+    rig.new_agent(1, "--mode=observe").start()
+    settings = ServerSettings(kubeconfig=rig.plane.kubeconfig, port=free_port())
+    cluster = Cluster(pods.api, f"http://{HOST}:{settings.port}")
+    await pods.create(pod("two", gpu=2, spec={"nodeName": NODE}))
+    await pods.decided()
+
+    async def verdict(count):
+        made = await pods.api.call("POST", PODS, pod(gpu=count), params={"dryRun": "All"})
+        return await cluster.verb("filter", args(json.loads(made), NODE))
+
+    async def sees_the_pod():
+        return "not enough unused GPUs" in str(await verdict(2))
+
+    async with contextlib.aclosing(KafkaBus(rig.kafka)) as bus, background(serve(settings, bus)):
+        await cluster.until_alive([NODE])
+        await until(sees_the_pod)
+        assert (await verdict(1))["NodeNames"] == [NODE]
 
 
 async def test_share_mode_refuses_to_start_beside_it(rig, other_plugin, pods):

@@ -47,6 +47,7 @@ class FakeAgent:
         self.name, self.mode, self.slots, self.run = name, mode, slots, run
         self.cards = [card(each) if isinstance(each, int) else each for each in cards]
         self.given = {}
+        self.offered = None
         self.seq = dict.fromkeys(Topic, 0)
 
     def record(self, topic, kind, at_ms, **fields):
@@ -71,7 +72,7 @@ class FakeAgent:
             for name, ids in self.given.items()
         )
         offered = [f"{self.name}-{i}" for i in range(len(self.cards)) if self.mode == "observe"]
-        fields = {"pods": pods, "allocatable": tuple(offered)}
+        fields = {"pods": pods, "allocatable": tuple(self.offered or offered)}
         return self.record(Topic.POD_RESOURCES, PodResourcesSnapshot, at_ms, **fields)
 
     def heartbeat(self, at_ms=EPOCH_MS):

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from consumers.placement.fit.card import RANK, need, no_room, shortfall, unsuitable
 from consumers.placement.fit.containers import CardCost, arrange
 from consumers.placement.fit.mig import choose_instances
@@ -89,6 +91,8 @@ def _count_whole_cards(node: NodeState, request: GpuRequest) -> Assignment | Ref
     """The kubelet picks the cards here, so every card that it could pick has to do."""
     if not all(ask.whole and ask.counted for ask in request.asks):
         return Refusal.WHOLE_ONLY
+    if node.units is not None:
+        return _count_units(node, node.units, request)
     ask, count = request.asks[0], request.peak_count
     obstacles = [
         obstacle or (None if card.pickable else Refusal.NO_WHOLE_CARD)
@@ -106,3 +110,20 @@ def _count_whole_cards(node: NodeState, request: GpuRequest) -> Assignment | Ref
         if card.pickable and (shared or unsuitable(card, ask, request.cards)):
             return Refusal.KUBELET_PICKS
     return Assignment(version=1, containers={}, whole_cards=count)
+
+
+def _count_units(node: NodeState, free: int, request: GpuRequest) -> Assignment | Refusal:
+    """The plugin has divided the cards, so whoever else uses them is no obstacle."""
+    ask = request.asks[0]
+    obstacles = [
+        unsuitable(replace(card, card=replace(card.card, mig=False)), ask, request.cards)
+        for card in node.cards
+        if card.pickable
+    ]
+    if refusal := shortfall(obstacles, 1):
+        return refusal
+    if free < request.peak_count:
+        return Refusal.NO_WHOLE_CARD
+    if any(obstacles):
+        return Refusal.KUBELET_PICKS
+    return Assignment(version=1, containers={}, whole_cards=request.peak_count)

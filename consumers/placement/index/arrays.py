@@ -51,7 +51,7 @@ class Cards(NamedTuple):
     """The rank of the refusal that every request would meet here, or FITS."""
     pickable: Ints
     layout: Ints
-    """Not 0 on a MIG card that the arrays cannot judge: a hash of all that `fit` looks at."""
+    """Not 0 where the arrays cannot judge, as with MIG: a hash of all that `fit` looks at."""
     uuid_hash: Ints
 
 
@@ -217,7 +217,7 @@ class Index:
 
 def _gaps(node: NodeState) -> list[int]:
     found = [gap(card, _NOTHING) for card in node.cards]
-    if node.mode == "observe":
+    if node.mode == "observe" and node.units is None:
         # Which cards the kubelet will pick is not known, only how many.
         empty = [i for i, card in enumerate(node.cards) if card.pickable and found[i] == ALL]
         left = empty[node.unplaced :]
@@ -236,6 +236,8 @@ def _closed(card: CardState) -> Refusal | None:
 
 
 def _layout(node: NodeState, card: CardState) -> int:
+    if node.units is not None and not node.refusal:
+        return hash((node.units, card.card.fault, card.cordon)) or 1
     if not card.card.mig or node.refusal or node.mode == "observe":
         return 0
     facts = card.card
