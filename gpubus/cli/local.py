@@ -17,6 +17,7 @@ from gpubus.cli._routing import (
 )
 from gpubus.cli.options import (
     GpushareCompat,
+    GpushareUnitFlag,
     Level,
     Policy,
     StackDir,
@@ -62,6 +63,7 @@ def up(
     leave_scheduler: LeaveScheduler = None,
     map_resource: MapResource = None,
     share_node_selector: ShareNodeSelector = SHARE_NODES,
+    gpushare_unit: GpushareUnitFlag = "GiB",
 ) -> None:
     """Run a real control plane with simulated GPU nodes, until Ctrl-C."""
     from gpubus.inputs.nodes import load_nodes
@@ -87,6 +89,7 @@ def up(
         topic_prefix=topic_prefix,
         policy=policy,
         gpushare_compat=gpushare_compat,
+        gpushare_unit=gpushare_unit,
         routing=routing_settings(routing, leave_scheduler, map_resource, share_node_selector),
         external=None if external_ports is None else read_ports(external_ports),
         manifests=apply or (),
@@ -134,10 +137,13 @@ def simulate(
     kubeconfig: Annotated[Path, flag("kubeconfig", "The local stack's.")],
     port: Annotated[int, flag("port", "Where to take faults.")],
     log_level: Level = "info",
+    gpushare_unit: GpushareUnitFlag = "GiB",
 ) -> None:
     """Run the simulated nodes of a stack over Kafka. `gpubus up` starts this."""
     from gpubus.inputs.nodes import NodeSpec
     from gpubus.sim.fleet import run_fleet
 
     specs = decode(nodes.read_bytes(), list[NodeSpec])
-    run_on_kafka(kafka, lambda bus: run_fleet(specs, kubeconfig, bus, port), log_level)
+    run_on_kafka(
+        kafka, lambda bus: run_fleet(specs, kubeconfig, bus, port, gpushare_unit), log_level
+    )

@@ -13,6 +13,7 @@ from gpubus.cli.running import LogLevel
 from gpubus.stack_file import read_stack_file
 from pipeline.bus.settings import KafkaSettings, SaslMechanism
 from pipeline.errors import GpubusError, UsageError
+from pipeline.manifests import GpushareUnit
 from pipeline.request import PolicyName
 
 _KAFKA = "Kafka"
@@ -45,6 +46,7 @@ Policy = Annotated[PolicyName, flag("policy", "How nodes and cards are chosen.")
 GpushareCompat = Annotated[
     bool, flag("gpushare-compat", "Also write gpushare's pod annotations and node capacity.")
 ]
+GpushareUnitFlag = Annotated[GpushareUnit, flag("gpushare-unit", "What aliyun.com/gpu-mem counts.")]
 ClusterConfig = Annotated[
     Path | None, flag("kubeconfig", "The cluster; by default the local stack, or else kubectl's.")
 ]

@@ -13,11 +13,18 @@ from gpubus.cli._routing import (
     ShareNodeSelector,
     routing_settings,
 )
-from gpubus.cli.options import GpushareCompat, Kubeconfig, Level, Policy, flag, with_kafka_flags
+from gpubus.cli.options import (
+    GpushareCompat,
+    GpushareUnitFlag,
+    Kubeconfig,
+    Level,
+    Policy,
+    flag,
+    with_kafka_flags,
+)
 from gpubus.cli.running import run_on_kafka, tune_collector
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
-from pipeline.manifests import GpushareUnit
 from pipeline.request import DEFAULT_POLICY
 
 _CLUSTER = {"rich_help_panel": "High availability"}
@@ -33,9 +40,7 @@ def serve(
     host: Annotated[str, flag("host", "Address to listen on; empty for all.")] = "127.0.0.1",
     port: Annotated[int, flag("port", "Port to listen on.", min=1, max=65535)] = 8080,
     policy: Policy = DEFAULT_POLICY,
-    gpushare_unit: Annotated[
-        GpushareUnit, flag("gpushare-unit", "What aliyun.com/gpu-mem counts.")
-    ] = "GiB",
+    gpushare_unit: GpushareUnitFlag = "GiB",
     lease_seconds: Annotated[
         float, flag("lease-seconds", "Silence after which a node is refused.", min=1, max=3600)
     ] = 8.0,

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from consumers.api.models import Listing, NodeItem
+from consumers.state.view import ViewSettings
 from gpubus.client.server import fetch
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.local import install
@@ -32,6 +33,7 @@ from pipeline.bus.memory import MemoryBus
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import encode
+from pipeline.manifests import GpushareUnit
 from pipeline.request import DEFAULT_POLICY, PolicyName
 from pipeline.routing import RoutingSettings
 from pipeline.tasks import Loop, supervise
@@ -56,6 +58,7 @@ class StackSettings:
     """Over Kafka: someone else starts the server and the agents, on these ports."""
     manifests: Sequence[Path] = ()
     routing: RoutingSettings = field(default_factory=RoutingSettings)
+    gpushare_unit: GpushareUnit = "GiB"
 
 
 async def run_stack(settings: StackSettings, on_ready: Callable[[StackInfo], None]) -> None:
@@ -131,7 +134,7 @@ class _Stack:
             webhook.port,
             plane.cert_file,
             f"http://{HOST}:{port}",
-            settings.routing,
+            msgspec.structs.replace(settings.routing, gpushare_unit=settings.gpushare_unit),
         )
         self._launch(plane.default_scheduler())
         self._launch(plane.scheduler(f"http://{HOST}:{port}"))
@@ -148,18 +151,22 @@ class _Stack:
                 mirror_namespace=NAMESPACE,
                 gpushare_compat=settings.gpushare_compat,
                 routing=settings.routing,
+                view=ViewSettings(gpushare_unit=settings.gpushare_unit),
             )
             loops["server"] = partial(serve, server, bus)
-            loops["nodes"] = partial(run_fleet, settings.nodes, plane.kubeconfig, bus, fault_port)
+            loops["nodes"] = partial(
+                run_fleet, settings.nodes, plane.kubeconfig, bus, fault_port, settings.gpushare_unit
+            )
         else:
             (self._run_dir / NODE_FILE).write_bytes(encode(settings.nodes))
             server_arguments = server_command(self._run_dir, kafka, ports, settings.policy)
-            server_arguments += settings.routing.flags()
+            unit = f"--gpushare-unit={settings.gpushare_unit}"
+            server_arguments += [*settings.routing.flags(), unit]
             if settings.gpushare_compat:
                 server_arguments.append("--gpushare-compat")
             if settings.external is None:
                 self._launch_own("server", *server_arguments)
-                self._launch_own("agents", *agents_command(self._run_dir, kafka, ports))
+                self._launch_own("agents", *agents_command(self._run_dir, kafka, ports), unit)
         self.kubectl = plane.write_kubectl()
         info = StackInfo(
             kubeconfig=str(plane.kubeconfig),

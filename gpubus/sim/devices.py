@@ -7,7 +7,7 @@ from agents.errors import HandoverError
 from agents.pod_resources import LIST, wire
 from pipeline.events import Card, Mode
 from pipeline.kube.objects import Pod
-from pipeline.manifests import read_request
+from pipeline.manifests import GpushareUnit, read_request
 from pipeline.request import GPU_RESOURCE, RequestError
 
 
@@ -21,7 +21,14 @@ class DeviceManager:
     In `observe` mode it hands out the first free cards, knowing nothing of their models.
     """
 
-    def __init__(self, mode: Mode, cards: Sequence[Card], slots_per_card: int) -> None:
+    def __init__(
+        self,
+        mode: Mode,
+        cards: Sequence[Card],
+        slots_per_card: int,
+        gpushare_unit: GpushareUnit = "GiB",
+    ) -> None:
+        self._unit = gpushare_unit
         self._cards = {card.uuid: card for card in cards}
         self._loads: dict[str, Loads] = {}
         self._mode = mode
@@ -32,10 +39,10 @@ class DeviceManager:
     def admit(self, pod: Pod) -> Booking | None:
         """Returns the booking that it has accepted, in `share` mode."""
         try:
-            request = read_request(pod)
+            request = read_request(pod, self._unit)
             booking = None
             if request and self._mode == "share":
-                booking = check_booking(pod, self._cards, self._loads.values())
+                booking = check_booking(pod, self._cards, self._loads.values(), self._unit)
         except (RequestError, HandoverError) as error:
             raise AdmissionError(str(error)) from error
         if request is None:

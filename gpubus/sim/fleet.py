@@ -16,6 +16,7 @@ from pipeline.http import listening
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Node, Pod
 from pipeline.kube.watch import Watcher
+from pipeline.manifests import GpushareUnit
 from pipeline.tasks import supervise
 
 _NODES_AT_ONCE = 16
@@ -32,9 +33,15 @@ async def _register(client: KubeClient, node: SimulatedNode) -> None:
             raise
 
 
-async def run_fleet(specs: Sequence[NodeSpec], kubeconfig: Path, bus: Bus, fault_port: int) -> None:
+async def run_fleet(
+    specs: Sequence[NodeSpec],
+    kubeconfig: Path,
+    bus: Bus,
+    fault_port: int,
+    gpushare_unit: GpushareUnit = "GiB",
+) -> None:
     """Register the nodes and run them until cancelled."""
-    nodes = {spec.name: SimulatedNode(spec, bus) for spec in specs}
+    nodes = {spec.name: SimulatedNode(spec, bus, gpushare_unit) for spec in specs}
     async with (
         KubeClient.connect(kubeconfig) as client,
         listening(fault_app(nodes), "127.0.0.1", fault_port),

@@ -23,6 +23,7 @@ from pipeline.errors import UsageError
 from pipeline.events import encode
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Pod
+from pipeline.manifests import GpushareUnit
 from pipeline.request import GPU_RESOURCE
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ CARDS_ANNOTATION = "sim.gpubus.io/cards"
 
 
 class SimulatedNode:
-    def __init__(self, spec: NodeSpec, bus: Bus) -> None:
+    def __init__(self, spec: NodeSpec, bus: Bus, gpushare_unit: GpushareUnit = "GiB") -> None:
         self.spec = spec
         self.nvml = SimulatedMigNvml(cards_of(spec))
         self._partitioner = Partitioner(self.nvml)
@@ -40,7 +41,7 @@ class SimulatedNode:
         self.processes = SimulatedProcesses(self.nvml.cards)
         self._settings = AgentSettings(node=spec.name, mode=spec.mode)
         cards = [card.facts for card in self.nvml.cards]
-        self.devices = DeviceManager(spec.mode, cards, self._settings.slots_per_card)
+        self.devices = DeviceManager(spec.mode, cards, self._settings.slots_per_card, gpushare_unit)
         self.api: KubeClient | None = None
         self._disk = MemoryStorage()
         self._bus = bus

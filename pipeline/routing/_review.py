@@ -21,6 +21,7 @@ from pipeline.routing._settings import HAMI_ROUTING_LABEL, ROUTING_LABEL, Routin
 
 Outcome = Literal["untouched", "left-out", "routed", "denied"]
 
+_IGNORED_NAMESPACE = "its namespace is ignored"
 _OPT_IN = f"label it or its namespace {ROUTING_LABEL}=enabled"
 
 
@@ -94,7 +95,7 @@ def _why_left_out(
         namespace_labels.get(ROUTING_LABEL),
         namespace_labels.get(HAMI_ROUTING_LABEL),
     ):
-        return "its namespace is ignored"
+        return _IGNORED_NAMESPACE
     if scheduler in settings.leave_schedulers and asked <= {GPU_RESOURCE}:
         return f"whole-card pods stay with the scheduler {scheduler}"
     labelled = "enabled" in (own.get(ROUTING_LABEL), namespace_labels.get(ROUTING_LABEL))
@@ -118,8 +119,9 @@ def _leave_out(
     advertised: Container[str],
 ) -> list[str]:
     """Keep the pod off `share` nodes. Returns the warnings."""
-    # Only a scheduler that calls gpubus through gpushare's routes can place the second kind.
-    if pod.spec.node_name or asked >= {GPU_RESOURCE, GPUSHARE_MEMORY}:
+    # An operator's own scheduler, which books through gpushare's routes, places these.
+    by_gpushare = reason == _IGNORED_NAMESPACE and asked >= {GPU_RESOURCE, GPUSHARE_MEMORY}
+    if pod.spec.node_name or by_gpushare:
         return []
     _require_one_of(manifest, settings.other_nodes())
     if pod.spec.scheduler_name == SCHEDULER_NAME:

@@ -51,15 +51,15 @@ def registration_template(
     )
     wants_share = _asks(f"({is_gpu}) && key != '{GPU_RESOURCE}'")
     gpu = {"wants-gpu": wants_gpu}
+    ignored = " || ".join(f"{_label(k)} == 'ignore'" for k in (ROUTING_LABEL, HAMI_ROUTING_LABEL))
     ours = gpu | {
+        # Or a pod's owner could have a card booked and yet skip the webhook's checks.
+        "not-opted-out": f"!({ignored}) || {_NAMES_US}",
         "not-left-to-its-scheduler": (
             f"!(object.spec.?schedulerName.orValue('') in {left_schedulers}) || {wants_share}"
-        )
+        ),
     }
-    opted_in = (
-        f"{takes_all} || {_NAMES_US} || "
-        f"object.metadata.?labels.orValue({{}})[?'{ROUTING_LABEL}'].orValue('') == 'enabled'"
-    )
+    opted_in = f"{takes_all} || {_NAMES_US} || {_label(ROUTING_LABEL)} == 'enabled'"
     tolerates = (
         f"object.spec.?tolerations.orValue([]).exists(t, t.?key.orValue('') == '{SHARE_TAINT}')"
     )
@@ -72,8 +72,8 @@ def registration_template(
         "metadata": {"name": "gpubus", "annotations": {"admissions.enforcer/disabled": "true"}},
         "webhooks": [
             _hook("pods", client_config, ours | {"opted-in": opted_in})
-            | _selectors(_not_in(ROUTING_LABEL, "ignore", "enabled")),
-            _hook("enabled", _under(client_config, ENABLED_PATH), ours) | _selectors(enabled),
+            | _namespaces(_not_in(ROUTING_LABEL, "ignore", "enabled")),
+            _hook("enabled", _under(client_config, ENABLED_PATH), ours) | _namespaces(enabled),
             # It runs last, and sees the pods that neither of the others has routed.
             _hook(
                 "left-out",
@@ -107,14 +107,13 @@ def _hook(name: str, client_config: dict[str, Any], conditions: dict[str, str]) 
     }
 
 
-def _selectors(namespaces: dict[str, Any]) -> dict[str, Any]:
-    labels = (ROUTING_LABEL, HAMI_ROUTING_LABEL)
-    return {
-        "namespaceSelector": {
-            "matchExpressions": [namespaces, _not_in(HAMI_ROUTING_LABEL, "ignore")]
-        },
-        "objectSelector": {"matchExpressions": [_not_in(key, "ignore") for key in labels]},
-    }
+def _label(key: str) -> str:
+    return f"object.metadata.?labels.orValue({{}})[?'{key}'].orValue('')"
+
+
+def _namespaces(requirement: dict[str, Any]) -> dict[str, Any]:
+    requirements = [requirement, _not_in(HAMI_ROUTING_LABEL, "ignore")]
+    return {"namespaceSelector": {"matchExpressions": requirements}}
 
 
 def _not_in(key: str, *values: str) -> dict[str, Any]:

@@ -32,6 +32,7 @@ NODES = [
 FLAGS = [
     "--bus=kafka",
     "--routing=opt-in",
+    "--gpushare-unit=MiB",
     "--leave-scheduler=volcano",
     "--map-resource=example.com/vmem=nvidia.com/gpumem",
 ]
@@ -108,7 +109,7 @@ async def test_what_the_replaced_systems_ran_runs(cluster):
     every = with_env(container(mem=100), "all"), with_env(container("side"), "")
     wanted = {
         "vgpu": (pod(percent=10, **{"nvidia.com/vgpu": 2, "nvidia.com/priority": 1}), [(1638, 0)] * 2),
-        "arena": (pod(gpushare=2, **{"aliyun.com/gpu-core.percentage": 30}), [(2048, 30)]),
+        "arena": (pod(gpushare=8138, **{"aliyun.com/gpu-core.percentage": 30}), [(8138, 30)]),
         "sliced": (pod(**{"nvidia.com/gpu.shared": 1}, mem=500), [(500, 0)]),
         "kai": (pod(annotations={"gpu-fraction": "0.25"}), [(4096, 0)]),
         "every": (pod("p", *every), [(100, 0)]),
@@ -148,7 +149,7 @@ async def routed_with(stack, api, settings):
 
 
 async def test_the_api_server_picks_the_pods_that_the_review_does(stack, cluster):
-    """Only a routed pod may meet an entry that fails closed."""
+    """Only a pod for our scheduler may meet an entry that fails closed."""
     api, spaces = cluster.api, {}
     assert (await read_registration(api)).routing.leave_schedulers == ("volcano",)
     for _, labels, _, _ in WHOSE.values():
@@ -171,8 +172,10 @@ async def test_the_api_server_picks_the_pods_that_the_review_does(stack, cluster
                     metadata = manifest["metadata"] | {"namespace": spaces[str(labels)]}
                     made = (await dry_run(cluster, manifest | {"metadata": metadata}))["spec"]
                     told = review(manifest, settings, namespace_labels=labels).pod["spec"]
-                    entries = {"routed": "closed", "left-out": "open"}
+                    entries = {"routed": ["closed"], "left-out": ["open"], "untouched": []}[want]
+                    if want == "left-out" and told.get("schedulerName") == "gpubus":
+                        entries = ["closed", "open"]
                     met = ["open" if path.endswith("left-out") else "closed" for path in calls]
-                    assert met == ([entries[want]] if want in entries else []), name
+                    assert met == entries, name
                     assert made.get("affinity") == told.get("affinity"), name
                     assert made["schedulerName"] == told.get("schedulerName", "default-scheduler")

@@ -118,6 +118,12 @@ def test_a_pod_that_has_its_node_or_comes_by_gpushares_routes_is_not_fenced(mani
     assert review(manifest, namespace_labels=IGNORE).patch == ()
 
 
+def test_a_pods_own_label_never_lets_it_reach_a_share_node_unchecked():
+    spec = OURS | {"tolerations": [{"key": "gpubus.io/share", "operator": "Exists"}]}
+    found = review(labelled(pod(gpu=1, gpushare=4, spec=spec), IGNORE))
+    assert [each["path"] for each in found.patch] == ["/spec/affinity"]
+
+
 def test_a_left_out_share_is_told_how_to_opt_in():
     (warning,) = review(pod(mem=100), OPT_IN).warnings
     assert "will not give it nvidia.com/gpumem" in warning

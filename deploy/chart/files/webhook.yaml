@@ -25,6 +25,8 @@ webhooks:
   matchConditions:
   - name: wants-gpu
     expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$')
+  - name: not-opted-out
+    expression: '!(object.metadata.?labels.orValue({})[?''gpubus.io/webhook''].orValue('''') == ''ignore'' || object.metadata.?labels.orValue({})[?''hami.io/webhook''].orValue('''') == ''ignore'') || object.spec.?schedulerName.orValue('''') == ''gpubus'''
   - name: not-left-to-its-scheduler
     expression: '!(object.spec.?schedulerName.orValue('''') in {{ .Values.webhook.leaveSchedulers | default list | toJson }}) || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, ((key.startsWith(''nvidia.com/gpu'') || key.startsWith(''nvidia.com/mig-'') || key.startsWith(''aliyun.com/gpu'') || key.startsWith(''nvidia.com/vgpu'') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && key != ''nvidia.com/gpu'') && string(c.resources.limits[key]) != ''0''))'
   - name: opted-in
@@ -42,16 +44,6 @@ webhooks:
       values:
       - ignore
       - enabled
-    - key: hami.io/webhook
-      operator: NotIn
-      values:
-      - ignore
-  objectSelector:
-    matchExpressions:
-    - key: gpubus.io/webhook
-      operator: NotIn
-      values:
-      - ignore
     - key: hami.io/webhook
       operator: NotIn
       values:
@@ -75,6 +67,8 @@ webhooks:
   matchConditions:
   - name: wants-gpu
     expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$')
+  - name: not-opted-out
+    expression: '!(object.metadata.?labels.orValue({})[?''gpubus.io/webhook''].orValue('''') == ''ignore'' || object.metadata.?labels.orValue({})[?''hami.io/webhook''].orValue('''') == ''ignore'') || object.spec.?schedulerName.orValue('''') == ''gpubus'''
   - name: not-left-to-its-scheduler
     expression: '!(object.spec.?schedulerName.orValue('''') in {{ .Values.webhook.leaveSchedulers | default list | toJson }}) || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, ((key.startsWith(''nvidia.com/gpu'') || key.startsWith(''nvidia.com/mig-'') || key.startsWith(''aliyun.com/gpu'') || key.startsWith(''nvidia.com/vgpu'') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && key != ''nvidia.com/gpu'') && string(c.resources.limits[key]) != ''0''))'
   failurePolicy: Fail
@@ -89,16 +83,6 @@ webhooks:
       operator: In
       values:
       - enabled
-    - key: hami.io/webhook
-      operator: NotIn
-      values:
-      - ignore
-  objectSelector:
-    matchExpressions:
-    - key: gpubus.io/webhook
-      operator: NotIn
-      values:
-      - ignore
     - key: hami.io/webhook
       operator: NotIn
       values:
