@@ -13,6 +13,7 @@ from pipeline.nesting import flattened
 
 MAX_CARDS = 64
 DEFAULT_SLOTS = 48
+STOPPING = "stopping"
 
 Mode = Literal["share", "observe"]
 Name = Annotated[str, Meta(min_length=1, max_length=253)]
@@ -58,6 +59,8 @@ class GpuSnapshot(NodeEvent, frozen=True, kw_only=True):
     slots_per_card: Annotated[int, Meta(ge=1, le=1024)] = DEFAULT_SLOTS
     driver: str | None = None
     cards: Annotated[tuple[Card, ...], Meta(max_length=MAX_CARDS)]
+    closed: str | None = None
+    """Why the node takes no new pods: `stopping`, or what keeps cards from reaching containers."""
 
     def __post_init__(self) -> None:
         if len({card.uuid for card in self.cards}) != len(self.cards):

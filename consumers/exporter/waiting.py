@@ -13,6 +13,7 @@ _ALL = list(Refusal)
 _SERVICE = _ALL[: _ALL.index(Refusal.NO_AGENT)]
 _BUSY = _ALL[_ALL.index(Refusal.CORDONED) : _ALL.index(Refusal.WHOLE_ONLY)]
 _OUT = [Refusal.AGENT_SILENT, Refusal.NOT_READY, Refusal.NO_PLUGIN, Refusal.UNBOOKED_POD]
+_OUT += [Refusal.AGENT_STOPPING, Refusal.NO_HANDOVER]
 _UNSUITABLE = _ALL[_ALL.index(Refusal.TOO_FEW) : _ALL.index(Refusal.CORDONED)]
 # Nodes give different reasons. What may pass says more than what never will, and every node
 # without GPUs gives one of those that come last.

@@ -12,7 +12,7 @@ from consumers.state.ledger import Charge, Stage
 from consumers.state.measured import Drift, DriftKind, Measured, reconcile
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Load
-from pipeline.events import Card, GpuSnapshot, Mode, PodResourcesSnapshot
+from pipeline.events import STOPPING, Card, GpuSnapshot, Mode, PodResourcesSnapshot
 from pipeline.host import Host
 from pipeline.mig import MigSlot
 from pipeline.request import ALL, GPU_RESOURCE
@@ -165,6 +165,8 @@ def join(facts: NodeFacts) -> NodeState:
     obstacles = {
         Refusal.BUS_OUTAGE: facts.lost,
         Refusal.AGENT_SILENT: not facts.alive,
+        Refusal.AGENT_STOPPING: gpus.closed == STOPPING,
+        Refusal.NO_HANDOVER: gpus.closed is not None,
         Refusal.NOT_READY: not kube.ready,
         Refusal.NO_GPUS: not cards,
         # The kubelet would ignore the request and run the pod with no GPU.

@@ -16,6 +16,8 @@ class Refusal(StrEnum):
     # About the node.
     NO_AGENT = "no GPU agent has reported"
     AGENT_SILENT = "GPU agent is silent"
+    AGENT_STOPPING = "GPU agent is restarting"
+    NO_HANDOVER = "node cannot hand GPUs to containers"
     NOT_READY = "node is not ready"
     NO_GPUS = "node has no GPUs"
     NO_PLUGIN = "no device plugin offers nvidia.com/gpu"

@@ -13,6 +13,8 @@ from pipeline.request import GPU_RESOURCE
 _AGENT_LOG = "read the log of the agent there"
 _CURES: dict[str, str] = {
     Refusal.AGENT_SILENT: f"{_AGENT_LOG}; it goes silent if it cannot read NVML or the kubelet",
+    Refusal.AGENT_STOPPING: "wait for the new agent",
+    Refusal.NO_HANDOVER: f"{_AGENT_LOG}, or its pod's events, which name cause and cure",
     Refusal.NOT_READY: "see kubectl describe node",
     Refusal.BUS_OUTAGE: "bring Kafka back",
     Refusal.NO_PLUGIN: "run NVIDIA's device plugin there, or put the agent in share mode",

@@ -48,6 +48,10 @@ class Requirements(KubeStruct):
     requests: Resources | None = None
 
 
+class _VolumeMount(KubeStruct, gc=False):
+    mount_path: str = ""
+
+
 class Container(KubeStruct):
     name: str = ""
     image: str = ""
@@ -55,6 +59,7 @@ class Container(KubeStruct):
     args: tuple[str, ...] = ()
     resources: Requirements = field(default_factory=Requirements)
     restart_policy: str | None = None
+    volume_mounts: tuple[_VolumeMount, ...] = ()
 
 
 class SpreadRule(KubeStruct):

@@ -7,7 +7,15 @@ from pipeline.routing._manifest import Json
 
 _DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _NO_DEVICES = ("none", "void")
-_OUR_VARIABLES = (_DEVICES, "CUDA_MPS_", "ALIYUN_COM_GPU_MEM_", "GPUBUS_CONTAINER", "GPUBUS_SHARES")
+_OUR_VARIABLES = (
+    _DEVICES,
+    "NVIDIA_GPU_MEMORY_LIMIT",
+    "NVIDIA_GPU_MEMORY_REQUEST",
+    "CUDA_MPS_",
+    "ALIYUN_COM_GPU_MEM_",
+    "GPUBUS_CONTAINER",
+    "GPUBUS_SHARES",
+)
 
 
 def check_variables(container: Json, *, has_gpu: bool) -> Iterator[str]:

@@ -72,6 +72,7 @@ REJECTED = {
     "a preset nodeName": (pod(mem=4096, spec={"nodeName": "east"}), "use nodeSelector: {kubernetes.io/hostname: east}"),
     "its own devices": (pod("p", with_env(container(mem=1), "NVIDIA_VISIBLE_DEVICES", "0")), "sets NVIDIA_VISIBLE_DEVICES"),
     "its own limit": (pod("p", with_env(container(mem=1), "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")), "remove it"),
+    "its own limit in the driver": (pod("p", with_env(container(mem=1), "NVIDIA_GPU_MEMORY_LIMIT")), "sets NVIDIA_GPU_MEMORY_LIMIT"),
     "a neighbour's devices": (pod(init=[with_env(container("i"), "NVIDIA_VISIBLE_DEVICES")], mem=1), "container i sets"),
 }  # fmt: skip
 

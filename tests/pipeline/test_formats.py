@@ -11,6 +11,7 @@ from pipeline.assignment import Assignment
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 KINDS = {
     "gpus": events.GpuSnapshot,
+    "gpus-closed": events.GpuSnapshot,
     "pod-resources": events.PodResourcesSnapshot,
     "heartbeat": events.Heartbeat,
     "usage": events.UsageSnapshot,

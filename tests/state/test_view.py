@@ -4,11 +4,14 @@ import json
 
 import pytest
 
+from consumers.state.facts import KubeNode, NodeFacts
 from consumers.state.ledger import Stage
+from consumers.state.nodes import join
 from consumers.state.outbox import Outbox
 from consumers.state.refusals import Refusal
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.bus.base import Record
+from pipeline.events import GpuSnapshot
 from pipeline.topics import COMPACTED, Topic
 from tests.support.manifests import container, decoded, pod
 from tests.support.world import EPOCH_MS, FakeAgent, World, card, kube_node
@@ -109,6 +112,12 @@ def test_a_node_with_no_agent_or_no_plugin_is_refused(world):
     world.view.node_seen(kube_node("a", slots=0))
     refused = world.filter(pod(mem=1), ["a", "unknown"]).refused
     assert refused == {"a": Refusal.NO_PLUGIN, "unknown": Refusal.NO_AGENT}
+
+
+@pytest.mark.parametrize(("closed", "refusal"), [("stopping", Refusal.AGENT_STOPPING), ("CDI is off", Refusal.NO_HANDOVER)])  # fmt: skip
+def test_a_node_that_its_agent_has_closed_is_refused(closed, refusal):
+    gpus = GpuSnapshot(node="a", boot_id="b", seq=1, mode="share", cards=(), closed=closed)
+    assert join(NodeFacts(gpus=gpus, kube=KubeNode(ready=True))).refusal is refusal
 
 
 def test_bookings_are_rebuilt_from_annotations_at_the_pods_peak(world):
