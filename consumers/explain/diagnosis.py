@@ -171,6 +171,11 @@ class Diagnoser:
         if node.refusal:
             own.append(Obstacle(node.refusal, node.refusal))
         refusal = fit(replace(node, refusal=None), self._request, gap)
+        if node.units is not None and refusal is Refusal.NO_WHOLE_CARD:
+            count = self._request.peak_count
+            text = f"its device plugin has {node.units} device(s) free, not {count}"
+            own.append(Obstacle(refusal, text, count - node.units, "GPUs"))
+            return NodeVerdict(name=node.name, reason=reason, obstacles=own, gpus=[])
         cards = [self._card_verdict(card) for card in node.cards]
         if isinstance(refusal, Refusal) and cards:
             own += self._beyond_cards(node, refusal, sum(not card.obstacles for card in cards))

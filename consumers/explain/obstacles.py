@@ -58,6 +58,8 @@ def card_obstacles(card: CardState, ask: Ask, allowed: CardFilter) -> list[Obsta
 def _lasting(card: CardState, ask: Ask, refusal: Refusal) -> Obstacle:
     if refusal is Refusal.NO_PROFILE:
         return Obstacle(refusal, f"has no profile {ask.profile}" if card.card.mig else "MIG is off")
+    if refusal is Refusal.MIG and ask.mig is False:
+        return Obstacle(refusal, "in MIG mode, which the pod's nvidia.com/vgpu-mode rules out")
     if refusal is not Refusal.TOO_SMALL:
         return Obstacle(refusal, _LASTING[refusal])
     sizes = (profile.memory_mib for profile in card.card.mig_profiles if card.card.mig)

@@ -25,5 +25,5 @@ BOOKED_RESOURCES = (
     *RESOURCES,
     ARENA_CORES,
     *(MIG_PREFIX + profile for profile in (*_PLAIN, *_MEDIA, *_RTX)),
-    *(f"nvidia.com/gpu-{size}gb" for size in range(1, 97)),
+    *(f"nvidia.com/gpu-{size}gb" for size in range(1, 289)),
 )

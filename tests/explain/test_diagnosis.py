@@ -48,6 +48,20 @@ def said(node):
     return [o.text for o in node.obstacles], [[o.text for o in gpu.obstacles] for gpu in node.gpus]
 
 
+def test_a_plugins_devices_are_counted_and_its_cards_not_blamed():
+    world = node_with([SLICED], mode="observe")
+    world.agents["a"].offered = ["MIG-0"]
+    world.tick(world.agents["a"].pod_resources())
+    (node,) = diagnose(world, pod(gpu=2)).nodes
+    assert said(node) == (["its device plugin has 1 device(s) free, not 2"], [])
+
+
+def test_a_mode_that_rules_out_mig_is_named():
+    manifest = pod(mem=100, annotations={"nvidia.com/vgpu-mode": "hami-core"})
+    (node,) = diagnose(node_with([SLICED]), manifest).nodes
+    assert said(node) == ([], [["in MIG mode, which the pod's nvidia.com/vgpu-mode rules out"]])
+
+
 def steps(found):
     return [[step.text for step in remedy.steps] for remedy in found.remedies]
 

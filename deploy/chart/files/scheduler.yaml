@@ -482,6 +482,390 @@ extenders:
     ignoredByScheduler: true
   - name: nvidia.com/gpu-96gb
     ignoredByScheduler: true
+  - name: nvidia.com/gpu-97gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-98gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-99gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-100gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-101gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-102gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-103gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-104gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-105gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-106gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-107gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-108gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-109gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-110gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-111gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-112gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-113gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-114gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-115gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-116gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-117gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-118gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-119gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-120gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-121gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-122gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-123gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-124gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-125gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-126gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-127gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-128gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-129gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-130gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-131gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-132gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-133gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-134gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-135gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-136gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-137gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-138gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-139gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-140gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-141gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-142gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-143gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-144gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-145gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-146gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-147gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-148gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-149gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-150gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-151gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-152gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-153gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-154gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-155gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-156gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-157gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-158gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-159gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-160gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-161gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-162gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-163gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-164gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-165gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-166gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-167gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-168gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-169gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-170gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-171gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-172gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-173gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-174gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-175gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-176gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-177gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-178gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-179gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-180gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-181gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-182gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-183gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-184gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-185gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-186gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-187gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-188gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-189gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-190gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-191gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-192gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-193gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-194gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-195gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-196gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-197gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-198gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-199gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-200gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-201gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-202gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-203gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-204gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-205gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-206gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-207gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-208gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-209gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-210gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-211gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-212gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-213gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-214gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-215gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-216gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-217gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-218gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-219gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-220gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-221gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-222gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-223gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-224gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-225gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-226gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-227gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-228gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-229gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-230gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-231gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-232gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-233gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-234gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-235gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-236gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-237gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-238gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-239gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-240gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-241gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-242gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-243gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-244gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-245gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-246gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-247gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-248gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-249gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-250gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-251gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-252gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-253gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-254gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-255gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-256gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-257gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-258gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-259gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-260gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-261gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-262gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-263gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-264gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-265gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-266gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-267gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-268gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-269gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-270gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-271gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-272gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-273gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-274gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-275gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-276gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-277gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-278gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-279gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-280gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-281gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-282gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-283gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-284gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-285gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-286gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-287gb
+    ignoredByScheduler: true
+  - name: nvidia.com/gpu-288gb
+    ignoredByScheduler: true
   ignorable: false
   httpTimeout: 15s
   enableHTTPS: true
