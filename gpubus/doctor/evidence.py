@@ -1,6 +1,7 @@
 """Reads all that the checks need. What cannot be read is evidence too."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -60,6 +61,10 @@ class Workload(Struct):
     status: _PodStatus
 
 
+class _Version(KubeStruct):
+    git_version: str
+
+
 class _ConfigMap(Struct):
     data: dict[str, str]
 
@@ -95,14 +100,16 @@ class Evidence:
     """None if nothing says where it is."""
     scheduler_alive: Read[bool] | None
     scheduler_certificate: Read[bytes] | None
+    version: Read[str] = ""
+    """The API server's."""
 
 
 async def gather(access: Access, scheduler_config: Path | None) -> Evidence:
     config: Read[str] | None = read_text(scheduler_config) if scheduler_config else None
     async with access.cluster() as client:
         try:
-            await client.call("GET", "/version")
-        except ApiError as error:
+            version = await read_version(client)
+        except (ApiError, MalformedError) as error:
             raise GpubusError(f"{error}; check --kubeconfig") from error
         registrations = await _read(list_of(client, WEBHOOKS, Registration))
         workloads = await _read(_workloads(client))
@@ -125,7 +132,18 @@ async def gather(access: Access, scheduler_config: Path | None) -> Evidence:
             scheduler_config=config,
             scheduler_alive=alive,
             scheduler_certificate=certificate,
+            version=version,
         )
+
+
+async def read_version(client: KubeClient) -> str:
+    return decode(await client.call("GET", "/version"), _Version).git_version
+
+
+def minor_of(version: str) -> int | None:
+    """Of Kubernetes, from a version or an image's name."""
+    match = re.search(r"(?:^|:)v1\.(\d+)", version)
+    return int(match[1]) if match else None
 
 
 async def _read(reading: Awaitable[T]) -> Read[T]:

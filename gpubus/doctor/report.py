@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
+import msgspec
 from msgspec.structs import replace
 
 from gpubus.doctor import nodes, scheduler, service
 from gpubus.doctor.evidence import Evidence
 from gpubus.doctor.findings import Finding, UncheckedError
-from gpubus.render.grid import Grid, Page
+from gpubus.doctor.preflight import Preflight
+from gpubus.render.grid import Grid, Line, Page
 from gpubus.render.nodes import text_console
 
 _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
@@ -39,9 +41,26 @@ def examine(evidence: Evidence) -> list[Finding]:
 
 
 def print_findings(findings: list[Finding]) -> None:
+    _page(findings).print()
+
+
+def print_preflight(found: Preflight) -> None:
+    page, grid = _page(found.items), Grid("WORKLOAD", "PODS", "IF ROUTED", "WHY", right=["PODS"])
+    for row in found.workloads:
+        style = "red" if row.outcome == "refused" else ""
+        name = f"{row.namespace}/{row.workload}"
+        grid.add(name, str(row.pods), row.outcome, row.reasons, style=style)
+    page.table(grid)
+    page.say("Values for a trial, which takes no pod until you say so (--write-values FILE):")
+    page.gap()
+    page.lines += map(Line, msgspec.yaml.encode(found.values).decode().splitlines())
+    page.print()
+
+
+def _page(findings: list[Finding]) -> Page:
     page, grid = Page(text_console()), Grid("CHECK", "RESULT", "FINDING")
     for finding in findings:
         lines = [finding.text, *([f"Cure: {finding.cure}"] if finding.cure else [])]
         grid.add(finding.check, finding.level, lines, style=_STYLES[finding.level])
     page.table(grid)
-    page.print()
+    return page

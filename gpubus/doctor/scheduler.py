@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import field
 
-from gpubus.doctor.evidence import SCHEDULER, Evidence
+from gpubus.doctor.evidence import SCHEDULER, Evidence, component, minor_of
 from gpubus.doctor.findings import Finding, UncheckedError, known, missing, some
 from pipeline.errors import GpubusError, describe
 from pipeline.kube.objects import KubeStruct
@@ -52,6 +52,7 @@ def scheduler(evidence: Evidence) -> Iterator[Finding]:
     }:
         text = f"it could not call the server for {some(stuck)}: {next(iter(stuck.values()))}"
         yield Finding("problem", text, "if the authority has changed, restart the scheduler")
+    yield from _skew(evidence)
     if evidence.scheduler_config is None:
         raise UncheckedError("its configuration was not found; give --scheduler-config FILE")
     try:
@@ -63,6 +64,18 @@ def scheduler(evidence: Evidence) -> Iterator[Finding]:
     for text, cure in _faults(config, evidence):
         yield Finding("problem", text, cure)
     yield Finding("ok", "its configuration is right")
+
+
+def _skew(evidence: Evidence) -> Iterator[Finding]:
+    """Rendered with no cluster to ask, the chart takes Helm's own version of Kubernetes."""
+    version, pods = evidence.version, evidence.workloads
+    if isinstance(pods, GpubusError) or isinstance(version, GpubusError):
+        return
+    for image in {pod.spec.containers[0].image for pod in pods if component(pod) == "scheduler"}:
+        own, clusters = minor_of(image), minor_of(version)
+        if own and clusters and clusters - own not in (0, 1):
+            cure = "run helm upgrade again, or set scheduler.image.tag to the cluster's version"
+            yield Finding("warning", f"{image} does not suit Kubernetes {version}", cure)
 
 
 def _faults(config: _Config, evidence: Evidence) -> Iterator[tuple[str, str]]:

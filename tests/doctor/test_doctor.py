@@ -14,7 +14,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from consumers.extender.admission import webhook_configuration
 from consumers.security.authority import client_data, server_data
 from gpubus.client.discovery import Access
-from gpubus.doctor.evidence import gather
+from gpubus.doctor.evidence import Workload, gather
 from gpubus.doctor.report import examine, print_findings
 from gpubus.local.process import HOST, free_port
 from gpubus.scheduler_config import scheduler_config
@@ -168,6 +168,14 @@ async def test_each_fault_gets_its_cure_and_what_cannot_be_read_is_never_ok(inst
     healthy = await install.evidence()
     for plant, check, words in PLANTED:
         assert words in problems(plant(healthy)).get(check, ""), words
+    ours = {"app.kubernetes.io/name": "gpubus", "app.kubernetes.io/component": "scheduler"}
+    for tag, warned in {"v1.32.9": True, "v1.33.0": False, "v1.36.0": True, "own": False}.items():
+        spec = {"containers": [{"image": f"registry.invalid:5000/kube-scheduler:{tag}"}]}
+        found = msgspec.convert(
+            {"metadata": {"labels": ours}, "spec": spec, "status": {}}, Workload
+        )
+        skewed = replace(healthy, workloads=[found], version="v1.34.2-eks-1")
+        assert ("does not suit" in problems(skewed, "warning").get("scheduler", "")) == warned
     denied = dict.fromkeys(vars(healthy).keys() - {"now"}, GpubusError("denied"))
     levels = {(each.check, each.level) for each in examine(replace(healthy, **denied))}
     assert {level for _, level in levels} == {"problem", "unchecked"}

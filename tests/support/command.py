@@ -21,14 +21,15 @@ class Command:
         monkeypatch.setenv("GPUBUS_DIR", str(home))
         self.setenv, self._monkeypatch, self._capsys = monkeypatch.setenv, monkeypatch, capsys
 
-    async def __call__(self, line, status=0):
-        """What it printed: its error, if it is meant to fail."""
+    async def __call__(self, line, status=0, *, printing=False):
+        """What it printed: its error, if it is meant to fail without `printing` a result."""
         self._monkeypatch.setattr(sys, "argv", ["gpubus", *line.split()])
         self._capsys.readouterr()
         code = await asyncio.to_thread(_exit_status)
         out, err = self._capsys.readouterr()
-        assert (code, out if status else "") == (status, ""), err
-        return err if status else out
+        failed = status and not printing
+        assert (code, out if failed else "") == (status, ""), err
+        return err if failed else out
 
     async def words(self, line):
         text = await self(line)
