@@ -56,6 +56,8 @@ class KafkaReader:
                 fetch_min_bytes=256 * 1024,
                 fetch_max_wait_ms=100,
                 max_partition_fetch_bytes=4 * 2**20,
+                # For all partitions together. A reply is copied several times as it is read.
+                fetch_max_bytes=4 * 2**20,
             )
             opening = asyncio.ensure_future(self._open(consumer))
             try:
