@@ -11,6 +11,8 @@ from benchmarks.audit import Json
 from pipeline.events import encode
 
 _PAGE = 500
+_WATCH_S = 2
+"""Nothing ever changes, so a watch ends empty, and the server opens the next."""
 
 
 class CannedApi:
@@ -28,9 +30,8 @@ class CannedApi:
     async def _answer(self, request: web.Request) -> web.StreamResponse:
         last, query = request.path.rpartition("/")[2], request.query
         if query.get("watch"):
-            await web.StreamResponse().prepare(request)
-            while request.transport:
-                await asyncio.sleep(1)
+            await asyncio.sleep(_WATCH_S)
+            return web.Response()
         if last == "eviction":
             self.evicted.set()
         if request.method != "GET" or last in self.unbound:
