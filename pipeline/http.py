@@ -41,13 +41,13 @@ async def streamed_reply(
     return response
 
 
-async def joined(parts: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+async def joined(parts: AsyncIterable[bytes], least: int = _PIECE_BYTES) -> AsyncIterator[bytes]:
     """Whole parts, joined so that a write is worth its cost, yet a stalled one holds little."""
     piece, size = [], 0
     async for part in parts:
         piece.append(part)
         size += len(part)
-        if size >= _PIECE_BYTES:
+        if size >= least:
             yield b"".join(piece)
             piece, size = [], 0
     if size:

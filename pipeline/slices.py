@@ -10,20 +10,22 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SLICE_S = 0.001
+_SLICE_S, _LONGEST_SLICE_S = 0.001, 0.01
 
 
 async def sliced(items: Iterable[T]) -> AsyncIterator[T]:
     """The items, with a turn of the loop after each millisecond of making and using them.
 
-    Anything may change in such a turn, so pass a copy of a collection that others edit.
+    Anything may change in such a turn, so pass a copy of a collection that others edit. On a
+    busy loop a slice grows by a quarter of the wait before it, or the work would hardly move.
     """
     pause_at = time.perf_counter() + _SLICE_S
     for item in items:
         yield item
-        if time.perf_counter() > pause_at:
+        if (paused_at := time.perf_counter()) > pause_at:
             await pause()
-            pause_at = time.perf_counter() + _SLICE_S
+            now = time.perf_counter()
+            pause_at = now + min(_SLICE_S + (now - paused_at) / 4, _LONGEST_SLICE_S)
 
 
 async def run_sliced(steps: Iterable[object]) -> None:

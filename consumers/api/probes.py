@@ -44,6 +44,6 @@ def _exposition(metrics: Metrics) -> Handler:
 async def _gzipped(text: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """In a thread, where zlib lets go of the interpreter's lock."""
     packer = zlib.compressobj(level=1, wbits=16 + zlib.MAX_WBITS)
-    async for piece in joined(text):
+    async for piece in joined(text, 2**21):  # Each costs turns of the loop, which may be busy.
         yield await asyncio.to_thread(packer.compress, piece)
     yield packer.flush()

@@ -47,3 +47,19 @@ async def test_many_jobs_take_one_slice_a_turn_between_them():
         await asyncio.sleep(0)
         assert len(done) - before <= 1
     assert len(done) == 30
+
+
+@pytest.mark.parametrize(("wait_s", "items"), [(0, 1), (0.016, 4), (60, 7)])
+async def test_slices_grow_on_a_busy_loop_but_only_so_far(monkeypatch, wait_s, items):
+    clock = SimpleNamespace(now=0.0, slices=[0])
+
+    async def pause():
+        clock.now += wait_s
+        clock.slices.append(0)
+
+    monkeypatch.setattr(slices, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(slices, "pause", pause)
+    async for _ in slices.sliced(range(20)):
+        clock.now += 0.0015
+        clock.slices[-1] += 1
+    assert clock.slices[1] == items
