@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from agents._dra import DraGuard
 from agents.agent import Agent, AgentSettings
 from agents.clearances import Clearances
 from agents.errors import ReadError
@@ -39,6 +40,7 @@ class NodeSettings:
     state_dir: Path
     kubeconfig: Path | None = None
     assumed_memory_mib: int | None = None
+    excluded_models: tuple[str, ...] = ()
     quiet_s: float = QUIET_S
     answers: AnswerSettings = field(default_factory=AnswerSettings)
 
@@ -52,7 +54,12 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
     health = Health(FaultFile(settings.state_dir), BOOT_ID.read_text().strip(), settings.quiet_s)
     proc = ProcFs()
     nvml = NvmlReader(
-        library, assumed_memory_mib=settings.assumed_memory_mib, proc=proc, health=health
+        library,
+        assumed_memory_mib=settings.assumed_memory_mib,
+        proc=proc,
+        health=health,
+        read_sysfs=Path.read_text,
+        excluded_models=settings.excluded_models,
     )
     async with contextlib.AsyncExitStack() as stack:
 
@@ -87,7 +94,9 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
             )
             slots_per_card = settings.agent.slots_per_card
             service = PluginService(handover, lambda: len(agent.cards) * slots_per_card)
-            registration = Registration(plugins, service)
+            registration, dra = Registration(plugins, service), DraGuard(api, name)
+            await dra.check()
+            loops["DRA"] = dra.run
             agent.precondition = registration.require
             loops["device plugin"] = registration.run
             if knows_resource(plugins, GPUSHARE_MEMORY):

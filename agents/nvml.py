@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pynvml
 from msgspec.structs import replace
 
+from agents._links import LinkReader, ReadFile
 from agents.cache import TtlCache
 from agents.errors import ReadError
 from agents.health import Check, Health
@@ -40,7 +41,12 @@ class NvmlReader:
         proc: Proc | None = None,
         health: Health | None = None,
         partitioner: Partitioner | None = None,
+        read_sysfs: ReadFile | None = None,
+        excluded_models: Sequence[str] = (),
     ) -> None:
+        """Without `read_sysfs`, the cards' NUMA nodes stay unknown."""
+        self._links = LinkReader(library, read_sysfs)
+        self._excluded = [_words(model) for model in excluded_models if model.strip()]
         self.partitioner = partitioner or Partitioner(library)
         self._nvml = library
         self._assumed_memory_mib = assumed_memory_mib
@@ -80,12 +86,17 @@ class NvmlReader:
         if count and not self._known:
             self._close()
             raise ReadError(f"none of NVML's {count} cards answers; check them with nvidia-smi")
+        for uuid, card in list(self._known.items()):
+            if any(words in _words(card.model) for words in self._excluded):
+                del self._known[uuid]
+                handles.pop(uuid, None)
         self._handles = handles
         self._drain_xids()
         checks = {uuid: self._check(handle) for uuid, handle in handles.items()}
         cards = self._health.review(self._known, checks, cleared or {}, now)
         described = (self.partitioner.described(c) if c.uuid in handles else c for c in cards)
-        return Inventory(self._driver, tuple(sorted(described, key=lambda card: card.index)))
+        in_order = sorted(described, key=lambda card: card.index)
+        return Inventory(self._driver, tuple(self._links.described(in_order, handles, now)))
 
     def usage(self) -> tuple[CardUsage, ...]:
         """Readings of the cards that answered the last inventory."""
@@ -176,6 +187,11 @@ class NvmlReader:
         address = _address(handle)
         known = (uuid for uuid, registered in self._registered.items() if registered == address)
         return next(known, None) or reading(self._nvml.nvmlDeviceGetUUID, handle)
+
+
+def _words(model: str) -> str:
+    """Padded, so that `A10` is found in `NVIDIA A10` but not in `NVIDIA A100-SXM4-80GB`."""
+    return f" {' '.join(model.lower().replace('-', ' ').split())} "
 
 
 def _address(handle: Any) -> int | None:

@@ -31,6 +31,18 @@ class NodeEvent(Struct, frozen=True, kw_only=True):
     seq: Count
 
 
+class Links(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """How a card is joined to the others. Its lists go by the other card's `index`."""
+
+    numa: Count | None = None
+    switch_links: Annotated[int, Meta(ge=0, le=1024)] = 0
+    """NVLinks that end at a switch, through which it reaches every card that has some."""
+    nvlinks: tuple[Annotated[int, Meta(ge=0, le=1024)], ...] = ()
+    """NVLinks that end at the other card."""
+    pcie: tuple[Count | None, ...] = ()
+    """NVML's distance: 0 is one board, 10 PIX, 20 PXB, 30 PHB, 40 NODE and 50 SYS."""
+
+
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One GPU. A fact that the card does not report is absent."""
 
@@ -48,6 +60,11 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Why the card takes no new pods; absent on a healthy card."""
     fault_id: str | None = None
     """Names this occurrence of a fault that an operator can clear."""
+    links: Links | None = None
+
+    @property
+    def numa(self) -> int | None:
+        return self.links.numa if self.links else None
 
     @property
     def usable_mib(self) -> int:

@@ -20,6 +20,7 @@ agent:
   # share: the agent is the node's device plugin. observe: NVIDIA's plugin stays.
   # A node labelled gpubus.io/mode=share or gpubus.io/mode=observe runs in that mode instead.
   mode: share
+  excludeModels: []  # Such as [T400], to leave display cards out on share nodes.
   slots: 48  # Most containers on one card.
   cdiKind: ""  # Such as nvidia.com/gpu, to hand cards over as CDI devices.
   kubeletDir: /var/lib/kubelet

@@ -35,6 +35,10 @@ def agent(
     assume_memory_mib: Annotated[
         int | None, flag("assume-memory-mib", "Size of cards that report none.", min=1)
     ] = None,
+    exclude_model: Annotated[
+        list[str] | None,
+        flag("exclude-model", "Leave out cards with these words in their model. Repeatable."),
+    ] = None,
     heartbeat_seconds: Annotated[
         float, flag("heartbeat-seconds", "Keep it within a third of the lease.", min=0.1, max=60)
     ] = 2.0,
@@ -66,6 +70,8 @@ def agent(
     from agents.node import NodeSettings, run_node
     from agents.plugin.answer import AnswerSettings
 
+    if mode == "observe" and exclude_model:
+        raise UsageError("--exclude-model needs --mode share: NVIDIA's plugin would give them out")
     if not re.fullmatch(r"[a-z0-9][-a-z0-9.]{0,252}", node):
         raise UsageError(f"--node: {node!r} cannot name a node; copy it from `kubectl get nodes`")
     if cdi_kind is not None and not re.fullmatch(r"[A-Za-z][\w.-]*/[A-Za-z][\w.-]*", cdi_kind):
@@ -80,6 +86,7 @@ def agent(
         state_dir=state_dir,
         kubeconfig=kubeconfig,
         assumed_memory_mib=assume_memory_mib,
+        excluded_models=tuple(exclude_model or ()),
         quiet_s=quiet_seconds,
         answers=AnswerSettings(
             gpushare_unit=gpushare_unit,

@@ -10,6 +10,7 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
+from gpubus.inputs.boards import links_of
 from gpubus.inputs.models import KNOWN_MODELS, known_size
 from gpubus.inputs.table import read_rows
 from gpubus.inputs.text import read_text
@@ -32,6 +33,8 @@ _CURES = {
     "mig": "write true or false",
     "memory_mib": "write a whole number of MiB, such as 15360",
     "reserved_mib": "write a whole number of MiB, such as 450",
+    "numa": "write the number of a NUMA node, such as 0, or leave it out",
+    "nvlinks": "write the number of links by the other card's position, such as {3: 12}",
     "gpus": f"write a list of up to {MAX_CARDS} cards, such as [{{model: Tesla T4}}]",
     "labels": "write a map, such as {zone: east}",
 }
@@ -42,6 +45,8 @@ class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     memory_mib: Annotated[int, Meta(ge=1, le=4 * 2**20)] | None = None
     reserved_mib: Annotated[int, Meta(ge=0)] | None = None
     mig: bool = False
+    numa: Annotated[int, Meta(ge=0, le=1023)] | None = None
+    nvlinks: dict[Annotated[int, Meta(ge=0)], Annotated[int, Meta(ge=0)]] | None = None
 
 
 class NodeSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -103,8 +108,12 @@ class _TextLoader(yaml.CSafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         keys = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
+                # YAML takes `{numa:0}` and `{3, 12}` for keys with no value, which count as unset.
+                if value.value == "" and (":" in key.value or key.value.isdigit()):
+                    problem = f"{key.value[:40]} needs a colon, a space and then its value"
+                    raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
                 if key.value in keys:
                     raise yaml.MarkedYAMLError(
                         None, None, f"{key.value} is given twice", key.start_mark
@@ -135,14 +144,15 @@ def _from_yaml(path: Path, text: str) -> list[tuple[str, NodeSpec]]:
 
 
 def _explain(error: str) -> str:
-    problem, _, place = error.replace("`", "").partition(" - at $.")
+    problem, _, place = error.replace("`", "").replace(" key in $", " $").partition(" - at $.")
     if "unknown field" in problem:
         kind = GpuSpec if "gpus[" in place else NodeSpec if place else _NodeFile
         cure = f"use one of {', '.join(kind.__struct_fields__)}"
     elif "missing required field" in problem:
         cure = "add it"
     else:
-        cure = _CURES.get(place.rpartition(".")[2], "see the example in docs/local-stack.md")
+        field = place.removesuffix("[...]").rpartition(".")[2]
+        cure = _CURES.get(field, "see the example in docs/local-stack.md")
     return f"{place or 'top level'}: {problem[0].lower()}{problem[1:]}; {cure}"
 
 
@@ -161,6 +171,11 @@ def _completed(where: str, node: NodeSpec) -> NodeSpec:
                 "use up to 63 letters, digits, dashes, dots and underscores"
             )
     gpus = tuple(_sized(f"{where}: gpus[{index}]", gpu) for index, gpu in enumerate(node.gpus))
+    try:
+        if any(gpu.nvlinks for gpu in gpus):
+            links_of(gpus)
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
     return msgspec.structs.replace(node, gpus=gpus)
 
 

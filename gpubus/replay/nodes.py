@@ -2,6 +2,7 @@
 
 import msgspec
 
+from gpubus.inputs.boards import links_of
 from gpubus.inputs.mig_tables import mig_table
 from gpubus.inputs.nodes import NodeSpec
 from pipeline.bus.base import Record
@@ -34,8 +35,9 @@ class PlayedNode:
                 reserved_mib=gpu.reserved_mib,
                 mig=gpu.mig,
                 mig_profiles=mig_table(gpu.model) if gpu.mig else (),
+                links=links,
             )
-            for index, gpu in enumerate(spec.gpus)
+            for index, (gpu, links) in enumerate(zip(spec.gpus, links_of(spec.gpus), strict=True))
         )
         self._offered = [card for card in self.cards if spec.mode == "observe" and not card.mig]
         self._given: dict[str, list[Card]] = {}

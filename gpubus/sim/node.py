@@ -114,6 +114,7 @@ class SimulatedNode:
                 proc=self.processes,
                 health=Health(self._disk),
                 partitioner=self._partitioner,
+                read_sysfs=self.nvml.read_sysfs,
             )
             self._reporter = Agent(self._settings, self._bus, nvml, self.devices)
             if self.api is not None:

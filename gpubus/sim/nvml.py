@@ -5,17 +5,21 @@ import uuid
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import pynvml
 
+from gpubus.inputs.boards import links_of
 from gpubus.inputs.mig_tables import mig_table
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
-from pipeline.events import Card
+from pipeline.events import Card, Links
 from pipeline.quantity import MIB
 
 _NO_INSTANCE = 2**32 - 1
+_SWITCH = 200
+"""Stands where a card's index would, at the far end of a link."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,6 +29,7 @@ class SimulatedCard:
     uuid: str
     index: int
     spec: GpuSpec
+    links: Links = field(default_factory=Links)
     used_mib: int = 0
     """In use, but by no process."""
     processes: dict[int, int] = field(default_factory=dict)
@@ -67,9 +72,23 @@ def cards_of(node: NodeSpec) -> list[SimulatedCard]:
             uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{node.name}/{index}')}",
             index=index,
             spec=spec,
+            links=links or Links(),
         )
-        for index, spec in enumerate(node.gpus)
+        for index, (spec, links) in enumerate(zip(node.gpus, links_of(node.gpus), strict=True))
     ]
+
+
+def _pci_info(index: int) -> SimpleNamespace:
+    return SimpleNamespace(busId=f"00000000:{index + 1:02X}:00.0")
+
+
+def _far_end(card: SimulatedCard, link: int) -> int:
+    ends = [peer for peer, count in enumerate(card.links.nvlinks) for _ in range(count)]
+    ends += [_SWITCH] * card.links.switch_links
+    if link >= len(ends):
+        code = pynvml.NVML_ERROR_INVALID_ARGUMENT if ends else pynvml.NVML_ERROR_NOT_SUPPORTED
+        raise pynvml.NVMLError(code)
+    return ends[link]
 
 
 class SimulatedNvml:
@@ -112,7 +131,29 @@ class SimulatedNvml:
         return card.answer("Name", card.spec.model)
 
     def nvmlDeviceGetPciInfo(self, card: SimulatedCard) -> Any:
-        return card.answer("PciInfo", SimpleNamespace(busId=f"00000000:{card.index + 1:02X}:00.0"))
+        return card.answer("PciInfo", _pci_info(card.index))
+
+    def read_sysfs(self, path: Path) -> str:
+        for card in self.cards:
+            if path == Path(f"/sys/bus/pci/devices/0000:{card.index + 1:02x}:00.0/numa_node"):
+                return f"{-1 if card.links.numa is None else card.links.numa}\n"
+        raise FileNotFoundError(path)
+
+    def nvmlDeviceGetTopologyCommonAncestor(self, card: SimulatedCard, other: SimulatedCard) -> Any:
+        if not card.links.pcie or (distance := card.links.pcie[other.index]) is None:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return card.answer("TopologyCommonAncestor", distance)
+
+    def nvmlDeviceGetNvLinkState(self, card: SimulatedCard, link: int) -> Any:
+        _far_end(card, link)
+        return card.answer("NvLinkState", pynvml.NVML_FEATURE_ENABLED)
+
+    def nvmlDeviceGetNvLinkRemotePciInfo(self, card: SimulatedCard, link: int) -> Any:
+        return card.answer("NvLinkRemotePciInfo", _pci_info(_far_end(card, link)))
+
+    def nvmlDeviceGetNvLinkRemoteDeviceType(self, card: SimulatedCard, link: int) -> Any:
+        kinds = pynvml.NVML_NVLINK_DEVICE_TYPE_GPU, pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+        return card.answer("NvLinkRemoteDeviceType", kinds[_far_end(card, link) == _SWITCH])
 
     def nvmlDeviceGetMigMode(self, card: SimulatedCard) -> Any:
         return card.answer("MigMode", [int(card.spec.mig)] * 2)

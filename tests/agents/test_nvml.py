@@ -4,6 +4,7 @@ import json
 
 import pynvml
 import pytest
+from msgspec.structs import replace
 
 from agents.errors import ReadError
 from agents.health import QUIET_S
@@ -33,7 +34,7 @@ def test_the_simulator_has_only_functions_that_pynvml_has():
 def test_the_reserve_is_neither_for_sale_nor_in_use(nvml):
     reader = NvmlReader(nvml)
     card = reader.inventory(0).cards[1]
-    assert card == Card(
+    assert replace(card, links=None) == Card(
         index=1,
         uuid=nvml.cards[1].uuid,
         model="NVIDIA H100 80GB HBM3",

@@ -12,6 +12,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 KINDS = {
     "gpus": events.GpuSnapshot,
     "gpus-closed": events.GpuSnapshot,
+    "gpus-links": events.GpuSnapshot,
     "pod-resources": events.PodResourcesSnapshot,
     "heartbeat": events.Heartbeat,
     "usage": events.UsageSnapshot,

@@ -9,6 +9,7 @@ kind: ClusterRole
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
 ---
 {{ include "gpubus.binding" (list . "agent" "gpubus-agent" "ClusterRole" "gpubus-agent") }}
 {{- range $mode := list "share" "observe" }}
@@ -51,6 +52,9 @@ spec:
             - --gpushare-unit={{ $.Values.gpushare.unit }}
             - --log-level={{ $.Values.logLevel }}
             {{- if $share }}
+            {{- range $agent.excludeModels }}
+            - {{ print "--exclude-model=" . | quote }}
+            {{- end }}
             - --slots={{ $agent.slots }}
             {{- with $agent.cdiKind }}
             - {{ print "--cdi-kind=" . | quote }}

@@ -1,0 +1,72 @@
+"""Keeps `share` mode off a node whose cards NVIDIA's DRA driver hands out too."""
+
+import asyncio
+import logging
+
+from msgspec import Raw, Struct
+
+from pipeline.errors import GpubusError
+from pipeline.events import MalformedError, decode
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.tasks import Outage
+
+log = logging.getLogger(__name__)
+
+_DRIVER = "gpu.nvidia.com"
+"""Its sibling, `compute-domain.nvidia.com`, gives out channels and no card."""
+_VERSIONS = ("v1", "v1beta2", "v1beta1")
+_TIMEOUT_S = 3.0
+_RECHECK_S = 120.0
+
+
+class _Spec(Struct):
+    devices: list[Raw] | None = None
+
+
+class _Slice(Struct):
+    spec: _Spec
+
+
+class _Slices(Struct):
+    items: list[_Slice]
+
+
+class DraGuard:
+    def __init__(self, api: KubeClient, node: str) -> None:
+        self._api = api
+        self._params = {
+            "fieldSelector": f"spec.nodeName={node},spec.driver={_DRIVER}",
+            "resourceVersion": "0",
+        }
+        self._outage = Outage(log, "cannot tell whether NVIDIA's DRA driver has this node's GPUs")
+
+    async def check(self) -> None:
+        """Raises GpubusError if the driver publishes a card here. No answer stops no agent."""
+        try:
+            slices = await self._slices()
+        except (ApiError, MalformedError) as error:
+            self._outage.failed(f"{error}; the agent needs `list` on resourceslices")
+            return
+        self._outage.over()
+        if any(each.spec.devices for each in slices):
+            raise GpubusError(
+                f"NVIDIA's DRA driver ({_DRIVER}) publishes this node's GPUs, so a card could be "
+                "given out twice; turn off the driver's GPU part here, or take the label "
+                "gpubus.io/mode off the node"
+            )
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_RECHECK_S)
+            await self.check()
+
+    async def _slices(self) -> list[_Slice]:
+        for version in _VERSIONS:
+            path = f"/apis/resource.k8s.io/{version}/resourceslices"
+            try:
+                body = await self._api.call("GET", path, params=self._params, timeout_s=_TIMEOUT_S)
+                return decode(body, _Slices).items
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+        return []
