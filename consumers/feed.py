@@ -5,11 +5,12 @@ import logging
 import time
 from collections import Counter
 
-from consumers.accounting import note_start, note_stop
+from consumers.accounting import record_tenures
 from consumers.metrics import Metrics
 from consumers.state.agents import FOLDED_TOPICS, Skipped
 from consumers.state.view import View
 from pipeline.bus.base import Batch, Bus
+from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, PodGroup
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Node, Pod
 from pipeline.kube.watch import LIVE_PODS, Watcher
@@ -55,6 +56,7 @@ def _report(skipped: list[Skipped], metrics: Metrics) -> None:
 
 
 def pod_watcher(client: KubeClient, view: View) -> Watcher[Pod]:
+    record_tenures(view)
     return Watcher(client, "/api/v1/pods", Pod, _Pods(view), LIVE_PODS)
 
 
@@ -62,20 +64,37 @@ def node_watcher(client: KubeClient, view: View) -> Watcher[Node]:
     return Watcher(client, "/api/v1/nodes", Node, _Nodes(view))
 
 
+def pod_group_watcher(client: KubeClient, view: View, kind: GroupKind) -> Watcher[PodGroup]:
+    path = f"/apis/{kind}/{POD_GROUP_VERSIONS[kind]}/podgroups"
+    return Watcher(client, path, PodGroup, _PodGroups(view, kind), optional=True)
+
+
+class _PodGroups:
+    def __init__(self, view: View, kind: GroupKind) -> None:
+        self._view = view
+        self._kind = kind
+
+    def seen(self, group: PodGroup) -> None:
+        self._view.group_seen(self._kind, group.key, group)
+
+    def gone(self, group: PodGroup) -> None:
+        self._view.group_seen(self._kind, group.key, None)
+
+    def listed(self, uids: set[str], started_at: float) -> None:
+        for (kind, _), group in list(self._view.gangs.groups.items()):
+            if kind == self._kind and group.metadata.uid not in uids:
+                self.gone(group)
+
+
 class _Pods:
     def __init__(self, view: View) -> None:
         self._view = view
 
     def seen(self, pod: Pod) -> None:
-        view = self._view
-        known = view.pods.get(pod.metadata.uid)
-        view.pod_seen(pod, now=time.monotonic())
-        if view.ready and not (known and known.started):  # The first list is no news.
-            note_start(view, pod)
+        self._view.pod_seen(pod, now=time.monotonic())
 
     def gone(self, pod: Pod) -> None:
-        note_stop(self._view, pod)
-        self._view.pod_gone(pod.metadata.uid)
+        self._view.pod_ended(pod)
 
     def listed(self, uids: set[str], started_at: float) -> None:
         self._view.pods_listed(uids, started_at)

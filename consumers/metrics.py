@@ -19,6 +19,7 @@ from consumers.state.view import View
 from pipeline.slices import run_sliced, sliced
 
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_WAIT_BUCKETS = (2, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600)
 _LAG_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 30, 120)
 
 
@@ -46,11 +47,20 @@ class Metrics:
             buckets=_LAG_BUCKETS,
             registry=registry,
         )
+        self.wait_seconds = Histogram(
+            "gpubus_wait_seconds",
+            "Time from a pod's creation to its bind",
+            buckets=_WAIT_BUCKETS,
+            registry=registry,
+        )
         self.binds = counter("binds", "Binds: bound, refused, failed or unknown", "result")
         self.admissions = counter("admissions", "GPU pods allowed or rejected", "result")
         self.evictions = counter("evictions", "Pods evicted for staying over their share")
         self.preemptions = counter("preemptions", "Pods evicted for one of higher priority")
         self.nudges = counter("nudges", "Waiting pods sent back to the scheduler")
+        self.failed_nudges = counter("failed_nudges", "Such edits that failed, and are retried")
+        self.gang_aborts = counter("gang_aborts", "Gangs that were planned, and then not bound")
+        self.gang_evictions = counter("gang_evictions", "Pods evicted as their gang stayed partial")
         self.records = counter("records", "Records read from the bus")
         self.topic_records = counter("topic_records", "Records read, by topic", "topic")
         self.malformed_records = counter("malformed_records", "Records skipped", "topic")
@@ -66,6 +76,8 @@ class Metrics:
             return Gauge(f"gpubus_{name}", text, labels, registry=registry)
 
         self.leader = gauge("leader", "1 on the server that binds")
+        self.queue_jobs = gauge("queue_jobs", "Pods and gangs that wait", "kind", "state")
+        self.held_idle_gpus = gauge("held_idle_gpus", "Empty cards held for jobs that wait")
         self.bus_lag_records = gauge("bus_lag_records", "Records on the bus not yet read")
         self.watchers = gauge("watchers", "Open watches")
         self.certificate_expiry = gauge(

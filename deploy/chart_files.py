@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from consumers.compat.crds import definitions
+from consumers.compat.pod_group_crds import pod_group_definitions
 from consumers.extender.admission import PATH
 from gpubus.scheduler_config import in_cluster_config
 from pipeline.routing.registration import registration_template
@@ -28,6 +29,7 @@ def chart_files() -> dict[Path, str]:
             left_schedulers="{{ .Values.webhook.leaveSchedulers | default list | toJson }}",
             mapped="{{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}",
         ),
+        "pod-groups": {"items": pod_group_definitions()},
         "crds": {"items": definitions()},
     }
     # Copies, since Flux drops the symbolic links of a chart that it takes from Git.

@@ -30,7 +30,6 @@ def scheduler_config(extender_url: str, kubeconfig: str) -> dict[str, Any]:
     }
     extender = {"urlPrefix": extender_url, "nodeCacheCapable": True}
     booking = extender | {
-        "filterVerb": "filter",
         "preemptVerb": "preempt",
         "bindVerb": "bind",
         "managedResources": [
@@ -38,11 +37,13 @@ def scheduler_config(extender_url: str, kubeconfig: str) -> dict[str, Any]:
         ],
         # If it were ignorable, GPU pods would be bound with no card while we are down.
         "ignorable": False,
-        # Above the bind deadline, and no longer than the Lease of a leader that may be frozen.
-        "httpTimeout": "15s",
+        # A gang's members wait in bind for up to 60 s, and are then bound.
+        "httpTimeout": "75s",
     }
-    # An entry of its own, so that pods without GPUs are scored too, yet can do without us.
+    # An entry of its own, so that pods without GPUs are scored too, yet can do without us, and
+    # so that a frozen server holds up a cycle only briefly. Bind repeats all that filter checks.
     scoring = extender | {
+        "filterVerb": "filter",
         "prioritizeVerb": "prioritize",
         "weight": 1,
         "ignorable": True,

@@ -46,7 +46,9 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         stack.callback(core.binder.close)
         tls = _tls(settings, core)
         duties: dict[str, Loop] = {}
-        leading, forwarder = _leading(settings, core, partial(supervise, duties), tls)
+        # Binds that queue for a connection must not keep the Lease from being renewed.
+        renewing = await stack.enter_async_context(KubeClient.connect(settings.kubeconfig))
+        leading, forwarder = _leading(settings, core, renewing, partial(supervise, duties), tls)
         parts = [
             main,
             explaining(core, settings.policy),
@@ -105,14 +107,14 @@ def _tls(settings: ServerSettings, core: Core) -> Tls | None:
 
 
 def _leading(
-    settings: ServerSettings, core: Core, duties: Loop, tls: Tls | None
+    settings: ServerSettings, core: Core, renewing: KubeClient, duties: Loop, tls: Tls | None
 ) -> tuple[Loop, Forwarder | None]:
     """The loop that runs the leader's duties. A server without an election always leads."""
     if (election := settings.election) is None:
         core.metrics.leader.set(1)
         return duties, None
     deadline_s = settings.bind_deadline_s
-    lease = Lease(core.client, election, settings.peer_url(election.advertise_host))
+    lease = Lease(renewing, election, settings.peer_url(election.advertise_host))
     leader = Leader(lease, core.view, core.placer, core.client, core.metrics, deadline_s)
     core.binder.term = leader.term
 

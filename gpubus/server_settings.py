@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from consumers.leadership.lease import ElectionSettings
+from consumers.placement.order import RESERVE_AFTER_S
 from consumers.security.sources import FileSource, SecretSource
 from consumers.state.view import ViewSettings
 from pipeline.errors import UsageError, describe
@@ -54,6 +55,9 @@ class ServerSettings:
     election: ElectionSettings | None = None
     policy: PolicyName = DEFAULT_POLICY
     shortlist_over: int = 100
+    shortlist_size: int = 1
+    reserve_after_s: float = RESERVE_AFTER_S
+    enqueue_volcano_groups: bool = False
     mirror_namespace: str | None = None
     gpushare_compat: bool = False
     allow_scale_down: bool = False

@@ -1,7 +1,8 @@
-"""CPU and memory. kube-scheduler checks that they fit; placement only avoids stranding GPUs."""
+"""CPU and memory, as kube-scheduler counts them."""
 
 import math
 from functools import lru_cache
+from typing import Any
 
 from msgspec import Struct
 
@@ -22,8 +23,15 @@ class Host(Struct, frozen=True, gc=False):
     def __sub__(self, other: "Host") -> "Host":
         return Host(self.cpu_milli - other.cpu_milli, self.memory_mib - other.memory_mib)
 
+    def short_of(self, cpu_milli: Any, memory_mib: Any) -> tuple[Any, Any]:
+        """Whether this much free CPU, and memory, is too little: for numbers, or arrays of them."""
+        return (
+            (self.cpu_milli > cpu_milli) & (self.cpu_milli > 0),
+            (self.memory_mib > memory_mib) & (self.memory_mib > 0),
+        )
+
     def exceeds(self, free: "Host") -> bool:
-        return self.cpu_milli > max(0, free.cpu_milli) or self.memory_mib > max(0, free.memory_mib)
+        return any(self.short_of(free.cpu_milli, free.memory_mib))
 
     def shortfall(self, free: "Host") -> "Host":
         """By how much it exceeds what is free."""

@@ -1,6 +1,5 @@
 """What `/v1/nodes` and `/v1/pods` return. A public format: see docs/formats.md."""
 
-import re
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
@@ -9,6 +8,7 @@ from msgspec import Struct
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
+from consumers.state.pods import scheduler_says as scheduler_says
 from consumers.state.view import View
 from pipeline.assignment import Load, Share
 from pipeline.events import CardUsage
@@ -16,9 +16,6 @@ from pipeline.mig import MigInstance, MigSlot
 from pipeline.request import ALL
 
 T = TypeVar("T")
-
-# The scheduler's message has our reasons and its own, and then remarks that explain nothing.
-_REMARKS = re.compile(r" (?:no new claims to deallocate|preemption: )")
 
 
 class Listing(Struct, Generic[T]):
@@ -168,10 +165,6 @@ def pod_item(view: View, pod: GpuPod) -> PodItem:
         refusals={} if charge else dict(pod.refusals or {}),
         gpus=_pod_gpus(view, pod, charge) if charge else [],
     )
-
-
-def scheduler_says(pod: GpuPod) -> str:
-    return _REMARKS.split(pod.message or "")[0]
 
 
 def _pod_gpus(view: View, pod: GpuPod, charge: Charge) -> list[PodGpu]:

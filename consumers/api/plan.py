@@ -1,26 +1,33 @@
 """`POST /v1/plan`: a read-only what-if. A public format: see docs/formats.md."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Annotated
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 from aiohttp import web
 from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
+from consumers.api._snapshots import snapshot_of
 from consumers.explain.planner import Candidate, Plan, Planner
+from consumers.placement.order import Key
+from consumers.placement.placer import Placer
 from consumers.placement.policy import Policy
+from consumers.placement.queue import Job
 from consumers.state.facts import NodeFacts, summarize_node
-from consumers.state.pods import summarize
-from consumers.state.snapshot import ClusterSnapshot
+from consumers.state.ledger import Charge
+from consumers.state.pods import GpuPod, queue_order, summarize
 from consumers.state.view import View
 from pipeline.errors import UsageError
 from pipeline.events import GpuSnapshot, MalformedError, PodResourcesSnapshot, decode, encode
+from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.http import read_body
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Node, Pod
 from pipeline.kube.selectors import NodeRules
 from pipeline.kube.watch import list_all
+from pipeline.slices import sliced
 
 MAX_PODS = 10_000
 _MAX_NODES = 10_000
@@ -37,6 +44,8 @@ class Question(Struct, kw_only=True):
     """Pod objects. Without them the plan is for the pods that wait."""
     add_nodes: Annotated[list[NewNode], Meta(max_length=_MAX_NODES)] = []
     without: Annotated[list[str], Meta(max_length=_MAX_NODES)] = []
+    pod_groups: Annotated[list[PodGroup], Meta(max_length=MAX_PODS)] = []
+    """Those that the pods name, unless the cluster has them."""
 
 
 class _Ruled(Struct):
@@ -44,7 +53,14 @@ class _Ruled(Struct):
 
 
 class Planning:
-    def __init__(self, view: View, client: KubeClient, new_policy: Callable[[], Policy]) -> None:
+    def __init__(
+        self,
+        view: View,
+        client: KubeClient,
+        new_policy: Callable[[], Policy],
+        placer: Placer | None = None,
+    ) -> None:
+        self._placer = placer
         self._view = view
         self._client = client
         self._new_policy = new_policy
@@ -70,24 +86,26 @@ class Planning:
             raise UsageError(
                 f"--without: no GPU node is named {min(unknown)!r}; see gpubus top node"
             )
-        # The view keeps no labels, taints or selectors, so they are read for the occasion.
-        listed = [decode(raw, Node) for raw in await list_all(self._client, "/api/v1/nodes")]
-        traits = {node.metadata.name: node for node in listed}
+        # A taint that was set a moment ago counts, and the view keeps no bound pod's selector.
+        listed = await list_all(self._client, "/api/v1/nodes")
+        traits = {
+            node.metadata.name: node async for node in sliced(decode(n, Node) for n in listed)
+        }
         sources = [*sorted(without), *([""] if question.pods is None else [])]
         existing = [
             raw
             for name in sources
             for raw in await list_all(self._client, "/api/v1/pods", f"spec.nodeName={name}")
         ]
-        candidates = sorted(
-            filter(None, map(self._existing, existing)),
-            key=lambda each: (-each.pod.priority, each.pod.created, each.pod.key),
-        )[:MAX_PODS]
-        snapshot = ClusterSnapshot.of(view, set(view.names()) - without)
-        for candidate in candidates:
-            held = view.ledger.get(candidate.pod.uid)
-            if held and snapshot.get_node(held.node):
-                snapshot.remove_pod(held.uid)
+        found = [each async for raw in sliced(existing) if (each := self._existing(raw))]
+        order, held = self._queue()
+        candidates = sorted(found, key=lambda each: order(each.pod))[:MAX_PODS]
+        moving = {each.pod.uid for each in candidates}
+        snapshot, _ = await snapshot_of(view, set(view.names()) - without, moving)
+        gangs = view.gangs.copy()
+        for group in question.pod_groups:
+            for kind in POD_GROUP_VERSIONS.keys() & {group.api_version.partition("/")[0]}:
+                gangs.groups[kind, group.key] = group
         for new in question.add_nodes:
             name = new.gpus.node
             if snapshot.get_node(name):
@@ -98,10 +116,26 @@ class Planning:
 
         def work() -> Plan:
             given = [self._given(number, raw) for number, raw in enumerate(question.pods or ())]
-            return Planner(snapshot, traits, self._new_policy()).plan([*candidates, *given], known)
+            planner = Planner(snapshot, traits, self._new_policy(), gangs=gangs, held=held)
+            return planner.plan([*candidates, *given], known)
 
         # The snapshot shares nothing that changes, so scheduling goes on meanwhile.
         return await asyncio.to_thread(work)
+
+    def _queue(self) -> tuple[Callable[[GpuPod], Any], Callable[[GpuPod], Sequence[Charge]]]:
+        """A pod's place in the queue as it is now, and the room that is held from it."""
+        if self._placer is None:
+            return queue_order, lambda pod: ()
+        dispatcher, now = self._placer.dispatcher, time.monotonic()
+        dispatcher.sync(now)
+        order, jobs = dispatcher.order(now), dict(dispatcher.queue.jobs)
+        holds = dispatcher.all_holds(now)
+
+        def key(pod: GpuPod) -> Key:
+            job = jobs.get(pod.uid) or jobs.get(pod.gang.gang if pod.gang else "")
+            return order.key(job or Job(pod.uid, (pod,)))
+
+        return key, lambda pod: [c for hold in holds if hold.binds(key(pod)) for c in hold.charges]
 
     def _existing(self, raw: Raw) -> Candidate | None:
         pod = decode(raw, Pod)

@@ -9,13 +9,15 @@ from aiohttp import web
 from msgspec import Raw, Struct, field
 from msgspec.structs import asdict
 
+from consumers.api._snapshots import snapshot_of
 from consumers.api.models import scheduler_says
+from consumers.api.queue import QueueReads
 from consumers.api.throttle import NotFoundError, whole_number
 from consumers.explain.diagnosis import Diagnoser, Diagnosis
-from consumers.placement.kubelet_units import out_of_units
+from consumers.explain.queue import Turn
+from consumers.placement.evaluation import Held
 from consumers.placement.preemption.nomination import nomination_of, remaining_victims
 from consumers.state.pods import GpuPod, summarize
-from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import decode
@@ -34,11 +36,12 @@ class Answer(Diagnosis, kw_only=True):
     pod: str
     state: str
     """`waiting`, `fits`, `other-scheduler`, `gated`, `invalid`, `no-gpu`, `preempting`,
-    `binding`, `bound`, `terminating` or `ended`."""
+    `gang-incomplete`, `gang-waiting`, `placing`, `binding`, `bound`, `terminating` or `ended`."""
     summary: str
     node: str | None = None
     asks: tuple[Ask, ...] = ()
     scheduler_says: str | None = None
+    queue: Turn | None = None
 
 
 class _Gate(Struct):
@@ -64,7 +67,8 @@ class _Extras(Struct):
 class Why:
     """Only the leader knows of holds and claims, so a standby asks it when it can."""
 
-    def __init__(self, view: View, client: KubeClient) -> None:
+    def __init__(self, view: View, client: KubeClient, queue: QueueReads | None = None) -> None:
+        self._queue = queue
         self._view = view
         self._client = client
 
@@ -78,11 +82,10 @@ class Why:
         if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
             text = f"{pod.key} asks for no GPU, so gpubus does not hold it up."
             return Answer(pod=pod.key, state="no-gpu", summary=text)
-        found = Diagnosis()
-        if (outcome := self._outright(manifest, extras, pod)) is None:
-            barred = out_of_units(self._view, manifest, self._view.names())
-            found = await self._diagnose(pod, extras.spec, barred, nearest)
-            outcome = _conclusion(found, manifest.spec.scheduler_name)
+        found, turn = Diagnosis(), await self._queue.turn(pod) if self._queue else None
+        if (outcome := self._outright(manifest, extras, pod) or _by_turn(turn)) is None:
+            found = await self._diagnose(pod, extras.spec, nearest)
+            outcome = _conclusion(found, manifest.spec.scheduler_name, turn)
         return Answer(
             pod=pod.key,
             state=outcome[0],
@@ -90,6 +93,7 @@ class Why:
             node=pod.node or None,
             asks=pod.request.asks if pod.request else (),
             scheduler_says=scheduler_says(pod) or None,
+            queue=turn,
             **asdict(found),
         )
 
@@ -130,27 +134,45 @@ class Why:
             return "preempting", f"is preempting, and room is kept for it on {claim.node}.{more}"
         return None
 
-    async def _diagnose(
-        self, pod: GpuPod, rules: NodeRules, barred: dict[str, str], nearest: int
-    ) -> Diagnosis:
+    def _held(self, pod: GpuPod) -> Held:
+        if self._queue is None:
+            return {}
+        placer = self._queue.placer
+        placer.evaluation.index.catch_up()
+        return placer.dispatcher.held_against(placer.queue.job_of(pod), time.monotonic())()
+
+    async def _diagnose(self, pod: GpuPod, rules: NodeRules, nearest: int) -> Diagnosis:
         listed: list[Raw] = await list_all(self._client, "/api/v1/nodes")
-        snapshot, pods = ClusterSnapshot.of(self._view), dict(self._view.pods)
-        own = self._view.ledger.get(pod.uid)
-        if own and snapshot.get_node(own.node):
-            snapshot.remove_pod(pod.uid)
+        held = self._held(pod)
+        snapshot, pods = await snapshot_of(self._view, self._view.names(), [pod.uid])
 
         def work() -> Diagnosis:
             traits = {node.metadata.name: node for node in (decode(raw, Node) for raw in listed)}
             end = time.monotonic() + _SEARCH_S
             diagnoser = Diagnoser(
-                snapshot, traits, pod, rules, lambda: time.monotonic() < end, barred
+                snapshot, traits, pod, rules, lambda: time.monotonic() < end, held=held
             )
             return diagnoser.diagnose(pods, nearest)
 
         return await asyncio.to_thread(work)
 
 
-def _conclusion(found: Diagnosis, scheduler: str) -> tuple[str, str]:
+def _by_turn(turn: Turn | None) -> tuple[str, str] | None:
+    """The state and its sentence, if the queue alone explains them."""
+    if turn is None:
+        return None
+    item = turn.item
+    if item.state == "incomplete":
+        return "gang-incomplete", f"waits for its gang {item.key}: {item.reason}."
+    if item.state == "paused":
+        return "gang-waiting", f"waits with its gang {item.key}, which pauses, as {item.reason}."
+    if item.state == "placing":
+        nodes = ", ".join(room.node for room in item.held[:3])
+        return "placing", f"is next, and its room is kept on {nodes} until the scheduler binds it."
+    return None
+
+
+def _conclusion(found: Diagnosis, scheduler: str, turn: Turn | None) -> tuple[str, str]:
     room = "No node can take it."
     if found.fitting_nodes:
         room = f"It fits on {found.fitting_nodes} node(s), such as {found.fits_on[0]}."
@@ -158,6 +180,14 @@ def _conclusion(found: Diagnosis, scheduler: str) -> tuple[str, str]:
         return "other-scheduler", (
             f"names the scheduler {scheduler}. Unless that one has gpubus as its extender, create "
             f"the pod again with schedulerName: {SCHEDULER_NAME}, as the webhook would. {room}"
+        )
+    if turn and turn.item.kind == "gang":
+        item = turn.item
+        alone = "It would fit alone" if found.fitting_nodes else "Not even this member fits"
+        never = f" But {item.reason}." if item.state == "stopped" else ""
+        return "gang-waiting", (
+            f"waits until all {item.pods} members of its gang {item.key} fit, on {item.gpus} "
+            f"GPU(s). {alone}.{never}"
         )
     if found.fitting_nodes:
         return "fits", (

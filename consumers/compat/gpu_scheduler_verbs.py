@@ -46,7 +46,7 @@ class ModelVerbs:
         if agentless and self._suits_any_card(args.pod.metadata.uid):
             refused = {n: why for n, why in verdict.refused.items() if why != Refusal.NO_AGENT}
             verdict = Verdict([*verdict.passed, *agentless], refused)
-            self._view.pods[args.pod.metadata.uid].refusals = None
+            self._verbs.passed(args.pod.metadata.uid)
         return wire.filter_reply(args, verdict)
 
     async def _prioritize(self, body: bytes) -> bytes:

@@ -3,15 +3,15 @@
 import asyncio
 import logging
 import time
-from http import HTTPStatus
 from typing import NamedTuple
 
+from consumers.controllers.evictor import Evictor, Grounds
 from consumers.controllers.findings import OVER_SHARE, Finding, Subject, findings
 from consumers.metrics import Metrics
 from consumers.state.view import View
 from pipeline.events import Decision
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.pods import evict, pod_reference, record_event
+from pipeline.kube.pods import pod_reference, record_event
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,6 @@ _PERIOD_S = 1.0
 _REPEAT_S = 1800
 """The API server keeps an event for an hour, so one that still holds is written again."""
 _EVENTS_PER_ROUND = 20
-_SETTLED = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 
 class _Overrun(NamedTuple):
@@ -31,12 +30,18 @@ class _Overrun(NamedTuple):
 
 class DriftController:
     def __init__(
-        self, view: View, client: KubeClient, metrics: Metrics, evict_after_s: float | None
+        self,
+        view: View,
+        client: KubeClient,
+        metrics: Metrics,
+        evict_after_s: float | None,
+        evictor: Evictor | None = None,
     ) -> None:
         self._view = view
         self._client = client
         self._metrics = metrics
         self._evict_after_s = evict_after_s
+        self._evictor = evictor or Evictor(view, client)
         self._told: dict[Subject, float] = {}
         self._overruns: dict[Subject, _Overrun] = {}
         self._events = Outage(log, "writing events")
@@ -57,7 +62,7 @@ class DriftController:
             if await self._tell(finding):
                 self._told[finding.subject] = now
         for finding in overdue:
-            await self._evict(finding)
+            await self._evict(finding, now)
 
     def _overdue(self, found: list[Finding], now: float) -> list[Finding]:
         """Only a new sample can convict: time alone also passes while we are blind."""
@@ -76,20 +81,24 @@ class DriftController:
         self._overruns = overruns
         return overdue
 
-    async def _evict(self, finding: Finding) -> None:
-        pod = self._view.pods.get(finding.subject.pod_uid or "")
-        if pod is None or pod.terminating:
-            return
+    async def _evict(self, finding: Finding, now: float) -> None:
+        subject, text = finding.subject, f"Evicted. {finding.message}"
+        grounds = Grounds("GPUEvicted", text, self._metrics.evictions, "warning", "Warning")
         try:
-            await evict(self._client, pod.key, pod.uid)
+            await self._evictor.evict(
+                [subject.pod_uid or ""],
+                grounds,
+                now=now,
+                still_needed=lambda: any(
+                    drift.pod_uid == subject.pod_uid
+                    for card in self._view.node(subject.node).cards
+                    for drift in card.drift
+                ),
+            )
         except ApiError as error:  # A disruption budget answers 429; the next sample tries again.
-            if error.status not in _SETTLED:
-                self._evictions.failed(f"{pod.key}: {error}")
-            return
-        self._evictions.over()
-        self._metrics.evictions.inc()
-        evicted = finding.subject._replace(reason="GPUEvicted")
-        await self._tell(Finding(evicted, finding.pod, f"Evicted. {finding.message}"))
+            self._evictions.failed(f"{finding.pod}: {error}")
+        else:
+            self._evictions.over()
 
     async def _tell(self, finding: Finding) -> bool:
         reason, node, uuid, uid = finding.subject

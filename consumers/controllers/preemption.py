@@ -1,34 +1,34 @@
-"""Preempts for GPU room, which kube-scheduler cannot see: claim it, evict, then nudge."""
+"""Preempts for GPU room, which kube-scheduler cannot see: claim it, evict, then requeue."""
 
 import asyncio
 import contextlib
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
-from http import HTTPStatus
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from consumers.controllers._nominees import Nominees
+from consumers.controllers.evictor import Evictor, Grounds
 from consumers.controllers.pdbs import read_budgets
 from consumers.controllers.requeue import Requeuer
 from consumers.metrics import Metrics
-from consumers.placement.fit.card import RANK
 from consumers.placement.preemption.nomination import (
-    nominate,
+    nominate_all,
     nomination_of,
     outranks_someone,
     remaining_victims,
-    search,
 )
-from consumers.placement.preemption.victims import Preemption
-from consumers.state.ledger import Charge, Stage
+from consumers.placement.preemption.scene import Choice, Scene
+from consumers.placement.preemption.victims import Budget, ByPriority, VictimRule, over_budget
+from consumers.placement.queue import Job
+from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod
-from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.assignment import CLAIM_ANNOTATION
-from pipeline.events import Decision
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.pods import annotate, evict, pod_reference, record_event
+from pipeline.kube.pods import annotate
+from pipeline.slices import sliced
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
@@ -36,58 +36,56 @@ log = logging.getLogger(__name__)
 _PERIOD_S = 0.1
 _RETRY_S, _LONGEST_RETRY_S = 2.0, 60.0
 """A budget can open, or a victim start, with no event that makes the scheduler ask again."""
-_OFFER_LASTS_S = 360.0
-"""The scheduler asks again at least every 330 s."""
-_STALLED_S = 30.0
-_CURABLE = {r for r in Refusal if RANK[r] >= RANK[Refusal.NO_WHOLE_CARD] or r is Refusal.PREEMPTING}
-_IMMOVABLE_S = 300.0
-_MAX_OFFERS = 64
-_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+_CLEARING_CHECKED = 32
 
 
-class _Offer(NamedTuple):
-    refused: Mapping[str, str]
-    """These nodes passed all of the scheduler's own filters, so only their GPUs are in the way."""
-    priority: int
-    made_at: float
-    due_at: float
+class Cause(NamedTuple):
+    """A reason to make room for a waiting job."""
+
+    rule_for: Callable[[Job], VictimRule | None]
+    """Whom this job may evict, if anyone. It is asked for every line, so it has to be cheap."""
+    grounds: Callable[[Job, str], Grounds]
+    """Given the job and its node."""
+
+
+class _Retry(NamedTuple):
+    due_at: float = -math.inf
     pause_s: float = _RETRY_S
 
 
-class _Watch(NamedTuple):
-    """What a claim is waiting for, and since when."""
-
-    phase: str
-    since: float
-    nudged_at: float
-
-
 class Preemptor:
-    def __init__(self, view: View, client: KubeClient, nudger: Requeuer, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        view: View,
+        client: KubeClient,
+        nudger: Requeuer,
+        metrics: Metrics,
+        evictor: Evictor | None = None,
+    ) -> None:
         self._view = view
         self._client = client
-        self._requeuer = nudger
+        self._placer = nudger.placer
         self._metrics = metrics
-        self._offers: dict[str, _Offer] = {}
-        self._watches: dict[str, _Watch] = {}
-        self._immovable: dict[str, float] = {}
-        """Pods that are passed over as victims, and until when."""
+        self._evictor = evictor or Evictor(view, client)
+        self._nominees = Nominees(view, client, nudger, self._evictor)
+        self.causes = [Cause(self._by_priority, self._preempted)]
+        """They are tried in turn."""
+        self._retries: dict[str, _Retry] = {}
+        """By the first job of each line: those behind it would find the same."""
+        self._vetted: dict[str, list[str]] = {}
+        """Nodes that the scheduler would take once their lower pods are gone, by the pod's UID."""
         self._outage = Outage(log, "preempting")
 
     def refused(self, pod: GpuPod, refused: Mapping[str, str], *, now: float) -> None:
-        """Note that filter passed none of these nodes."""
-        offers, known = self._offers, self._offers.pop(pod.uid, None)
-        if not outranks_someone(self._view, pod) or _CURABLE.isdisjoint(pod.refusals or ()):
-            return
-        fresh = _Offer(refused, pod.priority, now, now)
-        offers[pod.uid] = known._replace(refused=refused, made_at=now) if known else fresh
-        if len(offers) > _MAX_OFFERS:  # One that has had its tries gives way, or else the lowest.
-            del offers[min(offers, key=lambda uid: (-offers[uid].pause_s, offers[uid].priority))]
+        """Nothing needs to be noted: the queue has each pod's last refusal."""
 
-    async def vet(self, pod: GpuPod, victims: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    async def vet(
+        self, pod: GpuPod, victims: Mapping[str, Sequence[str]], broken: Sequence[str] = ()
+    ) -> dict[str, list[str]]:
         """The scheduler is about to evict for CPU or memory, on one of these nodes, best first.
 
-        Keep the node where that leaves a GPU too, or does with the fewest further victims.
+        Keep the node where that leaves a GPU too, or does with the fewest further victims. It
+        deletes them without asking their budgets, and says that it would on the `broken` nodes.
         """
         view = self._view
         try:
@@ -95,16 +93,38 @@ class Preemptor:
         except ApiError as error:
             self._outage.failed(str(error))
             return {}
-        if not view.ready or (
-            (own := nomination_of(view, pod.uid)) and remaining_victims(view, own)
-        ):
+        if not view.ready or self._has_room(job := Job(pod.uid, (pod,)), now := time.monotonic()):
             return {}
-        found = await asyncio.to_thread(search(view, pod, victims, budgets).beside, victims)
-        if found is None or (found := self._claim(pod.uid, found, victims[found.node])) is None:
+        if self._placer.queue.muster_of(pod):  # A gang preempts as a whole, or not at all.
+            return {}
+        own, held = nomination_of(view, pod.uid), self._held(self._placer.queue.job_of(pod), now)
+        if own and remaining_victims(view, own):
+            return {}
+        victims = {
+            node: uids
+            for node, uids in victims.items()
+            if node not in held and (own is None or node == own.node)
+        }
+        self._vetted[pod.uid] = list(victims)
+        allowed = {
+            node: uids
+            async for node, uids in sliced(victims.items())
+            if not self._protected(uids, budgets, broken=node in broken)
+        }
+        scene = await self._scene(job, list(allowed), budgets, None, now)
+        found = await asyncio.to_thread(scene.search(pod).beside, allowed)
+        if found is None or self._about_to_fit(job, [found.node]):
+            return {}
+        doomed = [*allowed[found.node], *(charge.uid for charge in found.evicted)]
+        try:
+            await self._evictor.check(doomed, now=now)
+        except ApiError:
+            return {}
+        if not self._nominate(job, [(pod, found)], own.node if own else None, allowed[found.node]):
             return {}
         with contextlib.suppress(ApiError):  # Without it, only a restart would lose the claim.
             await annotate(self._client, pod.key, pod.uid, {CLAIM_ANNOTATION: found.node})
-        return {found.node: [*victims[found.node], *(charge.uid for charge in found.evicted)]}
+        return {found.node: doomed}
 
     async def run(self) -> None:
         while True:
@@ -113,130 +133,197 @@ class Preemptor:
                 await self.step(time.monotonic())
 
     async def step(self, now: float) -> None:
-        await self._follow_claims(now)
-        pods = self._view.unbound
-        self._offers = {
-            uid: offer
-            for uid, offer in self._offers.items()
-            if uid in pods
-            and pods[uid].refusals is not None
-            and now - offer.made_at < _OFFER_LASTS_S
-        }
-        due = [pods[uid] for uid, offer in self._offers.items() if offer.due_at <= now]
-        if due:
-            pod = min(due, key=lambda pod: (-pod.priority, pod.created))
-            offer = self._offers[pod.uid]
-            self._offers[pod.uid] = offer._replace(
-                due_at=now + offer.pause_s, pause_s=min(2 * offer.pause_s, _LONGEST_RETRY_S)
-            )
-            try:
-                await self._preempt(
-                    pod, [n for n, why in offer.refused.items() if why in _CURABLE], now
-                )
-                self._outage.over()
-            except ApiError as error:
-                self._outage.failed(f"for {pod.key}: {error}")
-
-    async def _preempt(self, pod: GpuPod, nodes: Sequence[str], now: float) -> None:
-        view = self._view
-        if own := nomination_of(view, pod.uid):
-            if all(victim.terminating for victim in remaining_victims(view, own).values()):
-                return  # Nothing more is evicted while its victims stop.
-            nodes = [own.node] if own.node in nodes else nodes
-        hopeful = [
-            name
-            for name in nodes
-            if any(
-                charge.priority < pod.priority or view.pods[charge.uid].terminating
-                for charge in view.ledger.on(name)
-            )
-        ]
-        if not hopeful:
+        await self._nominees.follow(now)
+        if self._placer.dispatch(now=now):
             return
-        budgets = await read_budgets(self._client)
-        self._immovable = {uid: end for uid, end in self._immovable.items() if end > now}
-        searching = search(view, pod, hopeful, budgets, self._immovable)
-        found = await asyncio.to_thread(searching.best, hopeful)
-        if found and (found := self._claim(pod.uid, found)):
-            await self._carry_out(pod, found, now, resumed=own is not None)
+        queue = self._placer.queue
+        heads = {line.jobs[0].name: line.jobs[0] for line in queue.lines.values()}
+        self._retries = {name: retry for name, retry in self._retries.items() if name in heads}
+        self._vetted = {uid: n for uid, n in self._vetted.items() if uid in self._view.unbound}
+        due = [
+            job
+            async for job in sliced(heads.values())
+            if self._retries.get(job.name, _Retry()).due_at <= now
+            and any(cause.rule_for(job) for cause in self.causes)
+        ]
+        async for job in sliced(
+            sorted(due, key=self._placer.dispatcher.order(now).key) if due else ()
+        ):
+            pause_s = self._retries.get(job.name, _Retry()).pause_s
+            self._retries[job.name] = _Retry(now + pause_s, min(2 * pause_s, _LONGEST_RETRY_S))
+            try:
+                if await self._preempt(job, now):
+                    self._outage.over()
+                    return  # The next in its line may be ahead of the rest.
+            except ApiError as error:
+                self._outage.failed(f"for {job.pods[0].key}: {error}")
 
-    def _claim(self, uid: str, found: Preemption, doomed: Sequence[str] = ()) -> Preemption | None:
+    def _by_priority(self, job: Job) -> VictimRule | None:
+        able = all(outranks_someone(self._view, pod) for pod in job.pods)
+        return ByPriority(job.priority) if able else None
+
+    def _preempted(self, job: Job, node: str) -> Grounds:
+        whom = f"the gang {job.gang}" if len(job.pods) > 1 else job.pods[0].key
+        text = f"Evicted to make room on a GPU of {node} for {whom}"
+        return Grounds("Preempted", text, self._metrics.preemptions, "preempted")
+
+    async def _preempt(self, job: Job, now: float) -> bool:
+        """Says whether it has claimed room."""
+        view = self._view
+        owns = [own for pod in job.pods if (own := nomination_of(view, pod.uid))]
+        if len(owns) == len(job.pods) and all(
+            victim.terminating for own in owns for victim in remaining_victims(view, own).values()
+        ):
+            return False  # Nothing more is evicted while its victims stop.
+        if any(pod.uid in view.unwatched for pod in job.pods):
+            self._retries.pop(job.name)  # The watch has yet to show what ended before it came.
+            return False
+        if self._placer.dispatcher.gangs.paused(job, now):
+            return False
+        home = owns[0].node if owns and len(job.pods) == 1 else None
+        for cause in self.causes:
+            rule = cause.rule_for(job)
+            if rule and (choice := await self._choose(job, rule, home, now)):
+                if confirmed := self._nominate(job, choice, home):
+                    await self._carry_out(job, confirmed, cause, now, resumed=bool(owns))
+                    return True
+                self._retries.pop(job.name, None)  # The nodes changed meanwhile.
+                return False
+        return False
+
+    async def _choose(
+        self, job: Job, rule: VictimRule, home: str | None, now: float
+    ) -> Choice | None:
+        view, evaluation = self._view, self._placer.evaluation
+        if any(pod.uid not in self._placer.queue.entries for pod in job.pods):
+            return None
+        nodes = {pod.uid: [home] if home else self._candidates(job, pod, now) for pod in job.pods}
+        everywhere = sorted({name for names in nodes.values() for name in names})
+        roomy = view.clearing_nodes()
+        for pod in job.pods if len(job.pods) > 1 else ():
+            roomy.update(evaluation.names(evaluation.fitting(pod, evaluation.rows(everywhere))))
+        hopeful = {
+            name
+            async for name in sliced(everywhere)
+            if name in roomy or any(rule.allows([charge]) for charge in view.ledger.on(name))
+        }
+        if not hopeful:
+            return None
+        budgets = await read_budgets(self._client)
+        scene = await self._scene(job, sorted(hopeful), budgets, rule, now)
+        nodes = {uid: [name for name in names if name in hopeful] for uid, names in nodes.items()}
+        return await asyncio.to_thread(scene.best, nodes, roomy)
+
+    def _candidates(self, job: Job, pod: GpuPod, now: float) -> list[str]:
+        """For one pod only nodes that the scheduler has accepted, so that nobody goes in vain."""
+        queue, evaluation = self._placer.queue, self._placer.evaluation
+        evaluation.index.catch_up()
+        rows = queue.reach(pod) if len(job.pods) > 1 else queue.last_offer(pod)
+        names = [*evaluation.names(evaluation.curable(pod, rows)), *self._vetted.get(pod.uid, ())]
+        held = self._held(job, now)
+        return [name for name in names if name not in held]
+
+    def _held(self, job: Job, now: float) -> set[str]:
+        """The nodes on which room is held for a higher priority."""
+        holds = self._placer.dispatcher.holds(now, job)
+        return {c.node for h in holds if h.job.priority > job.priority for c in h.charges}
+
+    async def _scene(
+        self,
+        job: Job,
+        nodes: Sequence[str],
+        budgets: Sequence[Budget],
+        rule: VictimRule | None,
+        now: float,
+    ) -> Scene:
+        scene = Scene(self._view, job.pods, (), budgets, self._evictor.immovable(now), rule)
+        async for name in sliced(nodes):
+            scene.add(name)
+        return scene
+
+    def _protected(self, uids: Sequence[str], budgets: Sequence[Budget], *, broken: bool) -> bool:
+        """The scheduler must not delete these: a budget forbids it, or a gang would be split."""
+        view = self._view
+        namespaces = {key.partition("/")[0] for key in filter(None, map(view.pod_key, uids))}
+        if broken and any(budget.namespace in namespaces for budget in budgets):
+            return True
+        pods = [view.pods[uid] for uid in uids if uid in view.pods]
+        ganged = any(view.gangs.name_of(uid) for uid in uids)
+        return ganged or over_budget([pod for pod in pods if not pod.terminating], budgets)
+
+    def _has_room(self, job: Job, now: float) -> bool:
+        """It has been given free room, or has left."""
+        self._placer.dispatch(now=now)
+        view = self._view
+        return any(
+            pod.uid not in view.unbound
+            or view.unbound[pod.uid].terminating
+            or ((charge := view.ledger.get(pod.uid)) and charge.stage is not Stage.CLAIMED)
+            for pod in job.pods
+        )
+
+    def _about_to_fit(self, job: Job, chosen: Sequence[str]) -> bool:
+        """Pods that are stopping anyway make its room on another node, which it then claims."""
+        view, pod = self._view, job.pods[0]
+        clearing = view.clearing_nodes() - set(chosen)
+        if len(job.pods) > 1 or not clearing or pod.uid not in self._placer.queue.entries:
+            return False
+        offered = self._candidates(job, pod, view.now)
+        names = [name for name in offered if name in clearing][:_CLEARING_CHECKED]
+        scene = Scene(view, job.pods, names, immovable=self._evictor.immovable(view.now))
+        if found := scene.search(pod).for_free(names):
+            nominate_all(view, job.name, [(pod, found)])
+        return found is not None
+
+    def _nominate(
+        self, job: Job, choice: Choice, home: str | None, doomed: Sequence[str] = ()
+    ) -> Choice | None:
         """The view has moved on during the search, so its result is checked once more."""
         view = self._view
-        pod, charge = view.unbound.get(uid), view.ledger.get(uid)
-        if pod is None or pod.terminating or (charge and charge.stage is not Stage.CLAIMED):
+        if self._has_room(job, view.now):
             return None
-        if confirmed := search(view, pod, [found.node]).confirm(found):
-            nominate(view, pod, confirmed, doomed)
+        # The scheduler's preemption and ours may both have been searching. The first one stands.
+        own = nomination_of(view, job.name)
+        if own and own.node != home:
+            return None
+        scene = Scene(view, job.pods, {found.node for _, found in choice})
+        if confirmed := scene.confirm(choice):
+            nominate_all(view, job.name, confirmed, doomed)
         return confirmed
 
     async def _carry_out(
-        self, pod: GpuPod, found: Preemption, now: float, *, resumed: bool
+        self, job: Job, choice: Choice, cause: Cause, now: float, *, resumed: bool
     ) -> None:
+        view, first = self._view, job.pods[0].uid
+        nodes, reservation = [found.node for _, found in choice], view.ledger.reservations[first]
+        victims = [charge.uid for _, found in choice for charge in found.evicted]
+        victims += view.gangs.left_behind(victims, view.pods)
+        prepared, begun = False, resumed
+
+        async def write_claims() -> None:
+            nonlocal prepared
+            for pod, found in choice:
+                await annotate(self._client, pod.key, pod.uid, {CLAIM_ANNOTATION: found.node})
+            prepared = True
+
+        def still_needed() -> bool:
+            nonlocal begun
+            if begun and any(map(view.gangs.name_of, victims)):
+                return True  # A gang that has lost one member is of no use to anybody.
+            if (
+                self._has_room(job, view.now)
+                or view.ledger.reservations.get(first) is not reservation
+            ):
+                return False
+            begun, was = True, begun
+            return was or not self._about_to_fit(job, nodes)
+
         try:
-            # If one of them may not go, the others would go for nothing.
-            for victim in found.evicted:
-                await self._evict(victim, now, dry_run=True)
-            await annotate(self._client, pod.key, pod.uid, {CLAIM_ANNOTATION: found.node})
-        except ApiError:
-            if not resumed:  # Once anyone is evicted the claim stays, or it was for nothing.
-                self._view.release(pod.uid, Stage.CLAIMED)
-            raise
-        for victim in found.evicted:
-            if nomination_of(self._view, pod.uid) is None:
-                return  # It was deleted, or has found room elsewhere.
-            await self._evict(victim, now)
-            self._view.pod_evicted(victim.uid)
-            self._metrics.preemptions.inc()
-            text = f"Evicted to make room on a GPU of {found.node} for {pod.key}"
-            self._view.decisions.put(
-                Decision(
-                    kind="preempted",
-                    node=found.node,
-                    pod=victim.pod,
-                    pod_uid=victim.uid,
-                    gpus=tuple(victim.loads),
-                    reason=text,
-                )
+            grounds = cause.grounds(job, nodes[0])
+            await self._evictor.evict(
+                victims, grounds, now=now, still_needed=still_needed, prepare=write_claims
             )
-            with contextlib.suppress(ApiError):
-                about = pod_reference(victim.pod, victim.uid)
-                await record_event(self._client, about, "Normal", "Preempted", text)
-
-    async def _evict(self, victim: Charge, now: float, *, dry_run: bool = False) -> None:
-        try:
-            await evict(self._client, victim.pod, victim.uid, dry_run=dry_run)
-        except ApiError as error:
-            if error.status in _GONE:
-                return
-            if error.status is not None:  # The next search looks for someone else.
-                self._immovable[victim.uid] = now + _STALLED_S
+        except ApiError:
+            if not (prepared or resumed):  # Once anyone is evicted the claim stays.
+                view.release(first, Stage.CLAIMED)
             raise
-
-    async def _follow_claims(self, now: float) -> None:
-        """Nudge a claimant at each turn, and drop a claim on which nothing moves."""
-        view, watches = self._view, {}
-        for uid in list(view.ledger.claims):
-            if (own := nomination_of(view, uid)) is None:
-                continue
-            pod, victims = view.pods[uid], remaining_victims(view, own)
-            stopping = all(victim.terminating for victim in victims.values())
-            phase = "ready" if not victims else "stopping" if stopping else "evicting"
-            watch = self._watches.get(uid)
-            if watch is None or watch.phase != phase:
-                watch = _Watch(phase, now, -math.inf)
-            grace_s = max(v.grace_s for v in victims.values()) if phase == "stopping" else 0
-            overdue = now - watch.since > grace_s + _STALLED_S
-            if overdue or view.node(own.node).refusal or pod.terminating:
-                if overdue and phase == "stopping":
-                    self._immovable |= dict.fromkeys(victims, now + _IMMOVABLE_S)
-                view.release(uid, Stage.CLAIMED)
-                with contextlib.suppress(ApiError):  # This edit is a nudge as well.
-                    await annotate(self._client, pod.key, uid, {CLAIM_ANNOTATION: None})
-                continue
-            # Once the victims are gone, the agent may need a few seconds to say so too.
-            pause_s = _RETRY_S if phase == "ready" else math.inf
-            if now - watch.nudged_at >= pause_s and await self._requeuer.requeue(pod):
-                watch = watch._replace(nudged_at=now)
-            watches[uid] = watch
-        self._watches = watches

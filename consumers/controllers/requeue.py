@@ -1,4 +1,4 @@
-"""Sends waiting pods back to the scheduler when room appears.
+"""Sends waiting pods back to the scheduler when room is reserved for them.
 
 kube-scheduler knows nothing of cards, so it would leave them for five minutes. Any edit of a
 waiting pod gets it filtered again within milliseconds.
@@ -8,21 +8,23 @@ import asyncio
 import logging
 import time
 from http import HTTPStatus
+from itertools import islice
 
 from consumers.metrics import Metrics
+from consumers.placement.gates import obstacle
 from consumers.placement.placer import Placer
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.pods import annotate
-from pipeline.tasks import Outage
+from pipeline.tasks import Outage, supervise
 
 log = logging.getLogger(__name__)
 
 NUDGE_ANNOTATION = "gpubus.io/nudge"
-_PERIOD_S = 0.1
-_YIELD_EVERY = 50
-_NAMESAKE = (HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
+_PERIOD_S = 0.05
+_AT_ONCE = 16
+_RETRY_S, _LONGEST_RETRY_S = 1.0, 30.0
 
 
 async def touch(client: KubeClient, key: str, uid: str) -> None:
@@ -38,56 +40,63 @@ def passing(error: ApiError) -> bool:
 class Requeuer:
     def __init__(self, view: View, placer: Placer, client: KubeClient, metrics: Metrics) -> None:
         self._view = view
-        self._placer = placer
+        self.placer = placer
         self._client = client
         self._metrics = metrics
-        self._outage = Outage(log, "nudging waiting pods")
+        self._failures: dict[str, tuple[float, float]] = {}
+        """By UID: when to try again, and the pause after that."""
+        self._outage = Outage(log, "requeueing waiting pods")
 
     async def run(self) -> None:
-        owed: dict[str, set[str]] = {}
-        while True:
-            await asyncio.sleep(1 if owed else _PERIOD_S)
-            if self._view.ready:
-                owed = await self._sweep(self._view.take_roomier(), owed)
+        await supervise({"dispatch": self._dispatch, "requeue": self._requeue_due})
 
-    async def _sweep(self, roomier: set[str], owed: dict[str, set[str]]) -> dict[str, set[str]]:
-        """Returns the nudges that failed, each with the nodes that gave cause for it."""
-        failed = {}
-        pods = [
-            pod
-            for pod in self._view.unbound.values()
-            if roomier or pod.uid in owed or pod.refused_in_passing
-        ]
-        # The scheduler's own order. Each pod is judged just before its nudge, so once
-        # the room is taken again the rest are left in peace.
-        for position, pod in enumerate(sorted(pods, key=lambda pod: (-pod.priority, pod.created))):
-            nodes = roomier | owed[pod.uid] if pod.uid in owed else roomier
-            latest = self._view.unbound.get(pod.uid)
-            if latest and self._placer.worth_retrying(latest, nodes):
-                if not await self.requeue(latest):
-                    failed[pod.uid] = nodes
-            elif position % _YIELD_EVERY == _YIELD_EVERY - 1:
-                await asyncio.sleep(0)
-        return failed
+    async def step(self, now: float) -> bool:
+        """Requeue some of the pods that are due. Says whether there were any."""
+        view, due = self._view, self.placer.dispatcher.due
+        for uid in self.placer.queue.in_passing:
+            if uid in view.unbound and obstacle(view, view.unbound[uid]) is None:
+                due[uid] = None
+        for uid in due.keys() - view.unbound.keys():
+            del due[uid]
+        self._failures = {uid: retry for uid, retry in self._failures.items() if uid in due}
+        ready = (uid for uid in due if self._failures.get(uid, (now,))[0] <= now)
+        uids = list(islice(ready, _AT_ONCE))
+        for uid in uids:
+            del due[uid]
+        done = await asyncio.gather(*(self.requeue(view.unbound[uid]) for uid in uids))
+        for uid in (uid for uid, ok in zip(uids, done, strict=True) if not ok):
+            _, pause_s = self._failures.get(uid, (now, _RETRY_S))
+            due[uid], self._failures[uid] = (
+                None,
+                (now + pause_s, min(2 * pause_s, _LONGEST_RETRY_S)),
+            )
+        return bool(uids)
+
+    async def _dispatch(self) -> None:
+        while True:
+            await asyncio.sleep(0 if self.placer.dispatch(now=time.monotonic()) else _PERIOD_S)
+
+    async def _requeue_due(self) -> None:
+        while True:
+            await asyncio.sleep(0 if await self.step(time.monotonic()) else _PERIOD_S)
 
     async def requeue(self, pod: GpuPod) -> bool:
         """Says whether it need not be tried again."""
         refusals = pod.refusals
-        if pod.refused_in_passing:
-            pod.refusals = {}  # Now, since the scheduler's retry can overtake the call's reply.
+        self.placer.queue.requeued(pod.uid)  # Now, since the retry can overtake the call's reply.
         try:
             await touch(self._client, pod.key, pod.uid)
         except ApiError as error:
+            self.placer.queue.requeued(pod.uid, refusals or {})
             if error.status == HTTPStatus.NOT_FOUND:
-                self._view.pod_gone(pod.uid)
-            elif error.status not in _NAMESAKE:
-                self._outage.failed(str(error))
-                if (latest := self._view.unbound.get(pod.uid)) and latest.refusals == {}:
-                    latest.refusals = refusals
-                return False
-        else:
-            self._metrics.nudges.inc()
-            self._outage.over()
+                self._view.pod_missing(pod.uid)
+            # A pod that was deleted a moment ago is no news, unless it is still there next time.
+            if error.status != HTTPStatus.NOT_FOUND or pod.uid in self._failures:
+                self._metrics.failed_nudges.inc()
+                self._outage.failed(f"{pod.key}: {error}")
+            return False
+        self._metrics.nudges.inc()
+        self._outage.over()
         return True
 
     nudge = requeue  # The released name.

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from consumers.explain._evaluating import evaluation_of, reasons_of, with_rules
 from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles
-from consumers.explain.remedies import Remedy, lacks_host, places, remedies_on, rule_steps
+from consumers.explain.remedies import Remedy, lacks_host, remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests
-from consumers.placement.evaluator import Evaluator
+from consumers.placement.evaluation import Held, rule_refusal
 from consumers.placement.fit import fit
-from consumers.placement.fit.card import FITS, gap
-from consumers.placement.index import Index
+from consumers.placement.fit.card import gap
+from consumers.placement.index import Ints
 from consumers.placement.policy import Binpack
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
@@ -20,12 +21,11 @@ from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.kube.objects import Node
 from pipeline.kube.selectors import NodeRules
-from pipeline.request import ALL, Ask, GpuRequest
+from pipeline.request import ALL, Ask
 
 SEARCHED_NODES = 12
 """Of each kind of obstacle, so many of the nearest nodes are searched for a remedy."""
 MAX_REMEDIES = 5
-_REFUSALS = list(Refusal)
 _SAID_BY_NO_CARD = {
     Refusal.TOO_FEW,
     Refusal.TOGETHER,
@@ -87,27 +87,30 @@ class Diagnoser:
         rules: NodeRules,
         may_go_on: Callable[[], bool] = lambda: True,
         barred: Mapping[str, str] | None = None,
+        held: Held | None = None,
     ) -> None:
         """The snapshot must not charge the pod itself. No remedy opens a `barred` node."""
         assert pod.request is not None
         self._snapshot = snapshot
         self._traits = traits
-        self._pod, self._request, self._rules = pod, pod.request, rules
+        self._pod, self._request, self._rules = with_rules(pod, rules), pod.request, rules
+        self._held = held or {}
         self._may_go_on = may_go_on
         self._nodes = [node for node in snapshot.nodes() if node.name in traits]
-        self._barred = barred or {}
-        self._ruled_out = {
-            node.name: rules.obstacle(traits[node.name]) or self._barred.get(node.name)
-            for node in self._nodes
+        self._evaluation = evaluation_of(snapshot, traits, Binpack())
+        self._rows = self._evaluation.rows([node.name for node in self._nodes])
+        ruled = {
+            n.name: rule_refusal(self._evaluation.kube(n.name), self._pod) for n in self._nodes
         }
-        self._index = Index(snapshot)
-        self._index.catch_up()
-        self._evaluator = Evaluator(snapshot, self._index, Binpack())
+        self._barred = {n: why for n, why in ruled.items() if why is Refusal.UNITS} | dict(
+            barred or {}
+        )
+        self._ruled_out = {name: why or self._barred.get(name) for name, why in ruled.items()}
 
     def diagnose(self, pods: Mapping[str, GpuPod], nearest: int) -> Diagnosis:
         """`pods` has those that the snapshot charges, by UID."""
-        refusals = self._refusals(self._request, self._nodes)
-        reasons = {node.name: self._reason(node, refusals[node.name]) for node in self._nodes}
+        refusals = self._by_name(self._evaluation.evaluator.verdicts(self._request, self._rows))
+        reasons = self._reasons(self._pod)
         if fitting := [name for name, reason in reasons.items() if reason is None]:
             return Diagnosis(fitting_nodes=len(fitting), fits_on=fitting[:nearest])
         ranked = sorted(self._nodes, key=lambda node: self._distance(node, refusals[node.name]))
@@ -126,27 +129,25 @@ class Diagnoser:
         result.remedies = _best(found)
         return result
 
-    def _refusals(
-        self, request: GpuRequest, nodes: Sequence[NodeState]
-    ) -> dict[str, Refusal | None]:
-        ranks = self._evaluator.verdicts(request, self._index.rows([node.name for node in nodes]))
-        return {
-            node.name: node.refusal or (None if rank == FITS else _REFUSALS[rank])
-            for node, rank in zip(nodes, ranks.tolist(), strict=True)
-        }
+    def _by_name(self, ranks: Ints) -> dict[str, Refusal | None]:
+        found = reasons_of(self._nodes, self._rows, ranks)
+        return {node.name: why for node, why in zip(self._nodes, found, strict=True)}
 
-    def _reason(self, node: NodeState, refusal: Refusal | None) -> str | None:
-        """The first obstacle, in the order in which the scheduler meets them."""
-        short = next((obstacle.reason for obstacle in self._host_obstacles(node)), None)
-        return self._ruled_out[node.name] or short or (refusal and refusal.value)
+    def _reasons(self, pod: GpuPod) -> dict[str, str | None]:
+        """Each node's first obstacle, in the order in which the scheduler meets them."""
+        found = self._by_name(self._evaluation.judge(pod, self._rows, lambda: self._held))
+        reasons: dict[str, str | None] = {}
+        for node in self._nodes:
+            why = self._ruled_out[node.name] or found[node.name]
+            reasons[node.name] = str(why) if why else None
+        return reasons
 
     def _host_obstacles(self, node: NodeState) -> Iterator[Obstacle]:
-        if lacks_host(node, self._pod.host):
-            lacking = self._pod.host.shortfall(node.host_free)
-            if short := lacking.cpu_milli:
-                yield Obstacle("not enough CPU", f"{short}m of CPU short", short, "millicores")
-            if short := lacking.memory_mib:
-                yield Obstacle("not enough memory", f"{short} MiB of RAM short", short, "MiB")
+        lacking = self._pod.host.shortfall(node.spare)
+        if short := lacking.cpu_milli:
+            yield Obstacle(Refusal.CPU, f"{short}m of CPU short", short, "millicores")
+        if short := lacking.memory_mib:
+            yield Obstacle(Refusal.HOST_MEMORY, f"{short} MiB of RAM short", short, "MiB")
 
     def _distance(self, node: NodeState, refusal: Refusal | None) -> tuple[bool, bool, float]:
         """Nodes that the pod accepts come first, and of those the ones that could ever do."""
@@ -168,6 +169,9 @@ class Diagnoser:
         own = list(self._host_obstacles(node))
         if ruled_out := self._ruled_out[node.name]:
             own.insert(0, Obstacle(ruled_out, ruled_out))
+        if reason == Refusal.RESERVED:
+            whom = ", ".join(sorted({charge.pod for charge in self._held[node.name]})[:3])
+            own.append(Obstacle(reason, f"its room is held for {whom}"))
         if node.refusal:
             own.append(Obstacle(node.refusal, node.refusal))
         refusal = fit(replace(node, refusal=None), self._request, gap)
@@ -237,9 +241,7 @@ class Diagnoser:
     def _find(self, pod: GpuPod) -> str | None:
         assert pod.request is not None
         self._check_time()
-        nodes = [node for node in self._nodes if not self._ruled_out[node.name]]
-        refusals = self._refusals(pod.request, nodes)
-        return next((n.name for n in nodes if not refusals[n.name] and places(n, pod)), None)
+        return next((name for name, why in self._reasons(pod).items() if why is None), None)
 
     def _check_time(self) -> None:
         if not self._may_go_on():

@@ -1,29 +1,31 @@
 """Where pods would go, worked out on a snapshot by the code that places them for real."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.placement.evaluator import Evaluator
+from consumers.explain._evaluating import evaluation_of, reasons_of, with_rules
+from consumers.explain.queue import gang_reason
+from consumers.placement.evaluation import Held, Placed
 from consumers.placement.fit.card import FITS
-from consumers.placement.index import Index
-from consumers.placement.placer import lowest, sizable
+from consumers.placement.gates import muster
+from consumers.placement.placer import sizable
 from consumers.placement.policy import Policy
+from consumers.state.gangs import Gangs, Member, describe_gang
+from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState
 from consumers.state.partitioning import PartitioningState
 from consumers.state.pods import Arrival, GpuPod
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
-from pipeline.assignment import Assignment, Share
-from pipeline.events import encode
+from pipeline.assignment import Share
 from pipeline.kube.objects import Node
 from pipeline.kube.selectors import NodeRules
 from pipeline.mig import MigSlot, open_starts, profile_named
-
-_REFUSALS = list(Refusal)
 
 
 class Candidate(NamedTuple):
@@ -61,30 +63,56 @@ class Planner:
     """It needs a policy of its own, and changes the snapshot."""
 
     def __init__(
-        self, snapshot: ClusterSnapshot, traits: Mapping[str, Node], policy: Policy
+        self,
+        snapshot: ClusterSnapshot,
+        traits: Mapping[str, Node],
+        policy: Policy,
+        *,
+        gangs: Gangs | None = None,
+        held: Callable[[GpuPod], Sequence[Charge]] = lambda pod: (),
     ) -> None:
+        """`gangs` has the PodGroups and live members. `held` gives what is held from a pod."""
         self._snapshot = snapshot
-        self._traits = traits
         self._policy = policy
+        self._gangs = gangs or Gangs()
+        self._held = held
         self._names = [name for name in snapshot.names() if name in traits]
-        self._index = Index(snapshot)
-        self._evaluator = Evaluator(snapshot, self._index, policy)
-        self._accepted: tuple[NodeRules | None, list[str], Counter[str]] = (None, [], Counter())
+        self._evaluation = evaluation_of(snapshot, traits, policy)
+        self._index = self._evaluation.index
+        self._placed: set[str] = set()
 
     def plan(self, candidates: Sequence[Candidate], known: Iterable[GpuPod]) -> Plan:
         """Place the candidates in turn. `known` teaches the policy the cluster's mix of pods."""
         before = PartitioningState.desired(self._snapshot.nodes())
         self._study(known)
+        ruled = [each._replace(pod=with_rules(each.pod, each.rules)) for each in candidates]
+        gangs: dict[str, list[Candidate]] = {}
+        for each in ruled:
+            if each.pod.gang:
+                gangs.setdefault(each.pod.gang.gang, []).append(each)
+        done: dict[str, PlannedPod] = {}
         pods = []
         misses: dict[object, PlannedPod] = {}  # Replicas miss alike until something is placed.
-        for candidate in candidates:
-            pod = candidate.pod
-            shape = (pod.request, pod.problem, pod.host, encode(candidate.rules))
-            if shape in misses:
+        for candidate in ruled:
+            pod, count = candidate.pod, len(self._placed)
+            if pod.gang and (members := gangs.pop(pod.gang.gang, None)):
+                done |= self._place_gang(pod.gang.gang, members)
+            misses = misses if count == len(self._placed) else {}
+            shape = (
+                pod.request,
+                pod.problem,
+                pod.host,
+                pod.rules,
+                pod.priority,
+                pod.gpushare_units,
+            )
+            if pod.uid in done:
+                pods.append(done[pod.uid])
+            elif shape in misses:
                 pods.append(replace(misses[shape], pod=pod.key, moved_from=pod.node or None))
-                continue
-            pods.append(self._place(candidate))
-            misses = {} if pods[-1].node else misses | {shape: pods[-1]}
+            else:
+                pods += self._place([candidate]).values()
+                misses = {} if pods[-1].node else misses | {shape: pods[-1]}
         after = PartitioningState.desired(self._snapshot.nodes())
         changes = [
             change
@@ -101,47 +129,70 @@ class Planner:
         while self._policy.study(arrivals, self._index):
             arrivals = []
 
-    def _place(self, candidate: Candidate) -> PlannedPod:
-        pod, request = candidate.pod, candidate.pod.request
-        planned = PlannedPod(pod=pod.key, moved_from=pod.node or None)
-        if request is None:
-            planned.reasons = {pod.problem or "it asks for no GPU": len(self._names)}
-            return planned
-        accepted, reasons = self._accepted_by(candidate.rules)
-        names = []
-        for name in accepted:
-            short = pod.host.shortfall(self._snapshot.node(name).host_free)
-            if short.cpu_milli:
-                reasons["not enough CPU"] += 1
-            elif short.memory_mib:
-                reasons["not enough memory"] += 1
-            else:
-                names.append(name)
-        self._study([] if candidate.known else [pod])
-        rows = self._index.rows(names)
-        ranks = self._evaluator.verdicts(request, rows)
-        reasons.update(_REFUSALS[rank].value for rank in ranks.tolist() if rank != FITS)
-        rows = rows[ranks == FITS]
-        for row in rows[lowest(self._evaluator.costs(request, pod.host, rows), rows)].tolist():
-            name = self._index.names[row]
-            result = self._evaluator.fit(self._snapshot.node(name), request)
-            if isinstance(result, Assignment):
-                self._snapshot.add_pod(pod, name, result)
-                planned.node, planned.containers = name, result.containers
-                planned.whole_cards = result.whole_cards
-                return planned
-            reasons[result.value] += 1
-        planned.reasons = dict(reasons)
+    def _place_gang(self, name: str, members: Sequence[Candidate]) -> dict[str, PlannedPod]:
+        """Those that it needs, all or none. The others then follow as plain pods."""
+        live, by_uid = self._gangs.get(name), {each.pod.uid: each for each in members}
+        given = {u: Member(c.pod.gang, False, False) for u, c in by_uid.items() if c.pod.gang}
+        gang = describe_gang(name, {**live.members, **given}, self._gangs.groups, live.succeeded)
+        ready = [
+            each.pod
+            for each in members
+            if each.pod.request and not given[each.pod.uid].marker.singly
+        ]
+        # Members without GPUs, and leaders that go ahead, are taken to find their place.
+        placed = {*live.bound, *by_uid} - {pod.uid for pod in ready}
+        found = muster(gang, sorted(placed), ready)
+        done = self._place([by_uid[pod.uid] for pod in found.core]) if found.core else {}
+        if found.refusal or not all(each.node for each in done.values()):
+            reason = gang_reason(gang, found) if found.refusal else Refusal.GANG_ROOM.value
+            done = {pod.uid: _unplaced(pod, {reason: len(self._names)}) for pod in ready} | done
+        return done
+
+    def _place(self, job: Sequence[Candidate]) -> dict[str, PlannedPod]:
+        pods, evaluation = [each.pod for each in job], self._evaluation
+        if pods[0].request is None:
+            reason = pods[0].problem or "it asks for no GPU"
+            return {pods[0].uid: _unplaced(pods[0], {reason: len(self._names)})}
+        self._study(each.pod for each in job if not each.known)
+        rows, held = evaluation.rows(self._names), self._held_from(pods)
+        if placed := evaluation.place(pods, lambda pod: rows, lambda: held):
+            return {each.pod.uid: self._book(each) for each in placed}
+        return {pod.uid: self._miss(pod, held) for pod in pods}
+
+    def _held_from(self, pods: Sequence[GpuPod]) -> Held:
+        held: dict[str, list[Charge]] = {}
+        for charge in self._held(pods[0]):
+            if charge.uid not in self._placed and all(charge.uid != pod.uid for pod in pods):
+                held.setdefault(charge.node, []).append(charge)
+        return held
+
+    def _book(self, placed: Placed) -> PlannedPod:
+        pod, node, assignment = placed
+        self._snapshot.add_pod(pod, node, assignment)
+        self._placed.add(pod.uid)
+        return PlannedPod(
+            pod=pod.key,
+            moved_from=pod.node or None,
+            node=node,
+            containers=assignment.containers,
+            whole_cards=assignment.whole_cards,
+        )
+
+    def _miss(self, pod: GpuPod, held: Held) -> PlannedPod:
+        evaluation, rows = self._evaluation, self._evaluation.rows(self._names)
+        # A node that passes has room for this member, though not for its whole gang.
+        otherwise = Refusal.GANG_ROOM if pod.gang else Refusal.TOO_COMPLEX
+        nodes = [self._snapshot.node(name) for name in self._names]
+        found = reasons_of(nodes, rows, evaluation.judge(pod, rows, lambda: held))
+        reasons = Counter((why or otherwise).value for why in found)
+        planned = _unplaced(pod, dict(reasons))
+        accepted = compress(self._names, (evaluation.by_rules(pod, rows) == FITS).tolist())
         planned.lacking = dict(self._snapshot.lacking_resources(pod, accepted))
         return planned
 
-    def _accepted_by(self, rules: NodeRules) -> tuple[list[str], Counter[str]]:
-        """The nodes that kube-scheduler would consider, and why not the rest."""
-        if rules != self._accepted[0]:
-            verdicts = {name: rules.obstacle(self._traits[name]) for name in self._names}
-            accepted = [name for name, obstacle in verdicts.items() if obstacle is None]
-            self._accepted = (rules, accepted, Counter(filter(None, verdicts.values())))
-        return self._accepted[1], self._accepted[2].copy()
+
+def _unplaced(pod: GpuPod, reasons: dict[str, int]) -> PlannedPod:
+    return PlannedPod(pod=pod.key, moved_from=pod.node or None, reasons=reasons)
 
 
 def _change(node: str, card: CardState) -> LayoutChange | None:

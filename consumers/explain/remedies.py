@@ -10,8 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.placement.fit import fit
-from consumers.placement.fit.card import gap
+from consumers.placement.evaluation import fit_pod
 from consumers.placement.preemption.victims import VictimSearch
 from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Charge
@@ -47,12 +46,11 @@ class Remedy(Struct, frozen=True):
 
 
 def lacks_host(node: NodeState, need: Host) -> bool:
-    return node.host_total != Host() and need.exceeds(node.host_free)
+    return need.exceeds(node.spare)
 
 
 def places(node: NodeState, pod: GpuPod) -> bool:
-    assert pod.request is not None
-    return not lacks_host(node, pod.host) and isinstance(fit(node, pod.request, gap), Assignment)
+    return isinstance(fit_pod(node, pod), Assignment)
 
 
 def rule_steps(rules: NodeRules, node: Node) -> list[Step]:

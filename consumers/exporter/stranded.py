@@ -42,6 +42,6 @@ def why_stranded(node: NodeState, card: CardState) -> Stranded | None:
         return Stranded.SLOTS
     if card.load.shares and card.free_mib < _LEAST_MIB:
         return Stranded.SLIVER
-    if node.host_total != Host() and _LEAST_HOST.exceeds(node.host_free):
+    if _LEAST_HOST.exceeds(node.spare):
         return Stranded.HOST
     return None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
 from consumers.controllers.requeue import passing, touch
+from consumers.extender.gang_binder import GangBinder, Sender
 from consumers.extender.wire import BindArgs
 from consumers.metrics import Metrics
 from consumers.placement.placer import Placer
@@ -17,6 +18,7 @@ from consumers.state.view import View
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.events import Decision
 from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.stamps import seconds
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,10 @@ _GONE = "the pod is gone"
 _NOT_LEADING = "this server is no longer the leader"
 _REPLY_MARGIN_S = 2
 _FENCED_TRIES = 5
+_IN_FLIGHT = 48
+"""Of the client's 64 connections, so that watches and requeues always get one."""
+_SLOT_WAIT_S = 3.0
+_BUSY = "too many binds are in flight"
 
 Annotator = Callable[[GpuPod, str, Assignment], Mapping[str, str]]
 """Further annotations for the Binding of this pod to this node."""
@@ -44,9 +50,11 @@ class Binder:
         self._sending = 0
         # One task for each charge in doubt, so the ledger bounds this.
         self._settling: set[asyncio.Task[None]] = set()
+        self._slots = asyncio.Semaphore(_IN_FLIGHT)
+        self._gangs = GangBinder(view, placer, Sender(self._term, self._try_out, self._send_member))
 
-    async def bind(self, args: BindArgs) -> str:
-        """Returns why the pod was not bound, or nothing."""
+    async def bind(self, args: BindArgs, hung_up: Callable[[], bool] = bool) -> str:
+        """Returns why the pod was not bound, or nothing. A gang's member waits for the others."""
         pod = self._view.pods.get(args.uid)
         if pod is None or not (pod.node or pod.resource_version):
             try:
@@ -59,6 +67,28 @@ class Binder:
             pod = self._view.pod_seen(found, now=time.monotonic()) if found else None
         if pod is None or (pod.namespace, pod.name) != (args.namespace, args.name):
             return self._conclude(args, "refused", _GONE)
+        if (plan := self._placer.dispatcher.gangs.of(args.uid)) and not plan.committed:
+            why = await self._gangs.wait(plan, args, hung_up)
+            return why if args.uid in plan.sent else self._conclude(args, "refused", why)
+        # A bind that cannot be sent yet must not be charged yet.
+        try:
+            async with asyncio.timeout(_SLOT_WAIT_S):
+                await self._slots.acquire()
+        except TimeoutError:
+            return self._conclude(args, "refused", _BUSY)
+        try:
+            return await self._bind_alone(args)
+        finally:
+            self._slots.release()
+
+    def refiltered(self, uid: str) -> None:
+        """The scheduler asks about this pod again, so it has left any bind call of it."""
+        if plan := self._placer.dispatcher.gangs.of(uid):
+            self._gangs.leave(plan, uid)
+
+    async def _bind_alone(self, args: BindArgs) -> str:
+        if (pod := self._view.pods.get(args.uid)) is None:
+            return self._conclude(args, "refused", _GONE)
         if pod.node:
             return "" if pod.node == args.node else "the pod is already bound to another node"
         # The pod's version was read before this, which is what the fence rests on.
@@ -68,28 +98,62 @@ class Binder:
         assignment = self._placer.begin_bind(pod, args.node, now=time.monotonic())
         if isinstance(assignment, str):
             return self._conclude(args, "refused", assignment)
-        annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json()}
-        for annotator in self.annotators:
-            annotations |= annotator(pod, args.node, assignment)
+        return await self._send_charged(args, pod, assignment, {}, term)
+
+    async def _send_charged(
+        self,
+        args: BindArgs,
+        pod: GpuPod,
+        assignment: Assignment,
+        more: Mapping[str, str],
+        term: int,
+    ) -> str:
         self._sending += 1
         try:
+            annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json(), **more}
+            for annotator in self.annotators:
+                annotations |= annotator(pod, args.node, assignment)
             await self._send_fenced(args, annotations, pod.resource_version, term)
         except ApiError as error:
             return self._failed(args, error)
+        except BaseException as error:  # Whatever it was, the charge needs a way out.
+            self._failed(args, ApiError(f"the bind was cut short by {type(error).__name__}"))
+            raise
         finally:
             self._sending -= 1
+        if pod.created:
+            self._metrics.wait_seconds.observe(max(0, time.time() - seconds(pod.created)))
         gpus = {share.uuid: None for share in assignment.shares()}
         return self._conclude(args, "bound", "", tuple(gpus))
 
+    async def _try_out(self, args: BindArgs, assignment: Assignment) -> str:
+        try:
+            async with self._slots:
+                await self._send(args, {ASSIGNMENT_ANNOTATION: assignment.to_json()}, dry_run=True)
+        except ApiError as error:
+            return f"{args.name} cannot be bound ({error})"
+        return ""
+
+    async def _send_member(
+        self, args: BindArgs, assignment: Assignment, more: Mapping[str, str], charged_in: int
+    ) -> str:
+        async with self._slots:
+            pod = self._view.unbound.get(args.uid)
+            if pod is None or self._term() != charged_in:
+                self._view.release(args.uid, Stage.BINDING)
+                return self._conclude(args, "refused", _NOT_LEADING if pod else _GONE)
+            return await self._send_charged(args, pod, assignment, more, charged_in)
+
     async def finish(self) -> None:
-        """Wait for the binds that are under way."""
+        """Wait for the binds that are under way. Gangs that still gather start again elsewhere."""
+        self._gangs.abort_all("the server is stopping")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._deadline_s):
-                while self._sending:
+                while self._sending or self._gangs.tasks:
                     await asyncio.sleep(0.01)
 
     def close(self) -> None:
-        for task in self._settling:
+        for task in (*self._settling, *self._gangs.tasks):
             task.cancel()
 
     def _term(self) -> int | None:
@@ -116,7 +180,12 @@ class Binder:
                 version = pod.metadata.resource_version
 
     async def _send(
-        self, args: BindArgs, annotations: Mapping[str, str], version: str = ""
+        self,
+        args: BindArgs,
+        annotations: Mapping[str, str],
+        version: str = "",
+        *,
+        dry_run: bool = False,
     ) -> None:
         binding = {
             "apiVersion": "v1",
@@ -134,7 +203,7 @@ class Binder:
             "POST",
             pod_path(args.namespace, args.name) + "/binding",
             binding,
-            params={"timeout": f"{self._deadline_s:g}s"},
+            params={"timeout": f"{self._deadline_s:g}s"} | ({"dryRun": "All"} if dry_run else {}),
             timeout_s=self._deadline_s + _REPLY_MARGIN_S,
         )
 

@@ -2,11 +2,12 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from cachetools import LRUCache
 
 from consumers.controllers.preemption import Preemptor
 from consumers.extender import wire
@@ -24,6 +25,9 @@ __all__ = ["MAX_BODY_BYTES", "OUT_OF_UNITS", "Answer", "Verbs", "out_of_units", 
 log = logging.getLogger(__name__)
 
 
+_WAITS = ContextVar[bool]("waits")
+"""The call is a gang member's bind, whose time says nothing of the server's speed."""
+
 Answer = Callable[[bytes], Awaitable[bytes | web.Response]]
 
 
@@ -36,6 +40,7 @@ class Verbs:
         self._binder = binder
         self._preemptor = preemptor
         self._metrics = metrics
+        self._refusals: LRUCache[int, tuple[Verdict, bytes]] = LRUCache(16)
 
     def routes(self) -> list[web.RouteDef]:
         # Of a reply that is not 200 the scheduler shows only the code, so filter and bind put
@@ -44,46 +49,47 @@ class Verbs:
             web.post("/filter", self.handler("filter", self._filter, 200)),
             web.post("/prioritize", self.handler("prioritize", self._prioritize, 400)),
             web.post("/preempt", self.handler("preempt", self._preempt, 400)),
-            web.post("/bind", self.handler("bind", self._bind, 200)),
+            web.post("/bind", self._bind),
         ]
 
     def filter(self, args: wire.ExtenderArgs, barred: Mapping[str, str] | None = None) -> Verdict:
         """`barred` has the nodes that the caller rules out for a GPU pod, with the reasons."""
         now = time.monotonic()
-        if (pod := self._view.pod_seen(args.pod, now=now)) is None:
+        if (pod := self._view.pod_offered(args.pod, now=now)) is None:
             return Verdict(args.names, {})
-        barred = {**out_of_units(self._view, args.pod, args.names), **(barred or {})}
-        names = [name for name in args.names if name not in barred] if barred else args.names
-        if barred and pod.refusals:  # Or the placer would take each retry for a new reason.
-            added = set(barred.values())
-            pod.refusals = {why: count for why, count in pod.refusals.items() if why not in added}
-        verdict = self._placer.filter(pod, names, now=now)
-        if not verdict.passed:
-            self._preemptor.refused(pod, verdict.refused, now=now)
-        if not barred:
-            return verdict
-        verdict = Verdict(verdict.passed, verdict.refused | barred)
-        if not verdict.passed:
-            pod.refusals = Counter(verdict.refused.values())
-        return verdict
+        if pod.gang:
+            self._binder.refiltered(pod.uid)
+        return self._placer.filter(pod, args.names, now=now, barred=barred)
+
+    def passed(self, uid: str) -> None:
+        """The caller lets a pod go on that `filter` has refused."""
+        self._placer.queue.passed(self._view.pods[uid])
 
     def prioritize(self, args: wire.ExtenderArgs) -> dict[str, int]:
         now = time.monotonic()
-        if (pod := self._view.pod_seen(args.pod, now=now)) is None:
+        if (pod := self._view.pod_offered(args.pod, now=now)) is None:
             return self._placer.prioritize_plain(args.pod.metadata.uid, args.names)
         return self._placer.prioritize(pod, args.names, now=now)
 
     async def preempt(self, manifest: Pod, victims: Mapping[str, wire.Victims]) -> bytes:
-        if pod := self._view.pod_seen(manifest, now=time.monotonic()):
+        if pod := self._view.pod_offered(manifest, now=time.monotonic()):
             barred = out_of_units(self._view, manifest, list(victims))
             offered = {node: each.uids for node, each in victims.items() if node not in barred}
-            kept = await self._preemptor.vet(pod, offered)
+            broken = [node for node, each in victims.items() if each.budgets_broken]
+            kept = await self._preemptor.vet(pod, offered, broken)
             victims = {node: victims[node]._replace(uids=uids) for node, uids in kept.items()}
         return wire.preempt_reply({node: each for node, each in victims.items() if each.uids})
 
     async def _filter(self, body: bytes) -> bytes:
         args = wire.read_args(body)
-        return wire.filter_reply(args, self.filter(args))
+        verdict = self.filter(args)
+        if verdict.passed or args.objects is not None:
+            return wire.filter_reply(args, verdict)
+        # A backlog is refused again and again with the very same verdict.
+        kept = self._refusals.get(id(verdict))
+        if kept is None:
+            kept = self._refusals[id(verdict)] = verdict, wire.filter_reply(args, verdict)
+        return kept[1]
 
     async def _prioritize(self, body: bytes) -> bytes:
         return wire.prioritize_reply(self.prioritize(wire.read_args(body)))
@@ -91,8 +97,16 @@ class Verbs:
     async def _preempt(self, body: bytes) -> bytes:
         return await self.preempt(*wire.read_preempt_args(body))
 
-    async def _bind(self, body: bytes) -> bytes:
-        return wire.error_reply(await self._binder.bind(wire.read_bind_args(body)))
+    async def _bind(self, request: web.Request) -> web.StreamResponse:
+        def hung_up() -> bool:
+            return request.transport is None or request.transport.is_closing()
+
+        async def answer(body: bytes) -> bytes:
+            args = wire.read_bind_args(body)
+            _WAITS.set(self._placer.dispatcher.gangs.of(args.uid) is not None)
+            return wire.error_reply(await self._binder.bind(args, hung_up))
+
+        return await self.handler("bind", answer, 200)(request)
 
     def handler(self, verb: str, answer: Answer, malformed_status: int) -> Handler:
         """Times a verb, and turns away a malformed call of it."""
@@ -100,6 +114,7 @@ class Verbs:
 
         async def handle(request: web.Request) -> web.Response:
             started, status = time.perf_counter(), 200
+            _WAITS.set(False)
             try:
                 reply = await answer(await read_body(request))
             except MalformedError as error:
@@ -107,7 +122,8 @@ class Verbs:
                 log.warning("refused a malformed %s call: %.200s", verb, error)
                 text = f"malformed {verb} call: {error}; send it as kube-scheduler does"
                 reply, status = wire.error_reply(text), malformed_status
-            latency.observe(time.perf_counter() - started)
+            if not _WAITS.get():
+                latency.observe(time.perf_counter() - started)
             if isinstance(reply, web.Response):
                 return reply
             return web.Response(body=reply, status=status, content_type="application/json")

@@ -13,6 +13,7 @@ from consumers.extender.wire import error_reply
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
 from consumers.metrics import Metrics
+from consumers.placement.gang_plans import ASSEMBLE_S
 from pipeline.events import MalformedError
 from pipeline.http import read_body
 from pipeline.tokens import TOKEN_HEADER
@@ -40,7 +41,7 @@ class Forwarder:
         self._leader = leader
         self._lease = lease
         self._metrics = metrics
-        self._bind_s = bind_deadline_s + _QUICK_VERB_S
+        self._bind_s = ASSEMBLE_S + bind_deadline_s + _QUICK_VERB_S
         self._tls = tls
         # Binds must not queue up in front of the filter that the scheduler is waiting for.
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1024))

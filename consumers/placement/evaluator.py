@@ -1,10 +1,10 @@
 """Where a pod fits and what each fit costs, for many nodes at once."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from cachetools import LRUCache
 
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
@@ -36,8 +36,8 @@ class Evaluator:
         self._edition = policy.edition
         self._verdicts = RowCache(index, np.int8)
         self._costs = RowCache(index, np.float64)
-        self._fitted: OrderedDict[tuple[str, GpuRequest], tuple[NodeState, Assignment | Refusal]]
-        self._fitted = OrderedDict()
+        self._fitted: LRUCache[object, tuple[NodeState, Assignment | Refusal]]
+        self._fitted = LRUCache(_FITS_KEPT)
 
     def verdicts(self, request: GpuRequest, rows: Ints) -> Ints:
         """For each row FITS, or the rank of its refusal."""
@@ -59,13 +59,11 @@ class Evaluator:
     def fit(self, node: NodeState, request: GpuRequest) -> Assignment | Refusal:
         """The exact answer for one node, with the cards that the pod's policy prefers."""
         # At bind the node is mostly just as it was before the hold.
-        earlier = self._fitted.pop((node.name, request), None)
+        earlier = self._fitted.get((node.name, request))
         if earlier and earlier[0] == node:
             return earlier[1]
         result = fit(node, request, self._card_cost(request))
         self._fitted[node.name, request] = node, result
-        if len(self._fitted) > _FITS_KEPT:
-            self._fitted.popitem(last=False)
         return result
 
     def _card_cost(self, request: GpuRequest) -> CardCost:

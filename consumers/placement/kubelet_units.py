@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 
+from consumers.placement.evaluation import rule_refusal
+from consumers.state.pods import summarize
+from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.kube.objects import Pod
-from pipeline.manifests import GPUSHARE_MEMORY, gpushare_units
 
-OUT_OF_UNITS = f"the kubelet counts {GPUSHARE_MEMORY} in plain units and has too few"
+OUT_OF_UNITS = Refusal.UNITS.value
 
 
 def out_of_units(view: View, pod: Pod, names: Iterable[str]) -> dict[str, str]:
     """Where the kubelet would fail the pod for good. To it, `4Gi` is four billion units."""
-    offers = view.gpushare_offers
-    if not offers or not (units := gpushare_units(pod)):
-        return {}
-    return {name: OUT_OF_UNITS for name in names if offers.get(name, units) < units}
+    summary = summarize(pod, view.settings.gpushare_unit)
+    refused = (name for name in names if rule_refusal(view.kube_node(name), summary, vetted=True))
+    return dict.fromkeys(refused, OUT_OF_UNITS)

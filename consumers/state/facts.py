@@ -1,5 +1,6 @@
 """All that is known of one node, as an immutable value."""
 
+import sys
 from collections.abc import Collection, Mapping
 
 from msgspec import Struct
@@ -11,11 +12,12 @@ from pipeline.cordon import CORDON_PREFIX, by_card
 from pipeline.events import Card, GpuSnapshot, PodResourcesSnapshot, UsageSnapshot
 from pipeline.gpushare import COUNT_RESOURCE
 from pipeline.host import Host, read_host
-from pipeline.kube.objects import Node, Resources
+from pipeline.kube.objects import Metadata, Node, NodeStatus, Resources
 from pipeline.manifests import GPUSHARE_MEMORY
 from pipeline.quantity import parse_quantity
 from pipeline.request import GPU_RESOURCE
 
+_NO_STATUS = NodeStatus()
 _NOS_DOMAINS = ("nos.nebuly.com", "n8s.nebuly.ai")
 
 
@@ -35,6 +37,8 @@ class KubeNode(Struct, frozen=True, gc=False):
     gpushare_cards: int | None = None
     advertised: frozenset[str] = frozenset()
     """The extended resources of which it has any."""
+    traits: Node | None = None
+    """Its name, labels and taints alone, for a pod's `NodeRules`."""
 
 
 def summarize_node(node: Node) -> KubeNode:
@@ -51,7 +55,14 @@ def summarize_node(node: Node) -> KubeNode:
         gpushare_units=_amount(allocatable, GPUSHARE_MEMORY),
         gpushare_cards=_amount(allocatable, COUNT_RESOURCE),
         advertised=frozenset(k for k, v in allocatable.items() if "/" in k and str(v) != "0"),
+        traits=_traits(node),
     )
+
+
+def _traits(node: Node) -> Node:
+    """Nodes have dozens of labels, nearly all the same, so they share the texts."""
+    labels = {sys.intern(k): sys.intern(v) for k, v in (node.metadata.labels or {}).items()}
+    return Node(Metadata(name=node.metadata.name, labels=labels), node.spec, _NO_STATUS)
 
 
 def _amount(resources: Resources, name: str) -> int | None:
@@ -82,10 +93,18 @@ class NodeFacts(Struct, frozen=True, kw_only=True):
     host_used: Host = Host()
     alive: bool = True
     lost: bool = False
+    lingering: tuple[Charge, ...] = ()
+    """Pods that have only just ended, which the agent may still report."""
 
     @property
     def name(self) -> str:
         return self.gpus.node
+
+    def settled(self) -> "NodeFacts":
+        """The node as it is about to be reported, with nothing left of the pods that have ended."""
+        if not self.lingering:
+            return self
+        return replace(self.without(self.lingering), host_used=self.host_used, lingering=())
 
     def without(self, gone: Collection[Charge]) -> "NodeFacts":
         """The node as it will be reported once these pods have stopped."""

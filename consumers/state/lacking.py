@@ -25,10 +25,8 @@ def shortfall(pod: GpuPod, nodes: Iterable[NodeState]) -> dict[str, int]:
 
 
 def _on(pod: GpuPod, node: NodeState) -> Counter[str]:
-    gap = pod.host - node.host_free
-    lacking = +Counter(
-        cpu=min(gap.cpu_milli, pod.host.cpu_milli), memory=min(gap.memory_mib, pod.host.memory_mib)
-    )
+    gap = pod.host.shortfall(node.host_free if node is _NO_NODE else node.spare)
+    lacking = +Counter(cpu=gap.cpu_milli, memory=gap.memory_mib)
     if pod.request is not None:
         asks = pod.request.asks
         if node.units is not None and all(ask.whole for ask in asks):
@@ -54,10 +52,10 @@ class _Room:
     """What one card has left as a pod's containers take from it."""
 
     def __init__(self, card: CardState) -> None:
-        closed = card.load.exclusive or card.load.shares >= card.slots
+        self.slots = card.slots - card.load.shares
         self.card = card
         self.empty = not card.load.shares and not card.extra_mib and not card.card.mig
-        self.mib = 0 if closed else card.free_mib
+        self.mib = 0 if card.load.exclusive else card.free_mib
         self.cores = ALL - card.load.cores
         self.instances = set(card.instances)
 
@@ -65,6 +63,8 @@ class _Room:
         """None if no amount of freeing memory or compute would do."""
         card = self.card
         memory = ask.memory_on(card.usable_mib)
+        if self.slots <= 0 and not card.load.exclusive:
+            return None
         if card.card.mig or ask.instances:
             return Counter() if self._slot(ask) else None
         if memory > card.usable_mib or (ask.cores == ALL and not self.empty):
@@ -74,7 +74,7 @@ class _Room:
     def take(self, ask: Ask) -> None:
         if slot := self._slot(ask):
             self.instances.add(slot)
-        self.empty = False
+        self.empty, self.slots = False, self.slots - 1
         self.mib = 0 if ask.cores == ALL else max(0, self.mib - ask.memory_on(self.card.usable_mib))
         self.cores = max(0, self.cores - ask.cores)
 

@@ -8,10 +8,12 @@
 A pod that preempts others starts at CLAIMED: it is charged on top of its victims, so that their
 room goes to no one else. Only holds and claims are taken back unasked.
 Every other charge stays until the API server has shown its fate.
+
+A reservation ties holds or claims together: they are made in one step, and end together.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
@@ -49,6 +51,29 @@ class Charge(Struct, frozen=True, kw_only=True, gc=False):
     """Cards of the kubelet's choosing."""
     running: bool = False
     """Admitted by the kubelet and not terminating, so its cards will not be handed out."""
+    started_at: str | None = None
+
+    def takes_same_room(self, other: "Charge") -> bool:
+        return (self.node, self.loads) == (other.node, other.loads)
+
+
+class Reason(StrEnum):
+    TURN = "turn"
+    """The room is free, and these pods are next."""
+    PREEMPTION = "preemption"
+
+
+class Reservation(Struct, frozen=True, eq=False):
+    owner: str
+    """A pod's UID, or a gang's name."""
+    uids: frozenset[str]
+    reason: Reason
+    until: float | None
+    """A preemption's end is set by the progress of its victims."""
+
+
+Listener = Callable[[Charge | None, Charge | None], None]
+"""Is given a pod's charge before and after each change."""
 
 
 class Ledger:
@@ -57,8 +82,13 @@ class Ledger:
         self._by_node: dict[str, dict[str, Charge]] = {}
         self._hold_ends: dict[str, float] = {}
         self.claims: set[str] = set()
+        self.tentative: dict[str, Charge] = {}
+        """Holds and claims, by UID."""
+        self.reservations: dict[str, Reservation] = {}
+        """By the UID of each pod whose charge is still tentative."""
         self.priorities: Counter[int] = Counter()
         """How many charges there are of each priority."""
+        self.listeners: dict[str, Listener] = {}
 
     def get(self, uid: str) -> Charge | None:
         return self._by_uid.get(uid)
@@ -68,21 +98,36 @@ class Ledger:
 
     def put(self, charge: Charge, *, until: float | None = None) -> Charge | None:
         """Record a charge, a hold with its end. Returns the one that it replaces."""
-        replaced = self.remove(charge.uid)
+        replaced = self._remove(charge.uid)
         self._by_uid[charge.uid] = charge
         self._by_node.setdefault(charge.node, {})[charge.uid] = charge
         self.priorities[charge.priority] += 1
+        if charge.stage.tentative:
+            self.tentative[charge.uid] = charge
         if charge.stage is Stage.CLAIMED:
             self.claims.add(charge.uid)
         if until is not None:
             self._hold_ends[charge.uid] = until
+        for listener in self.listeners.values():
+            listener(replaced, charge)
         return replaced
 
     def remove(self, uid: str) -> Charge | None:
+        if charge := self._remove(uid):
+            for listener in self.listeners.values():
+                listener(charge, None)
+        return charge
+
+    def expired_holds(self, now: float) -> list[str]:
+        return [uid for uid, end in self._hold_ends.items() if end <= now]
+
+    def _remove(self, uid: str) -> Charge | None:
         charge = self._by_uid.pop(uid, None)
         if charge is not None:
             self._hold_ends.pop(uid, None)
             self.claims.discard(uid)
+            self.tentative.pop(uid, None)
+            self.reservations.pop(uid, None)
             self.priorities[charge.priority] -= 1
             if not self.priorities[charge.priority]:
                 del self.priorities[charge.priority]
@@ -90,6 +135,3 @@ class Ledger:
             if not self._by_node[charge.node]:
                 del self._by_node[charge.node]
         return charge
-
-    def expired_holds(self, now: float) -> list[str]:
-        return [uid for uid, end in self._hold_ends.items() if end <= now]

@@ -17,6 +17,7 @@ from pipeline.host import Host
 from pipeline.mig import MigSlot
 from pipeline.request import ALL, GPU_RESOURCE
 
+_UNSTATED, _BOUNDLESS = Host(), Host(2**53, 2**53)
 _NO_LOAD = Load()
 _AS_BOOKED = Measured()
 
@@ -75,6 +76,11 @@ class NodeState(Struct, frozen=True, kw_only=True):
     """Less every pod that is bound here or expected here, with or without GPUs."""
     units: int | None = None
     """On an `observe` node whose plugin's devices are not whole cards: how many are free."""
+
+    @property
+    def spare(self) -> Host:
+        """What a pod may take. A node that states neither CPU nor memory limits nobody."""
+        return _BOUNDLESS if self.host_total == _UNSTATED else self.host_free
 
 
 class NodeSource(Protocol):

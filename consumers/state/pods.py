@@ -1,5 +1,6 @@
 """What the view keeps of a pod that wants a GPU."""
 
+import re
 from functools import lru_cache
 
 from msgspec import Struct
@@ -8,11 +9,15 @@ from consumers.state.ledger import Charge, Stage
 from consumers.state.refusals import Refusal
 from pipeline.assignment import CLAIM_ANNOTATION, Assignment, read_assignment
 from pipeline.events import MalformedError
+from pipeline.gangs import GangMarker, read_marker
 from pipeline.host import Host, host_need
 from pipeline.kube.objects import Pod
-from pipeline.manifests import GpushareUnit, read_request
-from pipeline.request import GpuRequest, RequestError, container_spans
+from pipeline.kube.selectors import rules_text
+from pipeline.manifests import GpushareUnit, gpushare_units, read_request
+from pipeline.request import SCHEDULER_NAME, GpuRequest, RequestError, container_spans
 
+# The scheduler's message has our reasons and its own, and then remarks that explain nothing.
+_REMARKS = re.compile(r" (?:no new claims to deallocate|preemption: )")
 _PASSING = frozenset({Refusal.LOADING, Refusal.BIND_PENDING})
 
 
@@ -40,13 +45,20 @@ class GpuPod(Struct, kw_only=True, gc=False):
     message: str | None
     """The scheduler's last word on why the pod waits."""
     refusals: dict[str, int] | None = None
-    """Our last refusal of it: how many nodes gave each reason."""
+    """Our last refusal of it: how many nodes gave each reason. Only the queue writes it."""
 
     offered: tuple[int, bytes] | None = None
     """The nodes of that refusal, in placement's own code."""
     resource_version: str = ""
     containers: tuple[str, ...] = ()
     """Until it is bound, the names of its app containers, with or without GPUs."""
+    rules: bytes = b"{}"
+    """Until it is bound, its `NodeRules`."""
+    gpushare_units: int = 0
+    ours: bool = False
+    """It names our scheduler."""
+    needs_neighbours: bool = False
+    gang: GangMarker | None = None
 
     @property
     def key(self) -> str:
@@ -126,7 +138,21 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         message=next(unscheduled, None),
         resource_version="" if pod.spec.node_name else pod.metadata.resource_version,
         containers=() if pod.spec.node_name else tuple(c.name for c in pod.spec.containers),
+        rules=b"{}" if pod.spec.node_name else rules_text(pod),
+        gpushare_units=0 if pod.spec.node_name else gpushare_units(pod),
+        ours=pod.spec.scheduler_name == SCHEDULER_NAME,
+        needs_neighbours=pod.needs_neighbours,
+        gang=read_marker(pod),
     )
+
+
+def queue_order(pod: GpuPod) -> tuple[int, str, str, str]:
+    """Among like pods, the lowest goes first. It rests on nothing that a new leader would lack."""
+    return -pod.priority, pod.created, pod.namespace, pod.name
+
+
+def scheduler_says(pod: GpuPod) -> str:
+    return _REMARKS.split(pod.message or "")[0]
 
 
 def charge_for(pod: GpuPod, node: str, assignment: Assignment, stage: Stage) -> Charge:
@@ -165,4 +191,5 @@ def booking_of(pod: Pod, summary: GpuPod) -> Charge:
         priority=summary.priority,
         whole_cards=0 if loads else count,
         running=summary.running,
+        started_at=pod.status.start_time,
     )

@@ -13,6 +13,13 @@ class Refusal(StrEnum):
     BUS_OUTAGE = "gpubus has lost the bus for too long to trust its view"
     BIND_PENDING = "an earlier bind of this pod is not settled yet"
     PREEMPTING = "other pods are stopping to make room"
+    # About the pod's turn.
+    NO_POD_GROUP = "the gang's PodGroup does not exist"
+    GANG_SIZE = "the gang's size is missing, ambiguous or too large"
+    GANG_INCOMPLETE = "the gang lacks members"
+    GANG_ROOM = "the gang waits until all of its members fit"
+    QUEUED = "pods that are ahead in the queue are being placed"
+    RESERVED = "room is held for a pod that is ahead in the queue"
     # About the node.
     NO_AGENT = "no GPU agent has reported"
     AGENT_SILENT = "GPU agent is silent"
@@ -22,6 +29,13 @@ class Refusal(StrEnum):
     NO_GPUS = "node has no GPUs"
     NO_PLUGIN = "no device plugin offers nvidia.com/gpu"
     UNBOOKED_POD = "a GPU pod on the node has no booking"
+    # About the node, from what the pod accepts and needs besides GPUs.
+    UNSCHEDULABLE = "node is unschedulable"
+    TAINT = "node has an untolerated taint"
+    SELECTOR = "node does not match the pod's selector or affinity"
+    UNITS = "the kubelet counts aliyun.com/gpu-mem in plain units and has too few"
+    CPU = "not enough CPU"
+    HOST_MEMORY = "not enough memory"
     # About its cards, from the furthest from a fit to the nearest.
     TOO_FEW = "node has too few GPUs"
     MODEL = "too few GPUs of the requested model"

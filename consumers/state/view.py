@@ -4,32 +4,39 @@ Nothing here reads a clock or does I/O. Callers pass `now`, in seconds of a mono
 """
 
 import contextlib
-from collections import OrderedDict
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from consumers.state.agents import AgentReports, Skipped
 from consumers.state.changes import Changes
 from consumers.state.facts import Advertised, KubeNode, NodeFacts, summarize_node
+from consumers.state.gangs import Gangs, Member
 from consumers.state.health_log import HealthLog
 from consumers.state.hosts import HostCharge, HostUsage
 from consumers.state.inheritance import Inheritance
-from consumers.state.ledger import Charge, Ledger, Stage
+from consumers.state.ledger import Charge, Ledger, Reason, Reservation, Stage
 from consumers.state.nodes import NodeState, join
 from consumers.state.outbox import Outbox
 from consumers.state.pods import Arrival, GpuPod, booking_of, charge_for, summarize
+from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Assignment
 from pipeline.bus.base import Batch
 from pipeline.events import Card, Decision
+from pipeline.gangs import GroupKind, PodGroup, read_plan
 from pipeline.host import Host
 from pipeline.kube.objects import Node, Pod
 from pipeline.manifests import GpushareUnit
-from pipeline.request import SCHEDULER_NAME
 
 _ENDED_KEPT = 10_000
+_LINGER_S = 10.0
+"""An agent reports every 2 s, and a kubelet may take a few more to let a pod's devices go."""
+_UNWATCHED_S = 360.0
+"""The scheduler asks again at least every 330 s about a pod that exists."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,15 +64,24 @@ class View:
         self._followers: list[Changes] = []
         self._inheritance = Inheritance(self.settings.gpushare_unit)
         self._hosts = HostUsage()
-        self._touched: set[str] = set()
-        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
         self._kube_nodes: dict[str, KubeNode] = {}
         self.advertised = Advertised(self._kube_nodes)
         self._unlisted = {"node", "pod"}
         self._states: dict[str, NodeState] = {}
         self._health = HealthLog()
-        self._roomier: set[str] = set()
-        self._released: dict[str, Charge] = {}
+        self._own = Reader(self.node)
+        self._readers: list[Reader] = []
+        self._expected: dict[str, float] = {}
+        self._wall_offset = self.now = 0.0
+        """Of the last tick."""
+        self._lingering: dict[str, tuple[float, tuple[Charge, ...]]] = {}
+        self._stopping: dict[str, str] = {}
+        self.unwatched: dict[str, float] = {}
+        """Pods that only the scheduler has shown, and when. The watch is behind their creation."""
+        self.gangs = Gangs()
+        self.traits_edition = 0
+        """Rises whenever a node's labels, taints or units change."""
 
     # Reading.
 
@@ -117,6 +133,27 @@ class View:
         finally:
             self._followers.remove(changes)
 
+    def reader(self, owner: object) -> Reader:
+        """One more reader of changes, for as long as its owner lives."""
+        reader = Reader(self.node, self._kube_nodes)
+        reader.waiters.update(self.unbound)
+        self._readers.append(reader)
+        weakref.finalize(owner, self._drop_reader, weakref.ref(self), id(reader))
+        return reader
+
+    @staticmethod
+    def _drop_reader(reference: "weakref.ref[View]", identity: int) -> None:
+        if view := reference():
+            view._readers = [each for each in view._readers if id(each) != identity]
+
+    def wall_s(self, now: float) -> float:
+        """The time of day at this moment of the monotonic clock, in seconds since 1970."""
+        return now + self._wall_offset
+
+    def clearing_nodes(self) -> set[str]:
+        """Those on which a GPU pod is stopping, or has only just stopped."""
+        return {*self._stopping.values(), *self._lingering}
+
     def facts(self, name: str) -> NodeFacts | None:
         reports = self.agents.reports.get(name)
         if reports is None or (gpus := reports.gpus.of(reports.run)) is None:
@@ -131,6 +168,7 @@ class View:
             host_used=self._hosts.used(name),
             alive=self.agents.alive(name),
             lost=self.agents.lost(name),
+            lingering=self._lingering[name][1] if name in self._lingering else (),
         )
 
     def nos_nodes(self) -> list[str]:
@@ -144,16 +182,12 @@ class View:
         return self.ready and name not in self._kube_nodes and self.agents.silent(name)
 
     def take_changed(self) -> set[str]:
-        """The nodes that may have changed, come or gone since the last call: for one index."""
-        touched, self._touched = self._touched, set()
-        return touched
+        """The nodes that may have changed, come or gone since the last call. See `reader`."""
+        return self._own.take_changed()
 
     def take_roomier(self) -> set[str]:
-        """The nodes on which room may have appeared since the last call."""
-        roomier, self._roomier = self._roomier, set()
-        roomier.update(charge.node for charge in self._released.values())
-        self._released.clear()
-        return roomier
+        """The nodes on which room may have appeared since the last call. See `reader`."""
+        return self._own.take_roomier()
 
     # The bus and the clock.
 
@@ -172,9 +206,20 @@ class View:
         if self.agents.replayed:
             for name in changed if was_replayed else list(self.agents.reports):
                 self._note_health(name, announce=was_replayed)
+        self.now, self._wall_offset = now, wall_ms / 1000 - now
+        self.expire(now)
+        return skipped
+
+    def expire(self, now: float) -> None:
+        """End all that lasts only for a time."""
         for uid in self.ledger.expired_holds(now):
             self.release(uid, Stage.HELD)
-        return skipped
+        for uid in [uid for uid, end in self._expected.items() if end <= now]:
+            self.expect(uid, "")
+        for name in [name for name, (end, _) in self._lingering.items() if end <= now]:
+            del self._lingering[name]
+        for uid in [uid for uid, at in self.unwatched.items() if now - at > _UNWATCHED_S]:
+            self._forget(uid)
 
     # Nodes.
 
@@ -183,7 +228,9 @@ class View:
         self.shunned.discard(node.metadata.name)
         if any(taint.effect == "PreferNoSchedule" for taint in node.spec.taints):
             self.shunned.add(node.metadata.name)
-        if self._kube_nodes.get(node.metadata.name) != summary:
+        if (old := self._kube_nodes.get(node.metadata.name)) != summary:
+            traits = (summary.traits, summary.gpushare_units)
+            self.traits_edition += old is None or traits != (old.traits, old.gpushare_units)
             self._kube_nodes[node.metadata.name] = summary
             self.gpushare_offers.pop(node.metadata.name, None)
             if summary.gpushare_units is not None:
@@ -204,56 +251,114 @@ class View:
     # Pods.
 
     def pod_seen(self, pod: Pod, *, now: float) -> GpuPod | None:
-        """Fold a pod from the watch, a list, a read or the scheduler, in any order."""
+        """Fold a pod from the watch, a list or a read, in any order."""
+        self.unwatched.pop(pod.metadata.uid, None)
+        return self._fold_pod(pod, now)
+
+    def pod_offered(self, pod: Pod, *, now: float) -> GpuPod | None:
+        """Fold a pod that the scheduler asks about, which may be ahead of the watch or behind."""
+        uid = pod.metadata.uid
+        known = self.pods.get(uid)
+        if known and _no_newer(pod.metadata.resource_version, known.resource_version):
+            found: GpuPod | None = known
+        else:
+            new = uid not in self._hosts.tenants
+            found = self._fold_pod(pod, now)
+            if new and uid in self._hosts.tenants:
+                self.unwatched[uid] = now
+        if uid in self.unwatched:
+            self.unwatched[uid] = now
+        return found
+
+    def _fold_pod(self, pod: Pod, now: float) -> GpuPod | None:
         uid = pod.metadata.uid
         if pod.finished:
-            self.pod_gone(uid)
+            self.pod_ended(pod)
         if uid in self._ended:
             return None
         known, fresh = self.pods.get(uid), summarize(pod, self.settings.gpushare_unit)
-        if known is not None and known.terminating:  # Then it cannot have come back.
-            fresh.terminating = True
-        self._host_seen(fresh, now, ours=pod.spec.scheduler_name == SCHEDULER_NAME)
+        if (tenant := self._hosts.tenants.get(uid)) is not None:
+            if tenant.bound and not fresh.node:
+                return known  # A pod is never unbound, so this copy is older.
+            fresh.terminating |= tenant.terminating  # Nor does it come back.
+        self._host_seen(fresh, now)
+        if fresh.gang or self.gangs.name_of(uid):
+            plan = read_plan(pod) if fresh.node else {}
+            state = (bool(fresh.node), fresh.terminating, plan, pod.owner)
+            member = Member(fresh.gang, *state) if fresh.gang else None
+            self._gangs_changed(self.gangs.put(uid, member))
         if fresh.request is None and fresh.problem is None:
             return None
-        if known is not None:
-            if known.node and not fresh.node:
-                return known  # A pod is never unbound, so this copy is older.
-            if not fresh.node:
-                fresh.refusals, fresh.offered = known.refusals, known.offered
+        if known is not None and not fresh.node:
+            fresh.refusals, fresh.offered = known.refusals, known.offered
         self.pods[uid] = fresh
-        self._pod_changed(uid)
         if fresh.node:
-            self.unbound.pop(uid, None)
             self._book(pod, fresh)
+            self._pod_changed(uid)
+            self.unbound.pop(uid, None)
         else:
             self.unbound[uid] = fresh
+            self._pod_changed(uid)
+        if fresh.terminating:
+            self._note_stopping(fresh)
         return fresh
+
+    def pod_ended(self, pod: Pod) -> None:
+        """`pod_gone`, given the pod's last state, which may be the first to show its start."""
+        charge = self.ledger.get(pod.metadata.uid)
+        if charge and charge.stage is Stage.BOOKED and not charge.started_at:
+            self.ledger.put(replace(charge, started_at=pod.status.start_time))
+        self.pod_gone(pod.metadata.uid)
 
     def pod_gone(self, uid: str) -> None:
         """The pod has stopped or was deleted. A late copy of it will be ignored."""
         self._ended[uid] = None
-        if len(self._ended) > _ENDED_KEPT:
-            self._ended.popitem(last=False)
+        self._forget(uid)
+
+    def pod_missing(self, uid: str) -> None:
+        """A call was answered 404. Once the watch has shown a pod, only the watch can end it."""
+        if uid in self.unwatched:
+            self._forget(uid)
+
+    def _forget(self, uid: str) -> None:
+        """Drop a pod that seems to be gone. If the watch shows it after all, it comes back."""
+        self._end_reservation(uid)
+        tenant, charge = self._hosts.tenants.get(uid), self.ledger.remove(uid)
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
         self._inheritance.forget(uid)
-        self.unbound.pop(uid, None)
-        tenant, charge = self._hosts.tenants.get(uid), self.ledger.remove(uid)
+        for by_uid in (self.unbound, self.unwatched, self._expected, self._stopping):
+            by_uid.pop(uid, None)
+        self._gangs_changed(self.gangs.put(uid, None))
+        for reader in (self._own, *self._readers):
+            reader.charged(uid, None)
         if tenant and tenant.bound:
             self.agents.pod_stopped(tenant.node, uid, charge.loads if charge else {})
-            # Even a pod with no booking may have been using a card.
+        if tenant and tenant.node:  # Even a pod with no booking may have been using a card.
             self._changed(tenant.node, roomier=True)
         if charge:
             self._changed(charge.node, roomier=True)
+        if charge and charge.stage is Stage.BOOKED:
+            _, others = self._lingering.get(charge.node, (0, ()))
+            self._lingering[charge.node] = self.now + _LINGER_S, (*others[-63:], charge)
         self._move(uid, None)
 
     def pod_evicted(self, uid: str) -> None:
         """The API server has accepted its eviction, which the watch may be slow to show."""
+        if tenant := self._hosts.tenants.get(uid):
+            self._move(uid, replace(tenant, terminating=True))
+        if member := self.gangs.member(uid):
+            self._gangs_changed(self.gangs.put(uid, replace(member, terminating=True)))
         if pod := self.pods.get(uid):
             pod.terminating = True
             self._pod_changed(uid)
-            self._move(uid, replace(self._hosts.tenants[uid], terminating=True))
+            self._note_stopping(pod)
+
+    def _note_stopping(self, pod: GpuPod) -> None:
+        if pod.node:
+            self._stopping[pod.uid] = pod.node
+        elif charge := self.ledger.tentative.get(pod.uid):
+            self.release(pod.uid, charge.stage)
 
     def pods_listed(self, uids: set[str], started_at: float) -> None:
         # The scheduler may have shown us a pod that is younger than the list.
@@ -263,20 +368,50 @@ class View:
                 self.pod_gone(uid)
         self._unlisted.discard("pod")
 
+    # Gangs.
+
+    def group_seen(self, kind: GroupKind, name: str, group: PodGroup | None) -> None:
+        """A PodGroup is in this state, or gone."""
+        old = self.gangs.groups.pop((kind, name), None)
+        if group:
+            self.gangs.groups[kind, name] = group
+        if (old and old.spec) != (group and group.spec):
+            self._gangs_changed({name})
+
+    def succeeded_seen(self, gang: str, by_task: Mapping[str, int]) -> None:
+        if gang in self.gangs.members and by_task != self.gangs.succeeded.get(gang, {}):
+            self.gangs.succeeded[gang] = by_task
+            self._gangs_changed({gang})
+
     # Promises.
 
     def promise(
         self, pod: GpuPod, node: str, assignment: Assignment, stage: Stage, *, now: float
     ) -> None:
         """Charge a hold, or a bind that is about to be sent."""
-        self.expect(pod.uid, node)
         until = now + self.settings.hold_s if stage is Stage.HELD else None
         self._charge(charge_for(pod, node, assignment, stage), until)
 
+    def reserve(
+        self, owner: str, charges: Sequence[Charge], reason: Reason, until: float | None = None
+    ) -> None:
+        """Charge holds or claims, all in one step. If one of them is taken back, all are."""
+        reservation = Reservation(owner, frozenset(c.uid for c in charges), reason, until)
+        for charge in charges:
+            self._end_reservation(charge.uid)
+        for charge in charges:
+            self._charge(charge, until)
+            self.ledger.reservations[charge.uid] = reservation
+
+    def revise(self, charge: Charge) -> None:
+        """Move one charge of a reservation, which goes on."""
+        reservation = self.ledger.reservations[charge.uid]
+        self._charge(charge, reservation.until)
+        self.ledger.reservations[charge.uid] = reservation
+
     def nominate(self, charge: Charge) -> None:
-        """Charge a claim. It stays until it is released or turns into a hold."""
-        self.expect(charge.uid, charge.node)
-        self._charge(charge)
+        """Charge one pod's claim. It stays until it is released or turns into a hold."""
+        self.reserve(charge.uid, [charge], Reason.PREEMPTION)
 
     claim = nominate  # The released name.
 
@@ -284,6 +419,10 @@ class View:
         """Count an unbound pod's CPU and memory on the node that it is heading for, or on none."""
         if (tenant := self._hosts.tenants.get(uid)) and not tenant.bound:
             self._move(uid, replace(tenant, node=node))
+            if self._expected.pop(uid, None) and tenant.node != node:
+                self._changed(tenant.node, roomier=True)
+            if node and uid not in self.pods:  # No charge would end this.
+                self._expected[uid] = self.now + self.settings.hold_s
 
     def tenant(self, uid: str) -> HostCharge | None:
         """Any live pod, with or without GPUs."""
@@ -299,55 +438,73 @@ class View:
         return tenant.need if tenant else None
 
     def release(self, uid: str, stage: Stage) -> Charge | None:
-        """Take back the pod's charge if it is still at this stage."""
+        """Take back the pod's charge if it is still at this stage, and its reservation with it."""
         charge = self.ledger.get(uid)
         if charge is None or charge.stage is not stage:
             return None
-        self.ledger.remove(uid)
-        self._pod_changed(uid)
-        self.expect(uid, "")
-        # Room has appeared only if the pod is not charged the same again, as at each verb.
-        self._changed(charge.node, roomier=False)
-        self._released[uid] = charge
+        self._end_reservation(uid)
+        self._take_back(uid)
         return charge
 
     def settle_bind(self, uid: str, pod: Pod | None, *, now: float) -> None:
         """End a bind of unknown outcome, given the pod as read after the write's deadline."""
-        if pod is None:
-            self.pod_gone(uid)
-        else:
+        if pod is not None:
             self.pod_seen(pod, now=now)
             self.release(uid, Stage.BINDING)
+        elif not (uid in self.pods and self.pods[uid].node):  # Else the watch will tell its end.
+            self._forget(uid)
+
+    def _end_reservation(self, uid: str) -> None:
+        if reservation := self.ledger.reservations.get(uid):
+            for other in sorted(reservation.uids):
+                if self.ledger.reservations.get(other) is reservation:
+                    self._take_back(other)
+
+    def _take_back(self, uid: str) -> None:
+        if charge := self.ledger.remove(uid):
+            self._pod_changed(uid)
+            self.expect(uid, "")
+            self._changed(charge.node, roomier=False)
+            for reader in (self._own, *self._readers):
+                reader.released[uid] = charge
 
     def _book(self, pod: Pod, summary: GpuPod) -> None:
         booked = self.ledger.get(summary.uid)
         if booked is None or booked.stage is not Stage.BOOKED:
             charge = booking_of(pod, summary)
             self._charge(self._inheritance.adopt(pod, charge, self.cards(summary.node)))
-        elif booked.running != summary.running:
-            # The containers keep what they were given, whatever is edited into the annotation.
-            self._charge(replace(booked, running=summary.running))
+            return
+        # The containers keep what they were given, whatever is edited into the annotation.
+        started_at = booked.started_at or pod.status.start_time
+        charge = replace(booked, running=summary.running, host=summary.host, started_at=started_at)
+        if charge != booked:
+            self._charge(charge)
 
     def _charge(self, charge: Charge, until: float | None = None) -> None:
-        old = self.ledger.put(charge, until=until) or self._released.pop(charge.uid, None)
+        self.expect(charge.uid, charge.node)
+        old = self.ledger.put(charge, until=until)
         self._pod_changed(charge.uid)
-        if old is not None and (old.node, old.loads) != (charge.node, charge.loads):
+        for reader in (self._own, *self._readers):
+            reader.charged(charge.uid, charge)
+        if old is not None and not old.takes_same_room(charge):
             self._changed(old.node, roomier=True)
         # A pod that settles on its cards narrows the kubelet's choice, which may suit a waiter.
         self._changed(charge.node, roomier=bool(charge.whole_cards) and charge.running)
 
-    def _host_seen(self, pod: GpuPod, now: float, *, ours: bool) -> None:
+    def _host_seen(self, pod: GpuPod, now: float) -> None:
         known = self._hosts.tenants.get(pod.uid)
         if known is None and pod.problem is None:
-            self.arrivals.put(Arrival(pod.request, pod.host, pod.node, ours or bool(pod.request)))
-        if known is None or pod.node:
-            since = known.known_since if known else now
-            self._move(
-                pod.uid,
-                HostCharge(
-                    pod.key, pod.node, pod.host, bool(pod.node), since, pod.terminating, pod.grace_s
-                ),
-            )
+            ours = pod.ours or bool(pod.request)
+            self.arrivals.put(Arrival(pod.request, pod.host, pod.node, ours))
+        since, heading = (known.known_since, known.node) if known else (now, "")
+        node, bound = pod.node or heading, bool(pod.node)
+        self._move(
+            pod.uid, HostCharge(pod.key, node, pod.host, bound, since, pod.terminating, pod.grace_s)
+        )
+        if bound:
+            self._expected.pop(pod.uid, None)
+        if known and heading and (heading, known.need) != (node, pod.host):
+            self._changed(heading, roomier=True)
 
     def _move(self, uid: str, tenant: HostCharge | None) -> None:
         for name in self._hosts.put(uid, tenant):
@@ -357,16 +514,24 @@ class View:
 
     def _changed(self, name: str, *, roomier: bool) -> None:
         self._states.pop(name, None)
-        if name in self._kube_nodes:
-            self._touched.add(name)
         for changes in self._followers:
             changes.nodes.add(name)
-        if roomier and name in self._kube_nodes:
-            self._roomier.add(name)
+        if name in self._kube_nodes:
+            for reader in (self._own, *self._readers):
+                reader.changed.add(name)
+                if roomier:
+                    reader.roomier.add(name)
 
     def _pod_changed(self, uid: str) -> None:
         for changes in self._followers:
             changes.pods.add(uid)
+        if uid in self.unbound:
+            for reader in self._readers:
+                reader.waiters.add(uid)
+
+    def _gangs_changed(self, names: set[str]) -> None:
+        for reader in self._readers:
+            reader.gangs |= names
 
     def _join(self, name: str) -> NodeState:
         facts = self.facts(name)
@@ -378,3 +543,10 @@ class View:
         changes = self._health.note(name, gpus, alive=self.agents.alive(name))
         for change in changes if announce else ():
             self.decisions.put(change)
+
+
+def _no_newer(version: str, known: str) -> bool:
+    """The versions of one object are numbers that rise."""
+    return (
+        version.isdecimal() and known.isdecimal() and (len(version), version) <= (len(known), known)
+    )

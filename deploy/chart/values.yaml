@@ -51,6 +51,8 @@ server:
   tlsPort: 8443  # The API server must reach the pods here. Private GKE clusters allow 10250.
   leaderLeaseSeconds: 15
   bindDeadlineSeconds: 5
+  reserveAfterSeconds: 43200  # After so long, room is held for the first waiting pod or gang.
+  shortlistSize: 1  # Where over 100 nodes fit, the scheduler is offered only the best so many.
   allowScaleDown: false  # Let an autoscaler remove share nodes that hold bookings.
   extraArgs: []
   resources:
@@ -76,6 +78,12 @@ scheduler:
   affinity: {}
   priorityClassName: system-cluster-critical
   podAnnotations: {}
+
+gangs:
+  installCrds: []  # Of scheduling.x-k8s.io and scheduling.volcano.sh, the PodGroups that you lack.
+  # The next two are for clusters from which that scheduler has been removed.
+  enqueueVolcanoGroups: false  # Kubeflow makes no pod while Volcano's PodGroup is pending.
+  schedulerAliases: []  # Also schedule the pods without GPUs that name these, such as volcano.
 
 kafka:
   enabled: true  # One small broker. For your own, set this to false and fill in `external`.

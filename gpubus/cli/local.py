@@ -15,6 +15,7 @@ from gpubus.cli._routing import (
     ShareNodeSelector,
     routing_settings,
 )
+from gpubus.cli._scheduling import scheduling_flags
 from gpubus.cli.options import (
     GpushareCompat,
     GpushareUnitFlag,
@@ -23,9 +24,11 @@ from gpubus.cli.options import (
     StackDir,
     TopicPrefix,
     flag,
+    with_flags,
     with_kafka_flags,
 )
 from gpubus.cli.running import run_on_kafka, run_until_signal
+from gpubus.scheduling_flags import SchedulingFlags
 from gpubus.stack_file import DEFAULT_DIR, StackInfo, read_stack_file
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError, UsageError
@@ -35,6 +38,7 @@ from pipeline.request import DEFAULT_POLICY
 _DEFAULT_NODES = Path(__file__).parent.parent / "local" / "nodes.yaml"
 
 
+@with_flags(scheduling_flags, "scheduling")
 def up(
     nodes: Annotated[
         Path | None, flag("nodes", "Node YAML, or an openb node CSV. Three nodes by default.")
@@ -64,6 +68,8 @@ def up(
     map_resource: MapResource = None,
     share_node_selector: ShareNodeSelector = SHARE_NODES,
     gpushare_unit: GpushareUnitFlag = "GiB",
+    *,
+    scheduling: SchedulingFlags,
 ) -> None:
     """Run a real control plane with simulated GPU nodes, until Ctrl-C."""
     from gpubus.inputs.nodes import load_nodes
@@ -93,6 +99,7 @@ def up(
         routing=routing_settings(routing, leave_scheduler, map_resource, share_node_selector),
         external=None if external_ports is None else read_ports(external_ports),
         manifests=apply or (),
+        scheduling=scheduling,
     )
 
     def announce(info: StackInfo) -> None:

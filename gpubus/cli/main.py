@@ -6,7 +6,19 @@ from pathlib import Path
 
 import typer
 
-from gpubus.cli import cordon, doctor, explain, local, node, plan, replay, serve, top, workloads
+from gpubus.cli import (
+    cordon,
+    doctor,
+    explain,
+    local,
+    node,
+    plan,
+    queue,
+    replay,
+    serve,
+    top,
+    workloads,
+)
 from pipeline.errors import GpubusError, UsageError
 
 app = typer.Typer(
@@ -30,6 +42,7 @@ app.command(hidden=True)(local.simulate)
 app.command()(cordon.cordon)
 app.command()(cordon.uncordon)
 app.command()(plan.plan)
+app.command()(queue.queue)
 app.command()(explain.why)
 app.command()(explain.history)
 app.command()(workloads.jobs)

@@ -103,18 +103,20 @@ def _kafka_settings(
     )
 
 
-def with_flags(make: Callable[..., object]) -> Callable[[_Command], _Command]:
-    """Show a command's first parameter as the flags from which `make` makes it."""
+def with_flags(make: Callable[..., object], into: str = "") -> Callable[[_Command], _Command]:
+    """Show a command's parameter `into`, or its first, as the flags from which `make` makes it."""
     added = inspect.signature(make).parameters
 
     def decorate(command: _Command) -> _Command:
-        own = list(inspect.signature(command).parameters.values())[1:]
+        own = dict(inspect.signature(command).parameters)
+        target = own.pop(into or next(iter(own))).name
 
         @functools.wraps(command)
-        def run(**values: Any) -> None:
-            command(make(**{name: values.pop(name) for name in added}), **values)
+        def run(*arguments: Any, **values: Any) -> None:
+            made = make(**{name: values.pop(name) for name in added if name in values})
+            command(*arguments, **{target: made}, **values)
 
-        parameters = [*own, *added.values()]
+        parameters = [*own.values(), *added.values()]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

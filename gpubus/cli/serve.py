@@ -13,6 +13,7 @@ from gpubus.cli._routing import (
     ShareNodeSelector,
     routing_settings,
 )
+from gpubus.cli._scheduling import scheduling_flags
 from gpubus.cli.options import (
     GpushareCompat,
     GpushareUnitFlag,
@@ -20,9 +21,11 @@ from gpubus.cli.options import (
     Level,
     Policy,
     flag,
+    with_flags,
     with_kafka_flags,
 )
 from gpubus.cli.running import run_on_kafka, tune_collector
+from gpubus.scheduling_flags import SchedulingFlags
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
 from pipeline.request import DEFAULT_POLICY
@@ -33,30 +36,16 @@ _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,241}[a-z0-9])?")
 
 
 @with_kafka_flags
+@with_flags(scheduling_flags, "scheduling")
 def serve(
     kafka: KafkaSettings,
     *,
+    scheduling: SchedulingFlags,
     kubeconfig: Kubeconfig = None,
     host: Annotated[str, flag("host", "Address to listen on; empty for all.")] = "127.0.0.1",
     port: Annotated[int, flag("port", "Port to listen on.", min=1, max=65535)] = 8080,
     policy: Policy = DEFAULT_POLICY,
     gpushare_unit: GpushareUnitFlag = "GiB",
-    lease_seconds: Annotated[
-        float, flag("lease-seconds", "Silence after which a node is refused.", min=1, max=3600)
-    ] = 8.0,
-    bus_outage_seconds: Annotated[
-        float, flag("bus-outage-seconds", "How long to go on without the bus.", min=1)
-    ] = 300.0,
-    bind_deadline_seconds: Annotated[
-        float, flag("bind-deadline-seconds", "The API server's time for a bind.", min=1, max=25)
-    ] = 10.0,
-    shortlist_over: Annotated[
-        int, flag("shortlist-over", "If more nodes fit, pass only the best; 0 is never.", min=0)
-    ] = 100,
-    evict_over_share_seconds: Annotated[
-        float | None,
-        flag("evict-over-share-seconds", "Evict a pod that is over its share for so long.", min=1),
-    ] = None,
     mirror_namespace: Annotated[
         str | None, flag("mirror-namespace", "Keep GpuNodes, GpuPods and node Leases here.")
     ] = None,
@@ -142,9 +131,6 @@ def serve(
         host=host,
         port=port,
         policy=policy,
-        bind_deadline_s=bind_deadline_seconds,
-        evict_over_share_s=evict_over_share_seconds,
-        shortlist_over=shortlist_over,
         mirror_namespace=mirror_namespace,
         gpushare_compat=gpushare_compat,
         routing=routing_settings(routing, leave_scheduler, map_resource, share_node_selector),
@@ -152,9 +138,7 @@ def serve(
         webhook=webhook,
         security=security,
         election=election,
-        view=ViewSettings(
-            lease_s=lease_seconds, bus_outage_s=bus_outage_seconds, gpushare_unit=gpushare_unit
-        ),
+        **scheduling.settings(ViewSettings(gpushare_unit=gpushare_unit)),
     )
     tune_collector()
     run_on_kafka(kafka, partial(server.serve, settings), log_level)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import field
 
+from consumers.placement.gang_plans import ASSEMBLE_S
 from gpubus.doctor.evidence import SCHEDULER, Evidence, component, minor_of
 from gpubus.doctor.findings import Finding, UncheckedError, known, missing, some
 from pipeline.errors import GpubusError, describe
@@ -29,6 +30,11 @@ class _Extender(KubeStruct):
     http_timeout: str = "5s"
     managed_resources: tuple[_Resource, ...] = ()
     tls_config: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def timeout_s(self) -> float:
+        parts = re.findall(r"([\d.]+)(ms|h|m|s)", self.http_timeout)
+        return sum(float(number) * _UNIT_S[unit] for number, unit in parts)
 
 
 class _Profile(KubeStruct):
@@ -63,6 +69,10 @@ def scheduler(evidence: Evidence) -> Iterator[Finding]:
         return
     for text, cure in _faults(config, evidence):
         yield Finding("problem", text, cure)
+    if any(each.bind_verb and each.timeout_s <= ASSEMBLE_S for each in config.extenders):
+        text = "single pods work, but it gives up on a gang's members while they wait in bind"
+        cure = "give the entry with bindVerb httpTimeout: 75s, and move filterVerb to the 5 s one"
+        yield Finding("warning", text, cure)
     yield Finding("ok", "its configuration is right")
 
 
@@ -85,7 +95,7 @@ def _faults(config: _Config, evidence: Evidence) -> Iterator[tuple[str, str]]:
     elif (profile.percentage_of_nodes_to_score or config.percentage_of_nodes_to_score) != 100:
         yield "it samples nodes, and may miss the only fit", "set percentageOfNodesToScore: 100"
     entry = next((each for each in config.extenders if each.bind_verb), None)
-    if entry is None or not entry.filter_verb:
+    if entry is None or not any(each.filter_verb for each in config.extenders):
         yield "no extender entry books the cards", "give one both filterVerb and bindVerb"
         return
     if entry.ignorable:
@@ -96,8 +106,7 @@ def _faults(config: _Config, evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield f"it does not leave {some(lacking)} to gpubus", cure
     if isinstance(status := evidence.status, GpubusError):
         return
-    parts = re.findall(r"([\d.]+)(ms|h|m|s)", entry.http_timeout)
-    if sum(float(number) * _UNIT_S[unit] for number, unit in parts) <= status.bind_deadline_seconds:
+    if entry.timeout_s <= status.bind_deadline_seconds:
         yield (
             "it gives up on binds that are still under way",
             "raise httpTimeout above --bind-deadline-seconds",

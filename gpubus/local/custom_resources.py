@@ -1,10 +1,11 @@
-"""Makes the local stack ready for the mirror's objects."""
+"""Makes the local stack ready for the mirror's objects and for PodGroups."""
 
 import asyncio
 from http import HTTPStatus
 from pathlib import Path
 
-from consumers.compat.crds import GROUP, VERSION, definitions
+from consumers.compat.crds import definitions
+from consumers.compat.pod_group_crds import pod_group_definitions
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient
 
@@ -16,17 +17,22 @@ _SERVED_WITHIN_S = 60
 
 async def install_custom_resources(kubeconfig: Path) -> None:
     """Returns once the API server serves them."""
+    wanted = [*definitions(), *pod_group_definitions()]
     async with KubeClient.connect(kubeconfig) as client:
-        for definition in definitions():
+        for definition in wanted:
             await _succeeds(client, "POST", DEFINITIONS, definition, HTTPStatus.CONFLICT)
         try:
             async with asyncio.timeout(_SERVED_WITHIN_S):
-                for definition in definitions():
-                    path = f"/apis/{GROUP}/{VERSION}/{definition['spec']['names']['plural']}"
+                for definition in wanted:
+                    spec = definition["spec"]
+                    group, version = spec["group"], spec["versions"][0]["name"]
+                    path = f"/apis/{group}/{version}/{spec['names']['plural']}"
                     while not await _succeeds(client, "GET", path, None, HTTPStatus.NOT_FOUND):
                         await asyncio.sleep(0.05)
         except TimeoutError:
-            raise GpubusError("the API server does not serve GpuNodes; see its log") from None
+            raise GpubusError(
+                "the API server does not serve its custom resources; see its log"
+            ) from None
 
 
 async def _succeeds(client: KubeClient, method: str, path: str, body: object, benign: int) -> bool:

@@ -25,6 +25,7 @@ from gpubus.local.control_plane import ControlPlane
 from gpubus.local.custom_resources import NAMESPACE, install_custom_resources
 from gpubus.local.process import HOST, Child, free_port
 from gpubus.local.webhook import register_webhook
+from gpubus.scheduling_flags import SchedulingFlags
 from gpubus.server import ServerSettings, WebhookSettings, serve
 from gpubus.sim.fleet import run_fleet
 from gpubus.stack_file import RUN_DIR, STACK_FILE, StackInfo
@@ -59,6 +60,7 @@ class StackSettings:
     manifests: Sequence[Path] = ()
     routing: RoutingSettings = field(default_factory=RoutingSettings)
     gpushare_unit: GpushareUnit = "GiB"
+    scheduling: SchedulingFlags = field(default_factory=SchedulingFlags)
 
 
 async def run_stack(settings: StackSettings, on_ready: Callable[[StackInfo], None]) -> None:
@@ -151,7 +153,7 @@ class _Stack:
                 mirror_namespace=NAMESPACE,
                 gpushare_compat=settings.gpushare_compat,
                 routing=settings.routing,
-                view=ViewSettings(gpushare_unit=settings.gpushare_unit),
+                **settings.scheduling.settings(ViewSettings(gpushare_unit=settings.gpushare_unit)),
             )
             loops["server"] = partial(serve, server, bus)
             loops["nodes"] = partial(
@@ -161,7 +163,7 @@ class _Stack:
             (self._run_dir / NODE_FILE).write_bytes(encode(settings.nodes))
             server_arguments = server_command(self._run_dir, kafka, ports, settings.policy)
             unit = f"--gpushare-unit={settings.gpushare_unit}"
-            server_arguments += [*settings.routing.flags(), unit]
+            server_arguments += [*settings.routing.flags(), *settings.scheduling.arguments(), unit]
             if settings.gpushare_compat:
                 server_arguments.append("--gpushare-compat")
             if settings.external is None:

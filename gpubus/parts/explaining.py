@@ -6,19 +6,26 @@ from aiohttp import web
 
 from consumers.api.history import Historian
 from consumers.api.plan import Planning
+from consumers.api.queue import QueueReads
 from consumers.api.throttle import in_turn
 from consumers.api.why import Why
 from consumers.placement.policies import make_policy
 from gpubus.parts.base import Core, Part
 from pipeline.request import PolicyName
+from pipeline.tasks import restarting
 
 
 def explaining(core: Core, policy: PolicyName) -> Part:
-    planning = Planning(core.view, core.client, partial(make_policy, policy))
+    planning = Planning(core.view, core.client, partial(make_policy, policy), core.placer)
+    queue = QueueReads(core.view, core.placer)
     return Part(
         reads=[
             web.post("/v1/plan", planning.handle),
             web.get("/v1/history", in_turn(Historian(core.view, core.bus).answer)),
         ],
-        leader_reads=[web.get("/v1/why", in_turn(Why(core.view, core.client).answer))],
+        leader_reads=[
+            web.get("/v1/why", in_turn(Why(core.view, core.client, queue).answer)),
+            web.get("/v1/queue", in_turn(queue.answer)),
+        ],
+        leader_loops=restarting({"queue metrics": partial(queue.measure, core.metrics)}),
     )

@@ -6,13 +6,15 @@ from functools import partial
 from consumers.api.probes import probe_routes
 from consumers.controllers.decisions import publish_decisions
 from consumers.controllers.drift import DriftController
+from consumers.controllers.evictor import Evictor
+from consumers.controllers.gangs import GangController
 from consumers.controllers.node_gc import erase_removed_nodes
 from consumers.controllers.preemption import Preemptor
 from consumers.controllers.requeue import Requeuer
 from consumers.controllers.scale_down import guard_nodes
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
-from consumers.feed import follow_bus, node_watcher, pod_watcher
+from consumers.feed import follow_bus, node_watcher, pod_group_watcher, pod_watcher
 from consumers.metrics import Metrics
 from consumers.placement.placer import Placer
 from consumers.placement.policies import make_policy
@@ -20,16 +22,24 @@ from consumers.state.view import View
 from gpubus.parts.base import Core, Part
 from gpubus.server_settings import ServerSettings
 from pipeline.bus.base import Bus
+from pipeline.gangs import POD_GROUP_VERSIONS
 from pipeline.kube.client import KubeClient
 
 
 def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[Core, Part]:
     view = View(settings.view)
     metrics = Metrics(view)
-    placer = Placer(view, make_policy(settings.policy), shortlist_over=settings.shortlist_over)
+    placer = Placer(
+        view,
+        make_policy(settings.policy),
+        shortlist_over=settings.shortlist_over,
+        shortlist=settings.shortlist_size,
+        reserve_after_s=settings.reserve_after_s,
+    )
     binder = Binder(view, placer, client, metrics, settings.bind_deadline_s)
     requeuer = Requeuer(view, placer, client, metrics)
-    preemptor = Preemptor(view, client, requeuer, metrics)
+    evictor = Evictor(view, client)
+    preemptor = Preemptor(view, client, requeuer, metrics, evictor)
     verbs = Verbs(view, placer, binder, preemptor, metrics)
     core = Core(
         view=view,
@@ -48,6 +58,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "pods": pod_watcher(client, view).run,
             "nodes": node_watcher(client, view).run,
             "placement": partial(_tend, placer),
+            **{kind: pod_group_watcher(client, view, kind).run for kind in POD_GROUP_VERSIONS},
         },
         leader_loops={
             "nudges": requeuer.run,
@@ -55,7 +66,15 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),
             # A new one for each term: what it timed in an earlier one says nothing of the gap.
             "warden": lambda: DriftController(
-                view, client, metrics, settings.evict_over_share_s
+                view, client, metrics, settings.evict_over_share_s, evictor
+            ).run(),
+            "gangs": lambda: GangController(
+                view,
+                placer,
+                client,
+                evictor,
+                metrics,
+                enqueue_volcano=settings.enqueue_volcano_groups,
             ).run(),
             "janitor": partial(erase_removed_nodes, bus, view),
             "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),

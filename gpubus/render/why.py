@@ -8,7 +8,10 @@ from consumers.explain.remedies import Remedy
 from gpubus.render.format import ranges, short_model
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import counted
+from gpubus.render.queue import draw_turn
 from pipeline.request import Ask
+
+_EXPLAINED = ("invalid", "gang-incomplete", "gang-waiting", "placing")
 
 
 def draw_answer(page: Page, answer: Answer) -> None:
@@ -16,7 +19,9 @@ def draw_answer(page: Page, answer: Answer) -> None:
     for ask in answer.asks if answer.nodes else ():
         who = f"Container {ask.container}" if len(answer.asks) > 1 else "It"
         page.say(f"{who} asks for {_wanted(ask)}.")
-    if answer.scheduler_says and not answer.nodes and answer.state != "invalid":
+    if answer.queue:
+        draw_turn(page, answer.queue)
+    if answer.scheduler_says and not answer.nodes and answer.state not in _EXPLAINED:
         page.say(f"The scheduler last said: {answer.scheduler_says}", indent=2)
     grid = Grid("  GPU", "MODEL", "FREE MiB", "IN THE WAY", right=("FREE MiB",))
     for node in answer.nodes:

@@ -68,7 +68,7 @@ class Cluster:
         known = self.view.pod_seen(pod, now=0)
         self._idle()
         need = self.view.host_need(uid) or Host()
-        roomy = (self._free_cpu >= need.cpu_milli) & (self._free_memory >= need.memory_mib)
+        roomy = ~np.logical_or(*need.short_of(self._free_cpu, self._free_memory))
         names: list[str] = self._names[roomy].tolist()
         if not names:
             placement = Placement(uid, reason=NO_HOST)

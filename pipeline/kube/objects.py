@@ -15,6 +15,7 @@ class KubeStruct(Struct, rename="camel"):
 
 class Owner(KubeStruct):
     kind: str = ""
+    uid: str = ""
 
 
 class Metadata(KubeStruct):
@@ -66,7 +67,14 @@ class SpreadRule(KubeStruct):
     when_unsatisfiable: str = ""
 
 
-class PodSpec(KubeStruct):
+class _LaterSpec(KubeStruct, kw_only=True):
+    """New fields of a pod's spec go here, so that those of its subclasses keep their positions."""
+
+    node_selector: dict[str, str] | None = None
+    tolerations: tuple[dict[str, object], ...] = ()
+
+
+class PodSpec(_LaterSpec):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     node_name: str = ""
@@ -108,6 +116,17 @@ class Pod(KubeStruct):
         return any(
             kind and kind.get("preferredDuringSchedulingIgnoredDuringExecution") for kind in kinds
         ) or any(rule.when_unsatisfiable == "ScheduleAnyway" for rule in rules)
+
+    @property
+    def needs_neighbours(self) -> bool:
+        """It has required affinity to other pods, so fits nowhere until one of them is bound."""
+        kind = (self.spec.affinity or {}).get("podAffinity") or {}
+        return bool(kind.get("requiredDuringSchedulingIgnoredDuringExecution"))
+
+    @property
+    def owner(self) -> str:
+        """The UID of what made it, or nothing."""
+        return next((owner.uid for owner in self.metadata.owner_references or ()), "")
 
     @property
     def static(self) -> bool:

@@ -1,10 +1,12 @@
 """Label selectors, node affinity and taints, as Kubernetes evaluates them."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec import field
 
-from pipeline.kube.objects import KubeStruct, Metadata, Node, Taint
+from pipeline.events import MalformedError, decode, encode
+from pipeline.kube.objects import KubeStruct, Metadata, Node, Pod, Taint
 
 
 class Requirement(KubeStruct):
@@ -91,3 +93,26 @@ class NodeRules(KubeStruct):
 
     def _tolerates(self, taint: Taint) -> bool:
         return any(toleration.covers(taint) for toleration in self.tolerations)
+
+
+def rules_text(pod: Pod) -> bytes:
+    """A pod's `NodeRules` as a key, which replicas share. `rules_of` reads it."""
+    spec = pod.spec
+    affinity = (spec.affinity or {}).get("nodeAffinity")
+    if not (spec.node_selector or affinity or spec.tolerations):
+        return b"{}"
+    rules = {"nodeSelector": spec.node_selector or {}, "tolerations": spec.tolerations}
+    return _shared(encode(rules | {"affinity": {"nodeAffinity": affinity or {}}}))
+
+
+@lru_cache(maxsize=1024)
+def _shared(text: bytes) -> bytes:
+    return text
+
+
+@lru_cache(maxsize=1024)
+def rules_of(text: bytes) -> NodeRules:
+    try:
+        return decode(text, NodeRules)
+    except MalformedError:  # The API server lets none through, and the scheduler has the last word.
+        return NodeRules()

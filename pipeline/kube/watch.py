@@ -11,19 +11,25 @@ from msgspec import Raw, Struct, field
 
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient, Status
-from pipeline.kube.objects import Named, Node, Pod
+from pipeline.kube.objects import Metadata, Named
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T", Pod, Node)
+
+class _Object(Protocol):
+    metadata: Metadata
+
+
+T = TypeVar("T", bound=_Object)
 Item = TypeVar("Item")
 T_contra = TypeVar("T_contra", contravariant=True)
 
 LIVE_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 _PAGE = 500
 _WATCH_S = 60
-_GONE = 410
+_GONE, _NO_SUCH_KIND = 410, 404
+_LOOK_AGAIN_S = 5
 
 
 class Sink(Protocol[T_contra]):
@@ -92,8 +98,17 @@ class Watcher(Generic[T]):
     """Keeps a sink up to date with one kind of object, through every outage."""
 
     def __init__(
-        self, client: KubeClient, path: str, kind: type[T], sink: Sink[T], fields: str = ""
+        self,
+        client: KubeClient,
+        path: str,
+        kind: type[T],
+        sink: Sink[T],
+        fields: str = "",
+        *,
+        optional: bool = False,
     ) -> None:
+        """The cluster may lack an `optional` kind, or get it later. Meanwhile it has no objects."""
+        self._optional = optional
         self._client = client
         self._path = path
         self._kind: type[T] = kind
@@ -114,7 +129,10 @@ class Watcher(Generic[T]):
                 # After a lost connection the watch resumes. After an answer, it may never.
                 if not isinstance(error, ApiError) or error.status not in (None, 429):
                     self._version = ""
-                if not isinstance(error, ApiError) or error.status != _GONE:
+                if self._optional and isinstance(error, ApiError) and error.status == _NO_SUCH_KIND:
+                    self._sink.listed(set(), time.monotonic())
+                    await asyncio.sleep(_LOOK_AGAIN_S)
+                elif not isinstance(error, ApiError) or error.status != _GONE:
                     self.outage.failed(str(error))
                 pause = min(2 * pause, 5)
             await asyncio.sleep(pause)

@@ -3,18 +3,21 @@
 tests/e2e/test_preemption.py has the ordinary course, on the real API server and scheduler.
 """
 
-import json
+import asyncio
 
 import pytest
 
-from consumers.controllers.preemption import Preemptor
-from consumers.controllers.requeue import Requeuer
-from consumers.metrics import Metrics
+from consumers.controllers.evictor import Evictor
+from consumers.controllers.gangs import GangController
+from consumers.placement.preemption.scene import Scene
 from consumers.state.refusals import Refusal
-from pipeline.kube.client import ApiError
-from tests.support.manifests import container, pod
+from gpubus.inputs.mig_tables import H100
+from pipeline.assignment import Assignment, Share
+from pipeline.mig import MigInstance
+from tests.support.manifests import container, decoded, pod, waiter
+from tests.support.preempting import Rig
 from tests.support.usage import sample
-from tests.support.world import World, kube_node
+from tests.support.world import card, kube_node
 
 STOPPING = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
 
@@ -25,55 +28,6 @@ def ranked(name, priority, cpu=0, **limits):
     manifest = pod(name, main, spec={"priority": priority})
     manifest["metadata"]["labels"] = {"app": name[0]}
     return manifest
-
-
-class Rig:
-    """Its API server accepts evictions, and its watch never shows them."""
-
-    def __init__(self):
-        self.world, self.evicted, self.patched, self.budgets = World(), [], [], {}
-        self.refuse = lambda name, dry_run: False
-        view, metrics = self.world.view, Metrics(self.world.view)
-        self.requeuer = Requeuer(view, self.world.placer, self, metrics)
-        self.preemptor = Preemptor(view, self, self.requeuer, metrics)
-
-    async def call(self, method, path, body=None, **_):
-        if path.endswith("/eviction"):
-            name, dry_run = body["metadata"]["name"], bool(body["deleteOptions"]["dryRun"])
-            if self.refuse(name, dry_run):
-                raise ApiError("refused", 429)
-            self.evicted += [] if dry_run else [name]
-        elif method == "PATCH":
-            if self.refuse(path, False):
-                raise ApiError("failed", 500)
-            self.patched.append(body["metadata"]["annotations"])
-        items = [
-            {
-                "metadata": {},
-                "spec": {"selector": {"matchLabels": {"app": app}}},
-                "status": {"disruptionsAllowed": n},
-            }
-            for app, n in self.budgets.items()
-        ]
-        return json.dumps({"items": items}).encode()
-
-    def node(self, name, sizes, *pods, **options):
-        self.world.add_node(name, *sizes, **options)
-        for manifest in pods:
-            self.world.offer(manifest)
-            self.world.bind(manifest["metadata"]["name"], name)
-
-    def filter(self, manifest, names=None):
-        verdict = self.world.filter(manifest, names)
-        known = self.world.view.pods[f"uid-{manifest['metadata']['name']}"]
-        if not verdict.passed:
-            self.preemptor.refused(known, verdict.refused, now=self.world.now)
-        return verdict.passed
-
-    async def run(self, seconds):
-        for _ in range(seconds):
-            self.world.wait(1, beating=self.world.agents)
-            await self.preemptor.step(self.world.now)
 
 
 @pytest.fixture
@@ -89,7 +43,8 @@ async def test_a_lagging_agent_costs_no_second_victim_and_no_claim(rig):
     rig.filter(URGENT)
     await rig.run(3)
     rig.world.view.pod_gone("uid-x")
-    sample(rig.world, x=450, y=450)
+    for _ in range(2):  # The first may be older than its end.
+        sample(rig.world, x=450, y=450)
     assert rig.filter(URGENT) == []
     nudges = len(rig.patched)
     await rig.run(12)
@@ -192,3 +147,230 @@ async def test_a_nudge_that_fails_is_still_owed(rig):
     rig.refuse = lambda path, dry_run: True
     assert not await rig.requeuer.requeue(rig.world.view.pods["uid-urgent"])
     assert rig.world.view.pods["uid-urgent"].refused_in_passing
+
+
+async def test_a_card_that_the_kubelet_is_about_to_report_free_spares_a_running_pod(rig):
+    rig.node("a", [500, 500], ranked("low", 0, gpu=1), ranked("job1", 10, gpu=1), mode="observe")
+    agent = rig.world.agents["a"]
+    agent.given = {"low": ("a-0",), "job1": ("a-1",)}
+    rig.world.tick(*agent.everything())
+    rig.world.end("job1")
+    assert rig.filter(job2 := ranked("job2", 10, gpu=1)) == []
+    await rig.run(3)
+    del agent.given["job1"]
+    rig.world.tick(*agent.everything())
+    assert (rig.filter(job2), rig.evicted) == (["a"], [])
+
+
+async def test_a_mig_instance_that_is_about_to_be_reported_idle_spares_a_running_pod(rig):
+    half = {"nvidia.com/mig-3g.40gb": 1}
+    sliced = card(81559, mig=True, mig_profiles=H100)
+    rig.node("a", [sliced], ranked("low", 0, **half), ranked("job1", 10, **half))
+    busy = tuple(MigInstance(profile="3g.40gb", start=start, uuid=f"MIG-{start}", in_use=True) for start in (0, 4))  # fmt: skip
+    rig.world.agents["a"].cards = [sliced | {"mig_instances": busy}]
+    rig.world.tick(*rig.world.agents["a"].everything())
+    rig.world.end("job1")
+    assert rig.filter(ranked("job2", 10, **half)) == []
+    await rig.run(3)
+    assert (rig.evicted, rig.world.view.ledger.claims) == ([], {"uid-job2"})
+
+
+async def test_nobody_is_evicted_until_the_watch_has_caught_up_with_the_preemptor(rig):
+    rig.node("a", [500], ranked("x", 0, gpu=1))
+    known = rig.world.view.pod_offered(decoded(URGENT), now=0)
+    rig.world.placer.filter(known, ["a"], now=0)
+    await rig.run(3)
+    assert rig.evicted == []
+    rig.world.offer(URGENT)
+    await rig.run(1)
+    assert rig.evicted == ["x"]
+
+
+@pytest.mark.parametrize("change", ["room elsewhere", "a peer stops", "deleted"])
+async def test_an_eviction_that_is_no_longer_needed_is_not_sent(rig, change):
+    rig.node("a", [500], ranked("x", 0, gpu=1))
+    rig.node("b", [500], ranked("peer", 10, gpu=1))
+    changes = {
+        "room elsewhere": lambda: rig.world.end("peer"),
+        "a peer stops": lambda: rig.world.update("peer", metadata=STOPPING),
+        "deleted": lambda: rig.world.end("urgent"),
+    }
+    rig.refuse = lambda name, dry_run: dry_run and changes[change]()
+    rig.filter(URGENT)
+    await rig.run(5)
+    assert rig.evicted == []
+
+
+async def test_evictions_stop_once_the_claim_has_ended(rig):
+    rig.node("a", [500], ranked("x", 1, mem=250), ranked("y", 0, mem=250))
+    rig.refuse = lambda name, dry_run: name == "x" and not dry_run and rig.world.end("urgent")
+    rig.filter(URGENT)
+    await rig.run(5)
+    assert rig.evicted == ["x"]
+
+
+async def test_victims_whose_room_went_to_another_during_the_search_are_spared(rig, monkeypatch):
+    rig.node("a", [1000], ranked("x", 0, mem=600))
+    best = Scene.best
+
+    def meanwhile(*arguments):
+        found = best(*arguments)
+        if not rig.world.node_of("peer"):
+            rig.world.offer(ranked("peer", 99, mem=400))
+            rig.world.bind("peer", "a")
+        return found
+
+    monkeypatch.setattr(Scene, "best", meanwhile)
+    rig.filter(ranked("urgent", 10, mem=700))
+    await rig.run(3)
+    assert (rig.evicted, rig.world.view.ledger.claims) == ([], set())
+
+
+@pytest.mark.parametrize("first", ["scheduler", "gpubus", "scheduler, in mid-search"])
+async def test_a_pod_that_lacks_cpu_on_one_node_and_a_card_on_another_takes_one_victim(rig, first):
+    rig.node("a", [500, 500], ranked("hog", 0, 8, gpu=1), host={"cpu": "8"})
+    rig.node("b", [500], ranked("x", 0, gpu=1), host={"cpu": "8"})
+    rig.filter(ranked("urgent", 10, 4, gpu=1), ["b"])
+    vet = rig.preemptor.vet(rig.world.view.pods["uid-urgent"], {"a": ["uid-hog"]})
+    if first == "gpubus":
+        await rig.run(1)
+        rig.world.end("x")
+        doomed = await vet
+    elif first == "scheduler":
+        doomed = await vet
+        rig.world.update("hog", metadata=STOPPING)
+    else:
+        doomed, _ = await asyncio.gather(vet, rig.run(1))
+        rig.world.update("hog", metadata=STOPPING if doomed else {})
+    await rig.run(5)
+    assert len(doomed) + len(rig.evicted) == 1
+
+
+async def test_a_crowd_of_higher_pods_that_cannot_preempt_delays_no_other(rig):
+    rig.node("a", [500], ranked("peer", 99, gpu=1))
+    rig.node("b", [500], ranked("x", 0, gpu=1))
+    rig.filter(URGENT, ["b"])
+    for number in range(200):
+        rig.filter(ranked(f"high-{number}", 99, number / 1000, gpu=1), ["a"])
+    await rig.run(1)
+    assert rig.evicted == ["x"]
+
+
+@pytest.mark.parametrize("with_gpu", [True, False])
+async def test_the_schedulers_own_victims_keep_their_budgets(rig, with_gpu):
+    rig.node("a", [500, 500], *([ranked("x", 0, 16, gpu=1)] if with_gpu else []))
+    if not with_gpu:
+        rig.world.offer(pod("x", spec={"nodeName": "a"}))
+    rig.budgets, known = {"x": 0}, rig.world.offer(URGENT)
+    assert await rig.preemptor.vet(known, {"a": ["uid-x"]}, [] if with_gpu else ["a"]) == {}
+    rig.budgets = {"x": 1}
+    assert await rig.preemptor.vet(known, {"a": ["uid-x"]}) == {"a": ["uid-x"]}
+
+
+@pytest.mark.parametrize("status", [404, 409])
+async def test_a_victim_is_not_taken_for_stopping_on_an_answer_that_evicted_nobody(rig, status):
+    rig.node("a", [500], ranked("x", 0, gpu=1))
+    rig.refuse, rig.status = lambda name, dry_run: name == "x", status
+    rig.filter(URGENT)
+    await rig.run(1)
+    assert not rig.world.view.pods["uid-x"].terminating
+    rig.refuse = lambda name, dry_run: False
+    await rig.run(5)
+    assert rig.evicted == ["x"]
+
+
+@pytest.mark.parametrize("status", [404, 422, 500])
+async def test_a_requeue_that_is_refused_is_logged_counted_and_tried_again(rig, status, caplog):
+    rig.node("a", [500], ranked("x", 0, gpu=1))
+    rig.filter(ranked("next", 0, gpu=1))
+    rig.world.end("x")
+    rig.world.placer.dispatch(now=0)
+    rig.refuse, rig.status = lambda path, dry_run: True, status
+    for now in (0, 0.5, 1):
+        await rig.requeuer.step(now)
+    assert "default/next" in caplog.text
+    assert rig.metrics.registry.get_sample_value("gpubus_failed_nudges_total") == 1 + (
+        status != 404
+    )
+    rig.refuse = lambda path, dry_run: False
+    await rig.requeuer.step(3)
+    assert (len(rig.patched), rig.filter(ranked("next", 0, gpu=1))) == (1, ["a"])
+
+
+def running_gang(rig, size, *nodes):
+    for number, node in enumerate(nodes):
+        notes = {"gpubus.io/assignment": Assignment(version=1, containers={"main": (Share(f"{node}-0", 0, 500, 100),)}).to_json()}  # fmt: skip
+        rig.world.add_node(node, 500)
+        rig.world.offer(waiter(f"g{number}", gang="g", size=size, gpu=1, annotations=notes, spec={"nodeName": node}))  # fmt: skip
+
+
+GANG_VICTIMS = {
+    "a single pod is cheaper than a gang": (2, True, ["x"]),
+    "a gang goes as a whole, with its head": (3, False, ["g0", "g1", "head"]),
+    "a surplus member goes alone": (2, False, ["g0"]),
+}
+
+
+@pytest.mark.parametrize(("size", "single", "want"), GANG_VICTIMS.values(), ids=list(GANG_VICTIMS))
+async def test_a_gang_as_a_victim(rig, size, single, want):
+    running_gang(rig, size, "a", "b")
+    if single:
+        rig.node("c", [500], ranked("x", 0, gpu=1))
+    else:
+        rig.world.offer(waiter("head", gang="g", size=size, spec={"nodeName": "cpu"}))
+    rig.filter(URGENT)
+    await rig.run(3)
+    assert sorted(rig.evicted) == want
+
+
+async def test_a_gang_stays_if_one_member_may_not_go_and_the_scheduler_may_not_split_it(rig):
+    running_gang(rig, 2, "a", "b")
+    assert await rig.preemptor.vet(rig.world.offer(URGENT), {"a": ["uid-g0"]}) == {}
+    rig.refuse = lambda name, dry_run: name == "g1"
+    rig.filter(URGENT, ["a"])
+    await rig.run(10)
+    assert rig.evicted == []
+
+
+@pytest.mark.parametrize(("peers", "allowed", "want"), [(0, 2, ["x1", "x2"]), (1, 2, []), (0, 1, [])])  # fmt: skip
+async def test_a_gang_preempts_for_all_of_its_members_or_for_none(rig, peers, allowed, want):
+    rig.node("a", [500], ranked("x1", 0, gpu=1))
+    rig.node("b", [500], ranked("x2", 10 * peers, gpu=1))
+    rig.node("c", [500])
+    rig.budgets = {"x": allowed}
+    gang = [waiter(f"g{n}", priority=10, gang="g", size=3, gpu=1) for n in range(3)]
+    for member in gang:
+        rig.filter(member)
+        assert await rig.preemptor.vet(rig.world.offer(member), {"a": ["uid-x1"]}) == {}
+    await rig.run(3)
+    assert sorted(rig.evicted) == want
+    rig.world.end(*want)
+    assert sorted(rig.world.due()) == (["g0", "g1", "g2"] if want else [])
+
+
+async def test_a_gang_that_stays_partial_is_rolled_back_and_one_that_was_whole_is_not(rig):
+    view = rig.world.view
+    running_gang(rig, 3, "a", "b")
+    controller = GangController(view, rig.world.placer, rig, Evictor(view, rig), rig.metrics)
+    plan = {"gpubus.io/gang-plan": '{"uid-g0": "a", "uid-g1": "b", "uid-g2": "c"}'}
+    rig.world.manifests["g0"]["metadata"]["annotations"] |= plan
+    rig.world.update("g0")
+    rig.world.offer(waiter("replacement", gang="g", size=3, gpu=1))
+    for now in (0, 100):
+        await controller.step(now)
+    rig.world.offer(waiter("g2", gang="g", size=3, gpu=1))
+    for now in (100, 159):
+        await controller.step(now)
+    assert rig.evicted == []
+    await controller.step(160)
+    assert rig.evicted == ["g1", "g0"]
+
+
+async def test_an_older_pod_that_never_preempts_does_not_stop_its_like(rig):
+    rig.node("a", [500], ranked("x", 0, gpu=1))
+    polite = ranked("polite", 10, mem=500)
+    polite["spec"]["preemptionPolicy"] = "Never"
+    rig.filter(polite)
+    rig.filter(URGENT)
+    await rig.run(1)
+    assert rig.evicted == ["x"]

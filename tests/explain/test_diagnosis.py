@@ -208,7 +208,9 @@ def carried_out(nodes, tenants, manifest, remedy_steps):
     for name, node in nodes.items():
         world.add_node(name, *node["cards"], mode=node["mode"], slots=node["slots"])
     for number, (limits, stopping) in enumerate(tenants):
-        if not isinstance(world.schedule(pod(f"t{number}", **limits)), set) and stopping:
+        if isinstance(world.schedule(pod(f"t{number}", **limits)), set):
+            world.end(f"t{number}")  # Or it would be ahead in the queue.
+        elif stopping:
             world.update(f"t{number}", metadata=STOPPING)
     where, changes = remedy_steps
     for name, node in nodes.items():

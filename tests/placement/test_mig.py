@@ -179,7 +179,9 @@ def test_instances_never_overlap_or_disturb_one_in_use_and_a_refusal_is_true(ste
         )
         placed = world.schedule(pod(f"p{number}", **mig(profile.name.replace("+", "."), count)))
         assert isinstance(placed, dict) == room
-        if room:
+        if not room:  # Or it would be ahead of the later ones.
+            world.view.pod_gone(f"uid-p{number}")
+        else:
             slots = [
                 share.mig for share in world.view.ledger.get(f"uid-p{number}").assignment.shares()
             ]

@@ -1,5 +1,7 @@
 """Builders of pod manifests."""
 
+from datetime import UTC, datetime
+
 import msgspec
 
 from pipeline.kube.objects import Pod
@@ -34,3 +36,18 @@ def decoded(manifest):
     result = msgspec.convert(manifest, Pod)
     result.metadata.uid = result.metadata.uid or f"uid-{result.metadata.name}"
     return result
+
+
+def waiter(name, age=0, priority=0, cpu=0, gang=None, size=None, **options):
+    """A pod that was created `age` seconds before a `World` began, perhaps as a gang's member."""
+    manifest = pod(name, **options)
+    manifest["spec"] |= {"priority": priority, "schedulerName": "gpubus"}
+    manifest["spec"]["containers"][0]["resources"]["requests"] = {"cpu": str(cpu)}
+    stamp = datetime.fromtimestamp(1_800_000_000 - age, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    manifest["metadata"] |= {"creationTimestamp": stamp, "labels": gang_labels(gang, size)}
+    return manifest
+
+
+def gang_labels(name, size):
+    key = "pod-group.scheduling.sigs.k8s.io"
+    return {f"{key}/name": name, f"{key}/min-available": str(size)} if name else {}

@@ -172,3 +172,21 @@ class World:
         return [
             p.name for p in self.view.unbound.values() if self.placer.worth_retrying(p, roomier)
         ]
+
+    def due(self):
+        """Give out the free room, and return the names of the pods that would be requeued."""
+        self.idle()
+        while self.placer.dispatch(now=self.now):
+            pass
+        due = self.placer.dispatcher.due
+        names = [self.view.unbound[uid].name for uid in due if uid in self.view.unbound]
+        due.clear()
+        return names
+
+    def end(self, *names):
+        for name in names:
+            self.view.pod_gone(f"uid-{name}")
+
+    def node_of(self, name):
+        pod = self.view.pods.get(f"uid-{name}")
+        return pod.node if pod else None

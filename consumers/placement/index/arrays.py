@@ -1,6 +1,6 @@
 """The view's GPU nodes as arrays, so that a request costs no Python loop over nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import NamedTuple
 
@@ -69,7 +69,7 @@ _NO_CARD = (0, 0, 0, 0, 0, 0, 0, 0, RANK[Refusal.TOO_FEW], 0, 0, 0)
 
 
 class Index:
-    """It follows `View.take_changed`, so a view has only one."""
+    """It takes the changes of its source, so give each index its own: see `View.reader`."""
 
     def __init__(self, view: NodeSource) -> None:
         self._view = view
@@ -79,6 +79,7 @@ class Index:
         self._kind_numbers: dict[tuple[str, int], int] = {}
         self._cards: Ints = np.array(_NO_CARD).reshape(-1, 1, 1)
         self._facts: Floats = np.zeros((4, 1))
+        self._spare: Floats = np.full((2, 1), np.inf)
         self._widths: Ints = np.zeros(1, np.int64)
         self._digests = [0]
         self._room = [0]
@@ -111,6 +112,17 @@ class Index:
             found = map(self._rows.get, names, repeat(NO_ROW))
             self.remember(names, np.fromiter(found, np.int64, len(names)))
         return self._looked_up[1]
+
+    def rows_of(self, names: Iterable[str]) -> Ints:
+        """Of those that have one."""
+        return np.fromiter(filter(None, map(self._rows.get, names)), np.int64)
+
+    def occupied(self) -> Ints:
+        return np.sort(self.rows_of(self._rows))
+
+    def spare(self, rows: Ints) -> tuple[Floats, Floats]:
+        """`NodeState.spare`: CPU and memory."""
+        return self._spare[0].take(rows), self._spare[1].take(rows)
 
     def remember(self, names: Sequence[str], rows: Ints) -> None:
         """Spare the look-up of names that are likely to be asked for next."""
@@ -165,12 +177,14 @@ class Index:
         self._cards, self._facts = cards, np.pad(self._facts, ((0, 0), added))
         self._widths, self.stamps = np.pad(self._widths, added), np.pad(self.stamps, added)
         self.likeness = np.pad(self.likeness, added)
+        self._spare = np.pad(self._spare, ((0, 0), added))
 
     def _write(self, row: int, node: NodeState) -> None:
         room = _gaps(node)
         cells = [self._cell(node, *each) for each in zip(node.cards, room, strict=True)]
         free, total = node.host_free, node.host_total
         facts = (free.cpu_milli, free.memory_mib, node.mode == "observe", node.unplaced)
+        self._spare[:, row] = node.spare.cpu_milli, node.spare.memory_mib
         # A hold that turns into a bind, and then a booking, changes nothing here.
         digest = hash((*cells, facts))
         if digest == self._digests[row]:

@@ -1,10 +1,10 @@
 """Answers for each row of the index, kept until the row changes."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from consumers.placement.index.arrays import Index, Ints
@@ -19,7 +19,7 @@ class RowCache:
     def __init__(self, index: Index, dtype: type[np.generic]) -> None:
         self._index = index
         self._dtype = dtype
-        self._kept: OrderedDict[Hashable, tuple[Ints, NDArray[Any]]] = OrderedDict()
+        self._kept: LRUCache[Hashable, tuple[Ints, NDArray[Any]]] = LRUCache(QUESTIONS_KEPT)
 
     def answers(
         self,
@@ -34,12 +34,11 @@ class RowCache:
         Of many such rows it gets one for each group of alike nodes, unless UUIDs matter.
         """
         current = self._index.stamps
-        kept = self._kept.pop(question, None)
+        kept = self._kept.get(question)
         if kept is None or len(kept[0]) != len(current):
             kept = np.full(len(current), -1), np.empty(len(current), self._dtype)
-        stamps, answers = self._kept[question] = kept
-        if len(self._kept) > QUESTIONS_KEPT:
-            self._kept.popitem(last=False)
+            self._kept[question] = kept
+        stamps, answers = kept
         stale = rows[(stamps != current).take(rows)]
         if len(stale) >= _WORTH_GROUPING and not by_uuid:
             likeness = self._index.likeness.take(stale)

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from consumers.placement.preemption.scene import Choice, Scene
 from consumers.placement.preemption.victims import Budget, Preemption, VictimSearch
 from consumers.state.hosts import HostCharge
-from consumers.state.ledger import Charge, Stage
-from consumers.state.pods import GpuPod, charge_for
-from consumers.state.snapshot import ClusterSnapshot
+from consumers.state.ledger import Charge, Reason, Stage
+from consumers.state.pods import GpuPod, charge_for, queue_order
 from consumers.state.view import View
 
 
@@ -26,29 +26,30 @@ def search(
     immovable: Collection[str] = (),
 ) -> VictimSearch:
     """A search of these nodes as they are now. It holds copies, so it may run in a thread."""
-    names = list(nodes)
-    snapshot = ClusterSnapshot.of(view, names)
-    if (own := view.ledger.get(pod.uid)) and snapshot.get_node(own.node):
-        snapshot.remove_pod(pod.uid)
-    uids = (charge.uid for name in names for charge in view.ledger.on(name))
-    pods = {uid: view.pods[uid] for uid in uids}
-    return VictimSearch(snapshot, pod, pods, budgets, frozenset(immovable))
+    return Scene(view, [pod], nodes, budgets, immovable).search(pod)
 
 
 def nominate(view: View, pod: GpuPod, preemption: Preemption, doomed: Sequence[str] = ()) -> None:
-    """Charge the room to the preemptor, on top of its victims. Lesser claims give way.
+    nominate_all(view, pod.uid, [(pod, preemption)], doomed)
+
+
+def nominate_all(view: View, owner: str, choice: Choice, doomed: Sequence[str] = ()) -> None:
+    """Charge the room to the preemptors, on top of their victims. Lesser claims give way.
 
     `doomed` are further victims, which the scheduler evicts.
     """
     victims = list(doomed)
-    for charge in (*preemption.evicted, *preemption.leaving):
+    for charge in (c for _, found in choice for c in (*found.evicted, *found.leaving)):
         if charge.stage is Stage.CLAIMED:
             view.release(charge.uid, Stage.CLAIMED)
             victims += charge.victims
         else:
             victims.append(charge.uid)
-    charge = charge_for(pod, preemption.node, preemption.assignment, Stage.CLAIMED)
-    view.nominate(replace(charge, victims=tuple(victims)))
+    everyone = tuple(dict.fromkeys(victims))
+    charges = [
+        charge_for(pod, found.node, found.assignment, Stage.CLAIMED) for pod, found in choice
+    ]
+    view.reserve(owner, [replace(c, victims=everyone) for c in charges], Reason.PREEMPTION)
 
 
 def restore_nominations(view: View, uids: Iterable[str]) -> list[str]:
@@ -59,7 +60,7 @@ def restore_nominations(view: View, uids: Iterable[str]) -> list[str]:
     """
     pods = (view.unbound[uid] for uid in uids if uid in view.unbound)
     later = []
-    for pod in sorted(pods, key=lambda pod: (-pod.priority, pod.created)):
+    for pod in sorted(pods, key=queue_order):
         if pod.claim and pod.may_preempt and view.ledger.get(pod.uid) is None:
             if view.node(pod.claim).refusal:
                 later.append(pod.uid)

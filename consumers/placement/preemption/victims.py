@@ -1,16 +1,16 @@
 """The cheapest pods to evict, so that another fits. It works on a snapshot and evicts nothing."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
+from consumers.placement.evaluation import fit_pod
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import gap
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.assignment import Assignment
-from pipeline.host import Host
 from pipeline.kube.selectors import LabelSelector
 
 ENOUGH_NODES = 50
@@ -30,11 +30,47 @@ class Budget(NamedTuple):
         return pod.namespace == self.namespace and self.selector.matches(pod.labels or {})
 
 
+def over_budget(pods: Iterable[GpuPod], budgets: Sequence[Budget]) -> bool:
+    return _overspent(
+        ([n for n, b in enumerate(budgets) if b.covers(pod)] for pod in pods), budgets
+    )
+
+
+def _overspent(covering: Iterable[list[int]], budgets: Sequence[Budget]) -> bool:
+    """`covering` has the positions of each victim's budgets."""
+    spent: Counter[int] = Counter()
+    for numbers in covering:
+        if len(numbers) > 1:  # The Eviction API refuses a pod that has two budgets.
+            return True
+        spent.update(numbers)
+    return any(count > budgets[number].allowed for number, count in spent.items())
+
+
+class VictimRule(Protocol):
+    def allows(self, victims: Sequence[Charge]) -> bool:
+        """Whether all of these may be evicted together. It may be called from a thread."""
+
+
+class ByPriority(NamedTuple):
+    priority: int
+
+    def allows(self, victims: Sequence[Charge]) -> bool:
+        return all(charge.priority < self.priority for charge in victims)
+
+
+class Fellowship(NamedTuple):
+    """A running gang. It goes as a whole if it loses more than its surplus."""
+
+    name: str
+    members: tuple[Charge, ...]
+    surplus: int
+
+
 class Preemption(NamedTuple):
     node: str
     assignment: Assignment
     evicted: tuple[Charge, ...]
-    """Running pods that would have to be evicted."""
+    """Running pods that would have to be evicted, with the rest of their gangs on other nodes."""
     leaving: tuple[Charge, ...]
     """Those in the way that cost nothing: pods that are stopping anyway, and lesser claims."""
 
@@ -55,23 +91,46 @@ class VictimSearch:
         pods: Mapping[str, GpuPod],
         budgets: Sequence[Budget] = (),
         immovable: Collection[str] = (),
+        *,
+        rule: VictimRule | None = None,
+        gangs: Mapping[str, Fellowship] | None = None,
+        already: Sequence[Charge] = (),
     ) -> None:
-        """`immovable` has the UIDs of pods that could not be evicted, or would not stop."""
+        """`immovable` has the UIDs of pods that could not be evicted, or would not stop.
+
+        `gangs` is by the UID of each member, and `already` has the victims of earlier members of
+        the preemptor's own gang.
+        """
         self._immovable = immovable
         self._snapshot = snapshot
         self._preemptor = preemptor
         self._pods = pods
         self._budgets = budgets
+        self._rule = rule or ByPriority(preemptor.priority)
+        self._gangs = gangs or {}
+        self._already = already
         self._covering: dict[str, list[int]] = {}
 
-    def best(self, names: Iterable[str]) -> Preemption | None:
+    def best(self, names: Iterable[str], roomy: Container[str] = ()) -> Preemption | None:
+        """`roomy` nodes may need no victim at all."""
+        names = sorted(names, key=self._promise)
+        if free := self.for_free(n for n in names if n in roomy or not self._promise(n)[0]):
+            return free
         found: list[Preemption] = []
-        for name in sorted(names, key=self._promise):
+        for name in names:
             if preemption := self.on(name):
                 found.append(preemption)
                 if len(found) == ENOUGH_NODES or not preemption.evicted:
                     break
         return min(found, key=lambda preemption: preemption.cost, default=None)
+
+    def for_free(self, names: Iterable[str]) -> Preemption | None:
+        """The first of these nodes on which nobody has to be evicted."""
+        for name in names:
+            leaving = [charge for charge in self._charges(name) if self._is_leaving(charge)]
+            if found := self._spare(name, [], leaving, with_host=True):
+                return found
+        return None
 
     def on(self, name: str) -> Preemption | None:
         charges = self._charges(name)
@@ -91,6 +150,7 @@ class VictimSearch:
             leaving = [c for c in charges if c.uid in uids or self._is_leaving(c)]
             lesser = [c for c in charges if c not in leaving and self._is_evictable(c)]
             lesser = [charge for charge in lesser if not self._budgets_of(charge)]
+            lesser = [charge for charge in lesser if charge.uid not in self._gangs]
             if uids and (preemption := self._cheapest(name, lesser, leaving, with_host=False)):
                 if not preemption.evicted:
                     return preemption
@@ -109,7 +169,8 @@ class VictimSearch:
         assignment = self._fit_without(found.node, [*evicted, *leaving], with_host=False)
         if assignment is None:
             return None
-        return Preemption(found.node, assignment, tuple(evicted), tuple(leaving))
+        fellows = (charge for charge in found.evicted if charge.node != found.node)
+        return Preemption(found.node, assignment, (*evicted, *fellows), tuple(leaving))
 
     def _charges(self, name: str) -> Sequence[Charge]:
         node = self._snapshot.get_node(name)
@@ -126,7 +187,8 @@ class VictimSearch:
         for groups in (by_card, [lesser]):
             orders = (order for group in groups for order in self._orders(group))
             found = (self._spare(name, order, leaving, with_host=with_host) for order in orders)
-            if allowed := [each for each in found if each and self._within_budgets(each.evicted)]:
+            whole = (each._replace(evicted=self._whole(each.evicted)) for each in found if each)
+            if allowed := [each for each in whole if self._may_go(each.evicted)]:
                 return min(allowed, key=lambda preemption: preemption.cost)
         return None
 
@@ -136,6 +198,8 @@ class VictimSearch:
             yield sorted(group, key=lambda c: (-c.priority, sign * _size(c), c.uid))
         if any(map(self._budgets_of, group)):
             yield sorted(group, key=lambda c: (not self._budgets_of(c), -c.priority, c.uid))
+        if any(charge.uid in self._gangs for charge in group):
+            yield sorted(group, key=lambda c: (-len(self._whole([c])), -c.priority, c.uid))
 
     def _spare(
         self, name: str, lesser: list[Charge], free: list[Charge], *, with_host: bool
@@ -163,14 +227,8 @@ class VictimSearch:
             state = snapshot.node(name)
         finally:
             snapshot.revert()
-        # The scheduler found the CPU and memory free, but knows nothing of other pods' claims.
-        if (
-            with_host
-            and state.host_total != Host()
-            and self._preemptor.host.exceeds(state.host_free)
-        ):
-            return None
-        result = fit(state, request, gap)
+        # The scheduler may have found the CPU and memory free, but knows nothing of claims.
+        result = fit_pod(state, self._preemptor) if with_host else fit(state, request, gap)
         return result if isinstance(result, Assignment) else None
 
     def _is_leaving(self, charge: Charge) -> bool:
@@ -180,19 +238,27 @@ class VictimSearch:
         return charge.stage is Stage.BOOKED and pod is not None and pod.terminating
 
     def _is_evictable(self, charge: Charge) -> bool:
-        lesser = charge.stage is Stage.BOOKED and charge.priority < self._preemptor.priority
-        pod = self._movable(charge)
-        return lesser and pod is not None and not pod.static and self._within_budgets([charge])
+        return charge.stage is Stage.BOOKED and self._may_go(self._whole([charge]))
 
     def _movable(self, charge: Charge) -> GpuPod | None:
         return None if charge.uid in self._immovable else self._pods.get(charge.uid)
 
-    def _within_budgets(self, victims: Sequence[Charge]) -> bool:
-        covering = [self._budgets_of(charge) for charge in victims]
-        spent = Counter(number for numbers in covering for number in numbers)
-        # The Eviction API refuses a pod that has two budgets.
-        single = all(len(numbers) <= 1 for numbers in covering)
-        return single and all(n <= self._budgets[number].allowed for number, n in spent.items())
+    def _whole(self, victims: Sequence[Charge]) -> tuple[Charge, ...]:
+        """With the rest of each gang that they would take below its size."""
+        gone = {charge.uid: charge for charge in (*self._already, *victims)}
+        lost = Counter(self._gangs[uid].name for uid in gone if uid in self._gangs)
+        for charge in victims:
+            if (gang := self._gangs.get(charge.uid)) and lost.pop(gang.name, 0) > gang.surplus:
+                gone |= {fellow.uid: fellow for fellow in gang.members if fellow.uid not in gone}
+        return tuple(gone.values())[len(self._already) :]
+
+    def _may_go(self, victims: Sequence[Charge]) -> bool:
+        everyone = [*self._already, *victims]
+        return (
+            all((pod := self._movable(charge)) and not pod.static for charge in victims)
+            and self._rule.allows(everyone)
+            and not _overspent(map(self._budgets_of, everyone), self._budgets)
+        )
 
     def _budgets_of(self, charge: Charge) -> list[int]:
         if charge.uid not in self._covering:

@@ -26,7 +26,6 @@ profiles:
 extenders:
 - urlPrefix: https://gpubus.{{ .Release.Namespace }}.svc
   nodeCacheCapable: true
-  filterVerb: filter
   preemptVerb: preempt
   bindVerb: bind
   managedResources:
@@ -867,7 +866,7 @@ extenders:
   - name: nvidia.com/gpu-288gb
     ignoredByScheduler: true
   ignorable: false
-  httpTimeout: 15s
+  httpTimeout: 75s
   enableHTTPS: true
   tlsConfig:
     caFile: /etc/gpubus/tls/ca.crt
@@ -875,6 +874,7 @@ extenders:
     keyFile: /etc/gpubus/tls/tls.key
 - urlPrefix: https://gpubus.{{ .Release.Namespace }}.svc
   nodeCacheCapable: true
+  filterVerb: filter
   prioritizeVerb: prioritize
   weight: 1
   ignorable: true

@@ -1,5 +1,12 @@
 {{- $scheduler := .Values.scheduler }}
 {{- $config := tpl (.Files.Get "files/scheduler.yaml") . }}
+{{- with (.Values.gangs | default dict).schedulerAliases }}
+{{- $parsed := fromYaml $config }}
+{{- range . }}
+{{- $_ := set $parsed "profiles" (append $parsed.profiles (dict "schedulerName" .)) }}
+{{- end }}
+{{- $config = toYaml $parsed }}
+{{- end }}
 {{- /* A managed cluster's version has a suffix that the image's tag lacks, and Argo CD gives two parts. */}}
 {{- $kube := semver (regexFind "[0-9]+\\.[0-9]+(\\.[0-9]+)?" .Capabilities.KubeVersion.Version) }}
 {{- $version := printf "v%d.%d.%d" $kube.Major $kube.Minor $kube.Patch }}

@@ -48,6 +48,15 @@ spec:
             {{- if .Values.mirror.enabled }}
             - --mirror-namespace={{ .Values.mirror.namespace | default .Release.Namespace }}
             {{- end }}
+            {{- if not (kindIs "invalid" $server.reserveAfterSeconds) }}
+            - --reserve-after-seconds={{ int $server.reserveAfterSeconds }}
+            {{- end }}
+            {{- with $server.shortlistSize }}
+            - --shortlist-size={{ . }}
+            {{- end }}
+            {{- if (.Values.gangs | default dict).enqueueVolcanoGroups }}
+            - --enqueue-volcano-groups
+            {{- end }}
             {{- if $server.allowScaleDown }}
             - --allow-scale-down
             {{- end }}

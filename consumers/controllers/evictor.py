@@ -1,0 +1,105 @@
+"""The one place where gpubus evicts. Callers choose the victims, and say why."""
+
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPStatus
+from typing import NamedTuple
+
+from prometheus_client import Counter
+
+from consumers.state.view import View
+from pipeline.events import Decision
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.pods import evict, pod_reference, record_event
+
+log = logging.getLogger(__name__)
+
+_PASSED_OVER_S = 30.0
+_MAYBE_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+
+
+class Grounds(NamedTuple):
+    """What the victim's event, the decision and the metrics say."""
+
+    event: str
+    text: str
+    counter: Counter
+    decision: str = "evicted"
+    severity: str = "Normal"
+
+
+class Evictor:
+    def __init__(self, view: View, client: KubeClient) -> None:
+        self._view = view
+        self._client = client
+        self._passed_over: dict[str, float] = {}
+
+    def immovable(self, now: float) -> frozenset[str]:
+        """The pods that a search had better leave out for now."""
+        self._passed_over = {uid: end for uid, end in self._passed_over.items() if end > now}
+        return frozenset(self._passed_over)
+
+    def pass_over(self, uid: str, until: float) -> None:
+        self._passed_over[uid] = until
+
+    async def evict(
+        self,
+        uids: Sequence[str],
+        grounds: Grounds,
+        *,
+        now: float,
+        still_needed: Callable[[], bool] = lambda: True,
+        prepare: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Evict these pods, within their disruption budgets. Raises ApiError if one may not go.
+
+        All are tried as a dry run first, as the others would go for nothing if one stayed. Then
+        comes `prepare`, and `still_needed` is asked just before each eviction.
+        """
+        await self.check(uids, now=now)
+        if prepare:
+            await prepare()
+        for uid in uids:
+            if not still_needed():
+                return
+            tenant, charge = self._view.tenant(uid), self._view.ledger.get(uid)
+            if tenant is None or not await self._send(uid, now, dry_run=False):
+                continue
+            self._view.pod_evicted(uid)
+            grounds.counter.inc()
+            log.info("%s: %s", tenant.key, grounds.text)
+            self._view.decisions.put(
+                Decision(
+                    kind=grounds.decision,
+                    node=tenant.node,
+                    pod=tenant.key,
+                    pod_uid=uid,
+                    gpus=tuple(charge.loads) if charge else (),
+                    reason=f"{grounds.event}: " * (grounds.decision == "warning") + grounds.text,
+                )
+            )
+            with contextlib.suppress(ApiError):
+                about = pod_reference(tenant.key, uid)
+                await record_event(
+                    self._client, about, grounds.severity, grounds.event, grounds.text
+                )
+
+    async def check(self, uids: Sequence[str], *, now: float) -> None:
+        """The dry run by itself."""
+        for uid in uids:
+            await self._send(uid, now, dry_run=True)
+
+    async def _send(self, uid: str, now: float, *, dry_run: bool) -> bool:
+        tenant = self._view.tenant(uid)
+        if tenant is None or tenant.terminating:
+            return False
+        try:
+            await evict(self._client, tenant.key, uid, dry_run=dry_run)
+        except ApiError as error:
+            if error.status in _MAYBE_GONE:  # Only the watch can tell.
+                return False
+            if error.status is not None:
+                self.pass_over(uid, now + _PASSED_OVER_S)
+            raise
+        return True

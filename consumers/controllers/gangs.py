@@ -1,0 +1,154 @@
+"""What gangs need from outside a scheduling cycle: events, roll-backs and a look at the past."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import sys
+import time
+from collections import Counter
+from http import HTTPStatus
+from urllib.parse import quote
+
+from consumers.controllers.evictor import Evictor, Grounds
+from consumers.metrics import Metrics
+from consumers.placement.placer import Placer
+from consumers.state.refusals import Refusal
+from consumers.state.view import View
+from pipeline.events import Decision, MalformedError
+from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, read_marker
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.objects import Pod
+from pipeline.kube.pods import pod_reference, record_event
+from pipeline.kube.watch import pages
+from pipeline.slices import sliced
+from pipeline.tasks import Outage
+
+log = logging.getLogger(__name__)
+
+ROLL_BACK_S = 60.0
+"""A gang that is partial for so long is evicted."""
+_PERIOD_S = 0.5
+_LOOK_BACK_AFTER_S, _LOOK_BACK_EVERY_S = 5.0, 30.0
+_ROLL_BACK_RETRY_S = 5.0
+_VOLCANO: GroupKind = "scheduling.volcano.sh"
+
+
+class GangController:
+    def __init__(
+        self,
+        view: View,
+        placer: Placer,
+        client: KubeClient,
+        evictor: Evictor,
+        metrics: Metrics,
+        *,
+        enqueue_volcano: bool = False,
+    ) -> None:
+        self._view = view
+        self._placer = placer
+        self._client = client
+        self._evictor = evictor
+        self._metrics = metrics
+        self._enqueue_volcano = enqueue_volcano
+        self._roll_back_at: dict[str, float] = {}
+        self._look_back_at: dict[str, float] = {}
+        self._outage = Outage(log, "looking after gangs")
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_PERIOD_S)
+            if self._view.ready:
+                await self.step(time.monotonic())
+
+    async def step(self, now: float) -> None:
+        await self._tell_aborts()
+        causes = []
+        for work in (self._roll_back, self._look_back, self._enqueue):
+            try:
+                await work(now)
+            except (ApiError, MalformedError) as error:
+                causes.append(str(error))
+        self._outage.failed(causes[0]) if causes else self._outage.over()
+
+    async def _tell_aborts(self) -> None:
+        for abort in self._placer.dispatcher.gangs.aborts.take(sys.maxsize):
+            text = f"No member of the gang {abort.gang} was bound, since {abort.cause}"
+            self._metrics.gang_aborts.inc()
+            self._view.decisions.put(
+                Decision(kind="gang-aborted", pod=abort.pod, pod_uid=abort.uid, reason=text)
+            )
+            with contextlib.suppress(ApiError):
+                about = pod_reference(abort.pod, abort.uid)
+                await record_event(self._client, about, "Warning", "GangAborted", text[:1000])
+
+    async def _roll_back(self, now: float) -> None:
+        gangs = self._view.gangs
+        waiting = {pod.gang.gang for pod in self._view.unbound.values() if pod.gang}
+        short = [name async for name in sliced(waiting) if gangs.get(name).unfinished]
+        self._roll_back_at = {n: self._roll_back_at.get(n, now + ROLL_BACK_S) for n in short}
+        for name in [name for name, at in self._roll_back_at.items() if at <= now]:
+            self._roll_back_at[name] = now + _ROLL_BACK_RETRY_S
+            gang = gangs.get(name)
+            text = (
+                f"Evicted because the gang {name} still lacked {len(gang.unfinished)} of its "
+                f"members {ROLL_BACK_S:g} s after the first was bound"
+            )
+            grounds = Grounds(
+                "GangRolledBack", text, self._metrics.gang_evictions, severity="Warning"
+            )
+            # The member that carries the plan goes last, or a failure would hide what is left.
+            bound = sorted(gang.bound, key=lambda uid: bool(gang.members[uid].plan))
+            await self._evictor.evict(
+                [uid for uid in bound if uid in self._view.pods],
+                grounds,
+                now=now,
+                still_needed=lambda name=name: bool(gangs.get(name).unfinished),  # type: ignore[misc]
+            )
+
+    async def _look_back(self, now: float) -> None:
+        """Members that have succeeded count, and the pod watch does not show them."""
+        queue = self._placer.queue
+        short = [
+            name
+            for name, muster in queue.musters.items()
+            if muster.refusal is Refusal.GANG_INCOMPLETE
+            and any(uid in queue.entries for uid in self._view.gangs.members.get(name, ()))
+        ]
+        first_look = now + _LOOK_BACK_AFTER_S
+        self._look_back_at = {name: self._look_back_at.get(name, first_look) for name in short}
+        due = min(short, key=self._look_back_at.__getitem__, default="")
+        if self._look_back_at.get(due, math.inf) > now:
+            return
+        namespace = due.partition("/")[0]
+        names = [name for name in short if name.startswith(f"{namespace}/")]
+        self._look_back_at |= dict.fromkeys(names, now + _LOOK_BACK_EVERY_S)
+        counts = {name: Counter[str]() for name in names}
+        path, selector = f"/api/v1/namespaces/{quote(namespace)}/pods", "status.phase=Succeeded"
+        async for page in pages(self._client, path, Pod, {"fieldSelector": selector}):
+            for pod in page.items or ():
+                marker = read_marker(pod)
+                if marker and marker.gang in counts and self._view.gangs.counts(marker.gang, pod):
+                    counts[marker.gang][marker.task] += 1
+        for name, by_task in counts.items():
+            self._view.succeeded_seen(name, by_task)
+
+    async def _enqueue(self, now: float) -> None:
+        """Kubeflow makes no pod while a Volcano PodGroup is pending, and Volcano is not there."""
+        for (kind, _), group in list(
+            self._view.gangs.groups.items() if self._enqueue_volcano else ()
+        ):
+            if kind == _VOLCANO and group.status.phase in ("", "Pending"):
+                where = group.metadata
+                path = (
+                    f"/apis/{kind}/{POD_GROUP_VERSIONS[kind]}/namespaces/{quote(where.namespace)}"
+                    f"/podgroups/{quote(where.name)}"
+                )
+                patch = {"status": {"phase": "Inqueue"}}
+                try:
+                    await self._client.call("PATCH", f"{path}/status", patch)
+                except ApiError as error:
+                    if error.status != HTTPStatus.NOT_FOUND:
+                        raise
+                    # Its definition need not have a status subresource.
+                    await self._client.call("PATCH", path, patch)

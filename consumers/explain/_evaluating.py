@@ -1,0 +1,42 @@
+"""The one evaluation, set up on a snapshot."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from consumers.placement.evaluation import REFUSALS, Evaluation
+from consumers.placement.fit.card import FITS
+from consumers.placement.index import NO_ROW, Ints
+from consumers.placement.policy import Policy
+from consumers.state.facts import KubeNode
+from consumers.state.nodes import NodeState
+from consumers.state.pods import GpuPod
+from consumers.state.refusals import Refusal
+from consumers.state.snapshot import ClusterSnapshot
+from pipeline.events import encode
+from pipeline.kube.objects import Node
+from pipeline.kube.selectors import NodeRules
+
+
+def evaluation_of(
+    snapshot: ClusterSnapshot, traits: Mapping[str, Node], policy: Policy
+) -> Evaluation:
+    """`traits` has each node's labels and taints, which may be newer than the snapshot's."""
+
+    def kube(name: str) -> KubeNode | None:
+        facts = snapshot.get_node(name)
+        return replace(facts.kube, traits=traits.get(name)) if facts else None
+
+    return Evaluation(snapshot, policy, kube)
+
+
+def with_rules(pod: GpuPod, rules: NodeRules) -> GpuPod:
+    return replace(pod, rules=encode(rules))
+
+
+def reasons_of(nodes: Sequence[NodeState], rows: Ints, ranks: Ints) -> list[Refusal | None]:
+    """The index lacks a node that has nothing to offer, and such a node gives its own reason."""
+    return [
+        node.refusal if row == NO_ROW else None if rank == FITS else REFUSALS[rank]
+        for node, row, rank in zip(nodes, rows.tolist(), ranks.tolist(), strict=True)
+    ]

@@ -1,0 +1,231 @@
+"""What waits, in order, and for whom room is held. A public format: see docs/queue.md."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from consumers.placement.gates import Muster
+from consumers.placement.holding import Hold
+from consumers.placement.placer import Placer
+from consumers.placement.queue import Job
+from consumers.state.gangs import Gang
+from consumers.state.ledger import Charge, Stage
+from consumers.state.pods import GpuPod, scheduler_says
+from consumers.state.refusals import Refusal
+from consumers.state.view import View
+
+_NAMED = 3
+_NEAREST_FIRST = [
+    *(Refusal.PREEMPTING, Refusal.RESERVED, Refusal.QUEUED),
+    *reversed(list(Refusal)[list(Refusal).index(Refusal.CORDONED) : -2]),
+]
+
+
+class HeldRoom(Struct, kw_only=True):
+    node: str
+    gpus: list[int]
+    """Empty on an `observe` node, where the kubelet picks them."""
+    idle_gpus: int
+    """How many of the cards that are held have no pod."""
+
+
+class QueueItem(Struct, kw_only=True):
+    position: int | None
+    """None for what holds up nobody, since room is not all that it lacks."""
+    namespace: str
+    name: str
+    kind: str
+    """`pod` or `gang`."""
+    priority: int
+    pods: int
+    gpus: int
+    """The cards of which it wants all or a part."""
+    waited_seconds: int | None
+    state: str
+    """`placing`, `preempting`, `waiting`, `paused`, `incomplete` or `stopped`."""
+    reason: str
+    held: list[HeldRoom] = []
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class GangState(Struct, kw_only=True):
+    name: str
+    size: int
+    bound: int
+    waiting: int
+    lacking: dict[str, int]
+    """By Volcano's task; "" is any member."""
+    not_ready: list[str]
+    """Members that exist, but are gated, or have no GPU and are not bound yet."""
+
+
+class Turn(Struct, kw_only=True):
+    """One pod's place in the queue."""
+
+    item: QueueItem
+    ahead: int
+    first_ahead: list[str]
+    held_for: dict[str, list[str]]
+    """The nodes on which room is held for those ahead, by whom it is for."""
+    gang: GangState | None
+
+
+class QueueReport:
+    """It reads the live queue, and puts up with changes between the items."""
+
+    def __init__(self, view: View, placer: Placer, now: float) -> None:
+        self._view = view
+        self._now = now
+        self._dispatcher, self._queue = placer.dispatcher, placer.queue
+        self._dispatcher.sync(now)
+        self._holds = {hold.job.name: hold for hold in self._dispatcher.holds(now)}
+        self._order = self._dispatcher.order(now)
+
+    def items(self) -> Iterator[tuple[Job, QueueItem]]:
+        view, queue = self._view, self._queue
+        placing: dict[str, list[GpuPod]] = {}
+        for uid, reservation in view.ledger.reservations.items():
+            if view.ledger.tentative[uid].stage is Stage.HELD:
+                placing.setdefault(reservation.owner, []).append(view.unbound[uid])
+        jobs = [self._job(owner, pods) for owner, pods in placing.items()]
+        jobs += sorted(queue.jobs.values(), key=self._order.key)
+        stopped, position, listed = [], 0, set[str]()
+        for job in jobs:
+            listed.update(pod.uid for pod in job.pods)
+            if job.name in placing or self._could_run(job):
+                position += 1
+                yield job, self._item(job, position, *self._standing(job, job.name in placing))
+            else:
+                stopped.append(job)
+        for job in stopped:
+            yield job, self._item(job, None, "stopped", self._reason(job))
+        gangs: dict[str, list[GpuPod]] = {}
+        for pod in [entry.pod for uid, entry in queue.entries.items() if uid not in listed]:
+            muster = queue.muster_of(pod)
+            if muster and muster.refusal and pod.gang:
+                gangs.setdefault(pod.gang.gang, []).append(pod)
+            elif not muster and pod.waiting and view.ledger.get(pod.uid) is None:
+                job = Job(pod.uid, (pod,))
+                yield job, self._item(job, None, "stopped", self._reason(job))
+        for name, pods in sorted(gangs.items()):
+            if muster := queue.musters.get(name):
+                job = Job(name, tuple(pods), name)
+                yield (
+                    job,
+                    self._item(job, None, "incomplete", gang_reason(view.gangs.get(name), muster)),
+                )
+
+    def turn(self, pod: GpuPod, items: Sequence[tuple[Job, QueueItem]]) -> Turn | None:
+        names = {pod.uid, pod.gang.gang if pod.gang else ""}
+        job, item = next(((job, item) for job, item in items if job.name in names), (None, None))
+        if job is None or item is None:
+            return None
+        ahead = [each.key for _, each in items[: (item.position or 1) - 1]]
+        held = {
+            self._name(hold.job): sorted({charge.node for charge in hold.charges})
+            for hold in self._dispatcher.holds(self._now, job)
+        }
+        return Turn(
+            item=item,
+            ahead=len(ahead),
+            first_ahead=ahead[:_NAMED],
+            held_for=held,
+            gang=self._gang_state(pod),
+        )
+
+    def idle_gpus(self) -> int:
+        return sum(room.idle_gpus for hold in self._holds.values() for room in self._rooms(hold))
+
+    def _job(self, owner: str, pods: Sequence[GpuPod]) -> Job:
+        return Job(owner, tuple(pods), None if owner == pods[0].uid else owner)
+
+    def _could_run(self, job: Job) -> bool:
+        line = self._queue.lines.get(job.shape)
+        return line is None or self._dispatcher.holding.possible(line, self._view.wall_s(self._now))
+
+    def _standing(self, job: Job, placing: bool) -> tuple[str, str]:
+        if placing:
+            return "placing", "it has its room, and is on its way there"
+        if job.pods[0].uid in self._view.ledger.claims:
+            return "preempting", Refusal.PREEMPTING
+        if self._dispatcher.gangs.paused(job, self._now):
+            return (
+                "paused",
+                f"its last try failed: {self._dispatcher.gangs.setbacks[job.name].cause}",
+            )
+        return "waiting", self._reason(job)
+
+    def _reason(self, job: Job) -> str:
+        pod = job.pods[0]
+        if len(job.pods) > 1 and not self._could_run(job):
+            return "its members would not fit even if every GPU pod were gone"
+        refusals = pod.refusals or {}
+        nearest = next((refusal for refusal in _NEAREST_FIRST if refusal in refusals), None)
+        entry = self._queue.entries.get(pod.uid)
+        theirs = entry and (entry.stopped or entry.short_of_host) and scheduler_says(pod)
+        commonest = max(refusals, key=refusals.__getitem__, default="")
+        return pod.problem or nearest or theirs or commonest or scheduler_says(pod)
+
+    def _name(self, job: Job) -> str:
+        return job.name if job.name == job.gang else job.pods[0].key
+
+    def _item(self, job: Job, position: int | None, state: str, reason: str) -> QueueItem:
+        namespace, _, name = self._name(job).partition("/")
+        waited = self._view.wall_s(self._now) - job.created_s
+        own = [charge for pod in job.pods if (charge := self._view.ledger.tentative.get(pod.uid))]
+        return QueueItem(
+            position=position,
+            namespace=namespace,
+            name=name,
+            kind="gang" if job.name == job.gang else "pod",
+            priority=job.priority,
+            pods=len(job.pods),
+            gpus=job.cards,
+            waited_seconds=max(0, int(waited)) if job.age[0] else None,
+            state=state,
+            reason=str(reason),
+            held=self._rooms(self._holds[job.name]) if job.name in self._holds else self._on(own),
+        )
+
+    def _rooms(self, hold: Hold) -> list[HeldRoom]:
+        return self._on(hold.charges)
+
+    def _on(self, charges: Sequence[Charge]) -> list[HeldRoom]:
+        rooms = []
+        for name in sorted({charge.node for charge in charges}):
+            here, node = [c for c in charges if c.node == name], self._view.node(name)
+            cards = [card for card in node.cards if any(card.card.uuid in c.loads for c in here)]
+            empty = sum(card.pickable and not card.pods for card in node.cards)
+            idle = sum(not card.pods for card in cards) + min(
+                empty, sum(c.whole_cards for c in here)
+            )
+            rooms.append(HeldRoom(node=name, gpus=[c.card.index for c in cards], idle_gpus=idle))
+        return rooms
+
+    def _gang_state(self, pod: GpuPod) -> GangState | None:
+        if pod.gang is None or (muster := self._queue.muster_of(pod)) is None:
+            return None
+        gang, entries = self._view.gangs.get(pod.gang.gang), self._queue.entries
+        others = [uid for uid, m in gang.members.items() if not m.bound and uid not in entries]
+        return GangState(
+            name=gang.name,
+            size=gang.size,
+            bound=len(gang.bound),
+            waiting=sum(uid in entries for uid in gang.members),
+            lacking=muster.lacking,
+            not_ready=sorted(filter(None, map(self._view.pod_key, others)))[:10],
+        )
+
+
+def gang_reason(gang: Gang, muster: Muster) -> str:
+    if gang.problem:
+        return f"{gang.problem}: {gang.cure}"
+    return f"the gang lacks {_members(muster.lacking)}, of the {gang.size} that must start together"
+
+
+def _members(lacking: Mapping[str, int]) -> str:
+    parts = (f"{n} of the task {task}" if task else f"{n} member(s)" for task, n in lacking.items())
+    return " and ".join(parts)

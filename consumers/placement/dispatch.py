@@ -1,0 +1,268 @@
+"""Gives free room to whoever is next, before anybody else can ask for it."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from consumers.placement.evaluation import Evaluation, Held, Placed, nothing_held
+from consumers.placement.gang_plans import GangPlan, GangPlans
+from consumers.placement.holding import Hold, Holding, Holds
+from consumers.placement.index import Ints
+from consumers.placement.order import Order, last_of
+from consumers.placement.preemption.nomination import remaining_victims
+from consumers.placement.queue import Job, Line, Queue
+from consumers.state.ledger import Charge, Reason, Stage
+from consumers.state.nodes import NodeState, join
+from consumers.state.pods import GpuPod, charge_for
+from consumers.state.reader import Reader
+from consumers.state.view import View
+
+_LOOKS_A_SLICE = 16
+_FRESH_FOR_S = 1.0
+_NODES_TAKEN_BACK = 128
+
+
+class Dispatcher:
+    def __init__(
+        self, view: View, reader: Reader, evaluation: Evaluation, reserve_after_s: float
+    ) -> None:
+        self._view = view
+        self._reader = reader
+        self._evaluation = evaluation
+        self._reserve_after_s = reserve_after_s
+        self.queue = Queue(view, reader, evaluation)
+        self.gangs = GangPlans(view, self.queue)
+        self.holding = Holding(view, evaluation, self.queue)
+        self.due: dict[str, None] = {}
+        """The UIDs of pods that have room now, and have to be sent back to the scheduler."""
+        self._roomier: set[str] = set()
+        self._looked: set[Line] = set()
+        """The lines that cannot use `_roomier`, while a pass is under way."""
+        self._passed_at = (-1, -np.inf)
+        self._current: tuple[int, float, Order, Holds] | None = None
+
+    def sync(self, now: float) -> None:
+        self.queue.sync(now, self.gangs.plans)
+        if self.gangs.plans or self.gangs.setbacks:
+            self.gangs.follow(now)
+            self.queue.sync(now, self.gangs.plans)
+
+    def dispatch(self, now: float) -> bool:
+        """One slice of a pass through the queue. Says whether more is left."""
+        self.sync(now)
+        queue, roomier = self.queue, self._reader.take_roomier()
+        if not queue.lines:
+            self._roomier.clear()
+            return False
+        version, at = self._passed_at
+        if not (roomier or self._looked) and version == queue.version and now - at < _FRESH_FOR_S:
+            return False
+        self._evaluation.index.catch_up()
+        if roomier:
+            self._roomier |= roomier
+            self._looked.clear()
+            self._current = None
+        if self._pass(now):
+            return True
+        self._roomier.clear()
+        self._looked.clear()
+        self._passed_at = queue.version, now
+        return False
+
+    def order(self, now: float) -> Order:
+        return self._now(now)[0]
+
+    def held_against(self, job: Job, now: float) -> Callable[[], Held]:
+        """It is worked out only if a node fits otherwise."""
+        if not self.queue.lines:
+            return nothing_held
+
+        def work_out() -> Held:
+            # What it was given, or has evicted others for, is not taken away again.
+            own = filter(None, (self._view.ledger.get(pod.uid) for pod in job.pods))
+            mine = {charge.node for charge in own}
+            return {n: c for n, c in self._now(now)[1].against(job).items() if n not in mine}
+
+        return cache(work_out)
+
+    def holds(self, now: float, job: Job | None = None) -> list[Hold]:
+        """Those that bind this job; or else those that bind the least important pod there is."""
+        self._evaluation.index.catch_up()
+        order, holds = self._now(now)
+        if job:
+            return [hold for hold in holds.binding(order.key(job)) if hold.job.name != job.name]
+        waiting = (line.jobs[0].priority for line in self.queue.lines.values())
+        lowest = min((*waiting, *self._view.ledger.priorities), default=0)
+        return holds.binding(last_of(lowest))
+
+    def all_holds(self, now: float) -> list[Hold]:
+        """With those that bind only priorities which no pod has yet."""
+        self._evaluation.index.catch_up()
+        return self._now(now)[1].binding(last_of(-(2**31)))
+
+    def reserve(self, job: Job, placed: Sequence[Placed], now: float) -> None:
+        view, together = self._view, len(placed) > 1
+        until = now + (self.gangs.seconds_for(job.name) if together else view.settings.hold_s)
+        charges = [charge_for(*each, Stage.HELD) for each in placed]
+        view.reserve(job.name, charges, Reason.TURN, until)
+        if together:
+            self.gangs.begin(job.name, placed)
+        for pod in job.pods:
+            self.queue.entries[pod.uid].turn_ends = until
+            self.due[pod.uid] = None
+
+    def replan(self, plan: GangPlan, pod: GpuPod, offered: Ints, now: float) -> None:
+        """Its planned node was not offered: move it, then all that have not passed, or abort."""
+        view, missed = self._view, plan.nodes[pod.uid]
+        self.queue.decline(pod.uid, missed)
+        others = [view.unbound[uid] for uid in plan.nodes if uid not in plan.passed | {pod.uid}]
+
+        def reach(member: GpuPod) -> Ints:
+            return offered if member.uid == pod.uid else self.queue.reach(member)
+
+        for pods in ([pod], [pod, *others]):
+            freed = self._without(view.ledger.tentative[each.uid] for each in pods)
+            job = Job(plan.gang, tuple(pods))
+            if placed := self._evaluation.place(pods, reach, self.held_against(job, now), freed):
+                for each in placed:
+                    view.revise(charge_for(*each, Stage.HELD))
+                    plan.nodes[each.pod.uid] = each.node
+                return
+        self.gangs.abort(plan, f"the scheduler offers {pod.name} no node that has room", now)
+
+    def confirm(self, plan: GangPlan) -> list[Placed] | None:
+        """The members' cards on their planned nodes, if those still have the room."""
+        view, index = self._view, self._evaluation.index
+        index.catch_up()
+        freed = self._without(view.ledger.tentative[uid] for uid in plan.nodes)
+        pods = [view.unbound[uid] for uid in plan.nodes]
+        return self._evaluation.place(
+            pods, lambda p: index.rows_of([plan.nodes[p.uid]]), freed=freed
+        )
+
+    def _now(self, now: float) -> tuple[Order, Holds]:
+        queue, current = self.queue, self._current
+        if current is None or current[0] != queue.version or now - current[1] >= _FRESH_FOR_S:
+            wall_s, lines = self._view.wall_s(now), list(queue.lines.values())
+            possible = partial(self.holding.possible, wall_s=wall_s)
+            order = Order(lines, wall_s, self._reserve_after_s, possible)
+            holds = Holds(self.holding, lines, order, wall_s, partial(self._may_hold, now))
+            current = self._current = queue.version, now, order, holds
+        return current[2:]
+
+    def _may_hold(self, now: float, job: Job) -> bool:
+        return not (job.pods[0].uid in self._view.ledger.claims or self.gangs.paused(job, now))
+
+    def _pass(self, now: float) -> bool:
+        open_rows = self._open_rows()
+        lines = [
+            line
+            for line in self.queue.lines.values()
+            if line not in self._looked and (line.unsettled or len(open_rows))
+        ]
+        if not lines:
+            return False
+        key = self.order(now).key
+        heap = [(key(line.jobs[0]), 0, line) for line in lines]
+        heapq.heapify(heap)
+        for _ in range(_LOOKS_A_SLICE):
+            if not heap:
+                return False
+            _, at, line = heapq.heappop(heap)
+            job = line.jobs[at]
+            if len(job.pods) > 1 and (self.gangs.paused(job, now) or self.gangs.crowded(job)):
+                line.unsettled, at = True, at + 1
+            elif placed := self._try(line, job, open_rows, now):
+                self.reserve(job, placed, now)
+                self._evaluation.index.catch_up()
+                self.sync(now)
+                if self._reader.released:  # Lesser jobs gave way, and stand in their lines again.
+                    return True
+                open_rows = self._open_rows()
+                if not len(open_rows):
+                    heap = [item for item in heap if item[2].unsettled]
+                heap = [item for item in heap if item[1] < len(item[2].jobs)]
+                heapq.heapify(heap)
+            else:
+                at = len(line.jobs)
+            if at < len(line.jobs):
+                heapq.heappush(heap, (key(line.jobs[at]), at, line))
+            else:
+                self._looked.add(line)
+        return bool(heap)
+
+    def _open_rows(self) -> Ints:
+        """Of the nodes that gained room, those that still have any, or a claim."""
+        index = self._evaluation.index
+        rows = index.rows_of(sorted(self._roomier))
+        if not len(rows) or self._view.ledger.claims:
+            return rows
+        cards = index.take(rows).cards
+        room = (cards.free_mib > 0) | (cards.gap > 0) | (cards.layout != 0)
+        return rows.compress(room.any(axis=0))
+
+    def _try(self, line: Line, job: Job, open_rows: Ints, now: float) -> list[Placed] | None:
+        evaluation, reach = self._evaluation, self.queue.reach
+        lesser = self._giving_way(job)
+        if not (line.unsettled or lesser or self._has_room(job, open_rows)):
+            return None
+        held = self.held_against(job, now)
+        for narrowed in self._preferences(job):
+            if placed := evaluation.place(job.pods, narrowed, held):
+                line.unsettled = True
+                return placed
+        if lesser and (placed := evaluation.place(job.pods, reach, held, self._without(lesser))):
+            used = {each.node for each in placed}
+            for charge in (charge for charge in lesser if charge.node in used):
+                if plan := self.gangs.of(charge.uid):
+                    self.gangs.abort(plan, "a pod of higher priority needs its room", None)
+                self._view.release(charge.uid, charge.stage)
+            return placed
+        line.unsettled = self._has_room(job, None)
+        return None
+
+    def _has_room(self, job: Job, among: Ints | None) -> bool:
+        """Whether one of its pods would fit, if nothing were held."""
+        for pod in {(pod.request, pod.host, pod.rules): pod for pod in job.pods}.values():
+            reach = self.queue.reach(pod)
+            rows = self._evaluation.fitting(pod, reach if among is None else among)
+            if len(rows) and (among is None or np.isin(rows, reach).any()):
+                return True
+        return False
+
+    def _preferences(self, job: Job) -> Iterable[Callable[[GpuPod], Ints]]:
+        """The sets of nodes to try, in turn."""
+        reach, rows_of = self.queue.reach, self._evaluation.index.rows_of
+        if job.planned:
+            planned = rows_of([job.planned])
+            yield lambda pod: np.intersect1d(reach(pod), planned)
+        if setback := self.gangs.setbacks.get(job.name):
+            failed = rows_of(setback.nodes)
+            yield lambda pod: np.setdiff1d(reach(pod), failed)
+        yield reach
+
+    def _giving_way(self, job: Job) -> list[Charge]:
+        """The job's own claims, and the room of lower priorities that have yet to take it."""
+        view, found = self._view, []
+        own = {pod.uid for pod in job.pods}
+        if not view.ledger.claims and job.priority <= min(view.ledger.priorities, default=0):
+            return []
+        for uid in view.ledger.reservations:
+            charge = view.ledger.tentative[uid]
+            if uid in own:
+                found.append(charge)
+            elif charge.priority < job.priority and len(found) < _NODES_TAKEN_BACK:
+                gang = view.gangs.name_of(uid)
+                finishing = gang and view.gangs.get(gang).unfinished
+                if not (finishing or remaining_victims(view, charge)):
+                    found.append(charge)
+        return found
+
+    def _without(self, charges: Iterable[Charge]) -> dict[str, NodeState]:
+        by_node: dict[str, list[Charge]] = {}
+        for charge in charges:
+            by_node.setdefault(charge.node, []).append(charge)
+        found = ((self._view.facts(name), gone) for name, gone in by_node.items())
+        return {facts.name: join(facts.without(gone)) for facts, gone in found if facts}

@@ -1,0 +1,234 @@
+"""The one evaluation: node checks, rank and cards. Filter, bind, plan, why and replay all call it.
+
+It reads the view or a snapshot of it, and changes neither.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from consumers.placement.evaluator import Evaluator
+from consumers.placement.fit import fit
+from consumers.placement.fit.card import FITS, RANK, gap
+from consumers.placement.index import Floats, Index, Ints
+from consumers.placement.policy import Policy
+from consumers.state.facts import KubeNode
+from consumers.state.ledger import Charge, Stage
+from consumers.state.nodes import NodeSource, NodeState
+from consumers.state.pods import GpuPod, charge_for
+from consumers.state.refusals import Refusal
+from pipeline.assignment import Assignment
+from pipeline.kube.selectors import rules_of
+
+REFUSALS = list(Refusal)
+"""By rank."""
+_CURABLE = np.arange(FITS + 1) >= RANK[Refusal.NO_WHOLE_CARD]
+_CURABLE[RANK[Refusal.WHOLE_ONLY]] = False
+_RULES_KEPT = 128
+_UNKNOWN = -1
+
+Held = Mapping[str, Sequence[Charge]]
+"""By node, the room that is held for pods that are ahead in the queue."""
+
+
+def nothing_held() -> Held:
+    return {}
+
+
+class Placed(NamedTuple):
+    pod: GpuPod
+    node: str
+    assignment: Assignment
+
+
+def host_refusal(node: NodeState, pod: GpuPod) -> Refusal | None:
+    cpu, memory = pod.host.short_of(node.spare.cpu_milli, node.spare.memory_mib)
+    return Refusal.CPU if cpu else Refusal.HOST_MEMORY if memory else None
+
+
+def fit_pod(node: NodeState, pod: GpuPod) -> Assignment | Refusal:
+    """CPU, memory and cards on one node, for a what-if that needs no policy."""
+    assert pod.request is not None
+    return host_refusal(node, pod) or fit(node, pod.request, gap)
+
+
+def rule_refusal(kube: KubeNode | None, pod: GpuPod, *, vetted: bool = False) -> Refusal | None:
+    """What no room would cure. A `vetted` node has passed the scheduler's own filters."""
+    if kube is None:
+        return None
+    if not vetted and kube.traits and (obstacle := rules_of(pod.rules).obstacle(kube.traits)):
+        return Refusal(obstacle)
+    # The kubelet would fail the pod for good. To it, `4Gi` is four billion units.
+    counted = kube.gpushare_units is not None and kube.gpushare_units < pod.gpushare_units
+    return Refusal.UNITS if counted else None
+
+
+def charged(node: NodeState, charges: Sequence[Charge]) -> NodeState:
+    """The node with these charges on top of what it has."""
+    if not charges:
+        return node
+    cards, host_free = {card.card.uuid: card for card in node.cards}, node.host_free
+    for charge in charges:
+        host_free -= charge.host
+        for uuid in charge.loads.keys() & cards.keys():
+            card, load = cards[uuid], charge.loads[uuid]
+            cards[uuid] = replace(card, load=card.load + load, held=card.held + load)
+    node = replace(node, cards=tuple(cards.values()), host_free=host_free)
+    count = sum(charge.whole_cards for charge in charges)
+    if node.units is not None:
+        return replace(node, units=node.units - count)
+    return replace(node, unplaced=node.unplaced + count)
+
+
+class Evaluation:
+    def __init__(
+        self,
+        source: NodeSource,
+        policy: Policy,
+        kube: Callable[[str], KubeNode | None],
+        traits_edition: Callable[[], int] = int,
+    ) -> None:
+        self.index = Index(source)
+        self.evaluator = Evaluator(source, self.index, policy)
+        self._source = source
+        self.kube = kube
+        self._traits_edition = traits_edition
+        self._by_rules: LRUCache[object, Ints] = LRUCache(_RULES_KEPT)
+
+    @property
+    def epoch(self) -> int:
+        """The same for as long as the index has the same nodes, with the same labels and taints."""
+        return self.index.roster + self._traits_edition()
+
+    def rows(self, names: Sequence[str]) -> Ints:
+        self.index.catch_up()
+        return self.index.rows(names)
+
+    def names(self, rows: Ints) -> list[str]:
+        return [self.index.names[row] for row in rows.tolist()]
+
+    def judge(
+        self,
+        pod: GpuPod,
+        rows: Ints,
+        held: Callable[[], Held] = nothing_held,
+        contested: Callable[[str], bool] | None = None,
+    ) -> Ints:
+        """For each row FITS, or the rank of the first obstacle that the scheduler would meet.
+
+        Give `contested` for nodes that the scheduler has offered. Its word on selectors, taints,
+        CPU and memory then holds, except where we have promised room that it does not know of.
+        """
+        assert pod.request is not None
+        ranks = self.evaluator.verdicts(pod.request, rows)
+        cpu, memory = pod.host.short_of(*self.index.spare(rows))
+        if (short := cpu | memory).any():
+            if contested:
+                short[short] = [contested(name) for name in self.names(rows[short])]
+            ranks[short] = np.where(cpu, RANK[Refusal.CPU], RANK[Refusal.HOST_MEMORY])[short]
+        if contested is None or pod.gpushare_units:
+            ruled = self.by_rules(pod, rows, vetted=contested is not None)
+            ranks = np.where(ruled == FITS, ranks, ruled)
+        if (fits := ranks == FITS).any() and (ahead := held()):
+            for at in np.flatnonzero(fits & np.isin(rows, self.index.rows_of(ahead))).tolist():
+                name = self.index.names[rows[at]]
+                if isinstance(
+                    self.fit(pod, charged(self._source.node(name), ahead[name])), Refusal
+                ):
+                    ranks[at] = RANK[Refusal.RESERVED]
+        return ranks
+
+    def by_rules(self, pod: GpuPod, rows: Ints, *, vetted: bool = False) -> Ints:
+        key = (self.epoch, vetted or pod.rules, pod.gpushare_units)
+        if (ranks := self._by_rules.get(key)) is None:
+            ranks = self._by_rules[key] = np.full(len(self.index.names), _UNKNOWN, np.int8)
+        for row in rows[ranks.take(rows) == _UNKNOWN].tolist():
+            refusal = rule_refusal(self.kube(self.index.names[row]), pod, vetted=vetted)
+            ranks[row] = RANK[refusal] if refusal else FITS
+        return ranks.take(rows)
+
+    def fitting(self, pod: GpuPod, rows: Ints) -> Ints:
+        """The rows that `judge` would pass, with no work spent on the others' reasons."""
+        assert pod.request is not None
+        rows = rows[self.evaluator.verdicts(pod.request, rows) == FITS]
+        found: Ints = rows[self.judge(pod, rows) == FITS] if len(rows) else rows
+        return found
+
+    def curable(self, pod: GpuPod, rows: Ints) -> Ints:
+        """The rows that the pod accepts, and whose cards would do if they had the room."""
+        assert pod.request is not None
+        rows = rows[_CURABLE[self.evaluator.verdicts(pod.request, rows)]]
+        return rows.compress(self.by_rules(pod, rows) == FITS)
+
+    def ranked(self, pod: GpuPod, rows: Ints, most: int) -> list[str]:
+        """The best of these rows, which all fit."""
+        if len(rows) > 1:
+            rows = rows[best_first(self.evaluator.costs(pod.request, pod.host, rows), rows, most)]
+        return self.names(rows)
+
+    def fit(self, pod: GpuPod, node: NodeState, *, with_host: bool = True) -> Assignment | Refusal:
+        """The exact answer for one node, with the cards that the pod's policy prefers."""
+        assert pod.request is not None
+        return (with_host and host_refusal(node, pod)) or self.evaluator.fit(node, pod.request)
+
+    def place(
+        self,
+        pods: Sequence[GpuPod],
+        reach: Callable[[GpuPod], Ints],
+        held: Callable[[], Held] = nothing_held,
+        freed: Mapping[str, NodeState] | None = None,
+    ) -> list[Placed] | None:
+        """A place for all of the pods at once, each within its reach, or for none.
+
+        A node is filled before the next is begun. `freed` has nodes as they would be without some
+        of their charges, and those are tried first.
+        """
+        states, placed = dict(freed or {}), []
+        options: dict[object, tuple[Iterator[str], str | None]] = {}
+        for pod in sorted(pods, key=_size, reverse=True):
+            rows = reach(pod)
+            shape = (pod.request, pod.host, pod.rules, pod.gpushare_units, rows.tobytes())
+            if shape not in options:
+                names = self._options(pod, rows, list(states), len(pods))
+                options[shape] = names, next(names, None)
+            names, name = options[shape]
+            while name is not None:
+                state = states.get(name) or self._source.node(name)
+                result = self.fit(pod, charged(state, held().get(name, ())))
+                if isinstance(result, Assignment):
+                    break
+                name = next(names, None)
+            else:
+                return None
+            options[shape] = names, name
+            placed.append(Placed(pod, name, result))
+            if len(placed) < len(pods):
+                states[name] = charged(state, [charge_for(pod, name, result, Stage.HELD)])
+        return placed
+
+    def _options(self, pod: GpuPod, rows: Ints, first: list[str], count: int) -> Iterator[str]:
+        if first:
+            begun = self.index.rows_of(first)
+            begun = begun[np.isin(begun, rows)]
+            yield from self.names(begun[self.by_rules(pod, begun) == FITS])
+        rows = self.fitting(pod, rows)
+        yield from (best := self.ranked(pod, rows, count))
+        if len(best) < len(rows):  # The best were held for others.
+            yield from self.ranked(pod, rows, len(rows))[len(best) :]
+
+
+def best_first(costs: Floats, rows: Ints, most: int) -> Ints:
+    """The positions of the lowest costs, in order. Equal ones go by row, not by how they came."""
+    near = np.arange(len(costs))
+    if len(costs) > most:
+        near = np.flatnonzero(costs <= np.partition(costs, most - 1)[most - 1])
+    return near[np.lexsort((rows[near], costs[near]))[:most]]
+
+
+def _size(pod: GpuPod) -> tuple[int, int, int]:
+    assert pod.request is not None
+    largest = max((ask.whole, ask.memory_mib or ask.memory_percent) for ask in pod.request.asks)
+    return pod.request.peak_count, *largest

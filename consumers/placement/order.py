@@ -1,0 +1,74 @@
+"""Who goes next. docs/queue.md gives the rules, and docs/benchmarks.md what they achieve."""
+
+import heapq
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+
+from consumers.placement.queue import Job, Line
+
+RESERVE_AFTER_S = 12 * 3600.0
+_PROMOTE_AFTER_S = 600.0
+_PROMOTED = 8
+_BIG = 8
+"""In cards."""
+
+
+class Standing(IntEnum):
+    """Within one priority."""
+
+    RESUMING = 0
+    OVERDUE = 1
+    PROMOTED = 2
+    PLAIN = 3
+
+
+Key = tuple[bool, int, Standing, tuple[bool, int], tuple[str, str, str]]
+
+
+def last_of(priority: int) -> Key:
+    """Behind every job of this priority that holds room."""
+    return True, -priority, Standing.PLAIN, (True, 0), ("", "", "")
+
+
+class Order:
+    """The order at one moment. Within a line it is always by age."""
+
+    def __init__(
+        self,
+        lines: Iterable[Line],
+        wall_s: float,
+        reserve_after_s: float,
+        possible: Callable[[Line], bool],
+    ) -> None:
+        self._overdue_before = wall_s - reserve_after_s
+        aged: dict[int, list[Job]] = {}
+        for line in lines:
+            first = line.jobs[0]
+            if first.cards > 1 and first.created_s <= wall_s - _PROMOTE_AFTER_S and possible(line):
+                aged.setdefault(first.priority, []).extend(
+                    job
+                    for job in line.jobs[:_PROMOTED]
+                    if job.created_s <= wall_s - _PROMOTE_AFTER_S
+                )
+        self._promoted = {
+            job.name
+            for jobs in aged.values()
+            for job in heapq.nsmallest(_PROMOTED, jobs, key=lambda job: (job.cards < _BIG, job.age))
+        }
+
+    def promoted(self, job: Job) -> bool:
+        return job.name in self._promoted
+
+    def standing(self, job: Job) -> Standing:
+        if job.resumes:
+            return Standing.RESUMING
+        if job.created_s <= self._overdue_before:
+            return Standing.OVERDUE
+        return Standing.PROMOTED if job.name in self._promoted else Standing.PLAIN
+
+    def key(self, job: Job) -> Key:
+        """The lowest goes first. A gang that was left partial is finished before all else."""
+        standing = self.standing(job)
+        small = standing is Standing.PROMOTED and job.cards < _BIG
+        cards = job.cards if standing >= Standing.PROMOTED else 0
+        return job.planned is None, -job.priority, standing, (small, cards), job.age

@@ -1,0 +1,151 @@
+"""Who belongs to which gang, and how many members it needs. Nothing of it is stored."""
+
+from collections import Counter
+from collections.abc import Collection, Container, Mapping
+
+from msgspec import Struct
+
+from consumers.state.refusals import Refusal
+from pipeline.gangs import GangMarker, GroupKind, PodGroup
+from pipeline.kube.objects import Pod
+
+MAX_MEMBERS = 900
+"""So many may wait in bind at once: a standby forwards each over a connection of its own."""
+
+
+class Member(Struct, frozen=True):
+    """A live pod with a marker, with or without GPUs."""
+
+    marker: GangMarker
+    bound: bool
+    terminating: bool
+    plan: Mapping[str, str] = {}
+    owner: str = ""
+
+
+class Gang(Struct, frozen=True, kw_only=True):
+    name: str
+    size: int = 0
+    tasks: Mapping[str, int] = {}
+    """The least number of members of each of Volcano's tasks."""
+    timeout_s: int = 0
+    members: Mapping[str, Member]
+    """By UID, less those that are stopping."""
+    succeeded: Mapping[str, int] = {}
+    """By task, once somebody has looked: the watch does not tell success from deletion."""
+    problem: Refusal | None = None
+    cure: str = ""
+
+    @property
+    def bound(self) -> list[str]:
+        return [uid for uid, member in self.members.items() if member.bound]
+
+    @property
+    def unfinished(self) -> dict[str, str]:
+        """The planned nodes of members that are still unbound, though the first was bound."""
+        members = self.members
+        return {
+            uid: node
+            for first in members.values()
+            for uid, node in first.plan.items()
+            if uid in members and not members[uid].bound
+        }
+
+    def lacks(self, present: Counter[str]) -> dict[str, int]:
+        """How many members are missing, by task, if these are there. "" is any task."""
+        present = present + Counter(self.succeeded)
+        short = Counter(self.tasks) - present
+        short[""] = self.size - present.total() - short.total()
+        return dict(+short)
+
+
+class Gangs:
+    def __init__(self) -> None:
+        self.members: dict[str, dict[str, Member]] = {}
+        self.groups: dict[tuple[GroupKind, str], PodGroup] = {}
+        self.succeeded: dict[str, Mapping[str, int]] = {}
+        self._gang_of: dict[str, str] = {}
+
+    def copy(self) -> "Gangs":
+        other = Gangs()
+        other.members = {name: dict(members) for name, members in self.members.items()}
+        other.groups, other.succeeded = dict(self.groups), dict(self.succeeded)
+        other._gang_of = dict(self._gang_of)
+        return other
+
+    def name_of(self, uid: str) -> str | None:
+        return self._gang_of.get(uid)
+
+    def member(self, uid: str) -> Member | None:
+        name = self._gang_of.get(uid)
+        return self.members[name][uid] if name else None
+
+    def put(self, uid: str, member: Member | None) -> set[str]:
+        """Add, change or remove a member. Returns the gangs that changed."""
+        if member == self.member(uid):
+            return set()
+        changed = set()
+        if name := self._gang_of.pop(uid, None):
+            changed.add(name)
+            del self.members[name][uid]
+        if member:
+            self._gang_of[uid] = member.marker.gang
+            self.members.setdefault(member.marker.gang, {})[uid] = member
+            changed.add(member.marker.gang)
+        if name and not self.members[name]:
+            del self.members[name]
+            self.succeeded.pop(name, None)
+        return changed
+
+    def counts(self, name: str, succeeded: Pod) -> bool:
+        """Whether a pod that has succeeded is of this run, not of an earlier one of its name."""
+        owners = {member.owner for member in self.members.get(name, {}).values()}
+        return succeeded.owner in owners
+
+    def left_behind(self, victims: Collection[str], with_gpus: Container[str]) -> list[str]:
+        """The members without GPUs of gangs that would have no other member left."""
+        rest = []
+        for name in sorted(set(filter(None, map(self.name_of, victims)))):
+            others = [uid for uid in self.get(name).bound if uid not in victims]
+            rest += [] if any(uid in with_gpus for uid in others) else others
+        return rest
+
+    def get(self, name: str) -> Gang:
+        live = {uid: m for uid, m in self.members.get(name, {}).items() if not m.terminating}
+        return describe_gang(name, live, self.groups, self.succeeded.get(name, {}))
+
+
+def describe_gang(
+    name: str,
+    members: Mapping[str, Member],
+    groups: Mapping[tuple[GroupKind, str], PodGroup],
+    succeeded: Mapping[str, int],
+) -> Gang:
+    def unsized(problem: Refusal, cure: str) -> Gang:
+        return Gang(name=name, members=members, problem=problem, cure=cure)
+
+    sizes, spec = set(), None
+    for kind, size, key in {
+        (m.marker.kind, m.marker.size, m.marker.size_key) for m in members.values()
+    }:
+        if kind is None and not size:
+            return unsized(Refusal.GANG_SIZE, f"set {key} to a whole number on every member")
+        if kind is not None:
+            if (group := groups.get((kind, name))) is None:
+                return unsized(Refusal.NO_POD_GROUP, f"create the PodGroup {name} of {kind}")
+            spec = group.spec
+            size = spec.min_member
+        sizes.add(size)
+    if len(sizes) > 1:
+        given = " and ".join(map(str, sorted(sizes)))
+        return unsized(Refusal.GANG_SIZE, f"its members give the sizes {given}; make them agree")
+    if (size := max(sizes, default=0)) > MAX_MEMBERS:
+        return unsized(Refusal.GANG_SIZE, f"its size is {size}; lower it to {MAX_MEMBERS} or less")
+    return Gang(
+        name=name,
+        size=size,
+        tasks=spec.min_task_member if spec else {},
+        timeout_s=spec.schedule_timeout_seconds if spec else 0,
+        members=members,
+        succeeded=succeeded,
+    )

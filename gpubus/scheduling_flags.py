@@ -1,0 +1,39 @@
+"""The scheduling settings under the names of their flags, on their way to a server."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from consumers.state.view import ViewSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulingFlags:
+    reserve_after_seconds: float = 12 * 3600.0
+    enqueue_volcano_groups: bool = False
+    shortlist_over: int = 100
+    shortlist_size: int = 1
+    evict_over_share_seconds: float | None = None
+    lease_seconds: float = 8.0
+    bus_outage_seconds: float = 300.0
+    bind_deadline_seconds: float = 10.0
+
+    def arguments(self) -> list[str]:
+        """For `gpubus serve`."""
+        usual, words = asdict(SchedulingFlags()), []
+        for name, value in asdict(self).items():
+            if value != usual[name]:
+                words.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+        return words
+
+    def settings(self, view: "ViewSettings") -> dict[str, Any]:
+        """Fields of `ServerSettings`."""
+        return {
+            "reserve_after_s": self.reserve_after_seconds,
+            "enqueue_volcano_groups": self.enqueue_volcano_groups,
+            "shortlist_over": self.shortlist_over,
+            "shortlist_size": self.shortlist_size,
+            "evict_over_share_s": self.evict_over_share_seconds,
+            "bind_deadline_s": self.bind_deadline_seconds,
+            "view": replace(view, lease_s=self.lease_seconds, bus_outage_s=self.bus_outage_seconds),
+        }
