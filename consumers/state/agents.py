@@ -47,6 +47,8 @@ class AgentReports:
         self.expiries = 0
         self.resets = 0
         """How often the log was replaced, and every report with it."""
+        self.samples: list[tuple[UsageSnapshot, int, bool]] = []
+        """Of the last batch: each with its stamp, and whether no newer one waits on the bus."""
 
     def alive(self, node: str) -> bool:
         reports = self.reports.get(node)
@@ -80,7 +82,7 @@ class AgentReports:
     def fold(self, batch: Batch, now: float, wall_ms: int) -> tuple[set[str], list[Skipped]]:
         """Returns the nodes whose state may have changed, and the records that were skipped."""
         changed: set[str] = set()
-        skipped, sampled = [], set()
+        skipped, sampled, self.samples = [], set(), []
         if batch.reset:
             self.resets += 1
             changed.update(self.reports)
@@ -93,7 +95,7 @@ class AgentReports:
         self._leases.advance(now, current)
         for record in batch.records if batch.replayed else _newest(batch.records):
             try:
-                if node := self._fold_record(record):
+                if node := self._fold_record(record, current):
                     changed.add(node)
                     if record.topic is Topic.USAGE and record.partition in current:
                         sampled.add(node)
@@ -110,7 +112,7 @@ class AgentReports:
         self._lost = lost
         return changed, skipped
 
-    def _fold_record(self, record: Record) -> str | None:
+    def _fold_record(self, record: Record, current: frozenset[int]) -> str | None:
         node = (record.key or b"").decode(errors="replace")
         kind, slot = _KINDS[record.topic]
         if record.value is None:
@@ -124,6 +126,8 @@ class AgentReports:
         if not newest.offer(event, reports.run):
             return None
         changed, reports.heard_at = True, self._now
+        if isinstance(event, UsageSnapshot):
+            self.samples.append((event, record.appended_ms, record.partition in current))
         if record.topic is Topic.HEARTBEATS:
             changed, reports.run = reports.run != event.boot_id, event.boot_id
             if record.partition != reports.partition:

@@ -24,6 +24,7 @@ from consumers.state.outbox import Outbox
 from consumers.state.pods import Arrival, GpuPod, booking_of, charge_for, summarize
 from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
+from consumers.state.use import UseLog
 from pipeline.assignment import Assignment
 from pipeline.bus.base import Batch
 from pipeline.events import Card, Decision
@@ -52,6 +53,7 @@ class View:
         self.settings = settings or ViewSettings()
         self.agents = AgentReports(self.settings.lease_s, self.settings.bus_outage_s)
         self.ledger = Ledger()
+        self.use = UseLog(self.ledger, self.node)
         self.pods: dict[str, GpuPod] = {}
         """Live pods that want or hold a GPU, by UID."""
         self.unbound: dict[str, GpuPod] = {}
@@ -203,6 +205,8 @@ class View:
                 self._changed(name, roomier=True)
         for changes in self._followers:
             changes.sampled |= changed
+        for sample, appended_ms, current in self.agents.samples:
+            self.use.heard(sample, appended_ms / 1000, now=now if current else None)
         if self.agents.replayed:
             for name in changed if was_replayed else list(self.agents.reports):
                 self._note_health(name, announce=was_replayed)
@@ -337,6 +341,7 @@ class View:
         if tenant and tenant.node:  # Even a pod with no booking may have been using a card.
             self._changed(tenant.node, roomier=True)
         if charge:
+            self.use.forget(uid, charge.node)
             self._changed(charge.node, roomier=True)
         if charge and charge.stage is Stage.BOOKED:
             _, others = self._lingering.get(charge.node, (0, ()))
