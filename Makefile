@@ -2,7 +2,7 @@ PYTHON ?= python3
 BUS ?= memory
 BIN := .venv/bin
 
-.PHONY: demo test test-first test-second test-gpu test-install test-oldest chaos generate lint format \
+.PHONY: demo test test-first test-second test-runtime test-gpu test-install test-oldest chaos generate lint format \
 	bench-trace bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-agent bench-mig bench-mig-handover
 
@@ -24,6 +24,9 @@ test-first: .venv/.dev
 
 test-second: .venv/.dev
 	$(BIN)/pytest $(addprefix --ignore=,$(FIRST_HALF))
+
+test-runtime: .venv/.dev
+	$(BIN)/python -m tests.runtime $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu/test_real_card.py $(ARGS)

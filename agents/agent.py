@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from agents.blocking import BlockingCalls
 from agents.clearances import Clearances
@@ -54,8 +55,15 @@ class Agent:
         self.clearances: Clearances | None = None
         self.precondition: Callable[[], None] = lambda: None
         """Withholds the heartbeat by raising ReadError."""
-        self._repartitioned = asyncio.Event()
-        nvml.partitioner.on_change = self._repartitioned.set
+        self.obstacle: Callable[[], str | None] = lambda: None
+        """Closes the node by saying why a container would not get its card."""
+        self.status_file: Path | None = None
+        """For probes: written with every report, and empty unless there is an obstacle."""
+        self.driver: str | None = None
+        self._announcement: str | None = None
+        self._announced = asyncio.Event()
+        self._report_now = asyncio.Event()
+        nvml.partitioner.on_change = self._report_now.set
         self._usage_due = 0.0
         self._pods: tuple[PodDevices, ...] = ()
         self._outage = Outage(log, f"no heartbeat from {settings.node}")
@@ -64,10 +72,16 @@ class Agent:
         """Send usage with the next heartbeat, however recent the last sample is."""
         self._usage_due = 0.0
 
+    async def announce(self, closed: str) -> None:
+        """Close the node for the rest of this run. Returns once the bus has the record."""
+        self._announcement = closed
+        self._report_now.set()
+        await self._announced.wait()
+
     async def read_cards(self, now: float) -> Inventory:
         cleared = self.clearances.fault_ids if self.clearances else {}
         inventory = await self._driver.run(lambda: self._nvml.inventory(now, cleared))
-        self.cards = inventory.cards
+        self.driver, self.cards = inventory
         if self.clearances:
             self.clearances.refresh_for(self.cards)
         return inventory
@@ -88,7 +102,8 @@ class Agent:
     async def _keep_reporting(self) -> None:
         while True:
             started = time.monotonic()
-            self._repartitioned.clear()
+            self._report_now.clear()
+            await asyncio.to_thread(self._write_status, self.obstacle())
             try:
                 await self._report(started)
                 self._outage.over()
@@ -100,11 +115,17 @@ class Agent:
                 self.measure_soon()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(started + self._settings.heartbeat_s - time.monotonic()):
-                    await self._repartitioned.wait()
+                    await self._report_now.wait()
+
+    def _write_status(self, obstacle: str | None) -> None:
+        if self.status_file:
+            with contextlib.suppress(OSError):  # Health reports a folder that is not writable.
+                self.status_file.parent.mkdir(parents=True, exist_ok=True)
+                self.status_file.write_text(obstacle or "")
 
     async def _report(self, now: float) -> None:
         settings, publisher = self._settings, self._publisher
-        inventory = await self.read_cards(now)
+        inventory, announcement = await self.read_cards(now), self._announcement
         # This goes first, so that a fault is known even while the kubelet is dead.
         await publisher.send_if_due(
             Topic.GPUS,
@@ -112,8 +133,11 @@ class Agent:
             now=now,
             mode=settings.mode,
             slots_per_card=settings.slots_per_card,
+            closed=announcement or self.obstacle(),
             **inventory._asdict(),
         )
+        if announcement:
+            self._announced.set()
         resources = await read_pod_resources(self._kubelet, allocatable=settings.mode == "observe")
         await publisher.send_if_due(
             Topic.POD_RESOURCES, PodResourcesSnapshot, now=now, **resources._asdict()

@@ -14,6 +14,9 @@ from pipeline.request import ALL
 
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 _PIPES_IN_CONTAINER = "/run/gpubus-mps"
+_DEV_SHM = "/dev/shm"
+_ANONYMOUS_MEMORY_FROM = 580
+"""The oldest driver whose MPS server was seen to need no file in /dev/shm."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Mps:
 
     def client_mounts(self) -> dict[str, str]:
         """Host paths, by their path in the container."""
-        return {_PIPES_IN_CONTAINER: str(self.pipes), "/dev/shm": str(self.shared_memory)}
+        return {_PIPES_IN_CONTAINER: str(self.pipes), _DEV_SHM: str(self.shared_memory)}
 
     def client_variables(self, shares: Sequence[Share]) -> dict[str, str]:
         limits = ",".join(f"{share.uuid}={share.memory_mib}M" for share in shares)
@@ -76,6 +79,11 @@ class Mps:
         if result.returncode:
             return f"status {result.returncode}: {_one_line(result.stdout + result.stderr)}"
         return _one_line(result.stdout)
+
+
+def _uses_dev_shm(driver: str | None) -> bool:
+    branch = (driver or "").partition(".")[0]
+    return not (branch.isdecimal() and int(branch) >= _ANONYMOUS_MEMORY_FROM)
 
 
 def _one_line(output: bytes) -> str:

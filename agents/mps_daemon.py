@@ -3,16 +3,31 @@
 import asyncio
 import contextlib
 import logging
+import os
+import re
 import shutil
+import threading
 from asyncio.subprocess import DEVNULL, Process
+from pathlib import Path
 
+import pynvml
+
+from agents.blocking import BlockingCalls
 from agents.mps import Mps
+from agents.nvml_calls import supported
 from pipeline.errors import GpubusError, UsageError
 
 log = logging.getLogger(__name__)
 
 _MISSES = 3
 """So many failures in a row are no accident, be they probes or starts."""
+_PROBE_LINE = re.compile(
+    rb"\] (Accepting connection\.\.\.|NEW UI|UI closed|Cmd:get_default_active\w+|[\d.]+)$"
+)
+"""In the foreground the daemon logs to its output, and five lines for each probe."""
+_SELINUX = Path("/sys/fs/selinux/enforce")
+_SHARED_LABEL = b"system_u:object_r:container_file_t:s0"
+_NVML_TIMEOUT_S = 60.0
 
 
 async def supervise_daemon(mps: Mps, probe_s: float = 2.0) -> None:
@@ -20,11 +35,11 @@ async def supervise_daemon(mps: Mps, probe_s: float = 2.0) -> None:
     _prepare(mps)
     if await mps.trouble() is None:
         raise GpubusError(f"an MPS daemon already serves {mps.pipes}; stop it, or leave it to run")
+    with contextlib.closing(BlockingCalls("NVML", _NVML_TIMEOUT_S)) as driver:
+        env = mps.environment() | await driver.run(_visible_cards)
     false_starts = 0
     while false_starts < _MISSES:
-        daemon = await asyncio.create_subprocess_exec(
-            mps.control, "-f", stdin=DEVNULL, env=mps.environment(), start_new_session=True
-        )
+        daemon = await _start(mps, env)
         try:
             answered, cause = await _watch(mps, daemon, probe_s)
         except asyncio.CancelledError:
@@ -38,7 +53,46 @@ async def supervise_daemon(mps: Mps, probe_s: float = 2.0) -> None:
             await _exits_within(daemon, mps.timeout_s)
         false_starts = 0 if answered else false_starts + 1
         log.warning("the MPS daemon is down: %s", cause)
-    raise GpubusError(f"the MPS daemon does not start ({cause}); see its log in {mps.logs}")
+    raise GpubusError(
+        f"the MPS daemon does not start ({cause}); see its output above, or its log in {mps.logs}"
+    )
+
+
+def _visible_cards() -> dict[str, str]:
+    """CUDA hides every whole card from a process that can see a MIG instance."""
+    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
+        pynvml.nvmlInit()
+        stack.callback(pynvml.nvmlShutdown)
+        cards = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
+        modes = [supported(pynvml.nvmlDeviceGetMigMode, card) for card in cards]
+        plain = [card for card, mode in zip(cards, modes, strict=True) if not (mode and mode[0])]
+        if len(plain) < len(cards):
+            return {"CUDA_VISIBLE_DEVICES": ",".join(map(pynvml.nvmlDeviceGetUUID, plain))}
+    return {}
+
+
+async def _start(mps: Mps, env: dict[str, str]) -> Process:
+    source, sink = os.pipe()
+    # It reads on for as long as a server, which may outlast the daemon, holds the pipe.
+    threading.Thread(target=_relay, args=[source], daemon=True).start()
+    try:
+        return await asyncio.create_subprocess_exec(
+            *(mps.control, "-f"),
+            stdin=DEVNULL,
+            stdout=sink,
+            stderr=sink,
+            env=env,
+            start_new_session=True,
+        )
+    finally:
+        os.close(sink)
+
+
+def _relay(source: int) -> None:
+    with os.fdopen(source, "rb") as lines:
+        for line in lines:
+            if not _PROBE_LINE.search(line):
+                os.write(2, line)
 
 
 def _prepare(mps: Mps) -> None:
@@ -52,6 +106,8 @@ def _prepare(mps: Mps) -> None:
         for shared in (mps.pipes, mps.shared_memory):
             shared.mkdir(exist_ok=True)
             shared.chmod(0o1777)  # Containers run as any user.
+            if _SELINUX.exists():  # And each under a label of its own.
+                os.setxattr(shared, "security.selinux", _SHARED_LABEL)
     except OSError as error:
         raise UsageError(
             f"--mps-dir: cannot write to {mps.folder} ({error.strerror}); choose another"

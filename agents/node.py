@@ -1,5 +1,6 @@
 """Wires up `gpubus agent`."""
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from agents._closing import close_node
+from agents._delivery.routes import Delivery, DeliverySettings
 from agents._dra import DraGuard
 from agents.agent import Agent, AgentSettings
 from agents.clearances import Clearances
@@ -28,9 +31,12 @@ from pipeline.bus.base import Bus
 from pipeline.errors import UsageError
 from pipeline.kube.client import KubeClient
 from pipeline.manifests import GPUSHARE_MEMORY
-from pipeline.tasks import Loop, supervise
+from pipeline.tasks import Loop, supervise, until_first
 
 log = logging.getLogger(__name__)
+
+_KUBELET_DIR = Path("/var/lib/kubelet")
+_STATUS_FILE = "status"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,12 +49,19 @@ class NodeSettings:
     excluded_models: tuple[str, ...] = ()
     quiet_s: float = QUIET_S
     answers: AnswerSettings = field(default_factory=AnswerSettings)
+    plugin_dir: Path | None = None
+    host_root: Path | None = None
+    """Without it the agent cannot see how the runtime is set up, and takes it on trust."""
+    runtime_socket: str | None = None
+    driver_root: str | None = None
+    driver_limits: bool = False
+    bind_deadline_s: float = 5.0
 
 
 async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
-    """Run until cancelled. `library` is the `pynvml` module."""
+    """Run until cancelled, and then until the node is closed. `library` is `pynvml`."""
     name, sharing = settings.agent.node, settings.agent.mode == "share"
-    plugins, socket = settings.kubelet_dir / FOLDER, settings.kubelet_dir / SOCKET
+    plugins, socket = _plugin_dir(settings), settings.kubelet_dir / SOCKET
     if sharing:
         refuse_rivals(plugins)
     health = Health(FaultFile(settings.state_dir), BOOT_ID.read_text().strip(), settings.quiet_s)
@@ -70,6 +83,7 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
 
         agent = Agent(settings.agent, bus, nvml, channel())
         stack.callback(agent.close)
+        agent.status_file = settings.state_dir / _STATUS_FILE
         with contextlib.suppress(ReadError):  # A machine with no driver is told that first.
             await agent.read_cards(time.monotonic())
         loops: dict[str, Loop] = {"reports": agent.run}
@@ -82,6 +96,10 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
         else:
             agent.clearances = Clearances(api, name)
         if sharing:
+            if delivery := _delivery(settings, library, agent):
+                await delivery.review()
+                agent.obstacle = lambda: delivery.trouble
+                loops["delivery"] = delivery.run
             # A channel of its own, since a failed call closes one under its other callers.
             handover = Handover(
                 name,
@@ -91,6 +109,8 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
                 lambda: agent.cards,
                 nvml.partitioner,
                 settings.answers,
+                delivery=delivery,
+                driver=lambda: agent.driver,
             )
             slots_per_card = settings.agent.slots_per_card
             service = PluginService(handover, lambda: len(agent.cards) * slots_per_card)
@@ -106,4 +126,35 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
                 loops["gpushare's resource"] = Registration(plugins, stand_in).run
         if not proc.sees_host:
             log.warning("GPU memory cannot be attributed to pods; run the agent with hostPID: true")
-        await supervise(loops)
+        running = asyncio.ensure_future(supervise(loops))
+        try:
+            await asyncio.shield(running)
+        except asyncio.CancelledError:
+            if sharing and service.watched:
+                closing = close_node(agent, handover.awaited, settings.bind_deadline_s)
+                await until_first(running, closing)
+            raise
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+
+
+def _plugin_dir(settings: NodeSettings) -> Path:
+    """A kubelet's --root-dir does not move it, but a mount into the agent's container can."""
+    beside = settings.kubelet_dir / FOLDER
+    unmoved = not beside.is_dir() and (_KUBELET_DIR / FOLDER).is_dir()
+    return settings.plugin_dir or (_KUBELET_DIR / FOLDER if unmoved else beside)
+
+
+def _delivery(settings: NodeSettings, library: Any, agent: Agent) -> Delivery | None:
+    if settings.host_root is None:
+        log.warning("nothing checks that containers get their cards; give the agent --host-root")
+        return None
+    own = DeliverySettings(
+        host_root=settings.host_root,
+        runtime_socket=settings.runtime_socket,
+        cdi_kind=settings.answers.cdi_kind,
+        driver_root=settings.driver_root,
+        driver_limits=settings.driver_limits,
+    )
+    return Delivery(own, library, lambda: agent.cards)

@@ -1,8 +1,10 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t gpubus:0.1.0 .
 
 FROM python:3.11-slim AS base
-RUN useradd --uid 65532 --user-group --create-home gpubus
-ENV PATH=/opt/gpubus/bin:$PATH PYTHONUNBUFFERED=1
+RUN groupadd --gid 65532 gpubus && useradd --uid 65532 --gid 65532 --create-home gpubus
+ENV PATH=/opt/gpubus/bin:$PATH:/usr/local/nvidia/bin PYTHONUNBUFFERED=1
+# Where the driver's folder is mounted on a node that has no container toolkit, as on GKE.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENTRYPOINT ["gpubus"]
 
 FROM base AS build

@@ -7,15 +7,16 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from agents._delivery.routes import Delivery
 from agents.admission import added_up, check_booking, peak_loads
 from agents.errors import HandoverError, ReadError
 from agents.kubelet import Channel
 from agents.mig import Partitioner
 from agents.mps import PIPE_VARIABLE
-from agents.plugin.answer import STAMP, AnswerSettings, build_answer, stamp
+from agents.plugin.answer import _OWN_SHM, STAMP, AnswerSettings, build_answer, stamp
 from agents.plugin.checkpoint import Entry, read_checkpoint
-from agents.plugin.identify import Candidate, candidates, without_slot
-from agents.plugin.served import is_inherited, mig_devices, served_pods
+from agents.plugin.identify import Candidate, awaiting_admission, candidates, without_slot
+from agents.plugin.served import _devices, is_inherited, mig_devices, served_pods
 from agents.pod_resources import listed_pods
 from pipeline.events import Card, MalformedError
 from pipeline.kube.client import ApiError, KubeClient
@@ -43,7 +44,12 @@ class Handover:
         cards: Callable[[], Sequence[Card]],
         partitioner: Partitioner,
         settings: AnswerSettings,
+        *,
+        delivery: Delivery | None = None,
+        driver: Callable[[], str | None] = lambda: None,
     ) -> None:
+        self._delivery = delivery
+        self._driver = driver
         self._selector = {"fieldSelector": f"spec.nodeName={node},{LIVE_PODS}"}
         self._folder = folder
         self._pod_resources = pod_resources
@@ -79,8 +85,16 @@ class Handover:
                 raise HandoverError("the booking was edited during admission; create the pod again")
         shares = booking.assignment.containers[container]
         uuids = await self._partitioner.provide(shares, booking.with_others)
+        answer = build_answer(pod, container, booking, uuids, cards, self._settings, self._driver())
+        if self._delivery:
+            whole = any(ask.whole for ask in booking.request.asks if ask.container == container)
+            await self._delivery.add_to(answer, shares, uuids, whole=whole)
         log.info("container %s of %s gets %s", container, pod.key, ", ".join(uuids))
-        return build_answer(pod, container, booking, uuids, cards, self._settings)
+        return answer
+
+    async def awaited(self) -> list[str]:
+        """The pods that would fail if the plugin went now."""
+        return awaiting_admission(await self._pods())
 
     async def require_slot(self) -> None:
         """Raises unless the container being given gpushare's units will also ask for its card."""
@@ -121,6 +135,12 @@ class Handover:
             raise HandoverError(
                 "the GPU handed over was not booked for this container; delete the pod"
             )
+        if any(_OWN_SHM in entry.env for entry in entries):
+            raise HandoverError(
+                "the container's own /dev/shm would hide the one through which this driver's MPS "
+                "sets its limit; remove that volume mount, ask for a whole card, or use driver 580 "
+                "or later"
+            )
         if any(PIPE_VARIABLE in entry.env for entry in entries):
             if self._settings.mps is None:
                 raise HandoverError("the container needs MPS, which is now off; delete the pod")
@@ -132,6 +152,11 @@ class Handover:
                 )
         if not all([await self._partitioner.intact(mig_devices([entry])) for entry in entries]):
             await self._restore(entries)
+        if self._delivery:
+            # Another container with these ids may have ended, and its MIG instance be gone.
+            for entry in entries:
+                if await self._partitioner.intact(mig_devices([entry])):
+                    await self._delivery.verify(entry.env, _devices(entry))
 
     async def _restore(self, own: list[Entry]) -> None:
         """Recreate MIG instances, as is needed after a reboot. Those of ended pods stay away."""

@@ -33,6 +33,12 @@ def candidates(
     ]
 
 
+def awaiting_admission(pods: Iterable[Pod]) -> list[str]:
+    """Those of a node's GPU pods that the kubelet has not yet said that it has admitted."""
+    unstarted = (pod for pod in pods if not (pod.status.start_time or pod.finished))
+    return [pod.key for pod in unstarted if any(_unserved(pod, ()))]
+
+
 def without_slot(listed: Collection[str], pods: Iterable[Pod]) -> dict[str, bool]:
     """The pods in admission that ask for gpushare's resource, and whether any container of each
     lacks the slot through which it would be given its card."""

@@ -69,6 +69,12 @@ def mig_devices(entries: Iterable[Entry]) -> dict[Share, str]:
     }
 
 
+def _devices(entry: Entry) -> dict[str, str]:
+    """The card of each device that was given out, by UUID."""
+    instances = mig_devices([entry])
+    return {instances.get(share, share.uuid): share.uuid for share in _shares(entry, {})}
+
+
 def _shares(entry: Entry, cards: Mapping[str, Card]) -> tuple[Share, ...]:
     try:
         return decode(entry.env[SHARES], tuple[Share, ...])

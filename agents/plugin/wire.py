@@ -6,7 +6,7 @@ from agents.protos import define
 
 VERSION = "v1beta1"
 FOLDER = Path("device-plugins")
-"""Within the kubelet's root folder."""
+"""Within /var/lib/kubelet, even if the kubelet has another root folder."""
 SERVICE = "v1beta1.DevicePlugin"
 REGISTER = "/v1beta1.Registration/Register"
 
@@ -25,11 +25,13 @@ wire = define(
         "DeviceIds": {1: "repeated string ids"},
         "AllocateRequest": {1: "repeated DeviceIds containers"},
         "Variable": {1: "string key", 2: "string value"},  # On the wire, a map is a list of these.
-        "Mount": {1: "string container_path", 2: "string host_path"},
+        "Mount": {1: "string container_path", 2: "string host_path", 3: "bool read_only"},
+        "Node": {1: "string container_path", 2: "string host_path", 3: "string permissions"},
         "CdiDevice": {1: "string name"},
         "Answer": {
             1: "repeated Variable envs",
             2: "repeated Mount mounts",
+            3: "repeated Node devices",
             5: "repeated CdiDevice cdi_devices",
         },
         "AllocateResponse": {1: "repeated Answer containers"},

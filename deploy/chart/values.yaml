@@ -22,8 +22,15 @@ agent:
   mode: share
   excludeModels: []  # Such as [T400], to leave display cards out on share nodes.
   slots: 48  # Most containers on one card.
-  cdiKind: ""  # Such as nvidia.com/gpu, to hand cards over as CDI devices.
-  kubeletDir: /var/lib/kubelet
+  # auto: the agent reads how each node's runtime is set up, and hands cards over to suit.
+  # unchecked: it names them in NVIDIA_VISIBLE_DEVICES, or as cdiKind, and does not mount the node's /.
+  handover: auto
+  cdiKind: ""  # Such as nvidia.com/gpu, to use a CDI spec of yours in place of the agent's.
+  runtimeSocket: ""  # The container runtime's, if it is in no usual place.
+  driverRoot: ""  # With no container toolkit: the driver's folder, on GKE /home/kubernetes/bin/nvidia.
+  driverLimits: false  # Have the driver limit each share's memory, where it can.
+  kubeletDir: /var/lib/kubelet  # The kubelet's --root-dir.
+  devicePluginDir: /var/lib/kubelet/device-plugins  # --root-dir does not move this.
   stateDir: /var/lib/gpubus
   runtimeClassName: nvidia  # Set it to "" where NVIDIA's runtime is the default.
   privileged: true  # MIG and SELinux need it.

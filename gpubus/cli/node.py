@@ -30,7 +30,7 @@ def agent(
         int, flag("slots", "Most containers on one card.", min=1, max=1024)
     ] = DEFAULT_SLOTS,
     kubelet_dir: Annotated[
-        Path, flag("kubelet-dir", "The kubelet's root folder, which holds its sockets.")
+        Path, flag("kubelet-dir", "The kubelet's root folder, which holds pod-resources.")
     ] = Path("/var/lib/kubelet"),
     assume_memory_mib: Annotated[
         int | None, flag("assume-memory-mib", "Size of cards that report none.", min=1)
@@ -61,6 +61,24 @@ def agent(
     mps_dir: MpsDir = _MPS_DIR,
     mps_control: MpsControl = _MPS_CONTROL,
     log_level: Level = "info",
+    device_plugin_dir: Annotated[
+        Path | None, flag("device-plugin-dir", "The folder of the device plugins' sockets.")
+    ] = None,
+    host_root: Annotated[
+        Path | None, flag("host-root", "The node's /, to hand cards over as its runtime needs.")
+    ] = None,
+    runtime_socket: Annotated[
+        str | None, flag("runtime-socket", "The container runtime's, if it is in no usual place.")
+    ] = None,
+    driver_root: Annotated[
+        str | None, flag("driver-root", "With no toolkit, as on GKE: the driver's folder to mount.")
+    ] = None,
+    driver_limits: Annotated[
+        bool, flag("driver-limits", "Have the driver limit each share's memory, where it can.")
+    ] = False,
+    bind_deadline_seconds: Annotated[
+        float, flag("bind-deadline-seconds", "As on the server; a stop waits that out.", min=0)
+    ] = 5.0,
 ) -> None:
     """Publish this node's GPUs and their use, and hand each container its share."""
     import pynvml
@@ -78,6 +96,17 @@ def agent(
         raise UsageError(f"--cdi-kind: {cdi_kind!r} is not a kind; write it as nvidia.com/gpu")
     if mode == "observe" and (use_mps or cdi_kind):
         raise UsageError("--mps and --cdi-kind do nothing in observe mode; use --mode share")
+    if cdi_kind == "runtime.nvidia.com/gpu":
+        raise UsageError(
+            f"--cdi-kind: no spec has {cdi_kind}, so nothing would start; leave it out"
+        )
+    if host_root is None and (runtime_socket or driver_root or driver_limits):
+        raise UsageError(
+            "--runtime-socket, --driver-root and --driver-limits need the node's files; give "
+            "--host-root"
+        )
+    if cdi_kind and driver_root:
+        raise UsageError("--cdi-kind and --driver-root are two ways to hand cards over; give one")
     settings = NodeSettings(
         agent=AgentSettings(
             node=node, mode=mode, slots_per_card=slots, heartbeat_s=heartbeat_seconds
@@ -88,6 +117,12 @@ def agent(
         assumed_memory_mib=assume_memory_mib,
         excluded_models=tuple(exclude_model or ()),
         quiet_s=quiet_seconds,
+        plugin_dir=device_plugin_dir,
+        host_root=host_root,
+        runtime_socket=runtime_socket,
+        driver_root=driver_root,
+        driver_limits=driver_limits,
+        bind_deadline_s=bind_deadline_seconds,
         answers=AnswerSettings(
             gpushare_unit=gpushare_unit,
             cdi_kind=cdi_kind,

@@ -41,6 +41,10 @@ class SimulatedMigNvml(SimulatedNvml):
                 return card.answer("HandleByUUID", card)
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
 
+    def nvmlDeviceGetMinorNumber(self, card: SimulatedCard) -> Any:
+        """As on many real machines, it is not the card's index."""
+        return card.answer("MinorNumber", len(self.cards) - 1 - self.cards.index(card))
+
     def nvmlDeviceGetUUID(self, card: SimulatedCard | ComputeInstance) -> Any:
         if isinstance(card, ComputeInstance):
             self._owner(card, "MigUUID")

@@ -7,13 +7,19 @@ import subprocess
 import sys
 
 import psutil
+import pynvml
 import pytest
 
+from agents import mps_daemon
 from agents.mps import Mps
 from agents.mps_daemon import supervise_daemon
+from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.local.process import Child
+from gpubus.sim.mig_nvml import SimulatedMigNvml
+from gpubus.sim.nvml import cards_of
 from pipeline.errors import GpubusError
 from tests.support import mps_control
+from tests.support.mig_card import H100
 from tests.support.servers import background, until
 
 
@@ -65,6 +71,30 @@ async def test_the_command_quits_its_daemon_and_tolerates_no_second_one(mps, tmp
 async def test_a_daemon_that_cannot_start_ends_the_command(tmp_path, control, cause):
     with pytest.raises(GpubusError, match=cause):
         await supervise_daemon(Mps(tmp_path, control))
+
+
+async def test_the_daemon_sees_no_mig_card_and_its_log_has_no_probes(tmp_path, monkeypatch, capfd):
+    specs = [GpuSpec(model=H100, memory_mib=81559, mig=mig) for mig in (True, False)]
+    nvml = SimulatedMigNvml(cards_of(NodeSpec(name="a", gpus=tuple(specs))))
+    for name in (name for name in dir(nvml) if name.startswith("nvml")):
+        monkeypatch.setattr(pynvml, name, getattr(nvml, name))
+    control, said = tmp_path / "control", []
+    lines = 'echo "[Control 7] NEW UI"; echo "[Control 7] 100.0"; echo "sees $CUDA_VISIBLE_DEVICES"'
+    control.write_text(f"#!/bin/sh\n{lines}\n")
+    control.chmod(0o755)
+    with pytest.raises(GpubusError, match="does not start"):
+        await supervise_daemon(Mps(tmp_path, str(control)))
+    await until(lambda: said.extend(capfd.readouterr().err.splitlines()) or len(said) >= 3)
+    assert said == [f"sees {nvml.cards[1].uuid}"] * 3
+
+
+async def test_with_selinux_containers_may_open_the_shared_folders(tmp_path, monkeypatch):
+    labels = {}
+    monkeypatch.setattr(mps_daemon, "_SELINUX", tmp_path)
+    monkeypatch.setattr(os, "setxattr", lambda path, _, label: labels.update({path.name: label}))
+    with pytest.raises(GpubusError, match="does not start"):
+        await supervise_daemon(Mps(tmp_path, "false"))
+    assert labels == dict.fromkeys(["pipe", "shm"], b"system_u:object_r:container_file_t:s0")
 
 
 async def test_success_without_an_answer_is_no_sign_of_life(tmp_path):

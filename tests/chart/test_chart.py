@@ -1,6 +1,8 @@
 """What Helm renders and refuses. tests/kubelet/chart installs it."""
 
 import json
+import os
+import subprocess
 import tomllib
 
 import msgspec
@@ -30,6 +32,44 @@ def flags_of(objects, kind, name):
 def test_the_generated_files_are_current():
     stale = [path.name for path, text in chart_files().items() if path.read_text() != text]
     assert stale == [], "run: python -m deploy.chart_files"
+
+
+async def test_only_a_share_agent_that_checks_its_node_mounts_its_root():
+    async def paths(mode, **agent):
+        objects = await render({"agent": agent})
+        volumes = objects["DaemonSet", f"gpubus-agent-{mode}"]["spec"]["template"]["spec"][
+            "volumes"
+        ]
+        return {volume["hostPath"]["path"] for volume in volumes} - {"/var/lib/gpubus"}
+
+    plugins, resources = "/var/lib/kubelet/device-plugins", "/var/lib/kubelet/pod-resources"
+    assert await paths("share", kubeletDir="/k0s") == {"/", plugins, "/k0s/pod-resources"}
+    assert await paths("share", handover="unchecked") == {plugins, resources}
+    assert await paths("observe", driverRoot="/driver") == {resources, "/driver"}
+    with pytest.raises(HelmError, match=r"set agent\.handover=auto"):
+        await paths("share", handover="unchecked", driverLimits=True)
+
+
+@pytest.mark.parametrize("name", ["agent-share", "agent-observe", "mps"])
+async def test_a_pod_that_holds_the_cards_open_leaves_for_a_mig_change_or_when_told(name):
+    spec = (await render({"mps": {"enabled": True}}))["DaemonSet", f"gpubus-{name}"]["spec"]
+    affinity = spec["template"]["spec"]["affinity"]["nodeAffinity"]
+    (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    avoided = {e["key"]: e["values"] for e in term["matchExpressions"] if e["operator"] == "NotIn"}
+    assert avoided["gpubus.io/agent"] == ["paused"]
+    for operand in ("client", "gpu-feature-discovery"):
+        assert "paused-for-mig-change" in avoided[f"nvidia.com/gpu.deploy.{operand}"]
+
+
+@pytest.mark.parametrize("mode", ["share", "observe"])
+async def test_the_liveness_probe_fails_for_an_agent_that_has_stopped_reporting(mode, tmp_path):
+    agents = (await render({}))["DaemonSet", f"gpubus-agent-{mode}"]["spec"]["template"]["spec"]
+    probe = agents["containers"][0]["livenessProbe"]["exec"]["command"]
+    command, status = [w.replace("/var/lib/gpubus", str(tmp_path)) for w in probe], tmp_path / "status"  # fmt: skip
+    status.touch()
+    assert subprocess.call(command, timeout=60) == 0
+    os.utime(status, (0, 0))
+    assert subprocess.call(command, timeout=60) != 0
 
 
 async def test_it_passes_lint_and_names_the_tested_versions():

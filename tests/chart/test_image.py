@@ -1,4 +1,4 @@
-"""No engine builds the Dockerfile here. This checks that the build would find its files."""
+"""The build's context. tests/runtime builds the image itself."""
 
 import re
 import tomllib

@@ -63,7 +63,7 @@ PLATFORMS = {
     "Bottlerocket": (cluster("v1.33.1-eks-595af52", nodes=[node(OPERATOR, system="Bottlerocket OS 1.40.0")]), {}, {"nodes": "warning"}),
     "AKS": (cluster(nodes=[node({AKS_LABEL: "nvidia", "kubernetes.azure.com/cluster": "c"})], runtime_classes=set()), {"agent.runtimeClassName": "", "agent.nodeSelector": {PRESENT: None, AKS_LABEL: "nvidia"}}, {"runtime": "warning"}),
     "GKE with the Operator": (cluster("v1.33.2-gke.1111000", policy=policy(enabled=True)), {"server.tlsPort": 10250}, {}),
-    "stock GKE": (cluster("v1.33.2-gke.1111000", runtime_classes=set()), {"server.tlsPort": 10250, "agent.runtimeClassName": ""}, {"runtime": "problem"}),
+    "stock GKE": (cluster("v1.33.2-gke.1111000", runtime_classes=set()), {"server.tlsPort": 10250, "agent.runtimeClassName": "", "agent.driverRoot": "/home/kubernetes/bin/nvidia"}, {"runtime": "warning"}),
     "k3s with unlabelled nodes": (cluster("v1.32.5+k3s1", nodes=[node({})]), {}, {"nodes": "warning"}),
     "k0s": (cluster("v1.33.2+k0s"), {"agent.kubeletDir": "/var/lib/k0s/kubelet"}, {}),
     "gpushare in MiB": (cluster(system_pods=[system_pod("gpushare-device-plugin-ds-x", "--memory-unit=MiB")]), {"gpushare.compat": True, "gpushare.unit": "MiB"}, {}),

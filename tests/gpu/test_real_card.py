@@ -1,4 +1,4 @@
-"""`make test-gpu`: needs an idle card with 6 GiB, and changes none of its settings."""
+"""`make test-gpu`: needs root and an idle card with 6 GiB, and changes none of its settings."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,23 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pynvml
 import pytest
 
-from agents.mps import PIPE_VARIABLE, Mps
+from agents._delivery.devices import DeviceNodes
+from agents._delivery.host import Host
+from agents._delivery.limits import driver_obstacle
+from agents.mps import PIPE_VARIABLE, Mps, _uses_dev_shm
 from agents.mps_daemon import supervise_daemon
 from agents.nvml import NvmlReader
 from agents.processes import ProcFs
 from pipeline.assignment import Share
 from tests.support.servers import background, until
+
+# With a /dev/shm, and process, IPC and network namespaces, of its own.
+AS_IN_A_POD = ["unshare", "-minpf", "sh", "-c", 'mount -t tmpfs shm /dev/shm && exec "$@"', "-"]
 
 
 @pytest.fixture
@@ -33,9 +39,10 @@ def card(reader):
 
 
 @contextlib.asynccontextmanager
-async def client(card, count, mib, **env):
+async def client(card, count, mib, *wrapper, **env):
     """Yields how many blocks the process got."""
     process = await asyncio.create_subprocess_exec(
+        *wrapper,
         *(sys.executable, Path(__file__).with_name("cuda_client.py"), str(count), str(mib)),
         env=os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid} | env,
         stdin=subprocess.PIPE,
@@ -67,7 +74,7 @@ async def test_a_processs_memory_is_measured_and_accounted_for(reader, card):
     assert during.memory_used_mib - before.memory_used_mib == pytest.approx(grown, abs=48)
 
 
-async def test_mps_stops_a_share_at_its_limit(card):
+async def test_mps_stops_a_share_at_its_limit(reader, card):
     with tempfile.TemporaryDirectory() as folder:
         mps = Mps(Path(folder))
         limits = mps.client_variables([Share(card.uuid, card.index, 3072, 50)])
@@ -83,3 +90,27 @@ async def test_mps_stops_a_share_at_its_limit(card):
             await until(answers)
             async with client(card, 5, 1024, **limits) as taken:
                 assert taken == 2  # The CUDA context counts toward the limit.
+            if not _uses_dev_shm(reader.inventory(0).driver):
+                async with client(card, 5, 1024, *AS_IN_A_POD, **limits) as taken:
+                    assert taken == 2
+
+
+async def test_the_driver_stops_a_share_at_its_limit(card):
+    """As the toolkit's hook does it, in a cgroup of the test's own."""
+    if cause := driver_obstacle(pynvml, Host(Path("/")), card.uuid):
+        pytest.skip(f"--driver-limits would not be used: {cause}")
+    cgroup = Path(tempfile.mkdtemp(prefix="gpubus-test-", dir="/sys/fs/cgroup"))
+    try:
+        limits = pynvml.c_nvmlSetMemoryLimits_v1_t(bytes(cgroup), 3072 << 20, 3072 << 20)
+        pynvml.nvmlDeviceSetMemoryLimits_v1(pynvml.nvmlDeviceGetHandleByUUID(card.uuid), limits)
+        inside = ("sh", "-c", 'echo $$ > "$0" && exec "$@"', cgroup / "cgroup.procs")
+        async with client(card, 5, 1024, *inside) as taken:
+            assert taken == 2
+    finally:
+        cgroup.rmdir()
+
+
+def test_the_cards_device_nodes_are_found(card):
+    nodes = DeviceNodes(pynvml, Host(Path("/")), PurePosixPath("/"))
+    found = [*nodes.common(), *nodes.own({card.uuid: card.uuid})]
+    assert [node for node in found if not Path(node).is_char_device()] == []

@@ -75,6 +75,8 @@ class Pods(Cluster):
         by_uid = {pod["metadata"]["uid"]: pod for pod in pods.values()}
         right, wrong = set(), set()
         for created in self.runtime.created:
+            if created.namespace != "default":
+                continue
             pod = by_uid[created.pod_uid]
             expected = {}
             for share in assignment(pod)["containers"].get(created.container, ()):

@@ -1,12 +1,16 @@
 """Pods that reach a real kubelet together, in shuffled order, and differ only in their booking."""
 
 import asyncio
+import contextlib
 import itertools
+import signal
 
 import pytest
 
+from agents.plugin.checkpoint import FILE_NAME
 from tests.kubelet.pods import booking, refusal
 from tests.kubelet.rig.cri import EXITS_AT_ONCE
+from tests.kubelet.rig.node import PLUGINS
 from tests.support.manifests import container, pod
 from tests.support.servers import until
 
@@ -62,36 +66,108 @@ async def test_every_container_gets_its_own_card_and_limit(rig, pods, shapes, co
     assert_each_got_its_own(pods, await pods.decided(), count)
 
 
-@pytest.mark.parametrize("victim", ["kubelet", "agent"])
-@pytest.mark.parametrize(("shapes", "count"), BURSTS.values(), ids=BURSTS)
-async def test_the_same_when_killed_mid_burst(rig, pods, shapes, count, victim):
+async def burst_through(blow, rig, pods, shapes, count):
+    """Strikes a quarter of the way in. Returns the names of the pods that were then rejected."""
     agent = await rig.start_agent(CARDS, "--mps")
-    manifests, bookings = plan(shapes)
 
     def answers():
         return agent.log.read_text().count(" gets GPU-")
 
-    binding = asyncio.ensure_future(burst(pods, manifests, bookings))
+    binding = asyncio.ensure_future(burst(pods, *plan(shapes)))
     await until(lambda: answers() >= count // 4, every=0.002)
-    getattr(rig, victim).stop()
-    assert answers() < count
-    getattr(rig, victim).start()
+    async with blow(rig, pods):
+        assert answers() < count
     await binding
-    await until(lambda: agent.log.read_text().count("registered nvidia.com/gpu") > 1)
     await rig.until_offered(CARDS * 48)
-
-    # The kubelet fails for good a pod that it admits while no plugin is connected.
-    # A controller would replace it, and so do we. The agent itself must have refused none.
-    lost = [name for name, each in (await pods.decided()).items() if refusal(each)]
     assert "refused a container" not in agent.log.read_text()
-    print(f"{len(lost)} pods were rejected while the {victim} was down")
+    return [name for name, each in (await pods.decided()).items() if refusal(each)]
+
+
+async def until_registered_again(rig):
+    await until(lambda: rig.agent.log.read_text().count("registered nvidia.com/gpu") > 1)
+
+
+@contextlib.asynccontextmanager
+async def kubelet_killed(rig, pods):
+    """A new kubelet waits for no plugin. So that load cannot decide that race, the runtime is slow."""
+    rig.kubelet.stop()
+    yield
+    written = (PLUGINS / FILE_NAME).stat().st_mtime_ns
+    rig.runtime.listing.clear()
+    try:
+        rig.kubelet.start()
+        await until_registered_again(rig)
+        await until(lambda: (PLUGINS / FILE_NAME).stat().st_mtime_ns > written)  # It has the slots.
+    finally:
+        rig.runtime.listing.set()
+
+
+@contextlib.asynccontextmanager
+async def kubelet_killed_and_agent_late(rig, pods):
+    async def rejected():
+        return any(map(refusal, await pods.items()))
+
+    rig.kubelet.stop()
+    yield
+    rig.agent.send(signal.SIGSTOP)
+    rig.kubelet.start()
+    await until(rejected)
+    rig.agent.send(signal.SIGCONT)
+    await until_registered_again(rig)
+
+
+@contextlib.asynccontextmanager
+async def agent_killed(rig, pods):
+    rig.agent.stop()
+    yield
+    rig.agent.start()
+    await until_registered_again(rig)
+
+
+async def assert_no_pod_is_lost(blow, rig, pods, shapes, count):
+    assert await burst_through(blow, rig, pods, shapes, count) == [], "rejected"
+    assert_each_got_its_own(pods, await pods.decided(), count)
+
+
+@pytest.mark.parametrize(("shapes", "count"), BURSTS.values(), ids=BURSTS)
+async def test_a_kubelet_that_is_killed_mid_burst_rejects_no_pod(rig, pods, shapes, count):
+    await assert_no_pod_is_lost(kubelet_killed, rig, pods, shapes, count)
+
+
+async def test_that_check_fails_if_the_agent_is_late(rig, pods):
+    with pytest.raises(AssertionError, match="rejected"):
+        await assert_no_pod_is_lost(kubelet_killed_and_agent_late, rig, pods, SAME[:12], 12)
+
+
+@pytest.mark.parametrize(("shapes", "count"), BURSTS.values(), ids=BURSTS)
+async def test_an_agent_that_is_killed_mid_burst_gives_no_wrong_card(rig, pods, shapes, count):
+    # The kubelet fails for good a pod that it admits while no plugin is connected.
+    # A controller would replace it, and so do we.
+    lost, (manifests, bookings) = (
+        await burst_through(agent_killed, rig, pods, shapes, count),
+        plan(shapes),
+    )
     again = {f"{name}-again": name for name in lost}
     for new, old in again.items():
         manifests[old]["metadata"]["name"] = new
     await burst(pods, {n: manifests[n] for n in lost}, {n: bookings[o] for n, o in again.items()})
-    decided = await pods.decided()
-    right, wrong = pods.audit(decided)
+    right, wrong = pods.audit(await pods.decided())
     assert (len([each for each in right if each[0] not in lost]), wrong) == (count, set())
+
+
+async def test_an_agent_that_is_told_to_stop_first_serves_the_pods_that_are_due(rig, pods):
+    agent = await rig.start_agent(CARDS, "--mps")
+    rig.kubelet.send(signal.SIGSTOP)  # So that they are all still due once the deadline has passed.
+    try:
+        await burst(pods, *plan(SAME[:4]))
+        agent.send(signal.SIGTERM)
+        await until(lambda: "waiting for" in agent.log.read_text() or agent.exit_code is not None)
+    finally:
+        rig.kubelet.send(signal.SIGCONT)
+    await agent.finish()
+    admitted = {(each["status"]["phase"] == "Failed", "startTime" in each["status"]) for each in await pods.items()}  # fmt: skip
+    assert admitted == {(False, True)}
+    assert "stopping although" not in agent.log.read_text()
 
 
 async def test_guessing_the_oldest_pod_fails_the_burst_and_prestart_stops_each_wrong_card(

@@ -17,12 +17,21 @@ class Node:
         self.folder, self.pods, self.entries = folder, [], []
         self.before_list = lambda: None
         self.settings = AnswerSettings()
+        self.delivery, self.driver, self.answers = None, None, []
         self.cards, self.partitioner = cards, partitioner or Partitioner(None)
 
     @property
     def plugin(self):
         return handover.Handover(
-            "n", self.folder, self, self, lambda: self.cards, self.partitioner, self.settings
+            "n",
+            self.folder,
+            self,
+            self,
+            lambda: self.cards,
+            self.partitioner,
+            self.settings,
+            delivery=self.delivery,
+            driver=lambda: self.driver,
         )
 
     async def call(self, method, path, **options):
@@ -39,6 +48,7 @@ class Node:
         return manifest
 
     def store(self, uid, name, ids, answer):
+        self.answers.append(answer)
         entry = {"PodUID": uid, "ContainerName": name, "ResourceName": "nvidia.com/gpu"}
         stored = base64.b64encode(answer.SerializeToString()).decode()
         self.entries.append(entry | {"DeviceIDs": {"-1": ids}, "AllocResp": stored})

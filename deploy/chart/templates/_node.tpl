@@ -21,10 +21,13 @@ affinity:
               operator: In
               values: [{{ $mode }}]
               {{- end }}
-            # The GPU Operator cannot replace a driver that we hold open.
-            - key: nvidia.com/gpu.deploy.container-toolkit
+            # No driver is replaced, MIG mode switched or card reset while we hold the cards open.
+            - {key: gpubus.io/agent, operator: NotIn, values: [paused]}
+            {{- range list "container-toolkit" "gpu-feature-discovery" "client" }}
+            - key: nvidia.com/gpu.deploy.{{ . }}
               operator: NotIn
-              values: [paused-for-driver-upgrade]
+              values: [paused-for-driver-upgrade, paused-for-mig-change]
+            {{- end }}
 {{- end }}
 
 {{/* They make NVIDIA's runtime add the driver and every card. */}}
@@ -33,7 +36,20 @@ affinity:
 - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
 {{- end }}
 
-{{/* These two take the root. */}}
+{{/* All that follow take the root. */}}
+{{- define "gpubus.driverMounts" -}}
+{{- if .Values.agent.driverRoot }}
+- {name: driver, mountPath: /usr/local/nvidia, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "gpubus.driverVolumes" -}}
+{{- with .Values.agent.driverRoot }}
+- name: driver
+  hostPath: {path: {{ quote . }}, type: Directory}
+{{- end }}
+{{- end }}
+
 {{- define "gpubus.mpsMounts" -}}
 - {name: mps, mountPath: {{ quote .Values.mps.dir }}}
 - {name: mps-shm, mountPath: /dev/shm}

@@ -1,4 +1,11 @@
 {{- $agent := .Values.agent }}
+{{- $checked := ne ($agent.handover | default "auto") "unchecked" }}
+{{- if and (not $checked) (or $agent.runtimeSocket $agent.driverRoot $agent.driverLimits) }}
+{{- fail "agent.runtimeSocket, agent.driverRoot and agent.driverLimits need the node's files; set agent.handover=auto" }}
+{{- end }}
+{{- if and $agent.driverRoot (or $agent.cdiKind (not $agent.privileged)) }}
+{{- fail "with agent.driverRoot no runtime adds the cards; set agent.privileged=true, and clear agent.cdiKind" }}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 {{ include "gpubus.metadata" (list . "agent" "gpubus-agent") }}
@@ -15,7 +22,8 @@ rules:
 {{- range $mode := list "share" "observe" }}
 {{- $share := eq $mode "share" }}
 {{- $mps := and $share $.Values.mps.enabled }}
-{{- $plugins := print $agent.kubeletDir "/device-plugins" }}
+{{- $host := and $share $checked }}
+{{- $plugins := $agent.devicePluginDir | default "/var/lib/kubelet/device-plugins" }}
 {{- $resources := print $agent.kubeletDir "/pod-resources" }}
 ---
 apiVersion: apps/v1
@@ -40,6 +48,10 @@ spec:
     spec:
       serviceAccountName: gpubus-agent
       {{- include "gpubus.nodePod" (list $ $mode) | nindent 6 }}
+      {{- if $share }}
+      # It closes its node first, and serves the pods that are on their way.
+      terminationGracePeriodSeconds: {{ add 50 $.Values.server.bindDeadlineSeconds }}
+      {{- end }}
       containers:
         - name: agent
           {{- include "gpubus.image" (list $.Values.image $.Chart.AppVersion) | nindent 10 }}
@@ -56,9 +68,19 @@ spec:
             - {{ print "--exclude-model=" . | quote }}
             {{- end }}
             - --slots={{ $agent.slots }}
-            {{- with $agent.cdiKind }}
-            - {{ print "--cdi-kind=" . | quote }}
+            - {{ print "--device-plugin-dir=" $plugins | quote }}
+            - --bind-deadline-seconds={{ $.Values.server.bindDeadlineSeconds }}
+            {{- range $flag, $value := dict "cdi-kind" $agent.cdiKind "runtime-socket" $agent.runtimeSocket "driver-root" $agent.driverRoot }}
+            {{- with $value }}
+            - {{ print "--" $flag "=" . | quote }}
             {{- end }}
+            {{- end }}
+            {{- if $agent.driverLimits }}
+            - --driver-limits
+            {{- end }}
+            {{- end }}
+            {{- if $host }}
+            - --host-root=/host
             {{- end }}
             {{- if $mps }}
             - --mps
@@ -78,16 +100,29 @@ spec:
             {{- end }}
             {{- include "gpubus.busEnv" $ | indent 12 }}
           {{- if $share }}
+          # The file says why the node cannot hand cards over, and the kubelet makes that an event.
           readinessProbe:
             exec:
-              command: [test, -S, {{ print $plugins "/gpubus.sock" | quote }}]
+              command: [sh, -c, 'test -S "$0" && ! grep . /var/lib/gpubus/status', {{ print $plugins "/gpubus.sock" | quote }}]
+            periodSeconds: 5
             timeoutSeconds: 5
           {{- end }}
+          # It is written in every round, even while Kafka or the kubelet is down.
+          livenessProbe:
+            exec:
+              command: [sh, -c, 'find /var/lib/gpubus/status -mmin -2 | grep -q .']
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
           resources: {{ toJson ($agent.resources | default dict) }}
           {{- if $agent.privileged }}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           {{- else }}
-          {{- include "gpubus.restrictedContainer" . | nindent 10 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            # nvidia-ctk runs in the node's root.
+            capabilities: {drop: [ALL]{{ if $host }}, add: [SYS_CHROOT]{{ end }}}
           {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
@@ -96,9 +131,14 @@ spec:
             {{- if $share }}
             - {name: device-plugins, mountPath: {{ quote $plugins }}}
             {{- end }}
+            {{- if $host }}
+            # What is mounted below it stays writable: /run for the CDI spec, /dev for MIG's nodes.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
             {{- if $mps }}
             {{- include "gpubus.mpsMounts" $ | nindent 12 }}
             {{- end }}
+            {{- include "gpubus.driverMounts" $ | indent 12 }}
             {{- include "gpubus.busMounts" $ | indent 12 }}
       volumes:
         - name: state
@@ -109,8 +149,13 @@ spec:
         - name: device-plugins
           hostPath: {path: {{ quote $plugins }}, type: Directory}
         {{- end }}
+        {{- if $host }}
+        - name: host
+          hostPath: {path: /, type: Directory}
+        {{- end }}
         {{- if $mps }}
         {{- include "gpubus.mpsVolumes" $ | nindent 8 }}
         {{- end }}
+        {{- include "gpubus.driverVolumes" $ | indent 8 }}
         {{- include "gpubus.busVolumes" $ | indent 8 }}
 {{- end }}

@@ -15,6 +15,17 @@ spec:
       serviceAccountName: gpubus-agent  # For OpenShift's constraint. It gets no token.
       automountServiceAccountToken: false
       {{- include "gpubus.nodePod" (list . "share") | nindent 6 }}
+      initContainers:
+        # Before driver 580 every limited container has this as its /dev/shm. As a plain folder
+        # of the node's /run, it could use up the room that the runtime needs.
+        - name: shm
+          {{- include "gpubus.image" (list .Values.image .Chart.AppVersion) | nindent 10 }}
+          command: [sh, -c, 'mkdir -p /mps/shm && (mountpoint -q /mps/shm || mount -t tmpfs -o nosuid,nodev shm /mps/shm)']
+          resources: {{ toJson (.Values.mps.resources | default dict) }}
+          securityContext: {privileged: true}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: mps, mountPath: /mps, mountPropagation: Bidirectional}
       containers:
         - name: mps
           {{- include "gpubus.image" (list .Values.image .Chart.AppVersion) | nindent 10 }}
@@ -27,6 +38,10 @@ spec:
           # The daemon starts each server as its client's user.
           securityContext: {privileged: true}
           terminationMessagePolicy: FallbackToLogsOnError
-          volumeMounts: {{- include "gpubus.mpsMounts" . | nindent 12 }}
-      volumes: {{- include "gpubus.mpsVolumes" . | nindent 8 }}
+          volumeMounts:
+            {{- include "gpubus.mpsMounts" . | nindent 12 }}
+            {{- include "gpubus.driverMounts" . | indent 12 }}
+      volumes:
+        {{- include "gpubus.mpsVolumes" . | nindent 8 }}
+        {{- include "gpubus.driverVolumes" . | indent 8 }}
 {{- end }}

@@ -72,8 +72,9 @@ def _runtime(cluster: Cluster) -> Iterator[Finding]:
         text = "in the Operator's NRI mode, nothing brings the driver into the agent"
         yield Finding("problem", text, "set the Operator's cdi.nriPluginEnabled=false")
     elif cluster.platform == "GKE" and not policy:
-        text = "GKE's own plugin brings the driver into containers, and the agent gets none"
-        yield Finding("problem", text, "use a pool that the GPU Operator manages")
+        text = "GKE's own plugin also installs the driver, and a pool that is to share needs that"
+        cure = "turn the plugin off on that pool, and run GKE's driver installer there yourself"
+        yield Finding("warning", text, cure)
     elif not name and (not policy or policy.spec.cdi.enabled):
         cure = "check that NVIDIA's is the default runtime, or create the RuntimeClass nvidia"
         yield Finding("warning", text, cure)

@@ -22,6 +22,8 @@ def chart_values(cluster: Cluster) -> dict[str, Any]:
         agent["nodeSelector"] = {OPERATOR_LABEL: None, label: GPU_LABELS[label]}
     if (name := runtime_class(cluster)) != "nvidia":
         agent["runtimeClassName"] = name
+    if cluster.platform == "GKE" and not cluster.policy:  # Its nodes have no container toolkit.
+        agent["driverRoot"] = "/home/kubernetes/bin/nvidia"
     if cluster.platform == "k0s":
         agent["kubeletDir"] = "/var/lib/k0s/kubelet"
     if cluster.platform == "GKE":  # Its firewall lets the API server reach few ports.

@@ -24,6 +24,7 @@ APPS = f"/apis/apps/v1/namespaces/{NAMESPACE}"
 VALUES = {
     # The sandbox has one user, and the kubelet gives each token's file to the pod's.
     "podSecurityContext": {"runAsNonRoot": False, "runAsUser": 0, "fsGroup": 0},
+    "agent": {"handover": "unchecked"},  # Nothing can be asked of the fake runtime.
     "mps": {"enabled": True},
     "gpushare": {"compat": True},
     "rbac": {"viewers": [{"kind": "User", "name": "system:serviceaccount:default:viewer"}]},

@@ -1,5 +1,6 @@
 """The tests share one release, which only the last of them changes for good."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -18,13 +19,14 @@ from pipeline.inherited import MARKS as INHERITED_MARKS
 from pipeline.kube.client import ApiError, KubeClient
 from tests.chart.helm import EVERYTHING, HelmError, helm, render
 from tests.kubelet.chart.release import APPS, CORE, NAMESPACE, VALUES
-from tests.kubelet.pods import UUIDS, booking
+from tests.kubelet.pods import UUIDS, booking, refusal
 from tests.kubelet.rig.agent import CARD_MIB, NODE
+from tests.kubelet.rig.cri import EXITS_AT_ONCE
 from tests.kubelet.rig.network import endpoints
 from tests.kubelet.rig.node import KAFKA_LOGIN
 from tests.support.cluster import PODS, assignment
-from tests.support.manifests import pod
-from tests.support.servers import until
+from tests.support.manifests import container, pod
+from tests.support.servers import background, until
 
 HOST = f"gpubus.{NAMESPACE}.svc"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
@@ -236,6 +238,52 @@ async def test_an_upgrade_keeps_what_the_servers_wrote_and_restarts_nothing(rele
     assert await state() == before
     selector = (await release.registration())["namespaceSelector"]
     assert selector["matchExpressions"][-1]["values"] == ["mine"]
+
+
+@pytest.mark.timeout(500)
+async def test_a_rolling_upgrade_of_agents_and_servers_fails_no_pod_of_a_steady_stream(
+    release, pods
+):
+    async def own_pods():
+        found = await pods.items(f"{CORE}/pods")
+        return {p["metadata"]["name"] for p in found if re.match("gpubus-(agent|server)", p["metadata"]["name"])}  # fmt: skip
+
+    async def stream():
+        """Each pod is brief, so that the cards never fill. A refusal by the webhook raises."""
+        number = 0
+        while not upgraded.is_set():
+            brief = container(gpu=1, mem=256 + number) | {"command": [EXITS_AT_ONCE]}
+            await pods.create(pod(f"s{number}", brief, spec={"restartPolicy": "Never"}))
+            await asyncio.sleep(min(2, 0.4 + number / 100))
+            number += 1
+        return number
+
+    before, upgraded = await own_pods(), asyncio.Event()
+    async with background(stream()) as streaming:
+        await until(lambda: pods.runtime.created)
+        anew = {"podAnnotations": {"release": "next"}}
+        await release.helm(
+            "upgrade", values=VALUES | {"agent": VALUES["agent"] | anew, "server": anew}
+        )
+
+        async def replaced():
+            return not before & await own_pods()
+
+        await until(replaced, timeout=150, every=0.5)
+        await release.until_rolled_out()
+        upgraded.set()
+        count = await streaming
+
+    async def ended():
+        found = {each["metadata"]["name"]: each for each in await pods.items()}
+        return (
+            all(p["status"]["phase"] in ("Succeeded", "Failed") for p in found.values()) and found
+        )
+
+    found = await until(ended, timeout=150, every=0.5)
+    assert [refusal(each) for each in found.values() if refusal(each)] == []
+    assert pods.audit(found) == ({(f"s{number}", "main") for number in range(count)}, set())
+    print(f"{count} pods ran through the upgrade")
 
 
 async def test_an_upgrade_to_supplied_certificates_and_a_secured_kafka(release, pods):

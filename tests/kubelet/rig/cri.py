@@ -77,6 +77,7 @@ class Created(NamedTuple):
     mounts: dict[str, str]
     cdi_devices: list[str]
     id: str
+    namespace: str
 
 
 class Launch(NamedTuple):
@@ -89,6 +90,11 @@ class Launch(NamedTuple):
 
 class FakeRuntime:
     def __init__(self) -> None:
+        self.kubelet_settings = {"containerRuntimeEndpoint": SOCKET}
+        self.kubelet_flags: list[str] = []
+        self.listing = threading.Event()
+        """While it is clear, a kubelet that starts does not see its pods, and so admits none."""
+        self.listing.set()
         self.launcher: Callable[[Any, str], Launch | None] | None = None
         self._processes: dict[str, Child] = {}
         self._addresses = ipaddress.ip_network("10.244.0.0/16").hosts()
@@ -149,6 +155,8 @@ class FakeRuntime:
     def _service(self, name: str, **methods: tuple[Any, Callable[[Any], Any]]) -> Any:
         def handler(kind: Any, method: Callable[[Any], Any]) -> Any:
             def call(request: Any, context: grpc.ServicerContext) -> Any:
+                if kind is cri.ListSandboxes and request.HasField("filter"):
+                    self.listing.wait(60)
                 with self._lock:
                     self._reap()
                     try:
@@ -205,6 +213,7 @@ class FakeRuntime:
                 _pairs(config.mounts),
                 [device.id for device in config.cdi_devices],
                 container["id"],
+                request.pod.metadata.namespace,
             )
         )
         return cri.Id(id=container["id"])

@@ -46,7 +46,7 @@ class Images:
         command = list(config.command)
         if image == "gpubus":
             simulated = ["tests.kubelet.rig.agent", str(CARDS), "plain"]
-            module = simulated if config.args[0] == "agent" else ["gpubus"]
+            module = simulated if config.args[:1] == ["agent"] else ["gpubus"]
             command = command or [sys.executable, "-m", *module]
         add_address(address)
         # With a network of its own, every address would be just the pod's.

@@ -1,4 +1,4 @@
-"""A control plane, Kafka, and one real kubelet on a fake runtime. It runs only in the sandbox."""
+"""A control plane, Kafka, and one real kubelet, by default on a fake runtime. Sandbox only."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,6 @@ _KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
     "featureGates": {"KubeletInUserNamespace": True},
-    "containerRuntimeEndpoint": cri.SOCKET,
     "cgroupsPerQOS": False,
     "enforceNodeAllocatable": [],
     "evictionHard": {"memory.available": "0%"},
@@ -57,12 +56,12 @@ _AGENT_RULES = [
 
 
 class Rig:
-    def __init__(self, folder: Path, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Path, cleanup: contextlib.ExitStack, runtime: Any) -> None:
         if not sandbox.inside():
             raise RuntimeError("a kubelet would change this machine; start it in the sandbox")
         self.folder = folder
         self._cleanup = cleanup
-        self.runtime = cri.FakeRuntime()
+        self.runtime = runtime
         self.mps = Mps(folder / "mps", str(mps_control.install(folder)))
         self._mps_flags = [f"--mps-dir={self.mps.folder}", f"--mps-control={self.mps.control}"]
         self.mps_supervisor = Child(
@@ -74,6 +73,7 @@ class Rig:
     async def start(self) -> None:
         binaries = await install.kubernetes_bin()
         self.plane, self._broker = FullPlane(binaries, self.folder), Broker(self.folder)
+        self.broker_address = self._broker.address
         self.secured_broker = _add_secured_listener(self._broker, self.plane, self.folder)
         self._launch(self.plane.etcd())
         api_server = self._launch(self.plane.api_server())
@@ -83,9 +83,10 @@ class Rig:
         self.runtime.start()
         self._cleanup.callback(self.runtime.stop)
         config = self.folder / "kubelet.yaml"
-        config.write_text(yaml.safe_dump(_KUBELET))
+        config.write_text(yaml.safe_dump(_KUBELET | self.runtime.kubelet_settings))
         flags = [f"--config={config}", f"--kubeconfig={self.plane.kubeconfig}"]
-        command = [str(binaries / "kubelet"), *flags, f"--hostname-override={NODE}"]
+        flags.append(f"--hostname-override={NODE}")
+        command = [str(binaries / "kubelet"), *flags, *self.runtime.kubelet_flags]
         self.kubelet = self._launch(Child("kubelet", command, self.folder))
         self._cleanup.callback(self.stop_agent)
         await self._make_account()
@@ -106,7 +107,8 @@ class Rig:
             *(sys.executable, "-m", "tests.kubelet.rig.agent", str(cards), variant, "agent"),
             *(f"--node={NODE}", f"--kubeconfig={self._agent_kubeconfig}"),
             *(f"--kafka={self.kafka.address}", f"--topic-prefix={run}"),
-            *(f"--state-dir={self.folder / run}", *self._mps_flags, *flags),
+            *(f"--state-dir={self.folder / run}", "--bind-deadline-seconds=0"),
+            *(*self._mps_flags, *flags),
         ]
         env = {key: value for key, value in os.environ.items() if not key.startswith("GRPC_")}
         self.agent = Child(f"agent-{run}", command, self.folder, env)
@@ -190,8 +192,8 @@ def _offered(status: Any) -> int:
 
 
 @contextlib.contextmanager
-def running_rig(folder: Path) -> Iterator[Rig]:
+def running_rig(folder: Path, runtime: Any = None) -> Iterator[Rig]:
     with contextlib.ExitStack() as cleanup:
-        rig = Rig(folder, cleanup)
+        rig = Rig(folder, cleanup, runtime or cri.FakeRuntime())
         asyncio.run(rig.start())
         yield rig

@@ -16,10 +16,10 @@ from tests.chart.helm import helm_program
 
 _INSIDE = "GPUBUS_TEST_SANDBOX"
 REPOSITORY = Path(__file__).resolve().parents[3]
-_SELF = [sys.executable, "-B", "-m", "tests.kubelet.rig.sandbox"]
+SELF = [sys.executable, "-B", "-m", "tests.kubelet.rig.sandbox"]
 _NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=KILL"]
 _UNSHARE = "unshare --user --map-root-user --mount --net --pid --uts --ipc --fork --kill-child"
-_ISOLATE = [*_UNSHARE.split(), "--mount-proc", *_SELF, "isolate"]
+_ISOLATE = [*_UNSHARE.split(), "--mount-proc", *SELF, "isolate"]
 
 
 def inside() -> bool:
@@ -32,22 +32,25 @@ def start(
     """Killing the process that this returns ends the whole sandbox."""
     for fetch in (install.kubernetes_bin, install.java, install.kafka_jars, helm_program):
         asyncio.run(fetch())  # There is no network inside.
-    entry = ["unshare", "--mount", *_SELF, "expose"] if os.getuid() == 0 else _ISOLATE
-    env = {
+    entry = ["unshare", "--mount", *SELF, "expose"] if os.getuid() == 0 else _ISOLATE
+    return subprocess.Popen(
+        ["setpriv", "--pdeathsig=KILL", *entry, *command],
+        cwd=REPOSITORY,
+        env=environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        pass_fds=pass_fds,
+    )
+
+
+def environment() -> dict[str, str]:
+    return {
         "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
         "GPUBUS_CACHE_DIR": str(install.cache_dir()),
         "GPUBUS_KUBERNETES_VERSION": os.environ.get("GPUBUS_KUBERNETES_VERSION", ""),
         "GRPC_ENABLE_FORK_SUPPORT": "0",  # Its handlers can abort a child before the exec.
         "PYTHONDONTWRITEBYTECODE": "1",
     }
-    return subprocess.Popen(
-        ["setpriv", "--pdeathsig=KILL", *entry, *command],
-        cwd=REPOSITORY,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        stdout=stdout,
-        pass_fds=pass_fds,
-    )
 
 
 def _needed() -> list[Path]:
@@ -55,28 +58,32 @@ def _needed() -> list[Path]:
     return sorted({REPOSITORY, install.cache_dir(), *(Path(path).resolve() for path in python)})
 
 
-def _mount(*arguments: str | Path, fds: Sequence[int] = ()) -> None:
+def mount(*arguments: str | Path, fds: Sequence[int] = ()) -> None:
     subprocess.run(["mount", "--no-mtab", *arguments], check=True, timeout=30, pass_fds=fds)
 
 
-def _cover(folder: Path) -> None:
+def cover(folder: Path) -> None:
     """Put an empty folder over this one, with only what the command needs showing through."""
     kept = {path: os.open(path, os.O_PATH) for path in _needed() if path.is_relative_to(folder)}
-    _mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
+    mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
     for path, descriptor in kept.items():
         path.mkdir(parents=True, exist_ok=True)
         source = f"/proc/self/fd/{descriptor}"
-        _mount("--no-canonicalize", "--bind", source, path, fds=[descriptor])
+        mount("--no-canonicalize", "--bind", source, path, fds=[descriptor])
         os.close(descriptor)
 
 
-def _expose(command: list[str]) -> None:
+def expose() -> None:
     """As root, in a mount namespace of our own: let `nobody` reach a Python or cache at home."""
     for path in _needed():
         closed = (folder for folder in reversed(path.parents) if not folder.stat().st_mode & 0o001)
         if folder := next(closed, None):
-            _cover(folder)
+            cover(folder)
     os.chdir(REPOSITORY)
+
+
+def _expose(command: list[str]) -> None:
+    expose()
     os.execvp(_NOBODY[0], [*_NOBODY, *_ISOLATE, *command])
 
 
@@ -96,11 +103,11 @@ def _isolate(command: list[str]) -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True, timeout=30)
     for name in ("/var/lib", "/var/lib/kubelet", "/run", "/var/log"):
         Path(name).mkdir(exist_ok=True)
-        _cover(Path(name))
-    _mount("--bind", "/proc/sys", "/proc/sys")
-    for mount in _guarded_mounts():
-        _mount("-o", "remount,bind,ro", mount)
-    if writable := [mount for mount, can_write in _guarded_mounts().items() if can_write]:
+        cover(Path(name))
+    mount("--bind", "/proc/sys", "/proc/sys")
+    for point in _guarded_mounts():
+        mount("-o", "remount,bind,ro", point)
+    if writable := [point for point, can_write in _guarded_mounts().items() if can_write]:
         sys.exit(f"{', '.join(writable)} stayed writable, so no kubelet may run here")
     cache = Path("/run/cache")  # The installer takes a lock beside each program.
     cache.mkdir()

@@ -1,0 +1,111 @@
+"""Asks the node's container runtime how it is set up."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+
+from agents._delivery.host import Host
+from agents.errors import ReadError
+from agents.kubelet import KubeletChannel
+from agents.protos import define
+from pipeline.events import MalformedError, decode
+
+# A distribution's own comes first, since Docker may run another containerd beside it.
+SOCKETS = (
+    "/run/k3s/containerd/containerd.sock",
+    "/run/k0s/containerd.sock",
+    "/var/snap/microk8s/common/run/containerd.sock",
+    "/run/crio/crio.sock",
+    "/run/cri-dockerd.sock",
+    "/run/containerd/containerd.sock",
+)
+NVIDIA_PROGRAM = "nvidia-container-runtime"
+_SERVICE = "/runtime.v1.RuntimeService"
+_CDI_DIR = "/var/run/cdi"
+
+cri = define(
+    "runtime.v1",
+    {
+        "Version": {2: "string name", 3: "string release"},
+        "StatusRequest": {1: "bool verbose"},
+        "Pair": {1: "string key", 2: "string value"},
+        "Status": {2: "repeated Pair info"},
+    },
+)
+
+
+class Runtime(NamedTuple):
+    name: str
+    cdi_dir: str | None = None
+    """Where it looks for CDI specs. Without one it drops CDI devices, and says nothing."""
+    nvidia_by_default: bool = False
+    nvidia_programs: tuple[str, ...] = ()
+
+
+class _Handler(Struct):
+    options: dict[str, Any] | None = None
+
+
+class _Handlers(Struct, rename="camel"):
+    default_runtime_name: str = ""
+    runtimes: dict[str, _Handler] | None = None
+
+
+class _Containerd(Struct):
+    containerd: _Handlers
+    cdi: bool | None = field(name="enableCDI", default=None)
+    cdi_dirs: list[str] | None = field(name="cdiSpecDirs", default=None)
+
+
+class _Docker(Struct, rename="kebab"):
+    default_runtime: str = ""
+
+
+async def read_runtime(host: Host, sockets: Sequence[str]) -> Runtime:
+    """Of the first socket that speaks the kubelet's protocol. Raises ReadError."""
+    for path in await asyncio.to_thread(_existing, host, sockets):
+        with contextlib.suppress(ReadError, MalformedError, OSError):
+            async with contextlib.aclosing(KubeletChannel(path)) as channel:
+                version = cri.Version.FromString(await channel.call(f"{_SERVICE}/Version", b""))
+                if version.name == "containerd":
+                    verbose = cri.StatusRequest(verbose=True).SerializeToString()
+                    status = cri.Status.FromString(
+                        await channel.call(f"{_SERVICE}/Status", verbose)
+                    )
+                    info = {pair.key: pair.value for pair in status.info}
+                    return _containerd(version.release, decode(info.get("config", ""), _Containerd))
+            if version.name == "docker":
+                settings = await asyncio.to_thread((host / "/etc/docker/daemon.json").read_bytes)
+                return Runtime(
+                    "Docker", None, decode(settings, _Docker).default_runtime == "nvidia"
+                )
+            return Runtime(version.name, _CDI_DIR if version.name == "cri-o" else None)
+    raise ReadError(
+        f"no container runtime tells its settings at {', '.join(sockets)}; name its socket with "
+        "--runtime-socket (agent.runtimeSocket in the chart)"
+    )
+
+
+def _existing(host: Host, sockets: Sequence[str]) -> list[Path]:
+    return [path for path in (host / socket for socket in sockets) if path.is_socket()]
+
+
+def _containerd(release: str, config: _Containerd) -> Runtime:
+    programs = {
+        name: program
+        for name, handler in (config.containerd.runtimes or {}).items()
+        if NVIDIA_PROGRAM in (program := str((handler.options or {}).get("BinaryName")))
+    }
+    # The switch came with 1.7, and is to go now that CDI is on by default.
+    cdi = not release.removeprefix("v").startswith("1.") if config.cdi is None else config.cdi
+    folders = config.cdi_dirs or [_CDI_DIR]
+    return Runtime(
+        "containerd",
+        (_CDI_DIR if _CDI_DIR in folders else folders[-1]) if cdi else None,
+        config.containerd.default_runtime_name in programs,
+        tuple(programs.values()),
+    )

@@ -1,0 +1,72 @@
+"""Finds NVIDIA's container toolkit on the node, and reads its settings. Every call blocks."""
+
+import tomllib
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct, field
+
+from agents._delivery.host import Host
+from agents._delivery.runtime import Runtime
+from agents.errors import ReadError
+
+# The GPU Operator's, the same on GKE, and those of packages.
+_FOLDERS = (
+    "/usr/local/nvidia/toolkit",
+    "/home/kubernetes/bin/nvidia/toolkit",
+    "/usr/bin",
+    "/usr/local/bin",
+)
+_SETTINGS = "nvidia-container-runtime/config.toml"
+
+
+class _Cli(Struct):
+    root: str = ""
+
+
+class _Modes(Struct):
+    mode: str = "auto"
+
+
+class _Settings(Struct):
+    variable: bool = field(
+        name="accept-nvidia-visible-devices-envvar-when-unprivileged", default=True
+    )
+    mounts: bool = field(name="accept-nvidia-visible-devices-as-volume-mounts", default=False)
+    cli: _Cli = field(name="nvidia-container-cli", default_factory=_Cli)
+    runtime: _Modes = field(name="nvidia-container-runtime", default_factory=_Modes)
+
+
+class Toolkit(NamedTuple):
+    folder: PurePosixPath | None
+    """Holds `nvidia-ctk`."""
+    driver_root: PurePosixPath
+    dev_root: PurePosixPath
+    reads_variable: bool
+    reads_mounts: bool
+    cdi_mode: bool
+    """Its runtime takes a bare UUID for the name of a device in a CDI spec."""
+
+
+def find_toolkit(host: Host, runtime: Runtime) -> Toolkit:
+    named = (PurePosixPath(program) for program in runtime.nvidia_programs)
+    folders = [*(p.parent for p in named if p.is_absolute()), *map(PurePosixPath, _FOLDERS)]
+    folder = next((each for each in folders if (host / (each / "nvidia-ctk")).is_file()), None)
+    settings = _Settings()
+    for path in (f"{folder}/.config/{_SETTINGS}" if folder else "", f"/etc/{_SETTINGS}"):
+        if (file := host / path).is_file():
+            try:
+                settings = msgspec.convert(tomllib.loads(file.read_text()), _Settings)
+            except ValueError as error:
+                raise ReadError(f"the node's {path} is unreadable ({error}); correct it") from error
+            break
+    root = PurePosixPath("/", settings.cli.root)
+    return Toolkit(
+        folder,
+        root,
+        root if (host / (root / "dev")).is_dir() else PurePosixPath("/"),
+        settings.variable,
+        settings.mounts,
+        settings.runtime.mode == "cdi",
+    )
