@@ -10,6 +10,8 @@ import signal
 import psutil
 import pytest
 
+from gpubus.client.discovery import Access
+from gpubus.doctor import smoke
 from pipeline.kube.client import ApiError
 from tests.kubelet.pods import refusal
 from tests.runtime.rig import machine
@@ -103,6 +105,28 @@ async def test_a_node_that_cannot_hand_over_says_so_and_takes_no_pod(cluster, se
     await has_just_its_booking(cluster, "patient")
 
 
+async def smoke_test(cluster, monkeypatch):
+    """What `gpubus doctor --smoke` finds, with its pod on the sandbox's one network."""
+    manifest = smoke._manifest
+
+    def on_the_nodes_network(*arguments):
+        pod = manifest(*arguments)
+        return pod | {"spec": pod["spec"] | {"hostNetwork": True}}
+
+    async def ran():
+        found = await smoke.smoke(Access(None, cluster.rig.plane.kubeconfig, cluster.logs), None)
+        return "no share node" not in found.text and found
+
+    monkeypatch.setattr(smoke, "_manifest", on_the_nodes_network)
+    return await until(ran, timeout=180, every=1)
+
+
+async def test_the_doctors_pod_opens_its_card(cluster, monkeypatch):
+    await cluster.rig.runtime.configure(Setup())
+    found = await smoke_test(cluster, monkeypatch)
+    assert found.level == "ok", found
+
+
 async def test_a_container_starts_again_after_a_reboot_has_taken_the_spec(cluster):
     await cluster.rig.runtime.configure(Setup())
     await cluster.create("again", mem=1024)
@@ -181,3 +205,10 @@ async def test_the_control_with_the_variable_alone_runs_with_no_card(cluster):
     await cluster.rig.runtime.configure(NVIDIA_BY_DEFAULT)
     await cluster.create("read", mem=1024)
     await has_just_its_booking(cluster, "read")
+
+
+async def test_the_doctor_notices_a_pod_with_no_card(cluster, monkeypatch):
+    await cluster.rig.runtime.configure(Setup())
+    await cluster.apply(handover="unchecked")
+    found = await smoke_test(cluster, monkeypatch)
+    assert (found.level, "sees no card" in found.text) == ("problem", True), found
