@@ -3,7 +3,7 @@ BUS ?= memory
 BIN := .venv/bin
 
 .PHONY: demo test test-first test-second test-runtime test-gpu test-install test-oldest chaos generate lint format \
-	bench-trace bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
+	bench-trace bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-agent bench-mig bench-mig-handover
 
 demo: .venv/.local
@@ -61,7 +61,7 @@ bench-trace: .venv/.local
 	@test -n "$(TRACE)" || { echo "give the folder of the openb CSVs: make $@ TRACE=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.live_trace "$(TRACE)" $(ARGS)
 
-bench-throughput bench-growth bench-watchers bench-scrape bench-stall: bench-%: .venv/.local
+bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall: bench-%: .venv/.local
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-packing bench-churn: bench-%: .venv/.plot

@@ -31,7 +31,7 @@ class Progress:
             self.decided.add(uid)
 
     def gone(self, pod: Pod) -> None:
-        """Nothing is deleted in these runs."""
+        """A pod that was bound stays counted."""
 
     def listed(self, uids: set[str], started_at: float) -> None:
         self.watching = True

@@ -263,7 +263,7 @@ class View:
         """Fold a pod that the scheduler asks about, which may be ahead of the watch or behind."""
         uid = pod.metadata.uid
         known = self.pods.get(uid)
-        if known and _no_newer(pod.metadata.resource_version, known.resource_version):
+        if known and _older(pod.metadata.resource_version, known.resource_version):
             found: GpuPod | None = known
         else:
             new = uid not in self._hosts.tenants
@@ -285,6 +285,10 @@ class View:
             if tenant.bound and not fresh.node:
                 return known  # A pod is never unbound, so this copy is older.
             fresh.terminating |= tenant.terminating  # Nor does it come back.
+        if known is not None and not fresh.node:
+            fresh.refusals, fresh.offered = known.refusals, known.offered
+            if fresh == known:  # As at each of the scheduler's retries.
+                return known
         self._host_seen(fresh, now)
         if fresh.gang or self.gangs.name_of(uid):
             plan = read_plan(pod) if fresh.node else {}
@@ -293,8 +297,6 @@ class View:
             self._gangs_changed(self.gangs.put(uid, member))
         if fresh.request is None and fresh.problem is None:
             return None
-        if known is not None and not fresh.node:
-            fresh.refusals, fresh.offered = known.refusals, known.offered
         self.pods[uid] = fresh
         if fresh.node:
             self._book(pod, fresh)
@@ -550,8 +552,8 @@ class View:
             self.decisions.put(change)
 
 
-def _no_newer(version: str, known: str) -> bool:
+def _older(version: str, known: str) -> bool:
     """The versions of one object are numbers that rise."""
     return (
-        version.isdecimal() and known.isdecimal() and (len(version), version) <= (len(known), known)
+        version.isdecimal() and known.isdecimal() and (len(version), version) < (len(known), known)
     )

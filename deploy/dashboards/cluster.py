@@ -3,12 +3,15 @@
 from deploy.dashboards.board import BAD_ABOVE_ZERO, MIB, Board, Column
 from deploy.dashboards.queries import once, series
 
+_QUANTILES = {"median": 0.5, "99th percentile": 0.99}
+
 
 def board() -> Board:
     page = Board("cluster", "Cluster", "Allocation, use, waste and waiting pods.")
     _headlines(page)
     _allocation(page)
     _waste(page)
+    _queue(page)
     _trouble(page)
     return page
 
@@ -111,6 +114,42 @@ def _waste(page: Board) -> None:
         {"oldest pod": once("longest_wait_seconds")},
         "s",
         span=8,
+    )
+
+
+def _queue(page: Board) -> None:
+    page.row("Queue")
+    page.graph(
+        "Jobs in the queue",
+        "Pods and gangs by state. `gpubus queue` lists them.",
+        {"{{kind}} {{state}}": f"{once('queue_jobs', 'kind, state')} > 0"},
+        span=6,
+        stacked=True,
+        empty="None",
+    )
+    waits = f"sum by (le) (rate({series('wait_seconds_bucket')}[30m]))"
+    page.graph(
+        "Wait until the bind",
+        "Of the pods that were bound in the last half hour.",
+        {name: f"histogram_quantile({part}, {waits})" for name, part in _QUANTILES.items()},
+        "s",
+        span=6,
+        empty="No binds",
+    )
+    page.graph(
+        "Held but idle cards",
+        "Empty cards that are kept for a job that does not fit yet.",
+        {"cards": once("held_idle_gpus")},
+        span=6,
+    )
+    page.graph(
+        "Gangs that failed to start",
+        "In the last ten minutes. The members' events give the cause.",
+        {
+            "aborted": f"sum(increase({series('gang_aborts_total')}[10m]))",
+            "pods rolled back": f"sum(increase({series('gang_evictions_total')}[10m]))",
+        },
+        span=6,
     )
 
 

@@ -264,3 +264,25 @@ tests:
               summary: Over a fifth of all GPU memory is stranded while pods wait.
               description: The cluster dashboard shows the causes and the cards.
       - {eval_time: 78m, alertname: GpubusMemoryStranded, exp_alerts: []}
+  - name: held cards stay idle, and a gang aborts each minute
+    interval: 1m
+    input_series:
+      - {series: 'gpubus_held_idle_gpus{instance="a"}', values: 7x130}
+      - {series: 'gpubus_gang_aborts_total{instance="a"}', values: 0 1 2 2x40 3+1x40}
+    alert_rule_test:
+      - {eval_time: 119m, alertname: GpubusHeldCardsIdle, exp_alerts: []}
+      - eval_time: 122m
+        alertname: GpubusHeldCardsIdle
+        exp_alerts:
+          - exp_labels: {severity: info}
+            exp_annotations:
+              summary: Cards have been held for a waiting job, and idle, for two hours.
+              description: '`gpubus queue` shows where. A pod that never ends may be in the way.'
+      - {eval_time: 30m, alertname: GpubusGangAborting, exp_alerts: []}
+      - eval_time: 70m
+        alertname: GpubusGangAborting
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A gang is planned again and again, and never bound.
+              description: '`gpubus queue` and its GangAborted events give the cause.'

@@ -353,3 +353,34 @@ async def test_a_standby_explains_with_what_only_the_leader_knows(start):
     )
     await b.answer("filter", args(held, "a"))
     assert json.loads((await b.http("/v1/why?pod=default/other"))[1])["state"] == "waiting"
+
+
+async def test_calls_that_use_up_every_connection_do_not_starve_the_lease(start, api, namespace):
+    server, hanging, release = await start(8), [], asyncio.Event()
+    await until(server.leads)
+
+    async def hang(request, forward):
+        hanging.append(request)
+        await release.wait()
+        return await forward()
+
+    async def renewed_at():
+        lease = json.loads(await api.call("GET", f"{leases_path(namespace)}/gpubus"))
+        return lease["spec"]["renewTime"]
+
+    async def used_up():
+        return len(hanging) >= 55
+
+    server.disturb(other=hang)
+    ghosts = [{"metadata": {"name": f"p{n}", "uid": f"u{n}"}} for n in range(100)]
+    calls = asyncio.gather(*(server.verb("bind", binding(ghost, "a")) for ghost in ghosts))
+    await until(used_up)
+    await asyncio.sleep(0.2)
+    before = await renewed_at()
+
+    async def renewed():
+        return await renewed_at() != before
+
+    await until(renewed, timeout=10)  # The calls would give up after 15 s.
+    release.set()
+    await calls

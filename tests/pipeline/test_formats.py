@@ -7,6 +7,8 @@ import pytest
 
 from pipeline import events
 from pipeline.assignment import Assignment
+from pipeline.gangs import read_plan
+from tests.support.manifests import decoded, pod
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 KINDS = {
@@ -44,3 +46,10 @@ def test_a_later_release_may_add_fields(name):
     stored = json.loads((FIXTURES / "v1" / f"{name}.json").read_bytes())
     later = json.dumps(stored | {"added": [1]})
     assert events.decode(later, KINDS[name]) == events.decode(json.dumps(stored), KINDS[name])
+
+
+def test_a_gangs_plan_opens_whole():
+    stored = (FIXTURES / "v1" / "gang-plan.json").read_text()
+    assert read_plan(decoded(pod(annotations={"gpubus.io/gang-plan": stored}))) == json.loads(
+        stored
+    )

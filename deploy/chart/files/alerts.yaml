@@ -121,6 +121,20 @@ groups:
         annotations:
           summary: A GPU pod has waited for over 30 minutes.
           description: "`gpubus why POD` says what stands in its way."
+      - alert: GpubusHeldCardsIdle
+        expr: max by (cluster) (gpubus_held_idle_gpus) > 0
+        for: 2h
+        labels: {severity: info}
+        annotations:
+          summary: Cards have been held for a waiting job, and idle, for two hours.
+          description: "`gpubus queue` shows where. A pod that never ends may be in the way."
+      - alert: GpubusGangAborting
+        expr: sum by (cluster) (increase(gpubus_gang_aborts_total[10m])) > 3
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A gang is planned again and again, and never bound.
+          description: "`gpubus queue` and its GangAborted events give the cause."
       - alert: GpubusMemoryStranded
         expr: |
           sum by (cluster) (max by (cluster, reason) (gpubus_stranded_mib))
