@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,19 @@ from consumers.state.nodes import NodeState, join
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.reader import Reader
 from consumers.state.view import View
+from pipeline.request import ALL
 
-_LOOKS_A_SLICE = 16
+_LOOKS_A_SLICE, _LOOKS_A_PLACEMENT = 32, 2
 _FRESH_FOR_S = 1.0
 _NODES_TAKEN_BACK = 128
+
+
+class _Opened(NamedTuple):
+    """The nodes that have gained room, and the most that any one of them has."""
+
+    rows: Ints
+    empty_cards: float
+    free_mib: float
 
 
 class Dispatcher:
@@ -40,7 +50,8 @@ class Dispatcher:
         self._roomier: set[str] = set()
         self._looked: set[Line] = set()
         """The lines that cannot use `_roomier`, while a pass is under way."""
-        self._passed_at = (-1, -np.inf)
+        self._version, self._retried_at = -1, -np.inf
+        self._held: set[tuple[str, str]] = set()
         self._current: tuple[int, float, Order, Holds] | None = None
 
     def sync(self, now: float) -> None:
@@ -56,19 +67,29 @@ class Dispatcher:
         if not queue.lines:
             self._roomier.clear()
             return False
-        version, at = self._passed_at
-        if not (roomier or self._looked) and version == queue.version and now - at < _FRESH_FOR_S:
+        retry = now - self._retried_at >= _FRESH_FOR_S and not self._looked
+        if not (roomier or retry or self._looked or self._version != queue.version):
             return False
         self._evaluation.index.catch_up()
         if roomier:
+            self._current = None
+        blocked = [line for line in queue.lines.values() if line.blocked]
+        if retry:  # Time alone changes the order, and with it who has to respect whose hold.
+            self._retried_at = now
+            for line in blocked:
+                line.unsettled = True
+        elif blocked:
+            roomier |= self._let_go(blocked, now)
+        if roomier:
             self._roomier |= roomier
             self._looked.clear()
-            self._current = None
+        version = queue.version
         if self._pass(now):
+            self._version = -1
             return True
         self._roomier.clear()
         self._looked.clear()
-        self._passed_at = queue.version, now
+        self._version = version
         return False
 
     def order(self, now: float) -> Order:
@@ -152,61 +173,86 @@ class Dispatcher:
             current = self._current = queue.version, now, order, holds
         return current[2:]
 
+    def _let_go(self, blocked: Sequence[Line], now: float) -> set[str]:
+        """The nodes on which less is held from these lines than when they last looked."""
+        order, holds = self._now(now)
+        last = max(order.key(line.jobs[0]) for line in blocked)
+        before = self._held
+        self._held = {(c.node, c.uid) for hold in holds.binding(last) for c in hold.charges}
+        return {node for node, _ in before - self._held}
+
     def _may_hold(self, now: float, job: Job) -> bool:
         return not (job.pods[0].uid in self._view.ledger.claims or self.gangs.paused(job, now))
 
     def _pass(self, now: float) -> bool:
-        open_rows = self._open_rows()
+        opened = self._opened()
         lines = [
             line
             for line in self.queue.lines.values()
-            if line not in self._looked and (line.unsettled or len(open_rows))
+            if line not in self._looked and self._worth_a_look(line, opened)
         ]
         if not lines:
             return False
         key = self.order(now).key
         heap = [(key(line.jobs[0]), 0, line) for line in lines]
         heapq.heapify(heap)
-        for _ in range(_LOOKS_A_SLICE):
-            if not heap:
-                return False
+        looks = 0
+        while heap and looks < _LOOKS_A_SLICE:
             _, at, line = heapq.heappop(heap)
             job = line.jobs[at]
             if len(job.pods) > 1 and (self.gangs.paused(job, now) or self.gangs.crowded(job)):
                 line.unsettled, at = True, at + 1
-            elif placed := self._try(line, job, open_rows, now):
+            elif placed := self._try(line, job, opened.rows, now):
                 self.reserve(job, placed, now)
                 self._evaluation.index.catch_up()
                 self.sync(now)
                 if self._reader.released:  # Lesser jobs gave way, and stand in their lines again.
                     return True
-                open_rows = self._open_rows()
-                if not len(open_rows):
-                    heap = [item for item in heap if item[2].unsettled]
-                heap = [item for item in heap if item[1] < len(item[2].jobs)]
+                opened, looks = self._opened(), looks + _LOOKS_A_PLACEMENT
+                heap = [
+                    i for i in heap if i[1] < len(i[2].jobs) and self._worth_a_look(i[2], opened)
+                ]
                 heapq.heapify(heap)
             else:
-                at = len(line.jobs)
+                line.unsettled, at, looks = at > 0, len(line.jobs), looks + 1
             if at < len(line.jobs):
                 heapq.heappush(heap, (key(line.jobs[at]), at, line))
             else:
                 self._looked.add(line)
         return bool(heap)
 
-    def _open_rows(self) -> Ints:
-        """Of the nodes that gained room, those that still have any, or a claim."""
+    def _opened(self) -> _Opened:
         index = self._evaluation.index
         rows = index.rows_of(sorted(self._roomier))
-        if not len(rows) or self._view.ledger.claims:
-            return rows
+        if not len(rows):
+            return _Opened(rows, 0, 0)
         cards = index.take(rows).cards
-        room = (cards.free_mib > 0) | (cards.gap > 0) | (cards.layout != 0)
-        return rows.compress(room.any(axis=0))
+        if self._view.ledger.claims or cards.layout.any():  # The arrays do not show this room.
+            return _Opened(rows, np.inf, np.inf)
+        return _Opened(rows, (cards.gap == ALL).sum(axis=0).max(), cards.free_mib.max())
+
+    def _worth_a_look(self, line: Line, opened: _Opened) -> bool:
+        """Most lines are ruled out by two numbers, however many different lines there are."""
+        if line.unsettled or not len(opened.rows):
+            return line.unsettled
+        pods = line.jobs[0].pods
+        if len(pods) > 1 or pods[0].request is None:
+            return bool(opened.empty_cards or opened.free_mib)
+        return all(
+            ask.count <= opened.empty_cards
+            if ask.cores == ALL
+            else (ask.memory_mib or 1) <= opened.free_mib
+            for ask in pods[0].request.asks
+        )
 
     def _try(self, line: Line, job: Job, open_rows: Ints, now: float) -> list[Placed] | None:
         evaluation, reach = self._evaluation, self.queue.reach
         lesser = self._giving_way(job)
-        if not (line.unsettled or lesser or self._has_room(job, open_rows)):
+        if not (
+            line.unsettled
+            or any(charge.node in self._roomier for charge in lesser)
+            or self._has_room(job, open_rows)
+        ):
             return None
         held = self.held_against(job, now)
         for narrowed in self._preferences(job):
@@ -219,8 +265,11 @@ class Dispatcher:
                 if plan := self.gangs.of(charge.uid):
                     self.gangs.abort(plan, "a pod of higher priority needs its room", None)
                 self._view.release(charge.uid, charge.stage)
+            line.unsettled = True
             return placed
-        line.unsettled = self._has_room(job, None)
+        line.blocked = self._has_room(job, None)
+        if line.blocked:
+            self._held |= {(c.node, c.uid) for charges in held().values() for c in charges}
         return None
 
     def _has_room(self, job: Job, among: Ints | None) -> bool:

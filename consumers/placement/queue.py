@@ -78,7 +78,9 @@ class Job:
 class Line:
     jobs: list[Job]
     unsettled: bool = True
-    """Some node has room for one of its pods, or nobody has looked yet."""
+    """Every node has to be looked at for it, and not only those that have gained room."""
+    blocked: bool = False
+    """Some node has room for one of its pods, but that is held, or too little for its gang."""
 
 
 class Queue:

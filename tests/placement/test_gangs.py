@@ -233,3 +233,12 @@ def test_workers_that_need_their_leader_beside_them_are_planned_but_not_awaited(
     commit(world, gang[:1])
     assert taken(world) == 300
     assert all(isinstance(world.schedule(world.manifests[f"g{n}"]), dict) for n in (1, 2))
+
+
+def test_many_gangs_that_pause_hold_up_nobody():
+    world = cluster(1)
+    for number in range(40):
+        gather(world, members(f"g{number}-", 2, gpu=1))
+        plans = world.placer.dispatcher.gangs
+        plans.abort(plans.of(f"uid-g{number}-0"), "a test", world.now)
+    assert world.filter(waiter("p", gpu=1)).passed == ["a"]

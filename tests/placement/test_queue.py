@@ -273,3 +273,32 @@ def test_no_pod_starts_where_a_higher_or_an_older_like_one_could_and_in_the_end_
         world.end(running.pop(0))
         settle()
     assert waiting == {}
+
+
+@pytest.mark.parametrize("end", ["deleted", "placed elsewhere"])
+def test_room_that_is_no_longer_held_goes_to_the_next_at_once(end):
+    world = full(2, 1)
+    wait(world, big := waiter("big", priority=5, gpu=2), waiter("old", age=9, gpu=1))
+    world.end("a0")
+    assert world.due() == []
+    if end == "deleted":
+        world.end("big")
+    else:
+        world.add_node("c", 100, 100)
+        assert isinstance(world.schedule(big), dict)
+    wait(world, waiter("new", gpu=1))
+    assert world.due() == ["old"]
+
+
+def test_a_thousand_different_pods_that_cannot_use_a_gap_do_not_slow_its_giving_out():
+    world = World()
+    world.add_node("a", 4000)
+    for name, size in {"x": 3900, "y": 100}.items():
+        world.schedule(pod(name, mem=size))
+    wait(
+        world, *(waiter(f"p{n}", age=9, mem=200 + n) for n in range(1000)), waiter("small", mem=99)
+    )
+    world.due()
+    world.end("y")
+    assert not world.placer.dispatch(now=world.now)
+    assert world.due() == ["small"]

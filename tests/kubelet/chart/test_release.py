@@ -174,7 +174,12 @@ async def test_a_tenant_cannot_forge_an_assignment(release, pods):
         await until(granted)
         for call in [*ways({}), *ways({"gpubus.io/other": "x"})]:
             await tenant.call(*call, **DRY)
-        for call in [*ways(forged), *ways({CLAIM_ANNOTATION: NODE}), *removals]:
+        for call in [
+            *ways(forged),
+            *ways({CLAIM_ANNOTATION: NODE}),
+            *ways({"gpubus.io/gang-plan": "{}"}),
+            *removals,
+        ]:
             with pytest.raises(ApiError, match=r"403.*only gpubus may set, change or remove"):
                 await tenant.call(*call)
         for mark in INHERITED_MARKS:
