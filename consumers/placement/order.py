@@ -7,7 +7,7 @@ from enum import IntEnum
 from consumers.placement.queue import Job, Line
 
 RESERVE_AFTER_S = 12 * 3600.0
-_PROMOTE_AFTER_S = 600.0
+PROMOTE_AFTER_S = 600.0
 _PROMOTED = 8
 _BIG = 8
 """In cards."""
@@ -44,11 +44,11 @@ class Order:
         aged: dict[int, list[Job]] = {}
         for line in lines:
             first = line.jobs[0]
-            if first.cards > 1 and first.created_s <= wall_s - _PROMOTE_AFTER_S and possible(line):
+            if first.cards > 1 and first.created_s <= wall_s - PROMOTE_AFTER_S and possible(line):
                 aged.setdefault(first.priority, []).extend(
                     job
                     for job in line.jobs[:_PROMOTED]
-                    if job.created_s <= wall_s - _PROMOTE_AFTER_S
+                    if job.created_s <= wall_s - PROMOTE_AFTER_S
                 )
         self._promoted = {
             job.name

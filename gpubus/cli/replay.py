@@ -1,23 +1,40 @@
 """`gpubus replay`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar, get_args
 
 from gpubus.cli.options import flag
 from gpubus.cli.output import Output, print_data
+from gpubus.scheduling_flags import SchedulingFlags
 from pipeline.errors import UsageError
 from pipeline.manifests import GpushareUnit
 from pipeline.request import DEFAULT_POLICY, PolicyName
 
+if TYPE_CHECKING:
+    from gpubus.inputs.nodes import NodeSpec
+    from gpubus.replay.workload import Workload
+
 _POLICIES: tuple[PolicyName, ...] = get_args(PolicyName)
+_T = TypeVar("_T")
+
+
+class _Wanted(NamedTuple):
+    policies: Sequence[PolicyName]
+    title: str
+    table: Path | None
+    plot: Path | None
+    output: Output
 
 
 def replay(
     *,
     nodes: Annotated[Path, flag("nodes", "Node YAML, or an openb node CSV.")],
-    pods: Annotated[Path, flag("pods", "`kubectl get pods -A -o json`, or an openb pod CSV.")],
+    pods: Annotated[
+        Path | None, flag("pods", "`kubectl get pods -A -o json`, or an openb pod CSV.")
+    ] = None,
+    jobs: Annotated[Path | None, flag("jobs", "A CSV of jobs, to play through time.")] = None,
     policy: Annotated[
         list[str] | None,
         flag(
@@ -40,50 +57,110 @@ def replay(
     placements: Annotated[
         Path | None, flag("placements", "Write each pod's node and cards to this CSV.")
     ] = None,
+    schedule: Annotated[
+        Path | None, flag("schedule", "Write where and when each pod of --jobs ran to this CSV.")
+    ] = None,
+    reserve_after_seconds: Annotated[
+        float, flag("reserve-after-seconds", "For --jobs, as for `gpubus serve`.", min=0)
+    ] = SchedulingFlags.reserve_after_seconds,
     plot: Annotated[Path | None, flag("plot", "Save a plot: *.png, *.svg or *.pdf.")] = None,
     gpushare_unit: Annotated[
         GpushareUnit, flag("gpushare-unit", "What aliyun.com/gpu-mem counts.")
     ] = "GiB",
     output: Output = "table",
 ) -> None:
-    """Show what a policy would do with these pods on these nodes."""
+    """Show what a policy would do with these pods, or these jobs through time, on these nodes."""
+    from gpubus.inputs.nodes import load_nodes
+    from gpubus.inputs.pods import load_pods
+    from gpubus.replay.plot import check_plot
+    from gpubus.replay.workload import in_file_order, inflated
+
+    source = pods or jobs
+    if source is None or (pods and jobs):
+        raise UsageError("give either --pods, which stay for good, or --jobs, which come and go")
+    with_pods = {"--inflate": inflate, "--placements": placements}
+    for name, value in (with_pods if jobs else {"--schedule": schedule}).items():
+        if value is not None:
+            raise UsageError(f"{name} goes with {'--pods' if jobs else '--jobs'}; leave it out")
+    policies, table = _policies(policy or [DEFAULT_POLICY]), placements or schedule
+    if table and len(policies) > 1:
+        name = "--schedule" if jobs else "--placements"
+        raise UsageError(f"{name} holds the result of one policy; give only one --policy")
+    if plot:
+        check_plot(plot)
+    for path in filter(None, (table, plot)):
+        _check_target(path, (nodes, source))
+    wanted = _Wanted(policies, source.name, table, plot, output)
+    if jobs:
+        _replay_jobs(load_nodes(nodes), jobs, reserve_after_seconds, wanted)
+    else:
+        workload = in_file_order(load_nodes(nodes), load_pods(source), gpushare_unit)
+        _replay_pods(workload if inflate is None else inflated(workload, inflate, seed), wanted)
+
+
+def _replay_pods(workload: "Workload", wanted: _Wanted) -> None:
+    from gpubus.replay.plot import save_plot
+    from gpubus.replay.report import print_summaries, write_placements
+    from gpubus.replay.run import run
+
+    runs = _each_policy(wanted.policies, len(workload.jobs), partial(run, workload))
+    summaries = [each.summary for each in runs.values()]
+    if wanted.table:
+        write_placements(wanted.table, workload.jobs, runs[wanted.policies[0]].placements)
+    if wanted.plot:
+        save_plot(wanted.plot, {name: each.curve for name, each in runs.items()}, wanted.title)
+    if wanted.output == "table":
+        print_summaries(summaries)
+    else:
+        print_data({"items": summaries}, wanted.output)
+
+
+def _replay_jobs(
+    nodes: Sequence["NodeSpec"], path: Path, reserve_after_s: float, wanted: _Wanted
+) -> None:
+    from consumers.placement.policies import make_policy
+    from gpubus.inputs.jobs import load_jobs
+    from gpubus.replay.plot import save_waits_plot
+    from gpubus.replay.queued import QueuedCluster
+    from gpubus.replay.report import print_waits, write_schedule
+    from gpubus.replay.timeline import History, Timeline
+    from gpubus.replay.waits import summarize
+    from gpubus.replay.workload import in_file_order
+
+    gpus, jobs = in_file_order(nodes, []).capacity, load_jobs(path)
+
+    def play(policy: PolicyName, advance: Callable[[], None]) -> list[History]:
+        cluster = QueuedCluster(nodes, make_policy(policy), reserve_after_s)
+        return Timeline(cluster, jobs).play(advance)
+
+    plays = _each_policy(wanted.policies, len(jobs), play)
+    summaries = [summarize(name, histories, gpus) for name, histories in plays.items()]
+    if wanted.table:
+        write_schedule(wanted.table, plays[wanted.policies[0]])
+    if wanted.plot:
+        save_waits_plot(wanted.plot, plays, wanted.title)
+    if wanted.output == "table":
+        print_waits(summaries)
+    else:
+        print_data({"items": summaries}, wanted.output)
+
+
+def _each_policy(
+    policies: Sequence[PolicyName], steps: int, run: Callable[[PolicyName, Callable[[], None]], _T]
+) -> dict[str, _T]:
+    """Run them in turn, each with a bar on a terminal."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from gpubus.inputs.nodes import load_nodes
-    from gpubus.inputs.pods import load_pods
-    from gpubus.replay.plot import check_plot, save_plot
-    from gpubus.replay.report import print_summaries, write_placements
-    from gpubus.replay.run import run
-    from gpubus.replay.workload import in_file_order, inflated
-
-    policies = _policies(policy or [DEFAULT_POLICY])
-    if placements and len(policies) > 1:
-        raise UsageError("--placements holds the result of one policy; give only one --policy")
-    if plot:
-        check_plot(plot)
-    for path in filter(None, (placements, plot)):
-        _check_target(path, (nodes, pods))
-    workload = in_file_order(load_nodes(nodes), load_pods(pods), gpushare_unit)
-    if inflate is not None:
-        workload = inflated(workload, inflate, seed)
-    console, runs = Console(stderr=True), {}
+    console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        for name in policies:
-            task = bar.add_task(name, total=len(workload.jobs))
-            runs[name] = run(workload, name, partial(bar.advance, task))
-    summaries = [each.summary for each in runs.values()]
-    if placements:
-        write_placements(placements, workload.jobs, runs[policies[0]].placements)
-    if plot:
-        save_plot(plot, {name: each.curve for name, each in runs.items()}, pods.name)
-    if output == "table":
-        print_summaries(summaries)
-    else:
-        print_data({"items": summaries}, output)
+        return {
+            name: run(name, partial(bar.advance, bar.add_task(name, total=steps)))
+            for name in policies
+        }
 
 
 def _policies(given: Sequence[str]) -> list[PolicyName]:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 
 from pipeline.errors import UsageError
@@ -55,7 +56,7 @@ def read_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
                     f"{where} has more cells than the header; "
                     f"put a cell that contains {delimiter!r} in double quotes"
                 )
-            yield Row(where, dict(zip(columns, cells, strict=False)))
+            yield Row(where, dict(zip(columns, chain(cells, repeat("")), strict=False)))
     except csv.Error as error:
         raise UsageError(f"{path} is not a CSV table ({error}); check its quotes") from error
 

@@ -27,14 +27,18 @@ def allowed_models(row: Row) -> list[str]:
     return list(filter(None, map(str.strip, re.split("[|,]", row.cells.get("gpu_spec", "")))))
 
 
-def trace_manifest(row: Row) -> dict[str, Any]:
+def trace_manifest(row: Row, count_column: str = "num_gpu") -> dict[str, Any]:
     """A fraction of a GPU becomes that percentage of a card's memory and of its compute."""
-    count = row.whole("num_gpu")
+    count = row.whole(count_column)
     if count > MAX_CARDS:
-        raise UsageError(f"{row.where}: num_gpu is {count}; write a number up to {MAX_CARDS}")
+        raise UsageError(
+            f"{row.where}: {count_column} is {count}; write a number up to {MAX_CARDS}"
+        )
     milli = row.whole("gpu_milli") if count or row.cells.get("gpu_milli") else 0
     if milli and not count:
-        raise UsageError(f"{row.where}: gpu_milli is {milli} but num_gpu is 0; correct one of them")
+        raise UsageError(
+            f"{row.where}: gpu_milli is {milli} but {count_column} is 0; correct one of them"
+        )
     if count and (not 0 < milli <= 1000 or milli % 10):
         raise UsageError(f"{row.where}: gpu_milli is {milli}; write a multiple of 10 up to 1000")
     limits = {GPU_RESOURCE: str(count)} if count else {}

@@ -42,7 +42,7 @@ class Cluster:
         self, specs: Sequence[NodeSpec], policy: Policy, gpushare_unit: GpushareUnit = "GiB"
     ) -> None:
         self.view = View(ViewSettings(gpushare_unit=gpushare_unit))
-        self._placer = Placer(self.view, policy)
+        self._placer = self._make_placer(policy)
         self._nodes = {spec.name: PlayedNode(spec) for spec in specs}
         self._positions = {spec.name: position for position, spec in enumerate(specs)}
         self._names = np.array(list(self._nodes), dtype=object)
@@ -67,17 +67,13 @@ class Cluster:
         pod = Pod(Metadata(name=uid, uid=uid, annotations=annotations), spec)
         known = self.view.pod_seen(pod, now=0)
         self._idle()
-        need = self.view.host_need(uid) or Host()
-        roomy = ~np.logical_or(*need.short_of(self._free_cpu, self._free_memory))
-        names: list[str] = self._names[roomy].tolist()
+        need, names = self.view.host_need(uid) or Host(), self._with_host_for(uid)
         if not names:
             placement = Placement(uid, reason=NO_HOST)
         elif known is None:
             placement = Placement(uid, _best(self._placer.prioritize_plain(uid, names)))
         else:
-            if known.request and listed.models:
-                cards = replace(known.request.cards, models=listed.models)
-                known.request = replace(known.request, cards=cards)
+            self._restrict(known, listed.models)
             placement = self._schedule(known, names, annotations)
         if placement.node:
             spec.node_name, pod.status = placement.node, _STARTED
@@ -94,6 +90,21 @@ class Cluster:
         if self._nodes[placement.node].take_back(placement.uid):
             self._publish(self._nodes[placement.node].records())
 
+    def _make_placer(self, policy: Policy) -> Placer:
+        return Placer(self.view, policy)
+
+    def _with_host_for(self, uid: str) -> list[str]:
+        """The nodes that kube-scheduler's own filters would pass."""
+        need = self.view.host_need(uid) or Host()
+        roomy = ~np.logical_or(*need.short_of(self._free_cpu, self._free_memory))
+        names: list[str] = self._names[roomy].tolist()
+        return names
+
+    @staticmethod
+    def _restrict(pod: GpuPod | None, models: tuple[str, ...]) -> None:
+        if pod and pod.request and models:
+            pod.request = replace(pod.request, cards=replace(pod.request.cards, models=models))
+
     def _schedule(self, pod: GpuPod, names: list[str], annotations: dict[str, str]) -> Placement:
         passed = self._placer.filter(pod, names, now=0).passed
         if not passed:
@@ -103,10 +114,13 @@ class Cluster:
         if not isinstance(assignment, Assignment):
             return Placement(pod.uid, reason=str(assignment))
         annotations[ASSIGNMENT_ANNOTATION] = assignment.to_json()
+        return self._hand_over(pod, name, assignment)
+
+    def _hand_over(self, pod: GpuPod, name: str, assignment: Assignment) -> Placement:
         node, charge = self._nodes[name], self.view.ledger.get(pod.uid)
         assert charge is not None
         if assignment.whole_cards:
-            cards = node.hand_out(pod.uid, assignment.whole_cards)
+            cards = node.hand_out(pod.uid, assignment.whole_cards, pod.namespace)
             self._publish(node.records())
             return Placement(pod.uid, name, tuple(card.index for card in cards), len(cards))
         parts = {
@@ -121,7 +135,10 @@ class Cluster:
         self._free_memory[self._positions[node]] -= need.memory_mib
 
     def _publish(self, records: Sequence[Record]) -> None:
+        """For the bus it is always time 0, so no lease runs out."""
+        now = self.view.now
         self.view.fold(Batch(records, frozenset({0}), replayed=True), now=0, wall_ms=0)
+        self.view.now = now
 
     def _idle(self) -> None:
         while self._placer.tend():

@@ -41,6 +41,7 @@ class PlayedNode:
         )
         self._offered = [card for card in self.cards if spec.mode == "observe" and not card.mig]
         self._given: dict[str, list[Card]] = {}
+        self._namespaces: dict[str, str] = {}
         self._seq = 0
 
     def manifest(self) -> Node:
@@ -58,20 +59,22 @@ class PlayedNode:
             node=spec.name, boot_id=_RUN, seq=self._seq, mode=spec.mode, cards=self.cards
         )
 
-    def hand_out(self, pod: str, count: int) -> list[Card]:
+    def hand_out(self, pod: str, count: int, namespace: str = "default") -> list[Card]:
         """On an `observe` node the kubelet picks: here, the first cards that are free."""
         taken = {card for cards in self._given.values() for card in cards}
         self._given[pod] = [card for card in self._offered if card not in taken][:count]
+        self._namespaces[pod] = namespace
         return self._given[pod]
 
     def take_back(self, pod: str) -> bool:
+        self._namespaces.pop(pod, None)
         return self._given.pop(pod, None) is not None
 
     def records(self) -> list[Record]:
         self._seq += 1
         name, seq = self.spec.name, self._seq
         pods = tuple(
-            PodDevices(namespace="default", name=pod, containers=(_devices(cards),))
+            PodDevices(namespace=self._namespaces[pod], name=pod, containers=(_devices(cards),))
             for pod, cards in self._given.items()
         )
         offered = tuple(card.uuid for card in self._offered)

@@ -1,13 +1,15 @@
 """What a replay prints and writes."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import text_console
 from gpubus.replay.cluster import Placement
 from gpubus.replay.run import Summary
+from gpubus.replay.timeline import History
+from gpubus.replay.waits import BIG_GPUS, TraceSummary
 from gpubus.replay.workload import Job
 from pipeline.errors import UsageError
 
@@ -42,14 +44,68 @@ def print_summaries(summaries: Sequence[Summary]) -> None:
     page.print()
 
 
+def print_waits(summaries: Sequence[TraceSummary]) -> None:
+    page, first = Page(text_console()), summaries[0]
+    page.say(
+        f"{first.jobs} job(s) on {first.gpus} GPU(s). "
+        f"Waits are in hours, and a big job has {BIG_GPUS} GPUs or more."
+    )
+    figures = ["ENDED", "ALLOCATED", "MEAN WAIT", "P99", "LONGEST", "BIG MEAN", "BIG P99"]
+    if evictions := any(each.evictions for each in summaries):
+        figures += ["EVICTIONS", "LOST GPU-HOURS"]
+    table = Grid("POLICY", *figures, right=tuple(figures))
+    reasons = Grid("POLICY", "JOBS", "NEVER ENDED BECAUSE", right=("JOBS",))
+    for each in summaries:
+        every, big = each.waits, each.big_waits
+        hours = (
+            every.mean_hours,
+            every.p99_hours,
+            every.longest_hours,
+            big.mean_hours,
+            big.p99_hours,
+        )
+        table.add(
+            each.policy,
+            str(each.ended),
+            f"{each.allocated_percent:.2f}%",
+            *("-" if figure is None else f"{figure:.2f}" for figure in hours),
+            *((str(each.evictions), f"{each.lost_gpu_hours:.2f}") if evictions else ()),
+        )
+        for position, (reason, count) in enumerate(each.never_ended.items()):
+            reasons.add("" if position else each.policy, str(count), reason)
+    page.table(table)
+    page.table(reasons)
+    page.print()
+
+
 def write_placements(path: Path, jobs: Sequence[Job], placements: Sequence[Placement]) -> None:
+    rows = (
+        (_as_text(job.listed.name), placement.node, _cards(placement))
+        for job, placement in zip(jobs, placements, strict=True)
+    )
+    _write(path, ("pod", "node", "gpus"), rows)
+
+
+def write_schedule(path: Path, histories: Sequence[History]) -> None:
+    rows = (
+        (_as_text(each.job.name), pod, at.node, _cards(at), round(run.start_s), round(run.end_s))
+        for each in histories
+        for run in each.runs
+        for pod, at in enumerate(run.placements)
+    )
+    _write(path, ("job", "pod", "node", "gpus", "start_s", "end_s"), rows)
+
+
+def _cards(placement: Placement) -> str:
+    return "|".join(map(str, placement.cards))
+
+
+def _write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     try:
         with path.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(("pod", "node", "gpus"))
-            for job, placement in zip(jobs, placements, strict=True):
-                cards = "|".join(map(str, placement.cards))
-                writer.writerow((_as_text(job.listed.name), placement.node, cards))
+            writer.writerow(header)
+            writer.writerows(rows)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}; check the path") from error
 

@@ -1,0 +1,140 @@
+"""Plays a job trace through time: jobs come, wait, run, are perhaps evicted, and end."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from math import ceil, inf
+from typing import NamedTuple
+
+from consumers.placement.order import PROMOTE_AFTER_S
+from gpubus.inputs.jobs import TraceJob
+from gpubus.replay.cluster import Placement
+from gpubus.replay.queued import QueuedCluster
+
+
+class Checkpoints(NamedTuple):
+    """A job saves its work after every `every_s` of it, and takes `restart_s` to load it again."""
+
+    every_s: int
+    restart_s: int = 0
+
+
+@dataclass(slots=True)
+class JobRun:
+    """One stay of a job's pods on their nodes."""
+
+    placements: Sequence[Placement]
+    start_s: float
+    working_from_s: float
+    end_s: float
+    kept_s: float
+    """The work that counts. Of an evicted run, that is what it had saved."""
+
+
+@dataclass(slots=True, eq=False)
+class History:
+    job: TraceJob
+    runs: list[JobRun] = field(default_factory=list)
+    ended: bool = False
+    reason: str = ""
+    """Why it still waited when nothing else was left to happen."""
+
+
+Controller = Callable[["Timeline"], bool]
+"""Acts once all that fits has started, as by `Timeline.evict`. Says whether it did anything."""
+
+
+class Timeline:
+    def __init__(
+        self,
+        cluster: QueuedCluster,
+        jobs: Sequence[TraceJob],
+        *,
+        checkpoints: Checkpoints | None = None,
+        controllers: Sequence[Controller] = (),
+    ) -> None:
+        """`jobs` are in the order of their times."""
+        self.cluster = cluster
+        self.histories = [History(job) for job in jobs]
+        self.by_uid: dict[str, History] = {}
+        """Of the pods that wait or run."""
+        self._checkpoints = checkpoints
+        self._controllers = controllers
+        self._numbers = count()
+        self._ends: list[tuple[float, int, History, JobRun]] = []
+        self._alarms: list[tuple[float, str]] = []
+        self._gathered: dict[History, list[Placement]] = {}
+
+    @property
+    def now(self) -> float:
+        return self.cluster.view.now
+
+    def play(self, advance: Callable[[], None] = lambda: None) -> list[History]:
+        """Until nothing is left to happen. `advance` is called for each job that ends."""
+        coming = self.histories[::-1]
+        while (now := min(coming[-1].job.submit_s if coming else inf, self._next_s())) < inf:
+            self.cluster.advance(now)
+            while self._ends and self._ends[0][0] <= now:
+                _, _, history, run = heapq.heappop(self._ends)
+                if run.placements[0].uid in self.by_uid:  # Unless it was evicted.
+                    self._clear(run)
+                    history.ended = True
+                    advance()
+            while coming and coming[-1].job.submit_s <= now:
+                self._submit(coming.pop())
+            self._settle()
+            while any(controller(self) for controller in self._controllers):
+                self._settle()
+        for uid, history in self.by_uid.items():
+            history.reason = self.cluster.reason(uid)
+        return self.histories
+
+    def evict(self, uid: str) -> None:
+        """Stop the job of a running pod, as a whole. New pods wait to do what it had not saved."""
+        history = self.by_uid.get(uid)
+        if history is None:  # It has gone with a sibling.
+            return
+        run, saving = history.runs[-1], self._checkpoints
+        worked_s = max(0, self.now - run.working_from_s)
+        run.end_s, run.kept_s = self.now, worked_s - worked_s % saving.every_s if saving else 0
+        self._clear(run)
+        self._submit(history)
+
+    def wake(self, at_s: float, uid: str) -> None:
+        """Look at the cluster again at that time, if this pod still waits."""
+        heapq.heappush(self._alarms, (at_s, uid))
+
+    def _next_s(self) -> float:
+        alarms, waiting = self._alarms, self.cluster.view.unbound
+        while alarms and (alarms[0][0] <= self.now or alarms[0][1] not in waiting):
+            heapq.heappop(alarms)
+        return min(alarms[0][0] if alarms else inf, self._ends[0][0] if self._ends else inf)
+
+    def _submit(self, history: History) -> None:
+        job = history.job
+        uids = self.cluster.submit(f"{next(self._numbers):08}", job.team, job.template, job.pods)
+        self.by_uid |= dict.fromkeys(uids, history)
+        # Its place in the order changes then, which may let it into room that is held for others.
+        self.wake(self.now + ceil(self.cluster.reserve_after_s), uids[0])
+        if job.gpus > 1 or job.pods > 1:
+            self.wake(self.now + PROMOTE_AFTER_S, uids[0])
+
+    def _settle(self) -> None:
+        for placement in self.cluster.settle():
+            history = self.by_uid[placement.uid]
+            self._gathered.setdefault(history, []).append(placement)
+            if len(self._gathered[history]) == history.job.pods:
+                self._begin(history, sorted(self._gathered.pop(history)))
+
+    def _begin(self, history: History, placements: list[Placement]) -> None:
+        left_s = history.job.duration_s - sum(run.kept_s for run in history.runs)
+        restart_s = self._checkpoints.restart_s if self._checkpoints and history.runs else 0
+        from_s = self.now + restart_s
+        history.runs.append(run := JobRun(placements, self.now, from_s, from_s + left_s, left_s))
+        heapq.heappush(self._ends, (run.end_s, next(self._numbers), history, run))
+
+    def _clear(self, run: JobRun) -> None:
+        for placement in run.placements:
+            self.cluster.remove(placement)
+            del self.by_uid[placement.uid]
