@@ -145,7 +145,7 @@ PLANTED = [
     (edited("schedulerName: gpubus", "schedulerName: x"), "scheduler", "add schedulerName"),
     (edited("Score: 100", "Score: 0"), "scheduler", "percentageOfNodesToScore: 100"),
     (edited("name: aliyun.com/gpu-mem", "name: x"), "scheduler", "does not leave aliyun.com/gpu-mem"),
-    (edited("15s", "9500ms"), "scheduler", "httpTimeout"),
+    (edited("75s", "9500ms"), "scheduler", "httpTimeout"),
     (edited("profiles:", "profiles: ["), "scheduler", "cannot be read"),
     (lambda e: replace(e, scheduler_alive=False), "scheduler", "nothing renews"),
     (lambda e: replace(e, scheduler_alive=ApiError("gone", 404)), "scheduler", "nothing renews"),
@@ -168,6 +168,9 @@ async def test_each_fault_gets_its_cure_and_what_cannot_be_read_is_never_ok(inst
     healthy = await install.evidence()
     for plant, check, words in PLANTED:
         assert words in problems(plant(healthy)).get(check, ""), words
+    released = edited("75s", "15s")(healthy)
+    assert "gang's members" in problems(released, "warning")["scheduler"]
+    assert "scheduler" not in problems(released)
     ours = {"app.kubernetes.io/name": "gpubus", "app.kubernetes.io/component": "scheduler"}
     for tag, warned in {"v1.32.9": True, "v1.33.0": False, "v1.36.0": True, "own": False}.items():
         spec = {"containers": [{"image": f"registry.invalid:5000/kube-scheduler:{tag}"}]}
