@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from consumers.controllers._nominees import Nominees
@@ -113,7 +113,7 @@ class Preemptor:
         }
         scene = await self._scene(job, list(allowed), budgets, None, now)
         found = await asyncio.to_thread(scene.search(pod).beside, allowed)
-        if found is None or self._about_to_fit(job, [found.node]):
+        if found is None or self._about_to_fit(job, victims):
             return {}
         doomed = [*allowed[found.node], *(charge.uid for charge in found.evicted)]
         try:
@@ -124,6 +124,14 @@ class Preemptor:
             return {}
         with contextlib.suppress(ApiError):  # Without it, only a restart would lose the claim.
             await annotate(self._client, pod.key, pod.uid, {CLAIM_ANNOTATION: found.node})
+        # A budget hears of the scheduler's deletions late, so two preemptors could both spend it.
+        guarded = [uid for uid in doomed if self._guarded(uid, budgets)]
+        try:
+            await self._evictor.evict(guarded, self._preempted(job, found.node), now=now)
+        except ApiError:
+            if own is None:
+                view.release(pod.uid, Stage.CLAIMED)
+            return {}
         return {found.node: doomed}
 
     async def run(self) -> None:
@@ -251,6 +259,13 @@ class Preemptor:
         ganged = any(view.gangs.name_of(uid) for uid in uids)
         return ganged or over_budget([pod for pod in pods if not pod.terminating], budgets)
 
+    def _guarded(self, uid: str, budgets: Sequence[Budget]) -> bool:
+        """Whether a budget may cover it. The view has the labels of GPU pods only."""
+        if pod := self._view.pods.get(uid):
+            return any(budget.covers(pod) for budget in budgets)
+        namespace = (self._view.pod_key(uid) or "").partition("/")[0]
+        return any(budget.namespace == namespace for budget in budgets)
+
     def _has_room(self, job: Job, now: float) -> bool:
         """It has been given free room, or has left."""
         self._placer.dispatch(now=now)
@@ -262,18 +277,24 @@ class Preemptor:
             for pod in job.pods
         )
 
-    def _about_to_fit(self, job: Job, chosen: Sequence[str]) -> bool:
-        """Pods that are stopping anyway make its room on another node, which it then claims."""
+    def _about_to_fit(self, job: Job, proposed: Container[str] = ()) -> bool:
+        """Pods that are stopping anyway make its room on some node, which it then claims.
+
+        On a node that the scheduler has `proposed`, free room alone is known not to be enough.
+        """
         view, pod = self._view, job.pods[0]
-        clearing = view.clearing_nodes() - set(chosen)
+        clearing = view.clearing_nodes()
         if len(job.pods) > 1 or not clearing or pod.uid not in self._placer.queue.entries:
             return False
         offered = self._candidates(job, pod, view.now)
         names = [name for name in offered if name in clearing][:_CLEARING_CHECKED]
         scene = Scene(view, job.pods, names, immovable=self._evictor.immovable(view.now))
-        if found := scene.search(pod).for_free(names):
-            nominate_all(view, job.name, [(pod, found)])
-        return found is not None
+        search = scene.search(pod)
+        for found in filter(None, (search.for_free([name]) for name in names)):
+            if found.leaving or found.node not in proposed:
+                nominate_all(view, job.name, [(pod, found)])
+                return True
+        return False
 
     def _nominate(
         self, job: Job, choice: Choice, home: str | None, doomed: Sequence[str] = ()
@@ -315,8 +336,8 @@ class Preemptor:
                 or view.ledger.reservations.get(first) is not reservation
             ):
                 return False
-            begun, was = True, begun
-            return was or not self._about_to_fit(job, nodes)
+            begun = True
+            return not self._about_to_fit(job)
 
         try:
             grounds = cause.grounds(job, nodes[0])

@@ -107,7 +107,17 @@ class GangBinder:
         trials = (sender.try_out(member.args, cards[member.args.uid]) for member in members)
         error = next(filter(None, await asyncio.gather(*trials)), "")
         # The first Binding carries the plan, so that any later leader can finish it.
-        if error := error or await send(members[0], {PLAN_ANNOTATION: encode(plan.nodes).decode()}):
+        if not error:
+            error = await send(members[0], {PLAN_ANNOTATION: encode(plan.nodes).decode()})
+        if error and not await self._landed(plan, members[0].args.uid):
             return gangs.abort(plan, error, time.monotonic())
         await asyncio.gather(*(send(member, {}) for member in members[1:]))
         return gangs.finish(plan)
+
+    async def _landed(self, plan: GangPlan, uid: str) -> bool:
+        """While the first Binding is in doubt, the others keep their room and are not sent."""
+        while uid in plan.sent and not plan.failure and (charge := self._view.ledger.get(uid)):
+            if charge.stage is not Stage.BINDING:
+                return charge.stage is Stage.BOOKED
+            await asyncio.sleep(_POLL_S)
+        return False

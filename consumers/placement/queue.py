@@ -246,7 +246,7 @@ class Queue:
         view, gang = self._view, self._view.gangs.get(name)
         self.musters.pop(name, None)
         ready = [entry.pod for entry in map(self._ready, gang.members) if entry]
-        if unfinished := gang.unfinished:
+        if (unfinished := gang.unfinished) and gang.intact:
             for uid in unfinished.keys() & view.unbound.keys():
                 # It may have been in bind when the last leader went, with no refusal to its name.
                 entry = self.entries.setdefault(uid, Entry(view.unbound[uid]))

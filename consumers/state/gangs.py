@@ -51,6 +51,11 @@ class Gang(Struct, frozen=True, kw_only=True):
             if uid in members and not members[uid].bound
         }
 
+    @property
+    def intact(self) -> bool:
+        """No member of a plan is stopping or gone, so binding the rest would make it whole."""
+        return all(first.plan.keys() <= self.members.keys() for first in self.members.values())
+
     def lacks(self, present: Counter[str]) -> dict[str, int]:
         """How many members are missing, by task, if these are there. "" is any task."""
         present = present + Counter(self.succeeded)

@@ -267,6 +267,54 @@ async def test_the_schedulers_own_victims_keep_their_budgets(rig, with_gpu):
     assert await rig.preemptor.vet(known, {"a": ["uid-x"]}) == {"a": ["uid-x"]}
 
 
+async def test_a_budget_is_spent_at_once_on_the_schedulers_victim(rig):
+    """The budget's status goes on saying 1 until its controller has seen the first victim go."""
+    for name in "ab":
+        rig.node(name, [500, 500], ranked(f"x-{name}", 0, 8, gpu=1), host={"cpu": "8"})
+    rig.budgets = {"x": 1}
+    rig.refuse = lambda name, dry_run: bool(rig.evicted) and not dry_run and name.startswith("x")
+    first, second = (rig.world.offer(ranked(name, 10, 8, gpu=1)) for name in ("one", "two"))
+    assert await rig.preemptor.vet(first, {"a": ["uid-x-a"]}) == {"a": ["uid-x-a"]}
+    assert await rig.preemptor.vet(second, {"b": ["uid-x-b"]}) == {}
+    assert (rig.evicted, rig.world.view.ledger.claims) == (["x-a"], {"uid-one"})
+
+
+async def test_the_scheduler_evicts_nobody_beside_a_stopping_pod_that_makes_the_room(rig):
+    rig.node("a", [500] * 3, *(ranked(name, 0, 4, gpu=1) for name in "xy"), host={"cpu": "8"})
+    rig.node("b", [100])
+    rig.world.update("y", metadata=STOPPING)
+    rig.filter(ranked("urgent", 10, 4, mem=500), ["b"])
+    assert await rig.preemptor.vet(rig.world.view.pods["uid-urgent"], {"a": ["uid-x"]}) == {}
+    assert rig.world.view.ledger.get("uid-urgent").victims == ("uid-y",)
+
+
+@pytest.mark.parametrize("after", [0, 1])
+@pytest.mark.parametrize("node", ["a", "b"])
+async def test_evictions_stop_once_a_stopping_pod_makes_the_room(rig, node, after):
+    small = (ranked(name, 0, mem=250) for name in ("x1", "x2"))
+    rig.node("a", [500, 500], *small, ranked("peer-a", 10, gpu=1))
+    rig.node("b", [500], ranked("peer-b", 10, gpu=1))
+
+    def meanwhile(name, dry_run):
+        if dry_run == (after == 0) and name.startswith("x"):
+            rig.world.update(f"peer-{node}", metadata=STOPPING)
+
+    rig.refuse = meanwhile
+    rig.filter(URGENT)
+    await rig.run(5)
+    assert len(rig.evicted) == after
+
+
+async def test_a_missing_member_does_not_take_the_room_that_its_gangs_roll_back_frees(rig):
+    running_gang(rig, 3, "a", "b")
+    plan = {"gpubus.io/gang-plan": '{"uid-g0": "a", "uid-g1": "b", "uid-g2": "c"}'}
+    rig.world.manifests["g0"]["metadata"]["annotations"] |= plan
+    rig.world.update("g0")
+    rig.filter(missing := waiter("g2", gang="g", size=3, gpu=1))
+    rig.world.end("g1")
+    assert (rig.world.due(), rig.filter(missing)) == ([], [])
+
+
 @pytest.mark.parametrize("status", [404, 409])
 async def test_a_victim_is_not_taken_for_stopping_on_an_answer_that_evicted_nobody(rig, status):
     rig.node("a", [500], ranked("x", 0, gpu=1))
