@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-first test-second test-runtime test-gpu test-install test-oldest chaos generate lint format \
 	bench-trace bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
-	bench-packing bench-churn bench-agent bench-mig bench-mig-handover
+	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover
 
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
@@ -70,6 +70,9 @@ bench-packing bench-churn: bench-%: .venv/.plot
 
 bench-agent: .venv/.local
 	$(BIN)/python -m benchmarks.agent_node $(ARGS)
+
+bench-links: .venv/.local
+	$(BIN)/python -m benchmarks.links $(ARGS)
 
 bench-mig: .venv/.local
 	$(BIN)/python -m benchmarks.mig_churn $(ARGS)

@@ -49,6 +49,9 @@ MODEL_ANNOTATIONS = ("nvidia.com/gpu.model", "nvidia-gpu-scheduler/gpu.model")
 HAMI_NODE_POLICY = "hami.io/node-scheduler-policy"
 HAMI_CARD_POLICY = "hami.io/gpu-scheduler-policy"
 HAMI_MODE = "nvidia.com/vgpu-mode"
+_NUMA_BIND = "nvidia.com/numa-bind"
+_TOPOLOGY_AWARE = "topology-aware"
+_BOOLEANS = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False, "": False}
 KAI_FRACTION = "gpu-fraction"
 KAI_MEMORY = "gpu-memory"
 KAI_MEMORY_PATTERN = "^[0-9]+$"
@@ -59,7 +62,7 @@ _MODES = {"": None, "mig": True, "hami-core": False, "mps": False}
 _PACKINGS: dict[str, Packing] = {"binpack": "binpack", "spread": "spread"}
 _PEERS = re.compile(r"(nvidia\.com|hami\.io|aliyun\.com|nvidia-gpu-scheduler)/|gpu-sm-")
 _READ = frozenset(
-    [*MODEL_ANNOTATIONS, HAMI_NODE_POLICY, HAMI_CARD_POLICY, HAMI_MODE]
+    [*MODEL_ANNOTATIONS, HAMI_NODE_POLICY, HAMI_CARD_POLICY, HAMI_MODE, _NUMA_BIND]
     + [f"nvidia.com/{use}-gpu{by}" for use in ("use", "nouse") for by in ("type", "uuid")]
 )
 
@@ -88,11 +91,16 @@ def read_request(pod: Pod, gpushare_unit: GpushareUnit = "GiB") -> GpuRequest | 
         )
     if not asks:
         return None
+    numa_bind = _BOOLEANS.get(pod.annotations.get(_NUMA_BIND, "").strip().lower())
+    if numa_bind is None and not pod.spec.node_name:  # A pod that runs keeps its request.
+        raise RequestError(f'{_NUMA_BIND} is neither "true" nor "false"; write one of them')
     return GpuRequest(
         tuple(asks),
         _read_filter(pod.annotations),
         node_packing=_read_packing(pod.annotations.get(HAMI_NODE_POLICY)),
         card_packing=_read_packing(pod.annotations.get(HAMI_CARD_POLICY)),
+        topology_aware=_TOPOLOGY_AWARE in _chain(pod.annotations.get(HAMI_CARD_POLICY)),
+        numa_bind=bool(numa_bind) and any(ask.count > 1 for ask in asks),
     )
 
 
@@ -308,15 +316,18 @@ def _read_filter(annotations: dict[str, str]) -> CardFilter:
 def unread_annotations(pod: Pod) -> list[str]:
     """What the pod asks of its GPUs in a peer's annotations or labels, and gpubus does not do."""
     unread = [key for key in pod.annotations if _PEERS.match(key) and key not in _READ]
-    for key in (HAMI_NODE_POLICY, HAMI_CARD_POLICY):
-        words = map(str.strip, pod.annotations.get(key, "").lower().split(","))
-        unread += [f"{key}: {word}" for word in words if word and word not in _PACKINGS]
+    known = {HAMI_NODE_POLICY: [*_PACKINGS], HAMI_CARD_POLICY: [*_PACKINGS, _TOPOLOGY_AWARE]}
+    for key, read in known.items():
+        unread += [
+            f"{key}: {word}" for word in _chain(pod.annotations.get(key)) if word not in read
+        ]
     return unread + [key for key in pod.metadata.labels or () if key == "aliyun.com/gpu-count"]
 
 
 def _read_packing(chain: str | None) -> Packing | None:
     """The first that we know in HAMi's chain of preferences. No fit depends on the others."""
-    for word in chain.lower().split(",") if chain else ():
-        if packing := _PACKINGS.get(word.strip()):
-            return packing
-    return None
+    return next(filter(None, map(_PACKINGS.get, _chain(chain))), None)
+
+
+def _chain(text: str | None) -> list[str]:
+    return list(filter(None, map(str.strip, text.lower().split(",")))) if text else []

@@ -133,6 +133,10 @@ class GpuRequest(Struct, frozen=True, cache_hash=True):
     node_packing: Packing | None = None
     """How the pod wants its node chosen, instead of by the service's policy."""
     card_packing: Packing | None = None
+    topology_aware: bool = False
+    """Links come before the policy's choice of cards, as they always do for whole ones."""
+    numa_bind: bool = False
+    """The cards of each container must share a NUMA node."""
 
     @property
     def names_profile(self) -> bool:

@@ -11,7 +11,7 @@ from consumers.state.pods import GpuPod
 from consumers.state.pods import scheduler_says as scheduler_says
 from consumers.state.view import View
 from pipeline.assignment import Load, Share
-from pipeline.events import CardUsage
+from pipeline.events import CardUsage, Links
 from pipeline.mig import MigInstance, MigSlot
 from pipeline.request import ALL
 
@@ -49,6 +49,7 @@ class GpuItem(Struct, kw_only=True):
     utilization_percent: int | None
     pods: tuple[str, ...]
     drift: list[DriftItem]
+    links: Links | None = None
 
 
 class NodeItem(Struct, kw_only=True):
@@ -135,6 +136,7 @@ def _gpu_item(view: View, state: CardState, usage: CardUsage | None) -> GpuItem:
         measured_mib=usage.memory_used_mib if usage else None,
         utilization_percent=usage.utilization_percent if usage else None,
         pods=state.pods,
+        links=card.links,
         drift=[
             DriftItem(
                 kind=drift.kind,

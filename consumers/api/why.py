@@ -14,6 +14,7 @@ from consumers.api.models import scheduler_says
 from consumers.api.queue import QueueReads
 from consumers.api.throttle import NotFoundError, whole_number
 from consumers.explain.diagnosis import Diagnoser, Diagnosis
+from consumers.explain.obstacles import describe_links
 from consumers.explain.queue import Turn
 from consumers.placement.evaluation import Held
 from consumers.placement.preemption.nomination import nomination_of, remaining_victims
@@ -121,6 +122,8 @@ class Why:
         if pod.node:
             starting = manifest.status.phase == "Pending"
             more = " It has not started; `kubectl describe pod` says why." if starting else ""
+            if (charge := self._view.ledger.get(pod.uid)) and charge.assignment:
+                more += describe_links(self._view.node(pod.node), charge.assignment)
             return "bound", f"does not wait for a GPU: it is bound to {pod.node}.{more}"
         if pod.problem:
             return "invalid", f"has an invalid request: {pod.problem}."

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from consumers.explain._evaluating import evaluation_of, reasons_of, with_rules
-from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles
+from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles, numa_obstacle
 from consumers.explain.remedies import Remedy, lacks_host, remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests
 from consumers.placement.evaluation import Held, rule_refusal
@@ -190,6 +190,8 @@ class Diagnoser:
         count = max(ask.count for ask in self._request.asks)
         if refusal is Refusal.TOO_FEW and (short := count - len(node.cards)) > 0:
             return [Obstacle(refusal, f"has {len(node.cards)} GPU(s), not {count}", short, "GPUs")]
+        if refusal is Refusal.NUMA:
+            return [numa_obstacle(node.cards, self._request)]
         if refusal in _SAID_BY_NO_CARD or usable >= count:
             return [Obstacle(refusal, refusal)]
         if usable and self._request.names_profile:

@@ -1,16 +1,20 @@
 """What stands between one container and one card, and by how much. Public: see docs/cli.md."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from consumers.placement.fit import mig
 from consumers.placement.fit.card import need, no_room, unsuitable
-from consumers.state.nodes import CardState
+from consumers.state.nodes import CardState, NodeState
 from consumers.state.refusals import Refusal
+from pipeline.assignment import Assignment
+from pipeline.links import link_name
 from pipeline.mig import describe_layout
-from pipeline.request import ALL, Ask, CardFilter
+from pipeline.request import ALL, Ask, CardFilter, GpuRequest
 
 _LASTING = {
     Refusal.MODEL: "not the requested model",
@@ -53,6 +57,37 @@ def card_obstacles(card: CardState, ask: Ask, allowed: CardFilter) -> list[Obsta
     if refusal is not None:
         found += [_no_instance(card, ask, refusal)] if card.card.mig else _no_room(card, ask)
     return found
+
+
+def numa_obstacle(cards: Sequence[CardState], request: GpuRequest) -> Obstacle:
+    """Of a node that would do but for `nvidia.com/numa-bind`."""
+    ask = max(request.asks, key=lambda ask: ask.count)
+    nodes: dict[int | None, list[str]] = {}
+    for card in cards:
+        if not card_obstacles(card, ask, request.cards):
+            nodes.setdefault(card.card.numa, []).append(str(card.card.index))
+    places = "; ".join(
+        f"{', '.join(indexes)} on {'an unknown one' if numa is None else f'node {numa}'}"
+        for numa, indexes in nodes.items()
+    )
+    text = f"numa-bind wants {ask.count} GPUs on one NUMA node, and those with room are {places}"
+    short = ask.count - max((len(each) for n, each in nodes.items() if n is not None), default=0)
+    return (
+        Obstacle(Refusal.NUMA, text, short, "GPUs") if short > 0 else Obstacle(Refusal.NUMA, text)
+    )
+
+
+def describe_links(node: NodeState, assignment: Assignment) -> str:
+    """A sentence for each container whose cards are known to be joined, each after a space."""
+    ends = {each.card.uuid: (each.card.index, each.card.links) for each in node.cards}
+    text = ""
+    for shares in assignment.containers.values():
+        own = [ends[uuid] for uuid in dict.fromkeys(share.uuid for share in shares) if uuid in ends]
+        if names := Counter(filter(None, (link_name(*pair) for pair in combinations(own, 2)))):
+            kinds = (f"{name} ({count} pair(s))" for name, count in names.most_common())
+            indexes = ", ".join(str(index) for index, _ in own)
+            text += f" Its GPUs {indexes} are joined by {' and '.join(kinds)}."
+    return text
 
 
 def _lasting(card: CardState, ask: Ask, refusal: Refusal) -> Obstacle:

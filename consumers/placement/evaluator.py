@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from cachetools import LRUCache
 
+from consumers.placement._drawbacks import beyond_arrays, drawbacks, link_losses
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
 from consumers.placement.fit.containers import CardCost
@@ -85,6 +86,8 @@ class Evaluator:
         if len(request.asks) > 1 and (verdicts == FITS).any():
             _, sure = leftover(nodes, kinds, request, self._for_cards(request))
             doubtful |= (verdicts == FITS) & ~sure
+        if request.numa_bind:
+            doubtful |= verdicts == FITS
         if doubtful.any():
             for alike, _, result in self._search(request, rows, nodes, doubtful):
                 verdicts[alike] = RANK[result] if isinstance(result, Refusal) else FITS
@@ -97,10 +100,19 @@ class Evaluator:
         gaps, sure = leftover(nodes, self._index.kinds, request, self._for_cards(request))
         sure &= ~nodes.cards.layout.any(axis=0)
         surcharge = np.zeros(len(rows))
+        if request.topology_aware or any(ask.count > 1 for ask in request.asks):
+            wirings = self._index.wirings(rows)
+            wired = np.array([bool(wiring.scores) for wiring in wirings], np.bool_)
+            sure &= ~beyond_arrays(nodes, wired, request)
+            if wired.any():
+                surcharge += sure * link_losses(nodes, wirings, self._index.kinds, request)
         if not sure.all():
             spans = {ask.container: ask.span for ask in request.asks}
             for alike, node, result in self._search(request, rows, nodes, ~sure):
-                loads = result.peak_loads(spans) if isinstance(result, Assignment) else {}
+                loads = {}
+                if isinstance(result, Assignment):
+                    loads = result.peak_loads(spans)
+                    surcharge[alike] += drawbacks(node, request, result)
                 for position, card in enumerate(node.cards):
                     load = loads.get(card.card.uuid, _NOTHING)
                     gaps[position, alike] = gap(card, load)
@@ -112,13 +124,15 @@ class Evaluator:
     def _search(
         self, request: GpuRequest, rows: Ints, nodes: Nodes, doubtful: Flags
     ) -> Iterator[tuple[list[int], NodeState, Assignment | Refusal]]:
-        """`fit` on the doubtful nodes, once for each group of them whose cards are alike."""
+        """`fit` on the doubtful nodes, once for each group of them with alike cards and links."""
         cards = nodes.cards if _by_uuid(request) else nodes.cards[:-1]
         positions = np.flatnonzero(doubtful)
         states = np.concatenate([field[:, positions] for field in cards]).T
-        groups: dict[bytes, list[int]] = {}
-        for position, state in zip(positions.tolist(), states, strict=True):
-            groups.setdefault(state.tobytes(), []).append(position)
+        wirings = self._index.wirings(rows[positions])
+        groups: dict[object, list[int]] = {}
+        for position, state, wiring in zip(positions.tolist(), states, wirings, strict=True):
+            mode = nodes.observed[position], nodes.unplaced[position]
+            groups.setdefault((state.tobytes(), wiring, mode), []).append(position)
         for alike in groups.values():
             node = self._view.node(self._index.names[rows[alike[0]]])
             yield alike, node, self.fit(node, request)

@@ -132,7 +132,8 @@ class Holding:
         state, key = charged(known[1], held), (name, pod.request, len(held))
         fitted = self._fitted.get(key)
         if fitted is None or fitted[0] != state:
-            fitted = self._fitted[key] = state, fit(state, pod.request, lambda card, load: 0)
+            found = fit(state, pod.request, lambda card, load: 0, by_links=False)
+            fitted = self._fitted[key] = state, found
         if host_refusal(state, pod) or isinstance(fitted[1], Refusal):
             return None
         return charge_for(pod, name, fitted[1], Stage.HELD)

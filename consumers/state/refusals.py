@@ -53,6 +53,7 @@ class Refusal(StrEnum):
     COMPUTE = "not enough free GPU compute"
     SLOTS = "no free share slot on the GPU"
     MIG_ROOM = "no room for the MIG instance"
+    NUMA = "too few free GPUs share a NUMA node"
     TOGETHER = "the pod's containers do not fit on the GPUs together"
     TOO_COMPLEX = "too many ways to arrange the pod's containers"
     # About `observe` nodes.

@@ -8,8 +8,9 @@ from rich.console import Console
 from consumers.api.models import GpuItem, NodeItem, PodGpu, PodItem
 from gpubus.render._released import plain as plain
 from gpubus.render._released import table_of as table_of
-from gpubus.render.format import figure, short_model, total
+from gpubus.render.format import figure, ranges, short_model, total
 from gpubus.render.grid import Grid, Page
+from pipeline.links import link_name
 from pipeline.mig import describe_layout
 
 MAX_CARDS_LISTED = 64
@@ -53,6 +54,8 @@ def draw_details(page: Page, nodes: Sequence[NodeItem], pods: Sequence[PodItem])
     for node in nodes:
         page.say(f"{node.name}: {_status(node)}, {node.mode} mode", "bold")
         page.table(_details(node, tenants), spaced=False)
+        if len(node.gpus) > 1 and any(gpu.links for gpu in node.gpus):
+            page.table(_links(node), spaced=False)
         for gpu in (gpu for gpu in node.gpus if gpu.mig):
             booked, present = _shapes(gpu)
             page.say(f"GPU {gpu.index} MIG booked: {booked}; on the card: {present}", indent=2)
@@ -139,6 +142,23 @@ def _details(node: NodeItem, tenants: _Tenants) -> Grid:
         for pod in sorted({*gpu.pods, *own}):
             figures = _pod_figures(own[pod]) if pod in own else [figure(None)] * 4
             grid.add("", pod, "", *figures, style="dim")
+    return grid
+
+
+def _links(node: NodeItem) -> Grid:
+    grid = Grid("GPU", "NUMA", "LINKS")
+    for gpu in node.gpus:
+        peers: dict[str | None, list[int]] = defaultdict(list)
+        for other in node.gpus:
+            if other is not gpu:
+                peers[link_name((gpu.index, gpu.links), (other.index, other.links))] += [
+                    other.index
+                ]
+        names = sorted(filter(None, peers), key=lambda name: not name.startswith("NV"))
+        links = "; ".join(f"{name} to {ranges(peers[name])}" for name in names)
+        grid.add(
+            str(gpu.index), figure(gpu.links.numa if gpu.links else None), links or figure(None)
+        )
     return grid
 
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from consumers.explain.diagnosis import Diagnoser
+from consumers.explain.obstacles import describe_links
 from consumers.explain.remedies import rule_steps
 from consumers.state.snapshot import ClusterSnapshot
 from gpubus.inputs.mig_tables import H100
@@ -16,6 +17,7 @@ from pipeline.kube.objects import Node
 from pipeline.kube.selectors import NodeRules
 from pipeline.mig import MigInstance
 from tests.support.manifests import container, pod
+from tests.support.matrices import MACHINES
 from tests.support.usage import sample
 from tests.support.world import World, card, kube_node
 
@@ -60,6 +62,19 @@ def test_a_mode_that_rules_out_mig_is_named():
     manifest = pod(mem=100, annotations={"nvidia.com/vgpu-mode": "hami-core"})
     (node,) = diagnose(node_with([SLICED]), manifest).nodes
     assert said(node) == ([], [["in MIG mode, which the pod's nvidia.com/vgpu-mode rules out"]])
+
+
+def test_links_and_numa_nodes_are_named():
+    world = node_with([card(100, links=each) for each in MACHINES["DGX-1"]], {"gpu": 3})
+    assert describe_links(world.view.node("a"), world.view.ledger.get("uid-t0").assignment) == (
+        " Its GPUs 0, 2, 3 are joined by NV2 (2 pair(s)) and NV1 (1 pair(s))."
+    )
+    found = diagnose(world, pod(gpu=5, annotations={"nvidia.com/numa-bind": "true"}))
+    assert said(found.nodes[0])[0] == [
+        "numa-bind wants 5 GPUs on one NUMA node, and those with room are 1 on node 0; "
+        "4, 5, 6, 7 on node 1"
+    ]
+    assert [[step.value for step in remedy.steps] for remedy in found.remedies] == [[4]]
 
 
 def steps(found):

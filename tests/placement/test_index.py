@@ -14,7 +14,7 @@ from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Assignment, Load
 from pipeline.cordon import CORDON_PREFIX
-from pipeline.events import CardUsage, ForeignProcess, UsageSnapshot
+from pipeline.events import CardUsage, ForeignProcess, Links, UsageSnapshot
 from pipeline.topics import Topic
 from tests.support.manifests import container, pod
 from tests.support.world import EPOCH_MS, World, card, kube_node
@@ -24,9 +24,15 @@ CARDS = st.sampled_from(
     [card(100)] * 4
     + [card(150), card(150, "A10"), card(None), card(100, mig=True), card(100, fault="Xid 79")]
 )
+LINKS = st.builds(
+    Links,
+    numa=st.sampled_from([None, 0, 0, 1]),
+    nvlinks=st.sampled_from([(), (2, 2, 2, 2), (0, 1, 0, 1)]),
+)
 NODES = st.fixed_dictionaries(
     {
         "cards": st.lists(CARDS, max_size=4),
+        "links": st.lists(LINKS, max_size=4),
         "mode": st.sampled_from(["share", "share", "observe"]),
         "slots": st.sampled_from([2, 48]),
         "twist": st.sampled_from([None, None, None, "not ready", "cordon", "foreign", "given"]),
@@ -42,6 +48,8 @@ FILTERS = st.sampled_from(
     [{}] * 5
     + [
         {"nvidia.com/use-gputype": "T4"},
+        {"nvidia.com/numa-bind": "true"},
+        {"nvidia.com/numa-bind": "true", "hami.io/gpu-scheduler-policy": "topology-aware"},
         {"nvidia.com/use-gpuuuid": "n0-0,n1-1"},
         {"nvidia.com/nouse-gpuuuid": "n0-1,n1-0"},
     ]
@@ -54,7 +62,9 @@ def build(nodes, policy):
     world = World(policy=policy)
     for number, node in enumerate(nodes):
         name = f"n{number}"
-        agent = world.add_node(name, *node["cards"], mode=node["mode"], slots=node["slots"])
+        links = [*node["links"], *[None] * 4]
+        cards = [each | {"links": own} for each, own in zip(node["cards"], links, strict=False)]
+        agent = world.add_node(name, *cards, mode=node["mode"], slots=node["slots"])
         manifest = kube_node(name, ready=node["twist"] != "not ready", host=HOST)
         if node["twist"] == "cordon":
             manifest.metadata.annotations = {f"{CORDON_PREFIX}{name}-0": ""}

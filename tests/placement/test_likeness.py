@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from consumers.placement.fit import fit
 from consumers.placement.index import Index, cache
 from consumers.state.refusals import Refusal
+from pipeline.events import Links
 from tests.placement.test_index import HOST, NODES, PODS, build, manifest_of
 from tests.support.manifests import pod
 from tests.support.world import World, card
@@ -22,6 +23,7 @@ DIFFERENCES = {
     "size": {"cards": [card(101)]},
     "health": {"cards": [card(100, fault="Xid 79")]},
     "cards": {"cards": [card(100)] * 2},
+    "NUMA node": {"cards": [card(100, links=Links(numa=1))]},
     "slots": {"slots": 2},
 }
 

@@ -15,8 +15,9 @@ from gpubus.render.nodes import draw_details, draw_nodes
 from gpubus.render.pods import draw_pods
 from pipeline.errors import GpubusError
 from tests.support.manifests import pod
+from tests.support.matrices import MACHINES
 from tests.support.usage import sample
-from tests.support.world import World
+from tests.support.world import World, card
 
 LONG = "ip-10-0-112-34.eu-west-1.compute.internal"
 
@@ -65,6 +66,15 @@ def test_idle_shares_come_first_and_unknown_use_is_not_zero():
     sample(world, busy=450)
     world.wait(10)
     assert top_pod(world) == unknown
+
+
+def test_details_show_links_where_they_are_known():
+    def details(world):
+        return drawn(draw_details, list_nodes(world.view).items, [])
+
+    linked = details(running(*(card(100, links=each) for each in MACHINES["DGX-1"])))
+    assert linked[10:12] == ["GPU NUMA LINKS", "0 0 NV1 to 1-2; NV2 to 3-4; SYS to 5-7"]
+    assert "GPU NUMA LINKS" not in details(running(100, 100))
 
 
 def test_use_of_a_card_that_was_not_booked_is_shown():

@@ -7,6 +7,7 @@ arrangement found is the policy's favourite, and one is found whenever one exist
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from consumers.placement.fit._sets import Priced, Sets
 from consumers.placement.fit.card import need, no_room
 from consumers.state.nodes import CardState
 from consumers.state.refusals import Refusal
@@ -18,6 +19,8 @@ CardCost = Callable[[CardState, Load], float]
 
 MAX_STEPS = 5000
 """The search is bin packing. Past this many tries on one node it gives up, and says so."""
+_ELSEWHERE = 1000.0
+"""Above any card's cost."""
 
 
 class _GaveUpError(Exception):
@@ -25,15 +28,17 @@ class _GaveUpError(Exception):
 
 
 def arrange(
-    options: Mapping[Ask, Sequence[CardState]], cost: CardCost
+    options: Mapping[Ask, Sequence[CardState]], cost: CardCost, sets: Sets | None = None
 ) -> dict[Ask, Sequence[CardState]] | Refusal:
     """Choose each container's cards from those on which it would fit alone."""
+    sets = sets or Sets()
     if len(options) == 1:
         ((ask, cards),) = options.items()
-        if len(cards) > ask.count:
-            cards = sorted(cards, key=lambda card: cost(card, need(ask, card)))
-        return {ask: cards[: ask.count]}
-    search = _Search(options, cost)
+        if len(cards) <= ask.count and not sets.numa_bind:
+            return {ask: cards}
+        chosen = sets.best(ask, [(cost(card, need(ask, card)), card) for card in cards])
+        return Refusal.NUMA if chosen is None else {ask: chosen}
+    search = _Search(options, cost, sets)
     try:
         return search.chosen if search.place(0) else Refusal.TOGETHER
     except _GaveUpError:
@@ -41,8 +46,11 @@ def arrange(
 
 
 class _Search:
-    def __init__(self, options: Mapping[Ask, Sequence[CardState]], cost: CardCost) -> None:
+    def __init__(
+        self, options: Mapping[Ask, Sequence[CardState]], cost: CardCost, sets: Sets
+    ) -> None:
         self._options = options
+        self._sets = sets
         self._cost = cost
         self._last = max(ask.span.last for ask in options)
         # Containers that run to the end come first, hardest first.
@@ -59,7 +67,7 @@ class _Search:
         if position == len(self._asks):
             return True
         ask = self._asks[position]
-        for cards in self._choices(self._candidates(ask), ask.count):
+        for cards in self._alternatives(ask):
             self._steps += 1
             if self._steps > MAX_STEPS:
                 raise _GaveUpError
@@ -75,10 +83,32 @@ class _Search:
                 break  # Init containers never meet, so moving this one helps no other.
         return False
 
-    def _candidates(self, ask: Ask) -> list[list[CardState]]:
+    def _alternatives(self, ask: Ask) -> Iterator[list[CardState]]:
+        """The favourite set, and then one of each other sort."""
+        groups = self._candidates(ask)
+        options = [each for group in groups for each in group]
+        if len(options) < ask.count:
+            return
+        taken = {uuid for (uuid, _), load in self._loads.items() if load.shares}
+        best = self._sets.best(ask, options, taken=taken, passing=ask.span.last < self._last)
+        if best is None:
+            return
+        yield best
+        sorts = {card.card.uuid: at for at, group in enumerate(groups) for _, card in group}
+        tried = sorted(sorts[card.card.uuid] for card in best)
+        bound = self._sets.numa_bind and ask.count > 1
+        pools: dict[int | None, list[list[CardState]]] = {}
+        for group in groups:
+            if (numa := group[0][1].card.numa if bound else 0) is not None:
+                pools.setdefault(numa, []).append([card for _, card in group])
+        for pool in pools.values():
+            for cards in self._choices(pool, ask.count):
+                if [sorts[card.card.uuid] for card in cards] != tried:
+                    yield cards
+
+    def _candidates(self, ask: Ask) -> list[list[Priced]]:
         """Cards that still have room, best first, with interchangeable ones grouped."""
-        groups: dict[object, list[CardState]] = {}
-        ranks: dict[object, tuple[bool, float]] = {}
+        groups: dict[object, list[Priced]] = {}
         for card in self._options[ask]:
             staged = [self._loads[card.card.uuid, stage] for stage in range(self._last + 1)]
             before = after = Load()
@@ -86,12 +116,13 @@ class _Search:
                 before |= load
                 after |= load + need(ask, card) if stage in ask.span.stages else load
             if no_room(card, after) is None:
-                kind = (card.usable_mib, card.free_mib, card.load, *staged)
-                groups.setdefault(kind, []).append(card)
+                numa = card.card.numa if self._sets.numa_bind else None
+                kind = (card.usable_mib, card.free_mib, card.load, numa, *staged)
                 # An init container is cheapest on a card that the pod takes anyway.
                 elsewhere = ask.span.last < self._last and not before.shares
-                ranks[kind] = (elsewhere, self._cost(card, after))
-        return [groups[kind] for kind in sorted(groups, key=ranks.__getitem__)]
+                cost = _ELSEWHERE * elsewhere + self._cost(card, after)
+                groups.setdefault(kind, []).append((cost, card))
+        return sorted(groups.values(), key=lambda group: group[0][0])
 
     def _choices(self, groups: list[list[CardState]], count: int) -> Iterator[list[CardState]]:
         if count == 0:

@@ -72,7 +72,7 @@ class _Pick(NamedTuple):
 
 
 def choose_instances(
-    cards: Sequence[CardState], asks: Sequence[Ask], allowed: CardFilter
+    cards: Sequence[CardState], asks: Sequence[Ask], allowed: CardFilter, *, numa_bind: bool = False
 ) -> dict[str, tuple[Share, ...]] | Refusal:
     """Instances on these MIG cards for all of the containers, if any arrangement has them."""
     options: dict[Ask, list[tuple[CardState, MigProfile]]] = {}
@@ -89,14 +89,14 @@ def choose_instances(
     wanted.sort(key=lambda ask: -options[ask][0][1].memory_slices)
     # A depth-first search, on a stack since a pod may want hundreds of instances.
     picks: list[_Pick] = []
-    stack = [_picks(wanted[0], options[wanted[0]], ())]
+    stack = [_picks(wanted[0], options[wanted[0]], (), numa_bind)]
     for _ in range(containers.MAX_STEPS):
         if pick := next(stack[-1], None):
             picks.append(pick)
             if len(picks) == len(wanted):
                 return {a.container: tuple(_share(p) for p in picks if p.ask is a) for a in asks}
             ask = wanted[len(picks)]
-            stack.append(_picks(ask, options[ask], tuple(picks)))
+            stack.append(_picks(ask, options[ask], tuple(picks), numa_bind))
         elif picks:
             del stack[-1], picks[-1]
         else:
@@ -105,7 +105,10 @@ def choose_instances(
 
 
 def _picks(
-    ask: Ask, options: Sequence[tuple[CardState, MigProfile]], earlier: Sequence[_Pick]
+    ask: Ask,
+    options: Sequence[tuple[CardState, MigProfile]],
+    earlier: Sequence[_Pick],
+    numa_bind: bool,
 ) -> Iterator[_Pick]:
     """The ways to give the container one more instance, best first."""
     ranked, seen = [], set()
@@ -115,6 +118,8 @@ def _picks(
             continue
         # Only a request for instances may have several of one card.
         if not ask.instances and any(pick.ask is ask for pick in here):
+            continue
+        if numa_bind and not all(_near(card, pick.card) for pick in earlier if pick.ask is ask):
             continue
         table, taken = card.card.mig_profiles, card.instances | {pick.slot for pick in here}
         # A container may take over the instance of one that it never runs beside.
@@ -128,10 +133,16 @@ def _picks(
             ranked.append((rank, _Pick(ask, card, profile, slot), taken, bool(here)))
     for _, pick, taken, touched in sorted(ranked, key=lambda entry: entry[0]):
         # Cards that are alike, and that the pod has not touched, lead to the same outcome.
-        alike = pick.card.card.uuid if touched else (pick.card.card.model, pick.card.load.shares)
+        facts = pick.card.card
+        sort = (facts.model, pick.card.load.shares, facts.numa if numa_bind else None)
+        alike = facts.uuid if touched else sort
         if (alike, taken, pick.slot) not in seen:
             seen.add((alike, taken, pick.slot))
             yield pick
+
+
+def _near(one: CardState, other: CardState) -> bool:
+    return one is other or (one.card.numa is not None and one.card.numa == other.card.numa)
 
 
 def _share(pick: _Pick) -> Share:

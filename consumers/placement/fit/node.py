@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from consumers.placement.fit._sets import Sets
 from consumers.placement.fit.card import RANK, need, no_room, shortfall, unsuitable
 from consumers.placement.fit.containers import CardCost, arrange
 from consumers.placement.fit.mig import choose_instances
@@ -17,20 +18,31 @@ Containers = dict[str, tuple[Share, ...]]
 _MAX_SPLITS = 256
 
 
-def fit(node: NodeState, request: GpuRequest, cost: CardCost) -> Assignment | Refusal:
+def fit(
+    node: NodeState, request: GpuRequest, cost: CardCost, *, by_links: bool = True
+) -> Assignment | Refusal:
+    """Without `by_links`, equal costs go by the order of the node's cards."""
     if node.refusal is not None:
         return node.refusal
     if node.mode == "observe":
         return _count_whole_cards(node, request)
-    if any(card.card.mig for card in node.cards):
-        found = _beside_mig(node, request, cost)
-    else:
-        found = _on_plain_cards(node.cards, request.asks, request.cards, cost)
+
+    def search(numa_bind: bool) -> Containers | Refusal:
+        linked = node.cards if by_links else ()
+        sets = Sets(linked, links_first=request.topology_aware, numa_bind=numa_bind)
+        if any(card.card.mig for card in node.cards):
+            return _beside_mig(node, request, cost, sets)
+        return _on_plain_cards(node.cards, request.asks, request.cards, cost, sets)
+
+    found = search(request.numa_bind)
+    if request.numa_bind and isinstance(found, Refusal) and found is not Refusal.TOO_COMPLEX:
+        unbound = search(False)
+        return unbound if isinstance(unbound, Refusal) else Refusal.NUMA
     return found if isinstance(found, Refusal) else Assignment(version=1, containers=found)
 
 
 def _on_plain_cards(
-    cards: Sequence[CardState], asks: Sequence[Ask], allowed: CardFilter, cost: CardCost
+    cards: Sequence[CardState], asks: Sequence[Ask], allowed: CardFilter, cost: CardCost, sets: Sets
 ) -> Containers | Refusal:
     options: dict[Ask, Sequence[CardState]] = {}
     for ask in asks:
@@ -38,22 +50,26 @@ def _on_plain_cards(
         if refusal := shortfall(obstacles, ask.count):
             return refusal
         options[ask] = [card for card, no in zip(cards, obstacles, strict=True) if not no]
-    chosen = arrange(options, cost)
+    chosen = arrange(options, cost, sets)
     if isinstance(chosen, Refusal):
         return chosen
     return {ask.container: _shares(ask, chosen[ask]) for ask in asks}
 
 
-def _beside_mig(node: NodeState, request: GpuRequest, cost: CardCost) -> Containers | Refusal:
+def _beside_mig(
+    node: NodeState, request: GpuRequest, cost: CardCost, sets: Sets
+) -> Containers | Refusal:
     """Each container goes on plain cards or on MIG cards. Plain ones round nothing up."""
     plain = [card for card in node.cards if not card.card.mig]
     sliced = [card for card in node.cards if card.card.mig]
 
     def attempt(on_plain: Sequence[Ask], on_mig: Sequence[Ask]) -> Containers | Refusal:
-        one = _on_plain_cards(plain, on_plain, request.cards, cost) if on_plain else {}
+        one = _on_plain_cards(plain, on_plain, request.cards, cost, sets) if on_plain else {}
         if isinstance(one, Refusal):
             return one
-        other = choose_instances(sliced, on_mig, request.cards) if on_mig else {}
+        if not on_mig:
+            return one
+        other = choose_instances(sliced, on_mig, request.cards, numa_bind=sets.numa_bind)
         return other if isinstance(other, Refusal) else one | other
 
     if not plain:
@@ -109,7 +125,14 @@ def _count_whole_cards(node: NodeState, request: GpuRequest) -> Assignment | Ref
         shared = (card.load.shares or card.extra_mib) and not card.load.exclusive
         if card.pickable and (shared or unsuitable(card, ask, request.cards)):
             return Refusal.KUBELET_PICKS
+    if _may_cross_numa_nodes(node, request):
+        return Refusal.KUBELET_PICKS
     return Assignment(version=1, containers={}, whole_cards=count)
+
+
+def _may_cross_numa_nodes(node: NodeState, request: GpuRequest) -> bool:
+    nodes = {card.card.numa for card in node.cards if card.pickable}
+    return request.numa_bind and (None in nodes or len(nodes) > 1)
 
 
 def _count_units(node: NodeState, free: int, request: GpuRequest) -> Assignment | Refusal:
@@ -124,6 +147,6 @@ def _count_units(node: NodeState, free: int, request: GpuRequest) -> Assignment 
         return refusal
     if free < request.peak_count:
         return Refusal.NO_WHOLE_CARD
-    if any(obstacles):
+    if any(obstacles) or _may_cross_numa_nodes(node, request):
         return Refusal.KUBELET_PICKS
     return Assignment(version=1, containers={}, whole_cards=request.peak_count)

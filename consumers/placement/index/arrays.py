@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from consumers.placement._wiring import Wiring, wiring_of
 from consumers.placement.fit.card import FITS, RANK, gap
 from consumers.state.nodes import CardState, NodeSource, NodeState
 from consumers.state.refusals import Refusal
@@ -83,6 +84,7 @@ class Index:
         self._widths: Ints = np.zeros(1, np.int64)
         self._digests = [0]
         self._room = [0]
+        self._wirings = [wiring_of(())]
         self._looked_up: tuple[Sequence[str], Ints] = ([], np.zeros(0, np.int64))
         self.names = [""]
         self.roster = 0
@@ -136,6 +138,9 @@ class Index:
             cards = np.ascontiguousarray(self._cards[:, :width, rows])
         return Nodes(Cards(*cards), *self._facts.take(rows, axis=1))
 
+    def wirings(self, rows: Ints) -> list[Wiring]:
+        return [self._wirings[row] for row in rows.tolist()]
+
     def everything(self) -> Nodes:
         return self.take(np.arange(len(self.names)))
 
@@ -158,6 +163,7 @@ class Index:
             self.names.append(name)
             self._digests.append(0)
             self._room.append(0)
+            self._wirings.append(wiring_of(()))
         row = self._rows[name] = self._vacant.pop()
         self.names[row] = name
         self._new_roster()
@@ -185,8 +191,9 @@ class Index:
         free, total = node.host_free, node.host_total
         facts = (free.cpu_milli, free.memory_mib, node.mode == "observe", node.unplaced)
         self._spare[:, row] = node.spare.cpu_milli, node.spare.memory_mib
+        wiring = self._wirings[row] = wiring_of(node.cards)
         # A hold that turns into a bind, and then a booking, changes nothing here.
-        digest = hash((*cells, facts))
+        digest = hash((*cells, facts, wiring))
         if digest == self._digests[row]:
             return
         if len(cells) > self._cards.shape[1]:
@@ -195,7 +202,7 @@ class Index:
             grown = sum(room) - self._room[row]
             self.taken, self.freed = self.taken + max(0, -grown), self.freed + max(0, grown)
         self._room[row] = sum(room)
-        self.likeness[row] = hash((*[cell[:-1] for cell in cells], facts))
+        self.likeness[row] = hash((*[cell[:-1] for cell in cells], facts, wiring))
         self.card_count += len(cells) - int(self._widths[row])
         self._widths[row] = len(cells)
         cells += [_NO_CARD] * (self._cards.shape[1] - len(cells))

@@ -19,6 +19,9 @@ class Mix:
         self._window: deque[Shape] = deque()
         self.counts: Counter[Shape] = Counter()
         self.seen = 0
+        self.cards_seen = 0
+        """The cards that those pods wanted all or part of. One without GPUs counts as one."""
+        self.names_models = False
 
     def learn(self, arrivals: Sequence[Arrival]) -> None:
         ours = [arrival for arrival in arrivals if arrival.ours]
@@ -28,6 +31,9 @@ class Mix:
             ours = [ours[step * len(ours) // WINDOW] for step in range(WINDOW)]
         for arrival in ours:
             shape = (arrival.request, arrival.host)
+            self.cards_seen += arrival.request.peak_count if arrival.request else 1
+            if cards := arrival.request and arrival.request.cards:
+                self.names_models |= bool(cards.models or cards.model_parts)
             self._window.append(shape)
             self.counts[shape] += 1
             if len(self._window) > WINDOW:

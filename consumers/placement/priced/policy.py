@@ -1,15 +1,16 @@
 """Adds the parts up to one cost, in GPUs, and keeps them fresh. See docs/placement.md."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from consumers.placement.index import Floats, Index, Ints, Kind
 from consumers.placement.policy import Move
+from consumers.placement.priced._prior import Prior
 from consumers.placement.priced.demand import Demand, Sliced, tabulate
 from consumers.placement.priced.gaps import FACE_VALUES, value_gaps
-from consumers.placement.priced.mix import Mix
+from consumers.placement.priced.mix import Mix, Shape
 from consumers.placement.priced.reserve import Reserve, tabulate_reserve
 from consumers.placement.priced.scarcity import pressure, surcharge
 from consumers.placement.priced.stranding import COLUMNS, Stranding, tabulate_stranding
@@ -28,6 +29,9 @@ _FREE_GPU = 0.005 / 8
 
 _CARDS_A_POD, _SHORTEST_PERIOD, _LONGEST_PERIOD = 30, 20, 200
 _PERIODS_A_TABLE = 5
+_LEARNT, _TRUSTED = 40, 1024
+"""In cards asked for: when the learnt prices take over, and when the prior has faded out."""
+_TIE_BREAK = 1e-6
 
 
 class Prices(NamedTuple):
@@ -47,6 +51,17 @@ def _charges(values: Floats, surcharges: Floats) -> Floats:
     return charges
 
 
+def _prior_weight(shapes: Iterable[Shape], seen: int) -> float:
+    """Prices count cards, and a size in MiB is a smaller part of a larger card.
+
+    So they draw such shares to the best cards, which is right only if no pod that needs those is
+    coming. It takes a long mix to show that.
+    """
+    asks = (ask for request, _ in shapes if request for ask in request.asks)
+    doubted = seen < _TRUSTED and any(ask.memory_mib for ask in asks)
+    return 1 - seen / _TRUSTED if doubted else _TIE_BREAK
+
+
 class Priced:
     def __init__(self) -> None:
         self.edition = 0
@@ -59,15 +74,20 @@ class Priced:
         self._refresh: Sliced[None] | None = None
         self._refreshed_at = (0, 0)
         self._events = self._tabulated_at = 0
+        self._prior, self._prior_weight, self._learnt = Prior((Kind("", 0),)), 1.0, False
 
     def card_cost(self, kind: Ints | int, before: Ints | int, after: Ints | int) -> Floats | float:
+        if not self._learnt:
+            return self._prior.card_cost(kind, before, after)
         charges = self._prices.charges
         start: Ints | int = kind * (kind < len(charges)) * (ALL + 1)
         flat: Any = charges.ravel()
         cost: Floats | float = flat[start + before] - flat[start + after]
-        return cost
+        return cost + self._prior_weight * self._prior.value(kind)
 
     def node_cost(self, move: Move) -> Floats:
+        if not self._learnt:
+            return self._prior.node_cost(move).round(9)
         prices, nodes = self._prices, move.nodes
         kinds = nodes.cards.kind * (nodes.cards.kind < len(prices.values))
         # From here on, the first axis is "before" and "after".
@@ -84,11 +104,15 @@ class Priced:
             + prices.reserve.at(kind, (gaps == ALL).sum(axis=1), cpu)
         )
         costs: Floats = worth[0] - worth[1] + _FREE_GPU / ALL * gaps[0].sum(axis=0)
+        costs += self._prior_weight * self._prior.value_taken(move)
         return costs.round(9)  # Or rounding errors would decide between equals.
 
     def study(self, arrivals: Sequence[Arrival], index: Index) -> bool:
         if arrivals:
             self._mix.learn(arrivals)
+        if len(index.kinds) > len(self._prior.values) and not self._learnt:
+            self._prior = Prior(index.kinds)
+            self.edition += 1
         if self._refresh is None:
             self._refresh = self._start_refresh(index)
             return self._refresh is not None
@@ -98,6 +122,10 @@ class Priced:
             self._refresh = None
         return True
 
+    def _seen_enough(self) -> bool:
+        """A pod that names its model is enough: the prior might fill the very cards it needs."""
+        return self._mix.cards_seen >= _LEARNT or self._mix.names_models
+
     def _start_refresh(self, index: Index) -> Sliced[None] | None:
         """Often while little is known, and then whenever a small part of the cluster has moved."""
         seen, changes = self._refreshed_at
@@ -106,13 +134,14 @@ class Priced:
         new_cards = len(index.kinds) > len(self._prices.values)
         if not self._mix.seen or not index.card_count:
             return None
-        if not new_cards and events < min(period, max(1, self._events / 2)):
+        now_learnt = not self._learnt and self._seen_enough()
+        if not new_cards and not now_learnt and events < min(period, max(1, self._events / 2)):
             return None
         self._refreshed_at = (self._mix.seen, index.changes)
         self._events += events
         table_age = self._events - self._tabulated_at
         tables = table_age >= min(period * _PERIODS_A_TABLE, self._tabulated_at / 2)
-        return self._work_out(index, tables=tables)
+        return self._work_out(index, tables=tables or now_learnt)
 
     def _work_out(self, index: Index, *, tables: bool) -> Sliced[None]:
         """The index may change at any pause, so all that depends on it is read before the first."""
@@ -123,11 +152,13 @@ class Priced:
         cells = (cards.kind * (ALL + 1) + cards.gap).ravel()
         census = np.bincount(cells, minlength=len(kinds) * (ALL + 1)).reshape(len(kinds), -1)
         yield
-        demand = yield from tabulate(self._mix.counts.copy(), kinds)
+        counts, seen, enough = self._mix.counts.copy(), self._mix.cards_seen, self._seen_enough()
+        demand = yield from tabulate(counts, kinds)
         values = yield from self._value_gaps(demand, kinds, census.astype(np.float64))
         supply = (values * census).sum(axis=1)
         weights = pressure(demand, supply)
-        charges = _charges(values, surcharge(demand, weights))
+        surcharges = surcharge(demand, weights)
+        charges = _charges(values, surcharges)
         yield
         cpu_step, memory_step = max(1, host.cpu_milli / COLUMNS), max(1, host.memory_mib / COLUMNS)
         reserve = tabulate_reserve(demand, supply.sum(), nodes, cpu_step)
@@ -146,6 +177,9 @@ class Priced:
                 demand, weights, demand.memory_mib, 0, memory_step, len(cards.gap)
             )
         self._prices = Prices(values, charges, cpu, memory, reserve)
+        if enough:
+            self._prior, self._learnt = Prior(kinds, surcharges), True
+            self._prior_weight = _prior_weight(counts, seen)
         self.edition += 1
 
     def _value_gaps(self, demand: Demand, kinds: Sequence[Kind], census: Floats) -> Sliced[Floats]:
