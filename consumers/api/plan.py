@@ -112,11 +112,13 @@ class Planning:
                 raise UsageError(f"--add-nodes: a node named {name} exists; rename the new one")
             snapshot.set_node(_facts(new))
             traits[name] = decode(new.node, Node)
-        known = list(view.pods.values())
+        studied = list(self._placer.studied if self._placer else ())
+        known = [] if studied else list(view.pods.values())
 
         def work() -> Plan:
             given = [self._given(number, raw) for number, raw in enumerate(question.pods or ())]
             planner = Planner(snapshot, traits, self._new_policy(), gangs=gangs, held=held)
+            planner.learn(studied)
             return planner.plan([*candidates, *given], known)
 
         # The snapshot shares nothing that changes, so scheduling goes on meanwhile.

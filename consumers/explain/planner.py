@@ -81,6 +81,12 @@ class Planner:
         self._index = self._evaluation.index
         self._placed: set[str] = set()
 
+    def learn(self, arrivals: Sequence[Arrival]) -> None:
+        """Teach the policy these pods, such as those that the live one has learnt from."""
+        self._index.catch_up()
+        while self._policy.study(arrivals, self._index):
+            arrivals = []
+
     def plan(self, candidates: Sequence[Candidate], known: Iterable[GpuPod]) -> Plan:
         """Place the candidates in turn. `known` teaches the policy the cluster's mix of pods."""
         before = PartitioningState.desired(self._snapshot.nodes())
@@ -124,10 +130,7 @@ class Planner:
         return Plan(pods=pods, layouts=changes)
 
     def _study(self, pods: Iterable[GpuPod]) -> None:
-        self._index.catch_up()
-        arrivals = sizable(Arrival(p.request, p.host, p.node, True) for p in pods if p.request)
-        while self._policy.study(arrivals, self._index):
-            arrivals = []
+        self.learn(sizable(Arrival(p.request, p.host, p.node, True) for p in pods if p.request))
 
     def _place_gang(self, name: str, members: Sequence[Candidate]) -> dict[str, PlannedPod]:
         """Those that it needs, all or none. The others then follow as plain pods."""

@@ -1,7 +1,7 @@
 """The scheduling verbs as plain functions of the view. None of them awaits."""
 
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from consumers.placement.index import NO_ROW, Floats, Ints
 from consumers.placement.order import RESERVE_AFTER_S
 from consumers.placement.policy import Policy
 from consumers.placement.preemption.nomination import restore_nominations
+from consumers.placement.priced.mix import WINDOW, _sampled
 from consumers.placement.queue import Offer
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import Arrival, GpuPod
@@ -67,6 +68,8 @@ class Placer:
         )
         self.dispatcher = Dispatcher(view, reader, self.evaluation, reserve_after_s)
         self.queue = self.dispatcher.queue
+        self.studied: deque[Arrival] = deque(maxlen=WINDOW)
+        """The last pods that the policy has learnt from, so that a plan's can learn the same."""
         self._index = self.evaluation.index
         self._refused: LRUCache[object, _Refused] = LRUCache(_REFUSALS_KEPT)
         self._unrestored: list[str] | None = None
@@ -81,7 +84,9 @@ class Placer:
         self.dispatcher.sync(view.now)
         if self.queue.lines and holding.catch_up(view.wall_s(view.now), 8 * _NODES_A_SLICE):
             return True
-        return self._policy.study(sizable(view.arrivals.take(sys.maxsize)), self._index)
+        arrivals = sizable(view.arrivals.take(sys.maxsize))
+        self.studied += _sampled(arrivals)
+        return self._policy.study(arrivals, self._index)
 
     def dispatch(self, *, now: float) -> bool:
         """Reserve free room for the jobs that are next, in one slice. Says whether more is left."""

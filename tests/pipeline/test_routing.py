@@ -78,6 +78,18 @@ def test_whose_pod_it_is(settings, labels, manifest, want):
     assert set(again.warnings) <= set(found.warnings)
 
 
+def test_a_claim_that_books_no_card_is_left_alone():
+    claims = {"resourceClaims": [{"name": "imex", "resourceClaimTemplateName": "compute-domain"}]}
+    for limits, scheduler in (({}, None), ({"mem": 100}, "gpubus")):
+        manifest = pod(spec=claims, **limits)
+        manifest["spec"]["containers"][0]["resources"]["claims"] = [{"name": "imex"}]
+        found = review(manifest)
+        spec = found.pod["spec"]
+        assert (spec.get("schedulerName"), found.warnings) == (scheduler, ())
+        assert spec["resourceClaims"] == claims["resourceClaims"]
+        assert spec["containers"][0]["resources"]["claims"] == [{"name": "imex"}]
+
+
 def test_an_ignored_namespace_by_name():
     settings = RoutingSettings(ignored_namespaces=("default",))
     assert review(pod(gpu=1), settings).reason == "its namespace is ignored"

@@ -12,6 +12,13 @@ Shape = tuple[GpuRequest | None, Host]
 WINDOW = 4096
 
 
+def _sampled(arrivals: Sequence[Arrival]) -> list[Arrival]:
+    """After a restart the pods come sorted by name, so their tail would be one team's."""
+    ours = [arrival for arrival in arrivals if arrival.ours]
+    kept = min(len(ours), WINDOW)
+    return [ours[step * len(ours) // kept] for step in range(kept)]
+
+
 class Mix:
     """A window both follows a drifting mix and bounds memory, however many shapes there are."""
 
@@ -24,12 +31,8 @@ class Mix:
         self.names_models = False
 
     def learn(self, arrivals: Sequence[Arrival]) -> None:
-        ours = [arrival for arrival in arrivals if arrival.ours]
-        self.seen += len(ours)
-        if len(ours) > WINDOW:
-            # After a restart the pods come sorted by name, so their tail would be one team's.
-            ours = [ours[step * len(ours) // WINDOW] for step in range(WINDOW)]
-        for arrival in ours:
+        self.seen += sum(arrival.ours for arrival in arrivals)
+        for arrival in _sampled(arrivals):
             shape = (arrival.request, arrival.host)
             self.cards_seen += arrival.request.peak_count if arrival.request else 1
             if cards := arrival.request and arrival.request.cards:
