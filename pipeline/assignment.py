@@ -72,6 +72,12 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
 
     def peak_loads(self, spans: Mapping[str, Span]) -> dict[str, Load]:
         """The most that the pod uses of each card at any one time, by UUID."""
+        if len(self.containers) == 1:
+            (shares,) = self.containers.values()
+            if not any(share.mig for share in shares):
+                loads = {s.uuid: Load(s.memory_mib, s.cores, 1, s.cores == ALL) for s in shares}
+                if len(loads) == len(shares):
+                    return loads
         always = Span(0, max((span.last for span in spans.values()), default=0))
         staged: dict[tuple[str, int], Load] = defaultdict(Load)
         for container, shares in self.containers.items():

@@ -145,6 +145,8 @@ class GpuRequest(Struct, frozen=True, cache_hash=True):
     @property
     def peak_count(self) -> int:
         """The most devices that the pod holds at one time, as the kubelet counts them."""
+        if len(self.asks) == 1:
+            return self.asks[0].count
         return max(
             sum(other.count for other in self.asks if ask.span.first in other.span.stages)
             for ask in self.asks

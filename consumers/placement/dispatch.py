@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from consumers.placement.evaluation import Evaluation, Held, Placed, nothing_held
+from consumers.placement.fit.card import gap
 from consumers.placement.gang_plans import GangPlan, GangPlans
 from consumers.placement.holding import Hold, Holding, Holds
 from consumers.placement.index import Ints
@@ -19,11 +20,13 @@ from consumers.state.nodes import NodeState, join
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.reader import Reader
 from consumers.state.view import View
+from pipeline.assignment import Load
 from pipeline.request import ALL
 
 _LOOKS_A_SLICE, _LOOKS_A_PLACEMENT = 32, 2
 _FRESH_FOR_S = 1.0
 _NODES_TAKEN_BACK = 128
+_NO_LOAD = Load()
 
 
 class _Opened(NamedTuple):
@@ -232,12 +235,15 @@ class Dispatcher:
         return _Opened(rows, (cards.gap == ALL).sum(axis=0).max(), cards.free_mib.max())
 
     def _worth_a_look(self, line: Line, opened: _Opened) -> bool:
-        """Most lines are ruled out by two numbers, however many different lines there are."""
-        if line.unsettled or not len(opened.rows):
-            return line.unsettled
-        pods = line.jobs[0].pods
-        if len(pods) > 1 or pods[0].request is None:
-            return bool(opened.empty_cards or opened.free_mib)
+        """Most lines are ruled out by a few numbers, however many different lines there are."""
+        if not (line.unsettled or len(opened.rows)):
+            return False
+        job, pods = line.jobs[0], line.jobs[0].pods
+        if line.unsettled or len(pods) > 1 or pods[0].request is None:
+            if self._outranks_nobody(job) and self._short_of_cards(job, {}):
+                line.unsettled = line.blocked = False
+                return False
+            return line.unsettled or bool(opened.empty_cards or opened.free_mib)
         return all(
             ask.count <= opened.empty_cards
             if ask.cores == ALL
@@ -255,7 +261,8 @@ class Dispatcher:
         ):
             return None
         held = self.held_against(job, now)
-        for narrowed in self._preferences(job):
+        short = job.whole and self._short_of_cards(job, held())
+        for narrowed in () if short else self._preferences(job):
             if placed := evaluation.place(job.pods, narrowed, held):
                 line.unsettled = True
                 return placed
@@ -267,10 +274,28 @@ class Dispatcher:
                 self._view.release(charge.uid, charge.stage)
             line.unsettled = True
             return placed
-        line.blocked = self._has_room(job, None)
+        line.blocked = bool(short and held()) or self._has_room(job, None)
         if line.blocked:
             self._held |= {(c.node, c.uid) for charges in held().values() for c in charges}
         return None
+
+    def _short_of_cards(self, job: Job, held: Held) -> bool:
+        """Whether the cluster has too few empty cards together for it, beside these."""
+        if not job.whole:
+            return False
+        index = self._evaluation.index
+        whole = index.whole.copy() if held else index.whole
+        for row in index.rows_of(held).tolist():
+            if whole[row] >= job.whole:
+                name = index.names[row]
+                taken = {uuid for charge in held[name] for uuid in charge.loads}
+                cards = (card for card in self._view.node(name).cards if card.card.uuid in taken)
+                whole[row] -= sum(gap(card, _NO_LOAD) == ALL for card in cards)
+        return bool((whole // job.whole).sum() < len(job.pods))
+
+    def _outranks_nobody(self, job: Job) -> bool:
+        ledger = self._view.ledger
+        return not ledger.claims and job.priority <= min(ledger.priorities, default=0)
 
     def _has_room(self, job: Job, among: Ints | None) -> bool:
         """Whether one of its pods would fit, if nothing were held."""
@@ -296,7 +321,7 @@ class Dispatcher:
         """The job's own claims, and the room of lower priorities that have yet to take it."""
         view, found = self._view, []
         own = {pod.uid for pod in job.pods}
-        if not view.ledger.claims and job.priority <= min(view.ledger.priorities, default=0):
+        if self._outranks_nobody(job):
             return []
         for uid in view.ledger.reservations:
             charge = view.ledger.tentative[uid]

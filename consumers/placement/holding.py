@@ -24,6 +24,7 @@ from consumers.state.pods import GpuPod, charge_for
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.assignment import Assignment
+from pipeline.host import Host
 from pipeline.kube.stamps import seconds
 from pipeline.request import ALL
 
@@ -32,6 +33,7 @@ _HOLDERS = 32
 _SPARE_FACTOR = 2
 """A promoted job holds room from its equals only while this many times its cards are free."""
 _TRIES = 16
+_NO_HOST = Host()
 _HEAD_START_S = 60.0
 """Added to each pod's age, so that among young pods it is their number that counts."""
 _KNOWN_FOR_S = {True: 300.0, False: 10.0}
@@ -111,6 +113,8 @@ class Holding:
         assert pod.request is not None
         evaluation, rows, on = self._evaluation, self._queue.reach(pod), _Occupancy(*self._table)
         rows = evaluation.curable(pod, rows)
+        if pod.host == _NO_HOST:
+            return rows
         cpu, memory = evaluation.index.spare(rows)
         short = pod.host.short_of(cpu + on.cpu_milli[rows], memory + on.memory_mib[rows])
         hopeful: Ints = rows[~(short[0] | short[1])]
@@ -149,6 +153,7 @@ class _Round:
         ages = np.maximum(0, on.pods * wall_s - on.starts) + on.pods * _HEAD_START_S
         self._age_a_percent = ages / np.maximum(1, on.total - on.free)
         self._taken: Floats = np.zeros(len(ages))
+        self._spare = float(on.free.sum())
         self._held: dict[str, list[Charge]] = {}
         self._rows: dict[object, Ints] = {}
 
@@ -159,9 +164,11 @@ class _Round:
         return self._rows[key]
 
     def has_spare(self, job: Job) -> bool:
+        wanted = _SPARE_FACTOR * ALL * job.cards
+        if self._spare < wanted:
+            return False
         rows = self.hopeful(job, job.pods[0])
-        free = np.maximum(0, self._on.free[rows] - self._taken[rows]).sum()
-        return bool(free >= _SPARE_FACTOR * ALL * job.cards)
+        return bool(np.maximum(0, self._on.free[rows] - self._taken[rows]).sum() >= wanted)
 
     def find(self, job: Job) -> list[Charge] | None:
         """Hold room for all of its pods, or for none."""
@@ -192,6 +199,7 @@ class _Round:
             taken[row] += need
             found.append(charge)
         self._held, self._taken = held, taken
+        self._spare = float(np.maximum(0, self._on.free - taken).sum())
         return found
 
 
@@ -261,6 +269,8 @@ class Holds:
         seen: set[object] = set()
         for job in self._in_order(lines):
             standing, round_ = order.standing(job), self._begun()
+            if standing is Standing.PLAIN:
+                return
             holds = standing is Standing.RESUMING
             if standing is Standing.OVERDUE and job.shape not in seen:
                 # Each set of nodes has its own first job.

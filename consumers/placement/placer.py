@@ -168,7 +168,8 @@ class Placer:
         behind = not (own and own.stage is Stage.HELD) and self.dispatcher.dispatch(now)
         if refusal := self._in_gang(pod, now):
             return refusal
-        held, own = self._held(pod, now), self._view.ledger.get(pod.uid)
+        own = self._view.ledger.get(pod.uid)
+        held = {} if own and own.node == node else self._held(pod, now)
         if own:
             self._view.release(pod.uid, own.stage)
         result = rule_refusal(self._view.kube_node(node), pod, vetted=True) or (

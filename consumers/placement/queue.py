@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import attrgetter
 
 import numpy as np
@@ -64,6 +65,8 @@ class Job:
     age: tuple[str, str, str] = field(init=False)
     created_s: float = field(init=False)
     cards: int = field(init=False)
+    whole: int = field(init=False)
+    """Each of its pods needs at least so many empty cards on its node."""
     shape: object = None
 
     def __post_init__(self) -> None:
@@ -72,6 +75,13 @@ class Job:
         self.age = (created, f"{namespace}/{name}", self.name)
         self.created_s = seconds(created) if created else np.inf
         self.cards = sum(pod.request.peak_count for pod in self.pods if pod.request)
+        self.whole = min(map(_whole_cards, self.pods))
+
+
+def _whole_cards(pod: GpuPod) -> int:
+    return (
+        max((ask.count for ask in pod.request.asks if ask.whole), default=0) if pod.request else 0
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -158,7 +168,7 @@ class Queue:
             return offered
         if entry.declined:
             rows = np.setdiff1d(rows, evaluation.index.rows_of(entry.declined))
-        return rows if offered is None else np.union1d(rows, offered)
+        return rows if offered is None or not entry.declined else np.union1d(rows, offered)
 
     def offered(self, pod: GpuPod) -> Ints | None:
         """The rows of its last filter call, unless nodes have come, gone or changed since."""
@@ -169,7 +179,7 @@ class Queue:
         """The same, however old. A row that has gone to another node is checked by its rules."""
         if pod.offered is None:
             return _NOWHERE
-        return np.flatnonzero(np.unpackbits(np.frombuffer(pod.offered[1], np.uint8)))
+        return _unpacked(pod.offered[1])
 
     def job_of(self, pod: GpuPod) -> Job:
         """Its job in the queue, or the one that it would have alone."""
@@ -296,13 +306,26 @@ class Queue:
         claims, pods = self._view.ledger.claims, []
         for pod in job.pods:
             entry = self.entries[pod.uid]
-            reach = (pod.offered, entry.stopped, entry.short_of_host, entry.declined)
+            anywhere = entry.short_of_host and not entry.declined  # Whatever it was offered.
+            reach = (
+                None if anywhere else pod.offered,
+                entry.stopped,
+                entry.short_of_host,
+                entry.declined,
+            )
             pods.append(
                 (pod.request, pod.host, pod.rules, pod.gpushare_units, pod.may_preempt, reach)
             )
         # A pod with a claim or a planned node has room that the others have not.
         alone = job.planned or any(pod.uid in claims for pod in job.pods)
         return job.priority, job.resumes, job.name if alone else None, tuple(pods)
+
+
+@lru_cache(maxsize=32)
+def _unpacked(bits: bytes) -> Ints:
+    rows = np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8)))
+    rows.flags.writeable = False
+    return rows
 
 
 def _waits_for_us(pod: GpuPod) -> bool:

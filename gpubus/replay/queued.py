@@ -91,7 +91,8 @@ class QueuedCluster(Cluster):
                 self._attempt(self.view.unbound[uid])
             elif uid in self._pending:
                 self._plain[uid] = None
-        if new:
+        dispatcher = self._placer.dispatcher
+        if new and (self._started or dispatcher.due or dispatcher.gangs.plans):
             self._serve_queue()
         for uid in list(self._plain):
             if names := self._with_host_for(uid):

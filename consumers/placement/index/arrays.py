@@ -24,6 +24,7 @@ NO_ROW = 0
 SPOILT = 2
 """In `Cards.pickable`: the kubelet takes the card for free, but part of it is in use."""
 _NOTHING = Load()
+_UNCOUNTED = 2**32
 
 
 class Kind(NamedTuple):
@@ -97,6 +98,8 @@ class Index:
         """For each row, the value of `changes` when it was last written."""
         self.likeness: Ints = np.zeros(1, np.int64)
         """Equal for rows that differ in nothing but their cards' UUIDs."""
+        self.whole: Ints = np.zeros(1, np.int64)
+        """For each row, no more whole cards than this can be had."""
         self.taken = self.freed = 0
         """The percents of a card by which nodes' gaps have ever shrunk, and grown."""
 
@@ -182,7 +185,7 @@ class Index:
         added = (0, length - old_length)
         self._cards, self._facts = cards, np.pad(self._facts, ((0, 0), added))
         self._widths, self.stamps = np.pad(self._widths, added), np.pad(self.stamps, added)
-        self.likeness = np.pad(self.likeness, added)
+        self.likeness, self.whole = np.pad(self.likeness, added), np.pad(self.whole, added)
         self._spare = np.pad(self._spare, ((0, 0), added))
 
     def _write(self, row: int, node: NodeState) -> None:
@@ -202,6 +205,8 @@ class Index:
             grown = sum(room) - self._room[row]
             self.taken, self.freed = self.taken + max(0, -grown), self.freed + max(0, grown)
         self._room[row] = sum(room)
+        divided = node.units is not None or any(card.card.mig for card in node.cards)
+        self.whole[row] = _UNCOUNTED if divided else room.count(ALL)
         self.likeness[row] = hash((*[cell[:-1] for cell in cells], facts, wiring))
         self.card_count += len(cells) - int(self._widths[row])
         self._widths[row] = len(cells)
