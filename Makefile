@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-first test-second test-runtime test-gpu test-install test-oldest chaos generate lint format \
 	bench-trace bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
-	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover
+	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares
 
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
@@ -64,9 +64,13 @@ bench-trace: .venv/.local
 bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall: bench-%: .venv/.local
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
-bench-packing bench-churn: bench-%: .venv/.plot
+bench-packing bench-churn bench-queue-shares: bench-%: .venv/.plot
 	@test -n "$(TRACE)" || { echo "give the folder of the openb CSVs: make $@ TRACE=path" >&2; exit 2; }
-	$(BIN)/python -m benchmarks.$* "$(TRACE)" $(ARGS)
+	$(BIN)/python -m benchmarks.$(subst -,_,$*) "$(TRACE)" $(ARGS)
+
+bench-queue: .venv/.plot
+	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.queue_waits "$(TRACES)" $(ARGS)
 
 bench-agent: .venv/.local
 	$(BIN)/python -m benchmarks.agent_node $(ARGS)

@@ -4,7 +4,7 @@ They share no code with gpubus's placement, and know only what the openb trace c
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,7 @@ class Baseline:
     def __init__(self, nodes: Sequence[NodeSpec]) -> None:
         hosts = [read_host({"cpu": node.cpu, "memory": node.memory}) for node in nodes]
         self._names = [node.name for node in nodes]
+        self._positions = {name: at for at, name in enumerate(self._names)}
         self._models = np.array([node.gpus[0].model.lower() if node.gpus else "" for node in nodes])
         self._cpu: Ints = np.array([host.cpu_milli for host in hosts])
         self._memory: Ints = np.array([host.memory_mib for host in hosts])
@@ -67,6 +68,20 @@ class Baseline:
 
     def remove(self, placement: Placement) -> None:
         self._charge(*self._running.pop(placement.uid), list(placement.cards), -1)
+
+    def has_room(self, node: str, shapes: Collection[Shape]) -> list[Shape]:
+        """Those that fit this node."""
+        at = self._positions[node]
+        free, model = sorted(self._free[at].tolist(), reverse=True), str(self._models[at])
+        cpu, memory = int(self._cpu[at]), int(self._memory[at])
+        return [
+            shape
+            for shape in shapes
+            if shape.cpu_milli <= cpu
+            and shape.memory_mib <= memory
+            and (not shape.cards or [*free[shape.cards - 1 :], 0][0] >= shape.milli)
+            and (not shape.models or model in shape.models)
+        ]
 
     def _charge(self, node: int, shape: Shape, cards: list[int], sign: int) -> None:
         self._cpu[node] -= sign * shape.cpu_milli

@@ -3,17 +3,24 @@
 import heapq
 import sys
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
+from benchmarks.baselines import Baseline
 from benchmarks.packing import COMPARED, arguments, contender, load
+from benchmarks.retrying import Retrying
+from consumers.placement.policies import make_policy
 from gpubus.replay.cluster import Placement
+from gpubus.replay.queued import QueuedCluster
 from gpubus.replay.workload import Workload
 from pipeline.errors import GpubusError
+from pipeline.request import PolicyName
 
 _WARM_UP, _MEASURED = 1, 2
 """In mean lifetimes, after the first fill."""
+_LIFETIME_S = 3600
+"""It matters only to the queue, which goes by how long a pod has waited."""
 
 
 class Outcome(NamedTuple):
@@ -29,7 +36,7 @@ def measure(original: Workload, policy: str, load_percent: float, seed: int) -> 
     A refused pod does not come back. Every policy meets the same pods and lifetimes.
     """
     random, capacity = np.random.default_rng(seed), original.capacity
-    lifetime = round(load_percent / 100 * capacity / fmean(job.gpus for job in original.jobs))
+    lifetime = _lifetime(original, load_percent)
     nodes = [original.nodes[at] for at in random.permutation(len(original.nodes))]
     cluster = contender(policy, original._replace(nodes=nodes), original)
     running: list[tuple[float, Placement]] = []
@@ -52,6 +59,51 @@ def measure(original: Workload, policy: str, load_percent: float, seed: int) -> 
     return Outcome(100 * fmean(samples) / capacity, sum(multi_gpu), len(multi_gpu))
 
 
+def measure_waiting(original: Workload, policy: str, load_percent: float, seed: int) -> Outcome:
+    """The same pods, but one that is refused waits. It leaves when it would have, run or not."""
+    random, capacity = np.random.default_rng(seed), original.capacity
+    lifetime = _lifetime(original, load_percent)
+    nodes = [original.nodes[at] for at in random.permutation(len(original.nodes))]
+    cluster = _with_waiting(policy, original._replace(nodes=nodes), original)
+    ends: list[tuple[float, str]] = []
+    running: dict[str, Placement] = {}
+    allocated, samples, multi_gpu = 0.0, [], {}
+    for step in range(-lifetime, (_WARM_UP + _MEASURED) * lifetime):
+        cluster.advance(max(step, 0) * _LIFETIME_S / lifetime)
+        while ends and ends[0][0] < step:
+            if ended := running.pop(uid := heapq.heappop(ends)[1], None):
+                cluster.remove(ended)
+                allocated -= ended.gpus
+            else:
+                cluster.withdraw(uid)
+        job = original.jobs[int(random.integers(len(original.jobs)))]
+        (uid,) = cluster.submit(f"{step + lifetime:08}", "default", job.listed)
+        heapq.heappush(ends, (max(step, 0) + random.exponential(lifetime), uid))
+        if step >= _WARM_UP * lifetime and job.gpus > 1:
+            multi_gpu[uid] = False
+        for placement in cluster.settle():
+            running[placement.uid] = placement
+            allocated += placement.gpus
+            if placement.uid in multi_gpu:
+                multi_gpu[placement.uid] = True
+        if step >= _WARM_UP * lifetime:
+            samples.append(allocated)
+    return Outcome(100 * fmean(samples) / capacity, sum(multi_gpu.values()), len(multi_gpu))
+
+
+def _lifetime(original: Workload, load_percent: float) -> int:
+    return round(load_percent / 100 * original.capacity / fmean(job.gpus for job in original.jobs))
+
+
+def _with_waiting(policy: str, workload: Workload, original: Workload) -> Retrying | QueuedCluster:
+    for name in get_args(PolicyName):
+        if policy == name:
+            return QueuedCluster(workload.nodes, make_policy(name))
+    baseline = contender(policy, workload, original)
+    assert isinstance(baseline, Baseline)
+    return Retrying(baseline)
+
+
 def meets_goal(outcomes: dict[str, Outcome]) -> bool:
     """As much allocated as FGD and BestFit, and as many multi-GPU pods admitted as FGD."""
     best_fit, fgd, ours = (outcomes[name] for name in COMPARED)
@@ -64,17 +116,21 @@ def meets_goal(outcomes: dict[str, Outcome]) -> bool:
 def main() -> None:
     parser = arguments(__doc__, "42-44")
     parser.add_argument("--loads", nargs="+", type=int, default=(90, 100, 110), help="in percent")
+    parser.add_argument("--queue", action="store_true", help="let refused pods wait")
+    parser.add_argument("--every", type=int, default=1, help="keep one node in so many")
     args = parser.parse_args()
+    play = measure_waiting if args.queue else measure
     print("Percent of GPUs allocated, and multi-GPU pods admitted.\n")
     columns = ("Pod list", "Load", *args.policies, "Multi-GPU pods", "Goal")
     print("|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
     missed = False
     for trace in args.lists:
         original = load(args.trace, trace)
+        original = original._replace(nodes=original.nodes[:: args.every])
         for percent in args.loads:
             outcomes = {}
             for policy in args.policies:
-                runs = [measure(original, policy, percent, seed) for seed in args.seeds]
+                runs = [play(original, policy, percent, seed) for seed in args.seeds]
                 outcomes[policy] = Outcome(*map(fmean, zip(*runs, strict=True)))
             goal = ""
             if outcomes.keys() >= set(COMPARED):
