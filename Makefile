@@ -61,7 +61,7 @@ bench-trace: .venv/.local
 	@test -n "$(TRACE)" || { echo "give the folder of the openb CSVs: make $@ TRACE=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.live_trace "$(TRACE)" $(ARGS)
 
-bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall: bench-%: .venv/.local
+bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall bench-report bench-use: bench-%: .venv/.local
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-packing bench-churn bench-queue-shares: bench-%: .venv/.plot

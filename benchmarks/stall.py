@@ -76,6 +76,7 @@ class Scene:
             f"{SECOND}/gpunodes": self._nodes,
         }
         others = [f"{FIRST}/gpuinfos", "/gpushare-scheduler/inspect", "/metrics"]
+        others += ["/v1/idle?limit=10000", "/v1/report"]
         for path in (*lists, *others, "/v1/history?limit=10000"):
             yield path, partial(self._read, path)
         yield f"/v1/nodes, {_READERS} at once", partial(self._read_at_once, "/v1/nodes")

@@ -14,6 +14,7 @@ from prometheus_client import (
 
 from consumers.exporter.cluster import ClusterCollector
 from consumers.exporter.fleet import FAMILIES, Fleet
+from consumers.exporter.waste import WasteCollector
 from consumers.state.agents import FOLDED_TOPICS
 from consumers.state.view import View
 from pipeline.slices import run_sliced, sliced
@@ -30,6 +31,8 @@ class Metrics:
         """All but the series of single nodes and cards, which `scrape` adds."""
         ProcessCollector(registry=registry)
         registry.register(ClusterCollector(view, self._fleet))
+        self.waste = WasteCollector()
+        registry.register(self.waste)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"gpubus_{name}", text, labels, registry=registry)
@@ -79,6 +82,7 @@ class Metrics:
         self.queue_jobs = gauge("queue_jobs", "Pods and gangs that wait", "kind", "state")
         self.held_idle_gpus = gauge("held_idle_gpus", "Empty cards held for jobs that wait")
         self.bus_lag_records = gauge("bus_lag_records", "Records on the bus not yet read")
+        self.accounts_failing = gauge("accounts_failing", "1 if the leader cannot store accounts")
         self.watchers = gauge("watchers", "Open watches")
         self.certificate_expiry = gauge(
             "certificate_expiry_timestamp_seconds", "When a certificate ends", "certificate"

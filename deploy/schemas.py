@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from pipeline import events
+from pipeline.accounts import AccountRecord
 from pipeline.topics import Topic
 
 FOLDER = Path(__file__).parent.parent / "schemas"
@@ -15,6 +16,7 @@ RECORDS: dict[Topic, type[msgspec.Struct]] = {
     Topic.HEARTBEATS: events.Heartbeat,
     Topic.USAGE: events.UsageSnapshot,
     Topic.DECISIONS: events.Decision,
+    Topic.ACCOUNTS: AccountRecord,
 }
 
 

@@ -1,9 +1,13 @@
-"""Adds up GPU-hours by namespace from gpubus's topics. It needs aiokafka and nothing of gpubus."""
+"""Adds up recent GPU-hours from gpubus's topics. It needs aiokafka and nothing of gpubus.
+
+It shows how to read the topics. For a bill, use `gpubus report`.
+"""
 
 import argparse
 import asyncio
 import contextlib
 import json
+import math
 import sys
 import time
 from collections import defaultdict
@@ -13,6 +17,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import KafkaError
 
 
@@ -38,6 +43,18 @@ async def read(kafka: str, topic: str) -> AsyncIterator[Any]:
         await admin.close()
         with contextlib.suppress(asyncio.CancelledError):  # aiokafka can leak one here.
             await consumer.stop()
+
+
+async def kept_hours(kafka: str, topic: str) -> float:
+    admin = AIOKafkaAdminClient(bootstrap_servers=kafka)
+    try:
+        await admin.start()
+        (reply,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
+    finally:
+        await admin.close()
+    config = {entry[0]: entry[1] for resource in reply.resources for entry in resource[4]}
+    kept_ms = int(config.get("retention.ms", -1))
+    return kept_ms / 3_600_000 if kept_ms >= 0 else math.inf
 
 
 async def gpu_hours(kafka: str, prefix: str, since: float) -> tuple[dict[str, float], list[str]]:
@@ -94,8 +111,11 @@ def main() -> None:
     parser.add_argument("--topic-prefix", default="gpubus")
     parser.add_argument("--hours", type=float, default=24, help="how far back; the topic keeps 168")
     args = parser.parse_args()
-    work = gpu_hours(args.kafka, args.topic_prefix, time.time() - args.hours * 3600)
     try:
+        asking = kept_hours(args.kafka, f"{args.topic_prefix}.decisions")
+        if args.hours > (kept := asyncio.run(asyncio.wait_for(asking, timeout=60))):
+            sys.exit(f"decisions are kept for {kept:g} hours; for more, use `gpubus report`")
+        work = gpu_hours(args.kafka, args.topic_prefix, time.time() - args.hours * 3600)
         hours, gaps = asyncio.run(asyncio.wait_for(work, timeout=600))
     except (KafkaError, TimeoutError) as error:
         sys.exit(f"cannot read {args.kafka} ({error!r}); check --kafka and --topic-prefix")

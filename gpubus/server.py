@@ -19,6 +19,7 @@ from consumers.security.readers import ReadersOnly
 from consumers.security.scheduler import SchedulerOnly
 from consumers.security.sources import FileSource
 from consumers.security.tls import Tls
+from gpubus.parts.accounting import accounting
 from gpubus.parts.base import Core, Part
 from gpubus.parts.checking import checking
 from gpubus.parts.explaining import explaining
@@ -49,15 +50,18 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         # Binds that queue for a connection must not keep the Lease from being renewed.
         renewing = await stack.enter_async_context(KubeClient.connect(settings.kubeconfig))
         leading, forwarder = _leading(settings, core, renewing, partial(supervise, duties), tls)
+        accounts, keeper = accounting(core, settings.account_labels)
+        has_leader = forwarder.has_leader if forwarder else lambda: True
         parts = [
             main,
             explaining(core, settings.policy),
+            accounts,
             showing(
                 core,
                 mirror_namespace=settings.mirror_namespace,
                 gpushare_compat=settings.gpushare_compat,
             ),
-            checking(core, settings, tls, forwarder.has_leader if forwarder else lambda: True),
+            checking(core, settings, tls, has_leader, keeper.failure),
             Part(
                 loops={"leading": leading} | (restarting({"certificates": tls.run}) if tls else {})
             ),

@@ -4,6 +4,7 @@ import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from consumers.accounting.report import check_label_keys
 from consumers.leadership.lease import ElectionSettings
 from consumers.placement.order import RESERVE_AFTER_S
 from consumers.security.sources import FileSource, SecretSource
@@ -61,10 +62,12 @@ class ServerSettings:
     mirror_namespace: str | None = None
     gpushare_compat: bool = False
     allow_scale_down: bool = False
+    account_labels: tuple[str, ...] = ()
     routing: RoutingSettings = field(default_factory=RoutingSettings)
     view: ViewSettings = field(default_factory=ViewSettings)
 
     def __post_init__(self) -> None:
+        check_label_keys(self.account_labels, "--account-label")
         if self.election and self.election.lease_s < self.bind_deadline_s + _RENEWAL_MARGIN_S:
             raise UsageError(
                 "the leader stops binding one bind deadline before its Lease ends; make "

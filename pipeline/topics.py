@@ -11,6 +11,7 @@ class Topic(StrEnum):
     HEARTBEATS = "heartbeats"
     USAGE = "usage"
     DECISIONS = "decisions"
+    ACCOUNTS = "accounts"
 
     @property
     def compacted(self) -> bool:
@@ -18,10 +19,18 @@ class Topic(StrEnum):
 
 
 COMPACTED = (Topic.GPUS, Topic.POD_RESOURCES, Topic.HEARTBEATS)
+ESSENTIAL = (*COMPACTED, Topic.USAGE, Topic.DECISIONS)
+"""Nothing starts without these. Any other topic matters only to the calls that name it."""
+DECISIONS_KEPT_DAYS, ACCOUNTS_KEPT_DAYS = 7, 400
 
 _MINUTE_MS = 60_000
 _HOUR_MS = 60 * _MINUTE_MS
-_RETENTION_MS = {Topic.USAGE: 6 * _HOUR_MS, Topic.DECISIONS: 7 * 24 * _HOUR_MS}
+_DAY_MS = 24 * _HOUR_MS
+_RETENTION_MS = {
+    Topic.USAGE: 6 * _HOUR_MS,
+    Topic.DECISIONS: DECISIONS_KEPT_DAYS * _DAY_MS,
+    Topic.ACCOUNTS: ACCOUNTS_KEPT_DAYS * _DAY_MS,
+}
 
 
 def required_config(topic: Topic) -> dict[str, tuple[str, str]]:
@@ -52,5 +61,8 @@ def initial_config(topic: Topic) -> dict[str, str]:
     )
     # We can read no codec but gzip, so a broker must not compress in its own.
     tuning["compression.type"] = "producer"
+    if topic is Topic.ACCOUNTS:
+        # Hourly segments would be 10,000 open files, and a broker's own size limit would cut in.
+        tuning |= {"segment.ms": 7 * _DAY_MS, "retention.bytes": -1, "compression.type": "gzip"}
     required = {key: value for key, (value, _) in required_config(topic).items()}
     return {key: str(value) for key, value in tuning.items()} | required

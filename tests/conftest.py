@@ -5,6 +5,7 @@ import contextlib
 import uuid
 
 import pytest
+from aiokafka.admin import AIOKafkaAdminClient
 from hypothesis import HealthCheck, settings
 
 from gpubus.local import install
@@ -34,6 +35,14 @@ def kafka(tmp_path_factory):
 def kafka_settings(kafka):
     """Topics of the test's own."""
     return KafkaSettings(address=kafka, topic_prefix=f"t{uuid.uuid4().hex[:8]}")
+
+
+@pytest.fixture
+async def admin(kafka_settings):
+    client = AIOKafkaAdminClient(**kafka_settings.client_options())
+    await client.start()
+    yield client
+    await client.close()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from signal import SIGKILL, SIGTERM
 from benchmarks.chaos.faults import agents, api_server, binds, bus, servers
 from benchmarks.chaos.faults.scene import Fault
 from benchmarks.chaos.settings import Settings
-from pipeline.topics import Topic
+from pipeline.topics import ESSENTIAL
 
 Round = list[list[str]]
 """Lanes, which run side by side. The faults of one lane come one after another."""
@@ -41,7 +41,7 @@ def catalogue() -> dict[str, dict[str, Fault]]:
             "kill-broker": partial(bus.end_broker, SIGKILL),
             "stop-broker": partial(bus.end_broker, SIGTERM),
             "pause-broker": bus.pause_broker,
-            "recreate-topic": partial(bus.recreate_topic, list(Topic)),
+            "recreate-topic": partial(bus.recreate_topic, list(ESSENTIAL)),
             "write-garbage": bus.write_garbage,
         },
         "api-server": {

@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import heapq
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from consumers.api.throttle import whole_number
+from consumers.api.accounts import gpu_index
+from consumers.api.throttle import moment_in, whole_number
 from consumers.state.view import View
 from pipeline.bus.base import Bus, BusError, Record
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import Decision, MalformedError, decode
 from pipeline.slices import pause, sliced, sliced_in_order
-from pipeline.topics import Topic
+from pipeline.topics import DECISIONS_KEPT_DAYS, Topic
 
 SINCE_S, MAX_SINCE_S = 3600, 3650 * 86400
 LIMIT, MAX_LIMIT = 200, 10_000
@@ -34,22 +37,31 @@ class History(Struct, kw_only=True):
     """The newest that match, oldest first."""
     matched: int
     malformed: int = 0
+    kept_days: int | None = None
+    """Given if the question reaches back further than decisions are kept by default."""
 
 
 class _Newest:
     """The newest few matches. Partitions arrive in no order, so this is a heap."""
 
-    def __init__(self, query: Mapping[str, str], limit: int) -> None:
+    def __init__(
+        self, query: Mapping[str, str], limit: int, until: float, card: str | None
+    ) -> None:
+        self._until_ms, self._card = until * 1000, card
         self._wanted = [query.get(key, "") for key in ("node", "namespace", "pod")]
         self._limit = limit
         self.kept: list[tuple[int, int, Decision]] = []
         self.matched = self.malformed = 0
 
     def offer(self, record: Record) -> None:
+        if record.appended_ms >= self._until_ms:
+            return
         try:
             decision = decode(record.value or b"", Decision)
         except MalformedError:
             self.malformed += 1
+            return
+        if self._card and self._card not in decision.gpus:
             return
         namespace, _, pod = (decision.pod or "").partition("/")
         found = (decision.node, namespace, pod)
@@ -67,11 +79,19 @@ class Historian:
         self._most_s = most_s
 
     async def answer(self, request: web.Request) -> History:
-        since_s = whole_number(request, "since", SINCE_S, MAX_SINCE_S)
-        limit = whole_number(request, "limit", LIMIT, MAX_LIMIT)
+        now, until = time.time(), moment_in(request, "until") or math.inf
+        since = moment_in(request, "from")
+        since_s = now - since if since else whole_number(request, "since", SINCE_S, MAX_SINCE_S)
+        if since_s <= 0 or now - since_s >= until:
+            raise UsageError(
+                "--since is not before --until and the present; choose an earlier time"
+            )
+        limit, card = whole_number(request, "limit", LIMIT, MAX_LIMIT), self._card(request)
         try:
             async with asyncio.timeout(self._most_s):
-                newest = await self._read(request.query, since_s, limit)
+                newest = await self._read(
+                    since_s, lambda: _Newest(request.query, limit, until, card)
+                )
         except TimeoutError:
             raise GpubusError(
                 f"that much history takes over {self._most_s:g} s to read; shorten --since"
@@ -80,16 +100,33 @@ class Historian:
             raise BusError(str(error)) from error
         kept = sliced_in_order(newest.kept)
         items = [self._entry(at_ms, decision) async for at_ms, _, decision in kept]
-        return History(items=items, matched=newest.matched, malformed=newest.malformed)
+        return History(
+            items=items,
+            matched=newest.matched,
+            malformed=newest.malformed,
+            kept_days=DECISIONS_KEPT_DAYS if since_s > DECISIONS_KEPT_DAYS * 86400 + 60 else None,
+        )
 
-    async def _read(self, query: Mapping[str, str], since_s: int, limit: int) -> _Newest:
+    def _card(self, request: web.Request) -> str | None:
+        """The UUID of the card that is asked about."""
+        index, node = gpu_index(request), request.query.get("node")
+        if index is None:
+            return None
+        if not node:
+            raise UsageError("--gpu is a card of one node; add --node")
+        for card in self._view.cards(node):
+            if card.index == index:
+                return card.uuid
+        raise UsageError(f"{node[:253]!r} has no GPU {index}; `gpubus top node` lists the cards")
+
+    async def _read(self, since_s: float, empty: Callable[[], _Newest]) -> _Newest:
         clock = asyncio.get_running_loop().time
-        newest, heard_at = _Newest(query, limit), clock()
+        newest, heard_at = empty(), clock()
         batches = self._bus.follow([Topic.DECISIONS], history_s=since_s)
         async with contextlib.aclosing(batches):
             async for batch in batches:
                 if batch.reset:
-                    newest = _Newest(query, limit)
+                    newest = empty()
                 await pause()  # A batch that was fetched already comes without one.
                 async for record in sliced(batch.records):
                     newest.offer(record)

@@ -14,3 +14,5 @@ class Status(Struct, kw_only=True):
     bus_blind_seconds: float
     topic_problem: str | None
     certificate_seconds_left: dict[str, float]
+    accounts_problem: str | None = None
+    """Why the accounts are not stored, or not for as long as they should be."""

@@ -1,7 +1,9 @@
 """Reads that are too costly to run side by side."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -36,8 +38,18 @@ def in_turn(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
     return handle
 
 
-def whole_number(request: web.Request, key: str, default: int, most: int) -> int:
+def whole_number(request: web.Request, key: str, default: int, most: int, least: int = 1) -> int:
     text = request.query.get(key, str(default))
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and 1 <= int(text) <= most):
-        raise UsageError(f"{key} is {text[:40]!r}; write a whole number from 1 to {most}")
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and least <= int(text) <= most):
+        raise UsageError(f"{key} is {text[:40]!r}; write a whole number from {least} to {most}")
     return int(text)
+
+
+def moment_in(request: web.Request, key: str) -> float | None:
+    """In seconds since 1970."""
+    if (text := request.query.get(key)) is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if (moment := datetime.fromisoformat(text)).tzinfo and 1970 < moment.year < 3000:
+            return moment.timestamp()
+    raise UsageError(f"{key} is {text[:40]!r}; write a time such as 2026-11-01T00:00:00Z")

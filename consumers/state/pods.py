@@ -1,6 +1,7 @@
 """What the view keeps of a pod that wants a GPU."""
 
 import re
+import sys
 from functools import lru_cache
 
 from msgspec import Struct
@@ -59,6 +60,8 @@ class GpuPod(Struct, kw_only=True, gc=False):
     """It names our scheduler."""
     needs_neighbours: bool = False
     gang: GangMarker | None = None
+    owner: str = ""
+    """The UID of what made it."""
 
     @property
     def key(self) -> str:
@@ -143,6 +146,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         ours=pod.spec.scheduler_name == SCHEDULER_NAME,
         needs_neighbours=pod.needs_neighbours,
         gang=read_marker(pod),
+        owner=sys.intern(pod.owner),
     )
 
 

@@ -5,12 +5,14 @@ Samples are dated by the broker, so every server comes to the same figures, live
 
 import math
 import struct
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from consumers.state.ledger import Charge, Ledger
 from consumers.state.nodes import NodeState
-from pipeline.events import CardUsage, UsageSnapshot
+from pipeline.events import CardUsage, PodUsage, UsageSnapshot
 
 GAP_S = 60.0
 """Samples come every 10 s. Of a longer time between two, nothing is known."""
@@ -40,6 +42,9 @@ class Use(NamedTuple):
 
 
 _NEW = Use(-math.inf)
+_Processes = dict[str, dict[str, PodUsage]]
+"""By the pod's UID, and then by the card's UUID."""
+_NOWHERE: dict[str, PodUsage] = {}
 
 
 class UseLog:
@@ -48,6 +53,7 @@ class UseLog:
         self._node = node
         self._rows: dict[str, bytes] = {}
         self._heard_at: dict[str, float] = {}
+        self._put_off: dict[str, tuple[UsageSnapshot, float, float | None]] = {}
         self.replaying = False
         """Older samples are being folded, so live ones are left to that replay."""
 
@@ -69,12 +75,10 @@ class UseLog:
 
     def heard(self, sample: UsageSnapshot, at: float, *, now: float | None) -> None:
         """Fold a live sample. `now` is None if newer ones may be waiting on the bus."""
-        if not self.replaying:
-            self.fold(sample, at)
-            if now is not None and self._ledger.on(sample.node):
-                self._heard_at[sample.node] = now
-                return
-        self._heard_at.pop(sample.node, None)
+        if self.replaying:
+            self._put_off[sample.node] = sample, at, now
+        else:
+            self._hear(sample, at, now)
 
     def fold(
         self, sample: UsageSnapshot, at: float, was_there: Callable[[str], bool] | None = None
@@ -84,11 +88,17 @@ class UseLog:
         if not charges:
             return
         node = self._node(sample.node)
-        split = {state.card.uuid for state in node.cards if state.card.mig}
-        cards = {each.uuid: _Card(each, mig=each.uuid in split) for each in sample.cards}
+        cards = {card.uuid: card for card in sample.cards}
+        for state in node.cards:
+            if state.card.mig and (card := cards.get(state.card.uuid)):
+                cards[card.uuid] = replace(card, utilization_percent=None)
+        found: _Processes = {}
+        for card in sample.cards:
+            for pod in card.pods or ():
+                found.setdefault(pod.uid, {})[card.uuid] = pod
         for charge in charges:
             if charge.started_at and (was_there is None or was_there(charge.uid)):
-                self._advance(charge.uid, at, *_reading(charge, node, cards))
+                self._advance(charge.uid, at, *_reading(charge, node, cards, found))
 
     def restore(self, uid: str, use: Use) -> None:
         """Go on from what an earlier server knew of a pod."""
@@ -101,10 +111,24 @@ class UseLog:
         self._heard_at.clear()
         self.replaying = True
 
+    def resume(self) -> Iterator[None]:
+        """End a replay, in steps. It may lack each node's newest sample."""
+        while self._put_off:
+            self._hear(*self._put_off.popitem()[1])
+            yield
+        self.replaying = False
+
     def forget(self, uid: str, node: str) -> None:
         self._rows.pop(uid, None)
         if not self._ledger.on(node):
             self._heard_at.pop(node, None)
+
+    def _hear(self, sample: UsageSnapshot, at: float, now: float | None) -> None:
+        self.fold(sample, at)
+        if now is not None and self._ledger.on(sample.node):
+            self._heard_at[sample.node] = now
+        else:
+            self._heard_at.pop(sample.node, None)
 
     def _advance(self, uid: str, at: float, percent: int | None, mib: int) -> None:
         row = self._rows.get(uid)
@@ -121,62 +145,57 @@ class UseLog:
             unbroken = not percent and streak >= 0 and at - last <= GAP_S
             streak = streak + span if unbroken else 0
         watched += 0 if mib < 0 else span
-        peak = min(max(peak, mib), 2**31 - 1)
+        if mib > peak:
+            peak = min(mib, 2**31 - 1)
         self._rows[uid] = _ROW.pack(at, measured, used, idle, streak, peak, watched)
 
 
-class _Card:
-    """What one sample of a card says of each pod on it."""
-
-    __slots__ = ("_loaded", "_percent", "_usage", "pods")
-
-    def __init__(self, usage: CardUsage, *, mig: bool) -> None:
-        self._usage = usage
-        self._percent = None if mig else usage.utilization_percent
-        self.pods = {pod.uid: pod for pod in usage.pods or ()}
-        self._loaded = any(pod.utilization_percent for pod in self.pods.values())
-
-    def mib(self, uid: str, *, whole: bool) -> int:
-        if self._usage.pods is not None:
-            return self.pods[uid].memory_mib if uid in self.pods else 0
-        used = self._usage.memory_used_mib
-        return used if whole and used is not None else _UNKNOWN
-
-    def percent(self, uid: str, *, whole: bool) -> int | None:
-        usage, own = self._usage, self.pods.get(uid)
-        if self._percent is None:
-            return None
-        if own and own.utilization_percent:
-            return min(100, own.utilization_percent)
-        if not self._percent:
-            return 0
-        # The card is busy. An idle process has no sample, but nor has any on some drivers.
-        if whole or (own and len(self.pods) == 1 and not usage.foreign):
-            return min(100, self._percent)
-        if usage.pods is None:
-            return None
-        if own is None:
-            return None if usage.foreign and not self._loaded else 0
-        # MPS gives its clients' work as its server's.
-        return 0 if self._loaded and not usage.mps_mib else None
-
-
-def _reading(charge: Charge, node: NodeState, cards: Mapping[str, _Card]) -> tuple[int | None, int]:
+def _reading(
+    charge: Charge, node: NodeState, cards: Mapping[str, CardUsage], found: _Processes
+) -> tuple[int | None, int]:
     """The pod's load, added up over its cards, and its MiB on the fullest."""
-    uid = charge.uid
-    held = {uuid: load.exclusive for uuid, load in charge.loads.items()}
-    if charge.whole_cards:
-        held = dict.fromkeys(kubelets_choice(charge, node), True)
-    # Work on a card that the pod has not booked is work all the same.
-    held |= {uuid: False for uuid, card in cards.items() if uid in card.pods and uuid not in held}
+    whole = kubelets_choice(charge, node) if charge.whole_cards else ()
+    held: Collection[str] = whole or charge.loads
+    own = found.get(charge.uid, _NOWHERE)
+    for uuid in own:
+        if uuid not in held:  # Work on a card that the pod has not booked is work all the same.
+            held = [*held, uuid]
     total: int | None = 0 if held else None
     mib = _UNKNOWN
-    for uuid, whole in held.items():
-        card = cards.get(uuid)
-        percent = card.percent(uid, whole=whole) if card else None
-        total = None if total is None or percent is None else total + percent
-        mib = max(mib, card.mib(uid, whole=whole)) if card else mib
+    for uuid in held:
+        if (card := cards.get(uuid)) is None:
+            total = None
+            continue
+        pod, load = own.get(uuid), charge.loads.get(uuid)
+        alone = load.exclusive if load else uuid in whole
+        percent = _percent(card, pod, alone)
+        total = None if total is None or percent is None else total + min(percent, 100)
+        if card.pods is not None:
+            mib = max(mib, pod.memory_mib if pod else 0)
+        elif alone and card.memory_used_mib is not None:
+            mib = max(mib, card.memory_used_mib)
     return total, mib
+
+
+def _percent(card: CardUsage, own: PodUsage | None, whole: bool) -> int | None:
+    if card.utilization_percent is None:
+        return None
+    if own and own.utilization_percent:
+        return own.utilization_percent
+    if not card.utilization_percent:
+        return 0
+    # The card is busy. An idle process has no sample, but nor has any on some drivers.
+    if whole:
+        return card.utilization_percent
+    if card.pods is None:
+        return None
+    if own and len(card.pods) == 1 and not card.foreign:
+        return card.utilization_percent
+    explained = any(pod.utilization_percent for pod in card.pods)
+    if own is None:
+        return None if card.foreign and not explained else 0
+    # MPS may give its clients' work as its server's.
+    return 0 if explained and not card.mps_mib else None
 
 
 def kubelets_choice(charge: Charge, node: NodeState) -> Collection[str]:

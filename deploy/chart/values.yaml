@@ -60,6 +60,7 @@ server:
   bindDeadlineSeconds: 5
   reserveAfterSeconds: 43200  # After so long, room is held for the first waiting pod or gang.
   shortlistSize: 1  # Where over 100 nodes fit, the scheduler is offered only the best so many.
+  accountLabels: []  # Pod labels to keep in the accounts, for `gpubus report --by label:KEY`.
   allowScaleDown: false  # Let an autoscaler remove share nodes that hold bookings.
   extraArgs: []
   resources:
@@ -113,7 +114,7 @@ kafka:
     pullPolicy: IfNotPresent
   heap: 512m
   persistence:
-    enabled: false  # Without it a new broker pod starts empty: history goes, and bookings stay.
+    enabled: false  # Without it a new broker pod starts empty: history and accounts go, and bookings stay.
     size: 20Gi
     storageClass: ""
   resources:

@@ -12,6 +12,7 @@ def board() -> Board:
     _allocation(page)
     _waste(page)
     _queue(page)
+    _idle(page)
     _trouble(page)
     return page
 
@@ -150,6 +151,33 @@ def _queue(page: Board) -> None:
             "pods rolled back": f"sum(increase({series('gang_evictions_total')}[10m]))",
         },
         span=6,
+    )
+
+
+def _idle(page: Board) -> None:
+    page.row("Idle pods")
+    gpus, idle, pods, unknown, unused = (
+        once(f"namespace_{name}", "pod_namespace")
+        for name in ("gpus", "idle_gpus", "idle_pods", "unknown_pods", "unused_mib")
+    )
+    page.graph(
+        "Idle GPUs by namespace",
+        "Booked by pods that have had no load for 10 minutes. `gpubus idle` names them.",
+        {"{{pod_namespace}}": f"topk(15, {idle}) > 0"},
+        stacked=True,
+        empty="None",
+    )
+    page.table(
+        "Booked beside idle",
+        "A pod whose load cannot be read, as under MIG, is unknown and never idle.",
+        ["pod_namespace"],
+        [
+            Column("GPUs", gpus),
+            Column("Idle GPUs", idle),
+            Column("Idle pods", pods),
+            Column("Unknown pods", unknown),
+            Column("Beyond peak", unused, MIB),
+        ],
     )
 
 

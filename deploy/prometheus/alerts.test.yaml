@@ -286,3 +286,17 @@ tests:
             exp_annotations:
               summary: A gang is planned again and again, and never bound.
               description: '`gpubus queue` and its GangAborted events give the cause.'
+  - name: the leader cannot store the accounts
+    interval: 1m
+    input_series:
+      - {series: 'gpubus_accounts_failing{instance="a"}', values: 0x4 1x30}
+      - {series: 'gpubus_accounts_failing{instance="b"}', values: 0x35}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: GpubusAccountsFailing, exp_alerts: []}
+      - eval_time: 25m
+        alertname: GpubusAccountsFailing
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The accounts are not being stored.
+              description: '`gpubus doctor` says why. Bookings are not affected.'

@@ -72,6 +72,13 @@ groups:
         annotations:
           summary: Decisions were dropped before Kafka took them.
           description: History and GPU-hours have a gap. Bookings are not affected.
+      - alert: GpubusAccountsFailing
+        expr: max by (cluster) (gpubus_accounts_failing) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The accounts are not being stored.
+          description: "`gpubus doctor` says why. Bookings are not affected."
       - alert: GpubusCertificateEnding
         expr: |
           min by (cluster, certificate) (gpubus_certificate_expiry_timestamp_seconds) - time()

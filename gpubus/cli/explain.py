@@ -1,20 +1,20 @@
 """`gpubus why` and `gpubus history`."""
 
-import re
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlencode
 
 import typer
 
+from gpubus.cli._history import history
 from gpubus.cli.options import flag
 from gpubus.cli.viewing import Viewing, with_view_flags
-from gpubus.client.scope import Scope
-from pipeline.errors import GpubusError, UsageError
+from pipeline.errors import GpubusError
 
 if TYPE_CHECKING:
     from gpubus.client.server import ServerClient
 
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+__all__ = ["history", "why"]
+
 _TIMEOUT_S = 120
 
 
@@ -48,38 +48,3 @@ async def _namespace_of(client: "ServerClient", name: str) -> str:
     if len(homes) > 1:
         raise GpubusError(f"{', '.join(homes)} each have a pod named {name}; choose with -n")
     return homes[0]
-
-
-@with_view_flags
-def history(
-    viewing: Viewing,
-    node: Annotated[str | None, flag("node", "Only about this node.")] = None,
-    pod: Annotated[str | None, flag("pod", "Only about this pod: NAME, or NAMESPACE/NAME.")] = None,
-    since: Annotated[str, flag("since", "How far back, such as 30m, 12h or 7d.")] = "1h",
-    limit: Annotated[int, flag("limit", "Show the newest so many.", min=1, max=10_000)] = 200,
-) -> None:
-    """Show past binds, refusals, preemptions and health changes, from the bus."""
-    from consumers.api.history import History
-    from gpubus.cli.showing import Report
-    from gpubus.render.history import draw_history
-
-    # A node's events are in no namespace, so the context's applies only to --pod.
-    scope, name = viewing.locate(pod) if pod or viewing.namespace else (Scope(None), None)
-    filters = {"node": node, "namespace": scope.namespace, "pod": name}
-    query = {key: text for key, text in filters.items() if text}
-    path = "/v1/history?" + urlencode(query | {"since": _seconds(since), "limit": limit})
-
-    async def read() -> Report:
-        client = await viewing.access.server()
-        found = await client.fetch(path, History, timeout_s=_TIMEOUT_S)
-        return Report(found, lambda page: draw_history(page, found, since))
-
-    viewing.show(read)
-
-
-def _seconds(duration: str) -> int:
-    part = r"([0-9]{1,9})([smhd])"
-    seconds = sum(int(count) * _UNITS_S[unit] for count, unit in re.findall(part, duration))
-    if not seconds or not re.fullmatch(f"(?:{part})+", duration):
-        raise UsageError(f"--since: {duration!r} is no duration; write it as 90s, 1h30m or 7d")
-    return seconds

@@ -16,6 +16,7 @@ from gpubus.cli._routing import (
     routing_settings,
 )
 from gpubus.cli._scheduling import scheduling_flags
+from gpubus.cli.accounts import AccountLabel
 from gpubus.cli.options import (
     GpushareCompat,
     GpushareUnitFlag,
@@ -68,12 +69,15 @@ def up(
     map_resource: MapResource = None,
     share_node_selector: ShareNodeSelector = SHARE_NODES,
     gpushare_unit: GpushareUnitFlag = "GiB",
+    account_label: AccountLabel = None,
     *,
     scheduling: SchedulingFlags,
 ) -> None:
     """Run a real control plane with simulated GPU nodes, until Ctrl-C."""
+    from consumers.accounting.report import check_label_keys
     from gpubus.inputs.nodes import load_nodes
 
+    check_label_keys(account_label or (), "--account-label")
     if external_ports is not None and kafka is None:
         raise UsageError("--external-ports: those processes need a known broker; add --kafka")
     if kafka is not None and bus == "memory":
@@ -100,6 +104,7 @@ def up(
         external=None if external_ports is None else read_ports(external_ports),
         manifests=apply or (),
         scheduling=scheduling,
+        account_labels=tuple(account_label or ()),
     )
 
     def announce(info: StackInfo) -> None:

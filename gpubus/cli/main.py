@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from gpubus.cli import (
+    accounts,
     cordon,
     doctor,
     explain,
@@ -45,6 +46,8 @@ app.command()(plan.plan)
 app.command()(queue.queue)
 app.command()(explain.why)
 app.command()(explain.history)
+app.command()(accounts.report)
+app.command()(accounts.idle)
 app.command()(workloads.jobs)
 app.command()(workloads.serving)
 app.command()(doctor.doctor)

@@ -14,6 +14,7 @@ from gpubus.cli._routing import (
     routing_settings,
 )
 from gpubus.cli._scheduling import scheduling_flags
+from gpubus.cli.accounts import AccountLabel
 from gpubus.cli.options import (
     GpushareCompat,
     GpushareUnitFlag,
@@ -86,6 +87,7 @@ def serve(
     allow_scale_down: Annotated[
         bool, flag("allow-scale-down", "Let autoscalers remove share nodes that hold bookings.")
     ] = False,
+    account_label: AccountLabel = None,
     routing: RoutingFlag = "all",
     leave_scheduler: LeaveScheduler = None,
     map_resource: MapResource = None,
@@ -135,6 +137,7 @@ def serve(
         gpushare_compat=gpushare_compat,
         routing=routing_settings(routing, leave_scheduler, map_resource, share_node_selector),
         allow_scale_down=allow_scale_down,
+        account_labels=tuple(account_label or ()),
         webhook=webhook,
         security=security,
         election=election,

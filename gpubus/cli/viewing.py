@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 INTERVAL_S = 2.0
 
 Watch = Annotated[bool, flag("watch", "Keep showing it as it changes.", "-w")]
+TimeZone = Annotated[str, flag("timezone", "Of the times that are given and shown.")]
 Interval = Annotated[float, flag("interval", "Seconds between the reads of --watch.", min=0.1)]
 
 

@@ -53,11 +53,20 @@ class _PodStatus(KubeStruct):
     container_statuses: tuple[ContainerStatus, ...] = ()
 
 
+class _Volume(KubeStruct):
+    name: str = ""
+    empty_dir: dict[str, object] | None = None
+
+
+class _Spec(PodSpec):
+    volumes: tuple[_Volume, ...] = ()
+
+
 class Workload(Struct):
     """A pod of gpubus, or of some device plugin."""
 
     metadata: Metadata
-    spec: PodSpec
+    spec: _Spec
     status: _PodStatus
 
 

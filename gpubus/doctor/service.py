@@ -64,6 +64,15 @@ def topics(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("problem", text, "check that every partition has a leader")
     else:
         yield Finding("ok", "they have the right settings, and are read to their end")
+    if status.accounts_problem:
+        cause, _, cure = status.accounts_problem.partition("; ")
+        text = f"{cause}. Scheduling goes on, but gpubus report will lack that time"
+        yield Finding("warning", text, cure or "see docs/accounts.md")
+    pods = [] if isinstance(evidence.workloads, GpubusError) else evidence.workloads
+    volumes = (each for pod in pods if component(pod) == "kafka" for each in pod.spec.volumes)
+    if any(each.name == "data" and each.empty_dir is not None for each in volumes):
+        text = "the chart's Kafka has no volume, so the accounts go when its pod is replaced"
+        yield Finding("warning", text, "to bill from them, set kafka.persistence.enabled=true")
 
 
 def _own_hook(evidence: Evidence) -> Webhook | None:

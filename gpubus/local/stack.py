@@ -61,6 +61,7 @@ class StackSettings:
     routing: RoutingSettings = field(default_factory=RoutingSettings)
     gpushare_unit: GpushareUnit = "GiB"
     scheduling: SchedulingFlags = field(default_factory=SchedulingFlags)
+    account_labels: tuple[str, ...] = ()
 
 
 async def run_stack(settings: StackSettings, on_ready: Callable[[StackInfo], None]) -> None:
@@ -153,6 +154,7 @@ class _Stack:
                 mirror_namespace=NAMESPACE,
                 gpushare_compat=settings.gpushare_compat,
                 routing=settings.routing,
+                account_labels=settings.account_labels,
                 **settings.scheduling.settings(ViewSettings(gpushare_unit=settings.gpushare_unit)),
             )
             loops["server"] = partial(serve, server, bus)
@@ -164,6 +166,7 @@ class _Stack:
             server_arguments = server_command(self._run_dir, kafka, ports, settings.policy)
             unit = f"--gpushare-unit={settings.gpushare_unit}"
             server_arguments += [*settings.routing.flags(), *settings.scheduling.arguments(), unit]
+            server_arguments += [f"--account-label={key}" for key in settings.account_labels]
             if settings.gpushare_compat:
                 server_arguments.append("--gpushare-compat")
             if settings.external is None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -16,22 +16,26 @@ from pipeline.http import json_reply
 
 
 def checking(
-    core: Core, settings: ServerSettings, tls: Tls | None, has_leader: Callable[[], bool]
+    core: Core,
+    settings: ServerSettings,
+    tls: Tls | None,
+    has_leader: Callable[[], bool],
+    accounts_failure: Callable[[], str | None] = lambda: None,
 ) -> Part:
-    checks: list[asyncio.Task[str | None]] = []
+    checks: list[asyncio.Task[tuple[str | None, str | None]]] = []
 
-    async def topic_problem() -> str | None:
-        try:
-            if isinstance(core.bus, KafkaBus):
-                await core.bus.check_topics()
-        except GpubusError as error:
-            return str(error)
-        return None
+    async def problems() -> tuple[str | None, str | None]:
+        """Of the topics that scheduling needs, and of the accounts."""
+        if not isinstance(core.bus, KafkaBus):
+            return None, None
+        if problem := await _problem(core.bus.check_topics()):
+            return problem, None
+        return None, await _problem(core.bus.check_accounts_topic()) or accounts_failure()
 
     async def handle(_: web.Request) -> web.Response:
         if not checks or checks[0].done():  # Callers share one connection to the broker.
-            checks[:] = [asyncio.create_task(topic_problem())]
-        problem = await asyncio.shield(checks[0])
+            checks[:] = [asyncio.create_task(problems())]
+        problem, accounts_problem = await asyncio.shield(checks[0])
         ends = tls.current.ends if tls else {}
         status = Status(
             waiting_for=core.view.waiting_for,
@@ -41,8 +45,17 @@ def checking(
             bind_deadline_seconds=settings.bind_deadline_s,
             bus_blind_seconds=core.view.agents.blind_for,
             topic_problem=problem,
+            accounts_problem=accounts_problem,
             certificate_seconds_left={name: end - time.time() for name, end in ends.items()},
         )
         return json_reply(status)
 
     return Part(reads=[web.get("/v1/status", handle)])
+
+
+async def _problem(check: Awaitable[None]) -> str | None:
+    try:
+        await check
+    except GpubusError as error:
+        return str(error)
+    return None

@@ -1,20 +1,25 @@
 """What `gpubus history` prints."""
 
+from datetime import UTC, tzinfo
 from itertools import groupby
 
+from consumers.api.accounts import Holders
 from consumers.api.history import Entry, History
-from gpubus.render.format import ranges
+from gpubus.render.format import UNKNOWN, figure, ranges, short_model
 from gpubus.render.grid import Grid, Page
+from gpubus.render.report import clock
 
 
-def draw_history(page: Page, history: History, since: str) -> None:
+def draw_history(page: Page, history: History, since: str, zone: tzinfo = UTC) -> None:
+    """`since` is a duration, or the span in words that begin with `from`."""
     if not history.items:
-        page.say(f"Nothing that matches was decided in the last {since}; --since looks further.")
-    for day, entries in groupby(history.items, lambda entry: entry.time.date()):
-        page.say(f"{day}, UTC", "bold")
+        when = since if since.startswith("from") else f"in the last {since}"
+        page.say(f"Nothing that matches was decided {when}; --since looks further.")
+    for day, entries in groupby(history.items, lambda entry: entry.time.astimezone(zone).date()):
+        page.say(f"{day}, {zone}", "bold")
         grid = Grid("TIME", "WHAT", "NODE", "GPU", "POD")
         for entry in entries:
-            time = f"{entry.time:%H:%M:%S}"
+            time = f"{entry.time.astimezone(zone):%H:%M:%S}"
             grid.add(time, entry.kind, entry.node or "-", _cards(entry), entry.pod or "-")
             if entry.reason:
                 grid.remark(entry.reason, indent=len(time) + 4, style="dim")
@@ -24,6 +29,29 @@ def draw_history(page: Page, history: History, since: str) -> None:
         page.say(f"The newest {len(history.items)} of {history.matched}; --limit shows more.")
     if history.malformed:
         page.say(f"{history.malformed} record(s) on the topic are no decisions, and were skipped.")
+    if history.kept_days:
+        page.say(
+            f"By default, decisions are kept for {history.kept_days} days. "
+            "--at and `gpubus report` reach further back."
+        )
+
+
+def draw_holders(page: Page, holders: Holders, zone: tzinfo) -> None:
+    page.say(f"At {clock(holders.at.astimezone(zone))}, {zone}", "bold")
+    grid = Grid("GPU", "MODEL", "POD", "SHARE", "SINCE", right=["SHARE"])
+    for each in holders.items:
+        grid.add(
+            figure(each.gpu),
+            short_model(each.model or UNKNOWN),
+            each.pod,
+            UNKNOWN if each.gpu_share is None else f"{each.gpu_share:.2f}",
+            clock(each.started_at.astimezone(zone)),
+        )
+    page.table(grid)
+    if holders.unknown:
+        page.say("The accounts do not cover that time, so pods may be missing.", "yellow")
+    elif not holders.items:
+        page.say("No pod held it then.")
 
 
 def _cards(entry: Entry) -> str:

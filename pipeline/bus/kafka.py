@@ -10,9 +10,9 @@ from aiokafka import AIOKafkaProducer
 from pipeline.bus.base import Batch, BusError, check_size
 from pipeline.bus.kafka_client import REBUILD_AFTER_S, kafka_call, shut_down
 from pipeline.bus.kafka_reader import KafkaReader
-from pipeline.bus.kafka_topics import ensure_topics
+from pipeline.bus.kafka_topics import check_accounts_topic, ensure_topics
 from pipeline.bus.settings import KafkaSettings
-from pipeline.topics import Topic
+from pipeline.topics import ESSENTIAL, Topic
 
 _SEND_TIMEOUT_S = 5.0
 _RECONNECT_PAUSE_S = 0.5
@@ -27,6 +27,7 @@ class KafkaBus:
         self._connecting = asyncio.Lock()
         self._refused: tuple[float, str] | None = None
         self._failing_since: float | None = None
+        self._ensured = set(ESSENTIAL)
 
     async def start(self) -> None:
         async with self._connecting:
@@ -45,6 +46,10 @@ class KafkaBus:
     async def check_topics(self) -> None:
         """What `start` does to the topics, once more: someone may have changed them since."""
         await ensure_topics(self._settings)
+
+    async def check_accounts_topic(self) -> None:
+        """Raises GpubusError unless the topic is there, and is kept for long enough."""
+        await check_accounts_topic(self._settings)
 
     async def _connect(self) -> Any:
         await ensure_topics(self._settings)
@@ -69,11 +74,19 @@ class KafkaBus:
         check_size(topic, value)
         if self._producer is None:
             await self.start()
+        if topic not in self._ensured:
+            # The producer must not hear of a topic that it may not have, or that a broker
+            # would create with its own settings.
+            await ensure_topics(self._settings, [topic])
+            self._ensured.add(topic)
+            await self.start()
         name = self._settings.topic_name(topic)
         try:
             async with kafka_call(self._settings, _SEND_TIMEOUT_S):
                 await self._producer.send_and_wait(name, value, key.encode())
         except BusError:
+            if topic not in ESSENTIAL:
+                self._ensured.discard(topic)
             self._failing_since = self._failing_since or time.monotonic()
             if time.monotonic() - self._failing_since > REBUILD_AFTER_S - _SEND_TIMEOUT_S:
                 await self.aclose()

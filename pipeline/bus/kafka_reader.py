@@ -14,7 +14,7 @@ from pipeline.bus.kafka_client import REBUILD_AFTER_S, kafka_call, shut_down
 from pipeline.bus.kafka_topics import ensure_topics
 from pipeline.bus.settings import KafkaSettings
 from pipeline.tasks import Outage
-from pipeline.topics import Topic
+from pipeline.topics import ESSENTIAL, Topic
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ _FETCHED_WITHIN_S = 1.5
 _RECORDS_A_BATCH, _COMPACTED_A_BATCH = 2000, 20_000
 """Making a batch holds the loop and takes memory. In a larger one, though, a replay can skip more
 of the records that compaction has yet to drop."""
+_ACCOUNTS_A_BATCH = 40
+"""Each lists up to a hundred pods, and has to be unpacked."""
 
 
 class KafkaReader:
@@ -40,6 +42,8 @@ class KafkaReader:
         }
         compacted = any(topic.compacted for topic in topics)
         self._most = _COMPACTED_A_BATCH if compacted else _RECORDS_A_BATCH
+        if Topic.ACCOUNTS in topics:
+            self._most = _ACCOUNTS_A_BATCH
         self._positions: dict[Any, int] = {}
         self._replay_ends: dict[Any, int] = {}
         self._fetches: dict[Any, tuple[int | None, float]] = {}
@@ -81,7 +85,7 @@ class KafkaReader:
             await asyncio.sleep(0.5)
 
     async def _open(self, consumer: Any) -> None:
-        await ensure_topics(self._settings)
+        await ensure_topics(self._settings, dict.fromkeys((*ESSENTIAL, *self._topics.values())))
         partitions = list(self._topics)
         async with kafka_call(self._settings, 15):
             await consumer.start()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from aiokafka import codec as codecs
@@ -18,7 +19,7 @@ from pipeline.bus.base import BusError
 from pipeline.bus.kafka_client import kafka_call, shut_down
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
-from pipeline.topics import Topic, initial_config, required_config
+from pipeline.topics import ACCOUNTS_KEPT_DAYS, ESSENTIAL, Topic, initial_config, required_config
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,32 @@ _STEPS = 3
 _UNREADABLE = ("lz4", "snappy", "zstd")
 
 
-async def ensure_topics(settings: KafkaSettings) -> None:
-    topics = {settings.topic_name(topic): topic for topic in Topic}
+async def ensure_topics(settings: KafkaSettings, wanted: Iterable[Topic] = ESSENTIAL) -> None:
+    await _ensured(settings, wanted)
+
+
+async def check_accounts_topic(settings: KafkaSettings) -> None:
+    """Like `ensure_topics`, but it is an error too if the broker would drop accounts early."""
+    name = settings.topic_name(Topic.ACCOUNTS)
+    config = (await _ensured(settings, [Topic.ACCOUNTS]))[name]
+    wanted_ms = initial_config(Topic.ACCOUNTS)["retention.ms"]
+    if 0 <= (kept_ms := int(config.get("retention.ms") or -1)) < int(wanted_ms):
+        raise UsageError(
+            f"topic {name} is kept for {kept_ms / 86_400_000:.3g} days, not {ACCOUNTS_KEPT_DAYS}; "
+            f"set retention.ms={wanted_ms} on it"
+        )
+    if (most := int(config.get("retention.bytes") or -1)) >= 0:
+        raise UsageError(
+            f"topic {name} drops its oldest records beyond {most:,} bytes; "
+            "set retention.bytes=-1 on it"
+        )
+
+
+async def _ensured(
+    settings: KafkaSettings, wanted: Iterable[Topic]
+) -> Mapping[str, Mapping[str, str]]:
+    """Returns each topic's settings, by its name."""
+    topics = {settings.topic_name(topic): topic for topic in wanted}
     admin = AIOKafkaAdminClient(**settings.client_options())
     try:
         async with kafka_call(settings, 15):
@@ -39,7 +64,7 @@ async def ensure_topics(settings: KafkaSettings) -> None:
             while not all(counts.get(name) for name in topics):
                 await asyncio.sleep(0.1)
                 counts = await _partition_counts(admin)
-            await _check_configs(admin, topics)
+            configs = await _checked_configs(admin, topics)
     finally:
         await shut_down(admin.close())
     for name in topics:
@@ -47,8 +72,9 @@ async def ensure_topics(settings: KafkaSettings) -> None:
             raise UsageError(
                 f"topic {name} has {counts[name]} partitions, not {settings.partitions}, and a "
                 "node's records must share one partition number; set --kafka-partitions to the "
-                "count that all five topics have, or delete this topic so that it is made again"
+                "count that the other topics have, or delete this topic so that it is made again"
             )
+    return configs
 
 
 async def _partition_counts(admin: Any) -> dict[str, int]:
@@ -81,13 +107,14 @@ def _configs(topic: Topic) -> tuple[dict[str, str], ...]:
     return tuple({key: full[key] for key in full if key in keys} for keys in kept)
 
 
-async def _check_configs(admin: Any, topics: dict[str, Topic]) -> None:
+async def _checked_configs(admin: Any, topics: dict[str, Topic]) -> dict[str, dict[str, str]]:
+    configs = {}
     wanted = [ConfigResource(ConfigResourceType.TOPIC, name) for name in topics]
     for response in await admin.describe_configs(wanted):
         for code, message, _, name, entries in response.resources:
             if code:
                 raise _refusal(f"describe topic {name}", code, message)
-            found = {entry[0]: entry[1] for entry in entries}
+            found = configs[name] = {entry[0]: entry[1] for entry in entries}
             for key, (value, harm) in required_config(topics[name]).items():
                 if found.get(key) != value:
                     raise UsageError(
@@ -99,6 +126,7 @@ async def _check_configs(admin: Any, topics: dict[str, Topic]) -> None:
                     f"topic {name} has compression.type={codec}, which gpubus cannot read; "
                     "delete the topic, so that it is made again with compression.type=producer"
                 )
+    return configs
 
 
 def _can_read(codec: str) -> bool:

@@ -161,7 +161,7 @@ async def test_an_absent_server_is_an_error(command, line):
 
 
 WRONG = {
-    "history --since yesterday": "write it as 90s",
+    "history --since lately": "write it as 90s",
     "history --since 0s": "write it as 90s",
     "jobs --type tensorflow": "use one of tfjob",
     "serving --type onnx": "use one of Tensorflow",

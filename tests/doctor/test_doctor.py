@@ -179,6 +179,17 @@ async def test_each_fault_gets_its_cure_and_what_cannot_be_read_is_never_ok(inst
         )
         skewed = replace(healthy, workloads=[found], version="v1.34.2-eks-1")
         assert ("does not suit" in problems(skewed, "warning").get("scheduler", "")) == warned
+    short = status(accounts_problem="topic t is kept for 7 days; set y")(healthy)
+    assert "will lack that time: set y" in problems(short, "warning")["topics"]
+    for volume, warned in {"emptyDir": True, "persistentVolumeClaim": False}.items():
+        metadata = {"labels": ours | {"app.kubernetes.io/component": "kafka"}}
+        broker = {
+            "metadata": metadata,
+            "spec": {"volumes": [{"name": "data", volume: {}}]},
+            "status": {},
+        }
+        found = problems(replace(healthy, workloads=[msgspec.convert(broker, Workload)]), "warning")
+        assert ("kafka.persistence.enabled" in found.get("topics", "")) == warned
     denied = dict.fromkeys(vars(healthy).keys() - {"now"}, GpubusError("denied"))
     levels = {(each.check, each.level) for each in examine(replace(healthy, **denied))}
     assert {level for _, level in levels} == {"problem", "unchecked"}

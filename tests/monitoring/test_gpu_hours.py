@@ -100,3 +100,6 @@ async def test_a_missing_topic_is_an_error_and_an_empty_one_is_not(kafka_setting
     await ensure_topics(kafka_settings)
     status, out, err = await run_example(kafka_settings)
     assert (status, out.split(), err) == (0, ["NAMESPACE", "GPU-HOURS"], "")
+    status, out, err = await run_example(kafka_settings, "--hours=720")
+    assert (status, out) == (1, "")
+    assert err == "decisions are kept for 168 hours; for more, use `gpubus report`\n"

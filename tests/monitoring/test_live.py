@@ -21,6 +21,7 @@ from deploy import dashboards, schemas
 from gpubus.client.server import fetch
 from gpubus.local import install
 from gpubus.stack_file import read_stack_file
+from pipeline.accounts import KEY
 from pipeline.bus.settings import KafkaSettings
 from pipeline.kube.client import KubeClient
 from pipeline.topics import Topic
@@ -186,7 +187,7 @@ async def test_kcat_reads_each_topic_and_every_record_fits_its_schema(stack, top
         validator = Draft202012Validator(json.loads((schemas.FOLDER / f"{topic}.json").read_text()))
         for key, value in await until(lambda topic=topic: kcat(topics, topic)):
             validator.validate(value)
-            assert key == (value["node"] or value["pod"])
+            assert key == (KEY if topic is Topic.ACCOUNTS else value["node"] or value["pod"])
 
 
 async def test_a_pods_life_reaches_the_gpu_hours(cluster, topics):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import events
+from pipeline.accounts import AccountRecord
 from pipeline.assignment import Assignment
 from pipeline.gangs import read_plan
 from tests.support.manifests import decoded, pod
@@ -20,6 +21,7 @@ KINDS = {
     "usage": events.UsageSnapshot,
     "decision": events.Decision,
     "decision-stopped": events.Decision,
+    "accounts": AccountRecord,
     "assignment": Assignment,
     "assignment-observe": Assignment,
 }

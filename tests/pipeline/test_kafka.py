@@ -17,22 +17,14 @@ from pipeline.bus.kafka import KafkaBus
 from pipeline.bus.kafka_topics import ensure_topics
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
-from pipeline.topics import Topic, initial_config
+from pipeline.topics import ESSENTIAL, Topic, initial_config
 from tests.support.bus import latest
 from tests.support.kafka import native
 
 
-@pytest.fixture
-async def admin(kafka_settings):
-    client = AIOKafkaAdminClient(**kafka_settings.client_options())
-    await client.start()
-    yield client
-    await client.close()
-
-
 async def test_many_may_create_the_topics_at_once(kafka_settings, admin):
     await asyncio.gather(*(ensure_topics(kafka_settings) for _ in range(4)))
-    names = [kafka_settings.topic_name(topic) for topic in Topic]
+    names = [kafka_settings.topic_name(topic) for topic in ESSENTIAL]
     (reply,) = await admin.describe_configs(
         [ConfigResource(ConfigResourceType.TOPIC, n) for n in names]
     )

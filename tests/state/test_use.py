@@ -117,6 +117,17 @@ def test_a_whole_card_of_the_kubelets_choice_speaks_for_its_pod():
     assert (idle_for(world), world.view.use.of("uid-p").peak_mib) == (0, 700)
 
 
+def test_a_sample_that_comes_during_a_replay_is_folded_after_it(world):
+    report(world, IDLE, times=30)
+    use, stored = world.view.use, world.view.use.of("uid-p")
+    use.rewind()
+    report(world, BUSY)
+    use.restore("uid-p", stored)
+    assert idle_for(world) is None
+    list(use.resume())
+    assert (idle_for(world), use.of("uid-p").idle_s) == (0, 290)
+
+
 def test_an_ended_pod_is_forgotten(world):
     report(world, IDLE, times=3)
     world.view.pod_gone("uid-p")

@@ -19,6 +19,10 @@ def docker_answers():
 
 def running_kafka(folder):
     broker = Broker(folder)
+    broker.properties |= {  # So that a test can forbid a topic of its own.
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "allow.everyone.if.no.acl.found": "true",
+    }
     return in_container(broker) if docker_answers() else native(broker)
 
 

@@ -57,6 +57,9 @@ spec:
             {{- if (.Values.gangs | default dict).enqueueVolcanoGroups }}
             - --enqueue-volcano-groups
             {{- end }}
+            {{- range $server.accountLabels }}
+            - {{ print "--account-label=" . | quote }}
+            {{- end }}
             {{- if $server.allowScaleDown }}
             - --allow-scale-down
             {{- end }}

@@ -1,0 +1,42 @@
+"""Reading a topic from some time ago to its end, in slices."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from pipeline.accounts import AccountRecord
+from pipeline.bus.base import Bus, BusError, Record
+from pipeline.events import MalformedError, decode
+from pipeline.slices import pause, sliced
+from pipeline.topics import Topic
+
+_SILENCE_S = 20.0
+
+
+async def replayed(bus: Bus, topic: Topic, history_s: float) -> AsyncGenerator[Record]:
+    clock = asyncio.get_running_loop().time
+    batches, heard_at = bus.follow([topic], history_s=history_s), clock()
+    async with contextlib.aclosing(batches):
+        async for batch in batches:
+            if batch.reset:
+                raise BusError(f"the {topic} topic changed while it was read; try again")
+            await pause()
+            async for record in sliced(batch.records):
+                yield record
+            # A long read has more to come by its end, and must leave no hole before the present.
+            if batch.replayed and not batch.unread:
+                return
+            if batch.records:
+                heard_at = clock()
+            elif clock() - heard_at > _SILENCE_S:
+                break
+    raise BusError(
+        f"the {topic} topic has given no answer for {_SILENCE_S:g} s; "
+        "check that Kafka runs, and run gpubus doctor"
+    )
+
+
+async def stored_accounts(bus: Bus, history_s: float) -> AsyncGenerator[AccountRecord]:
+    async for record in replayed(bus, Topic.ACCOUNTS, history_s):
+        with contextlib.suppress(MalformedError):
+            yield decode(record.value or b"", AccountRecord, deep=False)

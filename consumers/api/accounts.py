@@ -1,0 +1,118 @@
+"""`GET /v1/report` and `GET /v1/holders`, read from the accounts. See docs/accounts.md."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from datetime import datetime
+
+from aiohttp import web
+from msgspec import Struct
+
+from consumers.accounting.books import Books
+from consumers.accounting.reading import Reading
+from consumers.accounting.report import Report, Unknown, moment, read_report, unknown_spans
+from consumers.api.throttle import moment_in, whole_number
+from consumers.state.view import View
+from pipeline.accounts import Tenure
+from pipeline.bus.base import Bus, BusError
+from pipeline.errors import GpubusError, UsageError
+from pipeline.events import MAX_CARDS
+
+MOST_S = 900
+_DAY_S = 86400
+_INSTANT_S = 0.001
+
+
+class Holder(Struct, kw_only=True):
+    pod: str
+    pod_uid: str
+    node: str
+    gpu: int | None
+    """The card's index at that time. Null if it is not known which of the node's it was."""
+    model: str | None
+    gpu_share: float | None
+    started_at: datetime
+
+
+class Holders(Struct, kw_only=True):
+    at: datetime
+    items: list[Holder]
+    unknown: list[Unknown]
+
+
+class Accountant:
+    def __init__(self, view: View, bus: Bus, books: Books, restored: asyncio.Event) -> None:
+        self._restored = restored
+        self._view = view
+        self._bus = bus
+        self._books = books
+
+    async def report(self, request: web.Request) -> Report:
+        query, now = request.query, self._books.clock()
+        until = moment_in(request, "to") or now
+        since = moment_in(request, "from") or min(until, now) - _DAY_S
+        if since >= min(until, now):
+            limit = "--to" if since >= until else "the present"
+            raise UsageError(f"--from is not before {limit}; choose an earlier time")
+        by, namespace = query.getall("by", ["namespace"]), query.get("namespace")
+        async with self._reading():
+            return await read_report(
+                self._bus, since, until, by, now=now, namespace=namespace, books=self._books
+            )
+
+    async def holders(self, request: web.Request) -> Holders:
+        now, node = self._books.clock(), request.query.get("node")
+        at = moment_in(request, "at") or now
+        if not node:
+            raise UsageError("--at asks about one node; add --node")
+        if at > now + 60:
+            raise UsageError("--at is in the future; check the date and --timezone")
+        at, index = min(at, round(now - 3 * _INSTANT_S, 3)), gpu_index(request)
+        found: dict[str, Tenure] = {}
+
+        def note(tenure: Tenure, *_: float) -> None:
+            if tenure.node == node:
+                found[tenure.uid] = tenure
+
+        reading = Reading(at, at + _INSTANT_S, note)
+        async with self._reading():
+            await reading.read(self._bus, now, self._books)
+        if not found and not self._view.has_node(node):
+            raise UsageError(
+                f"no pod was on {node[:253]!r} then, and no GPU node has that name now; "
+                "`gpubus top node` lists them"
+            )
+        items = [each for tenure in found.values() for each in _holders(tenure)]
+        items = [each for each in items if index is None or each.gpu in (index, None)]
+        items.sort(key=lambda each: (each.gpu is None, each.gpu, each.pod))
+        return Holders(at=moment(at), items=items, unknown=list(unknown_spans(reading)))
+
+    @contextlib.asynccontextmanager
+    async def _reading(self) -> AsyncIterator[None]:
+        if waits := self._view.waiting_for:
+            raise GpubusError(f"still waiting for {' and '.join(waits)}")
+        try:
+            async with asyncio.timeout(MOST_S):
+                await self._restored.wait()
+                yield
+        except TimeoutError:
+            raise BusError(f"reading that takes over {MOST_S} s; ask for a shorter time") from None
+
+
+def gpu_index(request: web.Request) -> int | None:
+    return whole_number(request, "gpu", 0, MAX_CARDS, least=0) if "gpu" in request.query else None
+
+
+def _holders(tenure: Tenure) -> list[Holder]:
+    return [
+        Holder(
+            pod=tenure.pod,
+            pod_uid=tenure.uid,
+            node=tenure.node,
+            gpu=gpu.index if gpu else None,
+            model=gpu.model or None if gpu else None,
+            gpu_share=gpu.share if gpu else None,
+            started_at=moment(tenure.start),
+        )
+        for gpu in tenure.gpus or (None,)
+    ]

@@ -1,0 +1,87 @@
+"""`gpubus history`."""
+
+from datetime import datetime, tzinfo
+from typing import Annotated
+from urllib.parse import urlencode
+
+from gpubus.cli.options import flag
+from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
+from gpubus.client.scope import Scope
+from pipeline.errors import UsageError
+
+_TIMEOUT_S = 120
+
+
+@with_view_flags
+def history(
+    viewing: Viewing,
+    node: Annotated[str | None, flag("node", "Only about this node.")] = None,
+    pod: Annotated[str | None, flag("pod", "Only about this pod: NAME, or NAMESPACE/NAME.")] = None,
+    since: Annotated[
+        str | None,
+        flag("since", "Such as 30m or 7d, or a date and time. By default 1h."),
+    ] = None,
+    limit: Annotated[int, flag("limit", "Show the newest so many.", min=1, max=10_000)] = 200,
+    until: Annotated[str | None, flag("until", "The same. A date is included.")] = None,
+    gpu: Annotated[int | None, flag("gpu", "Only about this card of --node.", min=0)] = None,
+    at: Annotated[
+        str | None, flag("at", "Show who held the cards of --node at this time, such as 03:00.")
+    ] = None,
+    timezone: TimeZone = "UTC",
+) -> None:
+    """Show past binds, refusals, preemptions and health changes, or who held a card."""
+    from consumers.api.accounts import Holders
+    from consumers.api.history import History
+    from gpubus.cli.showing import Report
+    from gpubus.inputs.times import read_zone
+    from gpubus.render.history import draw_history, draw_holders
+
+    if node is None and (at or gpu is not None):
+        raise UsageError(f"{'--at' if at else '--gpu'} asks about one node; add --node")
+    if at and (since or until or pod or viewing.namespace):
+        raise UsageError("--at shows all pods at one moment; drop --since, --until, --pod and -n")
+    # A node's events are in no namespace, so the context's applies only to --pod.
+    scope, name = viewing.locate(pod) if pod or viewing.namespace else (Scope(None), None)
+    filters = {"node": node, "namespace": scope.namespace, "pod": name, "gpu": gpu}
+    query = {key: value for key, value in filters.items() if value not in (None, "")}
+    zone = read_zone(timezone)
+
+    async def holders() -> Report:
+        path = "/v1/holders?" + urlencode(query | {"at": _moment(str(at), zone)})
+        found = await (await viewing.access.server()).fetch(path, Holders, timeout_s=_TIMEOUT_S)
+        return Report(found, lambda page: draw_holders(page, found, zone))
+
+    async def decisions() -> Report:
+        span, words = _span(since, until, zone)
+        path = "/v1/history?" + urlencode(query | span | {"limit": limit})
+        found = await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
+        return Report(found, lambda page: draw_history(page, found, words, zone))
+
+    viewing.show(holders if at else decisions)
+
+
+def _moment(text: str, zone: tzinfo) -> str:
+    from gpubus.inputs.times import read_period
+
+    start, end = read_period("--at", text, datetime.now(zone))
+    if start != end:
+        raise UsageError(f"--at: {text!r} has no time of day; add one, as in '{start:%F} 03:00'")
+    return start.isoformat()
+
+
+def _span(since: str | None, until: str | None, zone: tzinfo) -> tuple[dict[str, object], str]:
+    """The query's part, and the same in words. Without --since it is the hour before its end."""
+    from gpubus.inputs.times import duration_s, read_period
+    from gpubus.render.report import clock
+
+    now = datetime.now(zone)
+    if not until and (seconds := duration_s(since or "1h")):
+        return {"since": seconds}, since or "1h"
+    first, end = read_period("--until", until or "now", now)
+    if since:
+        first = read_period("--since", since, now).start
+    elif first == end:
+        first = read_period("--since", "1h", end).start
+    span: dict[str, object] = {"from": first.isoformat()}
+    words = f"from {clock(first)} to {clock(end)}"
+    return span | ({"until": end.isoformat()} if until else {}), words

@@ -1,0 +1,136 @@
+"""`gpubus report` and `gpubus idle`."""
+
+import asyncio
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlencode
+
+import typer
+
+from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
+from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
+from gpubus.client.scope import Scope
+from gpubus.stack_file import DEFAULT_DIR
+from pipeline.errors import UsageError
+
+AccountLabel = Annotated[
+    list[str] | None,
+    flag("account-label", "A pod label to keep in the accounts. Repeatable.", metavar="KEY"),
+]
+
+
+def report(
+    *,
+    month: Annotated[str | None, flag("month", "Such as 2026-11, nov or last.")] = None,
+    since: Annotated[
+        str | None, flag("from", "A month, date, time or duration. By default this month.")
+    ] = None,
+    until: Annotated[
+        str | None, flag("to", "The same. A month or date is included. By default now.")
+    ] = None,
+    timezone: TimeZone = "UTC",
+    by: Annotated[
+        list[str] | None,
+        flag("by", "namespace (the default), model, pod or label:KEY. Repeatable.", metavar="KEY"),
+    ] = None,
+    prices: Annotated[
+        Path | None, flag("prices", "A CSV or YAML file of each model's price for a GPU-hour.")
+    ] = None,
+    namespace: Annotated[str | None, flag("namespace", "By default all.", "-n")] = None,
+    everywhere: Annotated[bool, flag("all-namespaces", "The default.", "-A")] = False,
+    output: Annotated[
+        Literal["table", "json", "yaml", "csv"], flag("output", "Format.", "-o")
+    ] = "table",
+    server: Server = None,
+    kubeconfig: ClusterConfig = None,
+    folder: StackDir = DEFAULT_DIR,
+) -> None:
+    """Add up booked and used GPU-hours, for a month or any other span."""
+    from consumers.accounting.report import Report, check_keys
+    from consumers.api.accounts import MOST_S
+    from gpubus.cli import showing
+    from gpubus.client.bill import Bill, make_bill
+    from gpubus.inputs.prices import Prices
+    from gpubus.inputs.times import read_zone
+    from gpubus.render.report import csv_text, draw_bill, warnings
+
+    viewing = Viewing(
+        namespace=namespace,
+        everywhere=everywhere or not namespace,
+        server=server,
+        kubeconfig=kubeconfig,
+        folder=folder,
+    )
+    keys = list(dict.fromkeys(k.strip() for each in by or ["namespace"] for k in each.split(",")))
+    check_keys(keys)
+    zone, priced = read_zone(timezone), Prices(prices) if prices else None
+    query = _span(month, since, until, datetime.now(zone))
+    query += [("by", key) for key in ([*keys, "model"] if priced else keys)]
+    if only := viewing.scope().namespace:
+        query.append(("namespace", only))
+
+    async def fetch() -> Bill:
+        client = await viewing.access.server()
+        found = await client.fetch(f"/v1/report?{urlencode(query)}", Report, timeout_s=MOST_S + 10)
+        return make_bill(found, keys, zone, priced)
+
+    async def read() -> showing.Report:
+        return showing.Report(bill, lambda page: draw_bill(page, bill, keys))
+
+    bill = asyncio.run(fetch())
+    if output == "csv":
+        typer.echo(csv_text(bill, keys), nl=False)
+    else:
+        showing.show(read, output, None)
+    for text in warnings(bill) if output != "table" else ():
+        typer.echo(f"gpubus: {text}", err=True)
+
+
+def _span(
+    month: str | None, since: str | None, until: str | None, now: datetime
+) -> list[tuple[str, str]]:
+    from gpubus.inputs.times import read_period
+
+    end = read_period("--to", until, now).end if until else None
+    if month:
+        if since or until:
+            raise UsageError("--month is the whole span; drop it, or --from and --to")
+        text = f"{month} month" if month.lower() in ("this", "last") else month
+        start, end = read_period("--month", text, now)
+        if end - start < timedelta(days=28):
+            raise UsageError(f"--month: {month!r} is no month; write it as 2026-11, or use --from")
+    elif since:
+        start = read_period("--from", since, now).start
+    else:
+        last = (end - timedelta(microseconds=1)).astimezone(now.tzinfo) if end else now
+        start = read_period("--from", "this month", last).start
+    if start >= now:
+        raise UsageError(f"the span starts in the future, at {start}; check the year")
+    return [(key, each.isoformat()) for key, each in (("from", start), ("to", end)) if each]
+
+
+@with_view_flags
+def idle(
+    viewing: Viewing,
+    by: Annotated[Literal["pod", "namespace"], flag("by", "What a row is.")] = "pod",
+    limit: Annotated[int, flag("limit", "Show the worst so many.", min=1, max=10_000)] = 50,
+) -> None:
+    """Rank running pods by the GPU-hours that they have left idle, in all namespaces unless -n."""
+    from consumers.api.idle import IdleNamespaces, IdlePods
+    from gpubus.cli.showing import Report
+    from gpubus.render.idle import draw_idle_namespaces, draw_idle_pods
+
+    scope = viewing.scope() if viewing.namespace else Scope(None)
+    query = {"by": by, "limit": limit} | ({"namespace": scope.namespace} if scope.namespace else {})
+    path = f"/v1/idle?{urlencode(query)}"
+
+    async def read() -> Report:
+        client = await viewing.access.server()
+        if by == "pod":
+            pods = await client.fetch(path, IdlePods)
+            return Report(pods, lambda page: draw_idle_pods(page, pods, scope))
+        spaces = await client.fetch(path, IdleNamespaces)
+        return Report(spaces, lambda page: draw_idle_namespaces(page, spaces, scope))
+
+    viewing.show(read)

@@ -1,0 +1,56 @@
+"""A report as the command gives it: in one time zone, and with costs if there are prices."""
+
+from datetime import tzinfo
+from functools import cache
+
+from msgspec.structs import replace
+
+from consumers.accounting.report import Item, Report
+from gpubus.inputs.prices import Prices
+
+HOURS = ("gpu_hours", "measured_gpu_hours", "used_gpu_hours")
+
+
+class Bill(Report, kw_only=True, omit_defaults=True):
+    timezone: str
+    currency: str | None = None
+    """Given with prices, and empty if the file names none."""
+    unpriced_models: tuple[str | None, ...] = ()
+
+
+def make_bill(report: Report, by: list[str], zone: tzinfo, prices: Prices | None) -> Bill:
+    """With prices, the report has to be by model too."""
+    bill = Bill(
+        since=report.since.astimezone(zone),
+        until=report.until.astimezone(zone),
+        timezone=str(zone),
+        items=report.items,
+        unknown=[
+            replace(each, since=each.since.astimezone(zone), until=each.until.astimezone(zone))
+            for each in report.unknown
+        ],
+        unsized_pod_hours=report.unsized_pod_hours,
+        malformed=report.malformed,
+    )
+    if prices is None:
+        return bill
+    price_of, unpriced = cache(prices.of), {}
+    groups: dict[tuple[object, ...], list[Item]] = {}
+    for item in report.items:
+        model = None if item["model"] is None else str(item["model"])
+        if (price := price_of(model)) is None:
+            unpriced[model] = True
+        cost = None if price is None else price * float(item["gpu_hours"] or 0)
+        groups.setdefault(tuple(item[key] for key in by), []).append(item | {"cost": cost})
+    items = [{key: group[0][key] for key in by} | totals(group) for group in groups.values()]
+    return replace(bill, items=items, currency=prices.currency, unpriced_models=tuple(unpriced))
+
+
+def totals(items: list[Item]) -> Item:
+    """A cost is unknown if any part's is. Use is of the hours that were measured."""
+    sums: Item = {}
+    for key in (*HOURS, "cost") if "cost" in items[0] else HOURS:
+        known = [float(value) for item in items if (value := item[key]) is not None]
+        whole = len(known) == len(items) if key == "cost" else bool(known)
+        sums[key] = round(sum(known), 6) if whole else None
+    return sums

@@ -1,0 +1,91 @@
+"""The price of a GPU-hour for each model, from a CSV table or a YAML mapping."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from gpubus.inputs.table import read_rows
+from gpubus.inputs.text import read_text
+from pipeline.errors import UsageError
+
+_MAX_BYTES = 2**20
+_CURRENCY = r"[$€£¥₹]|[A-Z]{3}"
+_PRICE = re.compile(
+    rf"({_CURRENCY})? ?\+?(\d{{0,9}})(?:([.,])(\d{{1,17}}))?([eE][-+]?\d\d?)? ?({_CURRENCY})?",
+    re.ASCII,
+)
+_BRANDS = frozenset({"nvidia", "tesla"})
+
+
+class Prices:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._prices: dict[frozenset[str], tuple[str, float]] = {}
+        self.currency = ""
+        rows = list(_rows(path))
+        if not rows:
+            raise UsageError(f"{path} has no prices; add a row for each model, such as H100,2.50")
+        commas = any("," in text for _, _, text in rows)
+        for where, model, text in rows:
+            price, words = self._price(where, text, commas=commas), _words(model)
+            if not words and model != "*":
+                raise UsageError(f"{where}: {model[:40]!r} names no model; write * for all others")
+            if self._prices.setdefault(words, (model, price))[1] != price:
+                raise UsageError(f"{where}: {model[:60]} has a second price; keep one")
+
+    def of(self, model: str | None) -> float | None:
+        """From the row that has only words of the model's name, and all that any such row has."""
+        name = _words(model or "")
+        fitting = [words for words in self._prices if words <= name]
+        closest = [self._prices[a] for a in fitting if not any(a < b for b in fitting)]
+        if len({price for _, price in closest}) > 1:
+            rows = " and ".join(row for row, _ in closest)
+            raise UsageError(f"{self._path}: {rows} both fit {model}; add a row of that very name")
+        return closest[0][1] if closest else None
+
+    def _price(self, where: str, text: str, *, commas: bool) -> float:
+        match = _PRICE.fullmatch(" ".join(text.split()))
+        if not match or not (match[2] or match[4]):
+            raise UsageError(
+                f"{where}: the price is {text[:40]!r}; write a number such as 2.50, "
+                "with no thousands separator"
+            )
+        before, whole, mark, fraction, exponent, after = match.groups("")
+        if len(fraction) == 3 and 0 < int(whole or 0) < 1000 and commas and not exponent:
+            raise UsageError(
+                f"{where}: {text} can be read in two ways; "
+                f"write {whole}{fraction} or {whole}{mark}{fraction}0"
+            )
+        currency = before or after
+        if currency and self.currency not in ("", currency):
+            raise UsageError(f"{where}: {currency} is a second currency; give all prices in one")
+        self.currency = currency or self.currency
+        return float(f"{whole or 0}.{fraction or 0}{exponent}")
+
+
+def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
+    text = read_text(path, _MAX_BYTES)
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        for row in read_rows(path, text, ("model", "price")):
+            yield row.where, row.text("model"), row.text("price")
+        return
+    cure = "write a line for each model, such as H100: 2.50"
+    try:
+        # Nodes, unlike a dict, keep a model that is named twice, and a name such as 4090 as text.
+        root = yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path} is not YAML ({error}); {cure}") from error
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"{path} is no mapping; {cure}")
+    for key, value in root.value if root else ():
+        where = f"{path} line {key.start_mark.line + 1}"
+        if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
+            raise UsageError(f"{where} is not a model and its price; {cure}")
+        yield where, key.value.strip(), value.value
+
+
+def _words(model: str) -> frozenset[str]:
+    """Whole words, so that A10 is no A100."""
+    return frozenset(re.findall(r"[^\W_]+", model.lower())) - _BRANDS

@@ -1,0 +1,49 @@
+"""The accounts, and what they and the use over time answer."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from aiohttp import web
+
+from consumers.accounting.books import Books
+from consumers.accounting.keeper import Keeper
+from consumers.api import idle
+from consumers.api.accounts import Accountant
+from consumers.api.throttle import in_turn
+from consumers.explain.waste import Survey
+from gpubus.parts.base import Core, Part
+from pipeline.slices import run_sliced
+from pipeline.tasks import restarting
+
+_SURVEY_EVERY_S = 15.0
+_SURVEY_S_A_POD = 0.002
+"""In a large cluster the surveys come less often, and take under 1% of a core."""
+
+
+def accounting(core: Core, label_keys: Sequence[str]) -> tuple[Part, Keeper]:
+    books = Books(core.view, label_keys)
+    keeper = Keeper(books, core.view, core.bus)
+    accountant = Accountant(core.view, core.bus, books, keeper.restored)
+    core.metrics.accounts_failing.set_function(lambda: keeper.failure() is not None)
+    part = Part(
+        reads=[
+            web.get("/v1/report", in_turn(accountant.report)),
+            web.get("/v1/holders", in_turn(accountant.holders)),
+            web.get("/v1/idle", in_turn(partial(idle.answer, core.view))),
+        ],
+        loops=restarting({"books": keeper.run, "waste": partial(_export_waste, core)}),
+        leader_loops=restarting({"accounts": keeper.lead}),
+    )
+    return part, keeper
+
+
+async def _export_waste(core: Core) -> None:
+    view = core.view
+    while True:
+        if view.ready and not view.use.replaying:
+            survey = Survey(view)
+            await run_sliced(survey.steps(time.monotonic))
+            core.metrics.waste.namespaces = {each.namespace: each for each in survey.namespaces()}
+        await asyncio.sleep(max(_SURVEY_EVERY_S, _SURVEY_S_A_POD * len(view.pods)))

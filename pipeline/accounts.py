@@ -1,0 +1,68 @@
+"""The records of the accounts topic. This is a stored, public format: see docs/accounts.md.
+
+A tenure says all that is known of a pod since its start, so the newest wins, and a duplicate or
+a lost one does no harm. Times are in seconds since 1970.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+KEY = "cluster"
+"""Of every record, so that all are in one order."""
+CLOSING_EVERY_S = 3600
+
+Seconds = Annotated[float, Meta(ge=0, le=1e11)]
+
+
+class HeldGpu(Struct, frozen=True, omit_defaults=True, gc=False):
+    model: str
+    """Empty if the kubelet chose among cards of several models, and has not said which."""
+    share: Annotated[float, Meta(ge=0, le=1e6)]
+    """The pod's part of the card's memory or of its compute, whichever is more."""
+    index: int | None = None
+    """Absent if it is not known which card this is."""
+
+
+class Tenure(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One pod's hold on its GPUs, from its start until some time."""
+
+    uid: str
+    pod: str
+    """`namespace/name`."""
+    node: str
+    start: Seconds
+    until: Seconds
+    ended: bool = False
+    gpus: tuple[HeldGpu, ...] = ()
+    """Empty if the server did not know the cards."""
+    labels: dict[str, str] | None = None
+    measured_s: Seconds = 0.0
+    """For how long its load was known."""
+    used_gpu_s: Seconds = 0.0
+    """Its load over that time. A card at 50% for a minute gives 30."""
+    idle_s: Seconds = 0.0
+    """The part of that time in which it had no load at all."""
+    streak_s: Seconds | None = None
+    """How long it had been idle at its last sample. Absent if its load was unknown."""
+    peak_mib: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    watched_s: Seconds = 0.0
+    """For how long its memory was known."""
+    sampled_at: Seconds | None = None
+
+
+class Watched(Struct, frozen=True, gc=False):
+    """Every start and end of this span is in this record or an earlier one."""
+
+    since: Seconds
+    until: Seconds
+    closing: bool = False
+    """Every pod that ran at the span's end has been listed as of then, too."""
+    label_keys: tuple[str, ...] = ()
+    """The labels that were being recorded."""
+
+
+class AccountRecord(Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    tenures: tuple[Tenure, ...] = ()
+    watched: Watched | None = None

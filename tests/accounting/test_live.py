@@ -1,0 +1,157 @@
+"""`report`, `idle` and `history --at` against a server on real Kafka. The test is the scheduler."""
+
+import contextlib
+import csv
+import json
+import time
+from datetime import UTC, datetime
+
+import pytest
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.protocol.admin import CreateAclsRequest
+
+from gpubus.local.process import HOST, free_port
+from gpubus.server import ServerSettings, serve
+from gpubus.sim.fleet import run_fleet
+from pipeline.bus.kafka import KafkaBus
+from pipeline.bus.kafka_topics import check_accounts_topic, ensure_topics
+from pipeline.errors import UsageError
+from pipeline.topics import Topic, initial_config
+from tests.support.bus import events
+from tests.support.cluster import Cluster, args, binding
+from tests.support.manifests import pod
+from tests.support.servers import background, until
+from tests.support.service import node
+
+TOPIC, CLUSTER, LITERAL, ALL, CREATE, DENY, ALLOW = 2, 4, 3, 2, 5, 2, 3
+
+
+@pytest.fixture
+async def serving(plane, api, kafka_settings, command):
+    """Starts a server, as often as the test likes, beside one simulated node."""
+    port = free_port()
+    settings = ServerSettings(kubeconfig=plane.kubeconfig, port=port, account_labels=("team",))
+    cluster = Cluster(api, f"http://{HOST}:{port}")
+    command.setenv("GPUBUS_SERVER", cluster.server)
+
+    @contextlib.asynccontextmanager
+    async def start():
+        async with (
+            contextlib.aclosing(KafkaBus(kafka_settings)) as cluster.bus,
+            background(serve(settings, cluster.bus)),
+        ):
+            await cluster.until_alive({"a"})
+            yield cluster
+
+    async with (
+        contextlib.aclosing(KafkaBus(kafka_settings)) as bus,
+        background(run_fleet([node("a", 16000)], plane.kubeconfig, bus, free_port())),
+    ):
+        yield start
+
+
+async def schedule(cluster, name, load):
+    use = {"sim.gpubus.io/memory-percent": "25", "sim.gpubus.io/load-percent": str(load)}
+    manifest = pod(name, gpu=1, mem=8000, annotations=use, spec={"schedulerName": "gpubus"})
+    manifest["metadata"]["labels"] = {"team": f"00{load}"}
+    (created,) = await cluster.create(manifest)
+    assert (await cluster.verb("filter", args(created, "a")))["NodeNames"] == ["a"]
+    assert not (await cluster.verb("bind", binding(created, "a")))["Error"]
+
+
+async def use_of(cluster, name):
+    status, text = await cluster.http("/v1/idle")
+    items = json.loads(text)["items"] if status == 200 else []
+    return next((item for item in items if item["pod"] == name and item["measured_seconds"]), None)
+
+
+async def test_the_commands_across_a_restart(serving, command, tmp_path):
+    async with serving() as cluster:
+        before = time.time()
+        await schedule(cluster, "rests", 0)
+        await schedule(cluster, "works", 7)
+        await until(lambda: use_of(cluster, "works"))
+        idle_s = (await until(lambda: use_of(cluster, "rests")))["idle_seconds"]
+        both = datetime.now(UTC).isoformat()
+        table = await command.words("idle")
+        assert table.index("default/rests") < table.index("default/works")
+        assert "7% 2000/8000 nvidia.com/gpumem: 2560 would do, by its peak over" in table
+        assert (await command.json("idle --by namespace"))["items"][0]["gpus"] == 1
+        await cluster.delete("works", gracePeriodSeconds=0)
+        await cluster.until_booked("a", [8000])
+        held_s = time.time() - before
+        await until(lambda: events(cluster.bus, Topic.ACCOUNTS))
+    async with serving() as cluster:
+
+        async def idle_again():
+            return (await use_of(cluster, "rests") or {}).get("idle_seconds")
+
+        assert await until(idle_again) >= idle_s > 0
+        (tmp_path / "p.csv").write_text("model,price\nTest GPU,3600\n")
+        text = await command(f"report --from 1h --by label:team --prices {tmp_path}/p.csv -o csv")
+        rests, works = csv.DictReader(text.splitlines())
+        assert (rests["label:team"], works["label:team"], works["complete"]) == (
+            "'000",
+            "'007",
+            "no",
+        )
+        assert float(rests["used_gpu_hours"]) == 0 < float(works["used_gpu_hours"])
+        assert 0 < float(works["cost"]) <= held_s / 2
+        found = await command.json("report --from 1h --timezone Asia/Kolkata")
+        assert [each["reason"] for each in found["unknown"]] == ["no-records", "not-watched"]
+        assert (found["from"][-6:], found["items"][0]["namespace"]) == ("+05:30", "default")
+        assert "the accounts have no records of it" in await command.words("report --month last")
+
+        async def holders(at):
+            found = await command.json(f"history --node a --gpu 0 --at {at}")
+            return [each["pod"] for each in found["items"]]
+
+        assert await holders(both) == ["default/rests", "default/works"]
+        assert await holders("now") == ["default/rests"]
+        assert "do not cover that time" in await command.words("history --node a --at 2d")
+        earlier = await command.json(f"history --node a --gpu 0 --since yesterday --until {both}")
+        assert {each["kind"] for each in earlier["items"]} == {"bound", "started"}
+        assert "has no GPU 3" in await command("history --node a --gpu 3", 2)
+        assert "is not before --to" in await command("report --from 1h --to 2h", 2)
+
+
+async def test_scheduling_goes_on_where_the_accounts_topic_is_forbidden(
+    serving, kafka_settings, admin, command
+):
+    async def rule(kind, name, operation, permission):
+        request = CreateAclsRequest(kind, name, LITERAL, "User:*", "*", operation, permission)
+        assert (await admin._send_request(request)).creation_responses[0][0] == 0
+
+    async def problem():
+        return json.loads((await cluster.http("/v1/status"))[1])["accounts_problem"]
+
+    # Topics that have no rule, as every other test's, may still be created.
+    await rule(CLUSTER, "kafka-cluster", ALL, ALLOW)
+    await rule(CLUSTER, "kafka-cluster", CREATE, DENY)
+    await rule(TOPIC, kafka_settings.topic_name(Topic.ACCOUNTS), ALL, DENY)
+    async with serving() as cluster:
+        await schedule(cluster, "rests", 0)
+        assert "this user's rights on the topic" in await until(problem)
+        await until(lambda: cluster.metric("accounts_failing"))
+        assert (await until(lambda: use_of(cluster, "rests")))["peak_mib"] == 2000
+        assert "accounts" in await command("report", 2)
+        assert "bound" in {each["kind"] for each in await events(cluster.bus, Topic.DECISIONS)}
+
+
+@pytest.mark.parametrize(
+    ("config", "cure"),
+    [({"retention.ms": "604800000"}, "7 days, not 400"), ({"retention.bytes": "9"}, "bytes=-1")],
+)
+async def test_a_topic_that_would_drop_accounts_is_noticed(kafka_settings, admin, config, cure):
+    await ensure_topics(kafka_settings, [Topic.ACCOUNTS])
+    await check_accounts_topic(kafka_settings)
+    name, configs = kafka_settings.topic_name(Topic.ACCOUNTS), initial_config(Topic.ACCOUNTS)
+    await admin.alter_configs([ConfigResource(ConfigResourceType.TOPIC, name, configs | config)])
+
+    async def refusal():
+        try:
+            await check_accounts_topic(kafka_settings)
+        except UsageError as error:
+            return str(error)
+
+    assert cure in await until(refusal)

@@ -1,0 +1,51 @@
+"""Price files as people save them."""
+
+import pytest
+
+from gpubus.inputs.prices import Prices
+from pipeline.errors import UsageError
+
+H100, T4 = "NVIDIA H100 80GB HBM3", "Tesla T4"
+SAME = {
+    "p.csv": "model,price\nH100,2.50\nT4,0.526\n",
+    "german.csv": "\ufeffPreise\r\n\r\nModel;Price\r\nNVIDIA H100 80GB HBM3;2,50 €\r\ntesla t4;0,526 €\r\n",
+    "dollars.tsv": "price\tmodel\tnote\n$2.5\tH100 80GB HBM3\tlist\n$.526\t*\t\n",
+    "p.yaml": "H100: 2.50\nTesla T4: 0.526\n",
+    "p.json": '{"H100": 2.5, "T4": "0.526"}',
+}
+REFUSED = {
+    "model,price\nH100,2,50\n": "more cells than the header",
+    "model;price\nH100;1,234\n": "write 1234 or 1,2340",
+    "model;price\nH100;1.234\nT4;0,5\n": "can be read in two ways",
+    "model,price\nH100,-1\n": "line 2: the price is '-1'",
+    "model,price\nH100,nan\n": "write a number",
+    "model,price\nH100,$1\nT4,1 EUR\n": "a second currency",
+    "model,price\nH100,1\nnvidia h100,2\n": "a second price",
+    "model,price\n": "has no prices",
+    "gpu,cost\nH100,1\n": "no column model, price",
+}
+
+
+def prices(folder, text, name="p.csv"):
+    (folder / name).write_bytes(text.encode())
+    return Prices(folder / name)
+
+
+@pytest.mark.parametrize(("name", "text"), SAME.items(), ids=list(SAME))
+def test_each_form_gives_the_same_prices(tmp_path, name, text):
+    read = prices(tmp_path, text, name)
+    assert (read.of(H100), read.of(T4)) == (2.5, 0.526)
+
+
+@pytest.mark.parametrize(("text", "cause"), REFUSED.items())
+def test_a_wrong_file_is_refused(tmp_path, text, cause):
+    with pytest.raises(UsageError, match=cause):
+        prices(tmp_path, text)
+
+
+def test_the_closest_row_wins_and_a_tie_is_refused(tmp_path):
+    read = prices(tmp_path, "A10: 1\nA100: 2\nA100 80GB: 3\nA100 PCIe: 4\n", "p.yaml")
+    models = ["NVIDIA A10", "NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-80GB", "NVIDIA A10G", None]
+    assert [read.of(model) for model in models] == [1, 2, 3, None, None]
+    with pytest.raises(UsageError, match="A100 80GB and A100 PCIe both fit"):
+        read.of("NVIDIA A100 80GB PCIe")

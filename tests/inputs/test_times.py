@@ -1,0 +1,60 @@
+"""Months, dates and times as people type them."""
+
+from datetime import datetime
+
+import pytest
+
+from gpubus.inputs.times import read_period, read_zone
+from pipeline.errors import UsageError
+
+NOW = datetime(2026, 3, 29, 12, 0, tzinfo=read_zone("europe/berlin"))
+FEBRUARY = "2026-02-01T00:00+01:00", "2026-03-01T00:00+01:00"
+THE_13TH = "2026-02-13T00:00+01:00", "2026-02-14T00:00+01:00"
+PERIODS = {
+    FEBRUARY: ["2026-02", "2026-2", "2026/02", "02/2026", "feb", "February", "Feb 2026", "last month", " Last-Month "],
+    ("2025-09-01T00:00+02:00", "2025-10-01T00:00+02:00"): ["Sept", "september"],
+    THE_13TH: ["2026-02-13", "20260213", "13.2.2026", "13/02/2026", "2/13/2026", "13 Feb", "February 13th, 2026", "13-Feb-2026"],
+    ("2026-03-29T00:00+01:00", "2026-03-30T00:00+02:00"): ["today"],
+    ("2026-03-29T03:00+02:00",): ["03:00", "3:00", "3am", "3 AM", "today at 03:00", "2026-03-29T03:00", "2026-03-29 03:00:00", "9h"],
+    ("2026-03-28T15:30+01:00",): ["15:30", "3:30 pm", "yesterday 15:30", "28 Mar 15:30", "19h30m ago"],
+    ("2026-03-28T11:00+01:00",): ["1d", "24h"],
+    ("2026-02-13T03:00+00:00",): ["2026-02-13T03:00:00Z", "2026-02-13 03:00 UTC", "2026-02-13T03:00:00.000+00:00"],
+    ("2026-02-13T03:00-05:00",): ["2026-02-13T03:00-05:00", "2026-02-13 03:00 -0500"],
+}  # fmt: skip
+REFUSED = {
+    "03/02/2026": "write 2026-02-03 or 2026-03-02",
+    "2025-10-26 02:30": "came twice or never",
+    "2026-03-29 02:30": "came twice or never",
+    "2026-02-30": "is no duration, date or time",
+    "202611": "is no duration, date or time",
+    "25:00": "is no duration, date or time",
+    "1M": "is no duration, date or time",
+    "999999999w": "is no duration, date or time",
+    "1960-01": "out of range",
+    "": "is no duration, date or time",
+}
+
+
+@pytest.mark.parametrize(("text", "want"), [(t, w) for w, texts in PERIODS.items() for t in texts])
+def test_each_spelling_gives_the_same_period(text, want):
+    period = read_period("--from", text, NOW)
+    assert [each.isoformat(timespec="minutes") for each in period] == [want[0], want[-1]]
+
+
+@pytest.mark.parametrize(("text", "cause"), REFUSED.items())
+def test_what_is_ambiguous_or_no_time_is_refused(text, cause):
+    with pytest.raises(UsageError, match=f"--from: .*{cause}"):
+        read_period("--from", text, NOW)
+
+
+def test_zones():
+    names = ["utc", "+05:30", "UTC-8", "america/new york"]
+    assert [str(read_zone(n)) for n in names] == [
+        "UTC",
+        "UTC+05:30",
+        "UTC-08:00",
+        "America/New_York",
+    ]
+    for name in ("Mars", "../etc/passwd", "+99"):
+        with pytest.raises(UsageError, match="Europe/Berlin"):
+            read_zone(name)
