@@ -76,7 +76,7 @@ class Meter:
                 *(supported(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()),
                 *(supported(nvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
             ]
-        except pynvml.NVMLError:
+        except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # An old driver's lists.
             return None
         if any(entry.usedGpuMemory is None for entry in listed):
             return None

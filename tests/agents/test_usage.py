@@ -7,6 +7,8 @@ import pytest
 
 from agents.nvml import NvmlReader
 from agents.processes import ProcFs, owner_of
+from agents.usage import Meter
+from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.nvml import SimulatedNvml, cards_of
 from pipeline.events import ForeignProcess, PodUsage
 from tests.support.service import node
@@ -137,3 +139,15 @@ def test_a_process_that_exits_during_a_sample_is_no_outsider(host):
 def test_memory_that_outlives_its_process_is_an_outsiders(host):
     host.card.processes[10] = 4000
     assert host.usage().foreign == (ForeignProcess(pid=10, memory_mib=4000),)
+
+
+def test_a_driver_too_old_to_list_processes_still_gives_its_totals():
+    def too_old(card):
+        raise pynvml.NVMLLibraryMismatchError
+
+    nvml = SimulatedNvml(
+        cards_of(NodeSpec(name="a", gpus=(GpuSpec(model="T4", memory_mib=16384),)))
+    )
+    nvml.nvmlDeviceGetComputeRunningProcesses = too_old
+    usage = Meter(nvml, SimpleNamespace(sees_host=True)).measure("G0", nvml.cards[0])
+    assert (usage.pods, usage.memory_used_mib) == (None, 0)
