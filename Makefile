@@ -3,7 +3,7 @@ BUS ?= memory
 BIN := .venv/bin
 
 .PHONY: demo test test-first test-second test-runtime test-gpu test-install test-oldest chaos generate lint format \
-	bench-trace bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
+	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares
 
 demo: .venv/.local
@@ -71,6 +71,9 @@ bench-packing bench-churn bench-queue-shares: bench-%: .venv/.plot
 bench-queue: .venv/.plot
 	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.queue_waits "$(TRACES)" $(ARGS)
+
+bench-scale-up: .venv/.local
+	$(BIN)/python -m benchmarks.scale_up $(ARGS)
 
 bench-agent: .venv/.local
 	$(BIN)/python -m benchmarks.agent_node $(ARGS)

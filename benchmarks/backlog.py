@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import json
 import random
+import sys
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -93,6 +94,7 @@ async def _backlog(kafka: str | None, nodes: int, pods: list[Json]) -> AsyncIter
                     while not all(pod.status.conditions for pod in await backlog.waiting()):
                         await asyncio.sleep(2)
                 await backlog.quiet()
+                print(f"{len(pods)} pods wait", file=sys.stderr)
                 yield backlog
 
 
@@ -142,6 +144,7 @@ async def cost(kafka: str, nodes: int, waiting: int, freed: int) -> Json:
                 "cpu_seconds_a_card": round((after - before) / freed, 2),
                 "events_a_card": round((await backlog.events() - events) / freed, 1),
             }
+        print(arm, report[arm], file=sys.stderr)
     ours, theirs = (report[arm]["cpu_seconds_a_card"] for arm in ("gpubus", "refuses"))
     return report | {"ratio": round(ours / theirs, 2)}
 

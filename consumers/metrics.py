@@ -80,6 +80,7 @@ class Metrics:
 
         self.leader = gauge("leader", "1 on the server that binds")
         self.queue_jobs = gauge("queue_jobs", "Pods and gangs that wait", "kind", "state")
+        self.nodes_wanted = gauge("nodes_wanted", "Nodes asked of an autoscaler", "pool")
         self.held_idle_gpus = gauge("held_idle_gpus", "Empty cards held for jobs that wait")
         self.bus_lag_records = gauge("bus_lag_records", "Records on the bus not yet read")
         self.accounts_failing = gauge("accounts_failing", "1 if the leader cannot store accounts")

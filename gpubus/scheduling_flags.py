@@ -1,6 +1,7 @@
 """The scheduling settings under the names of their flags, on their way to a server."""
 
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 class SchedulingFlags:
     reserve_after_seconds: float = 12 * 3600.0
     enqueue_volcano_groups: bool = False
+    node_pools: Path | None = None
     shortlist_over: int = 100
     shortlist_size: int = 1
     evict_over_share_seconds: float | None = None
@@ -28,7 +30,10 @@ class SchedulingFlags:
 
     def settings(self, view: "ViewSettings") -> dict[str, Any]:
         """Fields of `ServerSettings`."""
+        from gpubus.inputs.pools import load_pools, pools_of
+
         return {
+            "node_pools": pools_of(load_pools(self.node_pools)) if self.node_pools else (),
             "reserve_after_s": self.reserve_after_seconds,
             "enqueue_volcano_groups": self.enqueue_volcano_groups,
             "shortlist_over": self.shortlist_over,

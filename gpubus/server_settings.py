@@ -1,10 +1,12 @@
 """The settings of `gpubus serve`."""
 
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from consumers.accounting.report import check_label_keys
+from consumers.explain.scale_up import Pool
 from consumers.leadership.lease import ElectionSettings
 from consumers.placement.order import RESERVE_AFTER_S
 from consumers.security.sources import FileSource, SecretSource
@@ -58,6 +60,8 @@ class ServerSettings:
     shortlist_over: int = 100
     shortlist_size: int = 1
     reserve_after_s: float = RESERVE_AFTER_S
+    node_pools: Sequence[Pool] = ()
+    placeholder_namespace: str = "default"
     enqueue_volcano_groups: bool = False
     mirror_namespace: str | None = None
     gpushare_compat: bool = False

@@ -15,12 +15,12 @@ from consumers.placement.order import Key
 from consumers.placement.placer import Placer
 from consumers.placement.policy import Policy
 from consumers.placement.queue import Job
-from consumers.state.facts import NodeFacts, summarize_node
+from consumers.state.facts import empty_node
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, queue_order, summarize
 from consumers.state.view import View
 from pipeline.errors import UsageError
-from pipeline.events import GpuSnapshot, MalformedError, PodResourcesSnapshot, decode, encode
+from pipeline.events import GpuSnapshot, MalformedError, decode, encode
 from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.http import read_body
 from pipeline.kube.client import ApiError, KubeClient
@@ -110,7 +110,7 @@ class Planning:
             name = new.gpus.node
             if snapshot.get_node(name):
                 raise UsageError(f"--add-nodes: a node named {name} exists; rename the new one")
-            snapshot.set_node(_facts(new))
+            snapshot.set_node(empty_node(decode(new.node, Node), new.gpus))
             traits[name] = decode(new.node, Node)
         studied = list(self._placer.studied if self._placer else ())
         known = [] if studied else list(view.pods.values())
@@ -142,10 +142,9 @@ class Planning:
     def _existing(self, raw: Raw) -> Candidate | None:
         pod = decode(raw, Pod)
         known = self._view.pods.get(pod.metadata.uid)
-        stays = any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references or ())
         if known is None or known.terminating or known.node != pod.spec.node_name:
             return None
-        if known.node and (stays or known.static):  # It would end with its node, not move.
+        if known.node and (known.daemon or known.static):  # It would end with its node, not move.
             return None
         return Candidate(known, decode(raw, _Ruled).spec, known=True)
 
@@ -157,12 +156,3 @@ class Planning:
             asks = tuple(replace(ask, counted=True) for ask in summary.request.asks)
             summary.request = replace(summary.request, asks=asks)
         return Candidate(summary, decode(raw, _Ruled).spec)
-
-
-def _facts(new: NewNode) -> NodeFacts:
-    gpus = new.gpus
-    offered = tuple(card.uuid for card in gpus.cards if gpus.mode == "observe")
-    resources = PodResourcesSnapshot(
-        node=gpus.node, boot_id="plan", seq=0, pods=(), allocatable=offered
-    )
-    return NodeFacts(gpus=gpus, kube=summarize_node(decode(new.node, Node)), resources=resources)

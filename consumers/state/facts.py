@@ -129,6 +129,15 @@ class NodeFacts(Struct, frozen=True, kw_only=True):
         )
 
 
+def empty_node(node: Node, gpus: GpuSnapshot) -> NodeFacts:
+    """A node that does not exist yet, for a what-if."""
+    offered = tuple(card.uuid for card in gpus.cards if gpus.mode == "observe")
+    resources = PodResourcesSnapshot(
+        node=gpus.node, boot_id="plan", seq=0, pods=(), allocatable=offered
+    )
+    return NodeFacts(gpus=gpus, kube=summarize_node(node), resources=resources)
+
+
 def _idled(card: Card, stopped: Collection[Charge]) -> Card:
     slots = {slot for charge in stopped for slot in charge.loads.get(card.uuid, Load()).instances}
     instances = (replace(i, in_use=False) if i.slot in slots else i for i in card.mig_instances)

@@ -62,6 +62,7 @@ class GpuPod(Struct, kw_only=True, gc=False):
     gang: GangMarker | None = None
     owner: str = ""
     """The UID of what made it."""
+    daemon: bool = False
 
     @property
     def key(self) -> str:
@@ -147,6 +148,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         needs_neighbours=pod.needs_neighbours,
         gang=read_marker(pod),
         owner=sys.intern(pod.owner),
+        daemon=any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references or ()),
     )
 
 

@@ -117,6 +117,10 @@ class View:
         """Whether it is among `names`."""
         return name in self._kube_nodes and name in self.agents.reports
 
+    def kube_names(self) -> list[str]:
+        """All of the cluster's nodes, with or without an agent."""
+        return list(self._kube_nodes)
+
     def kube_node(self, name: str) -> KubeNode | None:
         return self._kube_nodes.get(name)
 

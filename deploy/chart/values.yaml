@@ -61,6 +61,7 @@ server:
   reserveAfterSeconds: 43200  # After so long, room is held for the first waiting pod or gang.
   shortlistSize: 1  # Where over 100 nodes fit, the scheduler is offered only the best so many.
   accountLabels: []  # Pod labels to keep in the accounts, for `gpubus report --by label:KEY`.
+  nodePools: []  # Experimental: pools of which an autoscaler is asked for nodes. See docs/autoscaling.md.
   allowScaleDown: false  # Let an autoscaler remove share nodes that hold bookings.
   extraArgs: []
   resources:

@@ -1,5 +1,6 @@
 """The scheduling settings, which `serve` and `up` both take."""
 
+from pathlib import Path
 from typing import Annotated
 
 from gpubus.cli.options import flag
@@ -23,6 +24,15 @@ def scheduling_flags(
     enqueue_volcano_groups: Annotated[
         bool, flag("enqueue-volcano-groups", "Move Volcano's PodGroups to Inqueue.", **_PANEL)
     ] = _USUAL.enqueue_volcano_groups,
+    node_pools: Annotated[
+        Path | None,
+        flag(
+            "node-pools",
+            "Ask an autoscaler for nodes of these pools. Experimental.",
+            resolve_path=True,
+            **_PANEL,
+        ),
+    ] = None,
     shortlist_over: Annotated[
         int,
         flag(

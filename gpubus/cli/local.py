@@ -76,6 +76,7 @@ def up(
     """Run a real control plane with simulated GPU nodes, until Ctrl-C."""
     from consumers.accounting.report import check_label_keys
     from gpubus.inputs.nodes import load_nodes
+    from gpubus.inputs.pools import load_pools
 
     check_label_keys(account_label or (), "--account-label")
     if external_ports is not None and kafka is None:
@@ -83,7 +84,9 @@ def up(
     if kafka is not None and bus == "memory":
         raise UsageError("--kafka and --bus memory exclude each other; drop one")
     KafkaSettings(address=kafka or "localhost:9092", topic_prefix=topic_prefix)  # Refuse early.
-    specs = load_nodes(nodes or _DEFAULT_NODES)
+    if scheduling.node_pools:
+        load_pools(scheduling.node_pools)  # Refuse early.
+    specs = [] if scheduling.node_pools and not nodes else load_nodes(nodes or _DEFAULT_NODES)
     try:
         from gpubus.local.commands import read_ports
         from gpubus.local.stack import StackSettings, run_stack
@@ -150,12 +153,15 @@ def simulate(
     port: Annotated[int, flag("port", "Where to take faults.")],
     log_level: Level = "info",
     gpushare_unit: GpushareUnitFlag = "GiB",
+    node_pools: Annotated[Path | None, flag("node-pools", "For an autoscaler's stand-in.")] = None,
 ) -> None:
     """Run the simulated nodes of a stack over Kafka. `gpubus up` starts this."""
     from gpubus.inputs.nodes import NodeSpec
+    from gpubus.inputs.pools import load_pools
     from gpubus.sim.fleet import run_fleet
 
     specs = decode(nodes.read_bytes(), list[NodeSpec])
+    pools = load_pools(node_pools) if node_pools else ()
     run_on_kafka(
-        kafka, lambda bus: run_fleet(specs, kubeconfig, bus, port, gpushare_unit), log_level
+        kafka, lambda bus: run_fleet(specs, kubeconfig, bus, port, gpushare_unit, pools), log_level
     )

@@ -141,6 +141,7 @@ def serve(
         webhook=webhook,
         security=security,
         election=election,
+        placeholder_namespace=namespace or "default",
         **scheduling.settings(ViewSettings(gpushare_unit=gpushare_unit)),
     )
     tune_collector()

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import yaml
@@ -37,6 +37,8 @@ _CURES = {
     "nvlinks": "write the number of links by the other card's position, such as {3: 12}",
     "gpus": f"write a list of up to {MAX_CARDS} cards, such as [{{model: Tesla T4}}]",
     "labels": "write a map, such as {zone: east}",
+    "taints": "write a list, such as [{key: nvidia.com/gpu, effect: NoSchedule}]",
+    "effect": "write NoSchedule, PreferNoSchedule or NoExecute",
 }
 
 
@@ -49,6 +51,12 @@ class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     nvlinks: dict[Annotated[int, Meta(ge=0)], Annotated[int, Meta(ge=0)]] | None = None
 
 
+class TaintSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    key: str
+    value: str = ""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] = "NoSchedule"
+
+
 class NodeSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str
     cpu: str = "64"
@@ -56,6 +64,7 @@ class NodeSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mode: Mode = "share"
     labels: dict[str, str] = {}
     gpus: Annotated[tuple[GpuSpec, ...], Meta(max_length=MAX_CARDS)] = ()
+    taints: tuple[TaintSpec, ...] = ()
 
     @property
     def node_labels(self) -> dict[str, str]:
@@ -146,12 +155,13 @@ def _from_yaml(path: Path, text: str) -> list[tuple[str, NodeSpec]]:
 def _explain(error: str) -> str:
     problem, _, place = error.replace("`", "").replace(" key in $", " $").partition(" - at $.")
     if "unknown field" in problem:
-        kind = GpuSpec if "gpus[" in place else NodeSpec if place else _NodeFile
+        inner = GpuSpec if "gpus[" in place else TaintSpec if "taints[" in place else NodeSpec
+        kind = inner if place else _NodeFile
         cure = f"use one of {', '.join(kind.__struct_fields__)}"
     elif "missing required field" in problem:
         cure = "add it"
     else:
-        field = place.removesuffix("[...]").rpartition(".")[2]
+        field = re.sub(r"\[(\.\.\.|\d+)\]$", "", place).rpartition(".")[2]
         cure = _CURES.get(field, "see the example in docs/local-stack.md")
     return f"{place or 'top level'}: {problem[0].lower()}{problem[1:]}; {cure}"
 
@@ -164,10 +174,11 @@ def _completed(where: str, node: NodeSpec) -> NodeSpec:
         )
     _check_quantity(where, "cpu", node.cpu, 0.001, "a number of cores, such as 64")
     _check_quantity(where, "memory", node.memory, 16 * MIB, "a size with its unit, such as 256Gi")
-    for key, value in node.labels.items():
+    taints = (("taints", taint.key, taint.value) for taint in node.taints)
+    for field, key, value in (*(("labels", *pair) for pair in node.labels.items()), *taints):
         if not _LABEL_KEY.fullmatch(key) or not _LABEL_VALUE.fullmatch(value):
             raise UsageError(
-                f"{where}: labels has {key[:80]!r}: {value[:80]!r}, which Kubernetes refuses; "
+                f"{where}: {field} has {key[:80]!r}: {value[:80]!r}, which Kubernetes refuses; "
                 "use up to 63 letters, digits, dashes, dots and underscores"
             )
     gpus = tuple(_sized(f"{where}: gpus[{index}]", gpu) for index, gpu in enumerate(node.gpus))

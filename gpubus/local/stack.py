@@ -18,6 +18,7 @@ from consumers.api.models import Listing, NodeItem
 from consumers.state.view import ViewSettings
 from gpubus.client.server import fetch
 from gpubus.inputs.nodes import NodeSpec
+from gpubus.inputs.pools import load_pools
 from gpubus.local import install
 from gpubus.local.broker import Broker
 from gpubus.local.commands import NODE_FILE, Ports, agents_command, server_command
@@ -143,6 +144,7 @@ class _Stack:
         self._launch(plane.scheduler(f"http://{HOST}:{port}"))
         self._launch(plane.controllers())
         loops: dict[str, Loop] = {}
+        pool_file = settings.scheduling.node_pools
         if kafka is None:
             bus = MemoryBus()
             server = ServerSettings(
@@ -159,7 +161,13 @@ class _Stack:
             )
             loops["server"] = partial(serve, server, bus)
             loops["nodes"] = partial(
-                run_fleet, settings.nodes, plane.kubeconfig, bus, fault_port, settings.gpushare_unit
+                run_fleet,
+                settings.nodes,
+                plane.kubeconfig,
+                bus,
+                fault_port,
+                settings.gpushare_unit,
+                load_pools(pool_file) if pool_file else (),
             )
         else:
             (self._run_dir / NODE_FILE).write_bytes(encode(settings.nodes))
@@ -171,7 +179,12 @@ class _Stack:
                 server_arguments.append("--gpushare-compat")
             if settings.external is None:
                 self._launch_own("server", *server_arguments)
-                self._launch_own("agents", *agents_command(self._run_dir, kafka, ports), unit)
+                self._launch_own(
+                    "agents",
+                    *agents_command(self._run_dir, kafka, ports),
+                    unit,
+                    *([f"--node-pools={pool_file}"] if pool_file else []),
+                )
         self.kubectl = plane.write_kubectl()
         info = StackInfo(
             kubeconfig=str(plane.kubeconfig),

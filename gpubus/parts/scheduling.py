@@ -12,6 +12,7 @@ from consumers.controllers.node_gc import erase_removed_nodes
 from consumers.controllers.preemption import Preemptor
 from consumers.controllers.requeue import Requeuer
 from consumers.controllers.scale_down import guard_nodes
+from consumers.controllers.scale_up import ScaleUp
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
 from consumers.feed import follow_bus, node_watcher, pod_group_watcher, pod_watcher
@@ -24,6 +25,7 @@ from gpubus.server_settings import ServerSettings
 from pipeline.bus.base import Bus
 from pipeline.gangs import POD_GROUP_VERSIONS
 from pipeline.kube.client import KubeClient
+from pipeline.tasks import restarting
 
 
 def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[Core, Part]:
@@ -50,6 +52,8 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         bus=bus,
         metrics=metrics,
     )
+    pools, home = settings.node_pools, settings.placeholder_namespace
+    scale_up = {"scale-up": lambda: ScaleUp(view, placer, client, metrics, pools, home).run()}
     return core, Part(
         verbs=verbs.routes(),
         probes=probe_routes(view, metrics),
@@ -76,6 +80,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
                 metrics,
                 enqueue_volcano=settings.enqueue_volcano_groups,
             ).run(),
+            **restarting(scale_up if pools else {}),
             "janitor": partial(erase_removed_nodes, bus, view),
             "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),
         },

@@ -51,7 +51,8 @@ class PlayedNode:
             "conditions": [{"type": "Ready", "status": "True"}],
         }
         metadata = {"name": spec.name, "uid": spec.name, "labels": spec.node_labels}
-        return msgspec.convert({"metadata": metadata, "status": status}, Node)
+        taints = {"taints": msgspec.to_builtins(spec.taints)}
+        return msgspec.convert({"metadata": metadata, "spec": taints, "status": status}, Node)
 
     def inventory(self) -> GpuSnapshot:
         spec = self.spec

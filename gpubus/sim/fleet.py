@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 
+import msgspec
+
 from gpubus.inputs.nodes import NodeSpec
+from gpubus.sim.autoscaler import Autoscaler
 from gpubus.sim.faults import fault_app
 from gpubus.sim.kubelets import Kubelets
 from gpubus.sim.lifecycle import timestamp
@@ -19,6 +22,7 @@ from pipeline.kube.watch import Watcher
 from pipeline.manifests import GpushareUnit
 from pipeline.tasks import supervise
 
+_BOOT_S = 2
 _NODES_AT_ONCE = 16
 _NODES_STARTED_PER_S = 500
 
@@ -39,8 +43,9 @@ async def run_fleet(
     bus: Bus,
     fault_port: int,
     gpushare_unit: GpushareUnit = "GiB",
+    pools: Sequence[NodeSpec] = (),
 ) -> None:
-    """Register the nodes and run them until cancelled."""
+    """Register the nodes and run them until cancelled. An autoscaler's stand-in grows `pools`."""
     nodes = {spec.name: SimulatedNode(spec, bus, gpushare_unit) for spec in specs}
     async with (
         KubeClient.connect(kubeconfig) as client,
@@ -52,12 +57,23 @@ async def run_fleet(
         kubelets = Kubelets(client, nodes)
         pods = Watcher(client, "/api/v1/pods", Pod, kubelets, "spec.nodeName!=")
         removals = Watcher(client, "/api/v1/nodes", Node, _Removals(nodes))
+
+        def template(spec: NodeSpec) -> Node:
+            return msgspec.convert(SimulatedNode(spec, bus).manifest(timestamp()), Node)
+
+        async def start(spec: NodeSpec) -> None:
+            node = nodes[spec.name] = SimulatedNode(spec, bus, gpushare_unit)
+            node.api = client
+            await _register(client, node)
+            node.start_agent(delay_s=_BOOT_S)
+
+        scaling = {"autoscaler": Autoscaler(client, pools, template, start).run} if pools else {}
         try:
             # Real agents do not beat in step either.
             for position, node in enumerate(nodes.values()):
                 node.api = client
                 node.start_agent(delay_s=position / _NODES_STARTED_PER_S)
-            await supervise({"pods": pods.run, "nodes": removals.run})
+            await supervise({"pods": pods.run, "nodes": removals.run, **scaling})
         finally:
             kubelets.close()
             for node in nodes.values():

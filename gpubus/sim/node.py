@@ -4,6 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
+import msgspec
+
 from agents.agent import Agent, AgentSettings
 from agents.clearances import Clearances
 from agents.errors import HandoverError
@@ -143,6 +145,7 @@ class SimulatedNode:
                 "labels": spec.node_labels,
                 "annotations": {CARDS_ANNOTATION: encode(cards).decode()},
             },
+            "spec": {"taints": msgspec.to_builtins(spec.taints)},
             "status": {
                 "capacity": resources,
                 "allocatable": resources,

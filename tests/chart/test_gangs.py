@@ -1,7 +1,8 @@
-"""The chart's values for the queue and for gangs."""
+"""The chart's values for the queue, gangs and node pools."""
 
 import yaml
 
+from gpubus.inputs.pools import load_pools
 from tests.chart.helm import render
 
 
@@ -16,3 +17,15 @@ async def test_they_reach_the_server_and_the_scheduler():
     assert [name for _, name in objects if "podgroups" in name] == [
         "podgroups.scheduling.volcano.sh"
     ]
+
+
+async def test_node_pools_reach_the_server_as_a_file_that_it_reads(tmp_path):
+    pool = {"name": "t4", "cpu": 7, "labels": {"pool": "true"}, "gpus": [{"model": "Tesla T4"}]}
+    objects = await render({"server": {"nodePools": [pool]}})
+    (tmp_path / "p.yaml").write_text(
+        objects["ConfigMap", "gpubus-node-pools"]["data"]["pools.yaml"]
+    )
+    assert [(p.name, p.cpu, p.labels) for p in load_pools(tmp_path / "p.yaml")] == [("t4", "7", {"pool": "true"})]  # fmt: skip
+    spec = objects["Deployment", "gpubus-server"]["spec"]["template"]["spec"]
+    assert "--node-pools=/etc/gpubus/pools/pools.yaml" in spec["containers"][0]["args"]
+    assert {"name": "pools", "configMap": {"name": "gpubus-node-pools"}} in spec["volumes"]

@@ -34,6 +34,10 @@ kind: Role
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpubus], verbs: [get, update]}
+  {{- if .Values.server.nodePools }}
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  {{- end }}
   {{- if not .Values.tls.serverSecret }}
   - apiGroups: [""]
     resources: [secrets]

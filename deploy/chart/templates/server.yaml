@@ -13,7 +13,8 @@ spec:
   template:
     metadata:
       labels: {{- include "gpubus.labels" (list . "server") | nindent 8 }}
-      annotations: {{ include "gpubus.textMap" $server.podAnnotations }}
+      {{- $pools := ternary (dict) (dict "checksum/pools" (toJson $server.nodePools | sha256sum)) (empty $server.nodePools) }}
+      annotations: {{ include "gpubus.textMap" (merge $pools ($server.podAnnotations | default dict)) }}
     spec:
       serviceAccountName: gpubus-server
       {{- include "gpubus.pod" (list . $server) | nindent 6 }}
@@ -50,6 +51,9 @@ spec:
             {{- end }}
             {{- if not (kindIs "invalid" $server.reserveAfterSeconds) }}
             - --reserve-after-seconds={{ int $server.reserveAfterSeconds }}
+            {{- end }}
+            {{- if $server.nodePools }}
+            - --node-pools=/etc/gpubus/pools/pools.yaml
             {{- end }}
             {{- with $server.shortlistSize }}
             - --shortlist-size={{ . }}
@@ -101,10 +105,17 @@ spec:
             {{- if $supplied }}
             - {name: tls, mountPath: /etc/gpubus/tls, readOnly: true}
             {{- end }}
+            {{- if $server.nodePools }}
+            - {name: pools, mountPath: /etc/gpubus/pools, readOnly: true}
+            {{- end }}
             {{- include "gpubus.busMounts" . | indent 12 }}
       volumes:
         {{- with $supplied }}
         {{- include "gpubus.tlsVolume" . | nindent 8 }}
+        {{- end }}
+        {{- if $server.nodePools }}
+        - name: pools
+          configMap: {name: gpubus-node-pools}
         {{- end }}
         {{- include "gpubus.busVolumes" . | indent 8 }}
 ---

@@ -1,0 +1,150 @@
+"""Stands in for Cluster Autoscaler, and knows as little of gpubus as that does.
+
+It reads a pod's `Unschedulable` condition, and tries the pod with the stock scheduler's filters.
+"""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
+
+from gpubus.inputs.nodes import NodeSpec
+from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.objects import Node, Pod, Resources
+from pipeline.kube.selectors import LabelSelector, rules_of, rules_text
+from pipeline.kube.watch import LIVE_PODS, list_of
+from pipeline.quantity import parse_quantity
+from pipeline.request import GPU_RESOURCE
+from pipeline.tasks import Outage
+
+log = logging.getLogger(__name__)
+
+_SCAN_S = 1.0
+_UNNEEDED_S = 5.0
+_THRESHOLD = 0.5
+_MOST_NODES = 200
+_KEEP = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+
+
+def _amounts(resources: Resources) -> Counter[str]:
+    return Counter({name: int(parse_quantity(n).value * 1000) for name, n in resources.items()})
+
+
+def _requests(pod: Pod) -> Counter[str]:
+    return sum((_amounts(c.resources.requests or {}) for c in pod.spec.containers), Counter())
+
+
+def _repels(pod: Pod, other: Pod) -> bool:
+    rules = (pod.spec.affinity or {}).get("podAntiAffinity") or {}
+    terms = msgspec.convert(
+        rules.get("requiredDuringSchedulingIgnoredDuringExecution") or [], list[_Term]
+    )
+    return any(term.label_selector.matches(other.metadata.labels or {}) for term in terms)
+
+
+class _Term(msgspec.Struct, rename="camel"):
+    label_selector: LabelSelector = msgspec.field(default_factory=LabelSelector)
+
+
+@dataclass
+class _Trial:
+    """A node, with the pods that run on it or have been tried on it."""
+
+    node: Node
+    pods: list[Pod] = field(default_factory=list)
+    used: Counter[str] = field(default_factory=Counter)
+
+    def add(self, pod: Pod) -> None:
+        self.pods.append(pod)
+        self.used += _requests(pod)
+
+    def fits(self, pod: Pod) -> bool:
+        return (
+            rules_of(rules_text(pod)).obstacle(self.node) is None
+            and self.used + _requests(pod) <= _amounts(self.node.status.allocatable)
+            and not any(_repels(pod, other) or _repels(other, pod) for other in self.pods)
+        )
+
+
+class Autoscaler:
+    def __init__(
+        self,
+        client: KubeClient,
+        pools: Sequence[NodeSpec],
+        template: Callable[[NodeSpec], Node],
+        start: Callable[[NodeSpec], Awaitable[None]],
+    ) -> None:
+        self._client = client
+        self._pools = pools
+        self._template = template
+        self._start = start
+        self._numbers = itertools.count(1)
+        self._needed_at: dict[str, float] = {}
+        """Of the nodes that it has added."""
+
+    async def run(self) -> None:
+        outage = Outage(log, "standing in for an autoscaler")
+        while True:
+            await asyncio.sleep(_SCAN_S)
+            try:
+                await self._scan(time.monotonic())
+                outage.over()
+            except ApiError as error:
+                outage.failed(str(error))
+
+    async def _scan(self, now: float) -> None:
+        pods = await list_of(self._client, "/api/v1/pods", Pod, {"fieldSelector": LIVE_PODS})
+        listed = await list_of(self._client, "/api/v1/nodes", Node)
+        nodes = {node.metadata.name: _Trial(node) for node in listed}
+        self._needed_at = {name: at for name, at in self._needed_at.items() if name in nodes}
+        for pod in pods:
+            if pod.spec.node_name in nodes:
+                nodes[pod.spec.node_name].add(pod)
+        for pod in pods:
+            if (
+                any(c.reason == "Unschedulable" for c in pod.status.conditions)
+                and not pod.spec.node_name
+            ):
+                home = next((each for each in nodes.values() if each.fits(pod)), None)
+                if home := home or await self._grow(pod, nodes, now):
+                    home.add(pod)
+                    if home.node.metadata.name in self._needed_at:
+                        self._needed_at[home.node.metadata.name] = now
+        for name in list(self._needed_at):
+            if not self._removable(nodes[name], nodes):
+                self._needed_at[name] = now
+            elif now - self._needed_at[name] >= _UNNEEDED_S:
+                await self._remove(nodes.pop(name))
+
+    async def _grow(self, pod: Pod, nodes: dict[str, _Trial], now: float) -> _Trial | None:
+        for pool in self._pools if len(self._needed_at) < _MOST_NODES else ():
+            if _Trial(self._template(pool)).fits(pod):
+                spec = replace(pool, name=f"{pool.name}-{next(self._numbers)}")
+                await self._start(spec)
+                self._needed_at[spec.name], nodes[spec.name] = now, _Trial(self._template(spec))
+                return nodes[spec.name]
+        return None
+
+    def _removable(self, trial: _Trial, nodes: dict[str, _Trial]) -> bool:
+        """A GPU node is measured by its requested `nvidia.com/gpu` alone."""
+        node, others = trial.node, [each for each in nodes.values() if each is not trial]
+        offered = _amounts(node.status.allocatable)[GPU_RESOURCE]
+        return (
+            (node.metadata.annotations or {}).get(_KEEP) != "true"
+            and trial.used[GPU_RESOURCE] <= _THRESHOLD * offered
+            and all(any(other.fits(pod) for other in others) for pod in trial.pods)
+        )
+
+    async def _remove(self, trial: _Trial) -> None:
+        for pod in trial.pods:
+            if pod.spec.node_name:
+                path = pod_path(pod.metadata.namespace, pod.metadata.name)
+                await self._client.call("DELETE", path, {"gracePeriodSeconds": 0})
+        await self._client.call("DELETE", f"/api/v1/nodes/{trial.node.metadata.name}")
+        del self._needed_at[trial.node.metadata.name]

@@ -1,0 +1,48 @@
+"""The pod by which gpubus asks an autoscaler for one empty node. See docs/autoscaling.md."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pipeline.kube.objects import Taint
+
+PLACEHOLDER_LABEL = "gpubus.io/placeholder"
+OCCUPIES_LABEL = "gpubus.io/occupies-node"
+"""On placeholders, and on a bound GPU pod. No placeholder fits beside such a pod."""
+UNSCHEDULABLE = {
+    "type": "PodScheduled",
+    "status": "False",
+    "reason": "Unschedulable",
+    "message": "gpubus asks the autoscaler for one empty node of this pool",
+}
+
+
+def placeholder(
+    name: str, pool: str, labels: Mapping[str, str], taints: Sequence[Taint]
+) -> dict[str, Any]:
+    """It requests nothing, or it would count on top of a pod that the autoscaler understands."""
+    apart = {
+        "labelSelector": {"matchExpressions": [{"key": OCCUPIES_LABEL, "operator": "Exists"}]},
+        "namespaceSelector": {},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    restricted = {
+        "allowPrivilegeEscalation": False,
+        "runAsNonRoot": True,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    return {
+        "metadata": {"name": name, "labels": {PLACEHOLDER_LABEL: pool, OCCUPIES_LABEL: "true"}},
+        "spec": {
+            # Nobody serves this name. Once bound, it would keep labelled pods off its node.
+            "schedulerName": "gpubus-placeholder",
+            "nodeSelector": labels,
+            "tolerations": [{"key": taint.key, "operator": "Exists"} for taint in taints],
+            "affinity": {
+                "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+            },
+            "automountServiceAccountToken": False,
+            "terminationGracePeriodSeconds": 0,
+            "containers": [{"name": "never-run", "image": "pause", "securityContext": restricted}],
+        },
+    }

@@ -1,0 +1,134 @@
+"""Which nodes are asked for. The test plays the API server; tests/e2e has the real one."""
+
+import json
+from collections import Counter
+
+import pytest
+import yaml
+
+from consumers.controllers.scale_up import ScaleUp
+from consumers.metrics import Metrics
+from gpubus.inputs.pools import load_pools, pools_of
+from pipeline.errors import UsageError
+from tests.support.manifests import waiter
+from tests.support.world import World, kube_node
+
+POOLS = [
+    {"name": "big", "labels": {"pool": "big"}, "gpus": [{"model": "X", "memory_mib": 800}] * 8},
+    {"name": "small", "cpu": 8, "gpus": [{"model": "Y", "memory_mib": 100}]},
+    {"name": "kept", "labels": {"pool": "kept"}, "taints": [{"key": "team"}], "gpus": [{"model": "Z", "memory_mib": 900}]},
+]  # fmt: skip
+
+
+def pools_in(folder, pools):
+    (folder / "pools.yaml").write_text(yaml.safe_dump({"nodes": pools}))
+    return pools_of(load_pools(folder / "pools.yaml"))
+
+
+class Rig:
+    def __init__(self, pools):
+        self.world, self.pools, self.pods, self.writes = World(), pools, {}, []
+        self.lead()
+
+    def lead(self):
+        view = self.world.view
+        self.controller = ScaleUp(view, self.world.placer, self, Metrics(view), self.pools, "ops")
+
+    async def call(self, method, path, body=None, **_):
+        name = path.removesuffix("/status").rpartition("/")[2]
+        self.writes += [] if method == "GET" else [(method, name, body)]
+        if method == "POST":
+            self.pods[body["metadata"]["name"]] = body
+        elif method == "DELETE":
+            del self.pods[name]
+        elif path.endswith("/status"):
+            self.pods[name] |= body
+        return json.dumps({"metadata": {}, "items": list(self.pods.values())}).encode()
+
+    def wait(self, *manifests):
+        for manifest in manifests:
+            assert self.world.filter(manifest, ["cpu", *self.world.agents]).passed == []
+
+    def join(self, name, *, started):
+        if started:
+            self.world.add_node(name, *[800] * 8)
+        node = kube_node(name)
+        node.metadata.labels = {"pool": "big"}
+        self.world.view.node_seen(node)
+
+    async def asked(self, now=0):
+        self.world.due()
+        await self.controller.step(now)
+        assert all(p["status"]["conditions"][0]["reason"] == "Unschedulable" for p in self.pods.values())  # fmt: skip
+        return Counter(p["metadata"]["labels"]["gpubus.io/placeholder"] for p in self.pods.values())
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(pools_in(tmp_path, POOLS))
+
+
+def many(count, **options):
+    return [waiter(f"p{n}", **options) for n in range(count)]
+
+
+CASES = {
+    "shares are packed": (many(17, mem=400), {"big": 2}),
+    "the smallest node that will do": (many(1, mem=90), {"small": 1}),
+    "CPU counts": (many(3, mem=400, cpu=40), {"big": 3}),
+    "a selector counts": (many(1, mem=1, spec={"nodeSelector": {"pool": "big"}}), {"big": 1}),
+    "a taint keeps others off": (many(1, mem=900), {}),
+    "and a toleration lets one on": (many(1, mem=900, spec={"tolerations": [{"operator": "Exists"}]}), {"kept": 1}),
+    "no pool could host it": (many(1, gpu=9), {}),
+    "a gang gets all of its nodes": (many(3, gang="g", size=3, gpu=8), {"big": 3}),
+    "or none while it lacks a member": (many(2, gang="g", size=3, gpu=8), {}),
+    "or one of them could never run": ([*many(2, gang="g", size=3, gpu=8), waiter("x", gang="g", size=3, gpu=9)], {}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("pods", "want"), CASES.values(), ids=list(CASES))
+async def test_what_is_asked_for(rig, pods, want):
+    rig.wait(*pods)
+    assert await rig.asked() == want
+
+
+async def test_nothing_is_asked_for_twice_across_a_failover_or_while_nodes_start(rig):
+    rig.wait(*many(2, gang="g", size=2, gpu=8))
+    assert await rig.asked() == {"big": 2}
+    rig.writes.clear()
+    rig.lead()
+    assert await rig.asked() == {"big": 2}
+    rig.join("a", started=True)
+    assert (await rig.asked(), rig.writes) == ({"big": 2}, [])
+    rig.join("b", started=False)
+    assert await rig.asked() == {}
+
+
+async def test_a_node_that_never_starts_is_reported_and_another_is_asked_for(rig, caplog):
+    rig.join("a", started=False)
+    rig.wait(*many(1, gpu=8))
+    assert [await rig.asked(now) for now in (0, 901)] == [{}, {"big": 2}]
+    assert "a takes no GPU pod (no GPU agent has reported)" in caplog.text
+
+
+async def test_a_node_in_use_is_marked_so_that_no_placeholder_seems_to_fit_there(rig):
+    rig.join("a", started=True)
+    rig.world.schedule(waiter("x", gpu=1))
+    assert (await rig.asked(), rig.writes) == ({}, [])
+    rig.wait(*many(1, gpu=8))
+    assert await rig.asked() == {"big": 1}
+    assert rig.writes[0] == ("PATCH", "x", {"metadata": {"uid": "uid-x", "labels": {"gpubus.io/occupies-node": "true"}}})  # fmt: skip
+
+
+BAD = {
+    "labels of the pool big also match other": [POOLS[0], POOLS[0] | {"name": "other"}],
+    "has no GPUs": [{"name": "cpu"}],
+    "write NoSchedule": [POOLS[0] | {"taints": [{"key": "a", "effect": "Never"}]}],
+    "write a list, such as": [POOLS[0] | {"taints": ["a=b:NoSchedule"]}],
+}
+
+
+@pytest.mark.parametrize(("words", "pools"), BAD.items(), ids=list(BAD))
+def test_a_wrong_pool_file_gets_its_cure(tmp_path, words, pools):
+    with pytest.raises(UsageError, match=words):
+        pools_in(tmp_path, pools)
