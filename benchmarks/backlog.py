@@ -57,7 +57,7 @@ class _Backlog(NamedTuple):
 
 def _holder(node: str, index: int) -> Json:
     manifest = rig.pod(f"{node}-{index}", 1, None)
-    shares = {"main": (Share(card_uuid(node, index), index, 1, 100),)}
+    shares: dict[str, tuple[Share, ...]] = {"main": (Share(card_uuid(node, index), index, 1, 100),)}
     assignment = Assignment(version=1, containers=shares).to_json()
     manifest["metadata"]["annotations"] = {ASSIGNMENT_ANNOTATION: assignment}
     manifest["spec"]["nodeName"] = node

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from pipeline.events import MalformedError, decode
 from pipeline.kube.objects import KubeStruct, Metadata, Pod
@@ -38,6 +39,15 @@ _FIRST_POD_LEADS = frozenset(
         "kueue.x-k8s.io/pod-group-fast-admission",
     }
 )
+_REQUIRED_DOMAIN = (
+    "kueue.x-k8s.io/podset-required-topology",
+    "kai.scheduler/topology-required-placement",
+)
+_PREFERRED_DOMAIN = (
+    "kueue.x-k8s.io/podset-preferred-topology",
+    "kai.scheduler/topology-preferred-placement",
+)
+SLICE_PREFIX = "kueue.x-k8s.io/podset-slice-"
 _LWS_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 
 
@@ -54,6 +64,11 @@ class GangMarker(Struct, frozen=True, gc=False):
     task: str = ""
     singly: bool = False
     """Its operator makes the other members only once it is bound, so it must not wait for them."""
+    domain: str = ""
+    """A node label's key, of which the members that name it share one value."""
+    domain_required: bool = False
+    sliced: bool = False
+    """It asks for Kueue's slices, which gpubus does not make."""
 
 
 class _GroupSpec(KubeStruct):
@@ -80,6 +95,20 @@ class PodGroup(KubeStruct):
 
 
 def read_marker(pod: Pod) -> GangMarker | None:
+    if (marker := _read_group(pod)) is None:
+        return None
+    notes = pod.annotations
+    required, preferred = (
+        next(filter(None, (notes.get(key, "").strip() for key in keys)), "")
+        for keys in (_REQUIRED_DOMAIN, _PREFERRED_DOMAIN)
+    )
+    sliced = any(key.startswith(SLICE_PREFIX) for key in notes)
+    return replace(
+        marker, domain=required or preferred, domain_required=bool(required), sliced=sliced
+    )
+
+
+def _read_group(pod: Pod) -> GangMarker | None:
     """An operator's own labels never make a gang: where later pods wait for the first, it hangs."""
     labels, notes = pod.metadata.labels or {}, pod.annotations
     if _GROUP_KEYS.isdisjoint(labels) and _GROUP_KEYS.isdisjoint(notes):

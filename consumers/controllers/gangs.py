@@ -16,7 +16,7 @@ from consumers.placement.placer import Placer
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.events import Decision, MalformedError
-from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, read_marker
+from pipeline.gangs import POD_GROUP_VERSIONS, SLICE_PREFIX, GroupKind, read_marker
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Pod
 from pipeline.kube.pods import pod_reference, record_event
@@ -53,6 +53,7 @@ class GangController:
         self._enqueue_volcano = enqueue_volcano
         self._roll_back_at: dict[str, float] = {}
         self._look_back_at: dict[str, float] = {}
+        self._told_of_slices: set[str] = set()
         self._outage = Outage(log, "looking after gangs")
 
     async def run(self) -> None:
@@ -64,7 +65,7 @@ class GangController:
     async def step(self, now: float) -> None:
         await self._tell_aborts()
         causes = []
-        for work in (self._roll_back, self._look_back, self._enqueue):
+        for work in (self._roll_back, self._look_back, self._enqueue, self._tell_slices):
             try:
                 await work(now)
             except (ApiError, MalformedError) as error:
@@ -81,6 +82,17 @@ class GangController:
             with contextlib.suppress(ApiError):
                 about = pod_reference(abort.pod, abort.uid)
                 await record_event(self._client, about, "Warning", "GangAborted", text[:1000])
+
+    async def _tell_slices(self, now: float) -> None:
+        gangs = self._view.gangs.members
+        self._told_of_slices &= gangs.keys()
+        for name in gangs.keys() - self._told_of_slices:
+            uid = next((u for u, member in gangs.get(name, {}).items() if member.marker.sliced), "")
+            if key := self._view.pod_key(uid):
+                self._told_of_slices.add(name)
+                text = f"gpubus does not read {SLICE_PREFIX}*, so the gang {name} is not sliced"
+                about = pod_reference(key, uid)
+                await record_event(self._client, about, "Warning", "GangSlicesIgnored", text)
 
     async def _roll_back(self, now: float) -> None:
         gangs = self._view.gangs

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from consumers.controllers._nominees import Nominees
@@ -13,6 +14,7 @@ from consumers.controllers.evictor import Evictor, Grounds
 from consumers.controllers.pdbs import read_budgets
 from consumers.controllers.requeue import Requeuer
 from consumers.metrics import Metrics
+from consumers.placement.domains import Reach, needs_domain
 from consumers.placement.preemption.nomination import (
     nominate_all,
     nomination_of,
@@ -36,7 +38,7 @@ log = logging.getLogger(__name__)
 _PERIOD_S = 0.1
 _RETRY_S, _LONGEST_RETRY_S = 2.0, 60.0
 """A budget can open, or a victim start, with no event that makes the scheduler ask again."""
-_CLEARING_CHECKED = 32
+_CLEARING_CHECKED, _DOMAINS_TRIED = 32, 8
 
 
 class Cause(NamedTuple):
@@ -202,10 +204,23 @@ class Preemptor:
     async def _choose(
         self, job: Job, rule: VictimRule, home: str | None, now: float
     ) -> Choice | None:
-        view, evaluation = self._view, self._placer.evaluation
-        if any(pod.uid not in self._placer.queue.entries for pod in job.pods):
+        queue = self._placer.queue
+        if any(pod.uid not in queue.entries for pod in job.pods):
             return None
-        nodes = {pod.uid: [home] if home else self._candidates(job, pod, now) for pod in job.pods}
+        if len(job.pods) == 1 or not needs_domain(job.pods):
+            nodes = {p.uid: [home] if home else self._candidates(job, p, now) for p in job.pods}
+            return await self._choose_among(job, nodes, rule, now)
+        self._placer.evaluation.index.catch_up()
+        domains = islice(queue.domains.narrowed(job.pods, queue.reach, now=False), _DOMAINS_TRIED)
+        for nodes in [{p.uid: self._candidates(job, p, now, d) for p in job.pods} for d in domains]:
+            if choice := await self._choose_among(job, nodes, rule, now):
+                return choice
+        return None
+
+    async def _choose_among(
+        self, job: Job, nodes: dict[str, list[str]], rule: VictimRule, now: float
+    ) -> Choice | None:
+        view, evaluation = self._view, self._placer.evaluation
         everywhere = sorted({name for names in nodes.values() for name in names})
         roomy = view.clearing_nodes()
         for pod in job.pods if len(job.pods) > 1 else ():
@@ -222,11 +237,13 @@ class Preemptor:
         nodes = {uid: [name for name in names if name in hopeful] for uid, names in nodes.items()}
         return await asyncio.to_thread(scene.best, nodes, roomy)
 
-    def _candidates(self, job: Job, pod: GpuPod, now: float) -> list[str]:
+    def _candidates(
+        self, job: Job, pod: GpuPod, now: float, reach: Reach | None = None
+    ) -> list[str]:
         """For one pod only nodes that the scheduler has accepted, so that nobody goes in vain."""
         queue, evaluation = self._placer.queue, self._placer.evaluation
         evaluation.index.catch_up()
-        rows = queue.reach(pod) if len(job.pods) > 1 else queue.last_offer(pod)
+        rows = (reach or queue.reach)(pod) if len(job.pods) > 1 else queue.last_offer(pod)
         names = [*evaluation.names(evaluation.curable(pod, rows)), *self._vetted.get(pod.uid, ())]
         held = self._held(job, now)
         return [name for name in names if name not in held]

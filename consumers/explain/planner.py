@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from consumers.explain._evaluating import evaluation_of, reasons_of, with_rules
 from consumers.explain.queue import gang_reason
+from consumers.placement.domains import Domains, domain_key
 from consumers.placement.evaluation import Held, Placed
 from consumers.placement.fit.card import FITS
 from consumers.placement.gates import muster
@@ -80,6 +81,8 @@ class Planner:
         self._evaluation = evaluation_of(snapshot, traits, policy)
         self._index = self._evaluation.index
         self._placed: set[str] = set()
+        self._homes: dict[str, dict[str, str]] = {}
+        self._domains = Domains(self._evaluation, lambda gang: self._homes.get(gang, {}))
 
     def learn(self, arrivals: Sequence[Arrival]) -> None:
         """Teach the policy these pods, such as those that the live one has learnt from."""
@@ -110,6 +113,7 @@ class Planner:
                 pod.host,
                 pod.rules,
                 pod.priority,
+                pod.gang,
                 pod.gpushare_units,
             )
             if pod.uid in done:
@@ -144,6 +148,9 @@ class Planner:
         ]
         # Members without GPUs, and leaders that go ahead, are taken to find their place.
         placed = {*live.bound, *by_uid} - {pod.uid for pod in ready}
+        for uid in live.bound:
+            if (key := live.members[uid].marker.domain) and (node := self._snapshot.home_of(uid)):
+                self._homes.setdefault(name, {})[key] = node
         found = muster(gang, sorted(placed), ready)
         done = self._place([by_uid[pod.uid] for pod in found.core]) if found.core else {}
         if found.refusal or not all(each.node for each in done.values()):
@@ -158,8 +165,9 @@ class Planner:
             return {pods[0].uid: _unplaced(pods[0], {reason: len(self._names)})}
         self._study(each.pod for each in job if not each.known)
         rows, held = evaluation.rows(self._names), self._held_from(pods)
-        if placed := evaluation.place(pods, lambda pod: rows, lambda: held):
-            return {each.pod.uid: self._book(each) for each in placed}
+        for reach in self._domains.narrowed(pods, lambda pod: rows):
+            if placed := evaluation.place(pods, reach, lambda: held):
+                return {each.pod.uid: self._book(each) for each in placed}
         return {pod.uid: self._miss(pod, held) for pod in pods}
 
     def _held_from(self, pods: Sequence[GpuPod]) -> Held:
@@ -173,6 +181,8 @@ class Planner:
         pod, node, assignment = placed
         self._snapshot.add_pod(pod, node, assignment)
         self._placed.add(pod.uid)
+        if pod.gang and domain_key(pod):
+            self._homes.setdefault(pod.gang.gang, {})[pod.gang.domain] = node
         return PlannedPod(
             pod=pod.key,
             moved_from=pod.node or None,

@@ -71,6 +71,8 @@ class Turn(Struct, kw_only=True):
     held_for: dict[str, list[str]]
     """The nodes on which room is held for those ahead, by whom it is for."""
     gang: GangState | None
+    domain: str | None = None
+    """Of a job that requires one: which came nearest, and by how much it missed."""
 
 
 class QueueReport:
@@ -134,6 +136,7 @@ class QueueReport:
             first_ahead=ahead[:_NAMED],
             held_for=held,
             gang=self._gang_state(pod),
+            domain=self._nearest_domain(job) if job.name in self._queue.jobs else None,
         )
 
     def idle_gpus(self) -> int:
@@ -204,6 +207,18 @@ class QueueReport:
             )
             rooms.append(HeldRoom(node=name, gpus=[c.card.index for c in cards], idle_gpus=idle))
         return rooms
+
+    def _nearest_domain(self, job: Job) -> str | None:
+        job = self._queue.jobs[job.name]
+        held = self._dispatcher.held_against(job, self._now)
+        if (miss := self._queue.domains.nearest(job.pods, self._queue.reach, held)) is None:
+            return None
+        if miss.domain is None:
+            return f"no GPU node that it could use has the label {miss.key}"
+        return (
+            f"{miss.wanted} member(s) have to share one {miss.key}, and the nearest, "
+            f"{miss.domain}, has room for {miss.fitting}"
+        )
 
     def _gang_state(self, pod: GpuPod) -> GangState | None:
         if pod.gang is None or (muster := self._queue.muster_of(pod)) is None:

@@ -144,7 +144,10 @@ class Dispatcher:
         others = [view.unbound[uid] for uid in plan.nodes if uid not in plan.passed | {pod.uid}]
 
         def reach(member: GpuPod) -> Ints:
-            return offered if member.uid == pod.uid else self.queue.reach(member)
+            if member.uid != pod.uid:
+                return self.queue.reach(member)
+            bounds = self.queue.domains.bounds(pod)
+            return offered if bounds is None else np.intersect1d(offered, bounds)
 
         for pods in ([pod], [pod, *others]):
             freed = self._without(view.ledger.tentative[each.uid] for each in pods)
@@ -266,7 +269,9 @@ class Dispatcher:
             if placed := evaluation.place(job.pods, narrowed, held):
                 line.unsettled = True
                 return placed
-        if lesser and (placed := evaluation.place(job.pods, reach, held, self._without(lesser))):
+        freed = self._without(lesser)
+        anywhere = self.queue.domains.narrowed(job.pods, reach, now=False) if lesser else ()
+        for placed in filter(None, (evaluation.place(job.pods, r, held, freed) for r in anywhere)):
             used = {each.node for each in placed}
             for charge in (charge for charge in lesser if charge.node in used):
                 if plan := self.gangs.of(charge.uid):
@@ -309,13 +314,14 @@ class Dispatcher:
     def _preferences(self, job: Job) -> Iterable[Callable[[GpuPod], Ints]]:
         """The sets of nodes to try, in turn."""
         reach, rows_of = self.queue.reach, self._evaluation.index.rows_of
+        narrowed = self.queue.domains.narrowed
         if job.planned:
             planned = rows_of([job.planned])
             yield lambda pod: np.intersect1d(reach(pod), planned)
         if setback := self.gangs.setbacks.get(job.name):
             failed = rows_of(setback.nodes)
-            yield lambda pod: np.setdiff1d(reach(pod), failed)
-        yield reach
+            yield from narrowed(job.pods, lambda pod: np.setdiff1d(reach(pod), failed))
+        yield from narrowed(job.pods, reach)
 
     def _giving_way(self, job: Job) -> list[Charge]:
         """The job's own claims, and the room of lower priorities that have yet to take it."""

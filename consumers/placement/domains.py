@@ -132,6 +132,8 @@ class Domains:
             if count[rows].any() and (not now or free[rows].sum() >= ALL * whole)
         ]
         found.sort(key=lambda each: (each[0] if now else -each[0], each[1]))
+        # One that is too small even when it is empty comes last.
+        found.sort(key=lambda each: not now and count[each[2]].sum() < whole)
         return [(value, rows) for _, value, rows in found]
 
 

@@ -6,6 +6,7 @@ pods end: where the least, and the youngest, have to leave.
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from consumers.placement.domains import needs_domain
 from consumers.placement.evaluation import Evaluation, Held, charged, host_refusal
 from consumers.placement.fit import fit
 from consumers.placement.index import Floats, Ints
@@ -172,12 +174,19 @@ class _Round:
 
     def find(self, job: Job) -> list[Charge] | None:
         """Hold room for all of its pods, or for none."""
+        hopeful = partial(self.hopeful, job)
+        if not needs_domain(job.pods):
+            return self._find(job, hopeful)
+        domains = self._holding._queue.domains.narrowed(job.pods, hopeful, now=False)
+        return next(filter(None, (self._find(job, each) for each in islice(domains, _TRIES))), None)
+
+    def _find(self, job: Job, hopeful: Callable[[GpuPod], Ints]) -> list[Charge] | None:
         held, taken, found = dict(self._held), self._taken.copy(), []
         names, tries = self._holding._evaluation.index.names, _TRIES
         full: dict[object, list[int]] = {}
         for pod in sorted(job.pods, key=_percent, reverse=True):
             assert pod.request is not None
-            rows, need, on = self.hopeful(job, pod), _percent(pod), self._on
+            rows, need, on = hopeful(pod), _percent(pod), self._on
             if all(ask.whole for ask in pod.request.asks):
                 rows = rows[taken[rows] + need <= on.total[rows]]
                 free = on.whole

@@ -115,6 +115,10 @@ class Placer:
         barred: Mapping[str, str] | None = None,
     ) -> Verdict:
         """`barred` has the nodes that the caller rules out, with the reasons."""
+        if pod.gang and not self.dispatcher.gangs.of(pod.uid):
+            barred = dict.fromkeys(self._outside(pod, names), Refusal.DOMAIN.value) | dict(
+                barred or {}
+            )
         names = [name for name in names if name not in barred] if barred else names
         if shut := self._obstacle(pod):
             self._view.release(pod.uid, Stage.HELD)
@@ -168,6 +172,8 @@ class Placer:
         behind = not (own and own.stage is Stage.HELD) and self.dispatcher.dispatch(now)
         if refusal := self._in_gang(pod, now):
             return refusal
+        if pod.gang and self._outside(pod, [node]):
+            return Refusal.DOMAIN
         own = self._view.ledger.get(pod.uid)
         held = {} if own and own.node == node else self._held(pod, now)
         if own:
@@ -224,6 +230,13 @@ class Placer:
     def _obstacle(self, pod: GpuPod) -> str | None:
         self._ready()
         return obstacle(self._view, pod)
+
+    def _outside(self, pod: GpuPod, names: Sequence[str]) -> list[str]:
+        """The GPU nodes that its gang's domain rules out."""
+        rows = self.evaluation.rows(names)
+        if (bounds := self.queue.domains.bounds(pod)) is None:
+            return []
+        return list(compress(names, (~np.isin(rows, bounds) & (rows != NO_ROW)).tolist()))
 
     def _contested(self, node: str) -> bool:
         return any(charge.stage.tentative for charge in self._view.ledger.on(node))

@@ -13,6 +13,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from consumers.placement.domains import Domains, domain_key
 from consumers.placement.evaluation import Evaluation
 from consumers.placement.gates import Muster, muster
 from consumers.placement.index import Ints
@@ -99,6 +100,7 @@ class Queue:
         self._reader = reader
         self._evaluation = evaluation
         self._everywhere = (-1, _NOWHERE)
+        self.domains = Domains(evaluation, view.gang_homes)
         self._gang_jobs: dict[str, list[str]] = {}
         self.entries: dict[str, Entry] = {}
         self.jobs: dict[str, Job] = {}
@@ -157,6 +159,11 @@ class Queue:
 
     def reach(self, pod: GpuPod) -> Ints:
         """The rows that the scheduler would offer, as far as we know, if they had the room."""
+        rows = self._within_offer(pod)
+        bounds = self.domains.bounds(pod) if pod.gang else None
+        return rows if bounds is None else np.intersect1d(rows, bounds)
+
+    def _within_offer(self, pod: GpuPod) -> Ints:
         entry, evaluation = self.entries[pod.uid], self._evaluation
         if entry.stopped and not (pod.gang and pod.needs_neighbours):
             return _NOWHERE
@@ -316,8 +323,8 @@ class Queue:
             pods.append(
                 (pod.request, pod.host, pod.rules, pod.gpushare_units, pod.may_preempt, reach)
             )
-        # A pod with a claim or a planned node has room that the others have not.
-        alone = job.planned or any(pod.uid in claims for pod in job.pods)
+        # A claim, a planned node or a gang's domain gives room that the others have not.
+        alone = job.planned or any(pod.uid in claims or domain_key(pod) for pod in job.pods)
         return job.priority, job.resumes, job.name if alone else None, tuple(pods)
 
 

@@ -33,6 +33,7 @@ class Refusal(StrEnum):
     UNSCHEDULABLE = "node is unschedulable"
     TAINT = "node has an untolerated taint"
     SELECTOR = "node does not match the pod's selector or affinity"
+    DOMAIN = "node is outside the topology domain of the pod's gang"
     UNITS = "the kubelet counts aliyun.com/gpu-mem in plain units and has too few"
     CPU = "not enough CPU"
     HOST_MEMORY = "not enough memory"

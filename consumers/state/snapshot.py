@@ -97,6 +97,9 @@ class ClusterSnapshot:
 
     # Pods.
 
+    def home_of(self, uid: str) -> str | None:
+        return self._homes.get(uid)
+
     def add_pod(self, pod: GpuPod, node_name: str, assignment: Assignment) -> None:
         """Book a pod with the cards that placement chose for it."""
         if (node := self._nodes.get(node_name)) is None:

@@ -389,6 +389,16 @@ class View:
         if (old and old.spec) != (group and group.spec):
             self._gangs_changed({name})
 
+    def gang_homes(self, gang: str) -> dict[str, str]:
+        """By the label that members name as their domain, a node that one of them has."""
+        homes = {}
+        for uid, member in self.gangs.members.get(gang, {}).items():
+            if member.marker.domain and not member.terminating and uid not in self.ledger.claims:
+                tenant = self._hosts.tenants[uid]
+                if tenant.bound or self.ledger.get(uid):
+                    homes[member.marker.domain] = tenant.node
+        return homes
+
     def succeeded_seen(self, gang: str, by_task: Mapping[str, int]) -> None:
         if gang in self.gangs.members and by_task != self.gangs.succeeded.get(gang, {}):
             self.gangs.succeeded[gang] = by_task

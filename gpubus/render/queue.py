@@ -35,6 +35,8 @@ def draw_turn(page: Page, turn: Turn) -> None:
         page.say(f"Of its members, {gang.waiting} wait for GPUs and {gang.bound} are bound.")
     if gang and gang.not_ready:
         page.say(f"Gated, or not bound for reasons of their own: {', '.join(gang.not_ready)}.")
+    if turn.domain:
+        page.say(f"{turn.domain[0].upper()}{turn.domain[1:]}.", indent=2)
     if item.position and item.state != "placing":
         more = turn.ahead - len(turn.first_ahead)
         ahead = ", ".join(turn.first_ahead) + (f" and {more} more" if more else "")

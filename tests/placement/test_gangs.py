@@ -1,7 +1,5 @@
 """Gangs gather, get all of their room or none, and are finished by a later leader."""
 
-import json
-
 import msgspec
 import pytest
 
@@ -9,8 +7,8 @@ from consumers.placement.placer import Placer
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import H100
-from pipeline.assignment import ASSIGNMENT_ANNOTATION
-from pipeline.gangs import PLAN_ANNOTATION, PodGroup, read_marker
+from pipeline.gangs import PodGroup, read_marker
+from tests.support.gangs import commit, gather, members
 from tests.support.manifests import decoded, gang_labels, pod, waiter
 from tests.support.world import World, card
 
@@ -50,30 +48,6 @@ def cluster(nodes=2, width=2, **options):
     for name in "abcdef"[:nodes]:
         world.add_node(name, *[100] * width, **options)
     return world
-
-
-def members(gang, count, size=None, **options):
-    return [waiter(f"{gang}{n}", gang=gang, size=size or count, **options) for n in range(count)]
-
-
-def gather(world, manifests):
-    return [set(world.filter(manifest).refused.values()) for manifest in manifests]
-
-
-def commit(world, manifests, bound=None):
-    """Filter them all, commit, and let the watch show the first `bound` Bindings."""
-    nodes = [world.filter(manifest).passed[0] for manifest in manifests]
-    plan = world.placer.dispatcher.gangs.of(f"uid-{manifests[0]['metadata']['name']}")
-    cards = world.placer.begin_gang_bind(plan, now=world.now)
-    for position, (manifest, node) in enumerate(list(zip(manifests, nodes, strict=True))[:bound]):
-        name = manifest["metadata"]["name"]
-        notes = world.manifests[name]["metadata"]["annotations"]
-        notes[ASSIGNMENT_ANNOTATION] = cards[f"uid-{name}"].to_json()
-        notes |= {} if position else {PLAN_ANNOTATION: json.dumps(plan.nodes)}
-        world.update(name, spec={"nodeName": node})
-    world.placer.dispatcher.gangs.finish(plan)
-    world.due()
-    return nodes
 
 
 def taken(world):
