@@ -16,6 +16,7 @@ from pipeline.kube.objects import Pod
 _COLUMNS = ("job", "submit_s", "duration_s", "gpus_per_pod")
 _IF_ABSENT = {"team": "default", "pods": "1", "cpu_milli": "0", "memory_mib": "0"}
 _SHAPE = ("gpus_per_pod", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec")
+_SUMS = ("total", "totals", "grand total", "sum")
 _MAX_PODS, _MAX_GANG = 2_000_000, 900
 _MAX_SECONDS = {"submit_s": 10**10, "duration_s": 10**9}
 
@@ -47,6 +48,10 @@ def _jobs(path: Path) -> Iterator[TraceJob]:
         row = Row(given.where, _IF_ABSENT | given.cells)
         if (name := row.text("job")) in names:
             raise UsageError(f"{row.where}: job {name[:40]!r} is there twice; rename or delete one")
+        if name.lower().rstrip(":") in _SUMS:
+            raise UsageError(
+                f"{row.where} seems to sum up the others; delete it, or rename the job"
+            )
         names.add(name)
         if (shape := tuple(map(row.cells.get, _SHAPE))) not in templates:
             templates[shape] = _template(row)
@@ -58,7 +63,8 @@ def _jobs(path: Path) -> Iterator[TraceJob]:
         if (total := total + pods) > _MAX_PODS:
             raise UsageError(f"{path} has over {_MAX_PODS} pods; replay a shorter time")
         submit_s, duration_s = _seconds(row, "submit_s"), _seconds(row, "duration_s")
-        yield TraceJob(name, row.text("team"), submit_s, duration_s, pods, template, pods * gpus)
+        team = row.text("team").lower()  # As a namespace is.
+        yield TraceJob(name, team, submit_s, duration_s, pods, template, pods * gpus)
 
 
 def _template(row: Row) -> tuple[ListedPod, float]:

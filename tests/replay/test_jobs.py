@@ -72,7 +72,7 @@ def test_pods_wait_for_cpu_with_or_without_gpus(schedule):
 
 
 def test_policies_are_compared_by_their_waits(replay):
-    jobs = HEADER + "x,a,0,9000,1,1,1000\ny,a,0,9000,1,1,1000\nz,b,1800,60,1,2,1000\n"
+    jobs = HEADER + "x,a,0,9000,1,1,1000\ny,a,0,9000,1,1,1000\nz,B,1800,60,1,2,1000\n"
     flags = ("--policy=binpack,spread",)
     packed, spread = json.loads(replay(*flags, "-o", "json", jobs=jobs))["items"]
     assert (packed["waits"]["mean_hours"], packed["allocated_percent"]) == (0, 50)
@@ -111,6 +111,7 @@ MISTAKES = {
     "no rows": ((), HEADER, "has no job"),
     "a missing column": ((), "job,submit_s,gpus_per_pod\n", "no column duration_s"),
     "a name twice": ((), JOBS + "x,a,1,1,1,1,1000\n", "line 5: job 'x' is there twice"),
+    "a row of sums": ((), JOBS + "Total,a,60,10900,4,4,1000\n", "line 5 seems to sum up"),
     "a negative time": ((), HEADER + "x,a,1,-5,1,1,1000\n", "line 2: duration_s is '-5'"),
     "milliseconds": ((), HEADER + "x,a,1700000000000,5,1,1,1000\n", "write seconds"),
     "no pods": ((), HEADER + "x,a,1,5,0,1,1000\n", "pods is 0; write a number from 1 to 900"),
