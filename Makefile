@@ -2,6 +2,7 @@ PYTHON ?= python3
 BUS ?= memory
 BIN := .venv/bin
 
+.PHONY: bench-report bench-use
 .PHONY: demo test test-first test-second test-runtime test-gpu test-install test-oldest chaos generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares
