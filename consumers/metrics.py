@@ -60,6 +60,7 @@ class Metrics:
         self.admissions = counter("admissions", "GPU pods allowed or rejected", "result")
         self.evictions = counter("evictions", "Pods evicted for staying over their share")
         self.preemptions = counter("preemptions", "Pods evicted for one of higher priority")
+        self.waste_evictions = counter("waste_evictions", "Pods idle, moved or drained", "cause")
         self.nudges = counter("nudges", "Waiting pods sent back to the scheduler")
         self.failed_nudges = counter("failed_nudges", "Such edits that failed, and are retried")
         self.gang_aborts = counter("gang_aborts", "Gangs that were planned, and then not bound")
@@ -82,6 +83,8 @@ class Metrics:
         self.queue_jobs = gauge("queue_jobs", "Pods and gangs that wait", "kind", "state")
         self.nodes_wanted = gauge("nodes_wanted", "Nodes asked of an autoscaler", "pool")
         self.held_idle_gpus = gauge("held_idle_gpus", "Empty cards held for jobs that wait")
+        self.scattered_gpus = gauge("scattered_gpus", "Whole cards that scattering costs")
+        self.scattered_nodes = gauge("scattered_nodes", "Whole nodes that scattering costs")
         self.bus_lag_records = gauge("bus_lag_records", "Records on the bus not yet read")
         self.accounts_failing = gauge("accounts_failing", "1 if the leader cannot store accounts")
         self.watchers = gauge("watchers", "Open watches")
@@ -93,6 +96,7 @@ class Metrics:
             (self.binds, ("bound", "refused", "failed", "unknown")),
             (self.admissions, ("allowed", "rejected")),
             (self.malformed_calls, ("filter", "prioritize", "preempt", "bind", "admit")),
+            (self.waste_evictions, ("idle", "moved", "drain")),
             (self.denied, ("verbs", "reads")),
             (self.topic_records, FOLDED_TOPICS),
             (self.malformed_records, FOLDED_TOPICS),

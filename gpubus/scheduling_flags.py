@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class SchedulingFlags:
     reserve_after_seconds: float = 12 * 3600.0
+    moves_per_hour: int = 60
+    steer_plain_pods: bool = False
     enqueue_volcano_groups: bool = False
     node_pools: Path | None = None
     shortlist_over: int = 100
@@ -35,6 +37,8 @@ class SchedulingFlags:
         return {
             "node_pools": pools_of(load_pools(self.node_pools)) if self.node_pools else (),
             "reserve_after_s": self.reserve_after_seconds,
+            "moves_per_hour": self.moves_per_hour,
+            "steer_plain_pods": self.steer_plain_pods,
             "enqueue_volcano_groups": self.enqueue_volcano_groups,
             "shortlist_over": self.shortlist_over,
             "shortlist_size": self.shortlist_size,

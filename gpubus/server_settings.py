@@ -8,6 +8,7 @@ from pathlib import Path
 from consumers.accounting.report import check_label_keys
 from consumers.explain.scale_up import Pool
 from consumers.leadership.lease import ElectionSettings
+from consumers.placement.defrag.mover import MOVES_AN_HOUR
 from consumers.placement.order import RESERVE_AFTER_S
 from consumers.security.sources import FileSource, SecretSource
 from consumers.state.view import ViewSettings
@@ -62,6 +63,8 @@ class ServerSettings:
     reserve_after_s: float = RESERVE_AFTER_S
     node_pools: Sequence[Pool] = ()
     placeholder_namespace: str = "default"
+    moves_per_hour: int = MOVES_AN_HOUR
+    steer_plain_pods: bool = False
     enqueue_volcano_groups: bool = False
     mirror_namespace: str | None = None
     gpushare_compat: bool = False

@@ -9,6 +9,14 @@ CORDON_PREFIX = "cordon.gpubus.io/"
 """With a card's UUID: the server places nothing on it. The value is the operator's reason."""
 CLEAR_PREFIX = "clear.gpubus.io/"
 """With a card's UUID: its agent drops the fault whose id is the value, and no later one."""
+EMPTY_PREFIX = "empty.gpubus.io/"
+"""With a card's UUID: the leader empties it, and then removes this. Meanwhile it is cordoned.
+
+The value is `drain`, or the goal of `gpubus defrag`, and may end in `FORCED`.
+"""
+DRAIN, FORCED = "drain", ",force"
+BEING_EMPTIED = "being emptied"
+"""The reason that is shown for that cordon."""
 
 
 def by_card(node: Node, prefix: str) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeVar
@@ -32,6 +32,17 @@ async def run_sliced(steps: Iterable[object]) -> None:
     """Run a generator to its end. It yields wherever it may be paused."""
     async for _ in sliced(steps):
         pass
+
+
+async def result_of(work: Generator[object, None, T]) -> T:
+    """`run_sliced`, for a generator that returns something."""
+    results: list[T] = []
+
+    def steps() -> Iterator[object]:
+        results.append((yield from work))
+
+    await run_sliced(steps())
+    return results[0]
 
 
 async def sliced_in_order(

@@ -16,3 +16,5 @@ class Status(Struct, kw_only=True):
     certificate_seconds_left: dict[str, float]
     accounts_problem: str | None = None
     """Why the accounts are not stored, or not for as long as they should be."""
+    starved_nodes: list[str] = []
+    """Where pods without GPUs leave free cards no CPU, unless `--steer-plain-pods` is on."""

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from consumers.placement.preemption.victims import Budget
+from consumers.placement.preemption.victims import Budget, NamedBudget
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import TIMEOUT_S, ApiError, KubeClient
 from pipeline.kube.objects import KubeStruct, Metadata
@@ -33,8 +33,10 @@ async def read_budgets(client: KubeClient, timeout_s: float = TIMEOUT_S) -> list
         items = decode(body, _List).items or ()
     except MalformedError as error:
         raise ApiError(f"the API server's reply is not a list of budgets: {error}") from error
-    return [
-        Budget(item.metadata.namespace, item.spec.selector, item.status.disruptions_allowed)
-        for item in items
-        if item.spec.selector is not None
-    ]
+    budgets: list[Budget] = []
+    for item in items:
+        if (selector := item.spec.selector) is not None:
+            budget = NamedBudget(item.metadata.namespace, selector, item.status.disruptions_allowed)
+            budget.name = item.metadata.name
+            budgets.append(budget)
+    return budgets

@@ -5,7 +5,8 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import NamedTuple
 
@@ -41,6 +42,10 @@ _RETRY_S, _LONGEST_RETRY_S = 2.0, 60.0
 _CLEARING_CHECKED, _DOMAINS_TRIED = 32, 8
 
 
+def _at_once(job: Job, victims: Sequence[str]) -> AbstractContextManager[bool]:
+    return contextlib.nullcontext(True)
+
+
 class Cause(NamedTuple):
     """A reason to make room for a waiting job."""
 
@@ -48,6 +53,14 @@ class Cause(NamedTuple):
     """Whom this job may evict, if anyone. It is asked for every line, so it has to be cheap."""
     grounds: Callable[[Job, str], Grounds]
     """Given the job and its node."""
+    widely: bool = False
+    """It also looks at nodes that the scheduler left out for their CPU or memory."""
+    search: Callable[[Job, Mapping[str, Sequence[str]], float], Awaitable[Choice | None]] | None = (
+        None
+    )
+    """In place of the search for the cheapest victims. It is given each pod's nodes, by UID."""
+    evicting: Callable[[Job, Sequence[str]], AbstractContextManager[bool]] = _at_once
+    """Around the evictions, once the room is claimed. It says whether they may begin."""
 
 
 class _Retry(NamedTuple):
@@ -96,6 +109,8 @@ class Preemptor:
             self._outage.failed(str(error))
             return {}
         if not view.ready or self._has_room(job := Job(pod.uid, (pod,)), now := time.monotonic()):
+            return {}
+        if pod.replaces == "idle":  # The scheduler does not know that it may evict nobody.
             return {}
         if self._placer.queue.muster_of(pod):  # A gang preempts as a whole, or not at all.
             return {}
@@ -193,33 +208,43 @@ class Preemptor:
         home = owns[0].node if owns and len(job.pods) == 1 else None
         for cause in self.causes:
             rule = cause.rule_for(job)
-            if rule and (choice := await self._choose(job, rule, home, now)):
+            if rule and (choice := await self._choose(job, cause, rule, home, now)):
                 if confirmed := self._nominate(job, choice, home):
-                    await self._carry_out(job, confirmed, cause, now, resumed=bool(owns))
-                    return True
+                    victims = [charge.uid for _, found in confirmed for charge in found.evicted]
+                    with cause.evicting(job, victims) as ready:
+                        if ready:
+                            await self._carry_out(job, confirmed, cause, now, resumed=bool(owns))
+                        elif not owns:
+                            view.release(job.pods[0].uid, Stage.CLAIMED)
+                    return ready
                 self._retries.pop(job.name, None)  # The nodes changed meanwhile.
                 return False
         return False
 
     async def _choose(
-        self, job: Job, rule: VictimRule, home: str | None, now: float
+        self, job: Job, cause: Cause, rule: VictimRule, home: str | None, now: float
     ) -> Choice | None:
         queue = self._placer.queue
         if any(pod.uid not in queue.entries for pod in job.pods):
             return None
         if len(job.pods) == 1 or not needs_domain(job.pods):
-            nodes = {p.uid: [home] if home else self._candidates(job, p, now) for p in job.pods}
-            return await self._choose_among(job, nodes, rule, now)
+            reach = queue.reach if cause.widely else None
+            nodes = {
+                p.uid: [home] if home else self._candidates(job, p, now, reach) for p in job.pods
+            }
+            return await self._choose_among(job, cause, nodes, rule, now)
         self._placer.evaluation.index.catch_up()
         domains = islice(queue.domains.narrowed(job.pods, queue.reach, now=False), _DOMAINS_TRIED)
         for nodes in [{p.uid: self._candidates(job, p, now, d) for p in job.pods} for d in domains]:
-            if choice := await self._choose_among(job, nodes, rule, now):
+            if choice := await self._choose_among(job, cause, nodes, rule, now):
                 return choice
         return None
 
     async def _choose_among(
-        self, job: Job, nodes: dict[str, list[str]], rule: VictimRule, now: float
+        self, job: Job, cause: Cause, nodes: dict[str, list[str]], rule: VictimRule, now: float
     ) -> Choice | None:
+        if cause.search:
+            return await cause.search(job, nodes, now)
         view, evaluation = self._view, self._placer.evaluation
         everywhere = sorted({name for names in nodes.values() for name in names})
         roomy = view.clearing_nodes()
@@ -243,7 +268,7 @@ class Preemptor:
         """For one pod only nodes that the scheduler has accepted, so that nobody goes in vain."""
         queue, evaluation = self._placer.queue, self._placer.evaluation
         evaluation.index.catch_up()
-        rows = (reach or queue.reach)(pod) if len(job.pods) > 1 else queue.last_offer(pod)
+        rows = (reach or (queue.reach if len(job.pods) > 1 else queue.last_offer))(pod)
         names = [*evaluation.names(evaluation.curable(pod, rows)), *self._vetted.get(pod.uid, ())]
         held = self._held(job, now)
         return [name for name in names if name not in held]

@@ -90,7 +90,7 @@ class QueueReport:
         view, queue = self._view, self._queue
         placing: dict[str, list[GpuPod]] = {}
         for uid, reservation in view.ledger.reservations.items():
-            if view.ledger.tentative[uid].stage is Stage.HELD:
+            if view.ledger.tentative[uid].stage is Stage.HELD and uid in view.unbound:
                 placing.setdefault(reservation.owner, []).append(view.unbound[uid])
         jobs = [self._job(owner, pods) for owner, pods in placing.items()]
         jobs += sorted(queue.jobs.values(), key=self._order.key)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from consumers.state.ledger import Charge
 from pipeline.assignment import Load
-from pipeline.cordon import CORDON_PREFIX, by_card
+from pipeline.cordon import BEING_EMPTIED, CORDON_PREFIX, EMPTY_PREFIX, by_card
 from pipeline.events import Card, GpuSnapshot, PodResourcesSnapshot, UsageSnapshot
 from pipeline.gpushare import COUNT_RESOURCE
 from pipeline.host import Host, read_host
@@ -49,7 +49,8 @@ def summarize_node(node: Node) -> KubeNode:
         ready=node.ready,
         has_plugin=str(allocatable.get(GPU_RESOURCE, 0)) != "0",
         host=read_host(allocatable),
-        cordons=by_card(node, CORDON_PREFIX),
+        cordons=dict.fromkeys(by_card(node, EMPTY_PREFIX), BEING_EMPTIED)
+        | by_card(node, CORDON_PREFIX),
         nos_prefix=nos,
         nos_status={nos + key: text for key, text in by_card(node, nos).items()} if nos else {},
         gpushare_units=_amount(allocatable, GPUSHARE_MEMORY),

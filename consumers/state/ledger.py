@@ -61,6 +61,8 @@ class Reason(StrEnum):
     TURN = "turn"
     """The room is free, and these pods are next."""
     PREEMPTION = "preemption"
+    MOVE = "move"
+    """The room is free, and is for the replacement of a pod that is being moved."""
 
 
 class Reservation(Struct, frozen=True, eq=False):

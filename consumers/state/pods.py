@@ -9,6 +9,7 @@ from msgspec import Struct
 from consumers.state.ledger import Charge, Stage
 from consumers.state.refusals import Refusal
 from pipeline.assignment import CLAIM_ANNOTATION, Assignment, read_assignment
+from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
 from pipeline.events import MalformedError
 from pipeline.gangs import GangMarker, read_marker
 from pipeline.host import Host, host_need
@@ -54,7 +55,7 @@ class GpuPod(Struct, kw_only=True, gc=False):
     containers: tuple[str, ...] = ()
     """Until it is bound, the names of its app containers, with or without GPUs."""
     rules: bytes = b"{}"
-    """Until it is bound, its `NodeRules`."""
+    """Its `NodeRules`."""
     gpushare_units: int = 0
     ours: bool = False
     """It names our scheduler."""
@@ -63,6 +64,11 @@ class GpuPod(Struct, kw_only=True, gc=False):
     owner: str = ""
     """The UID of what made it."""
     daemon: bool = False
+    consent: Consent = UNSAID
+    controller: str = ""
+    minds_neighbours: bool = False
+    replaces: str | None = None
+    """Why gpubus evicted the pod that this one replaces."""
 
     @property
     def key(self) -> str:
@@ -142,13 +148,17 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         message=next(unscheduled, None),
         resource_version="" if pod.spec.node_name else pod.metadata.resource_version,
         containers=() if pod.spec.node_name else tuple(c.name for c in pod.spec.containers),
-        rules=b"{}" if pod.spec.node_name else rules_text(pod),
+        rules=rules_text(pod) if request or not pod.spec.node_name else b"{}",
         gpushare_units=0 if pod.spec.node_name else gpushare_units(pod),
         ours=pod.spec.scheduler_name == SCHEDULER_NAME,
         needs_neighbours=pod.needs_neighbours,
         gang=read_marker(pod),
         owner=sys.intern(pod.owner),
         daemon=any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references or ()),
+        consent=read_consent(pod.annotations),
+        controller=pod.controller if request else "",
+        minds_neighbours=bool(request) and pod.minds_neighbours,
+        replaces=pod.annotations.get(REPLACES_ANNOTATION),
     )
 
 

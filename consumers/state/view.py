@@ -4,6 +4,7 @@ Nothing here reads a clock or does I/O. Callers pass `now`, in seconds of a mono
 """
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from consumers.state.agents import AgentReports, Skipped
 from consumers.state.changes import Changes
+from consumers.state.consents import Consents
 from consumers.state.facts import Advertised, KubeNode, NodeFacts, summarize_node
 from consumers.state.gangs import Gangs, Member
 from consumers.state.health_log import HealthLog
@@ -24,14 +26,17 @@ from consumers.state.outbox import Outbox
 from consumers.state.pods import Arrival, GpuPod, booking_of, charge_for, summarize
 from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
+from consumers.state.successions import Pods, Succession, Successions
 from consumers.state.use import UseLog
 from pipeline.assignment import Assignment
 from pipeline.bus.base import Batch
+from pipeline.cordon import EMPTY_PREFIX, by_card
 from pipeline.events import Card, Decision
 from pipeline.gangs import GroupKind, PodGroup, read_plan
 from pipeline.host import Host
 from pipeline.kube.objects import Node, Pod
 from pipeline.manifests import GpushareUnit
+from pipeline.routing import CPU_TAINT
 
 _ENDED_KEPT = 10_000
 _LINGER_S = 10.0
@@ -54,13 +59,15 @@ class View:
         self.agents = AgentReports(self.settings.lease_s, self.settings.bus_outage_s)
         self.ledger = Ledger()
         self.use = UseLog(self.ledger, self.node)
-        self.pods: dict[str, GpuPod] = {}
+        self.successions = Successions()
+        self.pods: dict[str, GpuPod] = Pods(self.successions)
         """Live pods that want or hold a GPU, by UID."""
+        self.consents = Consents(self.pods)
         self.unbound: dict[str, GpuPod] = {}
         self.decisions: Outbox[Decision] = Outbox()
         self.arrivals: Outbox[Arrival] = Outbox()
         self.shunned: set[str] = set()
-        """Nodes with a PreferNoSchedule taint."""
+        """Nodes with a PreferNoSchedule taint, other than ours."""
         self.gpushare_offers: dict[str, int] = {}
         """The nodes whose kubelet counts `aliyun.com/gpu-mem`, and how much it has."""
         self._followers: list[Changes] = []
@@ -82,6 +89,8 @@ class View:
         self.unwatched: dict[str, float] = {}
         """Pods that only the scheduler has shown, and when. The watch is behind their creation."""
         self.gangs = Gangs()
+        self.emptying: dict[str, Mapping[str, str]] = {}
+        """By node and card, what an operator has asked: see `pipeline.cordon`."""
         self.traits_edition = 0
         """Rises whenever a node's labels, taints or units change."""
 
@@ -222,6 +231,8 @@ class View:
         """End all that lasts only for a time."""
         for uid in self.ledger.expired_holds(now):
             self.release(uid, Stage.HELD)
+        for uid in [uid for uid, each in self.successions.expected.items() if each.until <= now]:
+            self.end_succession(uid)
         for uid in [uid for uid, end in self._expected.items() if end <= now]:
             self.expect(uid, "")
         for name in [name for name, (end, _) in self._lingering.items() if end <= now]:
@@ -234,8 +245,11 @@ class View:
     def node_seen(self, node: Node) -> None:
         summary = summarize_node(node)
         self.shunned.discard(node.metadata.name)
-        if any(taint.effect == "PreferNoSchedule" for taint in node.spec.taints):
+        if any(t.effect == "PreferNoSchedule" and t != CPU_TAINT for t in node.spec.taints):
             self.shunned.add(node.metadata.name)
+        self.emptying.pop(node.metadata.name, None)
+        if asked := by_card(node, EMPTY_PREFIX):
+            self.emptying[node.metadata.name] = asked
         if (old := self._kube_nodes.get(node.metadata.name)) != summary:
             traits = (summary.traits, summary.gpushare_units)
             self.traits_edition += old is None or traits != (old.traits, old.gpushare_units)
@@ -250,6 +264,7 @@ class View:
         self._kube_nodes.pop(name, None)
         self.gpushare_offers.pop(name, None)
         self.shunned.discard(name)
+        self.emptying.pop(name, None)
 
     def nodes_listed(self, uids: set[str]) -> None:
         for name in [name for name, node in self._kube_nodes.items() if node.uid not in uids]:
@@ -302,6 +317,8 @@ class View:
         if fresh.request is None and fresh.problem is None:
             return None
         self.pods[uid] = fresh
+        self._note_replacement(fresh, known, now)
+        self.consents.pod_seen(fresh)
         if fresh.node:
             self._book(pod, fresh)
             self._pod_changed(uid)
@@ -337,6 +354,8 @@ class View:
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
         self._inheritance.forget(uid)
+        self.consents.forget(uid)
+        self.successions.unwritten.discard(uid)
         for by_uid in (self.unbound, self.unwatched, self._expected, self._stopping):
             by_uid.pop(uid, None)
         self._gangs_changed(self.gangs.put(uid, None))
@@ -378,6 +397,37 @@ class View:
             if tenants[uid].known_since < started_at:
                 self.pod_gone(uid)
         self._unlisted.discard("pod")
+
+    # Replacements.
+
+    def begin_succession(self, succession: Succession, room: Charge | None = None) -> None:
+        """Expect a replacement, and perhaps hold room for it."""
+        pod = succession.stand_in
+        self.end_succession(pod.uid)
+        self.successions.expected[pod.uid] = succession
+        if room:
+            self._move(pod.uid, HostCharge(pod.key, room.node, pod.host, known_since=math.inf))
+            self.reserve(pod.uid, [room], Reason.MOVE, succession.until)
+            self._expected.pop(pod.uid, None)
+
+    def end_succession(self, stand_in: str) -> Charge | None:
+        """Returns the room that was held."""
+        room = self.release(stand_in, Stage.HELD)
+        self.successions.expected.pop(stand_in, None)
+        self._move(stand_in, None)
+        return room
+
+    def _note_replacement(self, pod: GpuPod, known: GpuPod | None, now: float) -> None:
+        if known:
+            pod.replaces = pod.replaces or known.replaces
+        elif not pod.node and (succession := self.successions.fulfilled_by(pod)):
+            pod.replaces = succession.why
+            self.successions.unwritten.add(pod.uid)
+            if room := self.end_succession(succession.stand_in.uid):
+                room = replace(room, uid=pod.uid, pod=pod.key, host=pod.host)
+                self.reserve(pod.uid, [room], Reason.MOVE, now + self.settings.hold_s)
+        # Or each idle pod's replacement would evict the next one.
+        pod.may_preempt &= pod.replaces != "idle"
 
     # Gangs.
 

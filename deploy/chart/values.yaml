@@ -59,6 +59,8 @@ server:
   leaderLeaseSeconds: 15
   bindDeadlineSeconds: 5
   reserveAfterSeconds: 43200  # After so long, room is held for the first waiting pod or gang.
+  movesPerHour: 60  # Of pods that are marked movable, for those that wait. 0 moves none.
+  steerPlainPods: false  # Keep pods without GPUs off the nodes that are short of CPU, if they can.
   shortlistSize: 1  # Where over 100 nodes fit, the scheduler is offered only the best so many.
   accountLabels: []  # Pod labels to keep in the accounts, for `gpubus report --by label:KEY`.
   nodePools: []  # Experimental: pools of which an autoscaler is asked for nodes. See docs/autoscaling.md.

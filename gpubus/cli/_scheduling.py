@@ -21,6 +21,13 @@ def scheduling_flags(
             **_PANEL,
         ),
     ] = _USUAL.reserve_after_seconds,
+    moves_per_hour: Annotated[
+        int,
+        flag("moves-per-hour", "Move so many movable pods at most; 0 is none.", min=0, **_PANEL),
+    ] = _USUAL.moves_per_hour,
+    steer_plain_pods: Annotated[
+        bool, flag("steer-plain-pods", "Taint GPU nodes that are short of CPU, softly.", **_PANEL)
+    ] = _USUAL.steer_plain_pods,
     enqueue_volcano_groups: Annotated[
         bool, flag("enqueue-volcano-groups", "Move Volcano's PodGroups to Inqueue.", **_PANEL)
     ] = _USUAL.enqueue_volcano_groups,

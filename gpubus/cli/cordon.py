@@ -1,8 +1,7 @@
 """`gpubus cordon` and `uncordon`. They edit the Node, so Kubernetes decides who may."""
 
 import asyncio
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote
 
@@ -10,11 +9,12 @@ import typer
 
 from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
 from gpubus.stack_file import DEFAULT_DIR
-from pipeline.cordon import CLEAR_PREFIX, CORDON_PREFIX
+from pipeline.cordon import CLEAR_PREFIX, CORDON_PREFIX, EMPTY_PREFIX
 from pipeline.errors import GpubusError, UsageError
 
 if TYPE_CHECKING:
     from consumers.api.models import GpuItem
+    from gpubus.client.discovery import Access
 
 NodeName = Annotated[str, typer.Argument(help="The card's node.")]
 Gpu = Annotated[str, flag("gpu", "The card's index or UUID.")]
@@ -29,55 +29,58 @@ def cordon(
     folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Place no more pods on one card. Those that are on it stay."""
+    from gpubus.client.discovery import Access
 
-    def edit(card: "GpuItem") -> dict[str, str | None]:
-        return {CORDON_PREFIX + card.uuid: reason}
-
-    card = asyncio.run(_annotate(node, gpu, edit, server, kubeconfig, folder))
+    access = Access(server, kubeconfig, folder)
+    [card] = asyncio.run(cards_named(access, node, gpu))
+    asyncio.run(edit_node(access, node, {CORDON_PREFIX + card.uuid: reason}))
     typer.echo(f"cordoned GPU {card.index} of {node}; {len(card.pods)} pod(s) stay on it")
 
 
 def uncordon(
     node: NodeName,
-    gpu: Gpu,
+    gpu: Annotated[str | None, flag("gpu", "A card's index or UUID; by default all.")] = None,
     server: Server = None,
     kubeconfig: ClusterConfig = None,
     folder: StackDir = DEFAULT_DIR,
 ) -> None:
-    """Return one card to service, and clear its present fault."""
-
-    def edit(card: "GpuItem") -> dict[str, str | None]:
-        return {CORDON_PREFIX + card.uuid: None, CLEAR_PREFIX + card.uuid: card.fault_id}
-
-    card = asyncio.run(_annotate(node, gpu, edit, server, kubeconfig, folder))
-    typer.echo(f"uncordoned GPU {card.index} of {node}")
-    if card.fault_id:
-        typer.echo(f"its agent will clear the fault ({card.fault}) once the card answers")
-    elif card.fault:
-        typer.echo(f"it stays out until its fault ends ({card.fault})")
-
-
-async def _annotate(
-    node: str,
-    gpu: str,
-    edit: Callable[["GpuItem"], dict[str, str | None]],
-    server: str | None,
-    kubeconfig: Path | None,
-    folder: Path,
-) -> "GpuItem":
+    """Return cards to service, end their drain, and clear the fault of one that is named."""
     from gpubus.client.discovery import Access
-    from pipeline.kube.client import ApiError
 
-    access = Access(server, kubeconfig, folder)
+    access, edit = Access(server, kubeconfig, folder), dict[str, str | None]()
+    cards = asyncio.run(cards_named(access, node, gpu))
+    for card in cards:
+        edit |= {CORDON_PREFIX + card.uuid: None, EMPTY_PREFIX + card.uuid: None}
+        edit |= {} if gpu is None else {CLEAR_PREFIX + card.uuid: card.fault_id}
+    asyncio.run(edit_node(access, node, edit))
+    for card in cards:
+        typer.echo(f"uncordoned GPU {card.index} of {node}")
+        if card.fault_id and gpu is None:
+            typer.echo(f"it stays out for its fault ({card.fault}); --gpu {card.index} clears that")
+        elif card.fault_id:
+            typer.echo(f"its agent will clear the fault ({card.fault}) once the card answers")
+        elif card.fault:
+            typer.echo(f"it stays out until its fault ends ({card.fault})")
+
+
+async def cards_named(access: "Access", node: str, gpu: str | None) -> "list[GpuItem]":
+    """The one that `--gpu` names, or without it all of the node's."""
     cards = (await (await access.server()).node(node)).gpus
+    if gpu is None:
+        return cards
     named = [card for card in cards if gpu.strip() in (str(card.index), card.uuid)]
     if len(named) != 1:
         known = ", ".join(f"{card.index} ({card.uuid})" for card in cards) or "none"
         raise UsageError(f"--gpu: {gpu!r} does not name one card of {node}; it has {known}")
-    patch = {"metadata": {"annotations": edit(named[0])}}
+    return named
+
+
+async def edit_node(access: "Access", node: str, annotations: Mapping[str, str | None]) -> None:
+    from pipeline.kube.client import ApiError
+
+    patch = {"metadata": {"annotations": annotations}}
     async with access.cluster(to_write=True) as client:
         try:
             await client.call("PATCH", f"/api/v1/nodes/{quote(node, safe='')}", patch)
         except ApiError as error:
             raise GpubusError(f"{error}; use a --kubeconfig that may patch nodes") from error
-    return named[0]

@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from gpubus.cli import (
+    _emptying,
     accounts,
     cordon,
     doctor,
@@ -42,6 +43,8 @@ app.command()(replay.replay)
 app.command(hidden=True)(local.simulate)
 app.command()(cordon.cordon)
 app.command()(cordon.uncordon)
+app.command()(_emptying.drain)
+app.command()(_emptying.defrag)
 app.command()(plan.plan)
 app.command()(queue.queue)
 app.command()(explain.why)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from consumers.state.refusals import Refusal
 from gpubus.doctor.evidence import Evidence, component
 from gpubus.doctor.findings import Finding, known, some
+from pipeline.errors import GpubusError
 from pipeline.kube.objects import Node
 from pipeline.request import GPU_RESOURCE
 
@@ -46,6 +47,16 @@ def leases(evidence: Evidence) -> Iterator[Finding]:
     elif unseen := has_gpus - {node.name for node in reported}:
         yield Finding("warning", f"no agent has reported for {some(unseen)}", cure)
     yield Finding("ok", f"all {len(reported)} GPU node(s) are alive")
+
+
+def plain_pods(evidence: Evidence) -> Iterator[Finding]:
+    """It has a row only when there is something to advise."""
+    status = evidence.status
+    if not isinstance(status, GpubusError) and status.starved_nodes:
+        text = (
+            f"pods without GPUs hold the CPU that free cards need on {some(status.starved_nodes)}"
+        )
+        yield Finding("warning", text, "set server.steerPlainPods, or --steer-plain-pods")
 
 
 def _has_gpus(node: Node) -> bool:

@@ -17,6 +17,7 @@ _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
     "topics": service.topics,
     "leases": nodes.leases,
     "plugins": nodes.plugins,
+    "plain pods": nodes.plain_pods,
     "scheduler": scheduler.scheduler,
     "webhook": service.webhook,
     "certificates": service.certificates,

@@ -7,12 +7,14 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from consumers.api.status import Status
+from consumers.placement.scarce_cpu import scarcity
 from consumers.security.tls import Tls
 from gpubus.parts.base import Core, Part
 from gpubus.server_settings import ServerSettings
 from pipeline.bus.kafka import KafkaBus
 from pipeline.errors import GpubusError
 from pipeline.http import json_reply
+from pipeline.slices import result_of
 
 
 def checking(
@@ -36,6 +38,9 @@ def checking(
         if not checks or checks[0].done():  # Callers share one connection to the broker.
             checks[:] = [asyncio.create_task(problems())]
         problem, accounts_problem = await asyncio.shield(checks[0])
+        starved = (
+            [] if settings.steer_plain_pods else (await result_of(scarcity(core.view))).starved
+        )
         ends = tls.current.ends if tls else {}
         status = Status(
             waiting_for=core.view.waiting_for,
@@ -46,6 +51,7 @@ def checking(
             bus_blind_seconds=core.view.agents.blind_for,
             topic_problem=problem,
             accounts_problem=accounts_problem,
+            starved_nodes=starved,
             certificate_seconds_left={name: end - time.time() for name, end in ends.items()},
         )
         return json_reply(status)

@@ -21,6 +21,7 @@ from consumers.placement.placer import Placer
 from consumers.placement.policies import make_policy
 from consumers.state.view import View
 from gpubus.parts.base import Core, Part
+from gpubus.parts.reclaiming import reclaiming
 from gpubus.server_settings import ServerSettings
 from pipeline.bus.base import Bus
 from pipeline.gangs import POD_GROUP_VERSIONS
@@ -54,10 +55,13 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     )
     pools, home = settings.node_pools, settings.placeholder_namespace
     scale_up = {"scale-up": lambda: ScaleUp(view, placer, client, metrics, pools, home).run()}
+    waste = reclaiming(core, settings, preemptor, evictor)
     return core, Part(
+        leader_reads=waste.leader_reads,
         verbs=verbs.routes(),
         probes=probe_routes(view, metrics),
         loops={
+            **waste.loops,
             "bus": partial(follow_bus, bus, view, metrics),
             "pods": pod_watcher(client, view).run,
             "nodes": node_watcher(client, view).run,
@@ -65,6 +69,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             **{kind: pod_group_watcher(client, view, kind).run for kind in POD_GROUP_VERSIONS},
         },
         leader_loops={
+            **waste.leader_loops,
             "nudges": requeuer.run,
             "preemption": preemptor.run,
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),

@@ -1,5 +1,6 @@
 """The fields of Kubernetes objects that gpubus reads. Decoding skips all the others."""
 
+import sys
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -16,6 +17,7 @@ class KubeStruct(Struct, rename="camel"):
 class Owner(KubeStruct):
     kind: str = ""
     uid: str = ""
+    controller: bool = False
 
 
 class Metadata(KubeStruct):
@@ -127,6 +129,25 @@ class Pod(KubeStruct):
     def owner(self) -> str:
         """The UID of what made it, or nothing."""
         return next((owner.uid for owner in self.metadata.owner_references or ()), "")
+
+    @property
+    def controller(self) -> str:
+        """The UID of what would replace it on any node, or nothing."""
+        for owner in self.metadata.owner_references or ():
+            if owner.controller and owner.kind not in ("DaemonSet", "Node"):
+                return sys.intern(owner.uid)
+        return ""
+
+    @property
+    def minds_neighbours(self) -> bool:
+        """Other pods decide where it may go, by required affinity, anti-affinity or spread."""
+        kind = (self.spec.affinity or {}).get("podAntiAffinity") or {}
+        rules = self.spec.topology_spread_constraints
+        return (
+            self.needs_neighbours
+            or bool(kind.get("requiredDuringSchedulingIgnoredDuringExecution"))
+            or any(rule.when_unsatisfiable == "DoNotSchedule" for rule in rules)
+        )
 
     @property
     def static(self) -> bool:

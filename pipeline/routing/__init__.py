@@ -3,6 +3,7 @@
 from pipeline.routing._resources import BOOKED_RESOURCES
 from pipeline.routing._review import Outcome, Review, review
 from pipeline.routing._settings import (
+    CPU_TAINT,
     HAMI_ROUTING_LABEL,
     MODE_LABEL,
     ROUTING_LABEL,
@@ -13,6 +14,7 @@ from pipeline.routing._settings import (
 
 __all__ = [
     "BOOKED_RESOURCES",
+    "CPU_TAINT",
     "HAMI_ROUTING_LABEL",
     "MODE_LABEL",
     "ROUTING_LABEL",

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 
+from pipeline.consent import consent_warnings
 from pipeline.kube.objects import Pod
 from pipeline.manifests import (
     GPU_PREFIXES,
@@ -53,6 +54,7 @@ def route(
             _set(container, GPU_RESOURCE, str(ask.count))
     warnings += _other_resources(pod, advertised)
     warnings += [f"{key} has no effect under gpubus" for key in unread_annotations(pod)]
+    warnings += consent_warnings(pod.annotations)
     if (chosen := pod.spec.scheduler_name) not in ("default-scheduler", SCHEDULER_NAME):
         warnings.append(
             f"schedulerName {chosen} was replaced by {SCHEDULER_NAME}, which books the GPUs; "

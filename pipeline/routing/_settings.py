@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from pipeline.errors import UsageError
+from pipeline.kube.objects import Taint
 from pipeline.manifests import HAMI_PRIORITY, RESOURCES, GpushareUnit
 from pipeline.request import SCHEDULER_NAME
 
@@ -18,6 +19,8 @@ HAMI_ROUTING_LABEL = "hami.io/webhook"
 MODE_LABEL = "gpubus.io/mode"
 SHARE_TAINT = "gpubus.io/share"
 """Routed pods tolerate it, so on a `share` node it keeps out the others with no server's help."""
+CPU_TAINT = Taint(SHARE_TAINT, "short-of-cpu", "PreferNoSchedule")
+"""Steers pods without GPUs elsewhere. It has that key, so that routed pods tolerate it too."""
 
 _PART = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
 _DOMAIN = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"

@@ -30,6 +30,12 @@ class Budget(NamedTuple):
         return pod.namespace == self.namespace and self.selector.matches(pod.labels or {})
 
 
+class NamedBudget(Budget):
+    """For messages. The released tuple cannot grow a field."""
+
+    name = ""
+
+
 def over_budget(pods: Iterable[GpuPod], budgets: Sequence[Budget]) -> bool:
     return _overspent(
         ([n for n, b in enumerate(budgets) if b.covers(pod)] for pod in pods), budgets

@@ -10,6 +10,7 @@ rules:
   {{- if .Values.gpushare.compat }}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}

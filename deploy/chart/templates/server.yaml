@@ -52,6 +52,12 @@ spec:
             {{- if not (kindIs "invalid" $server.reserveAfterSeconds) }}
             - --reserve-after-seconds={{ int $server.reserveAfterSeconds }}
             {{- end }}
+            {{- if not (kindIs "invalid" $server.movesPerHour) }}
+            - --moves-per-hour={{ int $server.movesPerHour }}
+            {{- end }}
+            {{- if $server.steerPlainPods }}
+            - --steer-plain-pods
+            {{- end }}
             {{- if $server.nodePools }}
             - --node-pools=/etc/gpubus/pools/pools.yaml
             {{- end }}

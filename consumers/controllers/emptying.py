@@ -1,0 +1,168 @@
+"""Empties the cards that `gpubus drain` and `gpubus defrag --apply` have marked on their Nodes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, get_args
+from urllib.parse import quote
+
+from consumers.controllers.evictor import Evictor, Grounds
+from consumers.controllers.pdbs import read_budgets
+from consumers.metrics import Metrics
+from consumers.placement.defrag.emptying import Emptied, Emptying, Goal
+from consumers.placement.defrag.moves import holding
+from consumers.placement.drain import leaving, tenants_of
+from consumers.placement.placer import Placer
+from consumers.state.pods import GpuPod
+from consumers.state.snapshot import ClusterSnapshot
+from consumers.state.view import View
+from pipeline.cordon import DRAIN, EMPTY_PREFIX, FORCED
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.slices import sliced
+from pipeline.tasks import Outage
+
+log = logging.getLogger(__name__)
+
+_PERIOD_S = 1.0
+_LONGEST_MOVE_S = 900.0
+"""A pod that will not stop does not keep its card out of service for longer."""
+_GOALS: dict[str, Goal] = {goal: goal for goal in get_args(Goal)}
+
+_Cards = dict[str, list[str]]
+"""UUIDs, by node."""
+
+
+class _Begun(NamedTuple):
+    at: float
+    controllers: set[str]
+    """Of the pods that were moved."""
+
+
+class EmptyingController:
+    def __init__(
+        self, view: View, placer: Placer, client: KubeClient, evictor: Evictor, metrics: Metrics
+    ) -> None:
+        self._view = view
+        self._placer = placer
+        self._client = client
+        self._evictor = evictor
+        self._evictions = metrics.waste_evictions
+        self._outage = Outage(log, "emptying cards")
+        self._asked: dict[str, Mapping[str, str]] = {}
+        self._begun: dict[str, _Begun] = {}
+        """By the card's UUID."""
+        self.refusals: dict[str, str] = {}
+        """By UID, the API server's reason for not evicting a pod of a drain."""
+
+    async def run(self) -> None:
+        self._begun.clear()
+        while True:
+            await asyncio.sleep(_PERIOD_S)
+            try:
+                if self._view.ready:
+                    await self.step(time.monotonic())
+                self._outage.over()
+            except ApiError as error:
+                self._outage.failed(str(error))
+
+    async def step(self, now: float) -> None:
+        view, by_text = self._view, dict[str, _Cards]()
+        # A command marks one node after another, and its moves have to be planned together.
+        settled, self._asked = self._asked == view.emptying, dict(view.emptying)
+        for node, asked in self._asked.items():
+            for uuid, text in asked.items():
+                by_text.setdefault(text, {}).setdefault(node, []).append(uuid)
+        marked = {uuid for asked in self._asked.values() for uuid in asked}
+        self._begun = {uuid: each for uuid, each in self._begun.items() if uuid in marked}
+        self.refusals = {uid: text for uid, text in self.refusals.items() if uid in view.pods}
+        for text, cards in by_text.items():
+            what, force = text.removesuffix(FORCED), text.endswith(FORCED)
+            if what == DRAIN:
+                await self._drain(cards, now, force=force)
+            elif what in _GOALS and settled:
+                await self._defragment(cards, _GOALS[what], now, force=force)
+
+    async def plan(
+        self, goal: Goal, *, force: bool, only: Collection[str] | None = None
+    ) -> tuple[list[Emptied], dict[str, int]]:
+        """What could be emptied, and how many cards or nodes could not, by the reason."""
+        view, snapshot, pods = self._view, ClusterSnapshot(), dict[str, GpuPod]()
+        budgets = await read_budgets(self._client)
+        async for name in sliced(view.names()):
+            if facts := view.facts(name):
+                snapshot.set_node(facts)
+                pods |= {charge.uid: view.pods[charge.uid] for charge in facts.charges}
+        holds = self._placer.dispatcher.holds(view.now)
+        emptying = Emptying(
+            snapshot,
+            pods,
+            goal,
+            movable=None if force else frozenset(view.consents.movable),
+            budgets=budgets,
+            held={charge.node for hold in holds for charge in hold.charges},
+        )
+        return await asyncio.to_thread(emptying.plan, view.wall_s(view.now), only), emptying.left
+
+    async def _drain(self, cards: _Cards, now: float, *, force: bool) -> None:
+        view = self._view
+        for node, uuids in cards.items():
+            if not view.cards(node):  # Without the agent's report, who is on which is unknown.
+                continue
+            if not tenants_of(view, node, uuids):
+                await self._unmark(node, uuids)
+                continue
+            budgets = await read_budgets(self._client)
+            text = f"Evicted as an operator drains GPUs of {node}"
+            grounds = Grounds("Drained", text, self._evictions.labels("drain"))
+            for each in list(leaving(view, tenants_of(view, node, uuids), budgets, force=force)):
+                if view.emptying.get(node) != self._asked[node]:
+                    break
+                if self._evictor.immovable(now).isdisjoint(each.victims):
+                    try:
+                        await self._evictor.evict(each.victims, grounds, now=now)
+                    except ApiError as error:
+                        self.refusals |= dict.fromkeys(each.victims, str(error))
+
+    async def _defragment(self, cards: _Cards, goal: Goal, now: float, *, force: bool) -> None:
+        view = self._view
+        if new := {uuid for uuids in cards.values() for uuid in uuids} - self._begun.keys():
+            found, _ = await self.plan(goal, force=force, only=new)
+            self._begun |= {uuid: _Begun(now, set()) for uuid in new}
+            for emptied in found:
+                own = self._begun[emptied.source.cards[0].card.uuid]
+                own.controllers.update(each.pod.controller for each in emptied.places)
+                await self._move(emptied, goal, now)
+        # A card opens again only once the replacements have their places, or they might come back.
+        reserved = (view.pods[uid] for uid in view.ledger.tentative)
+        coming = {pod.controller for pod in reserved}
+        for node, uuids in cards.items():
+            begun = [self._begun[uuid] for uuid in uuids]
+            stopping = any(view.pods[c.uid].terminating for c in tenants_of(view, node, uuids))
+            busy = stopping or any(each.controllers & coming for each in begun)
+            if not busy or all(now - each.at > _LONGEST_MOVE_S for each in begun):
+                await self._unmark(node, uuids)
+
+    async def _move(self, emptied: Emptied, goal: Goal, now: float) -> None:
+        """The view has moved on since the plan, so the places are found once more."""
+        view, evaluation, source = self._view, self._placer.evaluation, emptied.source
+        homes = {each.pod.uid: each.node for each in emptied.places}
+        pods = [pod for pod in map(view.pods.get, homes) if pod and not pod.terminating]
+        evaluation.index.catch_up()
+        places = evaluation.place(pods, lambda pod: evaluation.index.rows_of([homes[pod.uid]]))
+        if not places or source.cards[0].card.uuid not in view.emptying.get(source.node, ()):
+            return
+        what = (
+            source.node if goal == "nodes" else f"GPU {source.cards[0].card.index} of {source.node}"
+        )
+        text = f"Moved as an operator asked to empty {what}"
+        with holding(view, places):
+            try:
+                grounds = Grounds("Moved", text, self._evictions.labels("moved"))
+                await self._evictor.evict([pod.uid for pod in pods], grounds, now=now)
+            except ApiError as error:
+                log.warning("%s was not emptied: %s", what, error)
+
+    async def _unmark(self, node: str, uuids: Collection[str]) -> None:
+        patch = {"metadata": {"annotations": {EMPTY_PREFIX + uuid: None for uuid in uuids}}}
+        await self._client.call("PATCH", f"/api/v1/nodes/{quote(node, safe='')}", patch)

@@ -1,0 +1,82 @@
+"""Steers pods without GPUs away from the nodes that are short of CPU, with a soft taint."""
+
+import asyncio
+import logging
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from msgspec import field
+
+from consumers.placement.scarce_cpu import is_tainted, scarcity
+from consumers.state.view import View
+from pipeline.events import MalformedError
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.objects import KubeStruct, Metadata
+from pipeline.kube.watch import list_of
+from pipeline.routing import CPU_TAINT
+from pipeline.slices import result_of, sliced
+from pipeline.tasks import Outage
+
+log = logging.getLogger(__name__)
+
+_PERIOD_S = 5.0
+_PAUSE_S = 0.01
+_OURS: dict[str, Any] = msgspec.to_builtins(CPU_TAINT)
+
+
+class _Spec(KubeStruct):
+    taints: tuple[dict[str, Any], ...] = ()
+
+
+class _Node(KubeStruct):
+    """A patch replaces all taints, so the others are kept just as they came."""
+
+    metadata: Metadata
+    spec: _Spec = field(default_factory=_Spec)
+
+
+async def steer_plain_pods(view: View, client: KubeClient, *, enabled: bool) -> None:
+    """If it is not enabled, it only removes the taints that it wrote before, and then rests."""
+    outage = Outage(log, "tainting the nodes that are short of CPU")
+    while True:
+        await asyncio.sleep(_PERIOD_S)
+        if not view.ready:
+            continue
+        try:
+            changed = await retaint(view, client, enabled=enabled)
+        except (ApiError, MalformedError) as error:
+            outage.failed(str(error))
+            continue
+        outage.over()
+        if not (enabled or changed):
+            await asyncio.Event().wait()
+
+
+async def retaint(view: View, client: KubeClient, *, enabled: bool) -> bool:
+    """Says whether any node was wrong."""
+    short = (await result_of(scarcity(view))).short if enabled else set()
+    wrong = [
+        name async for name in sliced(view.names()) if is_tainted(view, name) != (name in short)
+    ]
+    for name in wrong:
+        selector = {"fieldSelector": f"metadata.name={name}"}
+        for node in await list_of(client, "/api/v1/nodes", _Node, selector):
+            others = [taint for taint in node.spec.taints if taint != _OURS]
+            # Kubernetes allows one taint of each key and effect, and an operator's own stays.
+            taken = any((t["key"], t["effect"]) == (_OURS["key"], _OURS["effect"]) for t in others)
+            taints = [*others, _OURS] if name in short and not taken else others
+            if len(taints) != len(node.spec.taints):
+                await _write(client, node.metadata, taints)
+        await asyncio.sleep(_PAUSE_S)
+    return bool(wrong)
+
+
+async def _write(client: KubeClient, node: Metadata, taints: list[dict[str, Any]]) -> None:
+    patch = {"metadata": {"resourceVersion": node.resource_version}, "spec": {"taints": taints}}
+    try:
+        await client.call("PATCH", f"/api/v1/nodes/{quote(node.name, safe='')}", patch)
+    except ApiError as error:
+        if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            raise

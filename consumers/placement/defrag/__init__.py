@@ -1,0 +1,1 @@
+"""Moving pods, so that scattered room comes together. See docs/reclaim.md."""

@@ -1,0 +1,168 @@
+"""The moves that would empty whole cards, or whole nodes. It works on a snapshot."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from consumers.placement.defrag.moves import Zones, age_s, why_stuck
+from consumers.placement.evaluation import Evaluation, Placed
+from consumers.placement.policy import Binpack
+from consumers.placement.preemption.victims import Budget, over_budget
+from consumers.state.facts import KubeNode
+from consumers.state.ledger import Charge, Stage
+from consumers.state.nodes import CardState, NodeState
+from consumers.state.pods import GpuPod
+from consumers.state.snapshot import ClusterSnapshot
+
+Goal = Literal["cards", "nodes"]
+MAX_MOVES = 100
+_MAX_MISSES = 500
+_NO_ROOM = "its pods fit on no other {} that is in use"
+
+
+class Source(NamedTuple):
+    """A card or a node that could be emptied."""
+
+    node: str
+    cards: tuple[CardState, ...]
+    charges: tuple[Charge, ...]
+
+
+class Emptied(NamedTuple):
+    source: Source
+    places: list[Placed]
+
+
+def charges_on(cards: Collection[CardState], charges: Collection[Charge]) -> tuple[Charge, ...]:
+    """With those whose cards the kubelet has chosen."""
+    return tuple(
+        charge
+        for charge in charges
+        if any(card.card.uuid in charge.loads or charge.pod in card.pods for card in cards)
+    )
+
+
+class Emptying:
+    """It uses its snapshot up. Pods go only where others are, or nothing would be won."""
+
+    def __init__(
+        self,
+        snapshot: ClusterSnapshot,
+        pods: Mapping[str, GpuPod],
+        goal: Goal,
+        *,
+        movable: Collection[str] | None,
+        budgets: Sequence[Budget],
+        held: Collection[str],
+    ) -> None:
+        """With no `movable`, pods need not have opted in. Nothing goes to the `held` nodes."""
+        self._snapshot = snapshot
+        self._pods = pods
+        self._goal = goal
+        self._movable = movable
+        self._budgets = budgets
+        self._held = held
+        self._evaluation = Evaluation(snapshot, Binpack(), self._kube)
+        self._zones = Zones(self._evaluation)
+        self._filled: set[str] = set()
+        """The nodes, or the UUIDs of the cards, that have taken a pod."""
+        self.left: dict[str, int] = {}
+        """How many cards or nodes stay as they are, by the reason."""
+
+    def plan(self, wall_s: float, only: Collection[str] | None = None) -> list[Emptied]:
+        """The fewest and youngest pods go first. `only` has the UUIDs of the cards to empty."""
+        nodes = list(self._snapshot.nodes())
+        sources = sorted(
+            (source for node in nodes for source in self._sources(node, only)),
+            key=lambda s: (len(s.charges), _booked(s), sum(age_s(c, wall_s) for c in s.charges)),
+        )
+        for node in nodes:
+            empty = [card for card in node.cards if not card.load.shares]
+            if node.name in self._held:
+                self._close(node.name, node.cards)
+            elif self._goal == "cards" or len(empty) == len(node.cards):
+                self._close(node.name, empty)
+        found: list[Emptied] = []
+        moved: list[GpuPod] = []
+        misses = 0
+        for source in sources:
+            pods = [self._pods[charge.uid] for charge in source.charges]
+            if not self._filled.isdisjoint(
+                [source.node, *(card.card.uuid for card in source.cards)]
+            ):
+                continue
+            reason = self._obstacle(source, [*moved, *pods])
+            if not reason and (len(moved) + len(pods) > MAX_MOVES or misses == _MAX_MISSES):
+                reason = "they are beyond the size of one plan"
+            elif not reason and (places := self._rehouse(source, pods)):
+                found.append(Emptied(source, places))
+                moved += pods
+                self._filled.update(*map(self._filled_by, places))
+                continue
+            misses += not reason
+            reason = reason or _NO_ROOM.format(self._goal.removesuffix("s"))
+            self.left[reason] = self.left.get(reason, 0) + 1
+        return found
+
+    def _sources(self, node: NodeState, only: Collection[str] | None) -> Iterator[Source]:
+        facts = self._snapshot.get_node(node.name)
+        if facts is None or node.refusal:
+            return
+        for cards in [node.cards] if self._goal == "nodes" else [(card,) for card in node.cards]:
+            if only is None:
+                has_room = any(not card.load.exclusive for card in cards)
+                wanted = has_room and all(card.in_service for card in cards)
+            else:
+                wanted = all(card.card.uuid in only for card in cards)
+            charges = facts.charges if self._goal == "nodes" else charges_on(cards, facts.charges)
+            if wanted and charges:
+                yield Source(node.name, cards, charges)
+
+    def _obstacle(self, source: Source, all_moved: Sequence[GpuPod]) -> str | None:
+        for charge in source.charges:
+            if charge.stage is not Stage.BOOKED:
+                return "a pod is on its way there"
+            if stuck := why_stuck(self._pods[charge.uid]):
+                return f"a pod cannot move, as {stuck}"
+            if self._movable is not None and charge.uid not in self._movable:
+                return "a pod is not marked as movable"
+        return "a disruption budget forbids it" if over_budget(all_moved, self._budgets) else None
+
+    def _rehouse(self, source: Source, pods: list[GpuPod]) -> list[Placed] | None:
+        snapshot, evaluation = self._snapshot, self._evaluation
+        snapshot.fork()
+        self._close(source.node, source.cards)
+        evaluation.index.catch_up()
+        rows = self._zones.rows_beside(source.node)
+        # A node that has taken a pod stays in use anyway.
+        staying = np.intersect1d(rows, evaluation.index.rows_of(self._filled))
+        places = evaluation.place(pods, lambda _: staying) or evaluation.place(pods, lambda _: rows)
+        if places is None:
+            snapshot.revert()
+            return None
+        for pod, node, assignment in places:
+            # The old pod keeps its room while it stops, and all are moved at once.
+            snapshot.add_pod(replace(pod, uid=f"{pod.uid} again"), node, assignment)
+        snapshot.commit()
+        return places
+
+    def _filled_by(self, placed: Placed) -> list[str]:
+        if self._goal == "nodes":
+            return [placed.node]
+        return [share.uuid for shares in placed.assignment.containers.values() for share in shares]
+
+    def _close(self, name: str, cards: Collection[CardState]) -> None:
+        if cards and (facts := self._snapshot.get_node(name)):
+            cordons = {**facts.kube.cordons, **{card.card.uuid: "" for card in cards}}
+            self._snapshot.set_node(replace(facts, kube=replace(facts.kube, cordons=cordons)))
+
+    def _kube(self, name: str) -> KubeNode | None:
+        facts = self._snapshot.get_node(name)
+        return facts.kube if facts else None
+
+
+def _booked(source: Source) -> float:
+    """In cards, to a tenth, so that age decides between sources that are about as full."""
+    return round(sum(card.load.memory_mib / (card.usable_mib or 1) for card in source.cards), 1)

@@ -1,0 +1,184 @@
+"""The moves that let a waiting job start."""
+
+import contextlib
+import heapq
+from collections import deque
+from collections.abc import Callable, Collection, Container, Generator, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from consumers.placement.defrag._site import Offer, Site
+from consumers.placement.defrag.moves import Zones, age_s, holding, why_stuck
+from consumers.placement.evaluation import Placed
+from consumers.placement.placer import Placer
+from consumers.placement.preemption.scene import Choice, Scene
+from consumers.placement.preemption.victims import Budget, over_budget
+from consumers.placement.queue import Job
+from consumers.state.ledger import Charge, Stage
+from consumers.state.pods import GpuPod, charge_for
+from consumers.state.view import View
+from pipeline.request import ALL
+
+MOVES_AN_HOUR = 60
+_HOUR_S = 3600.0
+_LEFT_IN_PEACE_S = 12 * _HOUR_S
+"""After a move. The youngest go first, so the same pods would be moved again and again."""
+_TRIES = 4
+
+
+class _Among(NamedTuple):
+    """A `VictimRule`."""
+
+    uids: Container[str]
+
+    def allows(self, victims: Sequence[Charge]) -> bool:
+        return all(charge.uid in self.uids for charge in victims)
+
+
+class Mover:
+    def __init__(self, view: View, placer: Placer, moves_an_hour: int = MOVES_AN_HOUR) -> None:
+        self._view = view
+        self._placer = placer
+        self._evaluation = placer.evaluation
+        self._zones = Zones(placer.evaluation)
+        self._moves_an_hour = moves_an_hour
+        self._moved_at: deque[float] = deque()
+        self._free = (-1, 0)
+
+    def rule_for(self, job: Job) -> _Among | None:
+        movable = self._view.consents.movable
+        if not (movable and self._allowance() and all(pod.may_preempt for pod in job.pods)):
+            return None
+        return _Among(movable) if self._enough_is_free(job) else None
+
+    def search(
+        self,
+        job: Job,
+        nodes: Mapping[str, Sequence[str]],
+        budgets: Sequence[Budget] = (),
+        immovable: Collection[str] = (),
+    ) -> Generator[None, None, Choice | None]:
+        """`nodes` has each pod's candidates, by UID. It pauses wherever the view may change."""
+        view, housed = self._view, dict[object, bool]()
+        wall_s = view.wall_s(view.now)
+
+        def age_if_movable(charge: Charge) -> float | None:
+            if charge.uid not in view.consents.movable or charge.uid in immovable:
+                return None
+            pod, age = view.pods[charge.uid], age_s(charge, wall_s)
+            if pod.priority > job.priority or why_stuck(pod) or over_budget([pod], budgets):
+                return None
+            if pod.replaces == "moved" and age < _LEFT_IN_PEACE_S:
+                return None
+            shape = (pod.request, pod.host, pod.rules, self._zones.of(pod.node))
+            if shape not in housed:
+                self._evaluation.index.catch_up()
+                rows = self._zones.rows_beside(pod.node)
+                housed[shape] = bool(len(self._evaluation.fitting(pod, rows)))
+            return age if housed[shape] else None
+
+        def site(name: str) -> Site:
+            charges = list(view.ledger.on(name))
+            found = Site(view.node(name), charges, age_if_movable)
+            found.remove(c for c in charges if c.uid in own or view.pods[c.uid].terminating)
+            return found
+
+        own = {pod.uid for pod in job.pods}
+        barred = set(self._placer.dispatcher.held_against(job, view.now)())
+        for _ in range(_TRIES):
+            offers = yield from _cheapest(job, nodes, barred, site)
+            uids = {charge.uid for offer in offers.values() for charge in offer.victims}
+            if not 0 < len(uids) <= self._allowance():
+                return None
+            names = {offer.node for offer in offers.values()}
+            scene = Scene(view, job.pods, sorted(names), budgets, immovable, _Among(uids))
+            choice = scene.best({uid: [offer.node] for uid, offer in offers.items()}, names)
+            if choice and self._places(job, _victims(choice), _claims(choice)) is not None:
+                return choice
+            barred.add(max(offers.values(), key=lambda offer: offer[:3]).node)
+        return None
+
+    @contextlib.contextmanager
+    def evicting(self, job: Job, victims: Sequence[str]) -> Iterator[bool]:
+        """Once the job's room is claimed: holds the victims' new room, and says if it could."""
+        view = self._view
+        places = self._places(job, victims) if view.consents.movable >= set(victims) else None
+        if places is None:
+            yield False
+            return
+        with holding(view, places):
+            try:
+                yield True
+            finally:
+                moved = (uid not in view.pods or view.pods[uid].terminating for uid in victims)
+                self._moved_at += [view.now] * sum(moved)
+
+    def _places(
+        self, job: Job, victims: Sequence[str], claims: Sequence[Charge] = ()
+    ) -> list[Placed] | None:
+        """In room that is free already, and that is held for nobody ahead of the job."""
+        view = self._view
+        if not all(uid in view.pods for uid in victims):
+            return None
+        self._evaluation.index.catch_up()
+        held = dict(self._placer.dispatcher.held_against(job, view.now)())
+        for claim in claims:
+            held[claim.node] = [*held.get(claim.node, ()), claim]
+        pods = [view.pods[uid] for uid in victims]
+        return self._evaluation.place(pods, lambda p: self._zones.rows_beside(p.node), lambda: held)
+
+    def _allowance(self) -> int:
+        while self._moved_at and self._moved_at[0] <= self._view.now - _HOUR_S:
+            self._moved_at.popleft()
+        return max(0, self._moves_an_hour - len(self._moved_at))
+
+    def _enough_is_free(self, job: Job) -> bool:
+        """Moves make no room, so they cannot help a job that wants more than all there is."""
+        index = self._evaluation.index
+        if self._free[0] != index.changes:
+            self._free = index.changes, int(index.everything().cards.gap.sum())
+        unclaimed = (pod for pod in job.pods if pod.uid not in self._view.ledger.claims)
+        return self._free[1] >= max(1, sum(map(_least_percent, unclaimed)))
+
+
+def _cheapest(
+    job: Job,
+    nodes: Mapping[str, Sequence[str]],
+    barred: Container[str],
+    site: Callable[[str], Site],
+) -> Generator[None, None, dict[str, Offer]]:
+    """An offer for each of the job's pods, by UID, or for none."""
+    taken: dict[str, Site] = {}
+    offers = {}
+    largest_first = sorted(job.pods, key=_least_percent, reverse=True)
+    for _, alike in groupby(largest_first, lambda pod: (pod.request, pod.host, nodes[pod.uid])):
+        pods, heap = list(alike), []
+        for name in nodes[pods[0].uid]:
+            if name not in barred:
+                each = taken.get(name) or site(name)
+                if offer := each.offer(pods[0]):
+                    heap.append((offer[:3], offer, each))
+                yield
+        heap = heapq.nsmallest(len(pods), heap, key=lambda item: item[0])
+        for pod in pods:
+            if not heap:
+                return {}
+            _, offers[pod.uid], each = heapq.heappop(heap)
+            each.take(pod, offers[pod.uid])
+            taken[offers[pod.uid].node] = each
+            if offer := each.offer(pod):
+                heapq.heappush(heap, (offer[:3], offer, each))
+    return offers
+
+
+def _least_percent(pod: GpuPod) -> int:
+    assert pod.request is not None
+    return max(ask.count * (ALL if ask.whole else ask.cores) for ask in pod.request.asks)
+
+
+def _victims(choice: Choice) -> list[str]:
+    return [charge.uid for _, found in choice for charge in found.evicted]
+
+
+def _claims(choice: Choice) -> list[Charge]:
+    return [charge_for(pod, found.node, found.assignment, Stage.CLAIMED) for pod, found in choice]

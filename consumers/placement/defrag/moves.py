@@ -1,0 +1,72 @@
+"""What every move has in common: who can be moved, where to, and holding that room."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from consumers.placement.evaluation import Evaluation, Placed
+from consumers.placement.index import Ints
+from consumers.placement.reclaim import forget_spared
+from consumers.state.ledger import Charge, Stage
+from consumers.state.pods import GpuPod, charge_for
+from consumers.state.successions import Succession, stand_in_for
+from consumers.state.view import View
+from pipeline.kube.stamps import seconds
+
+_HELD_FOR_S = 120.0
+"""After the pod's grace period, by when its controller has made another."""
+_ZONE = "topology.kubernetes.io/zone"
+
+
+def why_stuck(pod: GpuPod) -> str | None:
+    """Why nobody could promise this pod a place elsewhere, whatever it has agreed to."""
+    if not pod.controller or pod.static:
+        return "no controller would replace it"
+    if pod.gang:
+        return "it is a member of a gang"
+    if pod.minds_neighbours:
+        return "it has required pod affinity or spread"
+    if not (pod.ours and pod.request):
+        return "gpubus does not place it"
+    return None if pod.running else "it is starting or stopping"
+
+
+def age_s(charge: Charge, wall_s: float) -> float:
+    return max(0.0, wall_s - seconds(charge.started_at)) if charge.started_at else 0.0
+
+
+class Zones:
+    """A pod is moved only within its zone, which its volumes may not be able to leave."""
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        self._evaluation = evaluation
+        self._epoch = -1
+        self._rows: dict[str | None, Ints] = {}
+
+    def of(self, node: str) -> str | None:
+        kube = self._evaluation.kube(node)
+        return (kube.traits.metadata.labels or {}).get(_ZONE) if kube and kube.traits else None
+
+    def rows_beside(self, node: str) -> Ints:
+        index, zone = self._evaluation.index, self.of(node)
+        if self._epoch != self._evaluation.epoch:
+            self._epoch, self._rows = self._evaluation.epoch, {}
+        if zone not in self._rows:
+            rows = index.occupied()
+            same = [self.of(index.names[row]) == zone for row in rows.tolist()]
+            self._rows[zone] = rows[np.array(same, bool)]
+        return self._rows[zone]
+
+
+@contextlib.contextmanager
+def holding(view: View, places: Sequence[Placed]) -> Iterator[None]:
+    """Hold each pod's new room for its replacement. Evict them inside, or it is given back."""
+    for pod, node, assignment in places:
+        stand_in = stand_in_for(pod)
+        succession = Succession(stand_in, "moved", view.now + pod.grace_s + _HELD_FOR_S)
+        view.begin_succession(succession, charge_for(stand_in, node, assignment, Stage.HELD))
+    try:
+        yield
+    finally:
+        forget_spared(view, [each.pod.uid for each in places])

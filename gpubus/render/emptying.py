@@ -1,0 +1,40 @@
+"""What `gpubus defrag` and `gpubus drain` print."""
+
+from collections.abc import Sequence
+
+from consumers.api.emptying import DefragPlan, DrainItem
+from gpubus.render.format import ranges
+from gpubus.render.grid import Grid, Page
+
+
+def place(node: str, gpus: Sequence[int]) -> str:
+    return f"{node}:{ranges(gpus)}".removesuffix(":")
+
+
+def draw_defrag(page: Page, plan: DefragPlan, goal: str, *, applying: bool) -> None:
+    grid, unit = Grid("POD", "FROM", "TO"), goal.removesuffix("s") + "(s)"
+    for move in plan.items:
+        name = f"{move.namespace}/{move.name}"
+        grid.add(name, place(move.node, move.gpus), place(move.to_node, move.to_gpus))
+    page.table(grid)
+    if plan.items:
+        advice = "" if applying else " Give --apply to make them."
+        page.say(f"{len(plan.items)} move(s) would empty {len(plan.frees)} {unit}.{advice}")
+    else:
+        page.say(f"No move would empty a {goal.removesuffix('s')}.")
+    for reason, count in sorted(plan.left.items()):
+        page.say(f"{count} {unit} cannot be emptied: {reason}.", indent=2)
+    page.say(
+        f"Scattering now costs up to {plan.scattered_gpus} whole card(s) "
+        f"and {plan.scattered_nodes} whole node(s)."
+    )
+
+
+def draw_drain(page: Page, items: Sequence[DrainItem]) -> None:
+    grid = Grid("POD", "STATE", "REASON")
+    for item in items:
+        style = "yellow" if item.state == "blocked" else ""
+        grid.add(f"{item.namespace}/{item.name}", item.state, item.reason or "-", style=style)
+    page.table(grid)
+    if not items:
+        page.say("No pod is on it.")

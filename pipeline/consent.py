@@ -1,0 +1,62 @@
+"""The annotations by which a pod, or its namespace, agrees to be evicted."""
+
+import re
+from collections.abc import Iterator, Mapping
+from math import inf
+from typing import NamedTuple
+
+RECLAIM_ANNOTATION = "gpubus.io/reclaim-when-idle"
+MOVABLE_ANNOTATION = "gpubus.io/movable"
+REPLACES_ANNOTATION = "gpubus.io/replaces"
+"""gpubus writes `idle` or `moved` on the replacement of a pod that it evicted as such."""
+
+_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhd]) ?"
+_YES_OR_NO = {"true": True, "false": False}
+
+
+class Consent(NamedTuple):
+    """None leaves it to the namespace. What cannot be read counts as a no."""
+
+    idle_s: float | None = None
+    movable: bool | None = None
+
+    def within(self, namespace: "Consent") -> "Consent":
+        return Consent(
+            namespace.idle_s if self.idle_s is None else self.idle_s,
+            namespace.movable if self.movable is None else self.movable,
+        )
+
+
+UNSAID = Consent()
+
+
+def read_consent(annotations: Mapping[str, str]) -> Consent:
+    idle, movable = annotations.get(RECLAIM_ANNOTATION), annotations.get(MOVABLE_ANNOTATION)
+    if idle is None and movable is None:
+        return UNSAID
+    return Consent(
+        None if idle is None else _seconds(idle) or inf,
+        None if movable is None else _YES_OR_NO.get(movable.strip().lower(), False),
+    )
+
+
+def consent_warnings(annotations: Mapping[str, str]) -> Iterator[str]:
+    idle, movable = annotations.get(RECLAIM_ANNOTATION), annotations.get(MOVABLE_ANNOTATION)
+    if idle is not None and not _seconds(idle):
+        yield (
+            f"{RECLAIM_ANNOTATION} is {idle[:40]!r}, which counts as never; "
+            "write a duration such as 90s, 30m or 12h"
+        )
+    if movable is not None and movable.strip().lower() not in _YES_OR_NO:
+        yield f'{MOVABLE_ANNOTATION} is {movable[:40]!r}, which counts as "false"; write "true"'
+
+
+def _seconds(text: str) -> float:
+    """0 if it is no duration. `1M` is none, as it may mean a month."""
+    text = text.strip()
+    if text.lower() == "never":
+        return inf
+    if not re.fullmatch(f"(?:{_PART}){{1,4}}", text):
+        return 0
+    return sum(float(count) * _UNITS_S[unit] for count, unit in re.findall(_PART, text))

@@ -1,0 +1,137 @@
+"""What the leader does for `gpubus drain` and `gpubus defrag`."""
+
+import pytest
+
+from consumers.controllers.pdbs import read_budgets
+from consumers.placement.drain import leaving, tenants_of
+from pipeline.cordon import EMPTY_PREFIX
+from tests.support.manifests import waiter
+from tests.support.reclaiming import ReclaimingRig, movable, owned
+
+TWO = [16000] * 2
+
+
+def mark(rig, text, *uuids):
+    for uuid in uuids:
+        rig.edit(uuid[0], annotations={EMPTY_PREFIX + uuid: text})
+
+
+async def obstacles(rig, *uuids):
+    charges = tenants_of(rig.view, "a", uuids)
+    found = leaving(rig.view, charges, await read_budgets(rig), force=False)
+    return {each.charges[0].pod: each.obstacle for each in found if each.obstacle}
+
+
+async def test_a_drain_evicts_one_cards_pods_as_fast_as_their_budget_allows():
+    rig = ReclaimingRig()
+    web = [owned(f"web-{n}", owner="web", mem=8000) for n in range(2)]
+    rig.node("a", TWO, *web, owned("beside", mem=8000))
+    rig.budgets = {"web": 1}
+    mark(rig, "drain", "a-0")
+    await rig.empty(1)
+    assert rig.events == [("web-0", "Drained", "Evicted as an operator drains GPUs of a")]
+    rig.budgets = {"web": 0}
+    await rig.empty()
+    assert "disruption budget" in (await obstacles(rig, "a-0"))["default/web-1"]
+    rig.budgets = {"web": 1}
+    await rig.empty()
+    assert (rig.evicted, list(rig.view.emptying)) == (["web-0", "web-1"], ["a"])
+    rig.world.end("web-0", "web-1")
+    await rig.empty()
+    assert rig.view.emptying == {}
+
+
+async def test_a_pod_without_a_controller_is_drained_only_by_force():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, waiter("bare", gpu=1))
+    mark(rig, "drain", "a-0", "a-1")
+    await rig.empty()
+    assert rig.evicted == []
+    assert "--force" in (await obstacles(rig, "a-0"))["default/bare"]
+    mark(rig, "drain,force", "a-0", "a-1")
+    await rig.empty()
+    assert rig.evicted == ["bare"]
+
+
+async def test_the_api_servers_refusal_is_kept_for_the_operator():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, owned("guarded", gpu=1), owned("web", gpu=1))
+    rig.refuse = lambda name, dry_run: name == "guarded"
+    mark(rig, "drain", "a-0", "a-1")
+    await rig.empty()
+    assert (rig.evicted, rig.emptying.refusals) == (["web"], {"uid-guarded": "refused"})
+
+
+@pytest.mark.parametrize(("allowed", "evicted"), [(2, ["m0", "m1"]), (1, [])])
+async def test_a_drain_takes_all_of_a_gang_or_none(allowed, evicted):
+    rig = ReclaimingRig()
+    members = [owned(f"m{n}", owner="job", gpu=1, gang="g", size=2) for n in range(2)]
+    for node in "ab":
+        rig.node(node, [16000])
+    for member in members:
+        rig.filter(member)
+    rig.place_gang(members)
+    rig.budgets = {"job": allowed}
+    mark(rig, "drain", "a-0")
+    await rig.empty()
+    assert sorted(rig.evicted) == evicted
+
+
+def six_nodes(make=movable):
+    rig = ReclaimingRig()
+    for node in "abcdef":
+        rig.node(node, TWO, make(f"on-{node}", mem=5000))
+    return rig
+
+
+async def plan(rig, goal="cards", force=False):
+    found, left = await rig.emptying.plan(goal, force=force)
+    return {p.pod.name: p.node for each in found for p in each.places}, left
+
+
+@pytest.mark.parametrize("goal", ["cards", "nodes"])
+async def test_the_youngest_pods_join_the_others_and_none_moves_twice(goal):
+    moves, _ = await plan(six_nodes(), goal)
+    assert len(moves) == (4 if goal == "cards" else 5)
+    assert "on-f" in moves
+    assert {f"on-{node}" for node in moves.values()}.isdisjoint(moves)
+
+
+async def test_a_whole_card_pod_moves_only_to_empty_a_node():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, movable("old", gpu=1))
+    rig.node("b", TWO, movable("young", gpu=1))
+    rig.node("c", TWO)
+    assert await plan(rig) == ({}, {})
+    assert await plan(rig, "nodes") == ({"young": "a"}, {})
+
+
+async def test_a_plan_says_why_cards_stay():
+    rig = six_nodes(lambda name, **size: owned(name, owner="web", **size))
+    assert await plan(rig) == ({}, {"a pod is not marked as movable": 6})
+    rig.budgets = {"web": 1}
+    moves, left = await plan(rig, force=True)
+    assert (list(moves), left) == (["on-f"], {"a disruption budget forbids it": 4})
+
+
+async def test_a_card_is_closed_until_the_replacement_has_its_place():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, movable("old", mem=5000))
+    rig.node("b", TWO, movable("young", mem=5000))
+    mark(rig, "cards", "b-0")
+    await rig.empty()
+    assert rig.events == [("young", "Moved", "Moved as an operator asked to empty GPU 0 of b")]
+    rig.world.end("young")
+    await rig.empty()
+    assert (rig.held(), list(rig.view.emptying)) == ({"young's replacement": "a"}, ["b"])
+    assert rig.world.schedule(movable("y-2", owner="young", mem=5000)) == {"main": [("a-0", 5000)]}
+    await rig.empty()
+    assert [card.cordon for card in rig.view.node("b").cards] == [None, None]
+
+
+async def test_a_card_that_cannot_be_emptied_opens_again():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, movable("alone", mem=5000))
+    mark(rig, "cards", "a-0")
+    await rig.empty()
+    assert (rig.evicted, rig.view.emptying) == ([], {})
