@@ -5,7 +5,8 @@ BIN := .venv/bin
 .PHONY: bench-report bench-use
 .PHONY: demo test test-first test-second test-runtime test-gpu test-install test-oldest chaos generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
-	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares
+	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
+	bench-moves bench-idle-day bench-plain-pods
 
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
@@ -65,7 +66,7 @@ bench-trace: .venv/.local
 bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall bench-report bench-use: bench-%: .venv/.local
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
-bench-packing bench-churn bench-queue-shares: bench-%: .venv/.plot
+bench-packing bench-churn bench-queue-shares bench-plain-pods: bench-%: .venv/.plot
 	@test -n "$(TRACE)" || { echo "give the folder of the openb CSVs: make $@ TRACE=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.$(subst -,_,$*) "$(TRACE)" $(ARGS)
 
@@ -75,6 +76,12 @@ bench-queue: .venv/.plot
 
 bench-scale-up: .venv/.local
 	$(BIN)/python -m benchmarks.scale_up $(ARGS)
+
+bench-moves: .venv/.plot
+	$(BIN)/python -m benchmarks.moves "$(TRACES)" $(ARGS)
+
+bench-idle-day: .venv/.plot
+	$(BIN)/python -m benchmarks.idle_day $(ARGS)
 
 bench-agent: .venv/.local
 	$(BIN)/python -m benchmarks.agent_node $(ARGS)

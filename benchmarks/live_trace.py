@@ -1,6 +1,7 @@
 """Schedules an openb trace through real Kafka and the real kube-scheduler, then audits it."""
 
 import argparse
+import asyncio
 import json
 import re
 import sys
@@ -51,6 +52,16 @@ async def items(client: KubeClient, path: str) -> list[Json]:
     return found
 
 
+async def taints_written(stack: LaunchedStack) -> None:
+    """A cluster has them long before its pods come."""
+    async with KubeClient.connect(Path(stack.info.kubeconfig)) as client:
+        counts: list[int] = []
+        while len(counts) < 2 or counts[-1] != counts[-2]:
+            await asyncio.sleep(10)
+            nodes = await items(client, "/api/v1/nodes")
+            counts.append(sum(len(node["spec"].get("taints", ())) for node in nodes))
+
+
 async def measure(stack: LaunchedStack, pods: list[Json], quiet_s: float) -> Json:
     async with KubeClient.connect(Path(stack.info.kubeconfig)) as client:
         seconds = await schedule(client, pods, quiet_s)
@@ -93,14 +104,19 @@ def main() -> None:
     parser.add_argument(
         "--quiet-seconds", type=float, default=15, help="audit after this long with no bind"
     )
+    parser.add_argument("--steer-plain-pods", action="store_true", help="as for gpubus serve")
     args = parser.parse_args()
+    flags = ["--bus=kafka", f"--nodes={args.trace / args.nodes}"]
+    flags += ["--steer-plain-pods"] * args.steer_plain_pods
     pods = load_trace_pods(args.trace / args.pods)
     for pod in pods:
         pod["spec"]["schedulerName"] = args.plain_pods  # The webhook reroutes the GPU pods.
     with (
         tempfile.TemporaryDirectory(prefix="gpubus-bench-") as folder,
-        launched_stack(Path(folder), "--bus=kafka", f"--nodes={args.trace / args.nodes}") as stack,
+        launched_stack(Path(folder), *flags) as stack,
     ):
+        if args.steer_plain_pods:
+            uvloop.run(taints_written(stack))
         report = uvloop.run(measure(stack, pods, args.quiet_seconds))
     print(json.dumps(report, indent=2))
     sys.exit(1 if report["first_findings"] else 0)

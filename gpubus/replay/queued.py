@@ -67,6 +67,7 @@ class QueuedCluster(Cluster):
                 creation_timestamp=self._timestamp(),
                 labels=labels,
                 annotations=dict(template.pod.annotations),
+                owner_references=template.pod.metadata.owner_references,
             )
             spec = replace(template.pod.spec, node_name="", scheduler_name=SCHEDULER_NAME)
             self._pending[uid] = _Pending(Pod(metadata, spec), template.models)
