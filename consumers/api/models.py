@@ -59,6 +59,9 @@ class NodeItem(Struct, kw_only=True):
     refusal: str | None
     unplaced_cards: int
     gpus: list[GpuItem]
+    labels: dict[str, str] = {}
+    unschedulable: bool = False
+    """The whole node is cordoned, as by `kubectl cordon` or `kubectl drain`."""
 
 
 class PodGpu(Struct, frozen=True, kw_only=True, gc=False):
@@ -86,6 +89,11 @@ class PodItem(Struct, kw_only=True):
     refusals: dict[str, int]
     gpus: list[PodGpu] = []
     """The cards that it has booked, and any other that it uses."""
+    labels: dict[str, str] = {}
+    owner: str | None = None
+    """What made it, such as `Job/train`."""
+    created: str | None = None
+    gang: str | None = None
 
 
 def list_nodes(view: View) -> Listing[NodeItem]:
@@ -99,6 +107,8 @@ def list_pods(view: View) -> Listing[PodItem]:
 
 def node_item(view: View, node: NodeState) -> NodeItem:
     readings = {card.uuid: card for card in _readings(view, node)}
+    kube = view.kube_node(node.name)
+    traits = kube.traits if kube else None
     return NodeItem(
         name=node.name,
         alive=node.alive,
@@ -106,6 +116,8 @@ def node_item(view: View, node: NodeState) -> NodeItem:
         refusal=node.refusal,
         unplaced_cards=node.unplaced,
         gpus=[_gpu_item(view, card, readings.get(card.card.uuid)) for card in node.cards],
+        labels=traits.metadata.labels or {} if traits else {},
+        unschedulable=traits is not None and traits.spec.unschedulable,
     )
 
 
@@ -166,6 +178,10 @@ def pod_item(view: View, pod: GpuPod) -> PodItem:
         reason=None if charge else reason or None,
         refusals={} if charge else dict(pod.refusals or {}),
         gpus=_pod_gpus(view, pod, charge) if charge else [],
+        labels=pod.labels or {},
+        owner=pod.owner_name or None,
+        created=pod.created or None,
+        gang=pod.gang.gang.partition("/")[2] if pod.gang else None,
     )
 
 

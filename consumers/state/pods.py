@@ -64,6 +64,8 @@ class GpuPod(Struct, kw_only=True, gc=False):
     owner: str = ""
     """The UID of what made it."""
     daemon: bool = False
+    owner_name: str = ""
+    """Such as `Job/train`."""
     consent: Consent = UNSAID
     controller: str = ""
     minds_neighbours: bool = False
@@ -120,6 +122,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         request = read_request(pod, unit)
     except RequestError as error:
         problem = str(error)
+    owners = pod.metadata.owner_references or []
     unscheduled = (
         condition.message
         for condition in pod.status.conditions
@@ -154,7 +157,8 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         needs_neighbours=pod.needs_neighbours,
         gang=read_marker(pod),
         owner=sys.intern(pod.owner),
-        daemon=any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references or ()),
+        owner_name=sys.intern(f"{owners[0].kind}/{owners[0].name}") if owners else "",
+        daemon=any(owner.kind == "DaemonSet" for owner in owners),
         consent=read_consent(pod.annotations),
         controller=pod.controller if request else "",
         minds_neighbours=bool(request) and pod.minds_neighbours,

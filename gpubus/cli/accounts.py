@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 
 import typer
 
+from gpubus.cli._picking import Picking, with_picking
 from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
 from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
 from gpubus.client.scope import Scope
@@ -110,27 +111,47 @@ def _span(
     return [(key, each.isoformat()) for key, each in (("from", start), ("to", end)) if each]
 
 
+@with_picking
 @with_view_flags
 def idle(
     viewing: Viewing,
     by: Annotated[Literal["pod", "namespace"], flag("by", "What a row is.")] = "pod",
     limit: Annotated[int, flag("limit", "Show the worst so many.", min=1, max=10_000)] = 50,
+    *,
+    picking: Picking,
 ) -> None:
     """Rank running pods by the GPU-hours that they have left idle, in all namespaces unless -n."""
-    from consumers.api.idle import IdleNamespaces, IdlePods
+    from consumers.api.idle import MAX_LIMIT, IdleNamespaces, IdlePods
+    from gpubus.cli._columns import IDLE_NAMESPACES, IDLE_PODS
     from gpubus.cli.showing import Report
     from gpubus.render.idle import draw_idle_namespaces, draw_idle_pods
 
+    picking.check(IDLE_PODS if by == "pod" else IDLE_NAMESPACES)
+    if picking.selector and by != "pod":
+        raise UsageError("-l chooses pods, and the sums of namespaces have no labels; drop --by")
     scope = viewing.scope() if viewing.namespace else Scope(None)
-    query = {"by": by, "limit": limit} | ({"namespace": scope.namespace} if scope.namespace else {})
+    fetched = MAX_LIMIT if picking.selector or picking.sort_by else limit
+    query = {"by": by, "limit": fetched} | (
+        {"namespace": scope.namespace} if scope.namespace else {}
+    )
     path = f"/v1/idle?{urlencode(query)}"
 
     async def read() -> Report:
         client = await viewing.access.server()
         if by == "pod":
             pods = await client.fetch(path, IdlePods)
-            return Report(pods, lambda page: draw_idle_pods(page, pods, scope))
+            if picking.selector:
+                chosen = picking.matching(await client.pods(), lambda pod: pod.labels)
+                names = {(pod.namespace, pod.name) for pod in chosen}
+                pods.items = [each for each in pods.items if (each.namespace, each.pod) in names]
+                pods.matched = len(pods.items)
+                pods.unknown_pods = sum(each.idle_seconds is None for each in pods.items)
+            pods.items = picking.sorted(pods.items, IDLE_PODS)[:limit]
+            return picking.report(
+                pods, pods.matched, lambda page: draw_idle_pods(page, pods, scope)
+            )
         spaces = await client.fetch(path, IdleNamespaces)
+        spaces.items = picking.sorted(spaces.items, IDLE_NAMESPACES)[:limit]
         return Report(spaces, lambda page: draw_idle_namespaces(page, spaces, scope))
 
     viewing.show(read)

@@ -21,39 +21,44 @@ from gpubus.cli import (
     top,
     workloads,
 )
+from gpubus.cli._habits import Group, add
+from gpubus.cli._shell import completion, root
 from pipeline.errors import GpubusError, UsageError
 
 app = typer.Typer(
-    help="Share NVIDIA GPUs between Kubernetes pods.",
-    no_args_is_help=True,
+    cls=Group,
+    callback=root,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-top_app = typer.Typer(help="Show who holds which card.", no_args_is_help=True)
-top_app.command()(top.node)
-top_app.command()(top.pod)
-top_app.command()(top.job)
+top_app = typer.Typer(help="Show who holds which card.", cls=Group)
+add(top_app, top.node)
+add(top_app, top.pod)
+add(top_app, top.job)
 
-app.command()(node.agent)
-app.command()(node.mps)
-app.command()(serve.serve)
-app.command()(local.up)
-app.command()(local.fault)
-app.command()(replay.replay)
-app.command(hidden=True)(local.simulate)
-app.command()(cordon.cordon)
-app.command()(cordon.uncordon)
-app.command()(_emptying.drain)
-app.command()(_emptying.defrag)
-app.command()(plan.plan)
-app.command()(queue.queue)
-app.command()(explain.why)
-app.command()(explain.history)
-app.command()(accounts.report)
-app.command()(accounts.idle)
-app.command()(workloads.jobs)
-app.command()(workloads.serving)
-app.command()(doctor.doctor)
+add(app, node.agent)
+add(app, node.mps)
+add(app, serve.serve)
+add(app, local.up)
+add(app, local.fault)
+add(app, replay.replay)
+add(app, local.simulate, hidden=True)
+add(app, cordon.cordon)
+add(app, cordon.uncordon)
+add(app, _emptying.drain)
+add(app, _emptying.defrag)
+add(app, plan.plan)
+add(app, queue.queue)
+add(app, explain.why)
+add(app, explain.history)
+add(app, accounts.report)
+add(app, accounts.idle)
+add(app, workloads.jobs)
+add(app, workloads.serving)
+add(app, doctor.doctor)
+add(app, completion)
 app.add_typer(top_app, name="top")
 
 

@@ -1,16 +1,20 @@
 """`gpubus queue`."""
 
+from gpubus.cli._picking import Picking, with_picking
 from gpubus.cli.viewing import Viewing, with_view_flags
 
 
+@with_picking
 @with_view_flags
-def queue(viewing: Viewing) -> None:
+def queue(viewing: Viewing, *, picking: Picking) -> None:
     """Show what waits for GPUs, in order, and the room that is held for it."""
     from consumers.api.models import Listing
     from consumers.explain.queue import QueueItem
+    from gpubus.cli._columns import QUEUE
     from gpubus.cli.showing import Report
     from gpubus.render.queue import draw_queue
 
+    picking.check(QUEUE)
     # A place in the queue means little without the other teams', so only -n narrows it.
     namespace = viewing.scope().namespace if viewing.namespace else None
 
@@ -18,6 +22,12 @@ def queue(viewing: Viewing) -> None:
         client = await viewing.access.server()
         found = await client.fetch("/v1/queue", Listing[QueueItem])
         items = [item for item in found.items if namespace in (None, item.namespace)]
-        return Report(Listing(items), lambda page: draw_queue(page, items))
+        if picking.selector:  # A gang is shown if any of its members matches.
+            pods = picking.matching(await client.pods(), lambda pod: pod.labels)
+            names = {(pod.namespace, "pod", pod.name) for pod in pods}
+            names |= {(pod.namespace, "gang", pod.gang) for pod in pods if pod.gang}
+            items = [item for item in items if (item.namespace, item.kind, item.name) in names]
+        items = picking.sorted(items, QUEUE)
+        return picking.report(Listing(items), len(items), lambda page: draw_queue(page, items))
 
     viewing.show(read)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from gpubus.cli._picking import Picking, with_picking
 from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
 from gpubus.cli.output import Output
 from gpubus.cli.viewing import INTERVAL_S, Interval, Viewing, Watch, with_view_flags
@@ -12,6 +13,7 @@ from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import GpubusError
 
 
+@with_picking
 def node(
     name: Annotated[str | None, typer.Argument(help="Show this node alone.")] = None,
     server: Server = None,
@@ -21,38 +23,58 @@ def node(
     details: Annotated[bool, flag("details", "Each card's and pod's use.", "-d")] = False,
     watch: Watch = False,
     interval_s: Interval = INTERVAL_S,
+    *,
+    namespace: Annotated[
+        str | None, flag("namespace", "Ignored, as a node is in no namespace.", "-n")
+    ] = None,
+    picking: Picking,
+    wide: bool = False,
 ) -> None:
     """Show each node's cards and pods, and the pods that wait with their reasons."""
+    from gpubus.cli._columns import NODES
     from gpubus.cli.showing import Report, show
     from gpubus.client.discovery import Access
     from gpubus.render.nodes import draw_details, draw_nodes
 
+    picking.check(NODES, name)
     access = Access(server, kubeconfig, folder)
 
     async def read() -> Report:
         client = await access.server()
         nodes = await client.nodes() if name is None else [await client.node(name)]
-        listed = await client.pods() if name is None or details else []
-        pods = [each for each in listed if name in (None, each.node)]
+        nodes = picking.sorted(picking.matching(nodes, lambda each: each.labels), NODES)
+        names, whole = {each.name for each in nodes}, name is None and not picking.selector
+        listed = await client.pods() if whole or details else []
+        pods = [each for each in listed if whole or each.node in names]
         waiting = [each for each in pods if each.state == "waiting"]
         data = {"items": nodes, "waiting": waiting}
         if details:
             placed = [each for each in pods if each.node]
-            return Report(data | {"pods": placed}, lambda page: draw_details(page, nodes, pods))
-        return Report(data, lambda page: draw_nodes(page, nodes, waiting))
+            return picking.report(
+                data | {"pods": placed}, len(nodes), lambda page: draw_details(page, nodes, pods)
+            )
+        return picking.report(
+            data, len(nodes), lambda page: draw_nodes(page, nodes, waiting, wide=wide)
+        )
 
     show(read, output, interval_s if watch else None)
 
 
+@with_picking
 @with_view_flags
 def pod(
     viewing: Viewing,
     name: Annotated[str | None, typer.Argument(help="Show this pod alone.")] = None,
+    *,
+    picking: Picking,
+    wide: bool = False,
 ) -> None:
     """Show what each GPU pod has booked beside what it uses, the most idle first."""
+    from gpubus.cli._columns import PODS
     from gpubus.cli.showing import Report
-    from gpubus.render.pods import draw_pods
+    from gpubus.render.pods import aged, draw_pods
 
+    picking.check(PODS, name)
     access, (scope, name) = viewing.access, viewing.locate(name)
 
     async def read() -> Report:
@@ -62,32 +84,52 @@ def pod(
         ]
         if name and not pods:
             raise GpubusError(scope.missing(f"GPU pod named {name}"))
-        return Report({"items": pods}, lambda page: draw_pods(page, pods, scope))
+        pods = picking.sorted(picking.matching(pods, lambda each: each.labels), PODS)
+        return picking.report(
+            {"items": list(map(aged, pods))},
+            len(pods),
+            lambda page: draw_pods(page, pods, scope, wide=wide, in_order=bool(picking.sort_by)),
+        )
 
     viewing.show(read)
 
 
+@with_picking
 @with_view_flags
-def job(viewing: Viewing, name: JobName = None, kind: JobType = None) -> None:
+def job(
+    viewing: Viewing,
+    name: JobName = None,
+    kind: JobType = None,
+    *,
+    picking: Picking,
+    wide: bool = False,
+) -> None:
     """Show what each job has booked beside what it uses. With a name, by pod."""
+    from gpubus.cli._columns import JOB_USES, PODS
     from gpubus.cli.showing import Report
     from gpubus.render.grid import Page
     from gpubus.render.pods import draw_job_pods, draw_job_uses, job_uses
     from gpubus.workloads.choosing import choose_jobs
 
+    picking.check(PODS if name else JOB_USES, name)
     access, (scope, name) = viewing.access, viewing.locate(name)
 
     async def read() -> Report:
         jobs = await choose_jobs(access, scope, name, kind)
+        jobs = picking.matching(jobs, lambda each: each.labels)
         uses = job_uses(jobs, await (await access.server()).pods())
         uses = [u for u in uses if name or u.pods or (u.job.gpus and not u.job.ended)]
+        if name:
+            uses[0].pods = picking.sorted(uses[0].pods, PODS)
+        else:
+            uses = picking.sorted(uses, JOB_USES)
 
         def draw(page: Page) -> None:
             if name:
-                draw_job_pods(page, uses[0])
+                draw_job_pods(page, uses[0], wide=wide, in_order=bool(picking.sort_by))
             else:
-                draw_job_uses(page, uses, scope)
+                draw_job_uses(page, uses, scope, wide=wide)
 
-        return Report({"items": uses}, draw)
+        return picking.report({"items": uses}, len(uses), draw)
 
     viewing.show(read)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from gpubus.cli._picking import Picking, with_picking
 from gpubus.cli.options import flag
 from gpubus.cli.viewing import Viewing, with_view_flags
 
@@ -11,42 +12,64 @@ JobName = Annotated[str | None, typer.Argument(help="Show this job with its pods
 JobType = Annotated[str | None, flag("type", "Only this trainer, such as tfjob or job.", "-T")]
 
 
+@with_picking
 @with_view_flags
-def jobs(viewing: Viewing, name: JobName = None, kind: JobType = None) -> None:
+def jobs(
+    viewing: Viewing,
+    name: JobName = None,
+    kind: JobType = None,
+    *,
+    picking: Picking,
+    wide: bool = False,
+) -> None:
     """Show training jobs and plain Jobs, with their GPUs."""
+    from gpubus.cli._columns import JOBS
     from gpubus.cli.showing import Report
     from gpubus.render.workloads import draw_job, draw_jobs
     from gpubus.workloads.choosing import choose_jobs
 
+    picking.check(JOBS, name)
     scope, name = viewing.locate(name)
 
     async def read() -> Report:
         found = await choose_jobs(viewing.access, scope, name, kind)
         if name:
             return Report({"items": found}, lambda page: draw_job(page, found[0]))
-        return Report({"items": found}, lambda page: draw_jobs(page, found, scope))
+        found = picking.sorted(picking.matching(found, lambda job: job.labels), JOBS)
+        return picking.report(
+            {"items": found}, len(found), lambda page: draw_jobs(page, found, scope, wide=wide)
+        )
 
     viewing.show(read)
 
 
+@with_picking
 @with_view_flags
 def serving(
     viewing: Viewing,
     name: Annotated[str | None, typer.Argument(help="Show this one with its pods.")] = None,
     kind: Annotated[str | None, flag("type", "Only this type, such as triton.", "-T")] = None,
     version: Annotated[str | None, flag("version", "Only this version.", "-v")] = None,
+    *,
+    picking: Picking,
+    wide: bool = False,
 ) -> None:
-    """Show arena's model servers, with their addresses and GPUs."""
+    """Show model servers, such as vLLM's or KServe's, with their addresses and GPUs."""
+    from gpubus.cli._columns import SERVINGS
     from gpubus.cli.showing import Report
     from gpubus.render.workloads import draw_serving, draw_servings
     from gpubus.workloads.choosing import choose_servings
 
+    picking.check(SERVINGS, name)
     scope, name = viewing.locate(name)
 
     async def read() -> Report:
         found = await choose_servings(viewing.access, scope, name, kind, version)
         if name:
             return Report({"items": found}, lambda page: draw_serving(page, found[0]))
-        return Report({"items": found}, lambda page: draw_servings(page, found, scope))
+        found = picking.sorted(picking.matching(found, lambda each: each.labels), SERVINGS)
+        return picking.report(
+            {"items": found}, len(found), lambda page: draw_servings(page, found, scope, wide=wide)
+        )
 
     viewing.show(read)

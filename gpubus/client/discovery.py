@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from gpubus.client.context import chosen_context
 from gpubus.client.kubeconfig import context_namespace
 from gpubus.client.server import ServerClient
 from gpubus.stack_file import STACK_FILE, StackInfo, read_stack_file
@@ -26,12 +27,13 @@ _GRANT = "ask an administrator to bind you to the role gpubus-viewer"
 
 @dataclass
 class Access:
-    """What `--server`, `--kubeconfig` and `--dir` say. A flag beats the local stack, and that
-    beats kubectl's own configuration."""
+    """What `--server`, `--kubeconfig`, `--context` and `--dir` say. A flag beats the local
+    stack, and that beats kubectl's own configuration."""
 
     server_url: str | None
     kubeconfig: Path | None
     folder: Path
+    context: str | None = field(default_factory=chosen_context.get)
     _found: ServerClient | None = field(default=None, init=False)
 
     async def server(self) -> ServerClient:
@@ -39,16 +41,19 @@ class Access:
             return ServerClient(self.server_url.rstrip("/"))
         if self.kubeconfig is None and (stack := self._stack()):
             return ServerClient(stack.server)
-        self._found = self._found or await _discover(await load_credentials(self.config_file()))
+        if self._found is None:
+            self._found = await _discover(await load_credentials(self.config_file(), self.context))
         return self._found
 
     @contextlib.asynccontextmanager
     async def cluster(self, *, to_write: bool = False) -> AsyncIterator[KubeClient]:
         # kubectl's present cluster need not be the one that --server belongs to.
-        file = self._named_file() if to_write and self.server_url else self._config_file()
-        if file is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        unsure = to_write and self.server_url and not self.context
+        file = self._named_file() if unsure else self._config_file()
+        if file is None and (self.context or "KUBERNETES_SERVICE_HOST" not in os.environ):
             raise self._lost("--kubeconfig FILE")
-        async with KubeClient.connect(file) as client:  # None is the pod's service account.
+        credentials = await load_credentials(file, self.context)  # No file: the service account's.
+        async with contextlib.aclosing(KubeClient(credentials)) as client:
             yield client
 
     def config_file(self) -> Path:
@@ -58,9 +63,9 @@ class Access:
         return file
 
     def namespace(self) -> str:
-        """That of the kubeconfig's current context."""
+        """That of the kubeconfig's context."""
         file = self._config_file()
-        return (context_namespace(file) if file else None) or "default"
+        return (context_namespace(file, self.context) if file else None) or "default"
 
     def _named_file(self) -> Path | None:
         if self.kubeconfig is not None:
@@ -79,9 +84,13 @@ class Access:
         return default if default.exists() else None
 
     def _lost(self, flags: str) -> UsageError:
+        if self.context:
+            return UsageError("--context needs a kubeconfig; give --kubeconfig FILE")
         return UsageError(f"give {flags}, since no local stack is running in {self.folder}")
 
     def _stack(self) -> StackInfo | None:
+        if self.context:
+            return None
         return read_stack_file(self.folder) if (self.folder / STACK_FILE).exists() else None
 
 

@@ -5,6 +5,6 @@ from pathlib import Path
 from pipeline.kube.kubeconfig import current_context
 
 
-def context_namespace(files: Path) -> str | None:
+def context_namespace(files: Path, context: str | None = None) -> str | None:
     """`files` may be a list, as in KUBECONFIG."""
-    return current_context(files).namespace
+    return current_context(files, context).namespace

@@ -27,10 +27,12 @@ def print_nodes(nodes: Sequence[NodeItem], waiting: Sequence[PodItem]) -> None:
     page.print()
 
 
-def draw_nodes(page: Page, nodes: Sequence[NodeItem], waiting: Sequence[PodItem]) -> None:
+def draw_nodes(
+    page: Page, nodes: Sequence[NodeItem], waiting: Sequence[PodItem], *, wide: bool = False
+) -> None:
     """A line a node, and in a small cluster each card with its pods."""
     small = sum(len(node.gpus) for node in nodes) <= MAX_CARDS_LISTED
-    page.table(_summary(nodes))
+    page.table(_summary(nodes, wide))
     if small:
         page.table(_cards(nodes))
         page.table(_layouts(nodes))
@@ -52,7 +54,7 @@ def draw_details(page: Page, nodes: Sequence[NodeItem], pods: Sequence[PodItem])
         for part in pod.gpus:
             tenants[pod.node, part.uuid][f"{pod.namespace}/{pod.name}"] = part
     for node in nodes:
-        page.say(f"{node.name}: {_status(node)}, {node.mode} mode", "bold")
+        page.say(f"{node.name}: {node_status(node)}, {node.mode} mode", "bold")
         page.table(_details(node, tenants), spaced=False)
         if len(node.gpus) > 1 and any(gpu.links for gpu in node.gpus):
             page.table(_links(node), spaced=False)
@@ -79,9 +81,11 @@ def counted(reasons: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {text}" for text, count in sorted(reasons.items()))
 
 
-def _status(node: NodeItem) -> str:
+def node_status(node: NodeItem) -> str:
     if node.refusal:
         return "closed" if node.alive else "silent"
+    if node.unschedulable or (node.gpus and all(gpu.cordon is not None for gpu in node.gpus)):
+        return "cordoned"
     out = sum(map(_is_out, node.gpus))
     return f"{out} GPU out" if out else "ready"
 
@@ -90,10 +94,20 @@ def _is_out(gpu: GpuItem) -> bool:
     return not gpu.healthy or gpu.cordon is not None
 
 
-def _summary(nodes: Sequence[NodeItem]) -> Grid:
-    grid = Grid("NODE", "STATUS", "MODEL", "IN USE", "BOOKED MiB", "USED MiB", right=_FIGURES)
+def _summary(nodes: Sequence[NodeItem], wide: bool) -> Grid:
+    more = ("MODE", "PODS") if wide else ()
+    grid = Grid(
+        "NODE",
+        "STATUS",
+        "MODEL",
+        "IN USE",
+        "BOOKED MiB",
+        "USED MiB",
+        *more,
+        right=(*_FIGURES, "PODS"),
+    )
     for node in nodes:
-        gpus, status = node.gpus, _status(node)
+        gpus, status = node.gpus, node_status(node)
         grid.add(
             node.name,
             status,
@@ -101,6 +115,7 @@ def _summary(nodes: Sequence[NodeItem]) -> Grid:
             f"{sum(bool(gpu.pods) for gpu in gpus)}/{len(gpus)}",
             f"{sum(gpu.booked_mib for gpu in gpus)}/{sum(gpu.usable_mib for gpu in gpus)}",
             figure(total(gpu.measured_mib for gpu in gpus)),
+            *((node.mode, str(len({pod for gpu in gpus for pod in gpu.pods}))) if wide else ()),
             style="" if status == "ready" else "red",
         )
     return grid
@@ -117,7 +132,7 @@ def _cards(nodes: Sequence[NodeItem]) -> Grid:
                 f"{gpu.booked_mib}/{gpu.usable_mib}",
                 f"{gpu.booked_cores}%",
                 gpu.pods or "-",
-                style="red" if node.refusal or _is_out(gpu) else "",
+                style="red" if node.refusal or node.unschedulable or _is_out(gpu) else "",
             )
     return grid
 
@@ -184,6 +199,8 @@ def _layouts(nodes: Sequence[NodeItem]) -> Grid:
 def _notes(node: NodeItem) -> Iterator[str]:
     if node.refusal:
         yield f"{node.name} takes no GPU pods: {node.refusal}"
+    if node.unschedulable:
+        yield f"{node.name} is cordoned, until: kubectl uncordon {node.name}"
     for gpu in node.gpus:
         yield from (f"{node.name} GPU {gpu.index}{text}" for text in _card_notes(gpu))
 
@@ -211,10 +228,12 @@ def _totals(nodes: Sequence[NodeItem]) -> str:
     pods = len({pod for gpu in gpus for pod in gpu.pods})
     part = f" ({booked / usable:.0%})" if usable else ""
     text = f"Pods: {pods}. GPUs: {len(gpus)}. Booked: {booked} of {usable} MiB{part}."
+    closed = (node for node in nodes if node.refusal or node.unschedulable)
+    out = {gpu.uuid for node in closed for gpu in node.gpus} | {g.uuid for g in gpus if _is_out(g)}
     if measured := [gpu.measured_mib for gpu in gpus if gpu.measured_mib is not None]:
         some = f" on the {len(measured)} measured" if len(measured) < len(gpus) else ""
         text += f" Used: {sum(measured)} MiB{some}."
-    return text
+    return text + (f" {len(out)} GPU(s) take no new pods." if out else "")
 
 
 def text_console() -> Console:

@@ -1,12 +1,14 @@
 """The tables of `gpubus top pod` and `top job`. The most idle come first."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from consumers.api.models import PodItem
 from gpubus.client.scope import Scope
-from gpubus.render.format import figure, ranges
+from gpubus.render.format import age, figure, ranges
 from gpubus.render.grid import Grid, Page
 from gpubus.render.usage import Use, describe_total
 from gpubus.workloads.jobs import Job
@@ -22,6 +24,22 @@ class JobUse(Struct, kw_only=True):
     pods: list[PodItem]
 
 
+class AgedPod(PodItem, kw_only=True):
+    age: str | None
+    """In seconds, such as `90s`, as the JSON of `gpubus jobs` has it."""
+
+
+def pod_age_s(pod: PodItem) -> int | None:
+    if pod.created is None:
+        return None
+    return max(0, int(time.time() - datetime.fromisoformat(pod.created).timestamp()))
+
+
+def aged(pod: PodItem) -> AgedPod:
+    seconds = pod_age_s(pod)
+    return AgedPod(**structs.asdict(pod), age=None if seconds is None else f"{seconds}s")
+
+
 def job_uses(jobs: Iterable[Job], pods: Iterable[PodItem]) -> list[JobUse]:
     by_uid: Mapping[str, PodItem] = {pod.uid: pod for pod in pods}
     found = []
@@ -33,48 +51,71 @@ def job_uses(jobs: Iterable[Job], pods: Iterable[PodItem]) -> list[JobUse]:
     return sorted(found, key=lambda each: each.use.rank if each.use else (1, 0))
 
 
-def draw_pods(page: Page, pods: Sequence[PodItem], scope: Scope) -> None:
+def draw_pods(
+    page: Page, pods: Sequence[PodItem], scope: Scope, *, wide: bool = False, in_order: bool = False
+) -> None:
+    """`in_order` keeps the order that is given."""
     if not pods:
         page.say(scope.none_of("GPU pod"))
         return
-    grid = Grid("POD", "NODE", "GPU", *_FIGURES, right=_FIGURES)
-    booked = sorted(((Use.of(p.gpus), p) for p in pods if p.node), key=lambda each: each[0].rank)
-    for use, pod in booked:
+    more = ("AGE", "OWNER", "GANG") if wide else ()
+    grid = Grid("POD", "NODE", "GPU", *_FIGURES, *more, right=_FIGURES)
+    rows = [(Use.of(pod.gpus), pod) for pod in pods]
+    if not in_order:
+        rows.sort(key=lambda row: (not row[1].node, row[0].rank))
+    for use, pod in rows:
         cards = ranges([gpu.index for gpu in pod.gpus]) or figure(None)
-        name = scope.label(pod.namespace, pod.name)
-        grid.add(name, pod.node or "", cards, *_figures(use), style=_style(use))
-    unplaced = [pod for pod in pods if not pod.node]
-    for pod in unplaced:
-        grid.add(scope.label(pod.namespace, pod.name), f"({pod.state})", "-", *_NOTHING)
+        grid.add(
+            scope.label(pod.namespace, pod.name),
+            *(
+                [pod.node, cards, *_figures(use)]
+                if pod.node
+                else [f"({pod.state})", "-", *_NOTHING]
+            ),
+            *(_origin(pod) if wide else ()),
+            style=_style(use),
+        )
     page.table(grid)
-    page.say(describe_total((use for use, _ in booked), "pod"))
+    page.say(describe_total((use for use, pod in rows if pod.node), "pod"))
+    unplaced = [pod for pod in pods if not pod.node]
     if unplaced:
         page.say(f"{len(unplaced)} pod(s) have no GPU yet; ask `gpubus why POD`.")
 
 
-def draw_job_uses(page: Page, jobs: Sequence[JobUse], scope: Scope) -> None:
+def draw_job_uses(page: Page, jobs: Sequence[JobUse], scope: Scope, *, wide: bool = False) -> None:
     if not jobs:
         page.say(scope.none_of("unfinished GPU job"))
         return
-    grid = Grid("JOB", "STATUS", "PLACED", *_FIGURES, right=("PLACED", *_FIGURES))
+    more = ("TRAINER", "NODES") if wide else ()
+    grid = Grid("JOB", "STATUS", "PLACED", *_FIGURES, *more, right=("PLACED", *_FIGURES))
     for each in jobs:
         grid.add(
             scope.label(each.job.namespace, each.job.name),
             each.job.status,
             f"{sum(bool(pod.node) for pod in each.pods)}/{len(each.pods)}",
             *(_figures(each.use) if each.use else _NOTHING),
+            *(
+                (each.job.trainer, sorted({p.node for p in each.pods if p.node}) or "-")
+                if wide
+                else ()
+            ),
             style=_style(each.use) if each.use else "",
         )
     page.table(grid)
     page.say(describe_total((each.use for each in jobs if each.use), "job"))
 
 
-def draw_job_pods(page: Page, job: JobUse) -> None:
+def draw_job_pods(page: Page, job: JobUse, *, wide: bool = False, in_order: bool = False) -> None:
     page.say(f"{job.job.namespace}/{job.job.name} ({job.job.trainer}) is {job.job.status}.")
     if job.pods:
-        draw_pods(page, job.pods, Scope(job.job.namespace))
+        draw_pods(page, job.pods, Scope(job.job.namespace), wide=wide, in_order=in_order)
     else:
         page.say("It has no pod that holds or waits for a GPU.")
+
+
+def _origin(pod: PodItem) -> list[str]:
+    seconds = pod_age_s(pod)
+    return [figure(None) if seconds is None else age(seconds), pod.owner or "-", pod.gang or "-"]
 
 
 def _figures(use: Use) -> list[str]:

@@ -1,6 +1,6 @@
 """The tables of `gpubus jobs` and `gpubus serving`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpubus.client.scope import Scope
 from gpubus.render.format import age
@@ -10,10 +10,13 @@ from gpubus.workloads.pods import INVALID, WHOLE
 from gpubus.workloads.serving import Endpoint, Serving
 
 
-def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope) -> None:
+def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope, *, wide: bool = False) -> None:
     if not jobs:
         page.say(scope.none_of("job"))
-    grid = Grid("NAME", "STATUS", "TRAINER", "DURATION", "GPUS", "HELD", "CHIEF ON", right=["HELD"])
+    more = ("PRIORITY", "NODES") if wide else ()
+    grid = Grid(
+        "NAME", "STATUS", "TRAINER", "DURATION", "GPUS", "HELD", "CHIEF ON", *more, right=["HELD"]
+    )
     for job in jobs:
         grid.add(
             scope.label(job.namespace, job.name),
@@ -23,6 +26,7 @@ def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope) -> None:
             _gpus(job.gpus),
             str(job.allocated_gpus),
             next((each.node for each in job.instances if each.chief), "") or "-",
+            *((job.priority, _nodes(each.node for each in job.instances)) if wide else ()),
             style="red" if job.status == "FAILED" else "dim" if job.ended else "",
         )
     page.table(grid)
@@ -47,18 +51,23 @@ def draw_job(page: Page, job: Job) -> None:
     _instances(page, grid)
 
 
-def draw_servings(page: Page, servings: Sequence[Serving], scope: Scope) -> None:
+def draw_servings(
+    page: Page, servings: Sequence[Serving], scope: Scope, *, wide: bool = False
+) -> None:
     if not servings:
         page.say(scope.none_of("serving job"))
-    grid = Grid("NAME", "TYPE", "VERSION", "READY", "ADDRESS, PORTS", "GPUS")
+    more = ("STATUS", "AGE", "NODES") if wide else ()
+    grid = Grid("NAME", "TYPE", "VERSION", "READY", "ADDRESS, PORTS", "GPUS", *more)
     for each in servings:
+        nodes = _nodes(pod.node_name for pod in each.instances)
         grid.add(
             scope.label(each.namespace, each.name),
             each.type,
-            each.version,
+            each.version or "-",
             f"{each.available_instances}/{each.desired_instances}",
             [each.ip, *map(_port, each.endpoints)],
             _gpus(each.gpus),
+            *((each.status, _age(each.age), nodes) if wide else ()),
             style="red" if each.available_instances < each.desired_instances else "",
         )
     page.table(grid)
@@ -69,7 +78,7 @@ def draw_serving(page: Page, serving: Serving) -> None:
         "Name": serving.name,
         "Namespace": serving.namespace,
         "Type": serving.type,
-        "Version": serving.version,
+        "Version": serving.version or "-",
         "Status": serving.status,
         "Desired": str(serving.desired_instances),
         "Available": str(serving.available_instances),
@@ -98,6 +107,10 @@ def _instances(page: Page, grid: Grid) -> None:
     page.table(grid)
     if not grid.rows:
         page.say("It has no pods.")
+
+
+def _nodes(names: Iterable[str]) -> list[str]:
+    return sorted(set(filter(None, names))) or ["-"]
 
 
 def _age(duration: str) -> str:

@@ -57,6 +57,7 @@ class Job(KubeStruct, kw_only=True):
     """What it asks for, by shape."""
     creation_timestamp: int
     instances: list[Instance]
+    labels: dict[str, str] = field(default_factory=dict)
 
     @property
     def ended(self) -> bool:
@@ -154,6 +155,7 @@ def _job(job: Workload, trainer: Trainer, pods: Sequence[Member], now: float) ->
         gpus=dict(wanted),
         creation_timestamp=meta.created,
         instances=[_instance(pod, now, chief=pod is chief) for pod in pods],
+        labels=meta.labels,
     )
 
 

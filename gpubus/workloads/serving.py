@@ -1,5 +1,6 @@
 """Model servers with their Services and pods. The JSON has arena's keys: see docs/cli.md."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,20 @@ _TYPES = {
     "Seldon": ("seldon-serving",),
     "KServe": (),
     "Distributed": ("distributed-serving",),
+    "vLLM": (),
+    "SGLang": (),
+    "TGI": (),
+    "Ollama": (),
 }
+_ENGINES = {
+    "vLLM": re.compile(r"\bvllm\b"),
+    "SGLang": re.compile(r"\bsglang\b"),
+    "Triton": re.compile(r"\btritonserver\b"),
+    "TGI": re.compile(r"\btext-generation-(inference|launcher)\b"),
+    "Ollama": re.compile(r"\bollama\b"),
+}
+"""How a plain Deployment's image or command shows that it serves a model."""
+_KSERVE_LABEL = "serving.kserve.io/inferenceservice"
 _SPELLINGS = {word: name for name, words in _TYPES.items() for word in (name.lower(), *words)}
 
 
@@ -64,9 +78,15 @@ class Serving(KubeStruct, kw_only=True):
     gpus: dict[str, int]
     creation_timestamp: int
     instances: list[Instance]
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+class _TemplateMeta(Struct):
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 class _Template(Struct):
+    metadata: _TemplateMeta = field(default_factory=_TemplateMeta)
     spec: MemberSpec = field(default_factory=MemberSpec)
 
 
@@ -87,6 +107,7 @@ class _Server(Struct):
 class _ServiceSpec(Struct):
     cluster_ip: str = field(default="", name="clusterIP")
     ports: tuple[Endpoint, ...] = ()
+    selector: dict[str, str] = field(default_factory=dict)
 
 
 class _Service(Struct):
@@ -102,9 +123,33 @@ class _Key(NamedTuple):
     version: str
 
 
-def _key(meta: Meta) -> _Key:
+def _key(meta: Meta) -> _Key | None:
+    """What arena's labels say, if it has them."""
+    if not all(label in meta.labels for label in _LABELS):
+        return None
     name, kind, version = (meta.labels.get(label, "") for label in _LABELS)
     return _Key(meta.namespace, name, _SPELLINGS.get(kind.lower(), kind), version)
+
+
+def _plain_key(server: _Server, fronts: dict[tuple[str, str], _Key]) -> _Key | None:
+    """Of a Deployment that KServe made, or that runs a known engine on a GPU."""
+    meta, template = server.metadata, server.spec.template
+    if name := meta.labels.get(_KSERVE_LABEL):
+        return fronts.get((meta.namespace, name), _Key(meta.namespace, name, "KServe", ""))
+    if template is None or not gpus_of(template.spec):
+        return None
+    words = " ".join(w for c in template.spec.containers for w in (c.image, *c.command, *c.args))
+    engine = next((name for name, sign in _ENGINES.items() if sign.search(words)), None)
+    version = meta.labels.get("app.kubernetes.io/version", "")
+    return _Key(meta.namespace, meta.name, engine, version) if engine else None
+
+
+def _leads_to(service: _Service, key: _Key, runners: Iterable[_Server]) -> bool:
+    if labelled := _key(service.metadata):
+        return labelled == key
+    wanted = service.spec.selector.items()
+    templates = (each.spec.template for each in runners if each.spec.template)
+    return bool(wanted) and any(wanted <= each.metadata.labels.items() for each in templates)
 
 
 def serving_type(text: str, present: Iterable[Serving]) -> str:
@@ -116,24 +161,29 @@ def serving_type(text: str, present: Iterable[Serving]) -> str:
 
 
 async def read_servings(reader: Reader, now: float) -> list[Serving]:
-    labels = ",".join(_LABELS)
+    fronts: dict[_Key, _Server] = {}
+    for server in await reader.list("inferenceservices.serving.kserve.io", _Server):
+        meta = server.metadata
+        fronts[_key(meta) or _Key(meta.namespace, meta.name, "KServe", "")] = server
+    named = {(key.namespace, front.metadata.name): key for key, front in fronts.items()}
     runners: dict[_Key, list[_Server]] = defaultdict(list)
     for resource in ("deployments.apps", "leaderworkersets.leaderworkerset.x-k8s.io"):
-        for server in await reader.list(resource, _Server, labels):
-            runners[_key(server.metadata)].append(server)
-    listed = await reader.list("inferenceservices.serving.kserve.io", _Server, labels)
-    fronts = {_key(server.metadata): server for server in listed}
+        for server in await reader.list(resource, _Server):
+            if key := _key(server.metadata) or _plain_key(server, named):
+                runners[key].append(server)
     if not runners and not fronts:
         return []
-    services: dict[_Key, list[_Service]] = defaultdict(list)
-    for service in await reader.list("services", _Service, labels):
-        services[_key(service.metadata)].append(service)
+    services: dict[str, list[_Service]] = defaultdict(list)
+    for service in await reader.list("services", _Service):
+        services[service.metadata.namespace].append(service)
     pods: dict[str, list[Member]] = defaultdict(list)
     for pod in await reader.list("pods", Member):
         if pod.metadata.owner_references:
             pods[pod.metadata.namespace].append(pod)
     return [
-        _serving(key, fronts.get(key), runners[key], services[key], pods[key.namespace], now)
+        _serving(
+            key, fronts.get(key), runners[key], services[key.namespace], pods[key.namespace], now
+        )
         for key in sorted({*runners, *fronts})
     ]
 
@@ -153,10 +203,12 @@ def _serving(
         pods = [p for p in neighbours if any(s.matches(p.metadata.labels) for s in selectors)]
     else:
         pods = [pod for pod in neighbours if _key(pod.metadata) == key]
+        pods = pods or [p for p in neighbours if p.metadata.labels.get(_KSERVE_LABEL) == meta.name]
     desired = sum(each.spec.replicas for each in runners) if runners else 1
     available = sum(_available(each) for each in runners)
     specs = [(r.spec.template.spec, r.spec.replicas) for r in runners if r.spec.template]
     gpus = gpus_in(specs or [(pod.spec, 1) for pod in pods if not pod.finished])
+    services = [each for each in services if _leads_to(each, key, runners)]
     ports = {(port.name, port.port): port for each in services for port in each.spec.ports}
     return Serving(
         uuid=meta.uid,
@@ -174,6 +226,7 @@ def _serving(
         gpus=dict(gpus),
         creation_timestamp=meta.created,
         instances=[_instance(pod, now) for pod in pods],
+        labels=meta.labels,
     )
 
 

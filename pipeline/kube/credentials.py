@@ -34,14 +34,14 @@ class Credentials:
     """To be called on a 401, so that the next call logs in again."""
 
 
-async def load_credentials(kubeconfig: Path | None) -> Credentials:
+async def load_credentials(kubeconfig: Path | None, context_name: str | None = None) -> Credentials:
     """From the given file, or else the pod's service account. No default file is ever read."""
     if kubeconfig is None:
         return in_cluster_credentials(SERVICE_ACCOUNT)
     # Imported here because its library costs 40 MB, which an agent in a cluster need not pay.
     from pipeline.kube._login import Login
 
-    context = current_context(kubeconfig)
+    context = current_context(kubeconfig, context_name)
     try:
         if os.pathsep not in str(kubeconfig):  # Only in a list may a file be missing.
             kubeconfig.stat()

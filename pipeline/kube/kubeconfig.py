@@ -42,11 +42,19 @@ class _Config(Struct, rename="kebab"):
     users: list[_Entry] | None = None
 
 
-def current_context(files: Path) -> Context:
-    """`files` may be a list, as in KUBECONFIG. The first to give a name or a setting wins."""
-    paths = [Path(name).expanduser() for name in str(files).split(os.pathsep) if name]
+def current_context(files: Path, name: str | None = None) -> Context:
+    """`files` may be a list, as in KUBECONFIG. The first to give a name or a setting wins.
+
+    `name` is kubectl's `--context`.
+    """
+    paths = [Path(each).expanduser() for each in str(files).split(os.pathsep) if each]
     configs = [_read(path) for path in paths if path.exists()]
-    current = next(filter(None, (config.current_context for config in configs)), None)
+    known = [entry.name for config in configs for entry in config.contexts or ()]
+    if name and name not in known:
+        raise UsageError(
+            f"--context: {files} has no context {name!r}; it has {', '.join(known) or 'none'}"
+        )
+    current = name or next(filter(None, (config.current_context for config in configs)), None)
     choice = _first(current, (config.contexts for config in configs)).context or _Choice()
     return Context(
         choice.namespace or None,

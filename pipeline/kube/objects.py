@@ -17,6 +17,7 @@ class KubeStruct(Struct, rename="camel"):
 class Owner(KubeStruct):
     kind: str = ""
     uid: str = ""
+    name: str = ""
     controller: bool = False
 
 

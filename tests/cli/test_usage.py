@@ -64,7 +64,8 @@ def test_every_flag_has_its_variable():
         for child in getattr(command, "commands", {}).values():
             yield from options(child)
 
-    found = {p.opts[0]: p.envvar for p in options(typer.main.get_command(app))}
+    commands = typer.main.get_command(app).commands.values()
+    found = {p.opts[0]: p.envvar for command in commands for p in options(command)}
     assert len(found) > 20
     assert found == {flag: "GPUBUS_" + flag[2:].upper().replace("-", "_") for flag in found}
 

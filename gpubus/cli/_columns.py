@@ -1,0 +1,92 @@
+"""What `--sort-by` takes, for each table."""
+
+from operator import attrgetter
+
+from consumers.api.models import NodeItem, PodItem
+from consumers.explain.queue import QueueItem
+from consumers.explain.waste import NamespaceWaste, PodWaste
+from gpubus.cli._picking import Columns
+from gpubus.render.format import total
+from gpubus.render.nodes import node_status
+from gpubus.render.pods import JobUse, pod_age_s
+from gpubus.render.usage import Use
+from gpubus.workloads.jobs import Job
+from gpubus.workloads.serving import Serving
+
+_NAMES = {"name": attrgetter("name"), "namespace": attrgetter("namespace")}
+
+NODES: Columns[NodeItem] = {
+    "name": lambda node: node.name,
+    "node": lambda node: node.name,
+    "status": node_status,
+    "model": lambda node: next((gpu.model for gpu in node.gpus), None),
+    "gpus": lambda node: len(node.gpus),
+    "booked": lambda node: sum(gpu.booked_mib for gpu in node.gpus),
+    "used": lambda node: total(gpu.measured_mib for gpu in node.gpus),
+}
+PODS: Columns[PodItem] = {
+    **_NAMES,
+    "pod": lambda pod: pod.name,
+    "node": lambda pod: pod.node,
+    "booked": lambda pod: Use.of(pod.gpus).booked_mib,
+    "used": lambda pod: Use.of(pod.gpus).used_mib,
+    "idle": lambda pod: Use.of(pod.gpus).idle_mib,
+    "load": lambda pod: Use.of(pod.gpus).utilization_percent,
+    "age": pod_age_s,
+    "owner": lambda pod: pod.owner,
+}
+JOB_USES: Columns[JobUse] = {
+    "name": lambda each: each.job.name,
+    "job": lambda each: each.job.name,
+    "namespace": lambda each: each.job.namespace,
+    "status": lambda each: each.job.status,
+    "booked": lambda each: each.use.booked_mib if each.use else None,
+    "used": lambda each: each.use.used_mib if each.use else None,
+    "idle": lambda each: each.use.idle_mib if each.use else None,
+    "load": lambda each: each.use.utilization_percent if each.use else None,
+    "age": lambda each: -each.job.creation_timestamp,
+}
+JOBS: Columns[Job] = {
+    **_NAMES,
+    "status": lambda job: job.status,
+    "trainer": lambda job: job.trainer,
+    "duration": lambda job: int(job.duration.removesuffix("s")),
+    "gpus": lambda job: job.request_gpus,
+    "held": lambda job: job.allocated_gpus,
+    "age": lambda job: -job.creation_timestamp,
+}
+SERVINGS: Columns[Serving] = {
+    **_NAMES,
+    "type": lambda each: each.type,
+    "version": lambda each: each.version,
+    "status": lambda each: each.status,
+    "ready": lambda each: each.available_instances,
+    "gpus": lambda each: each.request_gpus,
+    "age": lambda each: -each.creation_timestamp,
+}
+QUEUE: Columns[QueueItem] = {
+    **_NAMES,
+    "priority": lambda item: item.priority,
+    "gpus": lambda item: item.gpus,
+    "waited": lambda item: item.waited_seconds,
+    "reason": lambda item: item.reason,
+}
+IDLE_PODS: Columns[PodWaste] = {
+    "name": lambda each: each.pod,
+    "pod": lambda each: each.pod,
+    "namespace": lambda each: each.namespace,
+    "node": lambda each: each.node,
+    "gpus": lambda each: each.gpus,
+    "idle": lambda each: each.idle_gpu_hours,
+    "load": lambda each: each.mean_load_percent,
+    "peak": lambda each: each.peak_mib,
+    "booked": lambda each: each.booked_mib,
+}
+IDLE_NAMESPACES: Columns[NamespaceWaste] = {
+    "name": lambda each: each.namespace,
+    "namespace": lambda each: each.namespace,
+    "pods": lambda each: each.pods,
+    "gpus": lambda each: each.gpus,
+    "idle": lambda each: each.idle_gpu_hours,
+    "unused": lambda each: each.unused_mib,
+}

@@ -1,0 +1,98 @@
+"""kubectl's habits, which every command gets by being added here."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal, get_args
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from gpubus.cli._help import command_help, group_help
+from gpubus.cli.options import flag
+from gpubus.client.context import chosen_context
+
+_Context = Annotated[str | None, flag("context", "The kubeconfig's context to use.")]
+_SPELLINGS = {
+    "node": ("nodes", "no"),
+    "pod": ("pods", "po"),
+    "job": ("jobs",),
+    "jobs": ("job",),
+    "queue": ("queues",),
+    "quota": ("quotas",),
+    "serving": ("servings",),
+}
+
+
+class Command(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        return command_help(self, ctx)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """kubectl reads `-o=json` as `-o json`."""
+        split = (word.split("=", 1) if re.match(r"-[a-zA-Z]=", word) else [word] for word in args)
+        return super().parse_args(ctx, [word for words in split for word in words])
+
+
+class Group(TyperGroup):
+    def get_help(self, ctx: Any) -> str:
+        return group_help(self, ctx)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        meant = (name for name in self.commands if cmd_name in (name, *_SPELLINGS.get(name, ())))
+        return self.commands.get(next(meant, ""))
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Flags that come before a command's name are that command's."""
+        if not args and not ctx.resilient_parsing:
+            args = ["--help"]
+        own = {name for option in self.get_params(ctx) for name in option.opts}
+        switches = set(_switches(self))
+        at = 0
+        while at < len(args) and args[at].startswith("-") and args[at] not in own:
+            has_value = "=" in args[at] or (len(args[at]) > 2 and args[at][1] != "-")
+            at += 1 if has_value or args[at] in switches else 2
+        if at < len(args):
+            args = [args[at], *args[:at], *args[at + 1 :]] if args[at] not in own else [args[at]]
+        return super().parse_args(ctx, args)
+
+
+def _switches(command: Any) -> Iterator[str]:
+    """The flags that take no value."""
+    for option in command.params:
+        if getattr(option, "is_flag", False):
+            yield from option.opts
+    for each in getattr(command, "commands", {}).values():
+        yield from _switches(each)
+
+
+def add(group: typer.Typer, command: Callable[..., None], *, hidden: bool = False) -> None:
+    """A command that looks for a cluster's server gains `--context`, and `-o` gains `wide`.
+
+    To the command, `-o wide` is a table. If it has more columns to show, it takes `wide`.
+    """
+    parameters = dict(inspect.signature(command).parameters)
+    has_wide = parameters.pop("wide", None) is not None
+    if {"server", "kubeconfig"} <= parameters.keys():
+        parameters["context"] = inspect.Parameter(
+            "context", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Context
+        )
+    if output := parameters.get("output"):
+        formats, option = get_args(output.annotation)
+        widened: Any = Literal[(*get_args(formats), "wide")]
+        parameters["output"] = output.replace(annotation=Annotated[widened, option])
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        if values.get("output") == "wide":
+            values |= {"output": "table"} | ({"wide": True} if has_wide else {})
+        before = chosen_context.set(values.pop("context", None) or None)
+        try:
+            command(**values)
+        finally:
+            chosen_context.reset(before)
+
+    run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+    group.command(cls=Command, hidden=hidden)(run)

@@ -1,0 +1,212 @@
+"""kubectl's habits, on every command. Only a small server of the test's own is started."""
+
+import re
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+import pytest
+import typer
+import yaml
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from consumers.api.models import list_nodes, list_pods
+from gpubus.cli._examples import EXAMPLES
+from gpubus.cli._picking import read_selector
+from gpubus.cli.main import app
+from pipeline.errors import UsageError
+from pipeline.events import encode
+from pipeline.kube.objects import NodeSpec
+from pipeline.kube.webhooks import REGISTRATION, SERVER_ANNOTATION
+from tests.support.command import Command
+from tests.support.manifests import waiter
+from tests.support.world import World, kube_node
+
+ROOT = typer.main.get_command(app)
+
+
+def walk(group, path=""):
+    for name, each in group.commands.items():
+        if not each.hidden:
+            yield f"{path}{name}", each
+            if hasattr(each, "commands"):
+                yield from walk(each, f"{path}{name} ")
+
+
+COMMANDS = dict(walk(ROOT))
+
+
+def flags(name):
+    return {word for each in COMMANDS[name].params for word in each.opts if word[0] == "-"}
+
+
+def parsed(line):
+    """The command that a line would run, and its values."""
+    ctx = ROOT.make_context("gpubus", shlex.split(line))
+    while hasattr(ctx.command, "commands"):
+        name, command, rest = ctx.command.resolve_command(ctx, [*ctx._protected_args, *ctx.args])
+        ctx = command.make_context(name, rest, parent=ctx)
+    return ctx.command, ctx.params
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    return Command(monkeypatch, capsys, tmp_path, tmp_path / "config")
+
+
+async def test_every_command_has_a_job_examples_that_parse_and_whole_flags(command, capsys):
+    overview = await command("-h")
+    assert overview == await command("")
+    for name, each in COMMANDS.items():
+        assert re.search(rf"^  {name.split()[0]} ", overview, re.MULTILINE)
+        with pytest.raises(typer.Exit):
+            parsed(f"{name} -h")
+        text = capsys.readouterr().out
+        assert max(map(len, (overview + text).splitlines())) <= 80
+        assert flags(name) <= set(re.split(r"[\s,]+", text))
+        assert not re.search(r"<\w+( range)?>|\w-\n", text)
+        for line in EXAMPLES[name]:
+            assert f"  gpubus {line}\n" in text
+            assert parsed(line.partition(" >")[0])[0] in (each, *getattr(each, "commands", {}).values())  # fmt: skip
+
+
+def test_every_command_has_the_flags_that_apply_to_it(command):
+    for name in COMMANDS:
+        assert ("--context" in flags(name)) == ("--server" in flags(name)), name
+        if "-o" in flags(name):
+            assert parsed(f"{EXAMPLES[name][0]} -o wide")[1]["output"] == "wide"
+    for name in ("top node", "top pod", "top job", "jobs", "serving", "queue", "idle"):
+        assert {"-l", "--sort-by", "-n"} <= flags(name)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-n top -o json -w top pod",
+        "top -n top pods -ojson -w",
+        "--namespace=top -w top -o=json po",
+        "-w -ntop --output json top pod",
+    ],
+)
+def test_flags_may_come_anywhere_and_nouns_may_be_plural(command, line):
+    assert parsed(line) == parsed("top pod -n top -o json -w")
+
+
+async def test_version(command):
+    command.setenv("GPUBUS_VERSION", "v2")  # That is the variable of `serving --version`.
+    assert await command("--version") == f"gpubus {version('gpubus')}\n"
+    assert "complete" in await command("completion fish")
+
+
+async def test_bash_completes(command):
+    script = await command("completion bash")
+    program = Path(sys.executable).with_name("gpubus")
+    ask = f"COMP_WORDS=(gpubus top pod --so); COMP_CWORD=3; _gpubus_completion {program}"
+    said = subprocess.check_output(["bash", "-c", f"{script}\n{ask}; echo $COMPREPLY"], timeout=60)
+    assert said == b"--sort-by\n"
+
+
+SELECTORS = {
+    "": True,
+    "app=llm": True,
+    "app == llm, example.com/tier": True,
+    "app!=llm": False,
+    "team!=a": True,
+    "app in (web, llm),!team": True,
+    "app notin (web,llm)": False,
+    "example.com/tier>1": True,
+    "example.com/tier<2": False,
+    "app=": False,
+    "team": False,
+}
+
+
+def test_selectors_are_kubectls():
+    labels = {"app": "llm", "example.com/tier": "2"}
+    assert {text: read_selector(text).matches(labels) for text in SELECTORS} == SELECTORS
+    for text in ("app=a b", "app in a", "=llm", "app,", "app:llm", "!app=llm"):
+        with pytest.raises(UsageError, match="write it as app=llm"):
+            read_selector(text)
+
+
+@pytest.fixture
+async def served(tmp_path):
+    """The context `prod` leads to a server with two nodes. The current one leads nowhere."""
+    world = World()
+    for name, size in {"a": 1000, "b": 2000}.items():
+        world.add_node(name, size)
+    for name, (size, app_name) in {
+        "x": (100, "web"),
+        "y": (1500, "llm"),
+        "z": (300, "llm"),
+    }.items():
+        manifest = waiter(name, age=10**8 + size, mem=size)
+        owner = {"kind": "Job", "name": app_name, "uid": app_name}
+        manifest["metadata"] |= {"labels": {"app": app_name}, "ownerReferences": [owner]}
+        world.schedule(manifest)
+    drained = msgspec.structs.replace(kube_node("b"), spec=NodeSpec(unschedulable=True))
+    drained.metadata.labels = {"pool": "big"}
+    world.view.node_seen(drained)
+
+    async def answer(request):
+        bodies = {
+            REGISTRATION: {"metadata": {"annotations": {SERVER_ANNOTATION: url}}},
+            "/v1/nodes": list_nodes(world.view),
+            "/v1/pods": list_pods(world.view),
+        }
+        return web.Response(body=encode(bodies[request.path]))
+
+    routes = web.Application()
+    routes.router.add_get("/{path:.*}", answer)
+    async with TestServer(routes) as server:
+        url = str(server.make_url("")).rstrip("/")
+        config = {
+            "current-context": "lost",
+            "clusters": [{"name": "prod", "cluster": {"server": url}}],
+            "contexts": [
+                {"name": "lost", "context": {"namespace": "elsewhere"}},
+                {"name": "prod", "context": {"cluster": "prod"}},
+            ],
+        }
+        (tmp_path / "config").write_text(yaml.safe_dump(config))
+        yield
+
+
+async def test_a_context_names_the_cluster_and_the_namespace(served, command, tmp_path):
+    assert "no current context" in await command("top pod", status=2)
+    assert "it has lost, prod" in await command("top pod --context prd", status=2)
+    (tmp_path / "stack.json").write_text("A local stack is not even looked at.")
+    assert len((await command.json("--context prod top pod"))["items"]) == 3
+
+
+async def test_pods_are_chosen_sorted_and_widened(served, command):
+    command.setenv("GPUBUS_CONTEXT", "prod")
+
+    async def names(flags):
+        table = [line[0] for line in (await command(f"top pod {flags}")).splitlines()[1:-2]]
+        assert table == [each["name"] for each in (await command.json(f"top pod {flags}"))["items"]]
+        return "".join(table)
+
+    assert await names("--sort-by BOOKED") == "yzx"
+    assert await names("--sort-by .metadata.name") == "xyz"
+    assert await names("--sort-by={.metadata.creationTimestamp} -l app=llm") == "yz"
+    (item,) = (await command.json("top pod -l app!=llm"))["items"]
+    assert (item["labels"], item["owner"]) == ({"app": "web"}, "Job/web")
+    assert int(item["age"].removesuffix("s")) > 0
+    assert re.search(
+        r"AGE OWNER GANG x .* \d+y Job/web -", await command.words("top pod x -o wide")
+    )
+    assert await command("top pod -l app=none") == "Nothing matches -l app=none.\n"
+    assert "use name, namespace" in await command("top pod --sort-by cpu", status=2)
+    assert "give one of them" in await command("top pod x -l app", status=2)
+
+
+async def test_a_cordoned_node_looks_cordoned(served, command):
+    words = await command.words("top nodes --context prod -l pool=big -o wide")
+    assert re.search(r"MODE PODS b cordoned Tesla T4 1/1 \S+ \? share", words)
+    assert "b is cordoned, until: kubectl uncordon b" in words
+    assert ("GPUs: 1." in words, "1 GPU(s) take no new pods." in words) == (True, True)
