@@ -61,6 +61,7 @@ class Metrics:
         self.evictions = counter("evictions", "Pods evicted for staying over their share")
         self.preemptions = counter("preemptions", "Pods evicted for one of higher priority")
         self.waste_evictions = counter("waste_evictions", "Pods idle, moved or drained", "cause")
+        self.reclaims = counter("reclaims", "Pods evicted as they had borrowed quota")
         self.nudges = counter("nudges", "Waiting pods sent back to the scheduler")
         self.failed_nudges = counter("failed_nudges", "Such edits that failed, and are retried")
         self.gang_aborts = counter("gang_aborts", "Gangs that were planned, and then not bound")

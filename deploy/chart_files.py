@@ -7,6 +7,7 @@ import yaml
 
 from consumers.compat.crds import definitions
 from consumers.compat.pod_group_crds import pod_group_definitions
+from consumers.compat.quota_crds import quota_definitions
 from consumers.extender.admission import PATH
 from gpubus.scheduler_config import in_cluster_config
 from pipeline.routing.registration import registration_template
@@ -30,6 +31,7 @@ def chart_files() -> dict[Path, str]:
             mapped="{{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}",
         ),
         "pod-groups": {"items": pod_group_definitions()},
+        "quotas": {"items": quota_definitions()},
         "crds": {"items": definitions()},
     }
     # Copies, since Flux drops the symbolic links of a chart that it takes from Git.

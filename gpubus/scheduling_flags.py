@@ -15,6 +15,8 @@ class SchedulingFlags:
     steer_plain_pods: bool = False
     enqueue_volcano_groups: bool = False
     node_pools: Path | None = None
+    lend_unguaranteed: bool = False
+    quota_card_gb: int | None = None
     shortlist_over: int = 100
     shortlist_size: int = 1
     evict_over_share_seconds: float | None = None
@@ -44,5 +46,11 @@ class SchedulingFlags:
             "shortlist_size": self.shortlist_size,
             "evict_over_share_s": self.evict_over_share_seconds,
             "bind_deadline_s": self.bind_deadline_seconds,
-            "view": replace(view, lease_s=self.lease_seconds, bus_outage_s=self.bus_outage_seconds),
+            "view": replace(
+                view,
+                lease_s=self.lease_seconds,
+                bus_outage_s=self.bus_outage_seconds,
+                lend_unguaranteed=self.lend_unguaranteed,
+                quota_card_gb=self.quota_card_gb,
+            ),
         }

@@ -16,16 +16,18 @@ from consumers.controllers.pdbs import read_budgets
 from consumers.controllers.requeue import Requeuer
 from consumers.metrics import Metrics
 from consumers.placement.domains import Reach, needs_domain
+from consumers.placement.order import Tier
 from consumers.placement.preemption.nomination import (
     nominate_all,
     nomination_of,
     outranks_someone,
     remaining_victims,
 )
+from consumers.placement.preemption.reclaim import Reclaimer, settle
 from consumers.placement.preemption.scene import Choice, Scene
-from consumers.placement.preemption.victims import Budget, ByPriority, VictimRule, over_budget
+from consumers.placement.preemption.victims import Budget, VictimRule, over_budget
 from consumers.placement.queue import Job
-from consumers.state.ledger import Stage
+from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.assignment import CLAIM_ANNOTATION
@@ -83,7 +85,11 @@ class Preemptor:
         self._metrics = metrics
         self._evictor = evictor or Evictor(view, client)
         self._nominees = Nominees(view, client, nudger, self._evictor)
-        self.causes = [Cause(self._by_priority, self._preempted)]
+        self._reclaimer = Reclaimer(view, self._placer.evaluation.pricing)
+        self.causes = [
+            Cause(lambda job: self._reclaimer.rule(job.pods), self._reclaimed),
+            Cause(self._by_priority, self._preempted),
+        ]
         """They are tried in turn."""
         self._retries: dict[str, _Retry] = {}
         """By the first job of each line: those behind it would find the same."""
@@ -123,16 +129,20 @@ class Preemptor:
             if node not in held and (own is None or node == own.node)
         }
         self._vetted[pod.uid] = list(victims)
+        rule = self._reclaimer.by_priority([pod], pod.priority) if view.quotas.teams else None
         allowed = {
             node: uids
             async for node, uids in sliced(victims.items())
             if not self._protected(uids, budgets, broken=node in broken)
+            and (rule is None or rule.allows(self._running(uids)))
         }
-        scene = await self._scene(job, list(allowed), budgets, None, now)
+        scene = await self._scene(job, list(allowed), budgets, rule, now)
         found = await asyncio.to_thread(scene.search(pod).beside, allowed)
         if found is None or self._about_to_fit(job, victims):
             return {}
         doomed = [*allowed[found.node], *(charge.uid for charge in found.evicted)]
+        if rule and not rule.allows(self._running(doomed)):
+            return {}
         try:
             await self._evictor.check(doomed, now=now)
         except ApiError:
@@ -185,7 +195,16 @@ class Preemptor:
 
     def _by_priority(self, job: Job) -> VictimRule | None:
         able = all(outranks_someone(self._view, pod) for pod in job.pods)
-        return ByPriority(job.priority) if able else None
+        return self._reclaimer.by_priority(job.pods, job.priority) if able else None
+
+    def _running(self, uids: Sequence[str]) -> list[Charge]:
+        view = self._view
+        return [c for uid in uids if uid not in view.stopping and (c := view.ledger.get(uid))]
+
+    def _reclaimed(self, job: Job, node: str) -> Grounds:
+        whom = f"the gang {job.gang}" if len(job.pods) > 1 else job.pods[0].key
+        text = f"Evicted as its team had borrowed GPU quota that is owed to {whom}"
+        return Grounds("Reclaimed", text, self._metrics.reclaims, "preempted")
 
     def _preempted(self, job: Job, node: str) -> Grounds:
         whom = f"the gang {job.gang}" if len(job.pods) > 1 else job.pods[0].key
@@ -209,7 +228,8 @@ class Preemptor:
         for cause in self.causes:
             rule = cause.rule_for(job)
             if rule and (choice := await self._choose(job, cause, rule, home, now)):
-                if confirmed := self._nominate(job, choice, home):
+                allowed = self._still_allowed(job, cause, choice)
+                if allowed and (confirmed := self._nominate(job, choice, home, rule=rule)):
                     victims = [charge.uid for _, found in confirmed for charge in found.evicted]
                     with cause.evicting(job, victims) as ready:
                         if ready:
@@ -220,6 +240,14 @@ class Preemptor:
                 self._retries.pop(job.name, None)  # The nodes changed meanwhile.
                 return False
         return False
+
+    def _still_allowed(self, job: Job, cause: Cause, choice: Choice) -> bool:
+        """A team may have come back within its guarantee during the search."""
+        victims = self._running([c.uid for _, found in choice for c in found.evicted])
+        if not (victims and self._view.quotas.objects):
+            return True
+        rule = cause.rule_for(job)
+        return rule is not None and rule.allows(victims)
 
     async def _choose(
         self, job: Job, cause: Cause, rule: VictimRule, home: str | None, now: float
@@ -248,7 +276,7 @@ class Preemptor:
         view, evaluation = self._view, self._placer.evaluation
         everywhere = sorted({name for names in nodes.values() for name in names})
         roomy = view.clearing_nodes()
-        for pod in job.pods if len(job.pods) > 1 else ():
+        for pod in job.pods if len(job.pods) > 1 or view.quotas.of(job.pods[0].namespace) else ():
             roomy.update(evaluation.names(evaluation.fitting(pod, evaluation.rows(everywhere))))
         hopeful = {
             name
@@ -260,7 +288,18 @@ class Preemptor:
         budgets = await read_budgets(self._client)
         scene = await self._scene(job, sorted(hopeful), budgets, rule, now)
         nodes = {uid: [name for name in names if name in hopeful] for uid, names in nodes.items()}
-        return await asyncio.to_thread(scene.best, nodes, roomy)
+        choice = await asyncio.to_thread(scene.best, nodes, roomy)
+        return choice and self._settle(job, choice, budgets, rule, now)
+
+    def _settle(
+        self, job: Job, choice: Choice, budgets: Sequence[Budget], rule: VictimRule, now: float
+    ) -> Choice | None:
+        """With the further victims that its quota needs."""
+        view, immovable = self._view, self._evictor.immovable(now)
+        if any(c.uid not in view.pods for _, found in choice for c in found.evicted):
+            return choice  # `_nominate` finds out whether it still holds.
+        scene = Scene(view, job.pods, (), budgets, immovable, rule)
+        return settle(view, choice, immovable, scene, rule)
 
     def _candidates(
         self, job: Job, pod: GpuPod, now: float, reach: Reach | None = None
@@ -274,9 +313,13 @@ class Preemptor:
         return [name for name in names if name not in held]
 
     def _held(self, job: Job, now: float) -> set[str]:
-        """The nodes on which room is held for a higher priority."""
+        """The nodes on which room is held for a higher priority, or for a guarantee."""
         holds = self._placer.dispatcher.holds(now, job)
-        return {c.node for h in holds if h.job.priority > job.priority for c in h.charges}
+        if not holds:
+            return set()
+        rank = self._placer.dispatcher.order(now).key(job)[:2]
+        ahead = (h for h in holds if h.job.priority > job.priority or h.key[0] is Tier.GUARANTEED)
+        return {c.node for h in ahead if h.key[:2] < rank for c in h.charges}
 
     async def _scene(
         self,
@@ -286,10 +329,15 @@ class Preemptor:
         rule: VictimRule | None,
         now: float,
     ) -> Scene:
-        scene = Scene(self._view, job.pods, (), budgets, self._evictor.immovable(now), rule)
+        immovable, room = self._immovable(job, now), self._reclaimer.bound(job.pods, rule)
+        scene = Scene(self._view, job.pods, (), budgets, immovable, rule, room)
         async for name in sliced(nodes):
             scene.add(name)
         return scene
+
+    def _immovable(self, job: Job, now: float) -> frozenset[str]:
+        owed = self._reclaimer.protected_claims(job.pods[0].namespace)
+        return self._evictor.immovable(now) | owed
 
     def _protected(self, uids: Sequence[str], budgets: Sequence[Budget], *, broken: bool) -> bool:
         """The scheduler must not delete these: a budget forbids it, or a gang would be split."""
@@ -330,16 +378,22 @@ class Preemptor:
             return False
         offered = self._candidates(job, pod, view.now)
         names = [name for name in offered if name in clearing][:_CLEARING_CHECKED]
-        scene = Scene(view, job.pods, names, immovable=self._evictor.immovable(view.now))
-        search = scene.search(pod)
+        immovable = self._immovable(job, view.now)
+        search = Scene(view, job.pods, names, immovable=immovable).search(pod)
         for found in filter(None, (search.for_free([name]) for name in names)):
-            if found.leaving or found.node not in proposed:
-                nominate_all(view, job.name, [(pod, found)])
+            new = found.leaving or found.node not in proposed
+            if new and (choice := settle(view, [(pod, found)], immovable)):
+                nominate_all(view, job.name, choice)
                 return True
         return False
 
     def _nominate(
-        self, job: Job, choice: Choice, home: str | None, doomed: Sequence[str] = ()
+        self,
+        job: Job,
+        choice: Choice,
+        home: str | None,
+        doomed: Sequence[str] = (),
+        rule: VictimRule | None = None,
     ) -> Choice | None:
         """The view has moved on during the search, so its result is checked once more."""
         view = self._view
@@ -349,8 +403,9 @@ class Preemptor:
         own = nomination_of(view, job.name)
         if own and own.node != home:
             return None
-        scene = Scene(view, job.pods, {found.node for _, found in choice})
-        if confirmed := scene.confirm(choice):
+        nodes, room = {found.node for _, found in choice}, self._reclaimer.bound(job.pods, rule)
+        confirmed = Scene(view, job.pods, nodes, room=room).confirm(choice)
+        if confirmed := confirmed and settle(view, confirmed, self._evictor.immovable(view.now)):
             nominate_all(view, job.name, confirmed, doomed)
         return confirmed
 

@@ -18,7 +18,9 @@ from consumers.placement.queue import Job, Line, Queue
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.nodes import NodeState, join
 from consumers.state.pods import GpuPod, charge_for
+from consumers.state.quotas import total
 from consumers.state.reader import Reader
+from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.assignment import Load
 from pipeline.request import ALL
@@ -69,6 +71,7 @@ class Dispatcher:
         queue, roomier = self.queue, self._reader.take_roomier()
         if not queue.lines:
             self._roomier.clear()
+            self._view.quotas.spoken_for = {}
             return False
         retry = now - self._retried_at >= _FRESH_FOR_S and not self._looked
         if not (roomier or retry or self._looked or self._version != queue.version):
@@ -174,7 +177,10 @@ class Dispatcher:
         if current is None or current[0] != queue.version or now - current[1] >= _FRESH_FOR_S:
             wall_s, lines = self._view.wall_s(now), list(queue.lines.values())
             possible = partial(self.holding.possible, wall_s=wall_s)
-            order = Order(lines, wall_s, self._reserve_after_s, possible)
+            guaranteed = self._guaranteed if self._view.quotas.teams else None
+            if self._view.quotas.objects:
+                lines = self._within_quota(lines, possible)
+            order = Order(lines, wall_s, self._reserve_after_s, possible, guaranteed)
             holds = Holds(self.holding, lines, order, wall_s, partial(self._may_hold, now))
             current = self._current = queue.version, now, order, holds
         return current[2:]
@@ -186,6 +192,29 @@ class Dispatcher:
         before = self._held
         self._held = {(c.node, c.uid) for hold in holds.binding(last) for c in hold.charges}
         return {node for node, _ in before - self._held}
+
+    def _guaranteed(self, job: Job) -> bool:
+        return self._evaluation.pricing.guaranteed(job.pods)
+
+    def _within_quota(self, lines: Sequence[Line], possible: Callable[[Line], bool]) -> list[Line]:
+        """Those that their quota does not stop. What an owner waits for is no longer lent."""
+        quotas, pricing = self._view.quotas, self._evaluation.pricing
+        quotas.spoken_for = {}
+        stops = {line: pricing.stops(line.jobs[0].pods) for line in lines}
+        owed = {
+            quotas.teams[job.pods[0].namespace]: pricing.least(job.pods)
+            for line, refusal in stops.items()
+            if refusal is Refusal.NOTHING_TO_BORROW
+            and self._guaranteed(job := line.jobs[0])
+            and job.pods[0].uid not in self._view.ledger.claims
+            and possible(line)
+        }
+        quotas.spoken_for = total(owed.values())
+        return [
+            line
+            for line, refusal in stops.items()
+            if not (refusal or (owed and pricing.stops(line.jobs[0].pods)))
+        ]
 
     def _may_hold(self, now: float, job: Job) -> bool:
         return not (job.pods[0].uid in self._view.ledger.claims or self.gangs.paused(job, now))
@@ -200,12 +229,20 @@ class Dispatcher:
         if not lines:
             return False
         key = self.order(now).key
-        heap = [(key(line.jobs[0]), 0, line) for line in lines]
+        limited, stops = bool(self._view.quotas.objects), self._evaluation.pricing.stops
+        if limited:
+            for line in (line for line in lines if stops(line.jobs[0].pods)):
+                line.unsettled = True  # Quota room can appear with no node gaining any.
+                self._looked.add(line)
+        heap = [(key(line.jobs[0]), 0, line) for line in lines if line not in self._looked]
         heapq.heapify(heap)
         looks = 0
         while heap and looks < _LOOKS_A_SLICE:
-            _, at, line = heapq.heappop(heap)
+            place, at, line = heapq.heappop(heap)
             job = line.jobs[at]
+            if limited and key(job) > place:  # Its team has used up its guarantee meanwhile.
+                heapq.heappush(heap, (key(job), at, line))
+                continue
             if len(job.pods) > 1 and (self.gangs.paused(job, now) or self.gangs.crowded(job)):
                 line.unsettled, at = True, at + 1
             elif placed := self._try(line, job, opened.rows, now):
@@ -221,6 +258,7 @@ class Dispatcher:
                 heapq.heapify(heap)
             else:
                 line.unsettled, at, looks = at > 0, len(line.jobs), looks + 1
+                line.unsettled |= limited and bool(stops(job.pods))
             if at < len(line.jobs):
                 heapq.heappush(heap, (key(line.jobs[at]), at, line))
             else:
@@ -336,7 +374,8 @@ class Dispatcher:
             elif charge.priority < job.priority and len(found) < _NODES_TAKEN_BACK:
                 gang = view.gangs.name_of(uid)
                 finishing = gang and view.gangs.get(gang).unfinished
-                if not (finishing or remaining_victims(view, charge)):
+                owed = view.quotas.protects(charge, job.pods[0].namespace)
+                if not (finishing or owed or remaining_victims(view, charge)):
                     found.append(charge)
         return found
 

@@ -4,6 +4,7 @@ It reads the view or a snapshot of it, and changes neither.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
 from consumers.placement.index import Floats, Index, Ints
 from consumers.placement.policy import Policy
+from consumers.placement.quota import Pricing, cost_on, fit_within
 from consumers.state.facts import KubeNode
-from consumers.state.ledger import Charge, Stage
+from consumers.state.ledger import Charge, Ledger, Stage
 from consumers.state.nodes import NodeSource, NodeState
 from consumers.state.pods import GpuPod, charge_for
+from consumers.state.quotas import Quotas, Room
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Assignment
 from pipeline.kube.selectors import rules_of
@@ -27,6 +30,8 @@ REFUSALS = list(Refusal)
 """By rank."""
 _CURABLE = np.arange(FITS + 1) >= RANK[Refusal.NO_WHOLE_CARD]
 _CURABLE[RANK[Refusal.WHOLE_ONLY]] = False
+_ROOM_ALONE = _CURABLE.copy()
+_ROOM_ALONE[[RANK[Refusal.RESERVED], RANK[Refusal.CPU], RANK[Refusal.HOST_MEMORY]]] = True
 _RULES_KEPT = 128
 _UNKNOWN = -1
 
@@ -90,8 +95,10 @@ class Evaluation:
         policy: Policy,
         kube: Callable[[str], KubeNode | None],
         traits_edition: Callable[[], int] = int,
+        quotas: Quotas | None = None,
     ) -> None:
         self.index = Index(source)
+        self.pricing = Pricing(quotas or Quotas(Ledger(), lambda name: ()), self.index)
         self.evaluator = Evaluator(source, self.index, policy)
         self._source = source
         self.kube = kube
@@ -122,6 +129,40 @@ class Evaluation:
         Give `contested` for nodes that the scheduler has offered. Its word on selectors, taints,
         CPU and memory then holds, except where we have promised room that it does not know of.
         """
+        ranks = self._judge_nodes(pod, rows, held, contested)
+        if room := self.pricing.room([pod]):
+            ranks = self._judge_quota(pod, rows, ranks, room)
+        return ranks
+
+    def _judge_quota(self, pod: GpuPod, rows: Ints, ranks: Ints, room: Room) -> Ints:
+        """Where room would not help the pod past its quota, the quota is the obstacle."""
+        assert pod.request is not None
+        if (screened := self.pricing.screen(pod.request, rows, room)) is None:
+            return ranks
+        exact: dict[int, int] = {}
+        by_uuid = pod.request.cards.uuids or pod.request.cards.excluded_uuids
+        for at in np.flatnonzero((screened < 0) & (ranks == FITS)).tolist():
+            row = rows[at]
+            if (alike := row if by_uuid else self.index.likeness[row]) not in exact:
+                node = self._source.node(self.index.names[row])
+                found = self._fit(pod, node, room, with_host=False)
+                exact[alike] = RANK[found] if isinstance(found, Refusal) else FITS
+            screened[at] = exact[alike]
+        return np.where((screened >= 0) & (screened < FITS) & _ROOM_ALONE[ranks], screened, ranks)
+
+    def affordable(self, pod: GpuPod, rows: Ints, room: Room | None) -> Ints:
+        """The rows on which some cards may cost no more than this."""
+        assert pod.request is not None
+        screened = self.pricing.screen(pod.request, rows, room) if room else None
+        return rows if screened is None else rows.compress((screened < 0) | (screened == FITS))
+
+    def _judge_nodes(
+        self,
+        pod: GpuPod,
+        rows: Ints,
+        held: Callable[[], Held] = nothing_held,
+        contested: Callable[[str], bool] | None = None,
+    ) -> Ints:
         assert pod.request is not None
         ranks = self.evaluator.verdicts(pod.request, rows)
         cpu, memory = pod.host.short_of(*self.index.spare(rows))
@@ -151,10 +192,10 @@ class Evaluation:
         return ranks.take(rows)
 
     def fitting(self, pod: GpuPod, rows: Ints) -> Ints:
-        """The rows that `judge` would pass, with no work spent on the others' reasons."""
+        """The rows that `judge` would pass, quota aside, with no work spent on reasons."""
         assert pod.request is not None
         rows = rows[self.evaluator.verdicts(pod.request, rows) == FITS]
-        found: Ints = rows[self.judge(pod, rows) == FITS] if len(rows) else rows
+        found: Ints = rows[self._judge_nodes(pod, rows) == FITS] if len(rows) else rows
         return found
 
     def curable(self, pod: GpuPod, rows: Ints) -> Ints:
@@ -171,8 +212,18 @@ class Evaluation:
 
     def fit(self, pod: GpuPod, node: NodeState, *, with_host: bool = True) -> Assignment | Refusal:
         """The exact answer for one node, with the cards that the pod's policy prefers."""
+        return self._fit(pod, node, self.pricing.room([pod]), with_host=with_host)
+
+    def _fit(
+        self, pod: GpuPod, node: NodeState, room: Room | None, *, with_host: bool = True
+    ) -> Assignment | Refusal:
         assert pod.request is not None
-        return (with_host and host_refusal(node, pod)) or self.evaluator.fit(node, pod.request)
+        if with_host and (refusal := host_refusal(node, pod)):
+            return refusal
+        if room is None:
+            return self.evaluator.fit(node, pod.request)
+        on = partial(self.evaluator.fit, request=pod.request)
+        return fit_within(self.pricing.quotas, room, node, pod.request, on)
 
     def place(
         self,
@@ -188,16 +239,24 @@ class Evaluation:
         """
         states, placed = dict(freed or {}), []
         options: dict[object, tuple[Iterator[str], str | None]] = {}
+        pricing = self.pricing
+        if room := pricing.room(pods) if pods else None:
+            if room.refusal(least := pricing.least(pods)):
+                return None
+            room = room.less(least)  # So that the first members leave enough for the last.
         for pod in sorted(pods, key=_size, reverse=True):
             rows = reach(pod)
+            room = room and room.plus(pricing.least([pod]))
             shape = (pod.request, pod.host, pod.rules, pod.gpushare_units, rows.tobytes())
             if shape not in options:
-                names = self._options(pod, rows, list(states), len(pods))
+                names = self._options(
+                    pod, self.affordable(pod, rows, room), list(states), len(pods)
+                )
                 options[shape] = names, next(names, None)
             names, name = options[shape]
             while name is not None:
                 state = states.get(name) or self._source.node(name)
-                result = self.fit(pod, charged(state, held().get(name, ())))
+                result = self._fit(pod, charged(state, held().get(name, ())), room)
                 if isinstance(result, Assignment):
                     break
                 name = next(names, None)
@@ -206,6 +265,8 @@ class Evaluation:
             options[shape] = names, name
             placed.append(Placed(pod, name, result))
             if len(placed) < len(pods):
+                assert pod.request is not None
+                room = room and room.less(cost_on(pricing.quotas, state, pod.request, result))
                 states[name] = charged(state, [charge_for(pod, name, result, Stage.HELD)])
         return placed
 

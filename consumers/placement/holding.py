@@ -18,16 +18,18 @@ from consumers.placement.domains import needs_domain
 from consumers.placement.evaluation import Evaluation, Held, charged, host_refusal
 from consumers.placement.fit import fit
 from consumers.placement.index import Floats, Ints
-from consumers.placement.order import Key, Order, Standing
+from consumers.placement.order import Key, Order, Standing, Tier
 from consumers.placement.queue import Job, Line, Queue
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import NodeState, join
 from consumers.state.pods import GpuPod, charge_for
+from consumers.state.quotas import Room, tightest, total
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.assignment import Assignment
 from pipeline.host import Host
 from pipeline.kube.stamps import seconds
+from pipeline.quotas import Amounts
 from pipeline.request import ALL
 
 _HOLDERS = 32
@@ -81,7 +83,7 @@ class Holding:
         job, epoch = line.jobs[0], self._evaluation.epoch
         known = self._possible.get(job.shape)
         if known is None or known[1] != epoch or known[2] <= wall_s:
-            found = _Round(self, wall_s).find(job) is not None
+            found = _Round(self, wall_s, limited=False).find(job) is not None
             known = self._possible[job.shape] = found, epoch, wall_s + _KNOWN_FOR_S[found]
         return known[0]
 
@@ -148,7 +150,10 @@ class Holding:
 class _Round:
     """Holds room for one job after another, each beside those before it."""
 
-    def __init__(self, holding: Holding, wall_s: float) -> None:
+    def __init__(self, holding: Holding, wall_s: float, *, limited: bool = True) -> None:
+        """If it is `limited`, no more is held for a namespace than its quota would let it take."""
+        self._limited = limited and bool(holding._view.quotas.objects)
+        self._spent: dict[str, Amounts] = {}
         holding.catch_up(wall_s)
         self._holding = holding
         self._on = on = _Occupancy(*holding._table)
@@ -184,9 +189,13 @@ class _Round:
         held, taken, found = dict(self._held), self._taken.copy(), []
         names, tries = self._holding._evaluation.index.names, _TRIES
         full: dict[object, list[int]] = {}
+        room = self._room(job) if self._limited else None
+        if room and room.refusal(self._holding._evaluation.pricing.least(job.pods)):
+            return None
         for pod in sorted(job.pods, key=_percent, reverse=True):
             assert pod.request is not None
             rows, need, on = hopeful(pod), _percent(pod), self._on
+            rows = self._holding._evaluation.affordable(pod, rows, room)
             if all(ask.whole for ask in pod.request.asks):
                 rows = rows[taken[rows] + need <= on.total[rows]]
                 free = on.whole
@@ -207,9 +216,21 @@ class _Round:
             held[name] = [*held.get(name, ()), charge]
             taken[row] += need
             found.append(charge)
+        if room:
+            cost, payer = total(map(self._holding._view.quotas.cost, found)), job.pods[0].namespace
+            if room.refusal(cost):
+                return None
+            self._spent[payer] = total([cost, self._spent.get(payer, {})])
         self._held, self._taken = held, taken
         self._spare = float(np.maximum(0, self._on.free - taken).sum())
         return found
+
+    def _room(self, job: Job) -> Room | None:
+        pricing, payer = self._holding._evaluation.pricing, job.pods[0].namespace
+        if (room := pricing.room(job.pods)) and pricing.guaranteed(job.pods):
+            # It is ahead of others only as far as the guarantee goes.
+            room = Room(tightest(room.own, pricing.quotas.guarantee(payer)), room.pool)
+        return room and room.less(self._spent.get(payer, {}))
 
 
 def _percent(pod: GpuPod) -> float:
@@ -239,7 +260,7 @@ class Holds:
         self._may_hold = may_hold
         self._round: _Round | None = None
         self._found: list[Hold] = []
-        tiers: dict[tuple[bool, int], list[Line]] = {}
+        tiers: dict[tuple[Tier, int], list[Line]] = {}
         for line in lines:
             tiers.setdefault(order.key(line.jobs[0])[:2], []).append(line)
         self._left = [

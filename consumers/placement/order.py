@@ -22,12 +22,21 @@ class Standing(IntEnum):
     PLAIN = 3
 
 
-Key = tuple[bool, int, Standing, tuple[bool, int], tuple[str, str, str]]
+class Tier(IntEnum):
+    """It counts before priority."""
+
+    FINISHING = 0
+    """A gang that was left partial."""
+    GUARANTEED = 1
+    OTHER = 2
+
+
+Key = tuple[Tier, int, Standing, tuple[bool, int], tuple[str, str, str]]
 
 
 def last_of(priority: int) -> Key:
     """Behind every job of this priority that holds room."""
-    return True, -priority, Standing.PLAIN, (True, 0), ("", "", "")
+    return Tier.OTHER, -priority, Standing.PLAIN, (True, 0), ("", "", "")
 
 
 class Order:
@@ -39,7 +48,9 @@ class Order:
         wall_s: float,
         reserve_after_s: float,
         possible: Callable[[Line], bool],
+        guaranteed: Callable[[Job], bool] | None = None,
     ) -> None:
+        self._guaranteed = guaranteed
         self._overdue_before = wall_s - reserve_after_s
         aged: dict[int, list[Job]] = {}
         for line in lines:
@@ -71,4 +82,7 @@ class Order:
         standing = self.standing(job)
         small = standing is Standing.PROMOTED and job.cards < _BIG
         cards = job.cards if standing >= Standing.PROMOTED else 0
-        return job.planned is None, -job.priority, standing, (small, cards), job.age
+        tier = Tier.OTHER if job.planned is None else Tier.FINISHING
+        if self._guaranteed and job.planned is None and self._guaranteed(job):
+            tier = Tier.GUARANTEED
+        return tier, -job.priority, standing, (small, cards), job.age

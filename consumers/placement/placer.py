@@ -64,7 +64,7 @@ class Placer:
         self._policy = Guarded(policy)
         reader = view.reader(self)
         self.evaluation = Evaluation(
-            reader, self._policy, view.kube_node, lambda: view.traits_edition
+            reader, self._policy, view.kube_node, lambda: view.traits_edition, view.quotas
         )
         self.dispatcher = Dispatcher(view, reader, self.evaluation, reserve_after_s)
         self.queue = self.dispatcher.queue
@@ -214,6 +214,8 @@ class Placer:
             return False
         if pod.refused_in_passing:
             return True
+        if self.evaluation.pricing.stops([pod]):
+            return False
         rows = self.evaluation.rows(list(roomier))
         if (offered := self.queue.offered(pod)) is not None:
             rows = np.intersect1d(rows, offered)
@@ -253,7 +255,9 @@ class Placer:
             return None
         self.dispatcher.sync(now)
         muster = self.queue.muster_of(pod)
-        return muster and (muster.refusal or Refusal.GANG_ROOM)
+        if muster is None or muster.refusal:
+            return muster and muster.refusal
+        return self.evaluation.pricing.stops(muster.core) or Refusal.GANG_ROOM
 
     def _filter(self, pod: GpuPod, names: Sequence[str], now: float) -> Verdict | _Refused:
         view, dispatcher = self._view, self.dispatcher

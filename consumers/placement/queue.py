@@ -110,6 +110,7 @@ class Queue:
         self.in_passing: set[str] = set()
         """Pods that were refused for the service's own state, and are owed another try."""
         self.version = 0
+        self._quota_edition = view.quotas.edition
 
     # Attempts. Nothing else writes `GpuPod.refusals` or `GpuPod.offered`.
 
@@ -204,6 +205,10 @@ class Queue:
     def sync(self, now: float, planned: Container[str] = ()) -> None:
         """`planned` has the gangs that are on their way to their nodes."""
         reader = self._reader
+        if self._quota_edition != self._view.quotas.edition:  # Lines part and join by quota.
+            self._quota_edition = self._view.quotas.edition
+            self.version += 1
+            reader.waiters.update(self.entries)
         if not (reader.waiters or reader.gangs):
             return
         uids, gangs, reader.waiters, reader.gangs = reader.waiters, reader.gangs, set(), set()
@@ -325,7 +330,9 @@ class Queue:
             )
         # A claim, a planned node or a gang's domain gives room that the others have not.
         alone = job.planned or any(pod.uid in claims or domain_key(pod) for pod in job.pods)
-        return job.priority, job.resumes, job.name if alone else None, tuple(pods)
+        namespace = job.pods[0].namespace
+        payer = namespace if self._view.quotas.of(namespace) else None
+        return job.priority, job.resumes, job.name if alone else None, payer, tuple(pods)
 
 
 @lru_cache(maxsize=32)

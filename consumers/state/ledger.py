@@ -13,7 +13,7 @@ A reservation ties holds or claims together: they are made in one step, and end 
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
@@ -91,6 +91,9 @@ class Ledger:
         self.priorities: Counter[int] = Counter()
         """How many charges there are of each priority."""
         self.listeners: dict[str, Listener] = {}
+
+    def __iter__(self) -> Iterator[Charge]:
+        return iter(self._by_uid.values())
 
     def get(self, uid: str) -> Charge | None:
         return self._by_uid.get(uid)

@@ -20,6 +20,9 @@ class Refusal(StrEnum):
     GANG_ROOM = "the gang waits until all of its members fit"
     QUEUED = "pods that are ahead in the queue are being placed"
     RESERVED = "room is held for a pod that is ahead in the queue"
+    # About its team.
+    QUOTA = "the namespace's GPU quota would be exceeded"
+    NOTHING_TO_BORROW = "no unused GPU quota is left to borrow"
     # About the node.
     NO_AGENT = "no GPU agent has reported"
     AGENT_SILENT = "GPU agent is silent"

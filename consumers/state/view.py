@@ -6,8 +6,9 @@ Nothing here reads a clock or does I/O. Callers pass `now`, in seconds of a mono
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from cachetools import FIFOCache
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from consumers.state.ledger import Charge, Ledger, Reason, Reservation, Stage
 from consumers.state.nodes import NodeState, join
 from consumers.state.outbox import Outbox
 from consumers.state.pods import Arrival, GpuPod, booking_of, charge_for, summarize
+from consumers.state.quotas import Quotas
 from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
 from consumers.state.successions import Pods, Succession, Successions
@@ -36,6 +38,7 @@ from pipeline.gangs import GroupKind, PodGroup, read_plan
 from pipeline.host import Host
 from pipeline.kube.objects import Node, Pod
 from pipeline.manifests import GpushareUnit
+from pipeline.quotas import QuotaKind, QuotaObject, read_quota
 from pipeline.routing import CPU_TAINT
 
 _ENDED_KEPT = 10_000
@@ -51,6 +54,8 @@ class ViewSettings:
     hold_s: float = 30.0
     bus_outage_s: float = 300.0
     gpushare_unit: GpushareUnit = "GiB"
+    lend_unguaranteed: bool = False
+    quota_card_gb: int | None = None
 
 
 class View:
@@ -59,6 +64,12 @@ class View:
         self.agents = AgentReports(self.settings.lease_s, self.settings.bus_outage_s)
         self.ledger = Ledger()
         self.use = UseLog(self.ledger, self.node)
+        self.quotas = Quotas(
+            self.ledger,
+            partial(_cards, self.agents),
+            lend_unguaranteed=self.settings.lend_unguaranteed,
+            card_mib=(self.settings.quota_card_gb or 0) * 1024 or None,
+        )
         self.successions = Successions()
         self.pods: dict[str, GpuPod] = Pods(self.successions)
         """Live pods that want or hold a GPU, by UID."""
@@ -134,9 +145,7 @@ class View:
         return self._kube_nodes.get(name)
 
     def cards(self, name: str) -> tuple[Card, ...]:
-        reports = self.agents.reports.get(name)
-        gpus = reports.gpus.of(reports.run) if reports else None
-        return gpus.cards if gpus else ()
+        return _cards(self.agents, name)
 
     @contextlib.contextmanager
     def followed(self) -> Iterator[Changes]:
@@ -164,6 +173,11 @@ class View:
     def wall_s(self, now: float) -> float:
         """The time of day at this moment of the monotonic clock, in seconds since 1970."""
         return now + self._wall_offset
+
+    @property
+    def stopping(self) -> Collection[str]:
+        """The UIDs of the GPU pods that are bound and terminating."""
+        return self._stopping.keys()
 
     def clearing_nodes(self) -> set[str]:
         """Those on which a GPU pod is stopping, or has only just stopped."""
@@ -216,6 +230,7 @@ class View:
             # Most records repeat what we know, and must neither spoil caches nor wake pods.
             if name not in self._states or self._states[name] != self._join(name):
                 self._changed(name, roomier=True)
+        self.quotas.nodes_reported(changed)
         for changes in self._followers:
             changes.sampled |= changed
         for sample, appended_ms, current in self.agents.samples:
@@ -387,6 +402,7 @@ class View:
     def _note_stopping(self, pod: GpuPod) -> None:
         if pod.node:
             self._stopping[pod.uid] = pod.node
+            self.quotas.changes += 1
         elif charge := self.ledger.tentative.get(pod.uid):
             self.release(pod.uid, charge.stage)
 
@@ -453,6 +469,22 @@ class View:
         if gang in self.gangs.members and by_task != self.gangs.succeeded.get(gang, {}):
             self.gangs.succeeded[gang] = by_task
             self._gangs_changed({gang})
+
+    # Quotas.
+
+    def expect_quotas(self, kind: QuotaKind) -> None:
+        """The view is not ready until these have been listed."""
+        self._unlisted.add(kind.resource)
+
+    def quota_seen(self, kind: QuotaKind, item: QuotaObject, *, gone: bool = False) -> None:
+        quota = None if gone else read_quota(kind, item, self.settings.gpushare_unit)
+        self.quotas.put(kind, f"{item.metadata.namespace}/{item.metadata.name}", quota)
+
+    def quotas_listed(self, kind: QuotaKind, uids: set[str]) -> None:
+        for quota in list(self.quotas.objects.values()):
+            if quota.kind == kind and quota.uid not in uids:
+                self.quotas.put(kind, quota.key, None)
+        self._unlisted.discard(kind.resource)
 
     # Promises.
 
@@ -614,6 +646,12 @@ class View:
         changes = self._health.note(name, gpus, alive=self.agents.alive(name))
         for change in changes if announce else ():
             self.decisions.put(change)
+
+
+def _cards(agents: AgentReports, name: str) -> tuple[Card, ...]:
+    reports = agents.reports.get(name)
+    gpus = reports.gpus.of(reports.run) if reports else None
+    return gpus.cards if gpus else ()
 
 
 def _older(version: str, known: str) -> bool:

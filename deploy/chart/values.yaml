@@ -90,6 +90,11 @@ scheduler:
   priorityClassName: system-cluster-critical
   podAnnotations: {}
 
+quotas:
+  installCrds: []  # Of nos.nebuly.com and scheduling.x-k8s.io, the elastic quotas that you lack.
+  lendUnguaranteed: false  # Let teams borrow cards beyond the sum of all minimums.
+  cardGb: 0  # What a whole card costs a quota, as in nos. 0 is its real memory.
+
 gangs:
   installCrds: []  # Of scheduling.x-k8s.io and scheduling.volcano.sh, the PodGroups that you lack.
   # The next two are for clusters from which that scheduler has been removed.

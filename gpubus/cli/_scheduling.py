@@ -40,6 +40,20 @@ def scheduling_flags(
             **_PANEL,
         ),
     ] = None,
+    lend_unguaranteed: Annotated[
+        bool,
+        flag("lend-unguaranteed", "Let teams borrow cards that no quota guarantees.", **_PANEL),
+    ] = _USUAL.lend_unguaranteed,
+    quota_card_gb: Annotated[
+        int | None,
+        flag(
+            "quota-card-gb",
+            "Charge quotas this for a whole card, as nos does.",
+            min=1,
+            max=4096,
+            **_PANEL,
+        ),
+    ] = _USUAL.quota_card_gb,
     shortlist_over: Annotated[
         int,
         flag(

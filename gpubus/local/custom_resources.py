@@ -1,4 +1,4 @@
-"""Makes the local stack ready for the mirror's objects and for PodGroups."""
+"""Makes the local stack ready for the mirror's objects, PodGroups and elastic quotas."""
 
 import asyncio
 from http import HTTPStatus
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from consumers.compat.crds import definitions
 from consumers.compat.pod_group_crds import pod_group_definitions
+from consumers.compat.quota_crds import quota_definitions
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient
 
@@ -17,7 +18,7 @@ _SERVED_WITHIN_S = 60
 
 async def install_custom_resources(kubeconfig: Path) -> None:
     """Returns once the API server serves them."""
-    wanted = [*definitions(), *pod_group_definitions()]
+    wanted = [*definitions(), *pod_group_definitions(), *quota_definitions()]
     async with KubeClient.connect(kubeconfig) as client:
         for definition in wanted:
             await _succeeds(client, "POST", DEFINITIONS, definition, HTTPStatus.CONFLICT)

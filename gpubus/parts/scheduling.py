@@ -10,6 +10,7 @@ from consumers.controllers.evictor import Evictor
 from consumers.controllers.gangs import GangController
 from consumers.controllers.node_gc import erase_removed_nodes
 from consumers.controllers.preemption import Preemptor
+from consumers.controllers.quotas import QuotaController
 from consumers.controllers.requeue import Requeuer
 from consumers.controllers.scale_down import guard_nodes
 from consumers.controllers.scale_up import ScaleUp
@@ -44,6 +45,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     evictor = Evictor(view, client)
     preemptor = Preemptor(view, client, requeuer, metrics, evictor)
     verbs = Verbs(view, placer, binder, preemptor, metrics)
+    quotas = QuotaController(view, client)
     core = Core(
         view=view,
         placer=placer,
@@ -67,9 +69,11 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "nodes": node_watcher(client, view).run,
             "placement": partial(_tend, placer),
             **{kind: pod_group_watcher(client, view, kind).run for kind in POD_GROUP_VERSIONS},
+            **quotas.watchers(),
         },
         leader_loops={
             **waste.leader_loops,
+            "quotas": quotas.run,
             "nudges": requeuer.run,
             "preemption": preemptor.run,
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),

@@ -12,8 +12,8 @@ from tests.support.world import World
 class Rig:
     """Its API server accepts evictions, and its watch never shows them."""
 
-    def __init__(self):
-        self.world, self.evicted, self.patched, self.budgets = World(), [], [], {}
+    def __init__(self, **settings):
+        self.world, self.evicted, self.patched, self.budgets = World(**settings), [], [], {}
         self.refuse, self.status = lambda name, dry_run: False, 429
         view = self.world.view
         metrics = self.metrics = Metrics(view)

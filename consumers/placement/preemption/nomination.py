@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from consumers.placement.preemption.reclaim import settle
 from consumers.placement.preemption.scene import Choice, Scene
 from consumers.placement.preemption.victims import Budget, Preemption, VictimSearch
 from consumers.state.hosts import HostCharge
@@ -64,8 +65,10 @@ def restore_nominations(view: View, uids: Iterable[str]) -> list[str]:
         if pod.claim and pod.may_preempt and view.ledger.get(pod.uid) is None:
             if view.node(pod.claim).refusal:
                 later.append(pod.uid)
-            elif found := search(view, pod, [pod.claim]).on(pod.claim):
-                nominate(view, pod, found)
+            elif (found := search(view, pod, [pod.claim]).on(pod.claim)) and (
+                choice := settle(view, [(pod, found)])
+            ):
+                nominate_all(view, pod.uid, choice)
     return later
 
 

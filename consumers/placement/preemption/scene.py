@@ -8,9 +8,12 @@ from consumers.placement.preemption.victims import (
     Preemption,
     VictimRule,
     VictimSearch,
+    Within,
 )
+from consumers.placement.quota import cost_on, fit_within
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
+from consumers.state.quotas import Room
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
 
@@ -29,7 +32,10 @@ class Scene:
         budgets: Sequence[Budget] = (),
         immovable: Collection[str] = (),
         rule: VictimRule | None = None,
+        room: Room | None = None,
     ) -> None:
+        """`room` bounds what the job's cards may cost."""
+        self._room = room
         self._view = view
         self._job = job
         self._own = {pod.uid for pod in job}
@@ -48,8 +54,16 @@ class Scene:
             return
         own = [charge for charge in facts.charges if charge.uid in self._own]
         self._snapshot.set_node(facts.settled().without(own) if own else facts.settled())
-        for charge in facts.charges:
-            pod = self._pods[charge.uid] = view.pods[charge.uid]
+        self._meet(facts.charges)
+
+    def victims(self, chosen: Sequence[Charge]) -> tuple[Charge, ...] | None:
+        """`VictimSearch.victims`, for pods of any node. It reads the view, so not in a thread."""
+        self._meet(chosen)
+        return self.search(self._job[0]).victims(chosen)
+
+    def _meet(self, charges: Iterable[Charge]) -> None:
+        for charge in charges:
+            pod = self._pods[charge.uid] = self._view.pods[charge.uid]
             if pod.gang and charge.stage is Stage.BOOKED and charge.uid not in self._gangs:
                 self._add_gang(pod.gang.gang)
 
@@ -63,7 +77,14 @@ class Scene:
             rule=self._rule,
             gangs=self._gangs,
             already=tuple(self._evicted),
+            within=self._within(pod),
         )
+
+    def _within(self, pod: GpuPod) -> Within | None:
+        quotas, room, request = self._view.quotas, self._room, pod.request
+        if room is None or request is None:
+            return None
+        return lambda node, fit: fit_within(quotas, room, node, request, fit)
 
     def best(
         self, nodes: Mapping[str, Sequence[str]], roomy: Collection[str] = ()
@@ -99,6 +120,10 @@ class Scene:
             if facts and any(each.uid == charge.uid for each in facts.charges):
                 self._snapshot.remove_pod(charge.uid)
         self._evicted += found.evicted
+        if self._room and pod.request:
+            node = self._snapshot.node(found.node)
+            cost = cost_on(self._view.quotas, node, pod.request, found.assignment)
+            self._room = self._room.less(cost)
         self._snapshot.add_pod(pod, found.node, found.assignment)
         self._pods.pop(pod.uid, None)  # So that no sibling takes it for a victim.
 

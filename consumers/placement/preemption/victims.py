@@ -1,14 +1,17 @@
 """The cheapest pods to evict, so that another fits. It works on a snapshot and evicts nothing."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from consumers.placement.evaluation import fit_pod
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import gap
+from consumers.placement.quota import Fit
 from consumers.state.ledger import Charge, Stage
+from consumers.state.nodes import NodeState
 from consumers.state.pods import GpuPod
+from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.assignment import Assignment
 from pipeline.kube.selectors import LabelSelector
@@ -57,6 +60,18 @@ class VictimRule(Protocol):
         """Whether all of these may be evicted together. It may be called from a thread."""
 
 
+@runtime_checkable
+class Ranking(Protocol):
+    """A rule that wants the fewest victims, and then has its own order among them."""
+
+    def worth(self, charge: Charge) -> tuple[float, ...]:
+        """The lowest goes first."""
+
+
+Within = Callable[[NodeState, Fit], Assignment | Refusal]
+"""Fits a pod within its quota."""
+
+
 class ByPriority(NamedTuple):
     priority: int
 
@@ -101,6 +116,7 @@ class VictimSearch:
         rule: VictimRule | None = None,
         gangs: Mapping[str, Fellowship] | None = None,
         already: Sequence[Charge] = (),
+        within: Within | None = None,
     ) -> None:
         """`immovable` has the UIDs of pods that could not be evicted, or would not stop.
 
@@ -115,6 +131,8 @@ class VictimSearch:
         self._rule = rule or ByPriority(preemptor.priority)
         self._gangs = gangs or {}
         self._already = already
+        self._within = within
+        self._worth = rule.worth if isinstance(rule, Ranking) else None
         self._covering: dict[str, list[int]] = {}
 
     def best(self, names: Iterable[str], roomy: Container[str] = ()) -> Preemption | None:
@@ -128,7 +146,17 @@ class VictimSearch:
                 found.append(preemption)
                 if len(found) == ENOUGH_NODES or not preemption.evicted:
                     break
-        return min(found, key=lambda preemption: preemption.cost, default=None)
+        return min(found, key=self._cost, default=None)
+
+    def victims(self, chosen: Sequence[Charge]) -> tuple[Charge, ...] | None:
+        """These pods with the gangs that they take along, if all of them may go."""
+        whole = self._whole(chosen)
+        return whole if self._may_go(whole) else None
+
+    def _cost(self, found: Preemption) -> tuple[object, ...]:
+        if self._worth is None:
+            return found.cost
+        return len(found.evicted), max(map(self._worth, found.evicted), default=()), found.cost
 
     def for_free(self, names: Iterable[str]) -> Preemption | None:
         """The first of these nodes on which nobody has to be evicted."""
@@ -176,6 +204,7 @@ class VictimSearch:
         if assignment is None:
             return None
         fellows = (charge for charge in found.evicted if charge.node != found.node)
+        leaving += (charge for charge in found.leaving if charge.node != found.node)
         return Preemption(found.node, assignment, (*evicted, *fellows), tuple(leaving))
 
     def _charges(self, name: str) -> Sequence[Charge]:
@@ -195,11 +224,15 @@ class VictimSearch:
             found = (self._spare(name, order, leaving, with_host=with_host) for order in orders)
             whole = (each._replace(evicted=self._whole(each.evicted)) for each in found if each)
             if allowed := [each for each in whole if self._may_go(each.evicted)]:
-                return min(allowed, key=lambda preemption: preemption.cost)
+                return min(allowed, key=self._cost)
         return None
 
     def _orders(self, group: list[Charge]) -> Iterator[list[Charge]]:
         """The orders in which to try sparing these pods."""
+        if worth := self._worth:
+            yield sorted(group, key=worth, reverse=True)
+            if len(set(map(_size, group))) > 1:
+                yield sorted(group, key=lambda c: (-_size(c), worth(c)), reverse=True)
         for sign in (1, -1) if len(set(map(_size, group))) > 1 else (1,):
             yield sorted(group, key=lambda c: (-c.priority, sign * _size(c), c.uid))
         if any(map(self._budgets_of, group)):
@@ -233,13 +266,17 @@ class VictimSearch:
             state = snapshot.node(name)
         finally:
             snapshot.revert()
-        # The scheduler may have found the CPU and memory free, but knows nothing of claims.
-        result = fit_pod(state, self._preemptor) if with_host else fit(state, request, gap)
+
+        def on(state: NodeState) -> Assignment | Refusal:
+            # The scheduler may have found the CPU and memory free, but knows nothing of claims.
+            return fit_pod(state, self._preemptor) if with_host else fit(state, request, gap)
+
+        result = self._within(state, on) if self._within else on(state)
         return result if isinstance(result, Assignment) else None
 
     def _is_leaving(self, charge: Charge) -> bool:
         if charge.stage is Stage.CLAIMED:
-            return charge.priority < self._preemptor.priority
+            return charge.priority < self._preemptor.priority and charge.uid not in self._immovable
         pod = self._movable(charge)
         return charge.stage is Stage.BOOKED and pod is not None and pod.terminating
 

@@ -20,6 +20,14 @@ rules:
   {{- if (.Values.gangs | default dict).enqueueVolcanoGroups }}
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups, podgroups/status], verbs: [patch]}
   {{- end }}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [resourcequotas/status], verbs: [patch]}
+  - apiGroups: [nos.nebuly.com, scheduling.x-k8s.io]
+    resources: [elasticquotas, compositeelasticquotas]
+    verbs: [list, watch]
+  - apiGroups: [nos.nebuly.com, scheduling.x-k8s.io]
+    resources: [elasticquotas/status, compositeelasticquotas/status]
+    verbs: [patch]
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   - apiGroups: [admissionregistration.k8s.io]

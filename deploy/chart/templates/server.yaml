@@ -70,6 +70,12 @@ spec:
             {{- range $server.accountLabels }}
             - {{ print "--account-label=" . | quote }}
             {{- end }}
+            {{- if (.Values.quotas | default dict).lendUnguaranteed }}
+            - --lend-unguaranteed
+            {{- end }}
+            {{- with (.Values.quotas | default dict).cardGb }}
+            - --quota-card-gb={{ int . }}
+            {{- end }}
             {{- if $server.allowScaleDown }}
             - --allow-scale-down
             {{- end }}

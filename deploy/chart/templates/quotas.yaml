@@ -1,0 +1,10 @@
+{{- $wanted := (.Values.quotas | default dict).installCrds | default list }}
+{{- range (.Files.Get "files/quotas.yaml" | fromYaml).items }}
+{{- if has .spec.group $wanted }}
+{{- /* Removing a definition would delete the users' own objects. */}}
+{{- $_ := set .metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+{{- $_ := set .metadata "labels" (include "gpubus.labels" (list $ "server") | fromYaml) }}
+---
+{{ toYaml . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,249 @@
+"""The one quota type, read from HAMi's, nos's and scheduler-plugins' objects.
+
+docs/quota.md is the user's side of this file.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from pipeline.kube.objects import KubeStruct, Metadata
+from pipeline.manifests import (
+    ARENA_CORES,
+    GPU_PREFIXES,
+    GPUSHARE_MEMORY,
+    HAMI_CORES,
+    HAMI_MEMORY,
+    GpushareUnit,
+    usual_name,
+)
+from pipeline.quantity import MIB, parse_quantity
+from pipeline.request import GPU_RESOURCE
+
+MEMORY, CORES, DEVICES = "memory_mib", "cores", "devices"
+Amounts = Mapping[str, int]
+"""By unit: one of the three above, or a MIG profile's name."""
+
+_NOS_MEMORY = "nos.nebuly.com/gpu-memory"
+_PROFILE = re.compile(r"nvidia\.com/mig-(\d{1,2}g\.\d{1,4}gb)([-.][a-z.]{1,20})?")
+_MOST = 2**50
+_FEWEST_BYTES = 10**8
+
+
+class QuotaKind(NamedTuple):
+    api_version: str
+    kind: str
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def plural(self) -> str:
+        return f"{self.kind.lower()}s"
+
+    @property
+    def resource(self) -> str:
+        """As kubectl takes it."""
+        return f"{self.plural}.{self.group}".rstrip(".")
+
+    def path(self, namespace: str = "") -> str:
+        within = f"/namespaces/{namespace}" if namespace else ""
+        return f"/{'apis' if self.group else 'api'}/{self.api_version}{within}/{self.plural}"
+
+
+RESOURCE_QUOTA = QuotaKind("v1", "ResourceQuota")
+NOS_QUOTA = QuotaKind("nos.nebuly.com/v1alpha1", "ElasticQuota")
+NOS_COMPOSITE = QuotaKind("nos.nebuly.com/v1alpha1", "CompositeElasticQuota")
+PLUGINS_QUOTA = QuotaKind("scheduling.x-k8s.io/v1alpha1", "ElasticQuota")
+QUOTA_KINDS = (RESOURCE_QUOTA, NOS_QUOTA, NOS_COMPOSITE, PLUGINS_QUOTA)
+
+
+class QuotaObject(KubeStruct):
+    """Any of the kinds. It decodes whatever it holds, as one bad object must not stop a list."""
+
+    metadata: Metadata
+    api_version: str = ""
+    kind: str = ""
+    spec: Any = None
+    status: Any = None
+
+    @property
+    def used(self) -> Mapping[str, Any]:
+        used = self.status.get("used") if isinstance(self.status, dict) else None
+        return used if isinstance(used, dict) else {}
+
+
+class Key(NamedTuple):
+    """What a key of a quota counts."""
+
+    unit: str
+    scale: int = 1
+    """How many of the unit a plain 1 stands for."""
+    sized: bool = False
+    """Its value was written as a size, such as `16Gi`."""
+
+    def write(self, amount: int) -> str:
+        """An amount in the terms of the limit, so that the two can be compared."""
+        return f"{amount}Mi" if self.sized and amount else str(-(-amount // self.scale))
+
+
+class Quota(Struct, frozen=True, kw_only=True):
+    kind: QuotaKind
+    namespace: str
+    name: str
+    uid: str = ""
+    created: str = ""
+    namespaces: tuple[str, ...]
+    """Those whose pods it counts."""
+    min: Amounts = {}
+    max: Amounts = {}
+    keys: Mapping[str, Key] = {}
+    """Those that are enforced, as they were written."""
+    problems: tuple[str, ...] = ()
+    """What cannot be read or is not enforced, for its owner."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def elastic(self) -> bool:
+        return self.kind != RESOURCE_QUOTA
+
+
+def read_quota(kind: QuotaKind, item: QuotaObject, unit: GpushareUnit = "GiB") -> Quota | None:
+    """None for a ResourceQuota that says nothing of GPUs."""
+    spec, where = item.spec if isinstance(item.spec, dict) else {}, item.metadata
+    reading, namespaces = _Reading(unit), [where.namespace]
+    if kind == RESOURCE_QUOTA:
+        least, most = dict[str, int](), reading.hard(spec)
+        if not (most or reading.problems):
+            return None
+    else:
+        least, most = reading.elastic(spec)
+    if kind == NOS_COMPOSITE:
+        listed = spec.get("namespaces")
+        namespaces = [n for n in listed if isinstance(n, str)] if isinstance(listed, list) else []
+        if not namespaces:
+            reading.problems.append("it limits nobody; list namespaces in spec.namespaces")
+    return Quota(
+        kind=kind,
+        namespace=where.namespace,
+        name=where.name,
+        uid=where.uid,
+        created=where.creation_timestamp or "",
+        namespaces=tuple(sorted(set(namespaces))),
+        min=least,
+        max=most,
+        keys=reading.keys,
+        problems=tuple(dict.fromkeys(reading.problems)),
+    )
+
+
+def key_of(resource: str, unit: GpushareUnit = "GiB") -> Key | None:
+    name = usual_name(resource)
+    if match := _PROFILE.fullmatch(name):
+        return Key(match[1] + (match[2] or "").replace(".", "+", 1))
+    return {
+        _NOS_MEMORY: Key(MEMORY, 1024),
+        HAMI_MEMORY: Key(MEMORY),
+        GPUSHARE_MEMORY: Key(MEMORY, 1024 if unit == "GiB" else 1),
+        HAMI_CORES: Key(CORES),
+        ARENA_CORES: Key(CORES),
+        GPU_RESOURCE: Key(DEVICES),
+    }.get(name)
+
+
+def _about_gpus(resource: str) -> bool:
+    return resource.startswith((*GPU_PREFIXES, "nos.nebuly.com/"))
+
+
+class _Reading:
+    def __init__(self, unit: GpushareUnit) -> None:
+        self._unit: GpushareUnit = unit
+        self.keys: dict[str, Key] = {}
+        self.problems: list[str] = []
+
+    def hard(self, spec: Mapping[str, Any]) -> dict[str, int]:
+        found: dict[str, int] = {}
+        cure = f"write limits.{HAMI_MEMORY} or limits.{HAMI_CORES}"
+        for written, text in self._section(spec, "hard").items():
+            resource = written.removeprefix("limits.").removeprefix("requests.")
+            if not _about_gpus(resource):
+                continue
+            key = key_of(resource, self._unit)
+            if written.startswith("requests."):
+                self.problems.append(
+                    f"{written} is left to Kubernetes, which counts only pods that name this "
+                    f"resource, and as they write it; to count what is booked, {cure}"
+                )
+            elif written == resource or key is None or key.unit == DEVICES:
+                self.problems.append(f"neither Kubernetes nor gpubus enforces {written}; {cure}")
+            elif spec.get("scopes") or spec.get("scopeSelector"):
+                self.problems.append(
+                    f"{written} is not enforced, as gpubus reads no scopes; move it to a "
+                    "ResourceQuota that has none"
+                )
+            else:
+                self._add(found, written, key, text)
+        return found
+
+    def elastic(self, spec: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, int]]:
+        found: dict[str, dict[str, int]] = {"min": {}, "max": {}}
+        others = set()
+        for section, amounts in found.items():
+            for written, text in self._section(spec, section).items():
+                if key := key_of(written, self._unit):
+                    self._add(amounts, written, key, text)
+                else:
+                    others.add(written[:100])
+        if others or not self.keys:
+            self.problems.append(
+                f"gpubus does not enforce {', '.join(sorted(others)[:8]) or 'an empty quota'}; "
+                f"it counts {_NOS_MEMORY}, {HAMI_MEMORY}, {HAMI_CORES}, {GPU_RESOURCE} and MIG "
+                "profiles, so limit anything else with a ResourceQuota"
+            )
+        least, most = found.values()
+        for unit in sorted(least.keys() & most.keys()):
+            if least[unit] > most[unit]:
+                least[unit] = most[unit]
+                self.problems.append(f"its min of {unit} is cut to its max; raise the max")
+        return least, most
+
+    def _section(self, spec: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+        section = spec.get(name) or {}
+        if isinstance(section, dict):
+            return section
+        self.problems.append(f"spec.{name} is not enforced; write it as resource: amount")
+        return {}
+
+    def _add(self, amounts: dict[str, int], written: str, key: Key, text: Any) -> None:
+        try:
+            amount, key = _amount(key, text)
+        except ValueError as error:
+            amount = 0
+            self.problems.append(f"{written} counts as 0, since {error}")
+        if amounts.get(key.unit, amount) != amount:
+            self.problems.append(f"{written} and another key differ, and the lower holds; keep one")
+        amounts[key.unit] = min(amount, amounts.get(key.unit, amount))
+        self.keys[written] = key
+
+
+def _amount(key: Key, text: Any) -> tuple[int, Key]:
+    try:
+        value, suffix = parse_quantity(str(text).strip())
+    except ValueError as error:
+        raise ValueError(f"{error}; write a whole number") from None
+    if value < 0:
+        raise ValueError("it is negative; write a whole number")
+    if key.unit == MEMORY and suffix == "Ki":
+        raise ValueError("Ki is ambiguous; write a plain number, or a size such as 16Gi")
+    # As in a request. The API server rewrites 5000 as 5k, and 1.5 as 1500m.
+    # It also rewrites 2000000 as 2M, which as bytes would be a quota for nothing.
+    counted = suffix in ("", "k", "m") or (suffix == "M" and value < _FEWEST_BYTES)
+    if key.unit == MEMORY and not counted:
+        return min(int(value / MIB), _MOST), key._replace(sized=True)
+    return min(int(value * key.scale), _MOST), key
