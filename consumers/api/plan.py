@@ -102,7 +102,9 @@ class Planning:
         candidates = sorted(found, key=lambda each: order(each.pod))[:MAX_PODS]
         moving = {each.pod.uid for each in candidates}
         snapshot, _ = await snapshot_of(view, set(view.names()) - without, moving)
-        gangs = view.gangs.copy()
+        gangs, quotas = view.gangs.copy(), view.quotas.copy()
+        for each in candidates:
+            quotas.book(each.pod.namespace, each.pod.uid, None)
         for group in question.pod_groups:
             for kind in POD_GROUP_VERSIONS.keys() & {group.api_version.partition("/")[0]}:
                 gangs.groups[kind, group.key] = group
@@ -117,7 +119,9 @@ class Planning:
 
         def work() -> Plan:
             given = [self._given(number, raw) for number, raw in enumerate(question.pods or ())]
-            planner = Planner(snapshot, traits, self._new_policy(), gangs=gangs, held=held)
+            planner = Planner(
+                snapshot, traits, self._new_policy(), gangs=gangs, held=held, quotas=quotas
+            )
             planner.learn(studied)
             return planner.plan([*candidates, *given], known)
 

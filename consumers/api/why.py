@@ -16,6 +16,7 @@ from consumers.api.throttle import NotFoundError, whole_number
 from consumers.explain.diagnosis import Diagnoser, Diagnosis
 from consumers.explain.obstacles import describe_links
 from consumers.explain.queue import Turn
+from consumers.explain.quotas import quota_sentences
 from consumers.placement.evaluation import Held
 from consumers.placement.preemption.nomination import nomination_of, remaining_victims
 from consumers.state.pods import GpuPod, summarize
@@ -37,12 +38,15 @@ class Answer(Diagnosis, kw_only=True):
     pod: str
     state: str
     """`waiting`, `fits`, `other-scheduler`, `gated`, `invalid`, `no-gpu`, `preempting`,
-    `gang-incomplete`, `gang-waiting`, `placing`, `binding`, `bound`, `terminating` or `ended`."""
+    `over-quota`, `gang-incomplete`, `gang-waiting`, `placing`, `binding`, `bound`, `terminating`
+    or `ended`."""
     summary: str
     node: str | None = None
     asks: tuple[Ask, ...] = ()
     scheduler_says: str | None = None
     queue: Turn | None = None
+    quota: list[str] = field(default_factory=list)
+    """How its quotas stand, in sentences."""
 
 
 class _Gate(Struct):
@@ -83,10 +87,14 @@ class Why:
         if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
             text = f"{pod.key} asks for no GPU, so gpubus does not hold it up."
             return Answer(pod=pod.key, state="no-gpu", summary=text)
+        quota: list[str] = []
         found, turn = Diagnosis(), await self._queue.turn(pod) if self._queue else None
         if (outcome := self._outright(manifest, extras, pod) or _by_turn(turn)) is None:
             found = await self._diagnose(pod, extras.spec, nearest)
             outcome = _conclusion(found, manifest.spec.scheduler_name, turn)
+            stop, quota = self._quota(pod)
+            if stop and outcome[0] != "other-scheduler":
+                outcome = "over-quota", f"waits for quota: {turn.item.reason if turn else stop}."
         return Answer(
             pod=pod.key,
             state=outcome[0],
@@ -95,6 +103,7 @@ class Why:
             asks=pod.request.asks if pod.request else (),
             scheduler_says=scheduler_says(pod) or None,
             queue=turn,
+            quota=quota,
             **asdict(found),
         )
 
@@ -137,6 +146,14 @@ class Why:
             return "preempting", f"is preempting, and room is kept for it on {claim.node}.{more}"
         return None
 
+    def _quota(self, pod: GpuPod) -> tuple[str | None, list[str]]:
+        """Why a quota stops its job, if one does, and the figures."""
+        if self._queue is None:
+            return None, []
+        placer = self._queue.placer
+        pods, pricing = placer.queue.job_of(pod).pods, placer.evaluation.pricing
+        return pricing.stops(pods), quota_sentences(pricing, pods)
+
     def _held(self, pod: GpuPod) -> Held:
         if self._queue is None:
             return {}
@@ -146,14 +163,20 @@ class Why:
 
     async def _diagnose(self, pod: GpuPod, rules: NodeRules, nearest: int) -> Diagnosis:
         listed: list[Raw] = await list_all(self._client, "/api/v1/nodes")
-        held = self._held(pod)
+        held, quotas = self._held(pod), self._view.quotas.copy()
         snapshot, pods = await snapshot_of(self._view, self._view.names(), [pod.uid])
 
         def work() -> Diagnosis:
             traits = {node.metadata.name: node for node in (decode(raw, Node) for raw in listed)}
             end = time.monotonic() + _SEARCH_S
             diagnoser = Diagnoser(
-                snapshot, traits, pod, rules, lambda: time.monotonic() < end, held=held
+                snapshot,
+                traits,
+                pod,
+                rules,
+                lambda: time.monotonic() < end,
+                held=held,
+                quotas=quotas,
             )
             return diagnoser.diagnose(pods, nearest)
 

@@ -23,7 +23,7 @@ from consumers.placement.preemption.nomination import (
     outranks_someone,
     remaining_victims,
 )
-from consumers.placement.preemption.reclaim import Reclaimer, settle
+from consumers.placement.preemption.reclaim import Reclaim, Reclaimer, settle
 from consumers.placement.preemption.scene import Choice, Scene
 from consumers.placement.preemption.victims import Budget, VictimRule, over_budget
 from consumers.placement.queue import Job
@@ -285,11 +285,17 @@ class Preemptor:
         }
         if not hopeful:
             return None
-        budgets = await read_budgets(self._client)
-        scene = await self._scene(job, sorted(hopeful), budgets, rule, now)
         nodes = {uid: [name for name in names if name in hopeful] for uid, names in nodes.items()}
-        choice = await asyncio.to_thread(scene.best, nodes, roomy)
-        return choice and self._settle(job, choice, budgets, rule, now)
+
+        async def search(budgets: Sequence[Budget]) -> Choice | None:
+            scene = await self._scene(job, sorted(hopeful), budgets, rule, now)
+            choice = await asyncio.to_thread(scene.best, nodes, roomy)
+            return choice and self._settle(job, choice, budgets, rule, now)
+
+        choice = await search(budgets := await read_budgets(self._client))
+        if isinstance(rule, Reclaim) and (entry := self._placer.queue.entries.get(job.pods[0].uid)):
+            entry.budget_blocks = bool(budgets and not choice and await search(()))
+        return choice
 
     def _settle(
         self, job: Job, choice: Choice, budgets: Sequence[Budget], rule: VictimRule, now: float

@@ -116,7 +116,7 @@ class ScaleUp:
             evaluation.index.catch_up()
             roomy.update(evaluation.names(evaluation.fitting(pod, evaluation.index.occupied())))
         existing = [facts async for name in sliced(sorted(roomy)) if (facts := view.facts(name))]
-        planner = partial(Planner, gangs=view.gangs.copy())
+        planner = partial(Planner, gangs=view.gangs.copy(), quotas=view.quotas.copy())
         return await asyncio.to_thread(
             nodes_needed, self._pools, existing + starting, waiting, planner
         )
@@ -127,7 +127,8 @@ class ScaleUp:
         async for job in sliced_in_order(dispatcher.queue.jobs.values(), dispatcher.order(now).key):
             claims = any(pod.uid in view.ledger.claims for pod in job.pods)
             volume = any("persistentvolumeclaim" in (pod.message or "").lower() for pod in job.pods)
-            if not (claims or volume or dispatcher.gangs.paused(job, now)):
+            stopped = self._placer.evaluation.pricing.stops(job.pods)
+            if not (claims or volume or stopped or dispatcher.gangs.paused(job, now)):
                 pods += job.pods
             if len(pods) >= _MOST_PODS:
                 break

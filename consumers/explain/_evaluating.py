@@ -11,6 +11,7 @@ from consumers.placement.policy import Policy
 from consumers.state.facts import KubeNode
 from consumers.state.nodes import NodeState
 from consumers.state.pods import GpuPod
+from consumers.state.quotas import Quotas
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.events import encode
@@ -19,7 +20,10 @@ from pipeline.kube.selectors import NodeRules
 
 
 def evaluation_of(
-    snapshot: ClusterSnapshot, traits: Mapping[str, Node], policy: Policy
+    snapshot: ClusterSnapshot,
+    traits: Mapping[str, Node],
+    policy: Policy,
+    quotas: Quotas | None = None,
 ) -> Evaluation:
     """`traits` has each node's labels and taints, which may be newer than the snapshot's."""
 
@@ -27,7 +31,7 @@ def evaluation_of(
         facts = snapshot.get_node(name)
         return replace(facts.kube, traits=traits.get(name)) if facts else None
 
-    return Evaluation(snapshot, policy, kube)
+    return Evaluation(snapshot, policy, kube, quotas=quotas)
 
 
 def with_rules(pod: GpuPod, rules: NodeRules) -> GpuPod:

@@ -17,7 +17,8 @@ from consumers.placement.index import Ints
 from consumers.placement.policy import Binpack
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
-from consumers.state.refusals import Refusal
+from consumers.state.quotas import Quotas
+from consumers.state.refusals import QUOTA_REFUSALS, Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.kube.objects import Node
 from pipeline.kube.selectors import NodeRules
@@ -88,6 +89,7 @@ class Diagnoser:
         may_go_on: Callable[[], bool] = lambda: True,
         barred: Mapping[str, str] | None = None,
         held: Held | None = None,
+        quotas: Quotas | None = None,
     ) -> None:
         """The snapshot must not charge the pod itself. No remedy opens a `barred` node."""
         assert pod.request is not None
@@ -97,7 +99,7 @@ class Diagnoser:
         self._held = held or {}
         self._may_go_on = may_go_on
         self._nodes = [node for node in snapshot.nodes() if node.name in traits]
-        self._evaluation = evaluation_of(snapshot, traits, Binpack())
+        self._evaluation = evaluation_of(snapshot, traits, Binpack(), quotas)
         self._rows = self._evaluation.rows([node.name for node in self._nodes])
         ruled = {
             n.name: rule_refusal(self._evaluation.kube(n.name), self._pod) for n in self._nodes
@@ -172,6 +174,8 @@ class Diagnoser:
         if reason == Refusal.RESERVED:
             whom = ", ".join(sorted({charge.pod for charge in self._held[node.name]})[:3])
             own.append(Obstacle(reason, f"its room is held for {whom}"))
+        if reason in QUOTA_REFUSALS:
+            own.append(Obstacle(reason, reason))
         if node.refusal:
             own.append(Obstacle(node.refusal, node.refusal))
         refusal = fit(replace(node, refusal=None), self._request, gap)
@@ -226,13 +230,18 @@ class Diagnoser:
     ) -> Iterator[Remedy]:
         profiles = {p for node in ranked for card in node.cards for p in card.card.mig_profiles}
         searched: Counter[object] = Counter()
+        evaluation, room = self._evaluation, self._evaluation.pricing.room([self._pod])
+        paid = evaluation.affordable(self._pod, self._rows, room)
+        unpaid = set(evaluation.names(self._rows)) - set(evaluation.names(paid))
+        unpaid.update(name for name, why in reasons.items() if why in QUOTA_REFUSALS)
         for node in ranked:
             facts = self._snapshot.get_node(node.name)
             assert facts is not None
             leaving = any(pods[charge.uid].terminating for charge in facts.charges)
             kind = (reasons[node.name], leaving, all(card.in_service for card in node.cards))
             searched[kind] += 1
-            if searched[kind] <= SEARCHED_NODES and node.name not in self._barred:
+            closed = node.name in self._barred or node.name in unpaid
+            if searched[kind] <= SEARCHED_NODES and not closed:
                 self._check_time()
                 needed = rule_steps(self._rules, self._traits[node.name])
                 yield from remedies_on(facts, self._pod, needed, pods, self._check_time)

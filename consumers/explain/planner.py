@@ -16,11 +16,13 @@ from consumers.placement.fit.card import FITS
 from consumers.placement.gates import muster
 from consumers.placement.placer import sizable
 from consumers.placement.policy import Policy
+from consumers.placement.quota import cost_on
 from consumers.state.gangs import Gangs, Member, describe_gang
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState
 from consumers.state.partitioning import PartitioningState
 from consumers.state.pods import Arrival, GpuPod
+from consumers.state.quotas import Quotas
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.assignment import Share
@@ -61,7 +63,7 @@ class Plan(Struct, kw_only=True):
 
 
 class Planner:
-    """It needs a policy of its own, and changes the snapshot."""
+    """It needs a policy of its own, and changes the snapshot and its copy of the quotas."""
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class Planner:
         *,
         gangs: Gangs | None = None,
         held: Callable[[GpuPod], Sequence[Charge]] = lambda pod: (),
+        quotas: Quotas | None = None,
     ) -> None:
         """`gangs` has the PodGroups and live members. `held` gives what is held from a pod."""
         self._snapshot = snapshot
@@ -78,7 +81,7 @@ class Planner:
         self._gangs = gangs or Gangs()
         self._held = held
         self._names = [name for name in snapshot.names() if name in traits]
-        self._evaluation = evaluation_of(snapshot, traits, policy)
+        self._evaluation = evaluation_of(snapshot, traits, policy, quotas)
         self._index = self._evaluation.index
         self._placed: set[str] = set()
         self._homes: dict[str, dict[str, str]] = {}
@@ -113,6 +116,7 @@ class Planner:
                 pod.host,
                 pod.rules,
                 pod.priority,
+                pod.namespace,
                 pod.gang,
                 pod.gpushare_units,
             )
@@ -168,6 +172,8 @@ class Planner:
         for reach in self._domains.narrowed(pods, lambda pod: rows):
             if placed := evaluation.place(pods, reach, lambda: held):
                 return {each.pod.uid: self._book(each) for each in placed}
+        if refusal := evaluation.pricing.stops(pods):
+            return {pod.uid: _unplaced(pod, {refusal.value: len(self._names)}) for pod in pods}
         return {pod.uid: self._miss(pod, held) for pod in pods}
 
     def _held_from(self, pods: Sequence[GpuPod]) -> Held:
@@ -181,6 +187,9 @@ class Planner:
         pod, node, assignment = placed
         self._snapshot.add_pod(pod, node, assignment)
         self._placed.add(pod.uid)
+        if (quotas := self._evaluation.pricing.quotas).objects and pod.request:
+            cost = cost_on(quotas, self._snapshot.node(node), pod.request, assignment)
+            quotas.book(pod.namespace, pod.uid, cost)
         if pod.gang and domain_key(pod):
             self._homes.setdefault(pod.gang.gang, {})[pod.gang.domain] = node
         return PlannedPod(

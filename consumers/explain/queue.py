@@ -11,12 +11,13 @@ from consumers.placement.queue import Job
 from consumers.state.gangs import Gang
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, scheduler_says
-from consumers.state.refusals import Refusal
+from consumers.state.refusals import QUOTA_REFUSALS, Refusal
 from consumers.state.view import View
 
 _NAMED = 3
+_BUDGET = "a disruption budget keeps the pods that have borrowed its quota"
 _NEAREST_FIRST = [
-    *(Refusal.PREEMPTING, Refusal.RESERVED, Refusal.QUEUED),
+    *(Refusal.PREEMPTING, Refusal.RESERVED, Refusal.QUEUED, *QUOTA_REFUSALS),
     *reversed(list(Refusal)[list(Refusal).index(Refusal.CORDONED) : -2]),
 ]
 
@@ -82,6 +83,7 @@ class QueueReport:
         self._view = view
         self._now = now
         self._dispatcher, self._queue = placer.dispatcher, placer.queue
+        self._pricing = placer.evaluation.pricing
         self._dispatcher.sync(now)
         self._holds = {hold.job.name: hold for hold in self._dispatcher.holds(now)}
         self._order = self._dispatcher.order(now)
@@ -97,7 +99,7 @@ class QueueReport:
         stopped, position, listed = [], 0, set[str]()
         for job in jobs:
             listed.update(pod.uid for pod in job.pods)
-            if job.name in placing or self._could_run(job):
+            if job.name in placing or (self._could_run(job) and not self._over_quota(job)):
                 position += 1
                 yield job, self._item(job, position, *self._standing(job, job.name in placing))
             else:
@@ -145,6 +147,11 @@ class QueueReport:
     def _job(self, owner: str, pods: Sequence[GpuPod]) -> Job:
         return Job(owner, tuple(pods), None if owner == pods[0].uid else owner)
 
+    def _over_quota(self, job: Job) -> Refusal | None:
+        """A job with a claim is having its quota opened."""
+        claims = job.pods[0].uid in self._view.ledger.claims
+        return None if claims else self._pricing.stops(job.pods)
+
     def _could_run(self, job: Job) -> bool:
         line = self._queue.lines.get(job.shape)
         return line is None or self._dispatcher.holding.possible(line, self._view.wall_s(self._now))
@@ -165,6 +172,10 @@ class QueueReport:
         pod = job.pods[0]
         if len(job.pods) > 1 and not self._could_run(job):
             return "its members would not fit even if every GPU pod were gone"
+        if self._queue.budget_blocks(job):
+            return _BUDGET
+        if not pod.problem and (refusal := self._over_quota(job)):
+            return refusal
         refusals = pod.refusals or {}
         nearest = next((refusal for refusal in _NEAREST_FIRST if refusal in refusals), None)
         entry = self._queue.entries.get(pod.uid)

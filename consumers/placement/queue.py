@@ -48,6 +48,8 @@ class Entry:
     asleep: bool = False
     """Out of line until it is refused again: it has passed, or let its turn go by."""
     turn_ends: float | None = None
+    budget_blocks: bool = False
+    """It is owed quota, and only a disruption budget kept its last search from finding victims."""
     missed: bool = False
     """One filter call has lacked the node that is held for it. It may have left before the hold."""
 
@@ -193,6 +195,12 @@ class Queue:
         """Its job in the queue, or the one that it would have alone."""
         found = self.jobs.get(pod.uid) or (pod.gang and self.jobs.get(pod.gang.gang))
         return found or Job(pod.uid, (pod,))
+
+    def budget_blocks(self, job: Job) -> bool:
+        """Only the first job of a line searches."""
+        line = self.lines.get(job.shape)
+        entry = self.entries.get((line.jobs[0] if line else job).pods[0].uid)
+        return bool(entry and entry.budget_blocks and self._evaluation.pricing.guaranteed(job.pods))
 
     def muster_of(self, pod: GpuPod) -> Muster | None:
         """Of a pod that may be placed only together with its gang."""

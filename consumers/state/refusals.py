@@ -63,3 +63,6 @@ class Refusal(StrEnum):
     # About `observe` nodes.
     WHOLE_ONLY = "node gives out whole GPUs only"
     KUBELET_PICKS = "the kubelet could pick a GPU that the pod cannot use"
+
+
+QUOTA_REFUSALS = (Refusal.QUOTA, Refusal.NOTHING_TO_BORROW)

@@ -16,6 +16,7 @@ from gpubus.cli import (
     node,
     plan,
     queue,
+    quota,
     replay,
     serve,
     top,
@@ -51,6 +52,7 @@ add(app, _emptying.drain)
 add(app, _emptying.defrag)
 add(app, plan.plan)
 add(app, queue.queue)
+add(app, quota.quota)
 add(app, explain.why)
 add(app, explain.history)
 add(app, accounts.report)

@@ -7,6 +7,7 @@ from aiohttp import web
 from consumers.api.history import Historian
 from consumers.api.plan import Planning
 from consumers.api.queue import QueueReads
+from consumers.api.quotas import QuotaReads
 from consumers.api.throttle import in_turn
 from consumers.api.why import Why
 from consumers.placement.policies import make_policy
@@ -18,6 +19,7 @@ from pipeline.tasks import restarting
 def explaining(core: Core, policy: PolicyName) -> Part:
     planning = Planning(core.view, core.client, partial(make_policy, policy), core.placer)
     queue = QueueReads(core.view, core.placer)
+    quotas = QuotaReads(core.view, core.placer, core.metrics)
     return Part(
         reads=[
             web.post("/v1/plan", planning.handle),
@@ -26,6 +28,9 @@ def explaining(core: Core, policy: PolicyName) -> Part:
         leader_reads=[
             web.get("/v1/why", in_turn(Why(core.view, core.client, queue).answer)),
             web.get("/v1/queue", in_turn(queue.answer)),
+            web.get("/v1/quotas", in_turn(quotas.answer)),
         ],
-        leader_loops=restarting({"queue metrics": partial(queue.measure, core.metrics)}),
+        leader_loops=restarting(
+            {"queue metrics": partial(queue.measure, core.metrics), "quota metrics": quotas.measure}
+        ),
     )

@@ -11,7 +11,7 @@ from gpubus.render.nodes import counted
 from gpubus.render.queue import draw_turn
 from pipeline.request import Ask
 
-_EXPLAINED = ("invalid", "gang-incomplete", "gang-waiting", "placing")
+_EXPLAINED = ("invalid", "gang-incomplete", "gang-waiting", "placing", "over-quota")
 
 
 def draw_answer(page: Page, answer: Answer) -> None:
@@ -19,6 +19,8 @@ def draw_answer(page: Page, answer: Answer) -> None:
     for ask in answer.asks if answer.nodes else ():
         who = f"Container {ask.container}" if len(answer.asks) > 1 else "It"
         page.say(f"{who} asks for {_wanted(ask)}.")
+    for sentence in answer.quota:
+        page.say(sentence, indent=2)
     if answer.queue:
         draw_turn(page, answer.queue)
     if answer.scheduler_says and not answer.nodes and answer.state not in _EXPLAINED:
@@ -33,7 +35,7 @@ def draw_answer(page: Page, answer: Answer) -> None:
         page.gap()
     if answer.remedies:
         page.say("Any one of these would place it, the smallest change first:", "bold")
-    elif answer.nodes and not answer.cut_short:
+    elif answer.nodes and not answer.cut_short and answer.state != "over-quota":
         page.say("No small change would place it; try `gpubus plan --add-nodes FILE`.")
     for number, remedy in enumerate(answer.remedies, 1):
         page.say(f"{number}. {_sentence(remedy)}", indent=3)

@@ -9,7 +9,7 @@ from gpubus.render.nodes import text_console
 from gpubus.replay.cluster import Placement
 from gpubus.replay.run import Summary
 from gpubus.replay.timeline import History
-from gpubus.replay.waits import BIG_GPUS, TraceSummary
+from gpubus.replay.waits import BIG_GPUS, TraceSummary, Waits
 from gpubus.replay.workload import Job
 from pipeline.errors import UsageError
 
@@ -53,6 +53,8 @@ def print_waits(summaries: Sequence[TraceSummary]) -> None:
     figures = ["ENDED", "ALLOCATED", "MEAN WAIT", "P99", "LONGEST", "BIG MEAN", "BIG P99"]
     if evictions := any(each.evictions for each in summaries):
         figures += ["EVICTIONS", "LOST GPU-HOURS"]
+    if guarantees := any(each.guaranteed_waits for each in summaries):
+        figures.insert(7, "GUARANTEED P99")
     table = Grid("POLICY", *figures, right=tuple(figures))
     reasons = Grid("POLICY", "JOBS", "NEVER ENDED BECAUSE", right=("JOBS",))
     for each in summaries:
@@ -63,6 +65,7 @@ def print_waits(summaries: Sequence[TraceSummary]) -> None:
             every.longest_hours,
             big.mean_hours,
             big.p99_hours,
+            *([(each.guaranteed_waits or Waits(jobs=0)).p99_hours] if guarantees else ()),
         )
         table.add(
             each.policy,

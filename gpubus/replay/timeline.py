@@ -36,6 +36,10 @@ class JobRun:
 class History:
     job: TraceJob
     runs: list[JobRun] = field(default_factory=list)
+    uids: Sequence[str] = ()
+    """Of its latest pods."""
+    guaranteed: bool = False
+    """When it came it was within its team's guarantee, with all else that the team had asked."""
     ended: bool = False
     reason: str = ""
     """Why it still waited when nothing else was left to happen."""
@@ -114,6 +118,7 @@ class Timeline:
     def _submit(self, history: History) -> None:
         job = history.job
         uids = self.cluster.submit(f"{next(self._numbers):08}", job.team, job.template, job.pods)
+        history.uids = uids
         self.by_uid |= dict.fromkeys(uids, history)
         # Its place in the order changes then, which may let it into room that is held for others.
         self.wake(self.now + ceil(self.cluster.reserve_after_s), uids[0])

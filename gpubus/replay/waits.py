@@ -31,6 +31,8 @@ class TraceSummary(Struct, kw_only=True):
     waits: Waits
     big_waits: Waits
     team_waits: dict[str, Waits]
+    guaranteed_waits: Waits | None = None
+    """Of the jobs that came within their team's guarantee, if any did."""
     evictions: int
     lost_gpu_hours: float
     never_ended: dict[str, int]
@@ -78,6 +80,7 @@ def summarize(policy: str, histories: Sequence[History], gpus: int) -> TraceSumm
         waits=waits_of(counted),
         big_waits=waits_of([history for history in counted if history.job.gpus >= BIG_GPUS]),
         team_waits={team: waits_of(teams[team]) for team in sorted(teams)},
+        guaranteed_waits=waits_of(owed) if (owed := [h for h in counted if h.guaranteed]) else None,
         evictions=len(runs) - ended,
         lost_gpu_hours=round(lost / _HOUR_S, 2),
         never_ended=dict(

@@ -1,0 +1,104 @@
+"""Waits of teams that borrow and reclaim, against fixed caps, on production job traces."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.queue_waits import WIDTH, nodes_for
+from benchmarks.waiting import add_options, judge, print_header, print_row, ratio
+from consumers.placement.policies import make_policy
+from gpubus.inputs.jobs import TraceJob, load_jobs
+from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.teams import Manifests, play_teams
+from gpubus.replay.timeline import Checkpoints
+from gpubus.replay.waits import TraceSummary, summarize
+from pipeline.errors import GpubusError
+from pipeline.kube.objects import Metadata
+from pipeline.quotas import NOS_QUOTA, QuotaObject
+from pipeline.request import GPU_RESOURCE, PolicyName
+
+_ARMS = {"caps": None, "saved": Checkpoints(1800, 60), "unsaved": None}
+
+
+def parts_of(jobs: Sequence[TraceJob], gpus: int) -> dict[str, int]:
+    """Each team's part of the trace's GPU time, in cards. The largest remainders round up."""
+    last, held = jobs[-1].submit_s, Counter[str]()
+    for job in jobs:
+        held[job.team] += round(job.gpus * min(job.duration_s, last - job.submit_s))
+    exact = {team: divmod(gpus * time, held.total()) for team, time in held.items()}
+    parts = {team: whole for team, (whole, _) in exact.items()}
+    for team in sorted(exact, key=lambda team: -exact[team][1])[: gpus - sum(parts.values())]:
+        parts[team] += 1
+    return parts
+
+
+def quotas_of(jobs: Sequence[TraceJob], gpus: int, *, fixed: bool) -> Manifests:
+    """A fixed cap is at least the team's largest job."""
+    found = []
+    for team, part in parts_of(jobs, gpus).items():
+        largest = round(max(job.gpus for job in jobs if job.team == team))
+        section, amount = ("max", max(part, largest)) if fixed else ("min", part)
+        spec = {section: {GPU_RESOURCE: amount}}
+        found.append((NOS_QUOTA, QuotaObject(Metadata(name="team", namespace=team), spec=spec)))
+    return found
+
+
+def measure(jobs: Sequence[TraceJob], percent: int, policy: PolicyName, arm: str) -> TraceSummary:
+    nodes = nodes_for(jobs, percent)
+    cluster, gpus = QueuedCluster(nodes, make_policy(policy)), WIDTH * len(nodes)
+    quotas = quotas_of(jobs, gpus, fixed=arm == "caps")
+    return summarize(policy, play_teams(cluster, jobs, quotas, _ARMS[arm]), gpus)
+
+
+def _kept(folder: Path | None, name: str, play: partial[TraceSummary]) -> TraceSummary:
+    if folder is None:
+        return play()
+    if not (path := folder / f"{name}.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(play()))
+    return msgspec.json.decode(path.read_bytes(), type=TraceSummary)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", type=Path, help="a folder of folders that each have a jobs.csv")
+    parser.add_argument("--only", nargs="+", default=["philly-oct", "itp"], help="those folders")
+    parser.add_argument("--arms", nargs="+", default=list(_ARMS), choices=list(_ARMS))
+    add_options(parser, (95, 85))
+    args, goals = parser.parse_args(), {}
+    waits = ("Mean wait", "p99 within the guarantee", "Longest")
+    print_header("Trace", "Load", "Arm", "Allocated", *waits, "Evictions", "Capacity lost")
+    for name in args.only:
+        jobs = load_jobs(args.traces / name / "jobs.csv")
+        for percent in args.loads:
+            means = {}
+            for arm in args.arms:
+                play = partial(measure, jobs, percent, args.policy, arm)
+                found = _kept(args.keep, f"teams-{name}-{percent}-{args.policy}-{arm}", play)
+                means[arm], owed = found.waits.mean_hours or 0, found.guaranteed_waits
+                hours = (means[arm], owed.p99_hours if owed else None, found.waits.longest_hours)
+                capacity = found.gpus * (jobs[-1].submit_s - jobs[0].submit_s) / 3600
+                print_row(
+                    *(name, f"{percent}%", arm, f"{found.allocated_percent:.1f}%"),
+                    *("-" if each is None else f"{each:.2f}" for each in hours),
+                    *(found.evictions, f"{found.lost_gpu_hours / (capacity or 1):.2%}"),
+                )
+                case = f"{name} {percent}% {arm}"
+                goals[f"{case}: jobs that never ran"] = float(found.jobs - found.ended), 0.0
+                if arm == "saved":
+                    goals[f"{case}: p99 within the guarantee"] = hours[1] or 0, 0.5
+                    if "caps" in means:
+                        goals[f"{case}: mean wait"] = ratio(means[arm], means["caps"]), 0.1667
+    sys.exit(judge(goals))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except GpubusError as error:
+        sys.exit(f"teams: {error}")

@@ -1,0 +1,47 @@
+"""`GET /v1/quotas`, and the same figures as metrics."""
+
+import asyncio
+import time
+
+from aiohttp import web
+
+from consumers.api._quota_series import QuotaCollector
+from consumers.api.models import Listing
+from consumers.explain.quotas import QuotaItem, quota_items
+from consumers.metrics import Metrics
+from consumers.placement.placer import Placer
+from consumers.state.view import View
+from pipeline.errors import GpubusError
+from pipeline.slices import sliced
+
+_MEASURE_EVERY_S = 15.0
+_FEW = 50
+"""So many quotas cost little, and are measured more often."""
+
+
+class QuotaReads:
+    def __init__(self, view: View, placer: Placer, metrics: Metrics) -> None:
+        self._series = QuotaCollector()
+        metrics.registry.register(self._series)
+        self._view = view
+        self._placer = placer
+
+    async def answer(self, _: web.Request) -> Listing[QuotaItem]:
+        if waits := self._view.waiting_for:
+            raise GpubusError(f"still waiting for {' and '.join(waits)}")
+        return Listing(await self._items())
+
+    async def measure(self) -> None:
+        """A leader's loop: only it knows of holds and claims."""
+        try:
+            while True:
+                while not self._view.ready:
+                    await asyncio.sleep(1)
+                self._series.items = await self._items() if self._view.quotas.objects else []
+                await asyncio.sleep(_MEASURE_EVERY_S if len(self._series.items) > _FEW else 2)
+        finally:
+            self._series.items = []
+
+    async def _items(self) -> list[QuotaItem]:
+        self._placer.dispatcher.sync(time.monotonic())
+        return [item async for item in sliced(quota_items(self._placer)) if item]

@@ -1,0 +1,23 @@
+"""`gpubus quota`."""
+
+from gpubus.cli.viewing import Viewing, with_view_flags
+
+
+@with_view_flags
+def quota(viewing: Viewing) -> None:
+    """Show each GPU quota: its limits and use, what it borrows or lends, and what waits on it."""
+    from consumers.api.models import Listing
+    from consumers.explain.quotas import QuotaItem
+    from gpubus.cli.showing import Report
+    from gpubus.render.quotas import draw_quotas
+
+    # What one team lends another borrows, so only -n narrows it.
+    namespace = viewing.scope().namespace if viewing.namespace else None
+
+    async def read() -> Report:
+        client = await viewing.access.server()
+        found = await client.fetch("/v1/quotas", Listing[QuotaItem])
+        items = [q for q in found.items if namespace in (None, q.namespace, *q.namespaces)]
+        return Report(Listing(items), lambda page: draw_quotas(page, items))
+
+    viewing.show(read)

@@ -1,0 +1,81 @@
+"""Quotas in a replay through time: the service's own preemptor reclaims, and jobs are marked."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from consumers.controllers.preemption import Preemptor
+from consumers.controllers.requeue import Requeuer
+from consumers.metrics import Metrics
+from consumers.placement.quota import covered
+from consumers.state.quotas import Account, less, total
+from gpubus.inputs.jobs import TraceJob
+from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.timeline import Checkpoints, Controller, History, Timeline
+from pipeline.kube.client import KubeClient
+from pipeline.quotas import Amounts, QuotaKind, QuotaObject
+
+Manifests = Sequence[tuple[QuotaKind, QuotaObject]]
+
+
+class _PlayedApi:
+    """It has no disruption budgets, and takes every write."""
+
+    async def call(self, method: str, path: str, body: object = None, **_: object) -> bytes:
+        return b'{"metadata": {}, "items": []}'
+
+
+class _Reclaiming:
+    """A controller of the timeline. Victims stop at once."""
+
+    def __init__(self, cluster: QueuedCluster, loop: asyncio.AbstractEventLoop) -> None:
+        view, client = cluster.view, cast(KubeClient, _PlayedApi())
+        metrics = Metrics(view)
+        requeuer = Requeuer(view, cluster.placer, client, metrics)
+        self._preemptor, self._loop = Preemptor(view, client, requeuer, metrics), loop
+
+    def __call__(self, timeline: Timeline) -> bool:
+        view = timeline.cluster.view
+        if not (view.unbound and view.quotas.teams):
+            return False
+        self._loop.run_until_complete(self._preemptor.step(timeline.now))
+        victims = sorted(view.stopping)
+        for uid in victims:
+            timeline.evict(uid)
+        return bool(victims or timeline.cluster.placer.dispatcher.due)
+
+
+class _Marking:
+    """Marks the jobs that were within their guarantee, with all that their team had submitted."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._live: dict[Account, dict[History, Amounts]] = {}
+
+    def __call__(self, timeline: Timeline) -> bool:
+        histories, cluster = timeline.histories, timeline.cluster
+        while self._next < len(histories) and histories[self._next].job.submit_s <= timeline.now:
+            history, self._next = histories[self._next], self._next + 1
+            if team := cluster.view.quotas.teams.get(history.job.team):
+                live = {h: cost for h, cost in self._live.get(team, {}).items() if not h.ended}
+                pods = filter(None, map(cluster.view.pods.get, history.uids))
+                cost = cluster.placer.evaluation.pricing.least(list(pods))
+                history.guaranteed = covered(cost, less(team.min, total(live.values())))
+                self._live[team] = live | {history: cost}
+        return False
+
+
+def play_teams(
+    cluster: QueuedCluster,
+    jobs: Sequence[TraceJob],
+    quotas: Manifests,
+    checkpoints: Checkpoints | None = None,
+    advance: Callable[[], None] = lambda: None,
+) -> list[History]:
+    """Each job's `team` is its namespace."""
+    for kind, item in quotas:
+        cluster.view.quota_seen(kind, item)
+    with asyncio.Runner() as runner:
+        controllers: list[Controller] = [_Marking(), _Reclaiming(cluster, runner.get_loop())]
+        timeline = Timeline(cluster, jobs, checkpoints=checkpoints, controllers=controllers)
+        return timeline.play(advance)
