@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from cachetools import LRUCache
 from msgspec import Struct, field
 
 from consumers.metrics import Metrics
@@ -54,7 +55,7 @@ class ReadersOnly:
     def __init__(self, client: KubeClient, metrics: Metrics) -> None:
         self._client = client
         self._denied = metrics.denied.labels("reads")
-        self._verdicts: dict[bytes, tuple[_Verdict, float]] = {}
+        self._verdicts: LRUCache[bytes, tuple[_Verdict, float]] = LRUCache(_VERDICTS_KEPT)
         self._reviews: dict[bytes, tuple[asyncio.Task[_Verdict], str | None]] = {}
 
     def around(self, handler: Handler) -> Handler:
@@ -91,11 +92,8 @@ class ReadersOnly:
             return _Verdict(503, f"the token cannot be checked now: {error}")
         finally:
             del self._reviews[key]
-        self._verdicts.pop(key, None)
         lasts_s = _ALLOWED_S if verdict.status == 200 else _DENIED_S
         self._verdicts[key] = verdict, time.monotonic() + lasts_s
-        if len(self._verdicts) > _VERDICTS_KEPT:
-            del self._verdicts[next(iter(self._verdicts))]
         return verdict
 
     async def _review(self, token: str) -> _Verdict:
