@@ -1,6 +1,6 @@
 """A quick guess at the fewest and youngest pods that are in a pod's way on one node."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -29,12 +29,12 @@ class Site:
         self,
         node: NodeState,
         charges: Iterable[Charge],
-        age_if_movable: Callable[[Charge], float | None],
+        ages: dict[str, float],
     ) -> None:
+        """`ages` has the pods that may be moved, by UID."""
         self._name, self._spare = node.name, node.spare
         self._charges = {charge.uid: charge for charge in charges}
-        ages = ((uid, age_if_movable(charge)) for uid, charge in self._charges.items())
-        self._ages = {uid: age for uid, age in ages if age is not None}
+        self._ages = ages
         self._cards = {card.card.uuid: card for card in node.cards}
         self._on: dict[str, dict[str, Load]] = {uuid: {} for uuid in self._cards}
         for charge in self._charges.values():

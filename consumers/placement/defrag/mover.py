@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Container, Generator, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from cachetools import FIFOCache
+
 from consumers.placement.defrag._site import Offer, Site
 from consumers.placement.defrag.moves import Zones, age_s, holding, why_stuck
 from consumers.placement.evaluation import Placed
@@ -15,6 +17,7 @@ from consumers.placement.preemption.scene import Choice, Scene
 from consumers.placement.preemption.victims import Budget, over_budget
 from consumers.placement.queue import Job
 from consumers.state.ledger import Charge, Stage
+from consumers.state.nodes import NodeState
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.view import View
 from pipeline.request import ALL
@@ -24,6 +27,7 @@ _HOUR_S = 3600.0
 _LEFT_IN_PEACE_S = 12 * _HOUR_S
 """After a move. The youngest go first, so the same pods would be moved again and again."""
 _TRIES = 4
+_CASES_KEPT = 8192
 
 
 class _Among(NamedTuple):
@@ -44,6 +48,8 @@ class Mover:
         self._moves_an_hour = moves_an_hour
         self._moved_at: deque[float] = deque()
         self._free = (-1, 0)
+        self._housed: dict[object, bool] = {}
+        self._useless: FIFOCache[object, NodeState] = FIFOCache(_CASES_KEPT)
 
     def rule_for(self, job: Job) -> _Among | None:
         movable = self._view.consents.movable
@@ -59,31 +65,23 @@ class Mover:
         immovable: Collection[str] = (),
     ) -> Generator[None, None, Choice | None]:
         """`nodes` has each pod's candidates, by UID. It pauses wherever the view may change."""
-        view, housed = self._view, dict[object, bool]()
-        wall_s = view.wall_s(view.now)
+        view, own = self._view, {pod.uid for pod in job.pods}
 
-        def age_if_movable(charge: Charge) -> float | None:
-            if charge.uid not in view.consents.movable or charge.uid in immovable:
+        def site(name: str, pod: GpuPod) -> Site | None:
+            node, ages = view.node(name), self._movable_on(name, job, budgets, immovable)
+            # In a full cluster nearly all nodes are of no use, and stay so from search to search.
+            case = (name, pod.request, pod.host, *ages)
+            if self._useless.get(case) is node:
                 return None
-            pod, age = view.pods[charge.uid], age_s(charge, wall_s)
-            if pod.priority > job.priority or why_stuck(pod) or over_budget([pod], budgets):
-                return None
-            if pod.replaces == "moved" and age < _LEFT_IN_PEACE_S:
-                return None
-            shape = (pod.request, pod.host, pod.rules, self._zones.of(pod.node))
-            if shape not in housed:
-                self._evaluation.index.catch_up()
-                rows = self._zones.rows_beside(pod.node)
-                housed[shape] = bool(len(self._evaluation.fitting(pod, rows)))
-            return age if housed[shape] else None
-
-        def site(name: str) -> Site:
             charges = list(view.ledger.on(name))
-            found = Site(view.node(name), charges, age_if_movable)
-            found.remove(c for c in charges if c.uid in own or view.pods[c.uid].terminating)
+            found = Site(node, charges, ages)
+            gone = [c for c in charges if c.uid in own or view.pods[c.uid].terminating]
+            found.remove(gone)
+            if not (gone or found.offer(pod)):
+                self._useless[case] = node
             return found
 
-        own = {pod.uid for pod in job.pods}
+        self._housed.clear()
         barred = set(self._placer.dispatcher.held_against(job, view.now)())
         for _ in range(_TRIES):
             offers = yield from _cheapest(job, nodes, barred, site)
@@ -112,6 +110,35 @@ class Mover:
             finally:
                 moved = (uid not in view.pods or view.pods[uid].terminating for uid in victims)
                 self._moved_at += [view.now] * sum(moved)
+
+    def _movable_on(
+        self, name: str, job: Job, budgets: Sequence[Budget], immovable: Collection[str]
+    ) -> dict[str, float]:
+        """The ages of the pods that may be moved for this job, and fit somewhere, by UID."""
+        view, ages = self._view, {}
+        wall_s, zone = view.wall_s(view.now), self._zones.of(name)
+        for charge in view.ledger.on(name):
+            if charge.uid not in view.consents.movable or charge.uid in immovable:
+                continue
+            pod = view.pods[charge.uid]
+            if not self._has_a_place(pod, zone) or pod.priority > job.priority or why_stuck(pod):
+                continue
+            age = age_s(charge, wall_s)
+            in_peace = pod.replaces == "moved" and age < _LEFT_IN_PEACE_S
+            if not (in_peace or (budgets and over_budget([pod], budgets))):
+                ages[charge.uid] = age
+        return ages
+
+    def _has_a_place(self, pod: GpuPod, zone: str | None) -> bool:
+        """It is asked once in a search, which checks its result."""
+        shape = (pod.request, pod.host, pod.rules, zone)
+        if (found := self._housed.get(shape)) is None:
+            self._evaluation.index.catch_up()
+            rows = self._zones.rows_beside(pod.node)
+            found = self._housed[shape] = bool(
+                pod.request and len(self._evaluation.fitting(pod, rows))
+            )
+        return found
 
     def _places(
         self, job: Job, victims: Sequence[str], claims: Sequence[Charge] = ()
@@ -145,7 +172,7 @@ def _cheapest(
     job: Job,
     nodes: Mapping[str, Sequence[str]],
     barred: Container[str],
-    site: Callable[[str], Site],
+    site: Callable[[str, GpuPod], Site | None],
 ) -> Generator[None, None, dict[str, Offer]]:
     """An offer for each of the job's pods, by UID, or for none."""
     taken: dict[str, Site] = {}
@@ -155,8 +182,8 @@ def _cheapest(
         pods, heap = list(alike), []
         for name in nodes[pods[0].uid]:
             if name not in barred:
-                each = taken.get(name) or site(name)
-                if offer := each.offer(pods[0]):
+                each = taken.get(name) or site(name, pods[0])
+                if each and (offer := each.offer(pods[0])):
                     heap.append((offer[:3], offer, each))
                 yield
         heap = heapq.nsmallest(len(pods), heap, key=lambda item: item[0])
