@@ -11,7 +11,7 @@ from consumers.controllers.evictor import Evictor, Grounds
 from consumers.controllers.pdbs import read_budgets
 from consumers.metrics import Metrics
 from consumers.placement.defrag.emptying import Emptied, Emptying, Goal
-from consumers.placement.defrag.moves import holding
+from consumers.placement.defrag.moves import fills_its_quota, holding, rehouse
 from consumers.placement.drain import leaving, tenants_of
 from consumers.placement.placer import Placer
 from consumers.state.pods import GpuPod
@@ -93,12 +93,16 @@ class EmptyingController:
             if facts := view.facts(name):
                 snapshot.set_node(facts)
                 pods |= {charge.uid: view.pods[charge.uid] for charge in facts.charges}
+        limited = [pod for pod in pods.values() if view.quotas.of(pod.namespace)]
+        evaluation = self._placer.evaluation
+        cramped = {pod.uid async for pod in sliced(limited) if fills_its_quota(evaluation, pod)}
         holds = self._placer.dispatcher.holds(view.now)
         emptying = Emptying(
             snapshot,
             pods,
             goal,
             movable=None if force else frozenset(view.consents.movable),
+            cramped=cramped,
             budgets=budgets,
             held={charge.node for hold in holds for charge in hold.charges},
         )
@@ -148,8 +152,7 @@ class EmptyingController:
         view, evaluation, source = self._view, self._placer.evaluation, emptied.source
         homes = {each.pod.uid: each.node for each in emptied.places}
         pods = [pod for pod in map(view.pods.get, homes) if pod and not pod.terminating]
-        evaluation.index.catch_up()
-        places = evaluation.place(pods, lambda pod: evaluation.index.rows_of([homes[pod.uid]]))
+        places = rehouse(evaluation, pods, lambda p: evaluation.index.rows_of([homes[p.uid]]), {})
         if not places or source.cards[0].card.uuid not in view.emptying.get(source.node, ()):
             return
         what = (

@@ -6,6 +6,7 @@ from consumers.controllers.pdbs import read_budgets
 from consumers.placement.drain import leaving, tenants_of
 from pipeline.cordon import EMPTY_PREFIX
 from tests.support.manifests import waiter
+from tests.support.quotas import capped, typed
 from tests.support.reclaiming import ReclaimingRig, movable, owned
 
 TWO = [16000] * 2
@@ -109,6 +110,9 @@ async def test_a_whole_card_pod_moves_only_to_empty_a_node():
 async def test_a_plan_says_why_cards_stay():
     rig = six_nodes(lambda name, **size: owned(name, owner="web", **size))
     assert await plan(rig) == ({}, {"a pod is not marked as movable": 6})
+    rig.view.quota_seen(*(quota := typed(capped("default", mem=30000))))
+    assert "quota" in next(iter((await plan(rig, force=True))[1]))
+    rig.view.quota_seen(*quota, gone=True)
     rig.budgets = {"web": 1}
     moves, left = await plan(rig, force=True)
     assert (list(moves), left) == (["on-f"], {"a disruption budget forbids it": 4})

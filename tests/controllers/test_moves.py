@@ -9,10 +9,16 @@ from consumers.api.models import list_pods
 from consumers.explain.queue import QueueReport
 from consumers.placement.defrag.scatter import scatter
 from tests.support.manifests import waiter
+from tests.support.quotas import capped, typed
 from tests.support.reclaiming import MOVABLE, ReclaimingRig, movable, owned
 
 TWO = [16000] * 2
 ZONE = "topology.kubernetes.io/zone"
+
+
+def in_namespace(name, manifest):
+    manifest["metadata"]["namespace"] = name
+    return manifest
 
 
 def scattered(second, **mover):
@@ -88,6 +94,36 @@ async def test_a_move_is_not_made(obstacle):
         rig.filter(waiter("big", gpu=2))
     await rig.run(3)
     assert (rig.evicted, rig.held()) == ([], {})
+
+
+@pytest.mark.parametrize(
+    ("web_mib", "big_mib", "moved"),
+    [(32000, 32000, True), (16000, 32000, False), (32000, 16000, False)],
+)
+async def test_a_move_needs_room_in_both_quotas(web_mib, big_mib, moved):
+    rig = scattered(in_namespace("shop", movable("web", gpu=1)))
+    for namespace, mib in (("shop", web_mib), ("ml", big_mib)):
+        rig.view.quota_seen(*typed(capped(namespace, mem=mib)))
+    rig.filter(big := in_namespace("ml", waiter("big", gpu=2)))
+    await rig.run(3)
+    assert rig.evicted == ["web"] * moved
+    if moved:
+        assert rig.world.schedule(in_namespace("shop", movable("web-2", owner="web", gpu=1))) == {
+            "main": [("a-1", 16000)]
+        }
+        rig.world.end("web")
+        assert rig.filter(big) == ["b"]
+
+
+async def test_each_moved_pod_counts_against_its_own_quota():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, owned("fixed", mem=1000), owned("also", mem=15500))
+    rig.node("b", TWO, *(in_namespace(team, movable(f"{team}-web", mem=4000)) for team in "xy"))
+    for team in "xy":
+        rig.view.quota_seen(*typed(capped(team, mem=8000)))
+    rig.filter(waiter("big", gpu=2))
+    await rig.run(3)
+    assert sorted(rig.evicted) == ["x-web", "y-web"]
 
 
 async def test_the_fewest_pods_move_and_among_those_the_youngest():

@@ -54,14 +54,19 @@ class Emptying:
         goal: Goal,
         *,
         movable: Collection[str] | None,
+        cramped: Collection[str],
         budgets: Sequence[Budget],
         held: Collection[str],
     ) -> None:
-        """With no `movable`, pods need not have opted in. Nothing goes to the `held` nodes."""
+        """With no `movable`, pods need not have opted in. Nothing goes to the `held` nodes.
+
+        `cramped` has the UIDs of the pods that fill their quotas.
+        """
         self._snapshot = snapshot
         self._pods = pods
         self._goal = goal
         self._movable = movable
+        self._cramped = cramped
         self._budgets = budgets
         self._held = held
         self._evaluation = Evaluation(snapshot, Binpack(), self._kube)
@@ -128,6 +133,8 @@ class Emptying:
                 return f"a pod cannot move, as {stuck}"
             if self._movable is not None and charge.uid not in self._movable:
                 return "a pod is not marked as movable"
+            if charge.uid in self._cramped:
+                return "a pod's quota has no room for its replacement beside it"
         return "a disruption budget forbids it" if over_budget(all_moved, self._budgets) else None
 
     def _rehouse(self, source: Source, pods: list[GpuPod]) -> list[Placed] | None:

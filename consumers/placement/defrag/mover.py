@@ -10,9 +10,17 @@ from typing import NamedTuple
 from cachetools import FIFOCache
 
 from consumers.placement.defrag._site import Offer, Site
-from consumers.placement.defrag.moves import Zones, age_s, holding, why_stuck
+from consumers.placement.defrag.moves import (
+    Zones,
+    age_s,
+    fills_its_quota,
+    holding,
+    rehouse,
+    why_stuck,
+)
 from consumers.placement.evaluation import Placed
 from consumers.placement.placer import Placer
+from consumers.placement.preemption.reclaim import settle
 from consumers.placement.preemption.scene import Choice, Scene
 from consumers.placement.preemption.victims import Budget, over_budget
 from consumers.placement.queue import Job
@@ -55,7 +63,8 @@ class Mover:
         movable = self._view.consents.movable
         if not (movable and self._allowance() and all(pod.may_preempt for pod in job.pods)):
             return None
-        return _Among(movable) if self._enough_is_free(job) else None
+        helps = self._enough_is_free(job) and not self._evaluation.pricing.stops(job.pods)
+        return _Among(movable) if helps else None
 
     def search(
         self,
@@ -91,6 +100,7 @@ class Mover:
             names = {offer.node for offer in offers.values()}
             scene = Scene(view, job.pods, sorted(names), budgets, immovable, _Among(uids))
             choice = scene.best({uid: [offer.node] for uid, offer in offers.items()}, names)
+            choice = choice and settle(view, choice)
             if choice and self._places(job, _victims(choice), _claims(choice)) is not None:
                 return choice
             barred.add(max(offers.values(), key=lambda offer: offer[:3]).node)
@@ -125,7 +135,8 @@ class Mover:
                 continue
             age = age_s(charge, wall_s)
             in_peace = pod.replaces == "moved" and age < _LEFT_IN_PEACE_S
-            if not (in_peace or (budgets and over_budget([pod], budgets))):
+            cramped = view.quotas.objects and fills_its_quota(self._evaluation, pod)
+            if not (in_peace or cramped or (budgets and over_budget([pod], budgets))):
                 ages[charge.uid] = age
         return ages
 
@@ -152,7 +163,7 @@ class Mover:
         for claim in claims:
             held[claim.node] = [*held.get(claim.node, ()), claim]
         pods = [view.pods[uid] for uid in victims]
-        return self._evaluation.place(pods, lambda p: self._zones.rows_beside(p.node), lambda: held)
+        return rehouse(self._evaluation, pods, lambda pod: self._zones.rows_beside(pod.node), held)
 
     def _allowance(self) -> int:
         while self._moved_at and self._moved_at[0] <= self._view.now - _HOUR_S:

@@ -1,11 +1,12 @@
 """What every move has in common: who can be moved, where to, and holding that room."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from consumers.placement.evaluation import Evaluation, Placed
+from consumers.placement.evaluation import Evaluation, Held, Placed
 from consumers.placement.index import Ints
 from consumers.placement.reclaim import forget_spared
 from consumers.state.ledger import Charge, Stage
@@ -57,6 +58,36 @@ class Zones:
             same = [self.of(index.names[row]) == zone for row in rows.tolist()]
             self._rows[zone] = rows[np.array(same, bool)]
         return self._rows[zone]
+
+
+def fills_its_quota(evaluation: Evaluation, pod: GpuPod) -> bool:
+    """The pod counts while it stops, so its replacement would be refused, and lose its room."""
+    return bool(pod.request and evaluation.pricing.stops([stand_in_for(pod)]))
+
+
+def rehouse(
+    evaluation: Evaluation, pods: Sequence[GpuPod], reach: Callable[[GpuPod], Ints], held: Held
+) -> list[Placed] | None:
+    """Places for all of their replacements, in room and quota that are free already."""
+    evaluation.index.catch_up()
+    taken, places = dict(held), []
+    for namespace in sorted({pod.namespace for pod in pods}):
+        stand_ins = [(stand_in_for(pod), pod) for pod in pods if pod.namespace == namespace]
+        old = {stand_in.uid: pod for stand_in, pod in stand_ins}
+        rows = {uid: reach(pod) for uid, pod in old.items()}
+        found = evaluation.place(
+            [stand_in for stand_in, _ in stand_ins], partial(_rows_of, rows), lambda: taken
+        )
+        if found is None:
+            return None
+        for each in found:
+            taken[each.node] = [*taken.get(each.node, ()), charge_for(*each, Stage.HELD)]
+            places.append(each._replace(pod=old[each.pod.uid]))
+    return places
+
+
+def _rows_of(rows: Mapping[str, Ints], pod: GpuPod) -> Ints:
+    return rows[pod.uid]
 
 
 @contextlib.contextmanager
