@@ -58,6 +58,11 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     pools, home = settings.node_pools, settings.placeholder_namespace
     scale_up = {"scale-up": lambda: ScaleUp(view, placer, client, metrics, pools, home).run()}
     waste = reclaiming(core, settings, preemptor, evictor)
+
+    async def gangs() -> None:
+        enqueue = settings.enqueue_volcano_groups
+        await GangController(view, placer, client, evictor, metrics, enqueue_volcano=enqueue).run()
+
     return core, Part(
         leader_reads=waste.leader_reads,
         verbs=verbs.routes(),
@@ -73,22 +78,14 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         },
         leader_loops={
             **waste.leader_loops,
-            "quotas": quotas.run,
             "nudges": requeuer.run,
-            "preemption": preemptor.run,
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),
             # A new one for each term: what it timed in an earlier one says nothing of the gap.
             "warden": lambda: DriftController(
                 view, client, metrics, settings.evict_over_share_s, evictor
             ).run(),
-            "gangs": lambda: GangController(
-                view,
-                placer,
-                client,
-                evictor,
-                metrics,
-                enqueue_volcano=settings.enqueue_volcano_groups,
-            ).run(),
+            # Pods that fit are still placed while one of these fails.
+            **restarting({"quotas": quotas.run, "preemption": preemptor.run, "gangs": gangs}),
             **restarting(scale_up if pools else {}),
             "janitor": partial(erase_removed_nodes, bus, view),
             "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),

@@ -11,6 +11,7 @@ from consumers.metrics import Metrics
 from gpubus.inputs.pools import load_pools, pools_of
 from pipeline.errors import UsageError
 from tests.support.manifests import waiter
+from tests.support.quotas import capped, typed
 from tests.support.world import World, kube_node
 
 POOLS = [
@@ -89,6 +90,13 @@ CASES = {
 @pytest.mark.parametrize(("pods", "want"), CASES.values(), ids=list(CASES))
 async def test_what_is_asked_for(rig, pods, want):
     rig.wait(*pods)
+    assert await rig.asked() == want
+
+
+@pytest.mark.parametrize(("limit", "want"), [(0, {}), (12 * 800, {"big": 2}), (40 * 800, {"big": 5})])  # fmt: skip
+async def test_no_more_is_asked_for_than_the_quota_would_let_run(rig, limit, want):
+    rig.world.view.quota_seen(*typed(capped("default", mem=limit)))
+    rig.wait(*many(40, mem=800))
     assert await rig.asked() == want
 
 
