@@ -1,6 +1,7 @@
 """Gives free room to whoever is next, before anybody else can ask for it."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -166,11 +167,21 @@ class Dispatcher:
         """The members' cards on their planned nodes, if those still have the room."""
         view, index = self._view, self._evaluation.index
         index.catch_up()
-        freed = self._without(view.ledger.tentative[uid] for uid in plan.nodes)
+        own = [view.ledger.tentative[uid] for uid in plan.nodes]
         pods = [view.unbound[uid] for uid in plan.nodes]
-        return self._evaluation.place(
-            pods, lambda p: index.rows_of([plan.nodes[p.uid]]), freed=freed
-        )
+
+        def place(gone: Iterable[Charge]) -> list[Placed] | None:
+            return self._evaluation.place(
+                pods, lambda p: index.rows_of([plan.nodes[p.uid]]), freed=self._without(gone)
+            )
+
+        if placed := place(own):
+            return placed
+        # A claim lies on top of its victims, so its node seems fuller than it will ever be.
+        # It was made around the gang's room, which the gang may therefore keep.
+        placed = place([*own, *(view.ledger.tentative[uid] for uid in view.ledger.claims)])
+        taken = [charge_for(*each, Stage.HELD) for each in placed or ()]
+        return placed if _loads(taken) == _loads(own) else None
 
     def _now(self, now: float) -> tuple[Order, Holds]:
         queue, current = self.queue, self._current
@@ -293,7 +304,7 @@ class Dispatcher:
         )
 
     def _try(self, line: Line, job: Job, open_rows: Ints, now: float) -> list[Placed] | None:
-        evaluation, reach = self._evaluation, self.queue.reach
+        evaluation = self._evaluation
         lesser = self._giving_way(job)
         if not (
             line.unsettled
@@ -307,9 +318,8 @@ class Dispatcher:
             if placed := evaluation.place(job.pods, narrowed, held):
                 line.unsettled = True
                 return placed
-        freed = self._without(lesser)
-        anywhere = self.queue.domains.narrowed(job.pods, reach, now=False) if lesser else ()
-        for placed in filter(None, (evaluation.place(job.pods, r, held, freed) for r in anywhere)):
+        if lesser and (found := self._in_place_of(lesser, job, held)):
+            placed, lesser = found
             used = {each.node for each in placed}
             for charge in (charge for charge in lesser if charge.node in used):
                 if plan := self.gangs.of(charge.uid):
@@ -321,6 +331,25 @@ class Dispatcher:
         if line.blocked:
             self._held |= {(c.node, c.uid) for charges in held().values() for c in charges}
         return None
+
+    def _in_place_of(
+        self, lesser: list[Charge], job: Job, held: Callable[[], Held]
+    ) -> tuple[list[Placed], list[Charge]] | None:
+        """Its place if these gave way, less the gangs that need not: all their members would."""
+
+        def place(gone: list[Charge]) -> list[Placed] | None:
+            freed = self._without(gone)
+            anywhere = self.queue.domains.narrowed(job.pods, self.queue.reach, now=False)
+            found = (self._evaluation.place(job.pods, reach, held, freed) for reach in anywhere)
+            return next(filter(None, found), None)
+
+        if (placed := place(lesser)) is None:
+            return None
+        for plan in dict.fromkeys(filter(None, (self.gangs.of(c.uid) for c in lesser))):
+            rest = [charge for charge in lesser if charge.uid not in plan.nodes]
+            if rest and (elsewhere := place(rest)):
+                placed, lesser = elsewhere, rest
+        return placed, lesser
 
     def _short_of_cards(self, job: Job, held: Held) -> bool:
         """Whether the cluster has too few empty cards together for it, beside these."""
@@ -385,3 +414,8 @@ class Dispatcher:
             by_node.setdefault(charge.node, []).append(charge)
         found = ((self._view.facts(name), gone) for name, gone in by_node.items())
         return {facts.name: join(facts.without(gone)) for facts, gone in found if facts}
+
+
+def _loads(charges: Iterable[Charge]) -> Counter[object]:
+    """Whichever of like pods has which."""
+    return Counter((c.node, c.whole_cards, frozenset(c.loads.items())) for c in charges)

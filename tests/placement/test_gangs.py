@@ -5,6 +5,7 @@ import pytest
 
 from consumers.placement.placer import Placer
 from consumers.placement.policy import Binpack
+from consumers.placement.preemption.nomination import nominate, search
 from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import H100
 from pipeline.gangs import PodGroup, read_marker
@@ -91,6 +92,29 @@ def test_a_gang_of_any_kind_fits_whole_or_takes_nothing(cards, asks, most):
     assert (gather(world, members("big", most + 1, **asks))[-1], taken(world)) == ({Refusal.GANG_ROOM}, 0)  # fmt: skip
     gather(world, gang := members("g", most, **asks))
     assert commit(world, gang) == ["a"] * most
+
+
+def test_a_higher_pod_takes_a_single_pods_turn_before_a_gangs():
+    world = cluster(1, 3)
+    world.schedule(waiter("x", gpu=3))
+    gather(world, [*members("g", 2, gpu=1), waiter("single", gpu=1)])
+    world.end("x")
+    assert len(world.due()) == 3
+    plan = world.placer.dispatcher.gangs.of("uid-g0")
+    world.filter(waiter("urgent", priority=5, gpu=1))
+    assert (world.due(), plan.failure) == (["urgent"], None)
+    assert world.view.ledger.tentative.keys() == {"uid-g0", "uid-g1", "uid-urgent"}
+
+
+@pytest.mark.parametrize(("options", "asks"), [({"mode": "observe"}, {}), ({}, {"cpu": 4})])
+def test_a_preemption_on_its_node_does_not_abort_a_gang_that_is_gathering(options, asks):
+    world = cluster(1, 3, host={"cpu": "12"}, **options)
+    world.schedule(waiter("victim", gpu=1, **asks))
+    gather(world, gang := members("g", 2, priority=5, gpu=1, **asks))
+    urgent = world.offer(waiter("urgent", priority=5, gpu=1, **asks))
+    nominate(world.view, urgent, search(world.view, urgent, ["a"]).on("a"))
+    assert commit(world, gang) == ["a", "a"]
+    assert world.view.ledger.claims == {"uid-urgent"}
 
 
 def test_room_is_held_for_a_gang_that_outranks_the_pods_that_keep_coming():
