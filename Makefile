@@ -63,12 +63,16 @@ bench-trace: .venv/.local
 	@test -n "$(TRACE)" || { echo "give the folder of the openb CSVs: make $@ TRACE=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.live_trace "$(TRACE)" $(ARGS)
 
-bench-backlog bench-throughput bench-growth bench-watchers bench-scrape bench-stall bench-report bench-use: bench-%: .venv/.local
+bench-backlog bench-quota bench-throughput bench-growth bench-watchers bench-scrape bench-stall bench-report bench-use: bench-%: .venv/.local
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-packing bench-churn bench-queue-shares bench-plain-pods: bench-%: .venv/.plot
 	@test -n "$(TRACE)" || { echo "give the folder of the openb CSVs: make $@ TRACE=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.$(subst -,_,$*) "$(TRACE)" $(ARGS)
+
+bench-teams: .venv/.plot
+	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.team_waits "$(TRACES)" $(ARGS)
 
 bench-queue: .venv/.plot
 	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }

@@ -69,17 +69,21 @@ def main() -> None:
     parser.add_argument("traces", type=Path, help="a folder of folders that each have a jobs.csv")
     parser.add_argument("--only", nargs="+", default=["philly-oct", "itp"], help="those folders")
     parser.add_argument("--arms", nargs="+", default=list(_ARMS), choices=list(_ARMS))
+    parser.add_argument("--days", type=float, help="play only the jobs of the first days")
     add_options(parser, (95, 85))
     args, goals = parser.parse_args(), {}
     waits = ("Mean wait", "p99 within the guarantee", "Longest")
     print_header("Trace", "Load", "Arm", "Allocated", *waits, "Evictions", "Capacity lost")
     for name in args.only:
         jobs = load_jobs(args.traces / name / "jobs.csv")
+        if args.days:
+            jobs = [job for job in jobs if job.submit_s - jobs[0].submit_s <= args.days * 86400]
         for percent in args.loads:
             means = {}
             for arm in args.arms:
                 play = partial(measure, jobs, percent, args.policy, arm)
-                found = _kept(args.keep, f"teams-{name}-{percent}-{args.policy}-{arm}", play)
+                label = f"teams-{name}-{len(jobs)}-{percent}-{args.policy}-{arm}"
+                found = _kept(args.keep, label, play)
                 means[arm], owed = found.waits.mean_hours or 0, found.guaranteed_waits
                 hours = (means[arm], owed.p99_hours if owed else None, found.waits.longest_hours)
                 capacity = found.gpus * (jobs[-1].submit_s - jobs[0].submit_s) / 3600

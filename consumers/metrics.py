@@ -14,6 +14,7 @@ from prometheus_client import (
 
 from consumers.exporter.cluster import ClusterCollector
 from consumers.exporter.fleet import FAMILIES, Fleet
+from consumers.exporter.quotas import QuotaCollector
 from consumers.exporter.waste import WasteCollector
 from consumers.state.agents import FOLDED_TOPICS
 from consumers.state.view import View
@@ -31,6 +32,8 @@ class Metrics:
         """All but the series of single nodes and cards, which `scrape` adds."""
         ProcessCollector(registry=registry)
         registry.register(ClusterCollector(view, self._fleet))
+        self.quotas = QuotaCollector()
+        registry.register(self.quotas)
         self.waste = WasteCollector()
         registry.register(self.waste)
 

@@ -5,7 +5,6 @@ import time
 
 from aiohttp import web
 
-from consumers.api._quota_series import QuotaCollector
 from consumers.api.models import Listing
 from consumers.explain.quotas import QuotaItem, quota_items
 from consumers.metrics import Metrics
@@ -21,8 +20,7 @@ _FEW = 50
 
 class QuotaReads:
     def __init__(self, view: View, placer: Placer, metrics: Metrics) -> None:
-        self._series = QuotaCollector()
-        metrics.registry.register(self._series)
+        self._series = metrics.quotas
         self._view = view
         self._placer = placer
 

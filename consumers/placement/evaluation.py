@@ -130,7 +130,7 @@ class Evaluation:
         CPU and memory then holds, except where we have promised room that it does not know of.
         """
         ranks = self._judge_nodes(pod, rows, held, contested)
-        if room := self.pricing.room([pod]):
+        if room := self.pricing.bound([pod]):
             ranks = self._judge_quota(pod, rows, ranks, room)
         return ranks
 
@@ -212,7 +212,7 @@ class Evaluation:
 
     def fit(self, pod: GpuPod, node: NodeState, *, with_host: bool = True) -> Assignment | Refusal:
         """The exact answer for one node, with the cards that the pod's policy prefers."""
-        return self._fit(pod, node, self.pricing.room([pod]), with_host=with_host)
+        return self._fit(pod, node, self.pricing.bound([pod], node), with_host=with_host)
 
     def _fit(
         self, pod: GpuPod, node: NodeState, room: Room | None, *, with_host: bool = True

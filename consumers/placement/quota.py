@@ -47,6 +47,22 @@ class Pricing:
             return None
         return self.quotas.room(pods[0].namespace, [pod.uid for pod in pods])
 
+    def bound(self, pods: Sequence[GpuPod], node: NodeState | None = None) -> Room | None:
+        """`room`, or None if no cards could cost that much: on this node, or on any of the index.
+
+        Most pods are far from their limit, and this spares them all further work.
+        """
+        if (room := self.room(pods)) is None:
+            return None
+        sizes = (each.usable_mib for each in (node.cards if node else self._index.kinds))
+        count = sum(ask.count for pod in pods if pod.request for ask in pod.request.asks)
+        most = {MEMORY: max(self.quotas.card_mib or 0, *sizes, 0), CORES: ALL}
+        for left in room:
+            for unit, amount in left.items():
+                if amount < count * most.get(unit, 1):
+                    return room
+        return None
+
     def least(self, pods: Sequence[GpuPod]) -> Amounts:
         """Their cost on the cheapest cards that they accept."""
         if self._kinds is not self._index.kinds or len(self._least) > 4096:

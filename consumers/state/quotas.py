@@ -141,6 +141,10 @@ class Quotas:
     def charged(self, old: Charge | None, new: Charge | None) -> None:
         charge = new or old
         assert charge is not None
+        if old and new and not (old.whole_cards or new.whole_cards) and old.loads == new.loads:
+            self.changes += 1  # Only its stage has changed.
+            self.touched.add(namespace_of(charge))
+            return
         if new and new.whole_cards:
             self._largest.setdefault(new.node, self._largest_on(new.node))
         self.book(namespace_of(charge), charge.uid, self.cost(new) if new else None)
@@ -152,8 +156,8 @@ class Quotas:
         if cost is not None:
             costs[uid] = cost
         if cost != before:
-            change = total([cost or {}, {unit: -amount for unit, amount in before.items()}])
-            self._add(namespace, change)
+            self._add(namespace, before, -1)
+            self._add(namespace, cost or {}, 1)
         if not costs:
             del self.costs[namespace]
             self._used.pop(namespace, None)
@@ -222,7 +226,8 @@ class Quotas:
         """For the pods whose UIDs are `own`, as if they were not charged. None is no limit."""
         if not self.of(namespace):
             return None
-        gone = [(namespace, self.charge_of(namespace, own))] if own else []
+        costs = self.costs.get(namespace, {})
+        gone = [(namespace, costs[uid]) for uid in own if uid in costs]
         room = self.room_without(namespace, gone)
         if self._ledger.claims:
             # A claim is charged on top of its victims, but the two never run together.
@@ -291,16 +296,18 @@ class Quotas:
         known = self._largest.get(node, 0)
         return max((card.usable_mib for card in self._cards(node)), default=known)
 
-    def _add(self, namespace: str, change: Amounts) -> None:
+    def _add(self, namespace: str, change: Amounts, sign: int) -> None:
+        if not change:
+            return
         table = self._built
         accounts = table.by_namespace.get(namespace, ()) if table else ()
         for used in (self._used.setdefault(namespace, {}), *(a.used for a in accounts)):
             for unit, amount in change.items():
-                used[unit] = used.get(unit, 0) + amount
+                used[unit] = used.get(unit, 0) + sign * amount
         if table and accounts:
             self.touched.add(namespace)
             for unit in table.teams[namespace].min if namespace in table.teams else ():
-                table.pool[unit] -= change.get(unit, 0)
+                table.pool[unit] -= sign * change.get(unit, 0)
 
     @property
     def _table(self) -> _Table:

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from deploy.dashboards import cluster, node, pipeline
+from deploy.dashboards import cluster, node, pipeline, teams
 
 FOLDER = Path(__file__).parent.parent / "grafana" / "dashboards"
 
 
 def files() -> dict[str, str]:
-    boards = (cluster.board(), node.board(), pipeline.board())
+    boards = (cluster.board(), node.board(), pipeline.board(), teams.board())
     return {f"{board.name}.json": board.json() for board in boards}

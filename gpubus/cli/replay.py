@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar, get_args
 
+import typer
+
 from gpubus.cli.options import flag
 from gpubus.cli.output import Output, print_data
 from gpubus.scheduling_flags import SchedulingFlags
@@ -26,6 +28,13 @@ class _Wanted(NamedTuple):
     table: Path | None
     plot: Path | None
     output: Output
+
+
+class _Teams(NamedTuple):
+    quotas: Path | None
+    lend_unguaranteed: bool
+    checkpoint_s: int | None
+    gpushare_unit: GpushareUnit
 
 
 def replay(
@@ -63,6 +72,15 @@ def replay(
     reserve_after_seconds: Annotated[
         float, flag("reserve-after-seconds", "For --jobs, as for `gpubus serve`.", min=0)
     ] = SchedulingFlags.reserve_after_seconds,
+    quotas: Annotated[
+        Path | None, flag("quotas", "For --jobs: quota manifests. A job's team is its namespace.")
+    ] = None,
+    lend_unguaranteed: Annotated[
+        bool, flag("lend-unguaranteed", "For --quotas, as for `gpubus serve`.")
+    ] = False,
+    checkpoint_seconds: Annotated[
+        int | None, flag("checkpoint-seconds", "An evicted job has saved its work so often.", min=1)
+    ] = None,
     plot: Annotated[Path | None, flag("plot", "Save a plot: *.png, *.svg or *.pdf.")] = None,
     gpushare_unit: Annotated[
         GpushareUnit, flag("gpushare-unit", "What aliyun.com/gpu-mem counts.")
@@ -79,7 +97,12 @@ def replay(
     if source is None or (pods and jobs):
         raise UsageError("give either --pods, which stay for good, or --jobs, which come and go")
     with_pods = {"--inflate": inflate, "--placements": placements}
-    for name, value in (with_pods if jobs else {"--schedule": schedule}).items():
+    with_jobs = {
+        "--schedule": schedule,
+        "--quotas": quotas,
+        "--checkpoint-seconds": checkpoint_seconds,
+    }
+    for name, value in (with_pods if jobs else with_jobs).items():
         if value is not None:
             raise UsageError(f"{name} goes with {'--pods' if jobs else '--jobs'}; leave it out")
     policies, table = _policies(policy or [DEFAULT_POLICY]), placements or schedule
@@ -89,10 +112,11 @@ def replay(
     if plot:
         check_plot(plot)
     for path in filter(None, (table, plot)):
-        _check_target(path, (nodes, source))
+        _check_target(path, (nodes, source, quotas or nodes))
     wanted = _Wanted(policies, source.name, table, plot, output)
     if jobs:
-        _replay_jobs(load_nodes(nodes), jobs, reserve_after_seconds, wanted)
+        teams = _Teams(quotas, lend_unguaranteed, checkpoint_seconds, gpushare_unit)
+        _replay_jobs(load_nodes(nodes), jobs, reserve_after_seconds, teams, wanted)
     else:
         workload = in_file_order(load_nodes(nodes), load_pods(source), gpushare_unit)
         _replay_pods(workload if inflate is None else inflated(workload, inflate, seed), wanted)
@@ -116,22 +140,29 @@ def _replay_pods(workload: "Workload", wanted: _Wanted) -> None:
 
 
 def _replay_jobs(
-    nodes: Sequence["NodeSpec"], path: Path, reserve_after_s: float, wanted: _Wanted
+    nodes: Sequence["NodeSpec"], path: Path, reserve_after_s: float, teams: _Teams, wanted: _Wanted
 ) -> None:
     from consumers.placement.policies import make_policy
     from gpubus.inputs.jobs import load_jobs
+    from gpubus.inputs.quotas import load_quotas
     from gpubus.replay.plot import save_waits_plot
     from gpubus.replay.queued import QueuedCluster
     from gpubus.replay.report import print_waits, write_schedule
-    from gpubus.replay.timeline import History, Timeline
+    from gpubus.replay.teams import play_teams, warnings_for
+    from gpubus.replay.timeline import Checkpoints, History
     from gpubus.replay.waits import summarize
     from gpubus.replay.workload import in_file_order
 
     gpus, jobs = in_file_order(nodes, []).capacity, load_jobs(path)
+    quotas = load_quotas(teams.quotas) if teams.quotas else []
+    for warning in warnings_for(quotas, jobs, teams.gpushare_unit):
+        typer.echo(f"gpubus: {warning}", err=True)
+    saving = Checkpoints(teams.checkpoint_s) if teams.checkpoint_s else None
 
     def play(policy: PolicyName, advance: Callable[[], None]) -> list[History]:
         cluster = QueuedCluster(nodes, make_policy(policy), reserve_after_s)
-        return Timeline(cluster, jobs).play(advance)
+        cluster.view.quotas.lend_unguaranteed = teams.lend_unguaranteed
+        return play_teams(cluster, jobs, quotas, saving, advance, teams.gpushare_unit)
 
     plays = _each_policy(wanted.policies, len(jobs), play)
     summaries = [summarize(name, histories, gpus) for name, histories in plays.items()]

@@ -32,12 +32,28 @@ class _Loader(yaml.CSafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def load_workloads(path: Path, most: int) -> tuple[list[Json], list[str]]:
-    """The pods, and the names of objects that have pods whose number or shape is not known."""
+def _documents(path: Path) -> list[Any]:
     try:
-        documents = [d for d in yaml.load_all(read_text(path, _MAX_BYTES), _Loader) if d]
+        return [d for d in yaml.load_all(read_text(path, _MAX_BYTES), _Loader) if d]
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not YAML ({error}); correct it") from error
+
+
+def load_objects(path: Path) -> Iterator[tuple[str, Json]]:
+    """Each object of the file, with its place for a message."""
+    for number, document in enumerate(_documents(path), 1):
+        where = f"{path}, document {number}"
+        try:
+            yield from [(where, {**item}) for item in _items(document)]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"{where} is no object; give a file that kubectl apply takes"
+            ) from error
+
+
+def load_workloads(path: Path, most: int) -> tuple[list[Json], list[str]]:
+    """The pods, and the names of objects that have pods whose number or shape is not known."""
+    documents = _documents(path)
     pods: list[Json] = []
     skipped = []
     for number, document in enumerate(documents, 1):

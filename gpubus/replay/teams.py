@@ -8,12 +8,14 @@ from consumers.controllers.preemption import Preemptor
 from consumers.controllers.requeue import Requeuer
 from consumers.metrics import Metrics
 from consumers.placement.quota import covered
-from consumers.state.quotas import Account, less, total
+from consumers.state.ledger import Ledger
+from consumers.state.quotas import Account, Quotas, less, total
 from gpubus.inputs.jobs import TraceJob
 from gpubus.replay.queued import QueuedCluster
 from gpubus.replay.timeline import Checkpoints, Controller, History, Timeline
 from pipeline.kube.client import KubeClient
-from pipeline.quotas import Amounts, QuotaKind, QuotaObject
+from pipeline.manifests import GpushareUnit
+from pipeline.quotas import Amounts, QuotaKind, QuotaObject, read_quota
 
 Manifests = Sequence[tuple[QuotaKind, QuotaObject]]
 
@@ -65,16 +67,32 @@ class _Marking:
         return False
 
 
+def _put(book: Quotas, manifests: Manifests, unit: GpushareUnit) -> None:
+    for quota in filter(None, (read_quota(kind, item, unit) for kind, item in manifests)):
+        book.put(quota.kind, quota.key, quota)
+
+
+def warnings_for(manifests: Manifests, jobs: Sequence[TraceJob], unit: GpushareUnit) -> list[str]:
+    """What a cluster would say in events, and the teams that nothing limits."""
+    _put(book := Quotas(Ledger(), lambda name: ()), manifests, unit)
+    found = [f"{a.quota.key}: {problem}" for a in book.accounts for problem in a.problems]
+    if manifests and (free := sorted(t for t in {job.team for job in jobs} if not book.of(t))):
+        found.append(f"{len(free)} team(s) have no quota, such as {', '.join(free[:3])}")
+    return found
+
+
 def play_teams(
     cluster: QueuedCluster,
     jobs: Sequence[TraceJob],
     quotas: Manifests,
     checkpoints: Checkpoints | None = None,
     advance: Callable[[], None] = lambda: None,
+    unit: GpushareUnit = "GiB",
 ) -> list[History]:
     """Each job's `team` is its namespace."""
-    for kind, item in quotas:
-        cluster.view.quota_seen(kind, item)
+    if not quotas:
+        return Timeline(cluster, jobs, checkpoints=checkpoints).play(advance)
+    _put(cluster.view.quotas, quotas, unit)
     with asyncio.Runner() as runner:
         controllers: list[Controller] = [_Marking(), _Reclaiming(cluster, runner.get_loop())]
         timeline = Timeline(cluster, jobs, checkpoints=checkpoints, controllers=controllers)

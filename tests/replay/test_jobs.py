@@ -4,10 +4,12 @@ import csv
 import json
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from gpubus.cli.main import app
 from pipeline.errors import UsageError
+from tests.support.quotas import elastic
 
 HEADER = "job,team,submit_s,duration_s,pods,gpus_per_pod,gpu_milli\n"
 JOBS = HEADER + "x,ml,10,3600,1,1,1000\ngang,ml,20,100,2,2,1000\nshare,web,30,7200,1,1,500\n"
@@ -130,3 +132,15 @@ MISTAKES = {
 def test_mistakes_are_named(replay, flags, jobs, want):
     with pytest.raises(UsageError, match=want):
         replay(*flags, jobs=jobs)
+
+
+@pytest.mark.parametrize(("flags", "lost"), [((), 1.5), (("--checkpoint-seconds=3600",), 0.5)])
+def test_a_team_borrows_until_its_lender_comes(replay, tmp_path, flags, lost):
+    quotas = [elastic(team, 2, key="nvidia.com/gpu") for team in ("ml", "web")]
+    (tmp_path / "q.yaml").write_text(yaml.safe_dump_all(quotas))
+    jobs = "".join(f"m{n},ml,1,36000,1,1,1000\n" for n in range(4)) + "w,web,5401,60,1,1,1000\n"
+    (found,) = json.loads(replay("--quotas=q.yaml", "-ojson", *flags, jobs=HEADER + jobs))["items"]
+    assert (found["ended"], found["evictions"], found["lost_gpu_hours"]) == (5, 1, lost)
+    assert found["team_waits"]["web"]["longest_hours"] == 0
+    assert found["guaranteed_waits"]["jobs"] == 3
+    assert "GUARANTEED" in replay("--quotas=q.yaml", jobs=HEADER + jobs)

@@ -1,11 +1,10 @@
 """The series of each quota."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-
-from consumers.explain.quotas import QuotaItem
 
 _AMOUNTS = {
     "min": "What a quota guarantees",
@@ -17,7 +16,8 @@ _AMOUNTS = {
 
 class QuotaCollector(Collector):
     def __init__(self) -> None:
-        self.items: Sequence[QuotaItem] = ()
+        self.items: Sequence[Any] = ()
+        """The leader keeps it filled with the rows of `GET /v1/quotas`."""
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["quota", "kind"]
@@ -32,7 +32,9 @@ class QuotaCollector(Collector):
         text = "Pods that wait under a quota: all, those it stops, and those a budget blocks"
         pods = GaugeMetricFamily("gpubus_quota_pods", text, labels=[*labels, "state"])
         text = "1 for each namespace that a quota counts"
-        members = GaugeMetricFamily("gpubus_quota_namespace", text, labels=[*labels, "namespace"])
+        members = GaugeMetricFamily(
+            "gpubus_quota_namespace", text, labels=[*labels, "pod_namespace"]
+        )
         for values, item in named:
             for state in ("waiting", "stopped", "blocked"):
                 pods.add_metric([*values, state], getattr(item, f"{state}_pods"))
@@ -41,6 +43,6 @@ class QuotaCollector(Collector):
         yield from (pods, members)
 
 
-def _kind(item: QuotaItem) -> str:
+def _kind(item: Any) -> str:
     """With its group, as two kinds have one name."""
     return f"{item.kind}.{item.api_version.rpartition('/')[0]}".rstrip(".")

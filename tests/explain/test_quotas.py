@@ -1,0 +1,52 @@
+"""What `quota`, `queue`, `why` and `plan` say of quotas."""
+
+from consumers.explain.planner import Candidate, Planner
+from consumers.explain.queue import QueueReport
+from consumers.explain.quotas import quota_items, quota_sentences
+from consumers.placement.policy import Binpack
+from consumers.state.refusals import Refusal
+from consumers.state.snapshot import ClusterSnapshot
+from pipeline.kube.selectors import NodeRules
+from tests.placement.test_quota import shares, teams
+from tests.support.quotas import capped, elastic
+
+
+def queue_of(rig):
+    report = QueueReport(rig.world.view, rig.world.placer, rig.world.now)
+    return [(item.name, item.state, item.reason) for _, item in report.items()]
+
+
+def test_the_table_and_the_sentences_have_the_figures():
+    rig = teams(elastic("a", 8, 12), elastic("b", 8))
+    rig.submit(*shares("a1 a2", 6), *shares("a3", 1))
+    a, b = filter(None, quota_items(rig.world.placer))
+    assert (a.limits[0].used, a.limits[0].borrowed, b.limits[0].lent) == (12288, 4096, 4096)
+    assert (a.waiting_pods, a.stopped_pods, b.waiting_pods) == (1, 1, 0)
+    assert queue_of(rig) == [("a3", "stopped", Refusal.QUOTA)]
+    pod = rig.world.view.pods["uid-a3"]
+    assert quota_sentences(rig.world.placer.evaluation.pricing, [pod])[0] == (
+        "Of the 12288 MiB that the ElasticQuota a/team allows, 12288 are used, and it needs at "
+        "least 1024. Raise it, or wait for one of its pods to end."
+    )
+
+
+async def test_a_budget_that_blocks_a_guarantee_is_named():
+    rig = teams(elastic("default", 0), elastic("b", 16))
+    (borrower,) = shares("a1", 16, namespace="default")
+    borrower["metadata"]["labels"], rig.budgets["web"] = {"app": "web"}, 0
+    rig.submit(borrower, *shares("b1", 8))
+    assert await rig.settle() == []
+    assert "disruption budget" in queue_of(rig)[0][2]
+    assert [item.blocked_pods for item in quota_items(rig.world.placer) if item] == [1, 0]
+    rig.budgets["web"] = 1
+    assert await rig.settle(9) == ["a1"]
+
+
+def test_a_plan_spends_its_own_copy_of_the_quota():
+    rig = teams(capped("a", mem="10Gi"))
+    view = rig.world.view
+    pods = [Candidate(rig.world.offer(each), NodeRules()) for each in shares("a1 a2 b1", 6)]
+    traits = {"n0": view.kube_node("n0").traits}
+    planner = Planner(ClusterSnapshot.of(view), traits, Binpack(), quotas=view.quotas.copy())
+    assert [pod.reasons for pod in planner.plan(pods, ()).pods] == [{}, {Refusal.QUOTA: 1}, {}]
+    assert not view.quotas.of("a")[0].used
