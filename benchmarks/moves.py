@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import sys
 from collections.abc import Iterator, Sequence
+from math import inf
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
@@ -24,7 +25,7 @@ from pipeline.consent import MOVABLE_ANNOTATION
 from pipeline.errors import GpubusError
 from pipeline.request import DEFAULT_POLICY
 
-_SMALL_GPUS = 4
+_SMALL_GPUS, _DAY_S = 4, 86_400
 _CHECKPOINTS = Checkpoints(every_s=1800, restart_s=60)
 
 Goals = dict[str, tuple[float, float]]
@@ -60,7 +61,8 @@ def _small_ones_movable(jobs: Sequence[TraceJob]) -> Iterator[TraceJob]:
 def on_traces(names: Sequence[str], args: argparse.Namespace) -> Goals:
     rows = []
     for name in names:
-        jobs = load_jobs(args.traces / name / "jobs.csv")
+        whole = load_jobs(args.traces / name / "jobs.csv")
+        jobs = [job for job in whole if job.submit_s - whole[0].submit_s <= args.days * _DAY_S]
         for percent in args.loads:
             nodes = nodes_for(jobs, percent)
             played = play_oldest_first(jobs, len(nodes), WIDTH)
@@ -92,6 +94,7 @@ def main() -> None:
     parser.add_argument("traces", type=Path, help="a folder with openb, and folders of jobs.csv")
     parser.add_argument("--only", nargs="+", help="the names of some of those folders")
     parser.add_argument("--loads", nargs="+", type=int, default=(95, 85), help="in percent")
+    parser.add_argument("--days", type=float, default=inf, help="only the start of each trace")
     parser.add_argument("--openb-load", type=int, default=92, help="nominal, in percent")
     parser.add_argument("--seeds", nargs="+", type=int, default=(1, 2, 3), help="for openb")
     parser.add_argument("--moves-per-hour", type=int, default=MOVES_AN_HOUR)

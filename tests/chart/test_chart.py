@@ -114,6 +114,12 @@ async def test_values_reach_the_commands_unchanged():
         assert labels["app.kubernetes.io/component"] in ("server", "agent", "mps", "scheduler")
 
 
+async def test_moves_can_be_turned_off_and_plain_pods_steered():
+    objects = await render({"server": {"movesPerHour": 0, "steerPlainPods": True}})
+    found = flags_of(objects, "Deployment", "server")
+    assert (found["moves_per_hour"], found["steer_plain_pods"]) == (0, True)
+
+
 @pytest.mark.parametrize("default", ["share", "observe"])
 async def test_a_node_gets_one_agent_and_mps_only_if_it_shares(default):
     objects = await render({"agent": {"mode": default}, "mps": {"enabled": True}})
