@@ -1,4 +1,5 @@
 # A mixed workload for the default nodes of `gpubus up`. Each part is written for another system.
+# The sim.gpubus.io annotations say how much the simulated pods use.
 ---
 # NVIDIA's plugin and nvidia-gpu-scheduler: a whole card, chosen by model.
 apiVersion: batch/v1
@@ -7,7 +8,10 @@ metadata: {name: train}
 spec:
   template:
     metadata:
-      annotations: {nvidia.com/gpu.model: Tesla V100-SXM2-32GB}
+      annotations:
+        nvidia.com/gpu.model: Tesla V100-SXM2-32GB
+        sim.gpubus.io/memory-percent: "92"
+        sim.gpubus.io/load-percent: "97"
     spec:
       restartPolicy: Never
       containers:
@@ -27,6 +31,9 @@ spec:
   template:
     metadata:
       labels: {app: embed}
+      annotations:
+        sim.gpubus.io/memory-percent: "80"
+        sim.gpubus.io/load-percent: "20"
     spec:
       nodeSelector: {topology.kubernetes.io/zone: east}
       containers:
@@ -44,7 +51,10 @@ spec:
   template:
     metadata:
       labels: {app: llm}
-      annotations: {nvidia.com/use-gputype: H100}
+      annotations:
+        nvidia.com/use-gputype: H100
+        sim.gpubus.io/memory-percent: "90"
+        sim.gpubus.io/load-percent: "35"
     spec:
       containers:
         - name: main
@@ -57,7 +67,10 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: notebook
-  annotations: {nvidia.com/use-gputype: A10}
+  annotations:
+    nvidia.com/use-gputype: A10
+    sim.gpubus.io/memory-percent: "10"
+    sim.gpubus.io/load-percent: "0"
 spec:
   initContainers:
     - name: warm-up
