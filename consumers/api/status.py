@@ -18,3 +18,5 @@ class Status(Struct, kw_only=True):
     """Why the accounts are not stored, or not for as long as they should be."""
     starved_nodes: list[str] = []
     """Where pods without GPUs leave free cards no CPU, unless `--steer-plain-pods` is on."""
+    quota_problems: dict[str, str] = {}
+    """What is not enforced, by quota. It names no more than 100."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from itertools import islice
 
 from aiohttp import web
 
@@ -42,7 +43,9 @@ def checking(
             [] if settings.steer_plain_pods else (await result_of(scarcity(core.view))).starved
         )
         ends = tls.current.ends if tls else {}
+        troubled = islice((each for each in core.view.quotas.accounts if each.problems), 100)
         status = Status(
+            quota_problems={each.quota.key: each.problems[0] for each in troubled},
             waiting_for=core.view.waiting_for,
             checks_callers=settings.security is not None,
             namespace=settings.election.namespace if settings.election else None,

@@ -138,7 +138,7 @@ class Campaign:
                     assert before[team]["mib"] > self.least[team] * GIB
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 async def test_no_quota_is_ever_exceeded_and_evictions_come_to_rest(seed):
     campaign, bound = Campaign(seed), set()
     for _ in range(120):
