@@ -96,8 +96,11 @@ def main() -> None:
                 goals[f"{case}: jobs that never ran"] = float(found.jobs - found.ended), 0.0
                 if arm == "saved":
                     goals[f"{case}: p99 within the guarantee"] = hours[1] or 0, 0.5
-                    if "caps" in means:
-                        goals[f"{case}: mean wait"] = ratio(means[arm], means["caps"]), 0.1667
+            if {"caps", "saved"} <= means.keys():
+                goals[f"{name} {percent}%: mean wait"] = (
+                    ratio(means["saved"], means["caps"]),
+                    0.1667,
+                )
     sys.exit(judge(goals))
 
 

@@ -15,9 +15,10 @@ def load_quotas(path: Path) -> list[tuple[QuotaKind, QuotaObject]]:
     """Objects that are no quotas, such as their Namespaces, are passed over. Raises UsageError."""
     found: dict[object, tuple[QuotaKind, QuotaObject]] = {}
     for where, manifest in load_objects(path):
-        if not str(manifest.get("kind")).lower().endswith("quota"):
+        spec = manifest.get("spec")
+        if not (isinstance(spec, dict) and spec.keys() & {"min", "max", "hard"}):
             continue
-        kind = QuotaKind(str(manifest.get("apiVersion")), manifest["kind"])
+        kind = QuotaKind(str(manifest.get("apiVersion")), str(manifest.get("kind")))
         if kind not in QUOTA_KINDS:
             known = ", ".join(" ".join(each) for each in QUOTA_KINDS)
             raise UsageError(f"{where}: {' '.join(kind)[:100]} is not known; use one of {known}")

@@ -1,11 +1,20 @@
 """What `quota`, `queue`, `why` and `plan` say of quotas."""
 
+import json
+from types import SimpleNamespace
+
+from consumers.api.queue import QueueReads
+from consumers.api.why import Why
 from consumers.explain.planner import Candidate, Planner
 from consumers.explain.queue import QueueReport
 from consumers.explain.quotas import quota_items, quota_sentences
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
+from gpubus.render.grid import Page
+from gpubus.render.nodes import text_console
+from gpubus.render.quotas import draw_quotas
+from gpubus.render.why import draw_answer
 from pipeline.kube.selectors import NodeRules
 from tests.placement.test_quota import shares, teams
 from tests.support.quotas import capped, elastic
@@ -50,3 +59,25 @@ def test_a_plan_spends_its_own_copy_of_the_quota():
     planner = Planner(ClusterSnapshot.of(view), traits, Binpack(), quotas=view.quotas.copy())
     assert [pod.reasons for pod in planner.plan(pods, ()).pods] == [{}, {Refusal.QUOTA: 1}, {}]
     assert not view.quotas.of("a")[0].used
+
+
+async def test_why_blames_the_quota_and_the_table_is_drawn(capsys):
+    rig = teams(capped("a", mem=10000))
+    rig.submit(*shares("a1", 8), *shares("a2", 4))
+    view, manifest = rig.world.view, rig.world.manifests["a2"]
+    manifest["metadata"]["uid"] = "uid-a2"
+    nodes = {"metadata": {}, "items": [{"metadata": {"name": "n0"}}]}
+
+    async def call(method, path, **_):
+        return json.dumps(nodes if path.endswith("nodes") else manifest).encode()
+
+    why = Why(view, SimpleNamespace(call=call), QueueReads(view, rig.world.placer))
+    answer = await why.answer(SimpleNamespace(query={"pod": "a/a2"}))
+    page = Page(text_console())
+    draw_answer(page, answer)
+    draw_quotas(page, list(filter(None, quota_items(rig.world.placer))))
+    page.print()
+    text = " ".join(capsys.readouterr().out.split())
+    assert answer.state == "over-quota"
+    assert "8192 are used, and it needs at least 4096" in text
+    assert "a/cap MiB - 10000 8192 - - 1 1" in text
