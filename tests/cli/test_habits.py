@@ -133,6 +133,17 @@ def test_selectors_are_kubectls():
             read_selector(text)
 
 
+def queued(name, kind, gpus):
+    counts = {"position": gpus, "priority": 0, "pods": 1, "gpus": gpus, "waited_seconds": 0}
+    return counts | {"namespace": "default", "name": name, "kind": kind, "state": "", "reason": ""}
+
+
+def idler(name, peak_mib):
+    unknown = dict.fromkeys(("gpus", "idle_gpu_hours", "mean_load_percent", "booked_mib"))
+    known = {"idle_seconds": 0, "measured_seconds": 0, "peak_mib": peak_mib}
+    return unknown | known | {"namespace": "default", "pod": name, "node": "a"}
+
+
 @pytest.fixture
 async def served(tmp_path):
     """The context `prod` leads to a server with two nodes. The current one leads nowhere."""
@@ -148,6 +159,9 @@ async def served(tmp_path):
         owner = {"kind": "Job", "name": app_name, "uid": app_name}
         manifest["metadata"] |= {"labels": {"app": app_name}, "ownerReferences": [owner]}
         world.schedule(manifest)
+    member = waiter("member", gang="g", size=2, mem=1)
+    member["metadata"]["labels"]["team"] = "ml"
+    world.offer(member)
     drained = msgspec.structs.replace(kube_node("b"), spec=NodeSpec(unschedulable=True))
     drained.metadata.labels = {"pool": "big"}
     world.view.node_seen(drained)
@@ -157,6 +171,14 @@ async def served(tmp_path):
             REGISTRATION: {"metadata": {"annotations": {SERVER_ANNOTATION: url}}},
             "/v1/nodes": list_nodes(world.view),
             "/v1/pods": list_pods(world.view),
+            "/v1/queue": {
+                "items": [queued("x", "pod", 1), queued("z", "gang", 2), queued("g", "gang", 3)]
+            },
+            "/v1/idle": {
+                "items": [idler("x", 9), idler("y", None), idler("z", 5)],
+                "matched": 3,
+                "unknown_pods": 0,
+            },
         }
         return web.Response(body=encode(bodies[request.path]))
 
@@ -180,7 +202,7 @@ async def test_a_context_names_the_cluster_and_the_namespace(served, command, tm
     assert "no current context" in await command("top pod", status=2)
     assert "it has lost, prod" in await command("top pod --context prd", status=2)
     (tmp_path / "stack.json").write_text("A local stack is not even looked at.")
-    assert len((await command.json("--context prod top pod"))["items"]) == 3
+    assert len((await command.json("--context prod top pod"))["items"]) == 4
 
 
 async def test_pods_are_chosen_sorted_and_widened(served, command):
@@ -191,10 +213,10 @@ async def test_pods_are_chosen_sorted_and_widened(served, command):
         assert table == [each["name"] for each in (await command.json(f"top pod {flags}"))["items"]]
         return "".join(table)
 
-    assert await names("--sort-by BOOKED") == "yzx"
-    assert await names("--sort-by .metadata.name") == "xyz"
+    assert await names("--sort-by BOOKED -l app") == "yzx"
+    assert await names("--sort-by .metadata.name -l app") == "xyz"
     assert await names("--sort-by={.metadata.creationTimestamp} -l app=llm") == "yz"
-    (item,) = (await command.json("top pod -l app!=llm"))["items"]
+    (item,) = (await command.json("top pod -l app,app!=llm"))["items"]
     assert (item["labels"], item["owner"]) == ({"app": "web"}, "Job/web")
     assert int(item["age"].removesuffix("s")) > 0
     assert re.search(
@@ -203,6 +225,14 @@ async def test_pods_are_chosen_sorted_and_widened(served, command):
     assert await command("top pod -l app=none") == "Nothing matches -l app=none.\n"
     assert "use name, namespace" in await command("top pod --sort-by cpu", status=2)
     assert "give one of them" in await command("top pod x -l app", status=2)
+
+
+async def test_the_queue_and_idle_pods_are_chosen_by_their_pods_labels(served, command):
+    command.setenv("GPUBUS_CONTEXT", "prod")
+    queue = await command.json("queue -l app!=llm --sort-by gpus")
+    assert [each["name"] for each in queue["items"]] == ["g", "x"]
+    idle = await command.json("idle -l app=llm --sort-by peak --limit 1")
+    assert ([each["pod"] for each in idle["items"]], idle["matched"]) == (["z"], 2)
 
 
 async def test_a_cordoned_node_looks_cordoned(served, command):
