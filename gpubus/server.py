@@ -52,9 +52,10 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         leading, forwarder = _leading(settings, core, renewing, partial(supervise, duties), tls)
         accounts, keeper = accounting(core, settings.account_labels)
         has_leader = forwarder.has_leader if forwarder else lambda: True
+        routing = replace(settings.routing, gpushare_unit=settings.view.gpushare_unit)
         parts = [
             main,
-            explaining(core, settings.policy),
+            explaining(core, settings.policy, routing),
             accounts,
             showing(
                 core,
@@ -72,9 +73,9 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         verbs = [route for part in parts for route in part.verbs]
         loops = {name: loop for part in parts for name, loop in part.loops.items()}
         duties |= {name: loop for part in parts for name, loop in part.leader_loops.items()}
-        routing = replace(settings.routing, gpushare_unit=settings.view.gpushare_unit)
         admission = _around(
-            limited(MAX_REVIEW_BYTES), admission_routes(routing, core.metrics, core.view.advertised)
+            limited(MAX_REVIEW_BYTES),
+            admission_routes(routing, core.metrics, core.view.advertised, client),
         )
         if forwarder:
             stack.push_async_callback(forwarder.aclose)

@@ -107,7 +107,7 @@ class CardFilter(Struct, frozen=True, kw_only=True):
     """Which cards a pod accepts. Model texts are in lower case, and exclusion wins."""
 
     models: tuple[str, ...] = ()
-    """Whole names."""
+    """Whole names, with or without the NVIDIA that tables leave out."""
     model_parts: tuple[str, ...] = ()
     excluded_model_parts: tuple[str, ...] = ()
     uuids: tuple[str, ...] = ()
@@ -118,7 +118,7 @@ class CardFilter(Struct, frozen=True, kw_only=True):
             return True
         name = model.strip().lower()
         return (
-            (not self.models or name in self.models)
+            (not self.models or name in self.models or name.removeprefix("nvidia ") in self.models)
             and (not self.model_parts or any(part in name for part in self.model_parts))
             and not any(part in name for part in self.excluded_model_parts)
         )

@@ -1,9 +1,10 @@
-"""`GET /v1/why`: why one pod waits. A public format: see docs/cli.md."""
+"""`GET /v1/why`: why one pod waits. A public format: see docs/pending.md."""
 
 import asyncio
 import re
 import time
 from http import HTTPStatus
+from typing import Any
 
 from aiohttp import web
 from msgspec import Raw, Struct, field
@@ -15,8 +16,10 @@ from consumers.api.queue import QueueReads
 from consumers.api.throttle import NotFoundError, whole_number
 from consumers.explain.diagnosis import Diagnoser, Diagnosis
 from consumers.explain.obstacles import describe_links
+from consumers.explain.outside import outside
 from consumers.explain.queue import Turn
 from consumers.explain.quotas import quota_sentences
+from consumers.explain.remedies import Remedy, Step
 from consumers.placement.evaluation import Held
 from consumers.placement.preemption.nomination import nomination_of, remaining_victims
 from consumers.state.pods import GpuPod, summarize
@@ -26,10 +29,13 @@ from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.kube.objects import KubeStruct, Node, Pod
 from pipeline.kube.selectors import NodeRules
+from pipeline.kube.templates import namespace_labels
 from pipeline.kube.watch import list_all
 from pipeline.request import SCHEDULER_NAME, Ask
+from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
 
 NEAREST, MAX_NEAREST = 3, 5000
+_RAISE_QUOTA = "raise the quota, or wait until pods under it end; it may then still need room"
 _SEARCH_S = 5.0
 _NAME = r"[a-z0-9][-a-z0-9.]{0,252}"
 
@@ -37,9 +43,9 @@ _NAME = r"[a-z0-9][-a-z0-9.]{0,252}"
 class Answer(Diagnosis, kw_only=True):
     pod: str
     state: str
-    """`waiting`, `fits`, `other-scheduler`, `gated`, `invalid`, `no-gpu`, `preempting`,
-    `over-quota`, `gang-incomplete`, `gang-waiting`, `placing`, `binding`, `bound`, `terminating`
-    or `ended`."""
+    """`waiting`, `fits`, `other-scheduler`, `left-out`, `gated`, `invalid`, `no-gpu`,
+    `preempting`, `over-quota`, `gang-incomplete`, `gang-waiting`, `placing`, `binding`, `bound`,
+    `terminating` or `ended`."""
     summary: str
     node: str | None = None
     asks: tuple[Ask, ...] = ()
@@ -72,7 +78,14 @@ class _Extras(Struct):
 class Why:
     """Only the leader knows of holds and claims, so a standby asks it when it can."""
 
-    def __init__(self, view: View, client: KubeClient, queue: QueueReads | None = None) -> None:
+    def __init__(
+        self,
+        view: View,
+        client: KubeClient,
+        queue: QueueReads | None = None,
+        routing: RoutingSettings | None = None,
+    ) -> None:
+        self._routing = routing
         self._queue = queue
         self._view = view
         self._client = client
@@ -89,12 +102,18 @@ class Why:
             return Answer(pod=pod.key, state="no-gpu", summary=text)
         quota: list[str] = []
         found, turn = Diagnosis(), await self._queue.turn(pod) if self._queue else None
-        if (outcome := self._outright(manifest, extras, pod) or _by_turn(turn)) is None:
+        outcome = self._outright(manifest, extras, pod)
+        outcome = outcome or await self._left_out(raw, pod) or _by_turn(turn)
+        if outcome:
+            found.remedies = [Remedy("", [step]) for step in _cures(outcome[0], extras, pod, turn)]
+        else:
             found = await self._diagnose(pod, extras.spec, nearest)
+            _add_outside(found, pod)
             outcome = _conclusion(found, manifest.spec.scheduler_name, turn)
             stop, quota = self._quota(pod)
             if stop and outcome[0] != "other-scheduler":
                 outcome = "over-quota", f"waits for quota: {turn.item.reason if turn else stop}."
+                found.remedies.append(Remedy("", [Step("raise-quota", _RAISE_QUOTA)]))
         return Answer(
             pod=pod.key,
             state=outcome[0],
@@ -154,6 +173,19 @@ class Why:
         pods, pricing = placer.queue.job_of(pod).pods, placer.evaluation.pricing
         return pricing.stops(pods), quota_sentences(pricing, pods)
 
+    async def _left_out(self, raw: bytes, pod: GpuPod) -> tuple[str, str] | None:
+        """The state and its sentence, if the webhook leaves the pod to another scheduler."""
+        manifest = decode(raw, dict[str, Any])
+        labels = await namespace_labels(self._client, pod.namespace)
+        found = review(
+            manifest, self._routing, namespace_labels=labels, advertised=self._view.advertised
+        )
+        # One of ours that lacks a left-out pod's affinity was routed before the labels changed.
+        if found.outcome != "left-out" or (pod.ours and found.patch):
+            return None
+        text = f"is left out by gpubus, and gets no share node: {found.reason}."
+        return "left-out", f"{text} Its scheduler is {manifest['spec']['schedulerName']}."
+
     def _held(self, pod: GpuPod) -> Held:
         if self._queue is None:
             return {}
@@ -198,6 +230,39 @@ def _by_turn(turn: Turn | None) -> tuple[str, str] | None:
     return None
 
 
+def _cures(state: str, extras: _Extras, pod: GpuPod, turn: Turn | None) -> list[Step]:
+    """For the states that are no question of room. Any one lifts the obstacle."""
+    if state == "gated":
+        gates = ", ".join(gate.name for gate in extras.spec.scheduling_gates)
+        return [
+            Step("ungate", f"have whatever set {gates} admit it, or remove its schedulingGates")
+        ]
+    if state == "left-out" and pod.request and not all(ask.whole for ask in pod.request.asks):
+        text = (
+            f"to get a share, create it again with the label {ROUTING_LABEL}=enabled and no "
+            "ignore label, in a namespace that is not ignored"
+        )
+        return [Step("opt-in", text)]
+    if state == "gang-incomplete" and turn and turn.gang and turn.gang.lacking:
+        gang, lacking = turn.gang, sum(turn.gang.lacking.values())
+        verb = "create or unblock" if gang.not_ready else "create"
+        steps = [Step("add-members", f"{verb} {lacking} more member(s)", value=lacking)]
+        if set(gang.lacking) == {""} and (size := gang.size - lacking) > 0:
+            steps.append(Step("shrink-gang", f"lower the gang's size to {size}", value=size))
+        return steps
+    return []
+
+
+def _add_outside(found: Diagnosis, pod: GpuPod) -> None:
+    """What kube-scheduler alone sees comes first where it is the reason, or part of it."""
+    seen = outside(scheduler_says(pod))
+    if seen and found.fitting_nodes:
+        found.cause, found.remedies = seen.cause, [Remedy(found.fits_on[0], [seen.step])]
+    elif seen and seen.everywhere:
+        found.cause = "; and ".join(filter(None, (seen.cause, found.cause)))
+        found.remedies = [Remedy(each.node, [seen.step, *each.steps]) for each in found.remedies]
+
+
 def _conclusion(found: Diagnosis, scheduler: str, turn: Turn | None) -> tuple[str, str]:
     room = "No node can take it."
     if found.fitting_nodes:
@@ -215,6 +280,8 @@ def _conclusion(found: Diagnosis, scheduler: str, turn: Turn | None) -> tuple[st
             f"waits until all {item.pods} members of its gang {item.key} fit, on {item.gpus} "
             f"GPU(s). {alone}.{never}"
         )
+    if found.fitting_nodes and found.cause:
+        return "fits", "does not lack GPUs, but the scheduler cannot place it."
     if found.fitting_nodes:
         return "fits", (
             f"does not lack GPUs. {room} If it stays Pending, check that the {SCHEDULER_NAME} "

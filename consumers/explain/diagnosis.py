@@ -1,20 +1,22 @@
-"""Why a pod fits no node, worked out on a snapshot. A public format: see docs/cli.md."""
+"""Why a pod fits no node, worked out on a snapshot. A public format: see docs/pending.md."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from consumers.explain._evaluating import evaluation_of, reasons_of, with_rules
+from consumers.explain._misses import model_miss, selection
 from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles, numa_obstacle
-from consumers.explain.remedies import Remedy, lacks_host, remedies_on, rule_steps
+from consumers.explain.remedies import Remedy, Step, lacks_host, remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests
 from consumers.placement.evaluation import Held, rule_refusal
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Ints
 from consumers.placement.policy import Binpack
+from consumers.state.facts import NodeFacts
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
 from consumers.state.quotas import Quotas
@@ -36,6 +38,7 @@ _SAID_BY_NO_CARD = {
 }
 _EFFORT = {
     "wait": 0.0,
+    "model": 0.2,
     "uncordon": 1.0,
     "uncordon-node": 1.0,
     "ask-less": 1.1,
@@ -62,6 +65,8 @@ class NodeVerdict(Struct, kw_only=True):
 
 
 class Diagnosis(Struct, kw_only=True):
+    cause: str | None = None
+    """What to look at first, as a clause."""
     fitting_nodes: int = 0
     fits_on: list[str] = []
     """Some of them."""
@@ -108,6 +113,10 @@ class Diagnoser:
             barred or {}
         )
         self._ruled_out = {name: why or self._barred.get(name) for name, why in ruled.items()}
+        self._selection = selection(rules, traits, [node.name for node in self._nodes])
+        meant = [node for node in self._nodes if node.name in self._selection.meant]
+        models = {card.card.model for node in meant for card in node.cards}
+        self._model = model_miss(self._request.cards, models)
 
     def diagnose(self, pods: Mapping[str, GpuPod], nearest: int) -> Diagnosis:
         """`pods` has those that the snapshot charges, by UID."""
@@ -116,20 +125,35 @@ class Diagnoser:
         if fitting := [name for name, reason in reasons.items() if reason is None]:
             return Diagnosis(fitting_nodes=len(fitting), fits_on=fitting[:nearest])
         ranked = sorted(self._nodes, key=lambda node: self._distance(node, refusals[node.name]))
+        nearest = min(nearest, len(self._selection.meant) or nearest)
         others = Counter(str(reasons[node.name]) for node in ranked[nearest:])
         others += Counter({Refusal.NO_AGENT.value: len(self._traits) - len(self._nodes)})
         result = Diagnosis(
             nodes=[self._verdict(node, str(reasons[node.name])) for node in ranked[:nearest]],
             other_nodes=dict(others),
         )
+        result.cause = self._cause(result.nodes)
         found: list[Remedy] = []
         try:
             for remedy in self._remedies(ranked, reasons, pods):
                 found.append(remedy)  # Those found so far survive the time limit.
         except _OutOfTimeError:
             result.cut_short = True
-        result.remedies = _best(found)
+        result.remedies = _best(found, self._selection.meant)
         return result
+
+    def _cause(self, nearest: Sequence[NodeVerdict]) -> str | None:
+        missed = [self._selection.cause, self._model.cause if self._model else ""]
+        if any(missed) or not nearest:
+            return "; and ".join(filter(None, missed)) or None
+        node = nearest[0]
+        cards = (each for card in node.gpus for each in card.obstacles)
+        alike = (each for each in (*node.obstacles, *cards) if each.reason == node.reason)
+        least = min(alike, key=lambda each: each.short or 0, default=None)
+        detail = f" ({least.text})" if least and least.text != node.reason else ""
+        narrowed = len(self._selection.meant) < len(self._nodes)
+        which = "nearest node that its selector allows" if narrowed else "nearest node"
+        return f"on {node.name}, the {which}: {node.reason}{detail}"
 
     def _by_name(self, ranks: Ints) -> dict[str, Refusal | None]:
         found = reasons_of(self._nodes, self._rows, ranks)
@@ -151,13 +175,17 @@ class Diagnoser:
         if short := lacking.memory_mib:
             yield Obstacle(Refusal.HOST_MEMORY, f"{short} MiB of RAM short", short, "MiB")
 
-    def _distance(self, node: NodeState, refusal: Refusal | None) -> tuple[bool, bool, float]:
-        """Nodes that the pod accepts come first, and of those the ones that could ever do."""
+    def _distance(self, node: NodeState, refusal: Refusal | None) -> tuple[float, ...]:
+        """Nodes that its selector allows come first, and of those the ones that could ever do."""
         far = bool(node.refusal) + 0.5 * lacks_host(node, self._pod.host)
         for ask in self._request.asks if refusal else ():
             cards = sorted(self._card_distance(card, ask) for card in node.cards)
             far += sum(cards[: ask.count]) + 2 * max(0, ask.count - len(cards))
-        return bool(self._ruled_out[node.name]), refusal in LASTING, far
+        other_model = self._model is not None and not any(
+            self._model.cards.allows_model(card.card.model) for card in node.cards
+        )
+        unmeant, ruled_out = node.name not in self._selection.meant, self._ruled_out[node.name]
+        return unmeant, other_model, refusal in LASTING, bool(ruled_out), far
 
     def _card_distance(self, card: CardState, ask: Ask) -> float:
         wholes: dict[str | None, int] = {"MiB": ask.memory_on(card.usable_mib), "cores": ALL}
@@ -170,7 +198,10 @@ class Diagnoser:
     def _verdict(self, node: NodeState, reason: str) -> NodeVerdict:
         own = list(self._host_obstacles(node))
         if ruled_out := self._ruled_out[node.name]:
-            own.insert(0, Obstacle(ruled_out, ruled_out))
+            steps = rule_steps(self._rules, self._traits[node.name])
+            taints = ", ".join(step.new for step in steps if step.new)
+            text = f"tainted {taints}" if ruled_out == Refusal.TAINT else ruled_out
+            own.insert(0, Obstacle(ruled_out, text))
         if reason == Refusal.RESERVED:
             whom = ", ".join(sorted({charge.pod for charge in self._held[node.name]})[:3])
             own.append(Obstacle(reason, f"its room is held for {whom}"))
@@ -243,11 +274,23 @@ class Diagnoser:
             closed = node.name in self._barred or node.name in unpaid
             if searched[kind] <= SEARCHED_NODES and not closed:
                 self._check_time()
-                needed = rule_steps(self._rules, self._traits[node.name])
-                yield from remedies_on(facts, self._pod, needed, pods, self._check_time)
+                yield from self._remedies_on(facts, pods)
             # So that a slow search of one sort leaves an answer of the other.
             if node is ranked[0]:
                 yield from smaller_requests(self._pod, profiles, self._find)
+
+    def _remedies_on(self, facts: NodeFacts, pods: Mapping[str, GpuPod]) -> Iterator[Remedy]:
+        needed: list[Step] = []
+        for step in rule_steps(self._rules, self._traits[facts.name]):
+            exact = self._selection.steps.get(facts.name) if step.kind == "select" else None
+            needed += exact or [step]
+        held, check = self._held.get(facts.name, ()), self._check_time
+        if self._model and self._model.step:
+            pod = replace(self._pod, request=replace(self._request, cards=self._model.cards))
+            for remedy in remedies_on(facts, pod, [*needed, self._model.step], pods, check, held):
+                if all(step.kind != "any-card" for step in remedy.steps):
+                    yield remedy
+        yield from remedies_on(facts, self._pod, needed, pods, check, held)
 
     def _find(self, pod: GpuPod) -> str | None:
         assert pod.request is not None
@@ -259,11 +302,12 @@ class Diagnoser:
             raise _OutOfTimeError
 
 
-def _best(remedies: Sequence[Remedy]) -> list[Remedy]:
-    """The easiest of each sort, less those that only add to an easier one."""
+def _best(remedies: Sequence[Remedy], meant: Container[str]) -> list[Remedy]:
+    """The easiest of each sort, less those that only add to an easier one. Moving comes last."""
 
-    def effort(remedy: Remedy) -> float:
-        return sum(_EFFORT.get(step.kind, _USUAL_EFFORT) for step in remedy.steps)
+    def effort(remedy: Remedy) -> tuple[bool, float]:
+        steps = (_EFFORT.get(step.kind, _USUAL_EFFORT) for step in remedy.steps)
+        return remedy.node not in meant, sum(steps)
 
     kept: dict[frozenset[tuple[str, str | None]], Remedy] = {}
     for remedy in sorted(remedies, key=effort):

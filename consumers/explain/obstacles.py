@@ -1,4 +1,4 @@
-"""What stands between one container and one card, and by how much. Public: see docs/cli.md."""
+"""What stands between one container and one card, and by how much. Public: see docs/pending.md."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,6 +1,6 @@
 """Changes to a node, or to what a pod accepts, that would place the pod. Each is tried with `fit`.
 
-A public format: see docs/cli.md.
+A public format: see docs/pending.md.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.placement.evaluation import fit_pod
+from consumers.placement.evaluation import charged, fit_pod
 from consumers.placement.preemption.victims import VictimSearch
 from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Charge
@@ -35,11 +35,17 @@ class Step(Struct, frozen=True, omit_defaults=True):
     container: str | None = None
     resource: str | None = None
     value: int | None = None
-    """What to ask for instead."""
+    """What to ask for instead, or the priority to exceed."""
+    old: str | None = None
+    new: str | None = None
+    """The label, model or taint to write instead of `old`."""
 
 
 class Remedy(Struct, frozen=True):
-    """Steps that together would place the pod, on this node for one."""
+    """Steps that together would place the pod, on this node for one.
+
+    With no node, they lift an obstacle that comes before any question of room.
+    """
 
     node: str
     steps: list[Step]
@@ -63,19 +69,27 @@ def rule_steps(rules: NodeRules, node: Node) -> list[Step]:
         follows_cordon = node.spec.unschedulable and taint.key == "node.kubernetes.io/unschedulable"
         if not follows_cordon and tolerant.obstacle(Node(node.metadata, NodeSpec(taints=(taint,)))):
             written = f"{taint.key}={taint.value}".removesuffix("=")
-            steps.append(Step("tolerate", f"tolerate the taint {written}:{taint.effect}"))
+            written += f":{taint.effect}"
+            steps.append(Step("tolerate", f"tolerate the taint {written}", new=written))
     if rules.obstacle(Node(node.metadata)):
         steps.append(Step("select", f"let its node selector and affinity accept {name}"))
     return steps
 
 
+def _outrank(held: Sequence[Charge]) -> Step:
+    top = max(held, key=lambda charge: charge.priority)
+    text = f"give it a priority above {top.priority} (priorityClassName), to pass {top.pod}"
+    return Step("outrank", text, pod=top.pod, value=top.priority)
+
+
 class _Case(NamedTuple):
     facts: NodeFacts
     pod: GpuPod
+    held: Sequence[Charge] = ()
 
     @property
     def solved(self) -> bool:
-        return places(join(self.facts), self.pod)
+        return places(charged(join(self.facts), self.held), self.pod)
 
 
 class _Fix(NamedTuple):
@@ -89,12 +103,16 @@ def remedies_on(
     needed: Sequence[Step],
     pods: Mapping[str, GpuPod],
     check: Callable[[], None],
+    held: Sequence[Charge] = (),
 ) -> Iterator[Remedy]:
     """One that removes no pod, and one that does. `needed` has the node's `rule_steps`.
 
-    `check` is called between tries, and may end the search by raising.
+    `check` is called between tries, and may end the search by raising. `held` is the node's room
+    that goes to pods that are ahead in the queue.
     """
-    case = _Case(facts, pod)
+    if held:
+        yield from remedies_on(facts, pod, [*needed, _outrank(held)], pods, check)
+    case = _Case(facts, pod, held)
     fixes = list(_fixes(case))
     if _fixed(case, fixes).solved:
         yield Remedy(facts.name, [*needed, *_fewest(case, fixes)])
@@ -102,7 +120,7 @@ def remedies_on(
             return
     for tried in ([], fixes) if fixes else ([],):
         if gone := _in_the_way(_fixed(case, tried), pods, check):
-            emptier = _Case(facts.without(gone), pod)
+            emptier = _Case(facts.without(gone), pod, held)
             if _fixed(emptier, tried).solved:
                 removals = [_removal(charge, pods) for charge in gone]
                 yield Remedy(facts.name, [*needed, *_fewest(emptier, tried), *removals])
@@ -181,11 +199,11 @@ def _fixes(case: _Case) -> Iterator[_Fix]:
 def _any_card(case: _Case) -> _Case:
     assert case.pod.request is not None
     request = replace(case.pod.request, cards=CardFilter())
-    return _Case(case.facts, replace(case.pod, request=request))
+    return case._replace(pod=replace(case.pod, request=request))
 
 
 def _facts(case: _Case, **changes: object) -> _Case:
-    return _Case(replace(case.facts, **changes), case.pod)
+    return case._replace(facts=replace(case.facts, **changes))
 
 
 def _kube(case: _Case, **changes: object) -> _Case:
@@ -202,7 +220,7 @@ def _with_card(facts: NodeFacts, uuid: str, edit: Callable[[Card], Card]) -> Nod
 
 
 def _repaired(uuid: str, case: _Case) -> _Case:
-    return _Case(_with_card(case.facts, uuid, lambda card: replace(card, fault=None)), case.pod)
+    return case._replace(facts=_with_card(case.facts, uuid, lambda card: replace(card, fault=None)))
 
 
 def _as_booked(uuid: str, case: _Case) -> _Case:
@@ -210,4 +228,4 @@ def _as_booked(uuid: str, case: _Case) -> _Case:
     if usage := facts.usage:
         others = tuple(card for card in usage.cards if card.uuid != uuid)
         facts = replace(facts, usage=replace(usage, cards=others))
-    return _Case(facts, case.pod)
+    return case._replace(facts=facts)

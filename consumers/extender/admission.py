@@ -8,12 +8,14 @@ from typing import Any
 from aiohttp import web
 from msgspec import Raw, Struct
 
+from consumers.extender._workloads import workload_route
 from consumers.metrics import Metrics
 from pipeline.events import MalformedError, decode, encode
 from pipeline.http import read_body
+from pipeline.kube.client import KubeClient
 from pipeline.manifests import GpushareUnit
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
-from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, registration
+from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
 
 PATH = "/admit"
 OPT_OUT_LABEL = ROUTING_LABEL
@@ -38,7 +40,10 @@ def webhook_configuration(
 
 
 def admission_routes(
-    settings: RoutingSettings, metrics: Metrics, advertised: Container[str] | None = None
+    settings: RoutingSettings,
+    metrics: Metrics,
+    advertised: Container[str] | None = None,
+    client: KubeClient | None = None,
 ) -> list[web.RouteDef]:
     """A review does not show the namespace's labels, so the path stands for them."""
     judge = partial(review, settings=settings, advertised=advertised)
@@ -51,7 +56,8 @@ def admission_routes(
 
     enabled = partial(judge, namespace_labels={ROUTING_LABEL: "enabled"})
     judges: dict[str, _Judge] = {"": judge, ENABLED_PATH: enabled, LEFT_OUT_PATH: left_out}
-    return [_route(PATH + path, each, metrics) for path, each in judges.items()]
+    workloads = workload_route(PATH + WORKLOADS_PATH, settings, metrics, advertised, client)
+    return [*(_route(PATH + path, each, metrics) for path, each in judges.items()), workloads]
 
 
 def admission_route(unit: GpushareUnit, metrics: Metrics) -> web.RouteDef:

@@ -1,5 +1,8 @@
 """`gpubus why` and `gpubus history`."""
 
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlencode
 
@@ -16,27 +19,62 @@ if TYPE_CHECKING:
 __all__ = ["history", "why"]
 
 _TIMEOUT_S = 120
+_NAME = r"[\w.-]{1,253}"
 
 
 @with_view_flags
 def why(
     viewing: Viewing,
-    pod: Annotated[str, typer.Argument(help="NAME, or NAMESPACE/NAME.")],
+    pod: Annotated[
+        str,
+        typer.Argument(help="A pod's NAME or NAMESPACE/NAME, or deploy/, job/, sts/ or gang/NAME."),
+    ],
     nearest: Annotated[int, flag("nearest", "How many nodes to show.", min=1, max=5000)] = 3,
 ) -> None:
-    """Say what stands between a pod and each card, and the smallest change that would place it."""
+    """Say why a pod, workload or gang waits, and the smallest change that would start it."""
     from consumers.api.why import Answer
     from gpubus.cli.showing import Report
-    from gpubus.render.why import draw_answer
+    from gpubus.render.why import draw_answer, draw_workload
+    from gpubus.workloads.why import explain_workload, kind_named
 
-    access, (scope, name) = viewing.access, viewing.locate(pod)
+    access, (*before, name) = viewing.access, pod.split("/")
+    kind = kind_named(before[-1]) if before else None
+    if len(before) == 2 and (kind or before[1] == "pod"):
+        scope = viewing.scope(before[0])
+    else:
+        scope = viewing.locate(name if kind else pod)[0]
+
+    async def ask(key: str) -> Answer:
+        query = urlencode({"pod": key, "nearest": nearest})
+        return await (await access.server()).fetch(f"/v1/why?{query}", Answer, timeout_s=_TIMEOUT_S)
+
+    async def of_pod(namespace: str | None) -> Report:
+        namespace = namespace or await _namespace_of(await access.server(), name)
+        answer = await ask(f"{namespace}/{name}")
+        return Report(answer, lambda page: draw_answer(page, answer))
+
+    async def of_workload(*kinds: str) -> Report:
+        async with access.cluster() as cluster:
+            for each in kinds if re.fullmatch(_NAME, name) else ():
+                if found := await explain_workload(cluster, each, scope.namespace, name, ask):
+                    return Report(found, partial(draw_workload, answer=found))
+        where = f"namespace {scope.namespace}" if scope.namespace else "the cluster"
+        raise GpubusError(f"{where} has no {kinds[0]} named {name}; check the name, or try -A")
 
     async def read() -> Report:
-        client = await access.server()
-        namespace = scope.namespace or await _namespace_of(client, str(name))
-        query = urlencode({"pod": f"{namespace}/{name}", "nearest": nearest})
-        answer = await client.fetch(f"/v1/why?{query}", Answer, timeout_s=_TIMEOUT_S)
-        return Report(answer, lambda page: draw_answer(page, answer))
+        # A namespace may be named `job`, and `gpubus queue` writes a gang as it does a pod.
+        tries: list[Callable[[], Awaitable[Report]]] = [partial(of_pod, scope.namespace)]
+        if kind:
+            tries = [partial(of_workload, kind), *[partial(of_pod, before[0])] * (len(before) == 1)]
+        elif before[-1:] != ["pod"]:
+            tries.append(partial(of_workload, "gang", "deployment", "job", "statefulset"))
+        errors = []
+        for attempt in tries:
+            try:
+                return await attempt()
+            except GpubusError as error:
+                errors.append(error)
+        raise errors[0]
 
     viewing.show(read)
 

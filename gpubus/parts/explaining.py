@@ -13,10 +13,11 @@ from consumers.api.why import Why
 from consumers.placement.policies import make_policy
 from gpubus.parts.base import Core, Part
 from pipeline.request import PolicyName
+from pipeline.routing import RoutingSettings
 from pipeline.tasks import restarting
 
 
-def explaining(core: Core, policy: PolicyName) -> Part:
+def explaining(core: Core, policy: PolicyName, routing: RoutingSettings | None = None) -> Part:
     planning = Planning(core.view, core.client, partial(make_policy, policy), core.placer)
     queue = QueueReads(core.view, core.placer)
     quotas = QuotaReads(core.view, core.placer, core.metrics)
@@ -26,7 +27,7 @@ def explaining(core: Core, policy: PolicyName) -> Part:
             web.get("/v1/history", in_turn(Historian(core.view, core.bus).answer)),
         ],
         leader_reads=[
-            web.get("/v1/why", in_turn(Why(core.view, core.client, queue).answer)),
+            web.get("/v1/why", in_turn(Why(core.view, core.client, queue, routing).answer)),
             web.get("/v1/queue", in_turn(queue.answer)),
             web.get("/v1/quotas", in_turn(quotas.answer)),
         ],

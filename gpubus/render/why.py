@@ -9,6 +9,7 @@ from gpubus.render.format import ranges, short_model
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import counted
 from gpubus.render.queue import draw_turn
+from gpubus.workloads.why import WorkloadAnswer
 from pipeline.request import Ask
 
 _EXPLAINED = ("invalid", "gang-incomplete", "gang-waiting", "placing", "over-quota")
@@ -16,6 +17,8 @@ _EXPLAINED = ("invalid", "gang-incomplete", "gang-waiting", "placing", "over-quo
 
 def draw_answer(page: Page, answer: Answer) -> None:
     page.say(answer.summary, "bold")
+    if answer.cause:
+        page.say(f"{_capital(answer.cause)}.", "bold")
     for ask in answer.asks if answer.nodes else ():
         who = f"Container {ask.container}" if len(answer.asks) > 1 else "It"
         page.say(f"{who} asks for {_wanted(ask)}.")
@@ -33,9 +36,12 @@ def draw_answer(page: Page, answer: Answer) -> None:
         more = "more " if answer.nodes else ""
         page.say(f"{others} {more}node(s): {counted(answer.other_nodes)}.", indent=2)
         page.gap()
-    if answer.remedies:
-        page.say("Any one of these would place it, the smallest change first:", "bold")
-    elif answer.nodes and not answer.cut_short and answer.state != "over-quota":
+    if answer.remedies and answer.nodes:
+        whom = "this member" if answer.state == "gang-waiting" else "it"
+        page.say(f"Any one of these would place {whom}, the smallest change first:", "bold")
+    elif answer.remedies:
+        page.say("What to do:", "bold")
+    elif answer.nodes and not answer.cut_short:
         page.say("No small change would place it; try `gpubus plan --add-nodes FILE`.")
     for number, remedy in enumerate(answer.remedies, 1):
         page.say(f"{number}. {_sentence(remedy)}", indent=3)
@@ -69,4 +75,20 @@ def _sentence(remedy: Remedy) -> str:
     if pods := [step.pod or "" for step in remedy.steps if step.kind == "remove"]:
         parts.append(f"remove or wait out {', '.join(pods)}")
     text = ", and ".join(parts)
-    return f"{text[0].upper()}{text[1:]}: it then fits on {remedy.node}."
+    return _capital(f"{text}: it then fits on {remedy.node}." if remedy.node else f"{text}.")
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def draw_workload(page: Page, answer: WorkloadAnswer) -> None:
+    page.say(answer.summary, "bold")
+    if answer.cause:
+        page.say(f"{_capital(answer.cause)}.", "bold")
+    if answer.remedy:
+        page.say("What to do:", "bold")
+        page.say(f"1. {_capital(answer.remedy)}.", indent=3)
+    for each in answer.items:
+        page.gap()
+        draw_answer(page, each)

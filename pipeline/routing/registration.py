@@ -19,9 +19,11 @@ SETTINGS_ANNOTATION = "gpubus.io/routing"
 """The RoutingSettings as JSON, for commands that predict what the webhook will do."""
 ENABLED_PATH = "/enabled"
 LEFT_OUT_PATH = "/left-out"
+WORKLOADS_PATH = "/workloads"
 
 _CONTAINERS = "(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([]))"
 _ANNOTATIONS = "object.metadata.?annotations.orValue({})"
+_TEMPLATE = "object.spec.?jobTemplate.orValue(object).spec.template"
 _NAMES_US = f"object.spec.?schedulerName.orValue('') == '{SCHEDULER_NAME}'"
 
 
@@ -64,7 +66,7 @@ def registration_template(
         f"object.spec.?tolerations.orValue([]).exists(t, t.?key.orValue('') == '{SHARE_TAINT}')"
     )
     enabled = {"key": ROUTING_LABEL, "operator": "In", "values": ["enabled"]}
-    # The same three under any settings: Helm could not remove one whose caBundle the server owns.
+    # The same four under any settings: Helm could not remove one whose caBundle the server owns.
     return {
         "apiVersion": "admissionregistration.k8s.io/v1",
         "kind": "MutatingWebhookConfiguration",
@@ -81,6 +83,22 @@ def registration_template(
                 gpu | {"not-routed": f"!({_NAMES_US} && {tolerates})"},
             )
             | {"failurePolicy": "Ignore", "timeoutSeconds": 2},
+            # It only warns.
+            _hook(
+                "workloads",
+                _under(client_config, WORKLOADS_PATH),
+                {"wants-gpu": wants_gpu.replace("object.", f"{_TEMPLATE}.")},
+            )
+            | _namespaces(_not_in(ROUTING_LABEL, "ignore"))
+            | {
+                "rules": [
+                    _workloads("apps", "deployments", "statefulsets", "daemonsets"),
+                    _workloads("batch", "jobs", "cronjobs"),
+                ],
+                "failurePolicy": "Ignore",
+                "reinvocationPolicy": "Never",
+                "timeoutSeconds": 2,
+            },
         ],
     }
 
@@ -104,6 +122,15 @@ def _hook(name: str, client_config: dict[str, Any], conditions: dict[str, str]) 
         "sideEffects": "None",
         "admissionReviewVersions": ["v1"],
         "timeoutSeconds": 10,
+    }
+
+
+def _workloads(group: str, *resources: str) -> dict[str, Any]:
+    return {
+        "apiGroups": [group],
+        "apiVersions": ["v1"],
+        "resources": list(resources),
+        "operations": ["CREATE", "UPDATE"],
     }
 
 

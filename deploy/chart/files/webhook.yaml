@@ -114,3 +114,51 @@ webhooks:
   admissionReviewVersions:
   - v1
   timeoutSeconds: 2
+- name: workloads.gpubus.io
+  clientConfig:
+    service:
+      namespace: '{{ .Release.Namespace }}'
+      name: gpubus
+      port: 443
+      path: /admit/workloads
+  rules:
+  - apiGroups:
+    - apps
+    apiVersions:
+    - v1
+    resources:
+    - deployments
+    - statefulsets
+    - daemonsets
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - batch
+    apiVersions:
+    - v1
+    resources:
+    - jobs
+    - cronjobs
+    operations:
+    - CREATE
+    - UPDATE
+  matchConditions:
+  - name: wants-gpu
+    expression: (object.spec.?jobTemplate.orValue(object).spec.template.spec.?containers.orValue([]) + object.spec.?jobTemplate.orValue(object).spec.template.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({}) || object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$')
+  failurePolicy: Ignore
+  reinvocationPolicy: Never
+  sideEffects: None
+  admissionReviewVersions:
+  - v1
+  timeoutSeconds: 2
+  namespaceSelector:
+    matchExpressions:
+    - key: gpubus.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+    - key: hami.io/webhook
+      operator: NotIn
+      values:
+      - ignore

@@ -1,0 +1,220 @@
+"""Why a workload or a gang lacks pods. A public format: see docs/pending.md.
+
+It is read with the user's own credentials, so the server needs no right to any workload.
+"""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from consumers.api.why import Answer
+from pipeline.errors import GpubusError
+from pipeline.gangs import read_marker
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.objects import Condition, KubeStruct, Metadata, Named, Pod
+from pipeline.kube.selectors import LabelSelector, rules_text
+from pipeline.kube.templates import namespace_labels, pod_of
+from pipeline.kube.watch import list_of
+from pipeline.kube.webhooks import read_registration
+from pipeline.routing import review
+
+_SHORT_NAMES = {
+    "deployment": "deploy",
+    "job": "job",
+    "statefulset": "sts",
+    "replicaset": "rs",
+    "daemonset": "ds",
+    "gang": "podgroup",
+}
+_EXPLAINED = 3
+"""Of pods that wait alike one is explained, and of those so many."""
+_FAILED_CREATE = "FailedCreate"
+
+Ask = Callable[[str], Awaitable[Answer]]
+"""The server's answer for a pod's `namespace/name`."""
+
+
+class WorkloadAnswer(Struct, kw_only=True):
+    workload: str
+    state: str
+    """`rejected`, `suspended`, `waiting`, `creating`, `ended` or `placed`."""
+    summary: str
+    wanted: int
+    created: int
+    bound: int
+    cause: str | None = None
+    """Why pods are not created."""
+    remedy: str | None = None
+    items: list[Answer] = []
+    """One pod of each kind that has not started."""
+
+
+class _Spec(KubeStruct):
+    selector: LabelSelector = field(default_factory=LabelSelector)
+    replicas: int = 1
+    parallelism: int | None = None
+    completions: int | None = None
+    suspend: bool = False
+
+
+class _Status(KubeStruct):
+    conditions: tuple[Condition, ...] = ()
+    succeeded: int = 0
+    desired_number_scheduled: int | None = None
+
+
+class _Workload(KubeStruct):
+    metadata: Metadata
+    spec: _Spec = field(default_factory=_Spec)
+    status: _Status = field(default_factory=_Status)
+
+    @property
+    def wanted(self) -> int:
+        spec, status = self.spec, self.status
+        if status.desired_number_scheduled is not None:
+            return status.desired_number_scheduled
+        if spec.parallelism is None:
+            return spec.replicas
+        left = spec.parallelism if spec.completions is None else spec.completions - status.succeeded
+        return max(0, min(spec.parallelism, left))
+
+    def condition(self, *types: str) -> Condition | None:
+        holding = (each for each in self.status.conditions if each.status == "True")
+        return next((each for each in holding if each.type in types), None)
+
+
+class _Event(KubeStruct):
+    message: str = ""
+    last_timestamp: str | None = None
+
+
+def kind_named(word: str) -> str | None:
+    """As kubectl takes it: `deploy`, `Deployments` or `deployment.apps`."""
+    word = word.lower().removesuffix(".apps").removesuffix(".batch")
+    known = _SHORT_NAMES.items()
+    return next((k for k, short in known if word in (k, f"{k}s", short, f"{short}s")), None)
+
+
+async def explain_workload(
+    client: KubeClient, kind: str, namespace: str | None, name: str, ask: Ask
+) -> WorkloadAnswer | None:
+    """None if there is none of that name. With no namespace it is sought in all."""
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    if kind == "gang":
+        return await _explain_gang(await list_of(client, f"/api/v1{scope}/pods", Pod), name, ask)
+    path = f"/apis/{'batch' if kind == 'job' else 'apps'}/v1{scope}/{kind}s"
+    found = await list_of(client, path, dict[str, Any], {"fieldSelector": f"metadata.name={name}"})
+    if not found:
+        return None
+    _only_one(kind, name, {msgspec.convert(each, Named).metadata.namespace for each in found})
+    workload = msgspec.convert(found[0], _Workload)
+    namespace, selector = workload.metadata.namespace, workload.spec.selector
+    labels = {"labelSelector": ",".join(map("=".join, selector.match_labels.items()))}
+    listed = await list_of(client, f"/api/v1/namespaces/{namespace}/pods", Pod, labels)
+    pods = [pod for pod in listed if selector.matches(pod.metadata.labels or {})]
+    answer = await _of_pods(kind, f"{namespace}/{name}", workload.wanted, pods, ask)
+    if end := workload.condition("Complete", "Failed"):
+        answer.state, answer.cause = "ended", end.message.removesuffix(".") or None
+        answer.summary = f"Job {namespace}/{name} has ended ({end.type})."
+    elif workload.spec.suspend:
+        answer.state, answer.cause = "suspended", "it is suspended, so it creates no pods"
+        answer.remedy = "have its queue admit it, or set spec.suspend to false"
+    elif denial := await _denial(client, found[0]):
+        answer.state, answer.cause = "rejected", f"gpubus rejects its pods: {denial}"
+        answer.remedy = "correct that in its pod template, and " + (
+            "create the Job again" if kind == "job" else "apply it again"
+        )
+    elif refusal := await _refusal(client, workload, pods, answer.created):
+        answer.state, answer.cause = "rejected", f"the API server rejects its pods: {refusal}"
+        answer.remedy = _remedy(refusal, namespace)
+    return answer
+
+
+def _only_one(kind: str, name: str, homes: set[str]) -> None:
+    if len(homes) > 1:
+        where = ", ".join(sorted(homes))
+        raise GpubusError(f"{where} each have a {kind} named {name}; choose with -n")
+
+
+async def _explain_gang(pods: Sequence[Pod], name: str, ask: Ask) -> WorkloadAnswer | None:
+    members = [p for p in pods if (m := read_marker(p)) and m.gang.partition("/")[2] == name]
+    if not members:
+        return None
+    _only_one("gang", name, {pod.metadata.namespace for pod in members})
+    answer = await _of_pods("gang", f"{members[0].metadata.namespace}/{name}", 0, members, ask)
+    sizes = (each.queue.gang.size for each in answer.items if each.queue and each.queue.gang)
+    answer.wanted = max((answer.created, *sizes))
+    answer.summary = _summary("gang", answer)
+    return answer
+
+
+async def _of_pods(
+    kind: str, key: str, wanted: int, pods: Sequence[Pod], ask: Ask
+) -> WorkloadAnswer:
+    live = [pod for pod in pods if not (pod.finished or pod.metadata.deletion_timestamp)]
+    bound = sum(bool(pod.spec.node_name) for pod in live)
+    alike: dict[object, Pod] = {}
+    for pod in sorted(live, key=lambda pod: (bool(pod.spec.node_name), pod.key)):
+        if pod.status.phase == "Pending":
+            asked = msgspec.json.encode([each.resources for each in pod.spec.containers])
+            alike.setdefault((pod.owner, asked, rules_text(pod), bool(pod.spec.node_name)), pod)
+    answer = WorkloadAnswer(
+        workload=f"{key.replace('/', f'/{kind}/')}",
+        state="waiting" if bound < len(live) else "creating" if bound < wanted else "placed",
+        summary="",
+        wanted=wanted,
+        created=len(live),
+        bound=bound,
+        items=[await ask(pod.key) for pod in list(alike.values())[:_EXPLAINED]],
+    )
+    answer.summary = _summary(kind, answer)
+    return answer
+
+
+def _summary(kind: str, answer: WorkloadAnswer) -> str:
+    key, waiting = answer.workload.replace(f"/{kind}/", "/"), answer.created - answer.bound
+    parts = [f"{answer.bound} placed", *([f"{waiting} waiting"] if waiting else [])]
+    if (missing := answer.wanted - answer.created) > 0:
+        parts.append(f"{missing} not created")
+    return f"The {kind} {key} wants {answer.wanted} pod(s): {', '.join(parts)}."
+
+
+async def _denial(client: KubeClient, workload: dict[str, Any]) -> str | None:
+    """The webhook's verdict on the template as it is now, if the user may read its settings."""
+    pod = pod_of(workload)
+    with contextlib.suppress(ApiError):
+        routing = (await read_registration(client)).routing
+        labels = await namespace_labels(client, pod["metadata"]["namespace"])
+        found = review(pod, routing, namespace_labels=labels)
+        return found.reason if found.outcome == "denied" else None
+    return None
+
+
+async def _refusal(
+    client: KubeClient, workload: _Workload, pods: Sequence[Pod], created: int
+) -> str | None:
+    """What its controller was last told. Jobs and StatefulSets say so only in events."""
+    if failure := workload.condition("ReplicaFailure"):
+        message = failure.message
+    elif created < workload.wanted:
+        path = f"/api/v1/namespaces/{workload.metadata.namespace}/events"
+        fields = f"involvedObject.uid={workload.metadata.uid},reason={_FAILED_CREATE}"
+        events = await list_of(client, path, _Event, {"fieldSelector": fields})
+        last = max(events, key=lambda event: event.last_timestamp or "", default=_Event())
+        newest = max((pod.metadata.creation_timestamp or "" for pod in pods), default="")
+        message = last.message if (last.last_timestamp or "") >= newest else ""
+    else:
+        return None
+    return message.rpartition("is forbidden: ")[2].removeprefix("Error creating: ") or None
+
+
+def _remedy(refusal: str, namespace: str) -> str:
+    if refusal.startswith("exceeded quota: "):
+        quota = refusal.removeprefix("exceeded quota: ").partition(",")[0]
+        return f"raise the ResourceQuota {quota} of {namespace}, end pods there, or ask for less"
+    if "failed calling webhook" in refusal:
+        return "bring that webhook's server back; for ours, run `gpubus doctor`"
+    return "correct that; its controller then tries again by itself"

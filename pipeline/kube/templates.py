@@ -1,0 +1,39 @@
+"""The pod that a workload would create, and what the webhook needs to judge it."""
+
+from typing import Any
+
+from pipeline.events import decode, encode
+from pipeline.kube.client import KubeClient
+from pipeline.kube.objects import Named
+from pipeline.kube.watch import list_of
+
+
+def pod_of(workload: dict[str, Any]) -> dict[str, Any]:
+    """Of a Pod, a CronJob or anything with `spec.template`, as the API server would default it.
+
+    Raises KeyError, TypeError or AttributeError for an object of another shape.
+    """
+    template, metadata = workload, workload["metadata"]
+    if workload.get("kind") != "Pod":
+        template = workload["spec"].get("jobTemplate", workload)["spec"]["template"]
+    # Through JSON, since YAML's anchors can make two containers share one map.
+    spec = decode(encode(template["spec"]), dict[str, Any])
+    for container in (*spec["containers"], *spec.get("initContainers", ())):
+        resources = container.setdefault("resources", {})
+        resources["requests"] = resources.get("limits", {}) | resources.get("requests", {})
+    own = template.get("metadata", {})
+    return {
+        "metadata": {key: own[key] for key in ("labels", "annotations") if key in own}
+        | {
+            "name": metadata.get("name") or metadata["generateName"],
+            "namespace": metadata.get("namespace") or "default",
+        },
+        "spec": spec,
+    }
+
+
+async def namespace_labels(client: KubeClient, name: str) -> dict[str, str]:
+    """Empty if there is no such namespace."""
+    selector = {"fieldSelector": f"metadata.name={name}"}
+    found = await list_of(client, "/api/v1/namespaces", Named, selector)
+    return next((each.metadata.labels or {} for each in found), {})

@@ -1,0 +1,87 @@
+"""The cause that `why` puts first, and the remedy that goes with it."""
+
+import msgspec
+import pytest
+
+from consumers.explain.outside import outside
+from pipeline.kube.objects import Node
+from tests.explain.test_diagnosis import diagnose, node_with, steps
+from tests.inputs.test_workloads import required, term
+from tests.support.manifests import pod
+from tests.support.world import World, card
+
+TAINTED = {"taints": [{"key": "repair", "effect": "NoSchedule"}]}
+NODES = {
+    "a": ({"pool": "serving", "zone": "east"}, {}),
+    "b": ({"pool": "training", "zone": "west"}, TAINTED),
+    "c": ({"pool": "batch"}, {}),
+    "web": ({"pool": "web"}, {}),
+}
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def explained(**options):
+    world = World()
+    for name, each in {"a": card(100, H100), "b": card(900, "A10"), "c": card(100, "A10")}.items():
+        world.add_node(name, each)
+    traits = {
+        name: msgspec.convert({"metadata": {"name": name, "labels": labels}, "spec": spec}, Node)
+        for name, (labels, spec) in NODES.items()
+    }
+    return diagnose(world, pod(**{"mem": 10} | options), traits=traits)
+
+
+def selecting(**labels):
+    return {"spec": {"nodeSelector": labels}}
+
+
+# fmt: off
+CASES = {
+    "pinned to a tainted node": (selecting(pool="training"), "on b, the nearest node that its selector allows: node has an untolerated taint (tainted repair:NoSchedule)", "tolerate the taint repair:NoSchedule"),
+    "a taint before cards that could never do": ({"mem": 800}, "on b, the nearest node: node has an untolerated taint", "tolerate the taint repair:NoSchedule"),
+    "a misspelt value": (selecting(pool="servng"), "no node matches pool=servng in its selector; the nearest is pool=serving, on a", "change pool=servng to pool=serving"),
+    "a misspelt key": (selecting(pol="batch"), "the nearest is pool=batch, on c", "change pol=batch to pool=batch"),
+    "a label like no other": (selecting(disk="ssd"), "no node matches disk=ssd in its selector", "drop disk=ssd"),
+    "labels that no node has together": (selecting(pool="batch", zone="east"), "together with the rest", "change pool=batch to pool=serving"),
+    "affinity": ({"spec": required(term("zone", "In", "eastt", "north"))}, "no node matches zone In eastt,north", "change zone In eastt,north to zone=east"),
+    "only nodes without GPUs": (selecting(pool="web"), "allows only nodes with no GPU agent: web", "let its node selector"),
+    "a misspelt model": ({"annotations": {"nvidia.com/gpu.model": "H100 80G HBM3"}}, "the nearest is 'H100 80GB HBM3'", "write the model as 'H100 80GB HBM3'"),
+    "a model like no other": ({"annotations": {"nvidia.com/use-gputype": "Radeon"}}, "they have A10, H100 80GB HBM3", "drop its model"),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize(("options", "cause", "remedy"), CASES.values(), ids=list(CASES))
+def test_the_cause_and_the_first_remedy(options, cause, remedy):
+    found = explained(**options)
+    assert cause in found.cause
+    assert steps(found)[0][0].startswith(remedy)
+
+
+@pytest.mark.parametrize("written", [H100, "H100 80GB HBM3"])
+def test_a_model_is_accepted_as_tables_print_it(written):
+    assert explained(annotations={"nvidia.com/gpu.model": written}).fits_on == ["a"]
+
+
+def test_room_that_is_held_is_not_promised_to_those_behind():
+    world, other = node_with([100], {"mem": 70}), node_with([100], {"mem": 90})
+    held = {"a": [other.view.ledger.get("uid-t0")]}
+    outrank = "give it a priority above 0 (priorityClassName), to pass default/t0"
+    assert steps(diagnose(world, pod("x", mem=20), held=held)) == [[outrank]]
+    assert steps(diagnose(world, pod("y", mem=50), held=held)) == [[outrank, "remove default/t0"]]
+
+
+MESSAGES = {
+    "1 node(s) didn't have free ports for the requested pod ports": "port",
+    "1 node(s) didn't match pod anti-affinity rules": "pod-affinity",
+    "1 node(s) didn't satisfy existing pods anti-affinity rules": "pod-affinity",
+    "pod has unbound immediate PersistentVolumeClaims": "volume",
+    "1 Insufficient cpu, 1 Insufficient nvidia.com/hostdev.": "resource",
+    "1 Insufficient memory, 1 not enough free GPU memory": None,
+}
+
+
+@pytest.mark.parametrize(("message", "kind"), MESSAGES.items())
+def test_what_only_the_scheduler_sees(message, kind):
+    found = outside(f"0/2 nodes are available: {message}")
+    assert (found and found.step.kind) == kind
