@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -10,7 +11,8 @@ from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
 from consumers.api._snapshots import snapshot_of
-from consumers.explain.planner import Candidate, Plan, Planner
+from consumers.explain.admission import Admission, Admitted, ResourceQuota, amounts, other_resources
+from consumers.explain.planner import Candidate, LeftOut, Plan, PlannedPod, Planner
 from consumers.placement.order import Key
 from consumers.placement.placer import Placer
 from consumers.placement.policy import Policy
@@ -18,19 +20,22 @@ from consumers.placement.queue import Job
 from consumers.state.facts import empty_node
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, queue_order, summarize
+from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
 from pipeline.errors import UsageError
 from pipeline.events import GpuSnapshot, MalformedError, decode, encode
 from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.http import read_body
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.objects import Node, Pod
+from pipeline.kube.objects import Named, Node, Pod
 from pipeline.kube.selectors import NodeRules
 from pipeline.kube.watch import list_all
+from pipeline.routing import RoutingSettings
 from pipeline.slices import sliced
 
 MAX_PODS = 10_000
 _MAX_NODES = 10_000
+_UNFINISHED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 
 class NewNode(Struct):
@@ -46,6 +51,8 @@ class Question(Struct, kw_only=True):
     without: Annotated[list[str], Meta(max_length=_MAX_NODES)] = []
     pod_groups: Annotated[list[PodGroup], Meta(max_length=MAX_PODS)] = []
     """Those that the pods name, unless the cluster has them."""
+    namespace_labels: dict[str, dict[str, str]] = {}
+    """By namespace, on top of those that the cluster has."""
 
 
 class _Ruled(Struct):
@@ -59,7 +66,9 @@ class Planning:
         client: KubeClient,
         new_policy: Callable[[], Policy],
         placer: Placer | None = None,
+        routing: RoutingSettings | None = None,
     ) -> None:
+        self._routing = routing or RoutingSettings(gpushare_unit=view.settings.gpushare_unit)
         self._placer = placer
         self._view = view
         self._client = client
@@ -97,7 +106,8 @@ class Planning:
             for name in sources
             for raw in await list_all(self._client, "/api/v1/pods", f"spec.nodeName={name}")
         ]
-        found = [each async for raw in sliced(existing) if (each := self._existing(raw))]
+        wants: dict[str, Counter[str]] = {}
+        found = [each async for raw in sliced(existing) if (each := self._existing(raw, wants))]
         order, held = self._queue()
         candidates = sorted(found, key=lambda each: order(each.pod))[:MAX_PODS]
         moving = {each.pod.uid for each in candidates}
@@ -114,16 +124,29 @@ class Planning:
                 raise UsageError(f"--add-nodes: a node named {name} exists; rename the new one")
             snapshot.set_node(empty_node(decode(new.node, Node), new.gpus))
             traits[name] = decode(new.node, Node)
+        uses = [self._use(each.pod) for each in candidates]
+        admitted = await self._admit(question, traits)
+        candidates += [self._given(*each, wants) async for each in sliced(enumerate(admitted))]
+        others = await self._others(traits, moving) if any(wants.values()) else None
         studied = list(self._placer.studied if self._placer else ())
         known = [] if studied else list(view.pods.values())
 
         def work() -> Plan:
-            given = [self._given(number, raw) for number, raw in enumerate(question.pods or ())]
             planner = Planner(
-                snapshot, traits, self._new_policy(), gangs=gangs, held=held, quotas=quotas
+                snapshot,
+                traits,
+                self._new_policy(),
+                gangs=gangs,
+                held=held,
+                quotas=quotas,
+                wants=wants,
+                others=others,
             )
             planner.learn(studied)
-            return planner.plan([*candidates, *given], known)
+            plan = planner.plan(candidates, known)
+            for planned, used_mib in zip(plan.pods, uses, strict=False):
+                planned.warnings = _too_small(planned, used_mib, snapshot)
+            return _with_admission(plan, admitted)
 
         # The snapshot shares nothing that changes, so scheduling goes on meanwhile.
         return await asyncio.to_thread(work)
@@ -143,20 +166,84 @@ class Planning:
 
         return key, lambda pod: [c for hold in holds if hold.binds(key(pod)) for c in hold.charges]
 
-    def _existing(self, raw: Raw) -> Candidate | None:
+    def _existing(self, raw: Raw, wants: dict[str, Counter[str]]) -> Candidate | None:
         pod = decode(raw, Pod)
         known = self._view.pods.get(pod.metadata.uid)
         if known is None or known.terminating or known.node != pod.spec.node_name:
             return None
         if known.node and (known.daemon or known.static):  # It would end with its node, not move.
             return None
+        wants[known.uid] = other_resources(pod)
         return Candidate(known, decode(raw, _Ruled).spec, known=True)
 
-    def _given(self, number: int, raw: Raw) -> Candidate:
-        pod = decode(raw, Pod)
+    async def _admit(self, question: Question, traits: Mapping[str, Node]) -> list[Admitted]:
+        if not question.pods:
+            return []
+        spaces = (decode(raw, Named) for raw in await list_all(self._client, "/api/v1/namespaces"))
+        labels = {each.metadata.name: each.metadata.labels or {} for each in spaces}
+        for name, own in question.namespace_labels.items():
+            labels[name] = labels.get(name, {}) | own
+        quotas = await list_all(self._client, "/api/v1/resourcequotas")
+
+        def work() -> list[Admitted]:
+            advertised = {name for n in traits.values() for name in +amounts(n.status.allocatable)}
+            decoded = (decode(raw, ResourceQuota) for raw in quotas)
+            admission = Admission(self._routing, labels, advertised, decoded)
+            return [admission.admit(decode(raw, dict[str, Any])) for raw in question.pods or ()]
+
+        return await asyncio.to_thread(work)
+
+    def _given(self, number: int, admitted: Admitted, wants: dict[str, Counter[str]]) -> Candidate:
+        pod = decode(raw := encode(admitted.manifest), Pod)
         pod.metadata.uid, pod.spec.node_name = f"planned-{number}", ""
         summary = summarize(pod, self._view.settings.gpushare_unit)
-        if summary.request:  # The webhook would add the slot resource.
-            asks = tuple(replace(ask, counted=True) for ask in summary.request.asks)
-            summary.request = replace(summary.request, asks=asks)
+        if admitted.refused or admitted.left_out:
+            summary.request, summary.problem = None, admitted.refused
+        # A member without GPUs still counts towards its gang, unless it is never created.
+        summary.gang = None if admitted.refused else summary.gang
+        wants[summary.uid] = other_resources(pod)
         return Candidate(summary, decode(raw, _Ruled).spec)
+
+    async def _others(
+        self, traits: Mapping[str, Node], moving: Container[str]
+    ) -> dict[str, Counter[str]]:
+        """What each node has left of the resources that the view does not count."""
+        # A node file gives no disk size, so a node that names none is taken to have enough.
+        left = {
+            name: amounts({"ephemeral-storage": 2**62} | node.status.allocatable)
+            async for name, node in sliced(traits.items())
+        }
+        running = await list_all(self._client, "/api/v1/pods", _UNFINISHED)
+        async for pod in sliced(decode(raw, Pod) for raw in running):
+            if pod.spec.node_name in left and pod.metadata.uid not in moving:
+                left[pod.spec.node_name].subtract(other_resources(pod))
+        return left
+
+    def _use(self, pod: GpuPod) -> int:
+        """The most that it was last seen to use of one card."""
+        facts = self._view.facts(pod.node) if pod.node else None
+        cards = facts.usage.cards if facts and facts.usage else ()
+        used = (each.memory_mib for c in cards for each in c.pods or () if each.uid == pod.uid)
+        return max(used, default=0)
+
+
+def _too_small(planned: PlannedPod, used_mib: int, snapshot: ClusterSnapshot) -> list[str]:
+    if not (planned.node and used_mib):
+        return []
+    sizes = {card.card.uuid: card.usable_mib for card in snapshot.node(planned.node).cards}
+    shares = [share for each in planned.containers.values() for share in each]
+    given = (share.memory_mib if share.mig else sizes[share.uuid] for share in shares)
+    most = max(given, default=min(sizes.values()))  # With no share, the kubelet picks the card.
+    return [f"it uses {used_mib} MiB now, and would get at most {most}"] if most < used_mib else []
+
+
+def _with_admission(plan: Plan, admitted: Sequence[Admitted]) -> Plan:
+    """The plan's last pods are the given ones."""
+    first = len(plan.pods) - len(admitted)
+    pods, left_out = plan.pods[:first], []
+    for planned, each in zip(plan.pods[first:], admitted, strict=True):
+        if each.left_out:
+            left_out.append(LeftOut(planned.pod, each.left_out))
+        else:
+            pods.append(replace(planned, refused=each.refused, warnings=list(each.warnings)))
+    return replace(plan, pods=pods, left_out=left_out)

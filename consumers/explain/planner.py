@@ -1,6 +1,6 @@
 """Where pods would go, worked out on a snapshot by the code that places them for real."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from consumers.placement.domains import Domains, domain_key
 from consumers.placement.evaluation import Held, Placed
 from consumers.placement.fit.card import FITS
 from consumers.placement.gates import muster
+from consumers.placement.index import Ints
 from consumers.placement.placer import sizable
 from consumers.placement.policy import Policy
 from consumers.placement.quota import cost_on
@@ -47,6 +48,15 @@ class PlannedPod(Struct, kw_only=True):
     reasons: dict[str, int] = {}
     """If it fits nowhere: how many nodes give each reason."""
     lacking: dict[str, int] = {}
+    refused: str | None = None
+    """Why it would not even be created."""
+    warnings: list[str] = []
+
+
+class LeftOut(Struct):
+    pod: str
+    """Or the kind and name of an object whose pods are not known."""
+    reason: str
 
 
 class LayoutChange(Struct, kw_only=True):
@@ -60,6 +70,7 @@ class LayoutChange(Struct, kw_only=True):
 class Plan(Struct, kw_only=True):
     pods: list[PlannedPod]
     layouts: list[LayoutChange]
+    left_out: list[LeftOut] = []
 
 
 class Planner:
@@ -74,8 +85,16 @@ class Planner:
         gangs: Gangs | None = None,
         held: Callable[[GpuPod], Sequence[Charge]] = lambda pod: (),
         quotas: Quotas | None = None,
+        wants: Mapping[str, Counter[str]] | None = None,
+        others: Mapping[str, Counter[str]] | None = None,
     ) -> None:
-        """`gangs` has the PodGroups and live members. `held` gives what is held from a pod."""
+        """`gangs` has the PodGroups and live members. `held` gives what is held from a pod.
+
+        `wants` has pods' requests besides GPUs, CPU and memory, by UID, and `others` what each
+        node has left of those.
+        """
+        self._others = defaultdict(Counter, others or {})
+        self._wants = {uid: asked for uid, asked in (wants or {}).items() if asked}
         self._snapshot = snapshot
         self._policy = policy
         self._gangs = gangs or Gangs()
@@ -119,6 +138,7 @@ class Planner:
                 pod.namespace,
                 pod.gang,
                 pod.gpushare_units,
+                tuple(self._wants.get(pod.uid, Counter()).items()),
             )
             if pod.uid in done:
                 pods.append(done[pod.uid])
@@ -169,12 +189,34 @@ class Planner:
             return {pods[0].uid: _unplaced(pods[0], {reason: len(self._names)})}
         self._study(each.pod for each in job if not each.known)
         rows, held = evaluation.rows(self._names), self._held_from(pods)
-        for reach in self._domains.narrowed(pods, lambda pod: rows):
-            if placed := evaluation.place(pods, reach, lambda: held):
+
+        def supplied(pod: GpuPod) -> Ints:
+            if pod.uid not in self._wants:
+                return rows
+            return rows.compress([not self._short_of(pod, name) for name in self._names])
+
+        for reach in self._domains.narrowed(pods, supplied):
+            placed = evaluation.place(pods, reach, lambda: held)
+            if placed and self._take_others(placed):
                 return {each.pod.uid: self._book(each) for each in placed}
         if refusal := evaluation.pricing.stops(pods):
             return {pod.uid: _unplaced(pod, {refusal.value: len(self._names)}) for pod in pods}
         return {pod.uid: self._miss(pod, held) for pod in pods}
+
+    def _short_of(self, pod: GpuPod, node: str) -> str | None:
+        wants, left = self._wants.get(pod.uid, Counter()), self._others[node]
+        return next((f"not enough {name}" for name, n in wants.items() if n > left[name]), None)
+
+    def _take_others(self, placed: Sequence[Placed]) -> bool:
+        """All or none: members of a gang that each have enough may overdraw a node together."""
+        taken: dict[str, Counter[str]] = defaultdict(Counter)
+        for pod, node, _ in placed:
+            taken[node].update(self._wants.get(pod.uid, ()))
+        if any(n > self._others[node][name] for node in taken for name, n in taken[node].items()):
+            return False
+        for node, amounts in taken.items():
+            self._others[node].subtract(amounts)
+        return True
 
     def _held_from(self, pods: Sequence[GpuPod]) -> Held:
         held: dict[str, list[Charge]] = {}
@@ -206,7 +248,10 @@ class Planner:
         otherwise = Refusal.GANG_ROOM if pod.gang else Refusal.TOO_COMPLEX
         nodes = [self._snapshot.node(name) for name in self._names]
         found = reasons_of(nodes, rows, evaluation.judge(pod, rows, lambda: held))
-        reasons = Counter((why or otherwise).value for why in found)
+        reasons = Counter(
+            str(why or self._short_of(pod, name) or otherwise)
+            for name, why in zip(self._names, found, strict=True)
+        )
         planned = _unplaced(pod, dict(reasons))
         accepted = compress(self._names, (evaluation.by_rules(pod, rows) == FITS).tolist())
         planned.lacking = dict(self._snapshot.lacking_resources(pod, accepted))

@@ -4,12 +4,14 @@ import asyncio
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from msgspec.structs import asdict
 
 from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
 from gpubus.cli.output import Output, print_data
 from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import UsageError
+
+_UNKNOWN_KIND = "plan does not know what this kind would do"
 
 
 def plan(
@@ -24,39 +26,44 @@ def plan(
     folder: StackDir = DEFAULT_DIR,
     output: Output = "table",
     kubeconfig: ClusterConfig = None,
+    namespace: Annotated[
+        str | None, flag("namespace", "For the file's objects that name none.", "-n")
+    ] = None,
 ) -> None:
     """Show where pods would go and what is lacking, without changing anything."""
     from consumers.api.plan import MAX_PODS
-    from consumers.explain.planner import Plan
+    from consumers.explain.planner import LeftOut, Plan
     from gpubus.client.discovery import Access
     from gpubus.inputs.nodes import load_nodes
-    from gpubus.inputs.workloads import load_workloads
+    from gpubus.inputs.workloads import Manifests, load_manifests
     from gpubus.render.plan import print_plan
     from gpubus.replay.nodes import PlayedNode
 
-    pods = None
+    access, given = Access(server, kubeconfig, folder), Manifests()
     if file is not None:
-        pods, skipped = load_workloads(file, MAX_PODS)
-        for name in skipped:
-            typer.echo(
-                f"gpubus: left out {name!r}: plan knows Pod, Deployment, Job and their like",
-                err=True,
+        given = load_manifests(file, MAX_PODS, namespace or access.namespace())
+        if not given.pods:
+            others = f" that plan knows of, only {', '.join(given.left_out[:5])}"
+            raise UsageError(
+                f"{file} makes no pod{others if given.left_out else ''}; "
+                "give Pods, Deployments, StatefulSets or Jobs"
             )
-        if not pods:
-            raise UsageError(f"{file} makes no pod; give Pods, Deployments, StatefulSets or Jobs")
     added = map(PlayedNode, load_nodes(add_nodes) if add_nodes else ())
     question = {
-        "pods": pods,
+        "pods": given.pods or None,
+        "pod_groups": given.pod_groups,
+        "namespace_labels": given.namespace_labels,
         "add_nodes": [{"node": node.manifest(), "gpus": node.inventory()} for node in added],
         "without": without or [],
     }
 
     async def ask() -> Plan:
-        client = await Access(server, kubeconfig, folder).server()
+        client = await access.server()
         return await client.fetch("/v1/plan", Plan, question, timeout_s=300)
 
     result = asyncio.run(ask())
+    result.left_out += [LeftOut(name, _UNKNOWN_KIND) for name in given.left_out]
     if output == "table":
         print_plan(result)
     else:
-        print_data(result, output)
+        print_data({"items": result.pods} | asdict(result), output)

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Hashable
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,7 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
+from gpubus.inputs._yaml import events
 from gpubus.inputs.boards import links_of
 from gpubus.inputs.models import KNOWN_MODELS, known_size
 from gpubus.inputs.table import read_rows
@@ -21,6 +23,7 @@ from pipeline.routing import MODE_LABEL
 
 MAX_NODES = 10_000
 _MAX_BYTES = 8 * 2**20
+_ENTRIES = (yaml.CollectionStartEvent, yaml.AliasEvent)
 _OPENB_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _NODE_NAME = re.compile(
     r"(?=.{1,63}\Z)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
@@ -82,8 +85,7 @@ def load_nodes(path: Path) -> list[NodeSpec]:
     text = read_text(path, _MAX_BYTES)
     is_table = path.suffix.lower() in (".csv", ".tsv")
     found = _from_csv(path, text) if is_table else _from_yaml(path, text)
-    if not 0 < len(found) <= MAX_NODES:
-        raise UsageError(f"{path} has {len(found)} nodes; list from 1 to {MAX_NODES}")
+    _check_count(path, len(found))
     nodes: dict[str, NodeSpec] = {}
     for where, node in found:
         if node.name in nodes:
@@ -92,9 +94,15 @@ def load_nodes(path: Path) -> list[NodeSpec]:
     return list(nodes.values())
 
 
+def _check_count(path: Path, count: int) -> None:
+    if not 0 < count <= MAX_NODES:
+        how_many = f"over {MAX_NODES}" if count else "0"
+        raise UsageError(f"{path} has {how_many} nodes; list from 1 to {MAX_NODES}")
+
+
 def _from_csv(path: Path, text: str) -> list[tuple[str, NodeSpec]]:
     found = []
-    for row in read_rows(path, text, _OPENB_COLUMNS):
+    for row in islice(read_rows(path, text, _OPENB_COLUMNS), MAX_NODES + 1):
         if (count := row.whole("gpu")) > MAX_CARDS:
             raise UsageError(f"{row.where}: gpu is {count}; a node has at most {MAX_CARDS} cards")
         node = NodeSpec(
@@ -134,6 +142,11 @@ class _TextLoader(yaml.CSafeLoader):
 
 def _from_yaml(path: Path, text: str) -> list[tuple[str, NodeSpec]]:
     try:
+        # Counted as the parser meets them, so that a huge file costs no more than a full one.
+        met = (e for depth, e in events(text) if depth in (1, 2) and isinstance(e, _ENTRIES))
+        # One of them is the list itself.
+        if sum(1 for _ in islice(met, MAX_NODES + 2)) > MAX_NODES + 1:
+            _check_count(path, MAX_NODES + 1)
         documents = [document for document in yaml.load_all(text, _TextLoader) if document]
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)

@@ -1,16 +1,20 @@
 """The pods that a manifest file would create."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import yaml
 
+from gpubus.inputs._yaml import kubectl_documents
 from gpubus.inputs.text import read_text
 from pipeline.errors import UsageError
-from pipeline.kube.objects import Pod
+from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
+from pipeline.kube.objects import Named, Pod
 from pipeline.kube.selectors import NodeRules
+from pipeline.kube.templates import pod_of
 
 Json = dict[str, Any]
 
@@ -23,18 +27,22 @@ _COUNTS = {
     "Job": "parallelism",
     "CronJob": "parallelism",
 }
+_NOT_APPLIED = ("DaemonSet", "ResourceQuota", "LimitRange", "Node")
+"""Kubernetes' own kinds that would make pods, or change where they can go."""
 
 
-class _Loader(yaml.CSafeLoader):
-    """Dates stay text, as they do for kubectl."""
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+@dataclass
+class Manifests:
+    pods: list[Json] = field(default_factory=list)
+    pod_groups: list[PodGroup] = field(default_factory=list)
+    namespace_labels: dict[str, dict[str, str]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    """Objects that may make pods or bear on them, in ways that are not known."""
 
 
 def _documents(path: Path) -> list[Any]:
     try:
-        return [d for d in yaml.load_all(read_text(path, _MAX_BYTES), _Loader) if d]
+        return kubectl_documents(read_text(path, _MAX_BYTES))
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not YAML ({error}); correct it") from error
 
@@ -53,58 +61,67 @@ def load_objects(path: Path) -> Iterator[tuple[str, Json]]:
 
 def load_workloads(path: Path, most: int) -> tuple[list[Json], list[str]]:
     """The pods, and the names of objects that have pods whose number or shape is not known."""
-    documents = _documents(path)
-    pods: list[Json] = []
-    skipped = []
+    found = load_manifests(path, most)
+    return found.pods, found.left_out
+
+
+def load_manifests(path: Path, most: int, namespace: str = "default") -> Manifests:
+    """`namespace` is for the objects that name none."""
+    documents, found = _documents(path), Manifests()
     for number, document in enumerate(documents, 1):
         where = f"{path}, document {number}"
         try:
             for item in _items(document):
-                if item["kind"] == "Pod" or item["kind"] in _COUNTS:
-                    pods += _pods(where, item, most - len(pods))
-                elif "containers" in repr(item.get("spec")):
-                    skipped.append(f"{item['kind']}/{item['metadata']['name']}")
+                metadata = item.setdefault("metadata", {})
+                metadata["namespace"] = metadata.get("namespace") or namespace
+                _add(found, where, item, most)
         except msgspec.ValidationError as error:
-            raise UsageError(f"{where}: {error}; correct the pod's spec") from error
+            raise UsageError(f"{where}: {error}; correct it, and put text in quotes") from error
         except (KeyError, TypeError, AttributeError) as error:
             missing = f"has no {error}" if isinstance(error, KeyError) else "is misshapen"
             raise UsageError(f"{where} {missing}; give a file that kubectl apply takes") from error
-    return pods, skipped
+    return found
 
 
-def _items(document: Json) -> list[Json]:
-    return document["items"] if document["kind"].endswith("List") else [document]
+def _items(document: Json) -> Iterator[Json]:
+    if document["kind"].endswith("List"):
+        for item in document.get("items", ()):
+            yield from _items({"kind": document["kind"].removesuffix("List")} | item)
+    else:
+        yield document
+
+
+def _add(found: Manifests, where: str, item: Json, most: int) -> None:
+    kind, metadata = item["kind"], item["metadata"]
+    group = item.get("apiVersion", "").rpartition("/")[0]
+    custom = "." in group and not group.endswith(".k8s.io")
+    if kind == "PodGroup" and group in POD_GROUP_VERSIONS:
+        found.pod_groups.append(msgspec.convert(item, PodGroup))
+    elif custom or kind in _NOT_APPLIED:
+        found.left_out.append(f"{kind}/{metadata.get('name') or metadata['generateName']}")
+    elif kind == "Namespace":
+        own = msgspec.convert(item, Named).metadata
+        found.namespace_labels[own.name] = own.labels or {}
+    elif kind == "Pod" or kind in _COUNTS:
+        found.pods += _pods(where, item, most - len(found.pods))
 
 
 def _pods(where: str, item: Json, most: int) -> Iterator[Json]:
-    metadata, spec = item["metadata"], item["spec"]
-    name = metadata.get("name") or metadata["generateName"]
-    template, count = item, 1
-    if item["kind"] != "Pod":
-        spec = spec["jobTemplate"]["spec"] if item["kind"] == "CronJob" else spec
-        field = _COUNTS[item["kind"]]
-        template, count = spec["template"], spec.get(field, 1)
-        if not isinstance(count, int) or count < 0:
-            raise UsageError(f"{where}: {field} is {count!r}; write a whole number")
+    kind, spec, count = item["kind"], item["spec"], 1
+    if kind != "Pod":
+        spec = spec["jobTemplate"]["spec"] if kind == "CronJob" else spec
+        count = spec.get(_COUNTS[kind], 1)
+        if type(count) is not int or count < 0:
+            raise UsageError(f"{where}: {_COUNTS[kind]} is {count!r}; write a whole number")
         count = min(count, spec.get("completions", count))
     if count > most:
         raise UsageError(f"{where} takes the plan past its limit of pods; plan fewer replicas")
-    annotations = (template.get("metadata") or {}).get("annotations")
-    shared = {"namespace": metadata.get("namespace") or "default", "annotations": annotations}
-    pod_spec = _without_nulls(template["spec"])
-    for container in (*pod_spec["containers"], *pod_spec.get("initContainers", ())):
-        # The API server takes a missing request from its limit.
-        resources = container.setdefault("resources", {})
-        resources["requests"] = resources.get("limits", {}) | resources.get("requests", {})
-    msgspec.convert({"metadata": shared | {"name": name}, "spec": pod_spec}, Pod)
-    msgspec.convert(pod_spec, NodeRules)
+    pod = pod_of(item)
+    if claims := spec.get("volumeClaimTemplates"):
+        volumes = [{"name": c["metadata"]["name"], "persistentVolumeClaim": {}} for c in claims]
+        pod["spec"]["volumes"] = [*pod["spec"].get("volumes", ()), *volumes]
+    name = msgspec.convert(pod, Pod).metadata.name
+    msgspec.convert(pod["spec"], NodeRules)
     for number in range(count):
-        own = name if item["kind"] == "Pod" else f"{name}-{number}"
-        yield {"metadata": shared | {"name": own}, "spec": pod_spec}
-
-
-def _without_nulls(value: Any) -> Any:
-    """To Kubernetes a key with nothing after it is a key that is not there."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        own = name if kind == "Pod" else f"{name}-{number}"
+        yield pod | {"metadata": pod["metadata"] | {"name": own}}

@@ -18,7 +18,7 @@ from pipeline.tasks import restarting
 
 
 def explaining(core: Core, policy: PolicyName, routing: RoutingSettings | None = None) -> Part:
-    planning = Planning(core.view, core.client, partial(make_policy, policy), core.placer)
+    planning = Planning(core.view, core.client, partial(make_policy, policy), core.placer, routing)
     queue = QueueReads(core.view, core.placer)
     quotas = QuotaReads(core.view, core.placer, core.metrics)
     return Part(

@@ -1,5 +1,7 @@
 """The tables of `gpubus plan`."""
 
+from collections.abc import Iterable
+
 from consumers.explain.planner import Plan
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import counted, text_console
@@ -7,11 +9,13 @@ from pipeline.assignment import Share
 from pipeline.manifests import HAMI_MEMORY
 from pipeline.mig import describe_layout
 
+_NAMED = 20
+
 
 def print_plan(plan: Plan) -> None:
     page = Page(text_console())
     placed, left = Grid("POD", "NODE", "GPUS"), Grid("NO ROOM FOR", "LACKING", "REASON")
-    for pod in plan.pods:
+    for pod in (each for each in plan.pods if not each.refused):
         if pod.node:
             route = f"{pod.moved_from} -> {pod.node}" if pod.moved_from else pod.node
             shares = [_share(share) for each in pod.containers.values() for share in each]
@@ -25,11 +29,28 @@ def print_plan(plan: Plan) -> None:
     for change in plan.layouts:
         shapes = map(describe_layout, (change.before, change.after))
         layouts.add(change.node, str(change.index), *shapes)
-    for table in (placed, layouts, left):
+    remarks = (
+        _grouped("NOT CREATED", [(pod.pod, pod.refused) for pod in plan.pods if pod.refused]),
+        _grouped("WARNING FOR", [(pod.pod, text) for pod in plan.pods for text in pod.warnings]),
+        _grouped("LEFT OUT", [(each.pod, each.reason) for each in plan.left_out]),
+    )
+    for table in (placed, layouts, left, *remarks):
         page.table(table)
     total = f"{len(placed.rows)} of {len(plan.pods)} GPU pod(s) would be placed."
     page.say(f"{total if plan.pods else 'There is no GPU pod to place.'} Nothing was changed.")
     page.print()
+
+
+def _grouped(title: str, remarks: Iterable[tuple[str, str]]) -> Grid:
+    """Replicas get the same remark, and it is written once."""
+    names: dict[str, list[str]] = {}
+    for name, text in remarks:
+        names.setdefault(text, []).append(name)
+    grid = Grid(title, "REASON")
+    for text, own in names.items():
+        more = len(own) - _NAMED
+        grid.add([*own[:_NAMED], f"and {more} more"] if more > 0 else own, text)
+    return grid
 
 
 def _share(share: Share) -> str:

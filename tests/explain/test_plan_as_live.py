@@ -1,7 +1,6 @@
 """A plan chooses the models that the live server then does."""
 
 import random
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -35,9 +34,7 @@ def empty_cluster():
 async def planned(world, manifests):
     planning = plan.Planning(world.view, None, lambda: make_policy("priced"), world.placer)
     nodes = [encode(kube_node(name)) for name in NODES]
-    question = SimpleNamespace(
-        pods=list(map(encode, manifests)), add_nodes=[], without=[], pod_groups=[]
-    )
+    question = plan.Question(pods=list(map(encode, manifests)))
     with mock.patch.object(plan, "list_all", return_value=nodes):
         return [each.node for each in (await planning._plan(question)).pods]
 

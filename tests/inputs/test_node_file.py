@@ -100,3 +100,16 @@ def test_wrong_yaml(tmp_path, content, message):
 def test_wrong_tables(tmp_path, content, message):
     with pytest.raises(UsageError, match=message):
         load(tmp_path, content, "nodes.csv")
+
+
+OVERSIZED = {
+    "nodes.yaml": ("nodes:\n", "- {{name: n{}}}\n", "\t]broken"),
+    "nodes.csv": (f"{HEADER}\n", "n{},1000,1024,0,\n", "broken,x,x,x,x"),
+}
+
+
+@pytest.mark.parametrize("name", OVERSIZED)
+def test_an_oversized_file_is_refused_before_its_end_is_read(tmp_path, name):
+    head, row, broken = OVERSIZED[name]
+    with pytest.raises(UsageError, match="has over 10000 nodes"):
+        load(tmp_path, head + "".join(map(row.format, range(10_050))) + broken, name)

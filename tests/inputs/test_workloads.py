@@ -1,9 +1,15 @@
 """Manifests for `gpubus plan -f`, and the node rules that it honours."""
 
+import asyncio
+import json
+import subprocess
+
 import msgspec
 import pytest
 
+from gpubus.inputs._yaml import kubectl_documents
 from gpubus.inputs.workloads import load_workloads
+from gpubus.local import install
 from pipeline.errors import UsageError
 from pipeline.kube.objects import Node
 from pipeline.kube.selectors import NodeRules
@@ -40,7 +46,76 @@ items:
     assert pods[0]["spec"]["containers"][0]["resources"]["requests"] == {"cpu": 1}
 
 
+def test_other_kinds_are_named_and_the_rest_of_the_file_is_read(tmp_path):
+    pods, skipped = load(
+        tmp_path,
+        f"""{{apiVersion: batch.volcano.sh/v1alpha1, kind: Job, metadata: {{name: v}}, spec: {{tasks: []}}}}
+---
+{{apiVersion: serving.kserve.io/v1beta1, kind: InferenceService, metadata: {{name: i}}}}
+---
+{{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {{name: n}}}}
+---
+{{kind: Deployment, metadata: {{name: d}}, spec: {{replicas: , {TEMPLATE}}}}}
+""",
+    )
+    assert (len(pods), skipped) == (1, ["Job/v", "InferenceService/i"])
+
+
+SCALARS = [
+    "10:30",
+    "1:2:3.5",
+    "2026-01-01",
+    "2026-01-01T10:00:00Z",
+    "=",
+    "y",
+    "N",
+    "yes",
+    "Off",
+    "tRue",
+    "0777",
+    "089",
+    "0x1F",
+    "0o17",
+    "0b11",
+    "1_000",
+    "+12",
+    "-0",
+    "1e3",
+    "1.5e-1",
+    "1.",
+    ".5",
+    "1.10",
+    "1.2.3",
+    "8k",
+    "500m",
+    "0x",
+    "_",
+    "NULL",
+    "nULL",
+    "'yes'",
+    '"1"',
+    "1e",
+    "12e3456",
+]
+
+
+def test_values_and_keys_are_read_as_kubectl_reads_them(tmp_path):
+    text = "apiVersion: example.com/v1\nkind: Thing\nmetadata: {name: t}\nspec:\n"
+    text += "  base: &base {a: 1, b: 1}\n  merged: {<<: *base, b: 2}\n  keys: {2: a, on: b}\n"
+    text += "  twice: 1\n  twice: 2\n  values:\n" + "".join(f"  - {each}\n" for each in SCALARS)
+    (tmp_path / "config").touch()
+    kubectl = [asyncio.run(install.kubernetes_bin()) / "kubectl", f"--kubeconfig={tmp_path}/config"]
+    command = [*kubectl, "label", "--local", "-f-", "a=b", "-ojson"]
+    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    assert kubectl_documents(text)[0]["spec"] == json.loads(done.stdout)["spec"]
+
+
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 WRONG = {
+    "aliases without end": (LAUGHS, "over 2,000,000 values"),
+    "a loop": ("&a [*a]", "over 2,000,000 values"),
+    "deep nesting": ("[" * 500, "nested over 100 deep"),
     "not YAML": ("a: [", "is not YAML"),
     "no kind": ("a: b", "document 1 has no 'kind'"),
     "a list": ("- a", "is misshapen"),

@@ -1,0 +1,167 @@
+"""What the API server and the webhook would say of a new pod, before any scheduler sees it."""
+
+import math
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct, field
+
+from pipeline.kube.objects import KubeStruct, Metadata, Pod, Resources
+from pipeline.quantity import parse_quantity
+from pipeline.request import container_spans
+from pipeline.routing import BOOKED_RESOURCES, RoutingSettings, review
+
+_JUDGED_ELSEWHERE = frozenset({"cpu", "memory", *BOOKED_RESOURCES})
+_HOST = ("cpu", "memory", "ephemeral-storage")
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class _QuotaSpec(KubeStruct):
+    hard: Resources = field(default_factory=dict)
+    scopes: tuple[str, ...] = ()
+    scope_selector: object = None
+
+
+class _QuotaStatus(KubeStruct):
+    used: Resources = field(default_factory=dict)
+
+
+class ResourceQuota(Struct):
+    metadata: Metadata
+    spec: _QuotaSpec = field(default_factory=_QuotaSpec)
+    status: _QuotaStatus = field(default_factory=_QuotaStatus)
+
+
+class Admitted(NamedTuple):
+    manifest: dict[str, Any]
+    """As it would be stored."""
+    refused: str | None = None
+    left_out: str | None = None
+    """Why gpubus would not be the one to place it."""
+    warnings: tuple[str, ...] = ()
+
+
+class Admission:
+    """Pods are given in the order of their creation, since each takes from its quotas."""
+
+    def __init__(
+        self,
+        routing: RoutingSettings,
+        namespace_labels: Mapping[str, Mapping[str, str]],
+        advertised: Container[str],
+        quotas: Iterable[ResourceQuota] = (),
+    ) -> None:
+        self._routing, self._labels, self._advertised = routing, namespace_labels, advertised
+        self._left: dict[str, dict[tuple[str, str], Fraction]] = {}
+        for quota in (q for q in quotas if not (q.spec.scopes or q.spec.scope_selector)):
+            left = self._left.setdefault(quota.metadata.namespace, {})
+            for key, most in quota.spec.hard.items():
+                left[quota.metadata.name, key] = _value(most) - _value(
+                    quota.status.used.get(key, 0)
+                )
+
+    def admit(self, manifest: dict[str, Any]) -> Admitted:
+        """Raises MalformedError for a manifest that is no pod's."""
+        namespace = manifest.get("metadata", {}).get("namespace", "default")
+        labels = self._labels.get(namespace)
+        found = review(
+            manifest, self._routing, namespace_labels=labels, advertised=self._advertised
+        )
+        pod = msgspec.convert(found.pod, Pod)
+        if problem := next(_invalid(pod), None):
+            return Admitted(manifest, f"the API server would refuse it: {problem}")
+        if found.outcome == "denied":
+            return Admitted(manifest, f"the webhook would deny it: {found.reason}")
+        if problem := self._charge(pod):
+            return Admitted(manifest, f"the API server would refuse it: {problem}")
+        if found.outcome != "routed":
+            return Admitted(found.pod, None, found.reason or "it asks for no GPU")
+        return Admitted(found.pod, warnings=(*found.warnings, *_unjudged(found.pod["spec"])))
+
+    def _charge(self, pod: Pod) -> str | None:
+        if not (left := self._left.get(pod.metadata.namespace)):
+            return None
+        requests, limits = _peak(pod, "requests"), _peak(pod, "limits")
+        cost: dict[str, Fraction] = {"pods": Fraction(1), "count/pods": Fraction(1)}
+        cost |= {f"requests.{name}": amount for name, amount in requests.items()}
+        cost |= {name: requests[name] for name in _HOST if name in requests}
+        cost |= {f"limits.{name}": limits[name] for name in _HOST if name in limits}
+        for (name, key), amount in left.items():
+            if key in cost and cost[key] > max(Fraction(0), amount):
+                return f"it would exceed {key} of the ResourceQuota {name}"
+        for name, key in left:
+            left[name, key] -= cost.get(key, 0)
+        return None
+
+
+def other_resources(pod: Pod) -> Counter[str]:
+    """What kube-scheduler alone counts of its requests, such as a network card."""
+    asked = _peak(pod, "requests").items()
+    return +Counter({name: math.ceil(n) for name, n in asked if name not in _JUDGED_ELSEWHERE})
+
+
+def amounts(resources: Resources) -> Counter[str]:
+    return Counter({name: math.floor(_value(text)) for name, text in resources.items()})
+
+
+def _value(text: str | float) -> Fraction:
+    try:
+        return parse_quantity(text).value
+    except ValueError:  # `_invalid` reports it.
+        return Fraction(0)
+
+
+def _peak(pod: Pod, kind: str) -> dict[str, Fraction]:
+    stages: dict[tuple[str, int], Fraction] = {}
+    for container, span in container_spans(pod):
+        for name, text in (getattr(container.resources, kind) or {}).items():
+            for stage in span.stages:
+                stages[name, stage] = stages.get((name, stage), Fraction(0)) + _value(text)
+    peak: dict[str, Fraction] = {}
+    for (name, _), amount in stages.items():
+        peak[name] = max(amount, peak.get(name, amount))
+    return peak
+
+
+def _invalid(pod: Pod) -> Iterator[str]:
+    for container, _ in container_spans(pod):
+        limits, requests = container.resources.limits or {}, container.resources.requests or {}
+        for name, text in (*limits.items(), *requests.items()):
+            try:
+                amount = parse_quantity(text).value
+            except ValueError as error:
+                yield f"{name}: {error}; write a number with a suffix such as m, G or Gi"
+                continue
+            if amount < 0 or ("/" in name and amount.denominator > 1):
+                yield f"{name} is {text}; write a {'whole ' * ('/' in name)}number of 0 or more"
+            elif "/" not in name and name not in _HOST and not name.startswith("hugepages-"):
+                yield f"there is no resource {name}; write cpu, memory or a name with its domain"
+        for name, text in requests.items():
+            if "/" in name and (name not in limits or _value(text) != _value(limits[name])):
+                yield f"{name} needs a limit that equals its request"
+            elif name in limits and _value(text) > _value(limits[name]):
+                yield f"its request of {name} is above its limit"
+
+
+def _unjudged(spec: Mapping[str, Any]) -> Iterator[str]:
+    affinity = spec.get("affinity") or {}
+    ports = (port for each in spec.get("containers", ()) for port in each.get("ports") or ())
+    volumes = spec.get("volumes") or ()
+    spread = spec.get("topologySpreadConstraints") or ()
+    found = {
+        "volumes": any(v.keys() & {"persistentVolumeClaim", "ephemeral"} for v in volumes),
+        "host ports": any(port.get("hostPort") or spec.get("hostNetwork") for port in ports),
+        "pod affinity": any(
+            (affinity.get(kind) or {}).get(_REQUIRED) for kind in ("podAffinity", "podAntiAffinity")
+        ),
+        "topology spread": any(rule.get("whenUnsatisfiable") == "DoNotSchedule" for rule in spread),
+        "scheduling gates": spec.get("schedulingGates"),
+        "resource claims": spec.get("resourceClaims"),
+        "priority class": spec.get("priorityClassName"),
+        "runtime class": spec.get("runtimeClassName"),
+    }
+    if names := [name for name, there in found.items() if there]:
+        yield f"plan could not judge its {', '.join(names)}"
