@@ -82,4 +82,4 @@ def test_one_verdict(nodes, earlier, asked):
     else:
         reasons = {node.name: node.reason for node in why.nodes}
         assert verdict.refused.items() <= reasons.items()
-        assert planned.reasons == Counter(reasons.values())
+        assert planned.reasons == Counter(reasons.values()) + Counter(why.other_nodes)
