@@ -1,6 +1,7 @@
 """What the API server and the webhook would say of a new pod, before any scheduler sees it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from fractions import Fraction
@@ -127,6 +128,8 @@ def _peak(pod: Pod, kind: str) -> dict[str, Fraction]:
 
 
 def _invalid(pod: Pod) -> Iterator[str]:
+    if not re.fullmatch("[-a-z0-9.]{0,253}", pod.metadata.name):
+        yield "a name may have only lower-case letters, digits, dashes and dots"
     for container, _ in container_spans(pod):
         limits, requests = container.resources.limits or {}, container.resources.requests or {}
         for name, text in (*limits.items(), *requests.items()):

@@ -95,14 +95,15 @@ def _add(found: Manifests, where: str, item: Json, most: int) -> None:
     kind, metadata = item["kind"], item["metadata"]
     group = item.get("apiVersion", "").rpartition("/")[0]
     custom = "." in group and not group.endswith(".k8s.io")
+    known = kind == "Pod" or kind in _COUNTS
     if kind == "PodGroup" and group in POD_GROUP_VERSIONS:
         found.pod_groups.append(msgspec.convert(item, PodGroup))
-    elif custom or kind in _NOT_APPLIED:
-        found.left_out.append(f"{kind}/{metadata.get('name') or metadata['generateName']}")
+    elif custom or kind in _NOT_APPLIED or (not known and "containers" in repr(item.get("spec"))):
+        found.left_out.append(f"{kind}/{metadata.get('name') or metadata.get('generateName', '')}")
     elif kind == "Namespace":
         own = msgspec.convert(item, Named).metadata
         found.namespace_labels[own.name] = own.labels or {}
-    elif kind == "Pod" or kind in _COUNTS:
+    elif known:
         found.pods += _pods(where, item, most - len(found.pods))
 
 

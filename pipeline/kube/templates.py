@@ -25,7 +25,7 @@ def pod_of(workload: dict[str, Any]) -> dict[str, Any]:
     return {
         "metadata": {key: own[key] for key in ("labels", "annotations") if key in own}
         | {
-            "name": metadata.get("name") or metadata["generateName"],
+            "name": metadata.get("name") or metadata.get("generateName") or metadata["name"],
             "namespace": metadata.get("namespace") or "default",
         },
         "spec": spec,

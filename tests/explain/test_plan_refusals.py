@@ -53,6 +53,7 @@ REFUSED = {
     "no quantity": (pod(mem=1, memory="4000GB"), "'4000GB' is not a quantity"),
     "above its limit": (asking({"cpu": "2"}), "request of cpu is above its limit"),
     "no limit": (asking({"rdma/hca": "1"}), "rdma/hca needs a limit"),
+    "a capital": (pod("Big", mem=1), "only lower-case letters"),
     "no domain": (pod(mem=1, gpus=1), "there is no resource gpus"),
 }
 

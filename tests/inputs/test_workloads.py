@@ -53,12 +53,14 @@ def test_other_kinds_are_named_and_the_rest_of_the_file_is_read(tmp_path):
 ---
 {{apiVersion: serving.kserve.io/v1beta1, kind: InferenceService, metadata: {{name: i}}}}
 ---
+{{kind: deployment, metadata: {{name: typo}}, spec: {{{TEMPLATE}}}}}
+---
 {{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {{name: n}}}}
 ---
 {{kind: Deployment, metadata: {{name: d}}, spec: {{replicas: , {TEMPLATE}}}}}
 """,
     )
-    assert (len(pods), skipped) == (1, ["Job/v", "InferenceService/i"])
+    assert (len(pods), skipped) == (1, ["Job/v", "InferenceService/i", "deployment/typo"])
 
 
 SCALARS = [
@@ -117,6 +119,7 @@ WRONG = {
     "a loop": ("&a [*a]", "over 2,000,000 values"),
     "deep nesting": ("[" * 500, "nested over 100 deep"),
     "not YAML": ("a: [", "is not YAML"),
+    "no name": ("{kind: Pod, spec: {containers: []}}", "has no 'name'"),
     "no kind": ("a: b", "document 1 has no 'kind'"),
     "a list": ("- a", "is misshapen"),
     "a word for a count": (f"{{kind: Job, metadata: {{name: j}}, spec: {{parallelism: many, {TEMPLATE}}}}}", "parallelism is 'many'"),
