@@ -47,10 +47,10 @@ async def test_a_waiting_pod_is_explained_and_the_advice_works(cluster, command)
 
     await until(cordoned)
     await schedule(cluster, pod("late", gpu=1, mem=8000, spec=OURS))
-    assert await command("why late") == (
-        "default/late waits. No node can take it.\n"
-        "It asks for 8000 MiB on one GPU.\n"
-        "\n"
+    head, _, rest = (await command("why late")).partition("\n\n")
+    assert head.startswith("default/late waits. No node can take it.\n")
+    assert head.endswith("It asks for 8000 MiB on one GPU.\nIt is first in the queue.")
+    assert rest == (
         "  GPU  MODEL     FREE MiB  IN THE WAY\n"
         "a\n"
         "  0    Test GPU      4384  3616 MiB short\n"
