@@ -10,7 +10,7 @@ JOBS: dict[str, dict[str, tuple[str, ...]]] = {
         "serving": ("serving -A", "serving --type vllm -o wide"),
     },
     "Find out why a pod waits": {
-        "why": ("why notebook", "why ml/notebook --nearest 10"),
+        "why": ("why notebook", "why deploy/llm -n ml"),
         "queue": ("queue", "queue -n ml --sort-by waited"),
         "quota": ("quota", "quota -n ml -o json"),
         "plan": ("plan -f job.yaml", "plan --without gpu-1"),
