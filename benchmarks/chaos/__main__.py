@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.chaos.campaign import run_campaign
 from benchmarks.chaos.plan import LANES
 from benchmarks.chaos.settings import Settings
+from benchmarks.chaos.teams import TEAMS
 from gpubus.cli.running import run_until_signal
 from pipeline.errors import GpubusError
 
@@ -44,10 +45,14 @@ def _parse() -> Settings:
     default = Settings()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
     numbers = {
-        "--seed": ("seed", "decides the faults, their order and the pods"),
+        "--seed": ("seed", "decides the faults and their order"),
         "--faults": ("faults", "at least so many, and one of each kind"),
         "--pods": ("pods", "at least so many"),
-        "--pods-per-second": ("pods_per_s", "the rate of arrivals"),
+        "--preemptions": ("preemptions", "at least so many pods or gangs evict others"),
+        "--gangs": ("gangs", "at least so many"),
+        "--teams": ("teams", f"so many of the {len(TEAMS)} teams have a quota"),
+        "--minutes": ("minutes", "stop waiting for those counts then, and report any as missed"),
+        "--pods-per-second": ("pods_per_s", "the rate of arrivals, a gang counting as one"),
         "--calm-seconds": ("calm_s", "without faults, before the first"),
         "--spell-seconds": ("spell_s", "without faults, after the last"),
     }
@@ -71,6 +76,8 @@ def _parse() -> Settings:
     args = parser.parse_args()
     if not args.pods_per_s:
         parser.error("--pods-per-second: give at least 1")
+    if args.teams > len(TEAMS):
+        parser.error(f"--teams: give at most {len(TEAMS)}")
     return Settings(
         **{name: getattr(args, name) for name, _ in numbers.values()},
         only=tuple(args.only),

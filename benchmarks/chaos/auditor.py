@@ -1,50 +1,68 @@
 """Judges every pod event that the API server sends. It has no I/O and no clock."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass
-from enum import StrEnum
+from collections.abc import Sequence
 
-from benchmarks.audit import BOOKING, Books, Json, Wish, has_ended, wish_of
+from benchmarks.audit import BOOKING, Books, Json, has_ended
+from benchmarks.chaos.backlog import Backlog, Clocks, holds_room, may_go_first
+from benchmarks.chaos.evictions import Budgets, Evictions, Suitor
+from benchmarks.chaos.facts import (
+    RECOVERY_S,
+    Findings,
+    Violation,
+    claim_of,
+    condition,
+    is_stopping,
+    job_of,
+    name_of,
+    node_of,
+)
+from benchmarks.chaos.gangs import Gangs
+from benchmarks.chaos.quotas import Hours, Quotas, read_limits
 
-RECOVERY_S = 30
-
-
-class Violation(StrEnum):
-    OVER_BOOKED = "over-booked cards"
-    BOOKING_LOST = "bookings lost, changed or wrong"
-    PLAIN_DELAYED = "pods without GPUs delayed"
-    LEFT_WAITING = f"pods that fit and waited over {RECOVERY_S} s"
-
-
-@dataclass
-class _Waiter:
-    wish: Wish
-    fits_since: float = math.inf
+_LOOK_EVERY_S = 0.2
+"""At most, for whether each waiting job fits. A break that is shorter may go unnoticed."""
 
 
 class Auditor:
-    def __init__(self, nodes: list[Json]) -> None:
+    def __init__(
+        self, nodes: list[Json], budgets: Sequence[Json] = (), quotas: Sequence[Json] = ()
+    ) -> None:
         self.books = Books(nodes)
         self.pods: dict[str, Json] = {}
         """By name, which the campaign never uses twice."""
         self.bound_at: dict[str, float] = {}
         self.dismissed: set[str] = set()
-        """Pods that their owner deletes. Any other that is deleted or fails has lost its place."""
-        self.violations: dict[Violation, dict[str, str]] = defaultdict(dict)
-        """Of each kind, what was first found about each pod."""
+        """Pods that their owner deletes. Any other that is deleted or fails needs a reason."""
+        self.violations = Findings()
         self.longest_wait_s = 0.0
+        self.last_booking_at = -math.inf
+        self.gangs = Gangs(self.violations)
+        self.budgets = Budgets(budgets, self.violations)
+        self.quotas = Quotas(self.books, read_limits(quotas), self.violations)
+        self.evictions = Evictions(self.quotas)
+        self.hours = Hours(self.books)
+        self._backlog = Backlog(self.books)
         self._charged: dict[str, Json] = {}
-        self._waiters: dict[str, _Waiter] = {}
+        self._staying: dict[str, Json] = {}
+        self._settled = Books(nodes)
+        """As they will be once the pods that are stopping have gone."""
+        self._settled_quotas = Quotas(self.books, read_limits(quotas), Findings())
+        self._fitting = Clocks(self._backlog, self.books, self.quotas, holds_room)
+        self._about_to_fit = Clocks(
+            self._backlog, self._settled, self._settled_quotas, may_go_first
+        )
+        self._looked_at = -math.inf
+        self._changed_at: float | None = None
 
     @property
     def waiting(self) -> int:
-        return len(self._waiters)
+        return sum(len(job.claims) for job in self._backlog.jobs.values())
 
     @property
     def fitting_since(self) -> float:
-        """Since when some waiting pod has fitted without a break. Infinite if none fits."""
-        return min((waiter.fits_since for waiter in self._waiters.values()), default=math.inf)
+        """Since when some waiting job has fitted without a break. Infinite if none fits."""
+        return self._fitting.earliest
 
     @property
     def booked_mib(self) -> int:
@@ -55,70 +73,121 @@ class Auditor:
         return [mib for node in self.books.nodes.values() for mib in node.usable.values()]
 
     def seen(self, pod: Json, now: float) -> None:
-        name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
+        self._look(now)
+        name = name_of(pod)
         self.pods[name] = pod
-        if pod["status"]["phase"] == "Failed" or "deletionTimestamp" in pod["metadata"]:
-            self._check_end(pod)
+        self.budgets.seen(pod)
         if (first := self._charged.get(name)) and _place(first) != _place(pod):
-            self._found(Violation.BOOKING_LOST, name, f"had {_place(first)}, has {_place(pod)}")
-        if has_ended(pod):
-            self._free(name, now)
-        elif node and name not in self.bound_at:
-            self._book(name, pod, now)
-        elif not node and name not in self._waiters:
-            wish = wish_of(pod)
-            assert wish is not None, f"{name} asks in a form that the audit cannot judge"
-            if wish.asks:
-                self._waiters[name] = _Waiter(wish, now if self.books.room_for(wish) else math.inf)
+            text = f"had {_place(first)}, has {_place(pod)}"
+            self.violations.add(Violation.BOOKING_LOST, name, text)
+        if pod["status"].get("reason") == "UnexpectedAdmissionError":
+            text = f"has ended: {pod['status'].get('message')}"
+            self.violations.add(Violation.BOOKING_LOST, name, text)
+        if node_of(pod) and name not in self.bound_at:
+            self._book(pod, now)
+        if has_ended(pod) or is_stopping(pod):
+            self._stop(pod, now, freed=has_ended(pod))
+        elif not node_of(pod) and self._backlog.waits(pod, now):
+            self.evictions.waits(pod)
+            if claim_of(pod):
+                self.evictions.takes(pod, now)
+            self._changed(pod, now)
 
     def gone(self, pod: Json, now: float) -> None:
-        self._check_end(pod)
-        self.pods.pop(pod["metadata"]["name"], None)
-        self._free(pod["metadata"]["name"], now)
+        self._look(now)
+        self.pods.pop(name_of(pod), None)
+        self.budgets.seen(pod, gone=True)
+        if not node_of(pod) and name_of(pod) not in self.dismissed:
+            self.violations.add(Violation.BOOKING_LOST, name_of(pod), "was deleted while it waited")
+        self._stop(pod, now, freed=True)
 
     def tick(self, now: float, recovered_at: float) -> None:
-        for name, waiter in self._waiters.items():
-            waited_s = now - max(waiter.fits_since, recovered_at)
+        self._look(now, at_once=True)
+        for name, since in self._fitting.since.items():
+            waited_s = now - max(since, recovered_at)
             self.longest_wait_s = max(self.longest_wait_s, waited_s)
             if waited_s > RECOVERY_S and name not in self.violations[Violation.LEFT_WAITING]:
-                said = [
-                    each.get("message") for each in self.pods[name]["status"].get("conditions", ())
-                ]
-                room = self.books.room_for(waiter.wish)
-                self._found(Violation.LEFT_WAITING, name, f"fits {room}; the scheduler says {said}")
+                job = self._backlog.jobs[name]
+                said = {
+                    condition(self.pods[each], "PodScheduled").get("message") for each in job.claims
+                }
+                text = f"fits {self.books.room_for(job.wish)}; the scheduler says {said}"
+                self.violations.add(Violation.LEFT_WAITING, name, text)
 
-    def _book(self, name: str, pod: Json, now: float) -> None:
-        self.bound_at[name], self._charged[name] = now, pod
-        self._waiters.pop(name, None)
+    def _book(self, pod: Json, now: float) -> None:
+        name = name_of(pod)
+        self.bound_at[name], self._charged[name], self._staying[name] = now, pod, pod
+        if self._leaves(pod, now):
+            self.last_booking_at = now
         too_much = self.books.would_over_book(pod)
+        self._settled.charge(pod)
+        self._settled_quotas.charge(pod)
+        self.quotas.charge(pod)
+        self.hours.starts(pod, now)
         for fault in self.books.charge(pod):
-            self._found(Violation.BOOKING_LOST, name, fault)
+            self.violations.add(Violation.BOOKING_LOST, name, fault)
         if too_much:
-            cards = self.books.nodes[pod["spec"]["nodeName"]].over_booked()
-            self._found(Violation.OVER_BOOKED, name, "; ".join(cards))
-        self._judge_waiters(now, roomier=False)
+            cards = self.books.nodes[node_of(pod)].over_booked()
+            self.violations.add(Violation.OVER_BOOKED, name, "; ".join(cards))
+        self.gangs.bound(pod, now)
+        self.evictions.takes(pod, now)
+        self._changed(pod, now)
 
-    def _free(self, name: str, now: float) -> None:
-        self._waiters.pop(name, None)
-        if first := self._charged.pop(name, None):
-            self.books.charge(first, -1)
-            self._judge_waiters(now, roomier=True)
+    def _stop(self, pod: Json, now: float, *, freed: bool) -> None:
+        name = name_of(pod)
+        changed = self._leaves(pod, now)
+        if first := self._staying.pop(name, None):
+            willing = name in self.dismissed or pod["status"]["phase"] == "Succeeded"
+            if not willing:
+                self._evicted(pod, now)
+            self.gangs.stops(pod, now, dismissed=willing)
+            self._settled.charge(first, -1)
+            self._settled_quotas.charge(first, -1)
+        if last := self._charged.pop(name, None) if freed else None:
+            self.books.charge(last, -1)
+            self.quotas.charge(last, -1)
+            self.hours.ends(last, now)
+        if changed or first or last:
+            self._changed(pod, now)
 
-    def _judge_waiters(self, now: float, *, roomier: bool) -> None:
-        """More room can only start a pod's clock, and less can only stop it."""
-        open_to_change = [w for w in self._waiters.values() if math.isinf(w.fits_since) == roomier]
-        rooms = {wish: self.books.room_for(wish) for wish in {w.wish for w in open_to_change}}
-        for waiter in open_to_change:
-            waiter.fits_since = min(waiter.fits_since, now) if rooms[waiter.wish] else math.inf
+    def _evicted(self, pod: Json, now: float) -> None:
+        """It must have been marked for it, and go for a waiting job or with its gang."""
+        gang, mark = self.gangs.all.get(job_of(pod)), condition(pod, "DisruptionTarget")
+        self.evictions.pods += 1
+        if mark and gang and (gang.evicted or gang.dismissed or not gang.was_whole):
+            return
+        if not mark:
+            cause = pod["status"].get("message", "its owner did not delete it")
+            self.violations.add(Violation.BOOKING_LOST, name_of(pod), f"has ended: {cause}")
+            return
+        self._look(now, at_once=True)
+        nodes = frozenset(gang.nodes if gang else [node_of(pod)])
+        clocks = self._about_to_fit
+        suitors = {
+            job.name: Suitor(
+                job.size > 1 or not clocks.within_quota(job, now),
+                now - clocks.since[job.name] if job.name in clocks.since else None,
+            )
+            for job in self._backlog.jobs.values()
+            if self.evictions.may_evict(job.name, pod)
+        }
+        self.evictions.evicted(pod, nodes, suitors, now)
 
-    def _check_end(self, pod: Json) -> None:
-        name, status = pod["metadata"]["name"], pod["status"]
-        if status.get("reason") == "UnexpectedAdmissionError" or name not in self.dismissed:
-            cause = status.get("message", "its owner did not delete it")
-            self._found(Violation.BOOKING_LOST, name, f"has ended: {cause}")
+    def _leaves(self, pod: Json, now: float) -> bool:
+        if waited := self._backlog.leaves(pod):
+            self.evictions.leaves(pod, now)
+        return waited
 
-    def _found(self, kind: Violation, name: str, text: str) -> None:
-        self.violations[kind].setdefault(name, text)
+    def _changed(self, pod: Json, now: float) -> None:
+        if job := self._backlog.jobs.get(job_of(pod)):
+            job.running = self.gangs.running(job.name)
+        self._changed_at = now
+
+    def _look(self, now: float, *, at_once: bool = False) -> None:
+        if self._changed_at is not None and (at_once or now - self._looked_at >= _LOOK_EVERY_S):
+            self._fitting.update(self._changed_at)
+            self._about_to_fit.update(self._changed_at)
+            self._looked_at, self._changed_at = now, None
 
 
 def _place(pod: Json) -> tuple[str | None, str | None]:

@@ -6,19 +6,20 @@ import logging
 import random
 import time
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmarks.chaos.auditor import Auditor
-from benchmarks.chaos.cluster import CARDS_A_NODE, Cluster, Fleet, Server
+from benchmarks.chaos.cluster import Cluster, Fleet, Server
 from benchmarks.chaos.faults.scene import Scene, once
 from benchmarks.chaos.member import HANG_S, Member, eventually
 from benchmarks.chaos.memory import resident_mib
 from benchmarks.chaos.plan import Round, catalogue, plan
 from benchmarks.chaos.report import Report
 from benchmarks.chaos.settings import Settings
-from benchmarks.chaos.watch import follow_pods, read_json
+from benchmarks.chaos.teams import BUDGETS, QUOTAS
+from benchmarks.chaos.watch import ALL_PODS, follow_pods, read_json
 from benchmarks.chaos.workload import Workload
-from benchmarks.progress import PODS
 from pipeline.errors import GpubusError
 from pipeline.kube.client import KubeClient
 from pipeline.tasks import until_first
@@ -33,11 +34,21 @@ async def run_campaign(settings: Settings, folder: Path) -> Report:
         await cluster.start()
         await stack.enter_async_context(_serving(cluster))
         await cluster.connect()
-        auditor = Auditor((await read_json(cluster.client, "/api/v1/nodes"))["items"])
-        version = (await read_json(cluster.audit_client, PODS))["metadata"]["resourceVersion"]
+        nodes, budgets, plain, elastic = [
+            (await read_json(cluster.audit_client, path))["items"]
+            for path in ("/api/v1/nodes", BUDGETS, *QUOTAS)
+        ]
+        auditor = Auditor(nodes, budgets, plain + elastic)
+        version = (await read_json(cluster.audit_client, ALL_PODS))["metadata"]["resourceVersion"]
         owners = await stack.enter_async_context(KubeClient.connect(cluster.plane.kubeconfig))
-        cards = settings.nodes * CARDS_A_NODE
-        workload = Workload(owners, auditor, settings.seed, settings.pods_per_s, cards)
+        workload = Workload(
+            owners,
+            auditor,
+            settings.seed,
+            settings.pods_per_s,
+            len(auditor.usable_mib),
+            settings.largest_gang,
+        )
         campaign = _Campaign(Scene(settings, cluster, auditor), workload)
         try:
             await until_first(
@@ -67,6 +78,7 @@ class _Campaign:
         self.report = Report(scene, workload)
         self._scene = scene
         self._workload = workload
+        self._ends_at = time.monotonic() + 60 * scene.settings.minutes
         self._faults = {kind: run for lane in catalogue().values() for kind, run in lane.items()}
         self._followed: dict[str, Member] = {
             "a standby, through every fault": scene.cluster.witness
@@ -79,11 +91,12 @@ class _Campaign:
         await asyncio.sleep(settings.calm_s)
         rounds = plan(settings)
         for number, lanes in enumerate(rounds, 1):
-            log.info("round %d of %d, after %d pods", number, len(rounds), self._workload.created)
+            log.info("round %d of %d, after %s", number, len(rounds), self.report.progress())
             await self._play(number, lanes)
             await self._recover()
         await self._spell()
         await self._drain()
+        await self._bill()
 
     async def observe(self) -> None:
         """Time the waiting pods, sample load and memory, and restart whatever has crashed."""
@@ -92,6 +105,7 @@ class _Campaign:
             await asyncio.sleep(0.2)
             now = time.monotonic()
             scene.auditor.tick(now, scene.timeline.recovered_at)
+            scene.auditor.gangs.tick(now, scene.timeline.touches)
             for member in scene.cluster.members:
                 if not member.held_down and (status := member.child.exit_code) is not None:
                     crash = str(member.child.failure(f"crashed with status {status}"))
@@ -131,19 +145,22 @@ class _Campaign:
         await cluster.roles()
         now = time.monotonic()
         await once(lambda: auditor.fitting_since > now, "the pods that fit to be bound")
+        partial = auditor.gangs.partial.values()
+        await once(lambda: all(g.partial_since > now for g in partial), "partial gangs to settle")
 
     async def _spell(self) -> None:
         settings = self._scene.settings
         self._followed["a leader, in its last spell"] = (await self._scene.cluster.roles())[0]
-        log.info("no more faults, after %d pods", self._workload.created)
+        log.info("no more faults, after %s", self.report.progress())
         await asyncio.sleep(settings.spell_s)
-        while (created := self._workload.created) < settings.pods:
-            await once(lambda: self._workload.created > created, "the next pod to arrive")
+        while self.report.short_of() and time.monotonic() < self._ends_at:
+            await asyncio.sleep(1)
 
     async def _drain(self) -> None:
         """Make room until every pod is bound. Then each ledger must hold just what is booked."""
         cluster, auditor = self._scene.cluster, self._scene.auditor
         self._workload.arriving = False
+        log.info("no more pods, after %s", self.report.progress())
         await once(lambda: self._workload.at_rest, "the last pods to be bound")
 
         async def agreed() -> bool:
@@ -151,6 +168,13 @@ class _Campaign:
             return all([await each.metric("booked_mib") == auditor.booked_mib for each in servers])
 
         await eventually(agreed, "every server's ledger to agree with the audit")
+
+    async def _bill(self) -> None:
+        """The witness reads what the leaders have stored, and needs no token."""
+        until = datetime.now(UTC).replace(microsecond=0)
+        moment = time.monotonic() - (time.time() - until.timestamp())
+        reported = await self._scene.cluster.witness.gpu_hours(until)
+        self.report.hours = self._scene.auditor.hours.until(moment), reported
 
 
 @contextlib.asynccontextmanager

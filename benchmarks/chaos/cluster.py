@@ -4,18 +4,22 @@ import asyncio
 import base64
 import contextlib
 import copy
+import json
 import os
 import random
 import re
 import sys
+from asyncio.subprocess import PIPE
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 import aiohttp
 
-from benchmarks.chaos.member import Member, eventually
+from benchmarks.chaos.member import HANG_S, Member, eventually
 from benchmarks.chaos.service import Endpoint, Service
 from benchmarks.chaos.settings import Settings
+from benchmarks.chaos.teams import set_up
 from benchmarks.chaos.watch import read_json
 from benchmarks.chaos.wire import Wire
 from consumers.leadership.lease import LEASE_NAME, URL_ANNOTATION, leases_path
@@ -27,6 +31,7 @@ from gpubus.local.process import HOST, Child, free_port
 from gpubus.local.webhook import register_webhook
 from gpubus.scheduler_config import scheduler_config
 from pipeline.bus.settings import KafkaSettings
+from pipeline.errors import GpubusError
 from pipeline.events import encode
 from pipeline.kube.client import KubeClient
 
@@ -35,6 +40,7 @@ _MODELS = (
     GpuSpec(model="Tesla T4", memory_mib=15360, reserved_mib=450),
     GpuSpec(model="Tesla V100-SXM2-16GB", memory_mib=16384, reserved_mib=0),
 )
+_MIG_MODEL = GpuSpec(model="NVIDIA A30", memory_mib=24576, reserved_mib=0, mig=True)
 _NAMESPACE, _SECRET = "gpubus", "gpubus-tls"
 
 
@@ -58,6 +64,21 @@ class Server(Member):
         values = re.findall(rf"^gpubus_{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)
         return sum(map(float, values)) if text else None
 
+    async def gpu_hours(self, until: datetime) -> dict[str, float]:
+        """By namespace, as `gpubus report` prints them."""
+        flags = (f"--server={self._url}", "--from=1d", f"--to={until.isoformat()}", "-ojson")
+        command = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "gpubus", "report", *flags, stdout=PIPE, stderr=PIPE
+        )
+        try:
+            text, errors = await asyncio.wait_for(command.communicate(), HANG_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                command.kill()
+        if command.returncode:
+            raise GpubusError(f"gpubus report failed: {errors.decode()}")
+        return {item["namespace"]: item["gpu_hours"] for item in json.loads(text)["items"]}
+
     async def _is_ready(self) -> bool:
         return bool(await self.get("/readyz"))
 
@@ -77,6 +98,17 @@ class Fleet(Member):
         self.skew_s, draft = seconds, self._clock_file.with_suffix(".new")
         draft.write_text(f"{seconds:+d}\n")
         draft.replace(self._clock_file)
+
+
+def _node(at: int) -> NodeSpec:
+    """Of every eight, five share their cards, two are observed, and one has MIG."""
+    place = at % 8
+    return NodeSpec(
+        name=f"node-{at}",
+        cpu="4" if place in (3, 4, 5) else "64",
+        mode="observe" if place in (5, 6) else "share",
+        gpus=(_MIG_MODEL if place == 7 else _MODELS[at // 2 % 2],) * CARDS_A_NODE,
+    )
 
 
 async def _listens(port: int) -> bool:
@@ -109,12 +141,14 @@ class Cluster:
         self.client = await self._stack.enter_async_context(KubeClient.connect(plane.kubeconfig))
         self.fleets = [await self._fleet(number) for number in range(2)]
         await self.client.call("POST", "/api/v1/namespaces", {"metadata": {"name": _NAMESPACE}})
+        await set_up(self.client, self._settings.nodes * CARDS_A_NODE, self._settings.teams)
         self.wire = await self._stack.enter_async_context(contextlib.aclosing(Wire(plane)))
         self.servers = [await self._server(name) for name in ("server-a", "server-b")]
         self.witness = await self._witness()
         endpoints = (server.endpoint for server in self.servers)
         self.service = Service(endpoints, random.Random(self._settings.seed))
         await auditors.until_ready()
+        self._launch(Member(self._audit_plane.controllers()))  # They keep the budgets' status.
 
     async def connect(self) -> None:
         """Point the schedulers and the webhook at the Service."""
@@ -157,7 +191,7 @@ class Cluster:
 
     async def _second_api_server(self) -> Member:
         """On the same etcd, and never disturbed: a restart would leave a gap in a watch."""
-        plane = copy.copy(self.plane)
+        self._audit_plane = plane = copy.copy(self.plane)
         plane.port, plane.kubeconfig = free_port(), self._folder / "audit-kubeconfig"
         plane.write_kubeconfig(plane.kubeconfig, plane.port)
         child = plane.api_server()
@@ -169,10 +203,7 @@ class Cluster:
 
     async def _fleet(self, number: int) -> Fleet:
         name, port = f"agents-{number}", free_port()
-        nodes = [
-            NodeSpec(name=f"node-{at}", gpus=(_MODELS[at // 2 % 2],) * CARDS_A_NODE)
-            for at in range(number, self._settings.nodes, 2)
-        ]
+        nodes = [_node(at) for at in range(number, self._settings.nodes, 2)]
         node_file, clock_file = self._folder / f"{name}.json", self._folder / f"{name}.clock"
         node_file.write_bytes(encode(nodes))
         faketime = (await install.program("faketime", "libfaketime")).parents[1]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from signal import SIGKILL, SIGTERM
 
-from benchmarks.chaos.faults import agents, api_server, binds, bus, servers
+from benchmarks.chaos.faults import agents, api_server, binds, bus, gangs, servers
 from benchmarks.chaos.faults.scene import Fault
 from benchmarks.chaos.settings import Settings
 from pipeline.topics import ESSENTIAL
@@ -15,6 +15,8 @@ Round = list[list[str]]
 """Lanes, which run side by side. The faults of one lane come one after another."""
 
 _FAILOVERS = ["stop-leader", "kill-leader"]
+ROLL_BACK = "forbid-member"
+"""It lasts a minute, and each failover would begin that minute again. So it comes once, alone."""
 
 
 def catalogue() -> dict[str, dict[str, Fault]]:
@@ -26,11 +28,18 @@ def catalogue() -> dict[str, dict[str, Fault]]:
             "restart-leader": servers.restart_leader,
             "pause-leader": servers.pause_leader,
             "pause-leader-in-bind": binds.pause_leader_in_bind,
+            "kill-leader-in-commit": gangs.kill_leader_in_commit,
             "kill-standby": partial(servers.end_standby, SIGKILL),
             "stop-standby": partial(servers.end_standby, SIGTERM),
             "pause-standby": servers.pause_standby,
         },
-        "wire": {"drop-bind-replies": binds.drop_bind_replies, "delay-binds": binds.delay_binds},
+        "wire": {
+            "drop-bind-replies": binds.drop_bind_replies,
+            "delay-binds": binds.delay_binds,
+            "drop-commit-reply": partial(gangs.lose_first_binding, True),
+            "drop-commit": partial(gangs.lose_first_binding, False),
+        },
+        "gangs": {ROLL_BACK: gangs.forbid_member},
         "agents": {
             "kill-agents": partial(agents.end_agents, SIGKILL),
             "stop-agents": partial(agents.end_agents, SIGTERM),
@@ -53,6 +62,7 @@ def catalogue() -> dict[str, dict[str, Fault]]:
 
 
 LANES = {kind: lane for lane, faults in catalogue().items() for kind in faults}
+_MIXED = [kind for kind in LANES if kind != ROLL_BACK]
 
 
 def plan(settings: Settings) -> list[Round]:
@@ -61,17 +71,18 @@ def plan(settings: Settings) -> list[Round]:
     if settings.only:
         count = max(settings.faults, len(settings.only))
         return [[[kind]] for kind in itertools.islice(itertools.cycle(settings.only), count)]
+    last: list[Round] = [[[ROLL_BACK]]] if settings.roll_back else []
     if settings.faults <= len(LANES):
-        return [_round(rng.sample(list(LANES), len(LANES)))]
+        return [_round(rng.sample(_MIXED, len(_MIXED))), *last]
     rounds: list[Round] = []
-    while sum(len(lane) for each in rounds for lane in each) < settings.faults:
+    while sum(len(lane) for each in (*rounds, *last) for lane in each) < settings.faults:
         rounds += _deck(rng)
-    return rounds
+    return rounds + last
 
 
 def _deck(rng: random.Random) -> Iterator[Round]:
     """Every kind once, in two rounds, and then two failovers with nothing else going on."""
-    kinds = rng.sample(list(LANES), len(LANES))
+    kinds = rng.sample(_MIXED, len(_MIXED))
     yield _round(kinds[::2])
     yield _round(kinds[1::2])
     yield _round(_FAILOVERS)

@@ -4,15 +4,24 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from benchmarks.chaos.auditor import Violation
+from benchmarks.chaos.facts import Violation
 from benchmarks.chaos.faults.scene import Bites, Scene
 from benchmarks.chaos.memory import FLAT_MIB, trend
 from benchmarks.chaos.plain import PlainLatency, percentile, plain_latency
 from benchmarks.chaos.plan import LANES
+from benchmarks.chaos.quotas import deviations, misreported
 from benchmarks.chaos.workload import Workload
 
 _SHOWN = 5
-_SAFETY = (Violation.OVER_BOOKED, Violation.BOOKING_LOST)
+_TIMED = (
+    Violation.PLAIN_DELAYED,
+    Violation.LEFT_WAITING,
+    Violation.NEEDLESS_EVICTION,
+    Violation.PARTIAL_GANG,
+    Violation.WRONG_HOURS,
+)
+"""The checks that a server which is starved of CPU could fail."""
+_SAFETY = [kind for kind in Violation if kind not in _TIMED]
 
 
 class Report:
@@ -22,6 +31,8 @@ class Report:
         self.faults: Counter[str] = Counter()
         self.bites: dict[str, Counter[str]] = defaultdict(Counter)
         self.memory: dict[str, list[float]] = defaultdict(list)
+        self.hours: tuple[dict[str, float], dict[str, float]] = {}, {}
+        """By team: the audit's, and the report's."""
         self._load: list[tuple[int, int]] = []
 
     @property
@@ -30,6 +41,21 @@ class Report:
 
     def sample(self) -> None:
         self._load.append((self.scene.auditor.booked_mib, self.scene.auditor.waiting))
+
+    def progress(self) -> str:
+        return ", ".join(f"{count} {what}" for what, (count, _) in self._progress().items())
+
+    def short_of(self) -> list[str]:
+        counts = self._progress().items()
+        return [f"only {n} {what}, of {wanted}" for what, (n, wanted) in counts if n < wanted]
+
+    def _progress(self) -> dict[str, tuple[int, int]]:
+        settings = self.scene.settings
+        return {
+            "pods": (self.workload.created, settings.pods),
+            "gangs": (len(self.workload.gang_sizes), settings.gangs),
+            "preemptions": (self.scene.auditor.evictions.preemptors, settings.preemptions),
+        }
 
     def injected(self, kind: str, bites: Bites) -> None:
         self.faults[kind] += 1
@@ -47,10 +73,11 @@ class Report:
         ]
 
     def missed(self) -> list[str]:
-        """The targets of time and memory that were missed."""
+        """The targets of time, memory and number that were missed."""
         trends = {name: trend(samples) for name, samples in self.memory.items()}
         return [
-            *self._found([kind for kind in Violation if kind not in _SAFETY]),
+            *self._found(_TIMED),
+            *self.short_of(),
             *(f"the memory of {name} grew" for name, t in trends.items() if t and not t.flat),
         ]
 
@@ -58,7 +85,7 @@ class Report:
         failures = self.unsafe() + self.missed()
         verdict = "\n- ".join(["FAILED", *failures]) if failures else "PASSED"
         faults = [
-            (kind, count, ", ".join(f"{n} {what}" for what, n in self.bites[kind].items()))
+            (kind, count, _counts(self.bites[kind]))
             for kind in LANES
             if (count := self.faults[kind])
         ]
@@ -77,11 +104,11 @@ class Report:
         usable = self.scene.auditor.usable_mib
         booked, waiting = zip(*self._load or [(0, 0)], strict=True)
         return (
-            f"Seed {settings.seed}: {self.faults.total()} faults and {workload.created} pods in "
+            f"Seed {settings.seed}: {self.faults.total()} faults, {self.progress()} in "
             f"{self.seconds} s, with a Lease of {settings.lease_s} s and a bind deadline of "
             f"{settings.bind_deadline_s} s{'' if settings.fenced else ', WITHOUT THE FENCE'}.\n"
-            f"{workload.gpu_pods} pods wanted GPUs. Of those, {workload.withdrawn} were withdrawn "
-            f"at once, and {len(workload.webhook_refusals)} had to be created again because the "
+            f"{workload.gpu_pods} pods wanted GPUs. Of those, {workload.withdrawn} were withdrawn, "
+            f"and {len(workload.webhook_refusals)} had to be created again because the "
             f"webhook was out.\nAt the median, {statistics.median(booked) / sum(usable):.0%} of "
             f"the memory of {len(usable)} cards was booked, and "
             f"{statistics.median(waiting):.0f} pods waited."
@@ -97,6 +124,7 @@ class Report:
                     times["beside other faults" if beside else "alone"].append(end - start)
             for company, seconds in sorted(times.items()):
                 yield f"Failover after {name}, {company}", _spread(seconds)
+        yield from self._features()
         yield "Longest wait of a pod that fits", f"{scene.auditor.longest_wait_s:.1f} s"
         yield "Pods without GPUs, no fault", _spread(plain.calm)
         yield "Pods without GPUs, during faults", _spread(list(plain.faulted.values()))
@@ -110,17 +138,43 @@ class Report:
                 )
             yield f"Memory of {name}", text
 
+    def _features(self) -> Iterator[tuple[str, str]]:
+        auditor = self.scene.auditor
+        sizes = sorted(Counter(self.workload.gang_sizes).items())
+        yield "Gangs by size", ", ".join(f"{count} of {size}" for size, count in sizes)
+        yield "Gangs", _counts(auditor.gangs.outcomes)
+        yield "Gangs, time partial", _spread(auditor.gangs.partial_s)
+        yield "Pods evicted", str(auditor.evictions.pods)
+        yield "Evictions that were excused", _counts(self._judge_evictions())
+        yield "Disruptions under a budget", str(auditor.budgets.disruptions)
+        peaks = (f"{limit} {peak / limit.most:.1%}" for limit, peak in auditor.quotas.peaks.items())
+        yield "Quotas, at their fullest", ", ".join(peaks) or "none"
+        for team, part in deviations(*self.hours).items():
+            yield f"GPU-hours of {team}", f"{self.hours[0].get(team, 0):.4f}, reported {part:+.2%}"
+
+    def _judge_evictions(self) -> Counter[str]:
+        auditor = self.scene.auditor
+        return auditor.evictions.judge(auditor.violations, self.scene.timeline.touches)
+
     def _plain(self) -> PlainLatency:
         bound_at = self.scene.auditor.bound_at
         return plain_latency(self.workload.plain_asked_at, bound_at, self.scene.timeline)
 
     def _violations(self) -> dict[Violation, dict[str, str]]:
+        self._judge_evictions()
         found = {kind: self.scene.auditor.violations[kind] for kind in Violation}
-        return found | {Violation.PLAIN_DELAYED: self._plain().delayed()}
+        return found | {
+            Violation.PLAIN_DELAYED: self._plain().delayed(),
+            Violation.WRONG_HOURS: misreported(*self.hours),
+        }
 
     def _found(self, kinds: Sequence[Violation]) -> list[str]:
         found = self._violations()
         return [f"{k}: {pod} {text}" for k in kinds for pod, text in [*found[k].items()][:_SHOWN]]
+
+
+def _counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {what}" for what, count in counts.items()) or "none"
 
 
 def _spread(seconds: Sequence[float]) -> str:

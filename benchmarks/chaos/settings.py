@@ -8,6 +8,13 @@ class Settings:
     seed: int = 1
     faults: int = 200
     pods: int = 10_000
+    preemptions: int = 200
+    gangs: int = 200
+    largest_gang: int = 64
+    teams: int = 5
+    """So many of the five have a quota."""
+    minutes: int = 60
+    """After so long, no count of pods, preemptions or gangs is waited for."""
     pods_per_s: float = 10
     nodes: int = 16
     lease_s: int = 5
@@ -19,3 +26,5 @@ class Settings:
     only: tuple[str, ...] = ()
     """Kinds of fault, to be injected one at a time."""
     fenced: bool = True
+    roll_back: bool = True
+    """Whether a gang is made to sit out its roll-back time."""

@@ -1,18 +1,27 @@
 """The pods that arrive. Their owners name no scheduler, so the webhook has to route them."""
 
 import random
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from benchmarks.audit import Json
+from benchmarks.chaos.facts import GANG_LABEL, SIZE_LABEL
+from benchmarks.chaos.teams import GUARDED, PRIORITIES, WITH_BUDGET
 from gpubus.sim.lifecycle import RUN_ANNOTATION, STOP_ANNOTATION
 
 _CARD_MIB = 16384
 
 
-def _container(name: str = "main", **limits: int) -> Json:
+def _container(name: str = "main", cpu: str = "100m", **limits: int) -> Json:
     named = {f"nvidia.com/{key.replace('_', '-')}": str(value) for key, value in limits.items()}
-    resources = {"limits": named, "requests": {"cpu": "100m", "memory": "64Mi"}}
+    resources = {"limits": named, "requests": {"cpu": cpu, "memory": "64Mi"}}
     return {"name": name, "image": "none", "resources": resources}
+
+
+def _mig(profile: str) -> Json:
+    container = _container()
+    container["resources"]["limits"][f"nvidia.com/mig-{profile}"] = "1"
+    return container
 
 
 class Shape(NamedTuple):
@@ -31,26 +40,79 @@ _SHAPES = (
     Shape(10, 12000 / _CARD_MIB, [_container(gpumem=12000)]),
     Shape(8, 0.5, [_container(gpumem_percentage=50)]),
     Shape(8, 3000 / _CARD_MIB, [_container(gpumem=3000, gpucores=40)]),
-    Shape(10, 1, [_container(gpu=1)]),
+    Shape(18, 1, [_container(gpu=1)]),
     Shape(2, 2, [_container(gpu=2)]),
     Shape(4, 8192 / _CARD_MIB, [_container(gpu=2, gpumem=4096)]),
     Shape(4, 9000 / _CARD_MIB, [_container(gpumem=6000), _container("second", gpumem=3000)]),
     Shape(3, 8000 / _CARD_MIB, [_container(gpumem=2048)], (_container("init", gpumem=8000),)),
     Shape(3, 6144 / _CARD_MIB, [_container(gpumem=4096)], (_SIDECAR,)),
+    Shape(8, 2048 / _CARD_MIB, [_container(cpu="1500m", gpumem=2048)]),
+    Shape(6, 1, [_container(cpu="1500m", gpu=1)]),
+    Shape(3, 0.25, [_mig("1g.6gb")]),
+    Shape(2, 0.5, [_mig("2g.12gb")]),
 )
+_GUARDED_SHAPES = (
+    Shape(1, 2048 / _CARD_MIB, [_container(cpu="1500m", gpumem=2048)]),
+    Shape(1, 4096 / _CARD_MIB, [_container(gpumem=4096)]),
+)
+_GUARDED_SHARE = 0.3
+_GANG_SIZES = [2] * 66 + [3] * 15 + [4] * 11 + [8] * 4 + [16] * 2 + [32, 64]
+_SMALL_MEMBERS = (
+    Shape(3, 1, [_container(gpu=1)]),
+    Shape(4, 4096 / _CARD_MIB, [_container(gpumem=4096)]),
+    Shape(2, 2048 / _CARD_MIB, [_container(cpu="1500m", gpumem=2048)]),
+    Shape(1, 0.25, [_mig("1g.6gb")]),
+)
+_LARGE_MEMBERS = (Shape(1, 512 / _CARD_MIB, [_container(gpumem=512)]),)
+_SMALL_GANG = 4
 
 
 def plain_pod(name: str) -> Json:
-    return {"metadata": {"name": name}, "spec": {"containers": [_container()]}}
+    return {
+        "metadata": {"name": name, "namespace": "default"},
+        "spec": {"containers": [_container()]},
+    }
 
 
-def gpu_pod(name: str, rng: random.Random) -> tuple[Json, float]:
+def gpu_pod(name: str, rng: random.Random, team: str = "default") -> tuple[Json, float]:
     """The manifest and its size in cards. Some end by themselves, and some are slow to stop."""
-    (shape,) = rng.choices(_SHAPES, [shape.weight for shape in _SHAPES])
     (habit,) = rng.choices([{}, {RUN_ANNOTATION: "3"}, {STOP_ANNOTATION: "1"}], [7, 1, 2])
+    if team in WITH_BUDGET and rng.random() < _GUARDED_SHARE:
+        about = {"namespace": team, "labels": GUARDED}
+        return _pod(about | {"name": name}, _pick(_GUARDED_SHAPES, rng), "")
+    about = {"name": name, "namespace": team, "annotations": habit}
+    shape = _pick(_SHAPES, rng)
+    return _pod(about, shape, _priority(shape, rng))
+
+
+def gang(name: str, team: str, size: int, rng: random.Random) -> list[tuple[Json, float]]:
+    """Large ones ask for small shares, so that they can fit."""
+    shape = _pick(_SMALL_MEMBERS if size <= _SMALL_GANG else _LARGE_MEMBERS, rng)
+    about = {"namespace": team, "labels": {GANG_LABEL: name, SIZE_LABEL: str(size)}}
+    priority = _priority(shape, rng)
+    return [_pod(about | {"name": f"{name}-{at}"}, shape, priority) for at in range(size)]
+
+
+def gang_sizes(rng: random.Random) -> Iterator[int]:
+    """Every size occurs in each 100."""
+    while True:
+        yield from rng.sample(_GANG_SIZES, len(_GANG_SIZES))
+
+
+def _pick(shapes: Sequence[Shape], rng: random.Random) -> Shape:
+    return rng.choices(shapes, [shape.weight for shape in shapes])[0]
+
+
+def _priority(shape: Shape, rng: random.Random) -> str:
+    """Mostly for pods that need much of a card, since they have to evict more often."""
+    return rng.choices(["", *PRIORITIES], [30, 40, 30] if shape.cards > 0.7 else [76, 14, 10])[0]
+
+
+def _pod(metadata: Json, shape: Shape, priority: str) -> tuple[Json, float]:
     spec = {
         "containers": shape.containers,
         "initContainers": shape.init_containers,
         "restartPolicy": "Never",
+        "priorityClassName": priority,
     }
-    return {"metadata": {"name": name, "annotations": habit}, "spec": spec}, shape.cards
+    return {"metadata": metadata, "spec": spec}, shape.cards

@@ -82,7 +82,7 @@ class Wire:
             body = await request.read()
             if "watch" in request.query:
                 return await self._stream(request)
-            if request.path.endswith("/binding"):
+            if request.path.endswith("/binding") and "dryRun" not in request.query:
                 deliver = partial(self._bind, sender, request, body)
                 bind = Bind(sender, decode(body, dict[str, Any]), deliver)
                 reply = await (self._traps[-1](bind) if self._traps else deliver())

@@ -10,30 +10,48 @@ from http import HTTPStatus
 
 from benchmarks.audit import Json, has_ended
 from benchmarks.chaos.auditor import Auditor
-from benchmarks.chaos.shapes import gpu_pod, plain_pod
-from benchmarks.progress import PODS
-from pipeline.kube.client import ApiError, KubeClient
+from benchmarks.chaos.facts import condition, is_stopping, job_of, name_of, priority_of
+from benchmarks.chaos.shapes import gang, gang_sizes, gpu_pod, plain_pod
+from benchmarks.chaos.teams import TEAMS
+from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.tasks import until_first
 
 DEMAND = 1.1
-_MOST_DEMAND = 1.6
-"""While nothing can be bound or deleted, arrivals wait here."""
-_LEAST_BOOKED = 0.8
-"""Below this, pods are deleted only if no waiting one fits, so an outage empties no card."""
+_WAVE = DEMAND - 0.1, DEMAND + 0.15
+"""Deletions come in waves, from the second down to the first. In between, room is scarce."""
+_MOST_DEMAND = 1.5 / len(TEAMS)
+"""Of one team. Its arrivals wait here, so one that its quota stops does not crowd out the rest."""
+_MOST_UNHEARD = 8
+"""Arrivals also wait while the scheduler has yet to look at so many pods."""
+_LEAST_BOOKED = 0.7
+_LULL_S = 1.0
+"""Below that part of the cards, a pod is deleted only if nothing fits or has moved for so long."""
 _PLAIN_SHARE = 0.2
+_GANG_SHARE = 0.25
+_HIGH_PRIORITY_ODDS = 4
+"""Such a job ends so many times sooner, or there would soon be nobody left to evict."""
 _WITHDRAWN_SHARE = 0.03
+_WANTED_S = 5
+"""A pod whose budget has refused its eviction is kept for so long."""
 _FORCED_SHARE = 0.3
 _CALLS_AT_ONCE = 12
 
 
 class Workload:
     def __init__(
-        self, client: KubeClient, auditor: Auditor, seed: int, pods_per_s: float, cards: int
+        self,
+        client: KubeClient,
+        auditor: Auditor,
+        seed: int,
+        pods_per_s: float,
+        cards: int,
+        largest_gang: int = 64,
     ) -> None:
         self.arriving = True
         self.gpu_pods = 0
+        self.gang_sizes: list[int] = []
         self.withdrawn = 0
-        """GPU pods deleted as soon as they were created, in a race with their bind."""
+        """GPU pods deleted while they waited: in a race with their bind, or after a roll-back."""
         self.plain_asked_at: dict[str, float] = {}
         self.webhook_refusals: dict[str, str] = {}
         """By pod. The webhook fails closed, so a pod's owner tries again."""
@@ -43,11 +61,20 @@ class Workload:
         self._cards = cards
         self._started_at = time.monotonic()
         self._shapes, self._chance = random.Random(seed), random.Random(seed + 1)
+        self._sizes = (min(n, largest_gang) for n in gang_sizes(random.Random(seed + 2)))
+        self._arrivals = 0
+        self._paths: dict[str, str] = {}
+        self._gangs: dict[str, list[str]] = {}
+        """The members of those that are not yet being deleted."""
+        self._kept_until: dict[str, float] = {}
         self._live: dict[str, float] = {}
         """The size in cards of each pod that is not yet being deleted."""
         self._creating: set[str] = set()
         """Not to be deleted yet, or a retry could make a namesake."""
         self._deleting = 0
+        self._ebbing = False
+        self._deleted_at = 0.0
+        self._teams: dict[str, str] = {}
 
     @property
     def created(self) -> int:
@@ -60,7 +87,7 @@ class Workload:
     @property
     def filling(self) -> bool:
         """The first GPU pods come in a burst."""
-        return self.gpu_pods < 2 * self._cards
+        return self._arrivals < self._cards
 
     @property
     def at_rest(self) -> bool:
@@ -78,7 +105,7 @@ class Workload:
     def _gpu_pause(self) -> float:
         """Arrivals that an outage has held up are made good at twice the rate."""
         pause = 1 / (self._pods_per_s * (1 - _PLAIN_SHARE))
-        behind = self.gpu_pods * pause < time.monotonic() - self._started_at
+        behind = self._arrivals * pause < time.monotonic() - self._started_at
         return 0.02 if self.filling else pause / 2 if behind else pause
 
     async def _paced(
@@ -107,25 +134,54 @@ class Workload:
         await self._create(plain_pod(name))
 
     async def _next_gpu_pod(self, _: int) -> None:
-        if self.demand > _MOST_DEMAND:
+        if (team := self._next_team()) is None:
+            return
+        self._arrivals += 1
+        if self._shapes.random() < _GANG_SHARE:
+            await self._next_gang(team)
             return
         name = f"gpu-{self.gpu_pods}"
         self.gpu_pods += 1
-        manifest, self._live[name] = gpu_pod(name, self._shapes)
+        manifest, self._live[name] = gpu_pod(name, self._shapes, team)
+        self._teams[name] = team
         withdraw, after_s = self._shapes.random() < _WITHDRAWN_SHARE, self._shapes.random() / 20
         await self._create(manifest)
-        if withdraw:
+        if withdraw and not self._auditor.budgets.covers(manifest):
             await asyncio.sleep(after_s)
             if name in self._live:
-                self.withdrawn += 1
-                await self._delete(name)
+                await self._end(name)
+
+    def _next_team(self) -> str | None:
+        auditor, demand, unheard = self._auditor, dict.fromkeys(TEAMS, 0.0), 0
+        for name in self._live.keys() & self._teams.keys():
+            demand[self._teams[name]] += self._live[name] / self._cards
+            if name not in auditor.bound_at:
+                unheard += not (
+                    name in auditor.pods and condition(auditor.pods[name], "PodScheduled")
+                )
+        able = [team for team in TEAMS if demand[team] < _MOST_DEMAND]
+        return self._chance.choice(able) if able and unheard < _MOST_UNHEARD else None
+
+    async def _next_gang(self, team: str) -> None:
+        name = f"gang-{len(self.gang_sizes)}"
+        members = gang(name, team, next(self._sizes), self._shapes)
+        self.gang_sizes.append(len(members))
+        self.gpu_pods += len(members)
+        sizes = {name_of(manifest): size for manifest, size in members}
+        self._gangs[name] = list(sizes)
+        self._live |= sizes
+        self._teams |= dict.fromkeys(sizes, team)
+        self._creating |= sizes.keys()
+        for manifest, _ in members:
+            await self._create(manifest)
 
     async def _create(self, manifest: Json) -> None:
-        name = manifest["metadata"]["name"]
+        name = name_of(manifest)
+        path = self._paths[name] = pod_path(manifest["metadata"]["namespace"], name)
         self._creating.add(name)
         while True:
             try:
-                await self._client.call("POST", PODS, manifest, timeout_s=70)
+                await self._client.call("POST", path.rpartition("/")[0], manifest, timeout_s=70)
                 break
             except ApiError as error:
                 if error.status == HTTPStatus.CONFLICT:
@@ -139,38 +195,77 @@ class Workload:
 
     async def _keep_deleting(self) -> None:
         while True:
-            await (self._delete(name) if (name := self._next_to_go()) else asyncio.sleep(0.1))
+            await (self._end(name) if (name := self._next_to_go()) else asyncio.sleep(0.1))
 
     def _next_to_go(self) -> str | None:
-        """Never a waiting pod, so one that is stuck stays for the auditor to find."""
-        running = []
-        for name, size in self._live.items():
-            pod = self._auditor.pods.get(name)
-            if pod and pod["spec"].get("nodeName") and name not in self._creating:
-                if has_ended(pod) or not size:
-                    return name
-                running.append(name)
-        return self._chance.choice(running) if running and self._needs_room(running) else None
+        """Never a waiting pod or a partial gang, so what is stuck stays for the auditor to find."""
+        auditor, running, odds = self._auditor, dict[str, float](), {}
+        for name in self._gangs:
+            gang = auditor.gangs.all.get(name)
+            over = gang and gang.evicted and (not gang.running or name in auditor.gangs.given_up)
+            if over and self._creating.isdisjoint(self._gangs[name]):
+                return name
+        for name, size in list(self._live.items()):
+            pod = auditor.pods.get(name)
+            if name not in auditor.bound_at or name in self._creating:
+                continue
+            if pod is None or is_stopping(pod):  # It was evicted, and is not replaced.
+                del self._live[name], self._paths[name]
+            elif not size or has_ended(pod):
+                return name
+            else:
+                running[job_of(pod)] = running.get(job_of(pod), 0) + size
+                odds[job_of(pod)] = _HIGH_PRIORITY_ODDS if priority_of(pod) else 1
+        able = [name for name in running if self._may_go(name)]
+        if not (able and self._needs_room(running)):
+            return None
+        return self._chance.choices(able, [odds[name] for name in able])[0]
 
-    def _needs_room(self, running: list[str]) -> bool:
+    def _may_go(self, name: str) -> bool:
+        if gang := self._auditor.gangs.all.get(name):
+            return len(gang.running) == gang.size and self._creating.isdisjoint(gang.running)
+        return self._kept_until.get(name, 0) < time.monotonic()
+
+    def _needs_room(self, running: dict[str, float]) -> bool:
         auditor = self._auditor
         none_fits = auditor.waiting > 0 and math.isinf(auditor.fitting_since)
         if not self.arriving:
             return none_fits
-        full = sum(self._live[name] for name in running) > _LEAST_BOOKED * self._cards
-        return self.demand > DEMAND and (full or none_fits)
+        full = sum(running.values()) > _LEAST_BOOKED * self._cards
+        self._ebbing = self.demand > (_WAVE[0] if self._ebbing else _WAVE[1])
+        moved_at = max(self._deleted_at, auditor.last_booking_at)
+        return self._ebbing and (full or (none_fits and time.monotonic() - moved_at > _LULL_S))
 
-    async def _delete(self, name: str) -> None:
-        forced = not self._live.pop(name) or self._chance.random() < _FORCED_SHARE
-        self._auditor.dismissed.add(name)
+    async def _end(self, name: str) -> None:
+        """A pod, or all that is left of a gang."""
+        names = [each for each in self._gangs.pop(name, [name]) if each in self._live]
+        sizes = {each: self._live.pop(each) for each in names}
+        self._auditor.dismissed.update(names)
+        self.withdrawn += len(sizes.keys() - self._auditor.bound_at.keys())
         self._deleting += 1
-        options = {"gracePeriodSeconds": 0 if forced else 30}
+        self._deleted_at = time.monotonic() if any(sizes.values()) else self._deleted_at
+        for each, size in sizes.items():
+            await self._delete(each, size)
+        self._deleting -= 1
+
+    async def _delete(self, name: str, size: float) -> None:
+        """One that has a budget is evicted, so that only gpubus could exceed that."""
+        forced = not size or self._chance.random() < _FORCED_SHARE
+        options: Json = {"gracePeriodSeconds": 0 if forced else 30}
+        call = "DELETE", self._paths[name], options
+        if (pod := self._auditor.pods.get(name)) and self._auditor.budgets.covers(pod):
+            eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+            call = "POST", f"{self._paths[name]}/eviction", eviction
         while True:
             try:
-                await self._client.call("DELETE", f"{PODS}/{name}", options)
+                await self._client.call(*call)
                 break
             except ApiError as error:
                 if error.status == HTTPStatus.NOT_FOUND:
                     break
+                if error.status == HTTPStatus.TOO_MANY_REQUESTS and "budget" in str(error):
+                    self._live[name], self._kept_until[name] = size, time.monotonic() + _WANTED_S
+                    self._auditor.dismissed.remove(name)
+                    return
             await asyncio.sleep(0.25)
-        self._deleting -= 1
+        del self._paths[name]

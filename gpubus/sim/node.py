@@ -136,6 +136,7 @@ class SimulatedNode:
                 "model": card.spec.model,
                 "usable_mib": (card.spec.memory_mib or 0) - (card.spec.reserved_mib or 0),
             }
+            | ({"mig": card.facts.mig_profiles} if card.spec.mig else {})
             for card in self.nvml.cards
         ]
         ready = {"type": "Ready", "status": "True", "reason": "Simulated", "lastHeartbeatTime": now}

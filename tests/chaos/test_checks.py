@@ -1,50 +1,21 @@
 """Each check of the campaign can fail, and holds its peace otherwise."""
 
-import copy
-import json
-
 import pytest
 
-from benchmarks.audit import BOOKING
-from benchmarks.chaos.auditor import Auditor, Violation
+from benchmarks.chaos.auditor import Auditor
+from benchmarks.chaos.facts import Violation
 from benchmarks.chaos.memory import trend
 from benchmarks.chaos.plain import plain_latency
 from benchmarks.chaos.plan import LANES, plan
 from benchmarks.chaos.settings import Settings
 from benchmarks.chaos.timeline import Span, Timeline
-from gpubus.sim.node import SimulatedNode
-from tests.support.manifests import pod
-from tests.support.service import node
-
-NODE = SimulatedNode(node("a", 1000), bus=None)
-
-
-def waiting(name, mib):
-    return pod(name, mem=mib) | {"status": {"phase": "Pending"}}
-
-
-def bound(name, mib):
-    manifest = waiting(name, mib)
-    share = {"uuid": NODE.nvml.cards[0].uuid, "memory_mib": mib, "cores": 0}
-    manifest["metadata"]["annotations"][BOOKING] = json.dumps({"containers": {"main": [share]}})
-    manifest["spec"]["nodeName"] = "a"
-    return manifest
-
-
-def edited(manifest, part, **fields):
-    manifest = copy.deepcopy(manifest)
-    manifest[part] |= fields
-    return manifest
-
-
-def found(auditor):
-    return {kind: list(pods) for kind, pods in auditor.violations.items() if pods}
+from tests.chaos.pods import bound, edited, found, nodes, waiting
 
 
 @pytest.fixture
 def auditor():
     """With 600 of its 1000 MiB booked for `x`."""
-    auditor = Auditor([NODE.manifest("")])
+    auditor = Auditor(nodes("a"))
     auditor.seen(bound("x", 600), 0)
     return auditor
 
@@ -120,7 +91,7 @@ def test_a_leak_is_told_from_a_warm_up():
     assert trend([60] * 100) is None
 
 
-@pytest.mark.parametrize("faults", [0, 23, 200])
+@pytest.mark.parametrize("faults", [0, len(LANES) + 1, 200])
 def test_the_seed_decides_a_plan_that_has_every_kind(faults):
     first, again, other = (plan(Settings(seed=seed, faults=faults)) for seed in (1, 1, 2))
     kinds = [kind for lanes in first for lane in lanes for kind in lane]

@@ -1,0 +1,197 @@
+"""Judges each pod that ends against its owner's will. It has no I/O and no clock.
+
+The pod watch shows the moment, and what waited then. The victim's event says for whom it went.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from benchmarks.audit import Json
+from benchmarks.chaos.facts import (
+    RECOVERY_S,
+    Findings,
+    Touches,
+    Violation,
+    claim_of,
+    condition,
+    is_stopping,
+    job_of,
+    labels_of,
+    name_of,
+    node_of,
+    priority_of,
+    team_of,
+)
+from benchmarks.chaos.quotas import Quotas
+
+REASONS = ("Preempted", "Reclaimed")
+NOTICE_S = 2.0
+"""Room that appears so shortly before an eviction may not have reached the server's watch."""
+_BLINDING_S = {"servers": 2, "wire": 5, "gangs": 5, "api-server": 10, "bus": 10, "agents": 15}
+"""After a fault is lifted, so long may pass before a server can use all the room there is."""
+_FOR_WHOM = re.compile(r"(?:for|to) (?:the gang )?\S+/(\S+)$|by (?:pod )?([-0-9a-f]{36}) on node")
+
+
+class Suitor(NamedTuple):
+    spreads: bool
+    """It may need victims on several nodes: it is a gang, or it lacks quota."""
+    fitted_s: float | None
+    """For how long it had had other room, counting the pods that were stopping as gone."""
+
+
+class _Eviction(NamedTuple):
+    at: float
+    pod: Json
+    nodes: frozenset[str]
+    """Its own, or those of its gang."""
+    suitors: Mapping[str, Suitor]
+    """The waiting jobs that were entitled to evict it."""
+
+
+class Evictions:
+    def __init__(self, quotas: Quotas) -> None:
+        self._quotas = quotas
+        self.pods = 0
+        self._firsts: list[_Eviction] = []
+        """Of a gang, only the first member to go: the rest are of no use without it."""
+        self._evicted_for: dict[str, str] = {}
+        self._jobs: dict[str, str] = {}
+        """The job of each pod that has waited, by UID."""
+        self._standing: dict[str, tuple[str, int]] = {}
+        """The team and priority of each job."""
+        self._left_at: dict[str, float] = {}
+        self._takers: dict[str, list[tuple[float, int]]] = defaultdict(list)
+        """By node: when a pod claimed it or was bound to it, and its priority."""
+
+    def waits(self, pod: Json) -> None:
+        self._jobs[pod["metadata"]["uid"]] = job_of(pod)
+        self._standing[job_of(pod)] = team_of(pod), priority_of(pod)
+
+    def leaves(self, pod: Json, now: float) -> None:
+        self._left_at[job_of(pod)] = now
+
+    def takes(self, pod: Json, now: float) -> None:
+        if priority_of(pod):
+            self._takers[node_of(pod) or claim_of(pod)].append((now, priority_of(pod)))
+
+    def may_evict(self, job: str, victim: Json) -> bool:
+        team, priority = self._standing[job]
+        return priority > priority_of(victim) or self._quotas.lend(team, team_of(victim))
+
+    def evicted(
+        self, pod: Json, nodes: frozenset[str], suitors: Mapping[str, Suitor], now: float
+    ) -> None:
+        self._firsts.append(_Eviction(now, pod, nodes, suitors))
+
+    def event(self, event: Json) -> None:
+        if event.get("reason") in REASONS and (whom := _FOR_WHOM.search(event["message"])):
+            job = whom[1] or self._jobs.get(whom[2], "")
+            self._evicted_for.setdefault(event["involvedObject"]["name"], job)
+
+    def judge(self, findings: Findings, touches: Touches) -> Counter[str]:
+        """Returns how many were excused, by the reason."""
+        counts, by_job = Counter[str](), defaultdict(list)
+        for eviction, job in self._attributed():
+            if job:
+                by_job[job].append(eviction)
+            times = [s.fitted_s for name, s in eviction.suitors.items() if job in (name, None)]
+            if None in times:
+                continue
+            # A job that no longer waited then has had no need of room since it left.
+            left_at = max((at for at in self._left(job, eviction) if at <= eviction.at), default=0)
+            fitted_s = min((time or 0 for time in times), default=eviction.at - left_at)
+            if not (times or left_at):
+                findings.add(
+                    Violation.BOOKING_LOST,
+                    name_of(eviction.pod),
+                    "went for nobody who may evict it",
+                )
+            elif fitted_s <= NOTICE_S:
+                counts[f"beside room under {NOTICE_S:g} s old"] += 1
+            elif _blinded(touches, eviction.at - NOTICE_S, eviction.at):
+                counts["beside room that a fault hid"] += 1
+            else:
+                text = f"went for {job}, which had had room for {fitted_s:.1f} s"
+                findings.add(Violation.NEEDLESS_EVICTION, name_of(eviction.pod), text)
+        for job, evictions in by_job.items():
+            counts.update(self._judge_nodes(job, evictions, findings, touches))
+        return counts
+
+    @property
+    def preemptors(self) -> int:
+        return len({job for _, job in self._attributed() if job})
+
+    def _attributed(self) -> Iterator[tuple[_Eviction, str | None]]:
+        """A fault can cost a victim its event."""
+        return ((each, self._evicted_for.get(name_of(each.pod))) for each in self._firsts)
+
+    def _left(self, job: str | None, eviction: _Eviction) -> Iterator[float]:
+        for name, at in self._left_at.items():
+            if job in (name, None) and self.may_evict(name, eviction.pod):
+                yield at
+
+    def _judge_nodes(
+        self, job: str, evictions: Sequence[_Eviction], findings: Findings, touches: Touches
+    ) -> Iterator[str]:
+        """A claim ends if a higher pod takes its room, its node is lost, or an outage stalls it."""
+        home, last, spreads = evictions[0].nodes, evictions[0].at, False
+        for each in evictions:
+            spreads |= job in each.suitors and each.suitors[job].spreads
+            if spreads and not home & each.nodes:
+                yield "on a second node, for a gang or a quota"
+            elif not home & each.nodes:
+                takers = [taker for node in home for taker in self._takers[node]]
+                higher = (at for at, priority in takers if priority > self._standing[job][1])
+                stalled = each.at - last > RECOVERY_S and touches(last, each.at, _BLINDING_S)
+                if any(last - NOTICE_S <= at <= each.at + NOTICE_S for at in higher):
+                    yield "on a second node, as a higher pod took the first"
+                elif stalled or _blinded(touches, last, each.at, ("agents", "bus")):
+                    yield "on a second node, as a fault took the first"
+                else:
+                    text = (
+                        f"evicted on {min(home)}, and then {name_of(each.pod)} on {min(each.nodes)}"
+                    )
+                    findings.add(Violation.TWO_NODES, job, text)
+            home, last = home & each.nodes or each.nodes, each.at
+
+
+def _blinded(
+    touches: Touches, start: float, end: float, targets: Sequence[str] = tuple(_BLINDING_S)
+) -> bool:
+    return any(touches(start - _BLINDING_S[target], end, {target}) for target in targets)
+
+
+class Budgets:
+    """PodDisruptionBudgets with a `minAvailable`. Owners too must evict the pods under them."""
+
+    def __init__(self, budgets: Sequence[Json], findings: Findings) -> None:
+        self.disruptions = 0
+        self._budgets = budgets
+        self._findings = findings
+        self._healthy: dict[int, set[str]] = defaultdict(set)
+
+    def covers(self, pod: Json) -> bool:
+        return any(_covers(budget, pod) for budget in self._budgets)
+
+    def seen(self, pod: Json, *, gone: bool = False) -> None:
+        for at, budget in enumerate(self._budgets):
+            if not _covers(budget, pod):
+                continue
+            healthy, least = self._healthy[at], budget["spec"]["minAvailable"]
+            if not (gone or is_stopping(pod)) and condition(pod, "Ready").get("status") == "True":
+                healthy.add(name_of(pod))
+            elif name_of(pod) in healthy:
+                healthy.remove(name_of(pod))
+                self.disruptions += 1
+                if len(healthy) < least:
+                    text = f"left {len(healthy)} ready, of at least {least}"
+                    self._findings.add(Violation.OVER_BUDGET, name_of(pod), text)
+
+
+def _covers(budget: Json, pod: Json) -> bool:
+    same = budget["metadata"]["namespace"] == pod["metadata"]["namespace"]
+    return bool(
+        same and budget["spec"]["selector"]["matchLabels"].items() <= labels_of(pod).items()
+    )

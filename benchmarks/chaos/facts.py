@@ -1,0 +1,83 @@
+"""What the audit reads from a pod, and the kinds of thing that it can find wrong."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container
+from enum import StrEnum
+
+from benchmarks.audit import Json
+
+GANG_LABEL = "pod-group.scheduling.sigs.k8s.io/name"
+SIZE_LABEL = "pod-group.scheduling.sigs.k8s.io/min-available"
+CLAIM = "gpubus.io/claim"
+RECOVERY_S = 30
+ROLL_BACK_S = 60
+HOURS_WITHIN = 0.005
+
+Touches = Callable[[float, float, Container[str]], bool]
+"""Whether a fault of one of these targets was in force at some time between two others."""
+
+
+class Violation(StrEnum):
+    OVER_BOOKED = "over-booked cards"
+    BOOKING_LOST = "bookings lost, changed or wrong"
+    PLAIN_DELAYED = "pods without GPUs delayed"
+    LEFT_WAITING = f"pods and gangs that fit and waited over {RECOVERY_S} s"
+    NEEDLESS_EVICTION = "pods evicted for one that fitted, or was about to"
+    TWO_NODES = "preemptors with victims on two nodes"
+    OVER_BUDGET = "disruption budgets exceeded"
+    PARTIAL_GANG = "gangs partial for longer than the roll-back time"
+    SPLIT_GANG = "gangs evicted only in part"
+    OVER_QUOTA = "quotas exceeded"
+    WRONG_HOURS = f"teams whose reported GPU-hours are over {HOURS_WITHIN:.1%} out"
+
+
+class Findings(defaultdict[Violation, dict[str, str]]):
+    """Of each kind, what was first found about each pod or gang."""
+
+    def __init__(self) -> None:
+        super().__init__(dict)
+
+    def add(self, kind: Violation, name: str, text: str) -> None:
+        self[kind].setdefault(name, text)
+
+
+def name_of(pod: Json) -> str:
+    return str(pod["metadata"]["name"])
+
+
+def team_of(pod: Json) -> str:
+    return str(pod["metadata"]["namespace"])
+
+
+def node_of(pod: Json) -> str:
+    return str(pod["spec"].get("nodeName", ""))
+
+
+def priority_of(pod: Json) -> int:
+    return int(pod["spec"].get("priority", 0))
+
+
+def labels_of(pod: Json) -> dict[str, str]:
+    return pod["metadata"].get("labels") or {}
+
+
+def job_of(pod: Json) -> str:
+    """Its gang's name, or else its own."""
+    return labels_of(pod).get(GANG_LABEL) or name_of(pod)
+
+
+def size_of(pod: Json) -> int:
+    """Of its job."""
+    return int(labels_of(pod).get(SIZE_LABEL, 1))
+
+
+def claim_of(pod: Json) -> str:
+    return str(pod["metadata"].get("annotations", {}).get(CLAIM, ""))
+
+
+def is_stopping(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def condition(pod: Json, kind: str) -> Json:
+    return next((c for c in pod["status"].get("conditions", ()) if c["type"] == kind), {})

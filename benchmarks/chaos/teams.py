@@ -1,0 +1,72 @@
+"""The namespaces in which pods arrive, and the rules that the operator has set for them."""
+
+from benchmarks.chaos.member import eventually
+from pipeline.kube.client import ApiError, KubeClient
+
+TEAMS = tuple(f"team-{letter}" for letter in "abcde")
+WITH_BUDGET = TEAMS[:2]
+PRIORITIES = {"high": 100, "urgent": 1000}
+GUARDED = {"guarded": "true"}
+"""The labels of the pods that a disruption budget covers."""
+BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
+_NOS = "nos.nebuly.com"
+QUOTAS = ("/api/v1/resourcequotas", f"/apis/{_NOS}/v1alpha1/elasticquotas")
+_LEAST_READY = 2
+_MEMORY, _CORES = "nvidia.com/gpumem", "nvidia.com/gpucores"
+_CARD = {_MEMORY: 16384, _CORES: 100}
+_PARTS = (
+    {"hard": {_MEMORY: 0.19}},
+    {"hard": {_MEMORY: 0.30, _CORES: 0.15}},
+    {"min": {_MEMORY: 0.12}, "max": {_MEMORY: 0.22}},
+    {"min": {_MEMORY: 0.18}, "max": {_MEMORY: 0.30}},
+    {"min": {_MEMORY: 0.24}, "max": {_MEMORY: 0.40}},
+)
+"""Of the cluster, for each team. Each asks for about a quarter, so some borrow and some lend."""
+
+
+async def set_up(client: KubeClient, cards: int, with_quota: int) -> None:
+    """The first `with_quota` teams get one."""
+    for name, value in PRIORITIES.items():
+        body = {"metadata": {"name": name}, "value": value}
+        await client.call("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", body)
+    for team in TEAMS:
+        await client.call("POST", "/api/v1/namespaces", {"metadata": {"name": team}})
+    for team in WITH_BUDGET:
+        spec = {"minAvailable": _LEAST_READY, "selector": {"matchLabels": GUARDED}}
+        path = f"/apis/policy/v1/namespaces/{team}/poddisruptionbudgets"
+        await client.call("POST", path, {"metadata": {"name": "guarded"}, "spec": spec})
+    await _define_elastic_quotas(client)
+    for team, parts in zip(TEAMS[:with_quota], _PARTS, strict=False):
+        elastic = "min" in parts
+        prefix = "" if elastic else "limits."
+        amounts = {
+            section: {
+                prefix + key: str(int(part * cards * _CARD[key])) for key, part in each.items()
+            }
+            for section, each in parts.items()
+        }
+        kind = {"apiVersion": f"{_NOS}/v1alpha1", "kind": "ElasticQuota"} if elastic else {}
+        group, _, plural = QUOTAS[elastic].rpartition("/")
+        quota = {**kind, "metadata": {"name": "gpus"}, "spec": amounts}
+        await client.call("POST", f"{group}/namespaces/{team}/{plural}", quota)
+
+
+async def _define_elastic_quotas(client: KubeClient) -> None:
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version = {"name": "v1alpha1", "served": True, "storage": True, "subresources": {"status": {}}}
+    spec = {
+        "group": _NOS,
+        "scope": "Namespaced",
+        "names": {"kind": "ElasticQuota", "plural": "elasticquotas"},
+        "versions": [version | {"schema": {"openAPIV3Schema": schema}}],
+    }
+    definition = {"metadata": {"name": f"elasticquotas.{_NOS}"}, "spec": spec}
+    await client.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+
+    async def served() -> bool:
+        try:
+            return bool(await client.call("GET", QUOTAS[1]))
+        except ApiError:
+            return False
+
+    await eventually(served, "ElasticQuotas to be served")
