@@ -324,8 +324,9 @@ class Placer:
         if not (count := np.count_nonzero(fits)):
             return self._refusal(names, rows, ranks)
         best: list[str] = []
-        if own and not pod.has_preferences and own.node in compress(names, fits.tobytes()):
-            best = [own.node]
+        waited = pod.uid in self.queue.entries and not pod.has_preferences
+        if own and waited and own.node in compress(names, fits.tobytes()):
+            best = [own.node]  # The queue has chosen its node.
         elif not pod.has_preferences and 0 < self._shortlist_over < count:
             # The scheduler would score every node that passes, only to follow our ranking.
             best = self.evaluation.ranked(pod, rows[fits], self._shortlist)
