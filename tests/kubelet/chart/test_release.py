@@ -93,11 +93,14 @@ async def test_a_viewer_reads_with_a_kubeconfig_alone_and_a_stranger_does_not(re
                 await api.call("POST", f"{account}/token", {"spec": {}})
 
 
-async def test_the_doctor_finds_nothing_wrong(release):
+async def test_the_doctor_finds_nothing_wrong_but_the_broker_without_a_volume(release):
     async def healthy():  # The agent's first heartbeat can follow the rollout.
         _, text = await release.gpubus(release.rig.plane.kubeconfig, "doctor", "-o", "json")
         print(text)
-        return set(re.findall(r'"level": ?"(\w+)"', text)) == {"ok"}
+        doubts = [each for each in json.JSONDecoder().raw_decode(text)[0]["items"] if each["level"] != "ok"]  # fmt: skip
+        return [(each["level"], each["cure"]) for each in doubts] == [("warning", no_volume)]
+
+    no_volume = "to bill from them, set kafka.persistence.enabled=true"
 
     await until(healthy)
 
