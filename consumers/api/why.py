@@ -10,6 +10,7 @@ from aiohttp import web
 from msgspec import Raw, Struct, field
 from msgspec.structs import asdict
 
+from consumers.api._gang_room import removals_for_gang
 from consumers.api._snapshots import snapshot_of
 from consumers.api.models import scheduler_says
 from consumers.api.queue import QueueReads
@@ -114,6 +115,8 @@ class Why:
             if stop and outcome[0] != "other-scheduler":
                 outcome = "over-quota", f"waits for quota: {turn.item.reason if turn else stop}."
                 found.remedies.append(Remedy("", [Step("raise-quota", _RAISE_QUOTA)]))
+            elif outcome[0] == "gang-waiting" and found.fitting_nodes and not found.cause:
+                await self._add_gang_room(found, pod)
         return Answer(
             pod=pod.key,
             state=outcome[0],
@@ -192,6 +195,13 @@ class Why:
         placer = self._queue.placer
         placer.evaluation.index.catch_up()
         return placer.dispatcher.held_against(placer.queue.job_of(pod), time.monotonic())()
+
+    async def _add_gang_room(self, found: Diagnosis, pod: GpuPod) -> None:
+        assert self._queue is not None
+        placer, held = self._queue.placer, self._held(pod)
+        if steps := await removals_for_gang(self._view, placer, pod, held, _SEARCH_S):
+            found.cause = f"{len(steps)} other pod(s) have room that the whole gang needs"
+            found.remedies = [Remedy("", steps)]
 
     async def _diagnose(self, pod: GpuPod, rules: NodeRules, nearest: int) -> Diagnosis:
         listed: list[Raw] = await list_all(self._client, "/api/v1/nodes")

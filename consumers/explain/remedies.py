@@ -44,7 +44,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
 class Remedy(Struct, frozen=True):
     """Steps that together would place the pod, on this node for one.
 
-    With no node, they lift an obstacle that comes before any question of room.
+    With no node, they make room for a whole gang, or lift an obstacle that is no question of room.
     """
 
     node: str
@@ -122,7 +122,7 @@ def remedies_on(
         if gone := _in_the_way(_fixed(case, tried), pods, check):
             emptier = _Case(facts.without(gone), pod, held)
             if _fixed(emptier, tried).solved:
-                removals = [_removal(charge, pods) for charge in gone]
+                removals = [removal(charge, pods) for charge in gone]
                 yield Remedy(facts.name, [*needed, *_fewest(emptier, tried), *removals])
                 return
 
@@ -159,7 +159,7 @@ def _in_the_way(case: _Case, pods: Mapping[str, GpuPod], check: Callable[[], Non
     return sorted((*found.evicted, *found.leaving), key=lambda c: c.pod) if found else []
 
 
-def _removal(charge: Charge, pods: Mapping[str, GpuPod]) -> Step:
+def removal(charge: Charge, pods: Mapping[str, GpuPod]) -> Step:
     if pods[charge.uid].terminating:
         return Step("wait", f"wait for {charge.pod} to stop", pod=charge.pod)
     return Step("remove", f"remove {charge.pod}", pod=charge.pod)
