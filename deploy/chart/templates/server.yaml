@@ -49,20 +49,15 @@ spec:
             {{- if .Values.mirror.enabled }}
             - --mirror-namespace={{ .Values.mirror.namespace | default .Release.Namespace }}
             {{- end }}
-            {{- if not (kindIs "invalid" $server.reserveAfterSeconds) }}
-            - --reserve-after-seconds={{ int $server.reserveAfterSeconds }}
-            {{- end }}
-            {{- if not (kindIs "invalid" $server.movesPerHour) }}
-            - --moves-per-hour={{ int $server.movesPerHour }}
-            {{- end }}
+            {{- /* With --reuse-values, an older release's values lack these keys. */}}
+            - --reserve-after-seconds={{ dig "reserveAfterSeconds" 43200 $server | int }}
+            - --moves-per-hour={{ dig "movesPerHour" 60 $server | int }}
+            - --shortlist-size={{ dig "shortlistSize" 1 $server | int }}
             {{- if $server.steerPlainPods }}
             - --steer-plain-pods
             {{- end }}
             {{- if $server.nodePools }}
             - --node-pools=/etc/gpubus/pools/pools.yaml
-            {{- end }}
-            {{- with $server.shortlistSize }}
-            - --shortlist-size={{ . }}
             {{- end }}
             {{- if (.Values.gangs | default dict).enqueueVolcanoGroups }}
             - --enqueue-volcano-groups
