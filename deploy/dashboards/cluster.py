@@ -163,7 +163,7 @@ def _idle(page: Board) -> None:
     page.graph(
         "Idle GPUs by namespace",
         "Booked by pods that have had no load for 10 minutes. `gpubus idle` names them.",
-        {"{{pod_namespace}}": f"topk(15, {idle}) > 0"},
+        {"{{pod_namespace}}": f"topk(15, {idle})"},
         stacked=True,
         empty="None",
     )

@@ -85,7 +85,12 @@ def test_grafana_is_given_the_dashboards_and_our_prometheus(services):
         return yaml.safe_load(file.read_text())[key][0]
 
     folder = on_host(grafana, provisioned("dashboards", "providers")["options"]["path"])
-    assert sorted(path.stem for path in folder.iterdir()) == ["cluster", "node", "pipeline"]
+    assert sorted(path.stem for path in folder.iterdir()) == [
+        "cluster",
+        "node",
+        "pipeline",
+        "teams",
+    ]
     assert on_host(
         grafana, grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
     ).exists()
