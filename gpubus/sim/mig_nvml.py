@@ -41,9 +41,9 @@ class SimulatedMigNvml(SimulatedNvml):
                 return card.answer("HandleByUUID", card)
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
 
-    def nvmlDeviceGetMinorNumber(self, card: SimulatedCard) -> Any:
+    def nvmlDeviceGetMinorNumber(self, handle: SimulatedCard) -> Any:
         """As on many real machines, it is not the card's index."""
-        return card.answer("MinorNumber", len(self.cards) - 1 - self.cards.index(card))
+        return handle.answer("MinorNumber", len(self.cards) - 1 - self.cards.index(handle))
 
     def nvmlDeviceGetUUID(self, card: SimulatedCard | ComputeInstance) -> Any:
         if isinstance(card, ComputeInstance):
