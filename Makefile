@@ -12,7 +12,8 @@ demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
 
 # The whole suite runs as two halves at once, since each spends much of its time waiting.
-FIRST_HALF := tests/kubelet tests/chart tests/chaos tests/monitoring
+FIRST_HALF := tests/kubelet tests/chart tests/chaos tests/monitoring \
+	tests/e2e/test_faults.py tests/e2e/test_commands.py
 
 test: .venv/.dev
 ifdef ARGS
