@@ -202,13 +202,11 @@ class Preemptor:
         return [c for uid in uids if uid not in view.stopping and (c := view.ledger.get(uid))]
 
     def _reclaimed(self, job: Job, node: str) -> Grounds:
-        whom = f"the gang {job.gang}" if len(job.pods) > 1 else job.pods[0].key
-        text = f"Evicted as its team had borrowed GPU quota that is owed to {whom}"
+        text = f"Evicted as its team had borrowed GPU quota that is owed to {job.title}"
         return Grounds("Reclaimed", text, self._metrics.reclaims, "preempted")
 
     def _preempted(self, job: Job, node: str) -> Grounds:
-        whom = f"the gang {job.gang}" if len(job.pods) > 1 else job.pods[0].key
-        text = f"Evicted to make room on a GPU of {node} for {whom}"
+        text = f"Evicted to make room on a GPU of {node} for {job.title}"
         return Grounds("Preempted", text, self._metrics.preemptions, "preempted")
 
     async def _preempt(self, job: Job, now: float) -> bool:

@@ -28,7 +28,7 @@ _PERIOD_S = 0.5
 
 def reclaim_cause(view: View, metrics: Metrics) -> Cause:
     def grounds(job: Job, node: str) -> Grounds:
-        text = f"Evicted while idle, to make room on a GPU of {node} for {_whom(job)}"
+        text = f"Evicted while idle, to make room on a GPU of {node} for {job.title}"
         return Grounds("ReclaimedIdle", text, metrics.waste_evictions.labels("idle"))
 
     reclaim = Reclaim(view)
@@ -37,7 +37,7 @@ def reclaim_cause(view: View, metrics: Metrics) -> Cause:
 
 def move_cause(mover: Mover, client: KubeClient, evictor: Evictor, metrics: Metrics) -> Cause:
     def grounds(job: Job, node: str) -> Grounds:
-        text = f"Moved to make room on a GPU of {node} for {_whom(job)}"
+        text = f"Moved to make room on a GPU of {node} for {job.title}"
         return Grounds("Moved", text, metrics.waste_evictions.labels("moved"))
 
     async def search(job: Job, nodes: Mapping[str, Sequence[str]], now: float) -> Choice | None:
@@ -45,10 +45,6 @@ def move_cause(mover: Mover, client: KubeClient, evictor: Evictor, metrics: Metr
         return await result_of(mover.search(job, nodes, budgets, evictor.immovable(now)))
 
     return Cause(mover.rule_for, grounds, widely=True, search=search, evicting=mover.evicting)
-
-
-def _whom(job: Job) -> str:
-    return f"the gang {job.gang}" if len(job.pods) > 1 else job.pods[0].key
 
 
 async def mark_replacements(view: View, client: KubeClient) -> None:

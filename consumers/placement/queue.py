@@ -80,6 +80,11 @@ class Job:
         self.cards = sum(pod.request.peak_count for pod in self.pods if pod.request)
         self.whole = min(map(_whole_cards, self.pods))
 
+    @property
+    def title(self) -> str:
+        """How an event names it."""
+        return f"the gang {self.gang}" if len(self.pods) > 1 else self.pods[0].key
+
 
 def _whole_cards(pod: GpuPod) -> int:
     return (
