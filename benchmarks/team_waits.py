@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
 from benchmarks.queue_waits import WIDTH, nodes_for
-from benchmarks.waiting import add_options, judge, print_header, print_row, ratio
+from benchmarks.waiting import add_options, judge, kept_summary, print_header, print_row, ratio
 from consumers.placement.policies import make_policy
 from gpubus.inputs.jobs import TraceJob, load_jobs
 from gpubus.replay.queued import QueuedCluster
@@ -55,15 +53,6 @@ def measure(jobs: Sequence[TraceJob], percent: int, policy: PolicyName, arm: str
     return summarize(policy, play_teams(cluster, jobs, quotas, _ARMS[arm]), gpus)
 
 
-def _kept(folder: Path | None, name: str, play: partial[TraceSummary]) -> TraceSummary:
-    if folder is None:
-        return play()
-    if not (path := folder / f"{name}.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode(play()))
-    return msgspec.json.decode(path.read_bytes(), type=TraceSummary)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help="a folder of folders that each have a jobs.csv")
@@ -83,7 +72,7 @@ def main() -> None:
             for arm in args.arms:
                 play = partial(measure, jobs, percent, args.policy, arm)
                 label = f"teams-{name}-{len(jobs)}-{percent}-{args.policy}-{arm}"
-                found = _kept(args.keep, label, play)
+                found = kept_summary(args.keep, label, play)
                 means[arm], owed = found.waits.mean_hours or 0, found.guaranteed_waits
                 hours = (means[arm], owed.p99_hours if owed else None, found.waits.longest_hours)
                 capacity = found.gpus * (jobs[-1].submit_s - jobs[0].submit_s) / 3600

@@ -50,12 +50,16 @@ def add_options(parser: argparse.ArgumentParser, loads: tuple[int, ...]) -> None
 
 
 def kept(folder: Path | None, name: str, play: Callable[[], TraceSummary]) -> Figures:
+    return Figures.of(kept_summary(folder, name, play))
+
+
+def kept_summary(folder: Path | None, name: str, play: Callable[[], TraceSummary]) -> TraceSummary:
     if folder is None:
-        return Figures.of(play())
+        return play()
     if not (path := folder / f"{name}.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         path.write_bytes(msgspec.json.encode(play()))
-    return Figures.of(msgspec.json.decode(path.read_bytes(), type=TraceSummary))
+    return msgspec.json.decode(path.read_bytes(), type=TraceSummary)
 
 
 def ratio(ours: float, theirs: float) -> float:
