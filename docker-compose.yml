@@ -1,5 +1,6 @@
 # The local stack with its dashboards: `docker compose up`, then http://127.0.0.1:3000.
 # docs/local-stack.md describes it. It has no authentication, so its ports are on loopback only.
+# Restarting control-plane gives an empty cluster with new keys, so server and agents restart too.
 name: gpubus
 
 # All services share one network namespace, and so meet on loopback as under `gpubus up`.

@@ -1,4 +1,4 @@
-"""The faults that outlast the agent. A stored format: see docs/node.md."""
+"""The faults that outlast the agent. A stored format: see tests/fixtures/v1/faults.json."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Which cards are out of service, why, and when they return. docs/node.md has the rule."""
+"""Which cards are out of service, why, and when they return. docs/operations.md has the rule."""
 
 import logging
 import secrets

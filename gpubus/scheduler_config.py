@@ -1,4 +1,4 @@
-"""The kube-scheduler configuration that gpubus needs. docs/architecture.md gives the reasons."""
+"""The kube-scheduler configuration that gpubus needs."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ def stock_config(kubeconfig: str) -> dict[str, Any]:
 
 def scheduler_config(extender_url: str, kubeconfig: str) -> dict[str, Any]:
     """The second scheduler, to which the webhook routes GPU pods."""
+    # These scores would scatter what the policy packs.
     spreaders = [{"name": "NodeResourcesFit"}, {"name": "NodeResourcesBalancedAllocation"}]
     arguments = {
         # By default every Deployment is spread over nodes. A pod's own constraints still apply.
@@ -32,12 +33,15 @@ def scheduler_config(extender_url: str, kubeconfig: str) -> dict[str, Any]:
     booking = extender | {
         "preemptVerb": "preempt",
         "bindVerb": "bind",
+        # Pods without these never depend on us. Each MIG profile is named, since ignoring NVIDIA's
+        # whole group would ignore its network cards too.
         "managedResources": [
             {"name": name, "ignoredByScheduler": True} for name in BOOKED_RESOURCES
         ],
         # If it were ignorable, GPU pods would be bound with no card while we are down.
         "ignorable": False,
-        # A gang's members wait in bind for up to 60 s, and are then bound.
+        # A gang's members wait in bind for up to 60 s, and are then bound. The price is that a
+        # frozen leader can stall a preempt call for as long.
         "httpTimeout": "75s",
     }
     # An entry of its own, so that pods without GPUs are scored too, yet can do without us, and
@@ -45,6 +49,7 @@ def scheduler_config(extender_url: str, kubeconfig: str) -> dict[str, Any]:
     scoring = extender | {
         "filterVerb": "filter",
         "prioritizeVerb": "prioritize",
+        # So low that a pod's own affinity and spread still outweigh the policy.
         "weight": 1,
         "ignorable": True,
         "httpTimeout": "5s",

@@ -1,4 +1,4 @@
-"""`GET /v1/history`: past decisions, read from the bus. A public format: see docs/cli.md."""
+"""`GET /v1/history`: past decisions, read from the bus. A public format: see docs/api.md."""
 
 import asyncio
 import contextlib

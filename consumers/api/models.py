@@ -1,4 +1,4 @@
-"""What `/v1/nodes` and `/v1/pods` return. A public format: see docs/formats.md."""
+"""What `/v1/nodes` and `/v1/pods` return. A public format: see docs/api.md."""
 
 from collections.abc import Sequence
 from typing import Generic, TypeVar

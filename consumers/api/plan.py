@@ -1,4 +1,4 @@
-"""`POST /v1/plan`: a read-only what-if. A public format: see docs/formats.md."""
+"""`POST /v1/plan`: a read-only what-if. A public format: see docs/api.md."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""`GET /v1/why`: why one pod waits. A public format: see docs/pending.md."""
+"""`GET /v1/why`: why one pod waits. A public format: see docs/api.md."""
 
 import asyncio
 import re

@@ -43,7 +43,9 @@ class QueueItem(Struct, kw_only=True):
     """The cards of which it wants all or a part."""
     waited_seconds: int | None
     state: str
-    """`placing`, `preempting`, `waiting`, `paused`, `incomplete` or `stopped`."""
+    """`placing` if it has its room, `preempting` while others stop for it, and `waiting` if it
+    lacks room. A gang is `paused` after a failed try, and `incomplete` without its members,
+    PodGroup or size. `stopped` is for what room would not help."""
     reason: str
     held: list[HeldRoom] = []
 

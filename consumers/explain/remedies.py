@@ -29,6 +29,11 @@ _ABOVE_ALL = 2**31
 
 class Step(Struct, frozen=True, omit_defaults=True):
     kind: str
+    """With `value`: `ask-less`, `outrank`, `add-members` or `shrink-gang`. With `pod`: `wait` or
+    `remove`. With `gpu`: `uncordon`, `repair` or `end-use`. With `new`, where one is known:
+    `select`, `model` or `tolerate`. Others: `any-card`, `uncordon-node`, `ready-node`,
+    `start-agent`, `start-plugin`, `restore-bus`, `raise-quota`, `ungate`, `opt-in`, `volume`,
+    `port`, `pod-affinity`, `spread`, `resource` or `pod-limit`."""
     text: str
     gpu: int | None = None
     pod: str | None = None

@@ -1,4 +1,5 @@
 # docs/install.md explains the choices. A cluster has one gpubus, so objects have fixed names.
+# A misspelt key, or two values that contradict each other, stop the install.
 
 image:
   # No image is published: build deploy/Dockerfile and push it to a registry of yours.
@@ -56,8 +57,8 @@ server:
   replicas: 2
   policy: ""  # By default the server's own.
   tlsPort: 8443  # The API server must reach the pods here. Private GKE clusters allow 10250.
-  leaderLeaseSeconds: 15
-  bindDeadlineSeconds: 5
+  leaderLeaseSeconds: 15  # How long new GPU pods wait after the leader has crashed.
+  bindDeadlineSeconds: 5  # The API server's time for a bind. A stopping agent waits that out.
   reserveAfterSeconds: 43200  # After so long, room is held for the first waiting pod or gang.
   movesPerHour: 60  # Of pods that are marked movable, for those that wait. 0 moves none.
   steerPlainPods: false  # Keep pods without GPUs off the nodes that are short of CPU, if they can.

@@ -1,4 +1,4 @@
-"""The table of docs/node.md, through the NVML reader and a state file on disk."""
+"""The faults of docs/operations.md, through the NVML reader and a state file on disk."""
 
 import shutil
 from pathlib import Path

@@ -10,8 +10,9 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 def test_every_reason_for_waiting_is_explained():
-    text = (ROOT / "docs" / "requests.md").read_text()
-    assert [phrase for phrase in Refusal if f"| {phrase} |" not in text] == []
+    rows = re.findall(r"^\| (.+) \| \S.* \|$", (ROOT / "docs/pending.md").read_text(), re.M)
+    explained = re.findall(r"`([^`]+)`", " ".join(rows))
+    assert [phrase for phrase in Refusal if phrase not in explained] == []
 
 
 def test_every_link_leads_somewhere():
@@ -22,3 +23,19 @@ def test_every_link_leads_somewhere():
     ]
     assert len(links) > 20
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def anchors(page):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.+)", prose)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_anchor_is_a_heading():
+    links = [
+        (page.name, page.parent / target if target else page, anchor)
+        for page in PAGES
+        for target, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", page.read_text())
+    ]
+    assert len(links) > 20
+    assert [link for link in links if link[2] not in anchors(link[1])] == []

@@ -143,7 +143,7 @@ class Rig:
         return KubeClient.connect(self.plane.kubeconfig)
 
     async def _make_account(self) -> None:
-        """The agent gets no more rights than docs/node.md says that it needs."""
+        """The agent gets no more rights than docs/node.md gives its account."""
         accounts = "/api/v1/namespaces/default/serviceaccounts"
         rbac, named = "/apis/rbac.authorization.k8s.io/v1", {"metadata": {"name": "agent"}}
         binding = {
