@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from pathlib import Path
 
+from benchmarks.chaos._bill import Differences, stored_tenures
 from benchmarks.chaos.auditor import Auditor
 from benchmarks.chaos.cluster import Cluster, Fleet, Server
 from benchmarks.chaos.faults.scene import Scene, once
@@ -17,9 +18,10 @@ from benchmarks.chaos.memory import resident_mib
 from benchmarks.chaos.plan import Round, catalogue, plan
 from benchmarks.chaos.report import Report
 from benchmarks.chaos.settings import Settings
-from benchmarks.chaos.teams import BUDGETS, QUOTAS
+from benchmarks.chaos.teams import BUDGETS, QUOTAS, TEAMS
 from benchmarks.chaos.watch import ALL_PODS, follow_pods, read_json
 from benchmarks.chaos.workload import Workload
+from pipeline.bus.kafka import KafkaBus
 from pipeline.errors import GpubusError
 from pipeline.kube.client import KubeClient
 from pipeline.tasks import until_first
@@ -172,9 +174,24 @@ class _Campaign:
     async def _bill(self) -> None:
         """The witness reads what the leaders have stored, and needs no token."""
         until = datetime.now(UTC).replace(microsecond=0)
-        moment = time.monotonic() - (time.time() - until.timestamp())
-        reported = await self._scene.cluster.witness.gpu_hours(until)
-        self.report.hours = self._scene.auditor.hours.until(moment), reported
+        scene, wall_s = self._scene, time.time() - time.monotonic()
+        moment, witness = until.timestamp() - wall_s, scene.cluster.witness
+        reported = await witness.gpu_hours(until)
+        self.report.hours = scene.auditor.hours.until(moment), reported
+        by_pod = await witness.report(until, "pod")
+        self.report.unsized_pod_hours = by_pod.get("unsized_pod_hours", 0)
+        self.report.unwatched = [
+            (datetime.fromisoformat(each["from"]), datetime.fromisoformat(each["to"]))
+            for each in by_pod["unknown"]
+            if each["reason"] == "not-watched"
+        ]
+        hours = {item["pod"]: item["gpu_hours"] for item in by_pod["items"]}
+        bus = KafkaBus(scene.cluster.kafka)
+        stored = await stored_tenures(bus, until.timestamp() - 86400, until.timestamp())
+        differences = Differences(scene.auditor.hours, scene.timeline, moment, wall_s)
+        self.report.differences = {
+            team: list(differences.lines(team, hours, stored)) for team in TEAMS
+        }
 
 
 @contextlib.asynccontextmanager

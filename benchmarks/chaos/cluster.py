@@ -16,6 +16,7 @@ from pathlib import Path
 
 import aiohttp
 
+from benchmarks.audit import Json
 from benchmarks.chaos.member import HANG_S, Member, eventually
 from benchmarks.chaos.service import Endpoint, Service
 from benchmarks.chaos.settings import Settings
@@ -66,7 +67,12 @@ class Server(Member):
 
     async def gpu_hours(self, until: datetime) -> dict[str, float]:
         """By namespace, as `gpubus report` prints them."""
-        flags = (f"--server={self._url}", "--from=1d", f"--to={until.isoformat()}", "-ojson")
+        items = (await self.report(until, "namespace"))["items"]
+        return {item["namespace"]: item["gpu_hours"] for item in items}
+
+    async def report(self, until: datetime, by: str) -> Json:
+        span = ("--from=1d", f"--to={until.isoformat()}")
+        flags = (f"--server={self._url}", *span, f"--by={by}", "-ojson")
         command = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "gpubus", "report", *flags, stdout=PIPE, stderr=PIPE
         )
@@ -77,7 +83,7 @@ class Server(Member):
                 command.kill()
         if command.returncode:
             raise GpubusError(f"gpubus report failed: {errors.decode()}")
-        return {item["namespace"]: item["gpu_hours"] for item in json.loads(text)["items"]}
+        return dict(json.loads(text))
 
     async def _is_ready(self) -> bool:
         return bool(await self.get("/readyz"))

@@ -95,29 +95,32 @@ class _Tenure(NamedTuple):
     start: float
     end: float = math.inf
 
+    def gpu_seconds(self, until: float) -> float:
+        return self.cards * max(0, min(self.end, until) - self.start)
+
 
 class Hours:
     """A pod has the larger of its parts of a card's memory and compute, from bind to end."""
 
     def __init__(self, books: Books) -> None:
         self._books = books
-        self._tenures: dict[str, _Tenure] = {}
+        self.tenures: dict[str, _Tenure] = {}
 
     def starts(self, pod: Json, now: float) -> None:
         usable, uses = self._books.nodes[node_of(pod)].usable, self._books.uses(pod)
         cards = sum(max(use.mib / usable[uuid], use.cores / 100) for uuid, use in uses.items())
         if cards:
-            self._tenures[name_of(pod)] = _Tenure(team_of(pod), cards, now)
+            self.tenures[name_of(pod)] = _Tenure(team_of(pod), cards, now)
 
     def ends(self, pod: Json, now: float) -> None:
-        if tenure := self._tenures.get(name_of(pod)):
-            self._tenures[name_of(pod)] = tenure._replace(end=now)
+        if tenure := self.tenures.get(name_of(pod)):
+            self.tenures[name_of(pod)] = tenure._replace(end=now)
 
     def until(self, moment: float) -> dict[str, float]:
         """GPU-hours by team."""
         hours: dict[str, float] = {}
-        for team, cards, start, end in self._tenures.values():
-            hours[team] = hours.get(team, 0) + cards * max(0, min(end, moment) - start) / 3600
+        for each in self.tenures.values():
+            hours[each.team] = hours.get(each.team, 0) + each.gpu_seconds(moment) / 3600
         return hours
 
 

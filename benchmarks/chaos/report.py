@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 
 from benchmarks.chaos.facts import Violation
 from benchmarks.chaos.faults.scene import Bites, Scene
@@ -33,6 +34,10 @@ class Report:
         self.memory: dict[str, list[float]] = defaultdict(list)
         self.hours: tuple[dict[str, float], dict[str, float]] = {}, {}
         """By team: the audit's, and the report's."""
+        self.differences: dict[str, list[str]] = {}
+        """By team, the pods on which those two differ most."""
+        self.unwatched: list[tuple[datetime, datetime]] = []
+        self.unsized_pod_hours = 0.0
         self._load: list[tuple[int, int]] = []
 
     @property
@@ -95,6 +100,7 @@ class Report:
             _table(("Fault", "Times", "How it bit"), faults),
             _table(("Violation", "Count"), violations),
             _table(("Measure", "Result"), list(self._measures())),
+            *("\n".join(self.differences.get(team, ())) for team in misreported(*self.hours)),
             verdict,
         ]
         return "\n\n".join(parts)
@@ -151,6 +157,12 @@ class Report:
         yield "Quotas, at their fullest", ", ".join(peaks) or "none"
         for team, part in deviations(*self.hours).items():
             yield f"GPU-hours of {team}", f"{self.hours[0].get(team, 0):.4f}, reported {part:+.2%}"
+        spans = (
+            f"{since.astimezone():%H:%M:%S} for {(until - since).total_seconds():.1f} s"
+            for since, until in self.unwatched
+        )
+        yield "Spans that the report calls not watched", ", ".join(spans) or "none"
+        yield "Pod-hours of unknown size", f"{self.unsized_pod_hours:.4f}"
 
     def _judge_evictions(self) -> Counter[str]:
         auditor = self.scene.auditor
