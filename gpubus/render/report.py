@@ -14,7 +14,7 @@ from gpubus.render.grid import Grid, Page, printable
 _SPANS_SHOWN = 10
 _CAUSES = {
     "no-records": "the accounts have no records of it, so pods that ended in it are missing",
-    "not-watched": "no server was watching, so pods that ended in it count only until its start",
+    "not-watched": "no server was watching, so pods that ended in it may be missing or misdated",
 }
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _NOT_TEXT = re.compile(
@@ -27,7 +27,7 @@ _NOT_TEXT = re.compile(
 
 def draw_bill(page: Page, bill: Bill, by: Sequence[str]) -> None:
     page.say(f"{clock(bill.since)} to {clock(bill.until)}, {bill.timezone}", "bold")
-    figures = ["GPU-HOURS", "USED", "MEASURED"]
+    figures = ["GPU-HOURS", "MEASURED", "USED"]
     if bill.currency is not None:
         figures.append(f"COST {bill.currency}".strip())
     grid = Grid(*(key.removeprefix(LABEL).upper() for key in by), *figures, right=figures)
@@ -94,7 +94,7 @@ def _as_text(cell: str) -> str:
 def _figures(item: Item) -> list[str]:
     booked, measured, used = (item[key] for key in HOURS)
     part = float(measured or 0) / float(booked or 1)
-    cells = [f"{booked:,.3f}", UNKNOWN if used is None else f"{used:,.3f}", f"{part:.0%}"]
+    cells = [f"{booked:,.3f}", f"{part:.0%}", UNKNOWN if used is None else f"{used:,.3f}"]
     if "cost" in item:
         cells.append(UNKNOWN if item["cost"] is None else f"{item['cost']:,.2f}")
     return cells
