@@ -1,6 +1,7 @@
 """Which pods make a team's reported GPU-hours differ from the audit's, and when."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from benchmarks.chaos.quotas import Hours
@@ -14,12 +15,24 @@ _AFTERMATH_S = 10
 """A fault is named if it was in force so long before a pod's start or end."""
 
 
-async def stored_tenures(bus: Bus, since: float, until: float) -> dict[str, Tenure]:
-    """By `namespace/name`. The topic may lack the last seconds, which a report has."""
-    found: dict[str, Tenure] = {}
-    reading = Reading(since, until, lambda tenure, *_: found.update({tenure.pod: tenure}))
-    await reading.read(bus, until)
-    return found
+class Stored:
+    """What the topic alone says. It lacks the last seconds, and what a standby has yet to add."""
+
+    def __init__(self) -> None:
+        self.tenures: dict[str, Tenure] = {}
+        """By `namespace/name`."""
+        self.hours: dict[str, float] = defaultdict(float)
+        self.until = 0.0
+
+    async def read(self, bus: Bus, until: float) -> None:
+        reading = Reading(until - 86400, until, self._add)
+        await reading.read(bus, until)
+        self.until = min(until, max((part.until for part in reading.watched.parts), default=0))
+
+    def _add(self, tenure: Tenure, held_s: float, *_: float) -> None:
+        self.tenures[tenure.pod] = tenure
+        gpus = sum(gpu.share for gpu in tenure.gpus)
+        self.hours[tenure.pod.partition("/")[0]] += gpus * held_s / 3600
 
 
 class Differences:

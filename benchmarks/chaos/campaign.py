@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks.chaos._bill import Differences, stored_tenures
+from benchmarks.chaos._bill import Differences, Stored
 from benchmarks.chaos.auditor import Auditor
 from benchmarks.chaos.cluster import Cluster, Fleet, Server
 from benchmarks.chaos.faults.scene import Scene, once
@@ -186,11 +186,12 @@ class _Campaign:
             if each["reason"] == "not-watched"
         ]
         hours = {item["pod"]: item["gpu_hours"] for item in by_pod["items"]}
-        bus = KafkaBus(scene.cluster.kafka)
-        stored = await stored_tenures(bus, until.timestamp() - 86400, until.timestamp())
+        stored = Stored()
+        await stored.read(KafkaBus(scene.cluster.kafka), until.timestamp())
+        self.report.stored_hours = scene.auditor.hours.until(stored.until - wall_s), stored.hours
         differences = Differences(scene.auditor.hours, scene.timeline, moment, wall_s)
         self.report.differences = {
-            team: list(differences.lines(team, hours, stored)) for team in TEAMS
+            team: list(differences.lines(team, hours, stored.tenures)) for team in TEAMS
         }
 
 

@@ -34,8 +34,10 @@ class Report:
         self.memory: dict[str, list[float]] = defaultdict(list)
         self.hours: tuple[dict[str, float], dict[str, float]] = {}, {}
         """By team: the audit's, and the report's."""
+        self.stored_hours: tuple[dict[str, float], dict[str, float]] = {}, {}
+        """The same for the topic alone, without the witness's own books."""
         self.differences: dict[str, list[str]] = {}
-        """By team, the pods on which those two differ most."""
+        """By team, the pods on which the audit and the report differ most."""
         self.unwatched: list[tuple[datetime, datetime]] = []
         self.unsized_pod_hours = 0.0
         self._load: list[tuple[int, int]] = []
@@ -157,6 +159,8 @@ class Report:
         yield "Quotas, at their fullest", ", ".join(peaks) or "none"
         for team, part in deviations(*self.hours).items():
             yield f"GPU-hours of {team}", f"{self.hours[0].get(team, 0):.4f}, reported {part:+.2%}"
+        parts = deviations(*self.stored_hours).values()
+        yield "The same, from the topic alone", ", ".join(f"{part:+.2%}" for part in parts)
         spans = (
             f"{since.astimezone():%H:%M:%S} for {(until - since).total_seconds():.1f} s"
             for since, until in self.unwatched

@@ -5,12 +5,14 @@ import json
 import pytest
 
 from benchmarks.audit import BOOKING
+from benchmarks.chaos._bill import Differences
 from benchmarks.chaos.auditor import Auditor
 from benchmarks.chaos.facts import Violation
 from benchmarks.chaos.quotas import misreported
 from benchmarks.chaos.timeline import Span, Timeline
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.node import SimulatedNode
+from pipeline.accounts import HeldGpu, Tenure
 from tests.chaos.pods import bound, edited, evict, found, nodes, stop, waiting
 
 
@@ -248,3 +250,17 @@ def test_an_observe_node_takes_as_many_whole_cards_as_it_has_and_no_share():
     for name in "xy":
         auditor.seen(asking(name, {"nvidia.com/gpu": "1"}, {"whole_cards": 1}), 32)
     assert found(auditor) == {Violation.LEFT_WAITING: ["whole"], Violation.OVER_BOOKED: ["y"]}
+
+
+def test_a_miss_names_the_pods_that_make_it():
+    auditor = cluster("ab", bound("x", 250, team="red"), bound("y", 1000, "b", team="red"))
+    timeline = Timeline()
+    timeline.spans.append(Span("api-server", -5, -1))
+    late = Tenure(uid="y", pod="red/y", node="b", start=1007, until=1100, gpus=(HeldGpu("", 1),))
+    differences = Differences(auditor.hours, timeline, until=100, wall_s=1000)
+    head, y, x = differences.lines("red", {"red/x": 25 / 3600, "red/y": 93 / 3600}, {"red/y": late})
+    assert head.startswith("red: 2 pods, +0.0 and -7.0 GPU-seconds")
+    assert y.startswith("  red/y -7.00: 1.000 GPUs from ")
+    assert "(api-server) to" in y
+    assert y.endswith("its start +7.00 s and its end +0.00 s")
+    assert x.endswith("(no fault); not stored")
