@@ -57,7 +57,7 @@ def _report(skipped: list[Skipped], metrics: Metrics) -> None:
 
 def pod_watcher(client: KubeClient, view: View) -> Watcher[Pod]:
     record_tenures(view)
-    return Watcher(client, "/api/v1/pods", Pod, _Pods(view), LIVE_PODS)
+    return Watcher(client, "/api/v1/pods", Pod, _Pods(view), LIVE_PODS, breaks=view.pod_breaks)
 
 
 def node_watcher(client: KubeClient, view: View) -> Watcher[Node]:

@@ -5,6 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+SEEN_LATE_S = 0.25
+"""Of two ends of one pod, the earlier counts if it is earlier by more than this."""
+
 
 class Span(NamedTuple):
     since: float

@@ -1,20 +1,22 @@
 """What a server has seen of pods' tenures, and has yet to see stored.
 
-Every server keeps books, so a new leader has all that the old one had not written.
+Every server keeps books, so a new leader has all that the old one had not written, and a standby
+can add what the leader lost in a restart or saw late.
 """
 
 import contextlib
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Raw
 
+from consumers.accounting._spans import SEEN_LATE_S
 from consumers.state.holdings import held_gpus
 from consumers.state.ledger import Charge, Stage
 from consumers.state.use import Use
 from consumers.state.view import View
-from pipeline.accounts import Tenure, Watched
+from pipeline.accounts import HeldGpu, Tenure, Watched
 from pipeline.events import encode
 from pipeline.kube.stamps import seconds
 
@@ -35,9 +37,11 @@ class Books:
         self._starts: dict[str, float] = {}
         self._unwritten: dict[str, float] = {}
         """Running pods, each until a draft that was begun after this time has been stored."""
-        self._ends: deque[tuple[float, Raw]] = deque()
+        self._sizes: dict[str, tuple[HeldGpu, ...]] = {}
+        """What those had at their start, in case their cards are unknown when they are written."""
+        self._ends: OrderedDict[str, tuple[float, Raw]] = OrderedDict()
         self._since: float | None = None
-        """From when on we hold every end."""
+        """From when on we hold every end, but for the gaps in our watch."""
         self._readers: dict[int, list[Raw | Watched]] = {}
         self.writing = False
         view.ledger.listeners["accounts"] = self._changed
@@ -50,18 +54,18 @@ class Books:
         return self._starts.get(uid, at) <= at
 
     def draft(self, *, closing: bool) -> Iterator[Tenure | Raw | Watched]:
-        """What the bus lacks, ending with the span that it then covers. It changes nothing.
+        """What the bus lacks, ending with the spans that it then covers. It changes nothing.
 
         The view may change between two items.
         """
-        until = self.clock()
+        until = self._seen_until()
+        spans = self._spans(until, closing=closing)
         for uid in list(self._starts if closing else self._unwritten):
             if uid in self._starts and (charge := self._view.ledger.get(uid)):
                 yield self._tenure(charge, ended=False)
-        since = min(self._since or until, until)
         # These come last, so that a pod that ends meanwhile is in one part or the other.
-        yield from (text for _, text in list(self._ends))
-        yield Watched(round(since, 3), round(until, 3), closing, self._label_keys)
+        yield from (text for _, text in list(self._ends.values()))
+        yield from spans
 
     @contextlib.contextmanager
     def stored_meanwhile(self) -> Iterator[list[Raw | Watched]]:
@@ -81,9 +85,20 @@ class Books:
         """A whole draft of ours has been stored."""
         self._drop_ends(watched.until)
         self._unwritten = {uid: due for uid, due in self._unwritten.items() if due >= watched.until}
+        self._sizes = {uid: gpus for uid, gpus in self._sizes.items() if uid in self._unwritten}
 
     def written_by_another(self, watched: Watched) -> None:
+        """Released. The keeper uses `found_stored`, which keeps what the other server missed."""
         self._drop_ends(watched.until - _WATCHES_DIFFER_S)
+
+    def found_stored(self, tenure: Tenure) -> None:
+        """Let go of what this says as well as we could."""
+        if tenure.gpus:
+            self._unwritten.pop(tenure.uid, None)
+            self._sizes.pop(tenure.uid, None)
+        ours = self._ends.get(tenure.uid)
+        if ours and tenure.ended and tenure.until <= ours[0] + SEEN_LATE_S:
+            self._let_go([self._ends.pop(tenure.uid)[1]])
 
     def restore(self, tenure: Tenure) -> None:
         """Go on from what is stored of a pod that still runs."""
@@ -97,13 +112,33 @@ class Books:
             use = Use(tenure.sampled_at, *totals, streak_s, peak_mib, tenure.watched_s)
             self._view.use.restore(tenure.uid, use)
 
+    def _seen_until(self) -> float:
+        """Now, unless the watch is broken."""
+        now, broken_at = self.clock(), self._view.pod_breaks.since
+        return now if broken_at is None else min(now, max(broken_at, self._since or 0))
+
+    def _spans(self, until: float, *, closing: bool) -> list[Watched]:
+        """Those in which we missed no pod. The last ends at `until`, and may be empty."""
+        edges = [min(self._since or until, until)]
+        for broken_at, mended_at in self._view.pod_breaks.gaps:
+            if edges[-1] < mended_at and broken_at < until:
+                edges += max(edges[-1], broken_at), min(mended_at, until)
+        edges = [round(at, 3) for at in (*edges, until)]
+        return [
+            Watched(edges[at], edges[at + 1], closing and at + 2 == len(edges), self._label_keys)
+            for at in range(0, len(edges), 2)
+        ]
+
     def _drop_ends(self, until: float) -> None:
         gone: list[Raw | Watched] = []
-        while self._ends and self._ends[0][0] < until:
-            gone.append(self._ends.popleft()[1])
+        while self._ends and next(iter(self._ends.values()))[0] < until:
+            gone.append(self._ends.popitem(last=False)[1][1])
         if self._since is not None and self._since < until:
-            gone.append(Watched(round(self._since, 3), until, False, self._label_keys))
+            gone += self._spans(until, closing=False)
             self._since = until
+        self._let_go(gone)
+
+    def _let_go(self, gone: list[Raw | Watched]) -> None:
         for reader in self._readers.values():
             reader += gone
 
@@ -111,25 +146,30 @@ class Books:
         if new is not None:
             if new.stage is Stage.BOOKED and new.uid not in self._starts:
                 self._starts[new.uid] = self._start(new)
-                if self.writing:  # A new leader begins by listing every pod.
+                if self.writing or self._since is not None:  # The first list is no news.
+                    self._sizes[new.uid] = held_gpus(self._view, new)
                     wait_s = _CARDS_KNOWN_WITHIN_S if new.whole_cards else 0.001
                     self._unwritten[new.uid] = self.clock() + wait_s
         elif old is not None and old.uid in self._starts:
             tenure = self._tenure(old, ended=True)
-            self._ends.append((tenure.until, Raw(encode(tenure))))
+            self._ends[old.uid] = tenure.until, Raw(encode(tenure))
             del self._starts[old.uid]
             self._unwritten.pop(old.uid, None)
+            self._sizes.pop(old.uid, None)
             if len(self._ends) > ENDS_KEPT:
-                self._since = max(self._since or 0, self._ends.popleft()[0])
+                self._since = max(self._since or 0, self._ends.popitem(last=False)[1][0])
 
     def _start(self, charge: Charge) -> float:
-        """When it was bound. If we did not see that, the kubelet's word has to do."""
+        """When it was bound: now, unless the API server, or else the kubelet, says earlier."""
         now, pod = round(self.clock(), 3), self._view.pods.get(charge.uid)
-        if charge.started_at is None:
-            return now
+        if charge.bound_at is not None:
+            # The end of that second if we are just past it, and else its middle.
+            said = charge.bound_at + (1 if now < charge.bound_at + 1.5 else 0.5)
+        else:
+            said = seconds(charge.started_at) if charge.started_at else now
         # A node's clock may be behind, and no pod is older than its object.
         created = seconds(pod.created) if pod and pod.created else 0
-        return max(0, min(now, max(seconds(charge.started_at), created)))
+        return max(0, min(now, max(said, created)))
 
     def _tenure(self, charge: Charge, *, ended: bool) -> Tenure:
         view, start = self._view, self._starts[charge.uid]
@@ -141,9 +181,9 @@ class Books:
             pod=charge.pod,
             node=charge.node,
             start=start,
-            until=max(start, round(self.clock(), 3)),
+            until=max(start, round(self.clock() if ended else self._seen_until(), 3)),
             ended=ended,
-            gpus=held_gpus(view, charge),
+            gpus=held_gpus(view, charge) or self._sizes.get(charge.uid, ()),
             labels={key: labels[key] for key in self._label_keys if key in labels} or None,
             measured_s=round(known.measured_s, 1),
             used_gpu_s=round(known.used_gpu_s, 1),

@@ -37,6 +37,7 @@ class Keeper:
         self._view = view
         self._bus = bus
         self._outage = Outage(log, "keeping the accounts")
+        self._stored_until = -math.inf
         self.restored = asyncio.Event()
         view.use.rewind()  # No answer may rest on the few samples that come before the replay.
 
@@ -60,7 +61,7 @@ class Keeper:
             await asyncio.sleep(_STANDBY_S)
             if not self._books.writing:
                 with contextlib.suppress(GpubusError):  # Then the books keep more.
-                    await self.drop_what_is_stored()
+                    await self._fill_in()
 
     async def lead(self) -> None:
         """For the leader. It lists every pod at first and then on the hour, and else only news."""
@@ -88,25 +89,41 @@ class Keeper:
 
     async def write(self, *, closing: bool) -> Watched:
         """Store a whole draft, in order."""
-        for value, watched in records(self._books.draft(closing=closing)):
+        watched = None
+        for value, watched in records(self._books.draft(closing=closing)):  # noqa: B007
             await self._bus.publish(Topic.ACCOUNTS, KEY, value)
-            if watched:
-                self._books.written(watched)
-                return watched
-        raise AssertionError("a draft ends with its span")
+        assert watched, "a draft ends with a span"
+        self._books.written(watched)
+        return watched
 
     async def _write_if_due(self, last: Watched | None) -> Watched:
-        now = self._books.clock()
-        if last is None or now // CLOSING_EVERY_S != last.until // CLOSING_EVERY_S:
+        now, breaks = self._books.clock(), self._view.pod_breaks
+        if last is None:
+            return await self.write(closing=True)
+        if breaks.since is not None:  # We know no more than we did.
+            return await self.write(closing=False) if self._books.has_news else last
+        relisted = bool(breaks.gaps) and last.until < round(breaks.gaps[-1][1], 3)
+        if relisted or now // CLOSING_EVERY_S != last.until // CLOSING_EVERY_S:
             return await self.write(closing=True)
         if self._books.has_news or now - last.until >= _QUIET_S:
             return await self.write(closing=False)
         return last
 
     async def drop_what_is_stored(self) -> None:
-        async for record in stored_accounts(self._bus, _STANDBY_S):
+        async for record in stored_accounts(self._bus, _STANDBY_S + _QUIET_S):
+            for tenure in record.tenures:
+                self._books.found_stored(tenure)
             if record.watched:
-                self._books.written_by_another(record.watched)
+                self._stored_until = max(self._stored_until, record.watched.until)
+
+    async def _fill_in(self) -> None:
+        """For a standby: store what the topic lacks, once the leader has caught up.
+
+        A reader skips what is an hour behind the log, so we must not overtake a leader's backlog.
+        """
+        await self.drop_what_is_stored()
+        if not self._books.writing and self._books.clock() - self._stored_until < 2 * _QUIET_S:
+            await self.write(closing=False)
 
     async def _restore(self) -> None:
         """The stored totals, and on top of them the samples since the last closing."""

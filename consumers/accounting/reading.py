@@ -10,10 +10,9 @@ from itertools import chain
 from typing import Literal
 
 from msgspec import Raw, Struct
-from msgspec.structs import replace
 
 from consumers.accounting._log import replayed
-from consumers.accounting._spans import Spans
+from consumers.accounting._spans import SEEN_LATE_S, Spans
 from consumers.accounting.books import Books
 from consumers.accounting.keeper import records
 from consumers.state.use import GAP_S
@@ -28,7 +27,10 @@ _LATE_S = 3600
 _SLACK_S = 600
 
 Sink = Callable[[Tenure, float, float, float], None]
-"""Is given a pod, and for a stretch of it: seconds held, seconds measured and GPU-seconds used."""
+"""Is given a pod, and for a stretch of it: seconds held, seconds measured and GPU-seconds used.
+
+Negative amounts take back a stretch, when another server turns out to have seen the pod end sooner.
+"""
 
 
 class _Entry(Struct, gc=False):
@@ -52,34 +54,37 @@ class _Record(Struct, gc=False):
     watched: Watched | None = None
 
 
-class _Traits(Struct, frozen=True, gc=False):
-    """Many pods share one."""
-
-    gpus_text: Raw
-    labels_text: Raw
-    gpus: tuple[HeldGpu, ...]
-    labels: dict[str, str]
+@lru_cache(maxsize=4096)
+def _gpus(text: bytes) -> tuple[Raw, tuple[HeldGpu, ...]]:
+    """Many pods share these. The `Raw` is a copy, which keeps no record in memory."""
+    return Raw(text), decode(text, tuple[HeldGpu, ...])
 
 
 @lru_cache(maxsize=4096)
-def _traits(gpus: bytes, labels: bytes) -> _Traits:
-    named = {} if labels == b"null" else decode(labels, dict[str, str])
-    return _Traits(Raw(gpus), Raw(labels), decode(gpus, tuple[HeldGpu, ...]), named)
+def _labels(text: bytes) -> tuple[Raw, dict[str, str]]:
+    return Raw(text), {} if text == b"null" else decode(text, dict[str, str])
 
 
-class _Run(Struct, gc=False):
-    """A pod's time that has yet to be counted, and its totals at both ends of that."""
+class _Run:
+    """A pod's time that has yet to be counted, and its totals at both ends of that.
 
-    pod: str
-    node: str
-    start: float
-    traits: _Traits
-    since: float
-    until: float
-    measured_s: float
-    used_s: float
-    measured_before_s: float = 0.0
-    used_before_s: float = 0.0
+    It is no Struct, since Python sets plain slots several times faster.
+    """
+
+    __slots__ = (
+        *("gpus", "gpus_text", "inside", "labels", "labels_text", "node", "pod"),
+        *("measured_before_s", "measured_s", "since", "start", "until", "used_before_s", "used_s"),
+    )
+
+    def __init__(self, first: _Entry, *, inside: bool) -> None:
+        self.inside = inside
+        """`since` is not before the reading's span."""
+        self.pod, self.node, self.start = first.pod, first.node, first.start
+        self.gpus_text, self.gpus = _gpus(bytes(first.gpus))
+        self.labels_text, self.labels = _labels(bytes(first.labels))
+        self.since, self.until = first.start, first.until
+        self.measured_s, self.used_s = first.measured_s, first.used_gpu_s
+        self.measured_before_s = self.used_before_s = 0.0
 
 
 class Reading:
@@ -87,8 +92,11 @@ class Reading:
         self.since, self.until = since, until
         self._sink = sink
         self._runs: dict[str, _Run] = {}
-        self._ended: dict[str, float] = {}
+        self._ended: dict[str, _Run] = {}
         self._horizon = 0.0
+        self._closed_at = 0.0
+        self._listed_at = 0.0
+        """The last closing, unless it is the first, of which we may have missed a part."""
         self.watched = Spans()
         self.labelled = {key: Spans() for key in labels}
         """When each of these labels was being recorded."""
@@ -114,35 +122,31 @@ class Reading:
 
     def fold(self, value: bytes) -> Iterator[None] | None:
         """After a closing there is more to do, in steps, before the next record."""
-        runs, since, until = self._runs, self.since, self.until
+        find, until = self._runs.get, self.until
         try:
             record = decode(value, _Record, deep=False)
             for new in record.tenures:
-                run = runs.get(new.uid)
-                if (
-                    run is not None
-                    and since <= run.since
-                    and run.until < new.until <= until
-                    and 0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S
-                    and new.gpus == run.traits.gpus_text
-                    and new.labels == run.traits.labels_text
-                ):
-                    run.until, run.measured_s, run.used_s = (
-                        new.until,
-                        new.measured_s,
-                        new.used_gpu_s,
-                    )
-                elif run is None:
-                    if new.until < self._horizon or new.uid in self._ended:
+                run = find(new.uid)
+                if run is None:
+                    if (run := self._begin(new)) is None:
                         continue
-                    traits = _traits(bytes(new.gpus), bytes(new.labels))
-                    amounts = new.start, new.until, new.measured_s, new.used_gpu_s
-                    runs[new.uid] = _Run(new.pod, new.node, new.start, traits, *amounts)
+                elif (
+                    run.inside
+                    and run.until < new.until <= until
+                    and 0.0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S
+                    and new.gpus == run.gpus_text
+                    and new.labels == run.labels_text
+                ):
+                    run.until = new.until
+                    run.measured_s = new.measured_s
+                    run.used_s = new.used_gpu_s
                 elif new.until > run.until:
                     self._turn(new, run)
                 if new.ended:
-                    self._count(new.uid, runs.pop(new.uid))
-                    self._ended[new.uid] = new.until
+                    self._ended[new.uid] = self._runs.pop(new.uid)
+                    self._count(new.uid, run)
+                    if new.until < run.until:
+                        self._cut(new, run)
         except MalformedError:
             self.malformed += 1
             return None
@@ -150,40 +154,71 @@ class Reading:
 
     def finish(self) -> Iterator[None]:
         for uid, run in self._runs.items():
-            if not self.closed:
+            if not self.closed and run.until >= self._closed_at:
                 self._extend(uid, run)
             self._count(uid, run)
             yield
         self._runs.clear()
 
+    def _begin(self, new: _Entry) -> _Run | None:
+        """None for a pod that has been counted."""
+        if (ended := self._ended.get(new.uid)) is not None:
+            if new.ended:
+                self._cut(new, ended)
+            return None
+        # No closing lacks a pod that runs, so the second is an end that a server saw hours late.
+        if new.until < self._horizon or (
+            new.ended and new.start + _SLACK_S < self._listed_at < new.until
+        ):
+            return None
+        run = self._runs[new.uid] = _Run(new, inside=new.start >= self.since)
+        return run
+
+    def _cut(self, end: _Entry, run: _Run) -> None:
+        """Take back what was counted past this end. No server sees an end before it happens."""
+        until = max(end.until, run.start)
+        if until < run.until - SEEN_LATE_S:
+            held_s = min(run.until, self.until) - max(until, self.since)
+            measured_s = min(run.measured_s, until - run.start)
+            surplus_s = min(run.measured_s, run.until - run.start) - measured_s
+            run.since = run.until = until
+            if held_s > 0:
+                self._give(end.uid, run, -held_s, -min(held_s, surplus_s), 0.0)
+
     def _turn(self, new: _Entry, run: _Run) -> None:
         """Go on across an end of the span, a change of labels or cards, or a break in totals."""
-        old, traits = run.traits, _traits(bytes(new.gpus), bytes(new.labels))
-        if traits.gpus and (traits.gpus[0].index is not None or not old.gpus):
-            run.traits = replace(old, gpus=traits.gpus)  # What we knew of the cards was less.
-        else:
-            traits = replace(traits, gpus=old.gpus)
+        (gpus_text, gpus), labels = _gpus(bytes(new.gpus)), _labels(bytes(new.labels))
+        if gpus and (gpus[0].index is not None or not run.gpus):
+            run.gpus = gpus  # What we knew of the cards was less.
         self._count(new.uid, run)
         if not 0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S:
             run.measured_before_s = run.used_before_s = 0  # Totals that began at another time.
-        run.traits = traits
+        run.gpus_text, (run.labels_text, run.labels) = gpus_text, labels
         run.until, run.measured_s, run.used_s = new.until, new.measured_s, new.used_gpu_s
         self._count(new.uid, run)
 
     def _note(self, watched: Watched) -> Iterator[None] | None:
-        self.watched.add(watched.since, watched.until)
-        for key, spans in self.labelled.items():
-            if key in watched.label_keys:
-                spans.add(watched.since, watched.until)
-        self._horizon = max(self._horizon, watched.until - _LATE_S)
+        # The pods of what lies behind the horizon were skipped, so it stays unknown.
+        since = watched.since if watched.since > self._horizon else self._horizon
+        if since <= watched.until:
+            self.watched.add(since, watched.until)
+            for key, spans in self.labelled.items():
+                if key in watched.label_keys:
+                    spans.add(since, watched.until)
+        if watched.until - _LATE_S > self._horizon:
+            self._horizon = watched.until - _LATE_S
         return self._close(watched.until) if watched.closing else None
 
     def _close(self, at: float) -> Iterator[None]:
-        self.closed = at >= self.until
+        self.closed = at >= self.until + _LATE_S  # Until then a standby may add its part.
+        if self._closed_at < at:
+            self._listed_at = at if self._closed_at else 0.0
+            self._closed_at = at
         forgotten = self._horizon - _SLACK_S
-        self._ended = {uid: end for uid, end in self._ended.items() if end >= forgotten}
+        self._ended = {uid: run for uid, run in self._ended.items() if run.until >= forgotten}
         # A pod that the closing lacks has ended unseen. It ran for as long as it was watched.
-        for uid, run in [each for each in self._runs.items() if each[1].until < at]:
+        for uid in [uid for uid, run in self._runs.items() if run.until < at]:
+            run = self._runs[uid]
             if self.watched.end_of(run.until) < at:
                 self._extend(uid, run)
             if run.until < forgotten:
@@ -196,20 +231,28 @@ class Reading:
 
     def _count(self, uid: str, run: _Run) -> None:
         """Give the sink what is within the span. Use is taken to be even between two tenures."""
-        held_s = min(run.until, self.until) - max(run.since, self.since)
-        if held_s > 0:
+        since, until = run.since, run.until
+        held_s = until - since
+        if not run.inside or until > self.until:
+            held_s = min(until, self.until) - max(since, self.since)
+        if held_s > 0.0:
             measured_s = run.measured_s - run.measured_before_s
-            part = held_s / max(run.until - run.since, measured_s - GAP_S)
-            used_s = max(0, run.used_s - run.used_before_s) * part
-            gpus, labels = run.traits.gpus, run.traits.labels
-            tenure = Tenure(
-                uid=uid,
-                pod=run.pod,
-                node=run.node,
-                start=run.start,
-                until=run.until,
-                gpus=gpus,
-                labels=labels,
-            )
-            self._sink(tenure, held_s, min(held_s, measured_s * part), used_s)
-        run.since, run.measured_before_s, run.used_before_s = run.until, run.measured_s, run.used_s
+            used_s = run.used_s - run.used_before_s
+            if not 0.0 <= measured_s <= held_s == until - since:
+                part = held_s / max(until - since, measured_s - GAP_S)
+                measured_s, used_s = min(held_s, measured_s * part), used_s * part
+            self._give(uid, run, held_s, measured_s, used_s if used_s > 0.0 else 0.0)
+        run.since, run.measured_before_s, run.used_before_s = until, run.measured_s, run.used_s
+        run.inside = until >= self.since
+
+    def _give(self, uid: str, run: _Run, held_s: float, measured_s: float, used_s: float) -> None:
+        tenure = Tenure(
+            uid=uid,
+            pod=run.pod,
+            node=run.node,
+            start=run.start,
+            until=run.until,
+            gpus=run.gpus,
+            labels=run.labels,
+        )
+        self._sink(tenure, held_s, measured_s, used_s)

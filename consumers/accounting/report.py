@@ -17,6 +17,8 @@ from pipeline.slices import sliced_in_order
 MAX_ROWS = 100_000
 MAX_LABELS = 16
 LABEL = "label:"
+_NOTHING_S = 1e-6
+"""What rounding leaves of a row whose time was all taken back."""
 _LABEL_KEY = re.compile(
     r"(?:[a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?", re.ASCII
 )
@@ -84,12 +86,17 @@ class Tally:
         return Reading(since, until, self._add, _labels(self._by))
 
     def _add(self, tenure: Tenure, held_s: float, measured_s: float, used_s: float) -> None:
-        if not tenure.pod.startswith(self._prefix):
+        if self._prefix and not tenure.pod.startswith(self._prefix):
             return
-        if not (whole := sum([gpu.share for gpu in tenure.gpus])):
+        # Plain loops, as a month has a million calls and each comprehension is one more.
+        whole, keys = 0.0, []
+        for gpu in tenure.gpus:
+            whole += gpu.share
+        if not whole:
             self._unsized_s += 0 if tenure.gpus else held_s
             return
-        keys = [key(tenure) for key in self._keys]
+        for key in self._keys:
+            keys.append(key(tenure))
         for gpu in tenure.gpus:
             group = (*keys, gpu.model if self._by_model else "")
             row = self._rows.get(group) or self._new_row(group)
@@ -110,7 +117,9 @@ class Tally:
         places = [names.index(key) for key in self._by]
         items: list[Item] = []
         async for group in sliced_in_order(self._rows, itemgetter(*places)):
-            booked, measured, used = (round(each / 3600, 6) for each in self._rows[group])
+            if self._rows[group][0] < _NOTHING_S:
+                continue
+            booked, measured, used = (round(max(0.0, each) / 3600, 6) for each in self._rows[group])
             items.append(
                 {names[place]: group[place] or None for place in places}
                 | {"gpu_hours": booked, "measured_gpu_hours": measured}
@@ -121,7 +130,7 @@ class Tally:
             until=moment(reading.until),
             items=items,
             unknown=list(unknown_spans(reading)),
-            unsized_pod_hours=round(self._unsized_s / 3600, 6),
+            unsized_pod_hours=round(max(0.0, self._unsized_s) / 3600, 6),
             malformed=reading.malformed,
         )
 

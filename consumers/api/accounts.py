@@ -70,8 +70,10 @@ class Accountant:
         at, index = min(at, round(now - 3 * _INSTANT_S, 3)), gpu_index(request)
         found: dict[str, Tenure] = {}
 
-        def note(tenure: Tenure, *_: float) -> None:
-            if tenure.node == node:
+        def note(tenure: Tenure, held_s: float, *_: float) -> None:
+            if held_s < 0:
+                found.pop(tenure.uid, None)
+            elif tenure.node == node:
                 found[tenure.uid] = tenure
 
         reading = Reading(at, at + _INSTANT_S, note)

@@ -52,6 +52,8 @@ class Charge(Struct, frozen=True, kw_only=True, gc=False):
     running: bool = False
     """Admitted by the kubelet and not terminating, so its cards will not be handed out."""
     started_at: str | None = None
+    bound_at: float | None = None
+    """The second in which the API server bound it, since 1970."""
 
     def takes_same_room(self, other: "Charge") -> bool:
         return (self.node, self.loads) == (other.node, other.loads)

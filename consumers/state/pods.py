@@ -15,6 +15,7 @@ from pipeline.gangs import GangMarker, read_marker
 from pipeline.host import Host, host_need
 from pipeline.kube.objects import Pod
 from pipeline.kube.selectors import rules_text
+from pipeline.kube.stamps import seconds
 from pipeline.manifests import GpushareUnit, gpushare_units, read_request
 from pipeline.request import SCHEDULER_NAME, GpuRequest, RequestError, container_spans
 
@@ -212,4 +213,5 @@ def booking_of(pod: Pod, summary: GpuPod) -> Charge:
         whole_cards=0 if loads else count,
         running=summary.running,
         started_at=pod.status.start_time,
+        bound_at=seconds(pod.scheduled_at) if pod.scheduled_at else None,
     )

@@ -13,6 +13,7 @@ from functools import partial
 from cachetools import FIFOCache
 from msgspec.structs import replace
 
+from consumers.state._breaks import Breaks
 from consumers.state.agents import AgentReports, Skipped
 from consumers.state.changes import Changes
 from consumers.state.consents import Consents
@@ -99,6 +100,7 @@ class View:
         self._stopping: dict[str, str] = {}
         self.unwatched: dict[str, float] = {}
         """Pods that only the scheduler has shown, and when. The watch is behind their creation."""
+        self.pod_breaks = Breaks()
         self.gangs = Gangs()
         self.emptying: dict[str, Mapping[str, str]] = {}
         """By node and card, what an operator has asked: see `pipeline.cordon`."""

@@ -71,12 +71,17 @@ def status(pod: Pod, phase: str) -> dict[str, Any]:
         "ContainersReady": running,
         "Ready": running,
     }
+    since = {(each.type, each.status): each.last_transition_time for each in pod.status.conditions}
     code = 143 if phase == "Failed" else 0
     return {
         "phase": phase,
         "startTime": pod.status.start_time or now,
         "conditions": [
-            {"type": kind, "status": str(true), "lastTransitionTime": now}
+            {
+                "type": kind,
+                "status": str(true),
+                "lastTransitionTime": since.get((kind, str(true))) or now,
+            }
             for kind, true in facts.items()
         ],
         "initContainerStatuses": [

@@ -45,6 +45,7 @@ class Condition(KubeStruct):
     status: str = ""
     reason: str = ""
     message: str = ""
+    last_transition_time: str | None = None
 
 
 class Requirements(KubeStruct):
@@ -149,6 +150,14 @@ class Pod(KubeStruct):
             or bool(kind.get("requiredDuringSchedulingIgnoredDuringExecution"))
             or any(rule.when_unsatisfiable == "DoNotSchedule" for rule in rules)
         )
+
+    @property
+    def scheduled_at(self) -> str | None:
+        """The API server writes this with the Binding, and the kubelet keeps it."""
+        for condition in self.status.conditions:
+            if condition.type == "PodScheduled" and condition.status == "True":
+                return condition.last_transition_time
+        return None
 
     @property
     def static(self) -> bool:

@@ -30,6 +30,7 @@ _PAGE = 500
 _WATCH_S = 60
 _GONE, _NO_SUCH_KIND = 410, 404
 _LOOK_AGAIN_S = 5
+_RESUME_WITHIN_S, _LIST_WITHIN_S = 1, 5
 
 
 class Sink(Protocol[T_contra]):
@@ -41,6 +42,14 @@ class Sink(Protocol[T_contra]):
 
     def listed(self, uids: set[str], started_at: float, /) -> None:
         """A list has ended. What existed at `started_at` (monotonic) and is not here is gone."""
+
+
+class _Breaks(Protocol):
+    def broke(self, at: float) -> None:
+        """From this time of day on, the sink is behind."""
+
+    def mended(self, at: float, *, listed: bool) -> None:
+        """It follows again. A watch that resumes has missed nothing, unlike a list."""
 
 
 class _ListMeta(Struct, rename="camel"):
@@ -106,9 +115,12 @@ class Watcher(Generic[T]):
         fields: str = "",
         *,
         optional: bool = False,
+        breaks: _Breaks | None = None,
     ) -> None:
         """The cluster may lack an `optional` kind, or get it later. Meanwhile it has no objects."""
         self._optional = optional
+        self._breaks = breaks
+        self._broken = False
         self._client = client
         self._path = path
         self._kind: type[T] = kind
@@ -120,21 +132,26 @@ class Watcher(Generic[T]):
     async def run(self) -> None:
         pause = 0.1
         while True:
+            resuming = bool(self._version)
             try:
-                if not self._version:
+                if not resuming:
                     await self.list_once()
                 await self._watch()
                 pause = 0.1
             except (ApiError, MalformedError) as error:
+                self._broken = True
+                if self._breaks:
+                    self._breaks.broke(time.time())
                 # After a lost connection the watch resumes. After an answer, it may never.
                 if not isinstance(error, ApiError) or error.status not in (None, 429):
                     self._version = ""
+                    pause = 0.1 if resuming else pause  # No list has failed yet.
                 if self._optional and isinstance(error, ApiError) and error.status == _NO_SUCH_KIND:
                     self._sink.listed(set(), time.monotonic())
                     await asyncio.sleep(_LOOK_AGAIN_S)
                 elif not isinstance(error, ApiError) or error.status != _GONE:
                     self.outage.failed(str(error))
-                pause = min(2 * pause, 5)
+                pause = min(2 * pause, _RESUME_WITHIN_S if self._version else _LIST_WITHIN_S)
             await asyncio.sleep(pause)
 
     async def list_once(self) -> None:
@@ -147,7 +164,7 @@ class Watcher(Generic[T]):
                 self._sink.seen(item)
         self._sink.listed(uids, started_at)
         self._version = page.metadata.resource_version
-        self.outage.over()
+        self._follows(listed=True)
 
     async def _watch(self) -> None:
         params = self._selector | {
@@ -160,7 +177,14 @@ class Watcher(Generic[T]):
         async with contextlib.aclosing(lines):
             async for line in lines:
                 self._apply(decode(line, _Event))
-                self.outage.over()
+                self._follows(listed=False)
+        self._follows(listed=False)  # A quiet watch may end with no line at all.
+
+    def _follows(self, *, listed: bool) -> None:
+        self.outage.over()
+        if self._broken and self._breaks:
+            self._breaks.mended(time.time(), listed=listed)
+        self._broken = False
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from aiohttp import web
 
+from consumers.state._breaks import Breaks
 from pipeline.kube import watch
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.credentials import in_cluster_credentials
@@ -53,7 +54,7 @@ async def test_pages_then_changes_then_bookmarks_need_one_list(api, monkeypatch)
 async def test_an_expired_watch_lists_again_and_finds_what_it_missed(plane, api, tmp_path):
     cluster, mirror = Cluster(api, None), Mirror()
     await cluster.create(pod("a"), pod("b"))
-    deleted = asyncio.Event()
+    deleted, breaks = asyncio.Event(), Breaks()
 
     async def expire_the_first_watch(request, forward):
         if request.query.get("watch") and mirror.lists == 1:
@@ -67,7 +68,7 @@ async def test_an_expired_watch_lists_again_and_finds_what_it_missed(plane, api,
         KubeClient.connect(proxy.kubeconfig) as client,
     ):
         proxy.intercept = expire_the_first_watch
-        async with background(watch.Watcher(client, PODS, Pod, mirror).run()):
+        async with background(watch.Watcher(client, PODS, Pod, mirror, breaks=breaks).run()):
             await until(lambda: mirror.lists)
             await cluster.delete("a")
             deleted.set()
@@ -78,6 +79,7 @@ async def test_an_expired_watch_lists_again_and_finds_what_it_missed(plane, api,
             await cluster.create(pod("c"))
             await until(lambda: mirror.names() == {"b", "c"})
     assert mirror.lists == 2
+    assert (len(breaks.gaps), breaks.since) == (1, None)  # The watch that resumed left no gap.
 
 
 async def test_a_namesake_is_not_the_pod(api):
