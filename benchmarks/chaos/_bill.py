@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from benchmarks.chaos.quotas import Hours
 from benchmarks.chaos.timeline import Timeline
 from consumers.accounting.reading import Reading
+from consumers.accounting.report import moment, unknown_spans
 from pipeline.accounts import Tenure
 from pipeline.bus.base import Bus
 
@@ -23,11 +24,15 @@ class Stored:
         """By `namespace/name`."""
         self.hours: dict[str, float] = defaultdict(float)
         self.until = 0.0
+        self.unwatched_s = 0.0
 
     async def read(self, bus: Bus, until: float) -> None:
         reading = Reading(until - 86400, until, self._add)
         await reading.read(bus, until)
         self.until = min(until, max((part.until for part in reading.watched.parts), default=0))
+        spans = [each for each in unknown_spans(reading) if each.reason == "not-watched"]
+        inner = (each for each in spans if each.since < moment(self.until))
+        self.unwatched_s = sum((each.until - each.since).total_seconds() for each in inner)
 
     def _add(self, tenure: Tenure, held_s: float, *_: float) -> None:
         self.tenures[tenure.pod] = tenure

@@ -189,6 +189,7 @@ class _Campaign:
         stored = Stored()
         await stored.read(KafkaBus(scene.cluster.kafka), until.timestamp())
         self.report.stored_hours = scene.auditor.hours.until(stored.until - wall_s), stored.hours
+        self.report.unstored_s = stored.unwatched_s
         differences = Differences(scene.auditor.hours, scene.timeline, moment, wall_s)
         self.report.differences = {
             team: list(differences.lines(team, hours, stored.tenures)) for team in TEAMS

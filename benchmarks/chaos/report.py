@@ -36,6 +36,7 @@ class Report:
         """By team: the audit's, and the report's."""
         self.stored_hours: tuple[dict[str, float], dict[str, float]] = {}, {}
         """The same for the topic alone, without the witness's own books."""
+        self.unstored_s = 0.0
         self.differences: dict[str, list[str]] = {}
         """By team, the pods on which the audit and the report differ most."""
         self.unwatched: list[tuple[datetime, datetime]] = []
@@ -160,7 +161,8 @@ class Report:
         for team, part in deviations(*self.hours).items():
             yield f"GPU-hours of {team}", f"{self.hours[0].get(team, 0):.4f}, reported {part:+.2%}"
         parts = deviations(*self.stored_hours).values()
-        yield "The same, from the topic alone", ", ".join(f"{part:+.2%}" for part in parts)
+        text = ", ".join(f"{part:+.2%}" for part in parts)
+        yield "The same, from the topic alone", f"{text}, with {self.unstored_s:.0f} s not watched"
         spans = (
             f"{since.astimezone():%H:%M:%S} for {(until - since).total_seconds():.1f} s"
             for since, until in self.unwatched

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from benchmarks.chaos._bill import Stored
 from consumers.accounting.reading import Reading
 from gpubus.sim import lifecycle
 from pipeline.accounts import KEY, AccountRecord, HeldGpu, Tenure, Watched
@@ -14,6 +15,7 @@ from pipeline.events import encode
 from pipeline.topics import Topic
 from tests.support.bus import replay
 from tests.support.manifests import decoded
+from tests.support.servers import background, until
 
 HOUR = 3600
 
@@ -109,6 +111,20 @@ async def test_the_earliest_sight_of_an_end_counts(rig, leader):
     assert await rig.hours(370, 390) == {}
 
 
+async def test_a_standby_stores_what_a_restarted_leader_has_lost(rig, leader, monkeypatch):
+    standby = await rig.boot()
+    bind(rig, "red/a", gpu=1)
+    rig.now += 36
+    rig.end("a")
+    await (await rig.boot()).lead()
+    rig.now += 0.001
+    assert (await rig.hours(), await rig.unknown()) == ({}, [(0, 36, "not-watched")])
+    monkeypatch.setattr("consumers.accounting.keeper._STANDBY_S", 0.01)
+    async with background(standby.keeper.run()):
+        assert await until(rig.hours) == {"red": 0.01}
+    assert await rig.unknown() == []
+
+
 async def test_a_standby_repeats_nothing_and_waits_for_the_leaders_backlog(rig, leader):
     standby = await rig.boot()
     bind(rig, "red/a", gpu=1)
@@ -146,6 +162,18 @@ async def test_a_server_that_was_cut_off_for_hours_doubles_nothing(rig, leader):
     relist(rig, standby)
     await standby.keeper._fill_in()
     assert await rig.hours() == {"red": 1}
+
+
+async def test_the_campaign_reads_the_topic_alone(rig, leader):
+    rig.now += 20
+    bind(rig, "red/a", gpu=1)
+    again = await rig.boot()
+    rig.now += 36
+    await again.lead()
+    rig.now += 5
+    await (stored := Stored()).read(rig.bus, rig.clock())
+    assert (stored.until, stored.unwatched_s) == (rig.clock() - 5, 20)
+    assert stored.hours == {"red": 0.01}
 
 
 def held(*records):
@@ -268,11 +296,11 @@ async def test_every_fault_together_changes_no_second(rig, leader, seed):
             await run.recover()
     rig.now += 60
     await run.recover()
-    for since, until in [(1, rig.now - 1), *(sorted(rng.sample(range(int(rig.now)), 2)) for _ in "12")]:  # fmt: skip
+    for since, end in [(1, rig.now - 1), *(sorted(rng.sample(range(int(rig.now)), 2)) for _ in "12")]:  # fmt: skip
         want = Counter()
-        for team, start, end in run.spans.values():
-            want[team] += max(0, min(end, until) - max(start, since)) / 8 / HOUR
-        found = await rig.report(since, until)
+        for team, start, stop in run.spans.values():
+            want[team] += max(0, min(stop, end) - max(start, since)) / 8 / HOUR
+        found = await rig.report(since, end)
         hours = {item["namespace"]: item["gpu_hours"] for item in found.items}
         assert hours == pytest.approx(+want, abs=2e-5)
         assert (found.unknown, found.unsized_pod_hours) == ([], 0)
