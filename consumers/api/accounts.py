@@ -1,4 +1,4 @@
-"""`GET /v1/report` and `GET /v1/holders`, read from the accounts. See docs/accounts.md."""
+"""`GET /v1/report` and `GET /v1/holders`, read from the accounts. See docs/api.md."""
 
 import asyncio
 import contextlib

@@ -50,7 +50,7 @@
 {{- range (lookup "apps/v1" "DaemonSet" "" "").items }}
 {{- $nodes := dig "status" "numberReady" 0 . | int }}
 {{- if and (regexMatch "(nvidia|hami|gpushare)(-gpu)?-device-plugin(-daemonset|-ds|-(small|medium|large)(-[a-z]+)?)?$" .metadata.name) (gt $nodes $observed) }}
-{{- fail (printf "the device plugin %s/%s runs on %d node(s), where an agent in share mode cannot; remove it first, or set agent.mode=observe and move nodes over one by one, as docs/install.md shows" .metadata.namespace .metadata.name $nodes) }}
+{{- fail (printf "the device plugin %s/%s runs on %d node(s), where an agent in share mode cannot; remove it first, or set agent.mode=observe and move nodes over one by one, as docs/trial.md shows" .metadata.namespace .metadata.name $nodes) }}
 {{- end }}
 {{- end }}
 {{- end }}
