@@ -16,6 +16,7 @@ from consumers.state.view import View
 
 _NAMED = 3
 _BUDGET = "a disruption budget keeps the pods that have borrowed its quota"
+_UNMUSTERED = frozenset((Refusal.NO_POD_GROUP, Refusal.GANG_SIZE, Refusal.GANG_INCOMPLETE))
 _NEAREST_FIRST = [
     *(Refusal.PREEMPTING, Refusal.RESERVED, Refusal.QUEUED, *QUOTA_REFUSALS),
     *reversed(list(Refusal)[list(Refusal).index(Refusal.CORDONED) : -2]),
@@ -179,6 +180,8 @@ class QueueReport:
         if not pod.problem and (refusal := self._over_quota(job)):
             return refusal
         refusals = pod.refusals or {}
+        if job.name == job.gang and not _UNMUSTERED.isdisjoint(refusals):
+            return Refusal.GANG_ROOM  # It has become whole since this member was last tried.
         nearest = next((refusal for refusal in _NEAREST_FIRST if refusal in refusals), None)
         entry = self._queue.entries.get(pod.uid)
         theirs = entry and (entry.stopped or entry.short_of_host) and scheduler_says(pod)
