@@ -1,43 +1,143 @@
-"""YAML as kubectl reads it, and limits that hold before a file is parsed whole."""
+"""YAML and JSON as kubectl reads them, and limits that hold before a file is parsed whole.
 
+kubectl's YAML library is a port of libyaml's parser, under other rules than PyYAML's for tags,
+anchors and merges. So values are built here from libyaml's events.
+"""
+
+import base64
+import json
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
 
+from pipeline.events import decode
+
 _MAX_DEPTH = 100
 _MAX_VALUES = 2_000_000
 _TAG = "tag:yaml.org,2002:"
-_TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
-_FALSE = "n|N|no|No|NO|false|False|FALSE|off|Off|OFF"
-_PLAIN = {
-    "null": "~|null|Null|NULL|",
-    "bool": f"{_TRUE}|{_FALSE}",
-    "merge": "<<",
-    "int": r"[-+]?(0[xX](_*[0-9a-fA-F])+|0[bB](_*[01])+|0[oO](_*[0-7])+|[0-9][0-9_]{0,99})",
-    "float": r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]{1,2})?",
+_WORDS: dict[str, bool | None] = {
+    **dict.fromkeys(("~", "null", "Null", "NULL", "")),
+    **dict.fromkeys(
+        ("y", "Y", "yes", "Yes", "YES", "true", "True", "TRUE", "on", "On", "ON"), True
+    ),
+    **dict.fromkeys(
+        ("n", "N", "no", "No", "NO", "false", "False", "FALSE", "off", "Off", "OFF"), False
+    ),
 }
-"""Those of Go's yaml.v2, which has no dates, no base 60 and no `=`."""
+_NUMBER = re.compile(
+    r"[-+]?(0[xX](_*[0-9a-fA-F])+|0[bB](_*[01])+|0[oO](_*[0-7])+"
+    r"|(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]{1,2})?)"
+)
+"""Go's yaml.v2 has no dates and no base 60."""
+_TYPED = {_TAG + name for name in ("null", "bool", "int", "float")}
+_SPACE = re.compile(r"\s*")
 
 
-class _KubectlLoader(yaml.CSafeLoader):
-    yaml_implicit_resolvers = {  # noqa: RUF012 (PyYAML's own class attribute)
-        None: [(_TAG + tag, re.compile(rf"({form})\Z")) for tag, form in _PLAIN.items()]
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """Keys become text, and a key with nothing after it is a key that is not there."""
-        found = super().construct_mapping(node, deep).items()
-        return {
-            str(key).lower() if isinstance(key, bool) else str(key): value
-            for key, value in found
-            if value is not None
-        }
+def kubectl_documents(text: str) -> list[Any]:
+    """JSON objects in a row, and whatever follows them as YAML. Raises YAMLError."""
+    # Files that were joined with `cat` keep their byte order marks.
+    text, documents, end = text.replace("\n\ufeff", "\n"), [], 0
+    for document, end in _json_objects(text):  # noqa: B007 (The last end is used below.)
+        documents.append(document)
+    rest = "\n" * text.count("\n", 0, end) + text[end:]  # Messages keep their line numbers.
+    return [each for each in (*documents, *_Builder(rest).documents()) if each]
 
 
-def _number(_: _KubectlLoader, node: yaml.ScalarNode) -> int | float:
-    text = node.value.replace("_", "")
+def _json_objects(text: str) -> Iterator[tuple[Any, int]]:
+    """Each with its end. What is no JSON may yet be YAML in braces."""
+    decoder, end = json.JSONDecoder(object_pairs_hook=_mapping, parse_float=_number), 0
+    while (space := _SPACE.match(text, end)) and text.startswith("{", space.end()):
+        try:
+            document, end = decoder.raw_decode(text, space.end())
+            decode(text[space.end() : end], dict[str, Any], deep=False)  # Python's reader is lax.
+        except (ValueError, RecursionError):
+            return
+        yield document, end
+
+
+class _Builder:
+    def __init__(self, text: str) -> None:
+        self._events = (event for _, event in events(text))
+        self._anchors: dict[str | None, tuple[Any, int]] = {}
+        """Each one's latest value, with how many values that holds."""
+        self._count = 0
+
+    def documents(self) -> Iterator[Any]:
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                self._anchors.clear()
+                yield self._value(event)
+
+    def _value(self, event: yaml.NodeEvent) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise _error(event, f"no anchor &{event.anchor} comes before its alias")
+            value, size = self._anchors[event.anchor]
+            self._add(size)
+            return value
+        before = self._count
+        self._add(1)
+        self._anchors[event.anchor] = unfinished = (event, _MAX_VALUES)  # A loop has no end.
+        if isinstance(event, yaml.ScalarEvent):
+            value = _scalar(event)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(each) for each in iter(self._next, None)]
+        else:
+            value = _mapping(self._pairs())
+        if self._anchors[event.anchor] is unfinished:  # Or something in it has taken the name.
+            self._anchors[event.anchor] = value, self._count - before
+        return value
+
+    def _next(self) -> yaml.NodeEvent | None:
+        """None at the end of a collection."""
+        event = next(self._events)
+        return event if isinstance(event, yaml.NodeEvent) else None
+
+    def _pairs(self) -> Iterator[tuple[str, Any]]:
+        """A later pair replaces an earlier one, even if it comes from a merge."""
+        while (first := self._next()) is not None:
+            key, value = self._value(first), self._value(self._next() or first)
+            if key == "<<":
+                for merged in reversed(value) if isinstance(value, list) else [value]:
+                    if not isinstance(merged, dict):
+                        raise _error(first, "<< merges only maps")
+                    yield from merged.items()
+            elif key is None or isinstance(key, list | dict):
+                raise _error(first, "a key is no text, as in a template that is not filled in")
+            else:
+                yield str(key).lower() if isinstance(key, bool) else str(key), value
+
+    def _add(self, count: int) -> None:
+        self._count += count
+        if self._count > _MAX_VALUES:
+            raise yaml.YAMLError(f"with its aliases it has over {_MAX_VALUES:,} values")
+
+
+def _mapping(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A key with nothing after it is a key that is not there."""
+    return {key: value for key, value in dict(pairs).items() if value is not None}
+
+
+def _scalar(event: yaml.ScalarEvent) -> Any:
+    """Quotes make it text, and so does a tag that is not known."""
+    text, typed = event.value, event.tag in _TYPED
+    try:
+        if event.tag == _TAG + "binary":
+            return base64.b64decode(text).decode(errors="replace")
+        if typed or not (event.tag or event.style):
+            if text in _WORDS:
+                return _WORDS[text]
+            if typed or (len(text) <= 100 and _NUMBER.fullmatch(text)):
+                return _number(text)
+    except ValueError:
+        raise _error(event, f"{text[:60]!r} is no {event.tag}") from None
+    return text
+
+
+def _number(text: str) -> int | float:
+    text = text.replace("_", "")
     if re.fullmatch("[-+]?0[0-7]+", text):
         return int(text, 8)
     if re.fullmatch("[-+]?(0[xXbBoO].+|[1-9][0-9]*)", text):
@@ -46,29 +146,9 @@ def _number(_: _KubectlLoader, node: yaml.ScalarNode) -> int | float:
     return int(value) if value.is_integer() else value  # On its way kubectl writes it as JSON.
 
 
-_KubectlLoader.add_constructor(_TAG + "bool", lambda _, node: node.value in _TRUE.split("|"))
-_KubectlLoader.add_constructor(_TAG + "int", _number)
-_KubectlLoader.add_constructor(_TAG + "float", _number)
-_KubectlLoader.add_constructor(_TAG + "timestamp", lambda _, node: node.value)
-
-
-def kubectl_documents(text: str) -> list[Any]:
-    """Raises YAMLError."""
-    total, starts, sizes = 0, [], dict[str | None, int]()
-    for _, event in events(text):
-        if isinstance(event, yaml.CollectionStartEvent):
-            starts.append((event.anchor, total))
-            sizes[event.anchor] = _MAX_VALUES  # What contains itself has no end.
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = starts.pop()
-            sizes[anchor] = total - start
-        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if total > _MAX_VALUES:
-            raise yaml.YAMLError(f"with its aliases it has over {_MAX_VALUES:,} values")
-    try:
-        return [document for document in yaml.load_all(text, _KubectlLoader) if document]
-    except ValueError as error:  # Such as `!!int x`.
-        raise yaml.YAMLError(str(error)) from error
+def _error(event: yaml.Event, problem: str) -> yaml.YAMLError:
+    line = event.start_mark.line + 1 if event.start_mark else 0
+    return yaml.YAMLError(f"line {line}: {problem}")
 
 
 def events(text: str) -> Iterator[tuple[int, yaml.Event]]:

@@ -1,6 +1,7 @@
 """The pods that a manifest file would create."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import yaml
 from gpubus.inputs._yaml import kubectl_documents
 from gpubus.inputs.text import read_text
 from pipeline.errors import UsageError
+from pipeline.events import MalformedError
 from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.kube.objects import Named, Pod
 from pipeline.kube.selectors import NodeRules
@@ -19,6 +21,7 @@ from pipeline.kube.templates import pod_of
 Json = dict[str, Any]
 
 _MAX_BYTES = 8 * 2**20
+_SUFFIXES = (".json", ".yaml", ".yml")
 _COUNTS = {
     "Deployment": "replicas",
     "StatefulSet": "replicas",
@@ -38,19 +41,40 @@ class Manifests:
     namespace_labels: dict[str, dict[str, str]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     """Objects that may make pods or bear on them, in ways that are not known."""
+    makers: list[tuple[Json, int]] = field(default_factory=list)
+    """The objects that make `pods`, in order, each with how many it makes."""
+    names: set[tuple[str, str]] = field(default_factory=set)
+    """The kind and name of every object."""
 
 
-def _documents(path: Path) -> list[Any]:
-    try:
-        return kubectl_documents(read_text(path, _MAX_BYTES))
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not YAML ({error}); correct it") from error
+def _files(path: Path, *, recursive: bool = False) -> list[Path]:
+    """Those that `kubectl -f` reads for it."""
+    if path == Path("-"):
+        return [Path("/dev/stdin")]
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a path that is too long.)
+        return [path]
+    inside = path.rglob("*") if recursive else path.glob("*")
+    if found := sorted(each for each in inside if each.suffix in _SUFFIXES and not each.is_dir()):
+        return found
+    raise UsageError(
+        f"{path} has no file that ends in {', '.join(_SUFFIXES)}; name a file, or add -R"
+    )
+
+
+def _documents(paths: Iterable[Path]) -> Iterator[tuple[str, Any]]:
+    """Each with its place for a message."""
+    for path in paths:
+        try:
+            # kubectl, too, reads past a byte that is no text, such as a comment's in Latin-1.
+            documents = kubectl_documents(read_text(path, _MAX_BYTES, errors="replace"))
+        except yaml.YAMLError as error:
+            raise UsageError(f"{path} is not YAML ({error}); correct it") from error
+        yield from ((f"{path}, document {n}", each) for n, each in enumerate(documents, 1))
 
 
 def load_objects(path: Path) -> Iterator[tuple[str, Json]]:
     """Each object of the file, with its place for a message."""
-    for number, document in enumerate(_documents(path), 1):
-        where = f"{path}, document {number}"
+    for where, document in _documents(_files(path)):
         try:
             yield from [(where, {**item}) for item in _items(document)]
         except (KeyError, TypeError, AttributeError) as error:
@@ -65,17 +89,19 @@ def load_workloads(path: Path, most: int) -> tuple[list[Json], list[str]]:
     return found.pods, found.left_out
 
 
-def load_manifests(path: Path, most: int, namespace: str = "default") -> Manifests:
-    """`namespace` is for the objects that name none."""
-    documents, found = _documents(path), Manifests()
-    for number, document in enumerate(documents, 1):
-        where = f"{path}, document {number}"
+def load_manifests(
+    path: Path | Sequence[Path], most: int, namespace: str = "default", *, recursive: bool = False
+) -> Manifests:
+    """A path is a file, a folder or `-`. `namespace` is for the objects that name none."""
+    paths, found = [path] if isinstance(path, Path) else path, Manifests()
+    files = [file for each in paths for file in _files(each, recursive=recursive)]
+    for where, document in _documents(files):
         try:
             for item in _items(document):
                 metadata = item.setdefault("metadata", {})
                 metadata["namespace"] = metadata.get("namespace") or namespace
                 _add(found, where, item, most)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, MalformedError) as error:
             raise UsageError(f"{where}: {error}; correct it, and put text in quotes") from error
         except (KeyError, TypeError, AttributeError) as error:
             missing = f"has no {error}" if isinstance(error, KeyError) else "is misshapen"
@@ -84,9 +110,11 @@ def load_manifests(path: Path, most: int, namespace: str = "default") -> Manifes
 
 
 def _items(document: Json) -> Iterator[Json]:
-    if document["kind"].endswith("List"):
-        for item in document.get("items", ()):
-            yield from _items({"kind": document["kind"].removesuffix("List")} | item)
+    """The items of a list such as a PodList need not say what they are."""
+    kind = document["kind"].removesuffix("List")
+    if "items" in document:
+        for item in document["items"]:
+            yield from _items({"apiVersion": document.get("apiVersion", ""), "kind": kind} | item)
     else:
         yield document
 
@@ -96,6 +124,7 @@ def _add(found: Manifests, where: str, item: Json, most: int) -> None:
     group = item.get("apiVersion", "").rpartition("/")[0]
     custom = "." in group and not group.endswith(".k8s.io")
     known = kind == "Pod" or kind in _COUNTS
+    found.names.add((kind, str(metadata.get("name", ""))))
     if kind == "PodGroup" and group in POD_GROUP_VERSIONS:
         found.pod_groups.append(msgspec.convert(item, PodGroup))
     elif custom or kind in _NOT_APPLIED or (not known and "containers" in repr(item.get("spec"))):
@@ -103,8 +132,9 @@ def _add(found: Manifests, where: str, item: Json, most: int) -> None:
     elif kind == "Namespace":
         own = msgspec.convert(item, Named).metadata
         found.namespace_labels[own.name] = own.labels or {}
-    elif known:
-        found.pods += _pods(where, item, most - len(found.pods))
+    elif known and (pods := list(_pods(where, item, most - len(found.pods)))):
+        found.pods += pods
+        found.makers.append((item, len(pods)))
 
 
 def _pods(where: str, item: Json, most: int) -> Iterator[Json]:
@@ -119,8 +149,10 @@ def _pods(where: str, item: Json, most: int) -> Iterator[Json]:
         raise UsageError(f"{where} takes the plan past its limit of pods; plan fewer replicas")
     pod = pod_of(item)
     if claims := spec.get("volumeClaimTemplates"):
-        volumes = [{"name": c["metadata"]["name"], "persistentVolumeClaim": {}} for c in claims]
-        pod["spec"]["volumes"] = [*pod["spec"].get("volumes", ()), *volumes]
+        names = [claim["metadata"]["name"] for claim in claims]
+        others = [each for each in pod["spec"].get("volumes", ()) if each["name"] not in names]
+        claimed = [{"name": n, "persistentVolumeClaim": {"claimName": n}} for n in names]
+        pod["spec"]["volumes"] = others + claimed
     name = msgspec.convert(pod, Pod).metadata.name
     msgspec.convert(pod["spec"], NodeRules)
     for number in range(count):

@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import re
 import subprocess
 
 import msgspec
 import pytest
+import yaml
 
 from gpubus.inputs._yaml import kubectl_documents
-from gpubus.inputs.workloads import load_workloads
+from gpubus.inputs.workloads import load_manifests, load_objects, load_workloads
 from gpubus.local import install
 from pipeline.errors import UsageError
 from pipeline.kube.objects import Node
@@ -105,12 +107,52 @@ def test_values_and_keys_are_read_as_kubectl_reads_them(tmp_path):
     text = "apiVersion: example.com/v1\nkind: Thing\nmetadata: {name: t}\nspec:\n"
     text += "  base: &base {a: 1, b: 1}\n  merged: {<<: *base, b: 2}\n  keys: {2: a, on: b}\n"
     text += "  twice: 1\n  twice: 2\n  values:\n" + "".join(f"  - {each}\n" for each in SCALARS)
-    (tmp_path / "config").touch()
-    kubectl = [asyncio.run(install.kubernetes_bin()) / "kubectl", f"--kubeconfig={tmp_path}/config"]
-    command = [*kubectl, "label", "--local", "-f-", "a=b", "-ojson"]
-    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=60)
+    (tmp_path / "m.yaml").write_text(text)
+    assert kubectl_documents(text)[0]["spec"] == kubectl_reads(tmp_path, "m.yaml")[0]
+
+
+def kubectl_reads(folder, name, *flags):
+    """The `spec` of each object."""
+    (folder / "config").touch()
+    kubectl = [asyncio.run(install.kubernetes_bin()) / "kubectl", f"--kubeconfig={folder}/config"]
+    command = [*kubectl, "label", "--local", f"-f={folder / name}", "a=b", "-ojson", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
-    assert kubectl_documents(text)[0]["spec"] == json.loads(done.stdout)["spec"]
+    return [json.loads(each)["spec"] for each in re.findall(r"(?ms)^{.*?^}", done.stdout)]
+
+
+THING = "apiVersion: example.com/v1\nkind: Thing\nmetadata: {name: t}\nspec: "
+JSON = json.dumps(yaml.safe_load(THING + "[é😀, 2.0, a/b]"), indent="\t").replace("a/b", r"a\/b")
+TWO = f"{THING}é\r\n---\r\n{THING}2\r\n"
+FILES = {
+    "PowerShell's UTF-16": TWO.encode("utf-16"),
+    "big-endian UTF-16": f"\ufeff{TWO}".encode("utf-16-be"),
+    "JSON in UTF-16": JSON.encode("utf-16"),
+    "a comment in Latin-1": f"{THING}1 # é".encode("latin-1"),
+    "joined files with their marks": f"\ufeff{THING}1\n---\n\ufeff{THING}2".encode(),
+    "JSON objects in a row": f"{JSON}{JSON}\n{JSON}".encode(),
+    "JSON and then YAML": f"{JSON}\n---\n{THING}1".encode(),
+    "anchors defined again": f"{THING}[&a 1, *a, &a 2, *a, &b [&b 3, *b], *b]".encode(),
+    "unknown tags": f"{THING}[!x 1, !x true, !x [1], !Ref {{a: 1}}, ! 12, !x , !!python/name:x z]".encode(),
+    "known tags": f"{THING}[!!str 1, !!int '3', !!float 1, !!bool yes, !!binary aGk=, !!omap [a: 1]]".encode(),
+    "merges in their order": f"{THING}[{{b: 2, <<: {{b: 1}}}}, {{<<: [{{a: 1}}, {{a: 2}}]}}, <<]".encode(),
+    "a kind that only sounds like a list": f"{THING}1".replace("Thing", "AllowList").encode(),
+}  # fmt: skip
+
+
+def test_files_and_folders_are_read_as_kubectl_reads_them(tmp_path):
+    folder = tmp_path / "all"
+    (folder / "deeper").mkdir(parents=True)
+    for number, content in enumerate(FILES.values()):
+        (folder / f"{number:02}.{('yaml', 'yml', 'json')[number % 3]}").write_bytes(content)
+    (folder / "README.md").write_text("[")
+    (folder / "deeper/more.yaml").write_text(f"{THING}more")
+    specs = [each["spec"] for _, each in load_objects(folder)]
+    assert (len(specs), specs) == (18, kubectl_reads(tmp_path, "all"))
+    deep = load_manifests(folder, 10, recursive=True)
+    assert len(deep.left_out) == len(kubectl_reads(tmp_path, "all", "-R")) == 19
+    with pytest.raises(UsageError, match="name a file, or add -R"):
+        load_manifests(tmp_path, 10)
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
@@ -118,6 +160,11 @@ WRONG = {
     "aliases without end": (LAUGHS, "over 2,000,000 values"),
     "a loop": ("&a [*a]", "over 2,000,000 values"),
     "deep nesting": ("[" * 500, "nested over 100 deep"),
+    "deep JSON": ('{"a":' * 5000, "nested over 100 deep"),
+    "half a character in JSON": (r'{"kind": "\ud800"}', "is not YAML"),
+    "another document's anchor": ("a: &a 1\n---\nb: *a", "line 3: no anchor &a"),
+    "a wrong tag": ("a: !!int x", "line 1: 'x' is no"),
+    "a Helm template": ("a: {{ .Values.a }}", "a template that is not filled in"),
     "not YAML": ("a: [", "is not YAML"),
     "no name": ("{kind: Pod, spec: {containers: []}}", "has no 'name'"),
     "no kind": ("a: b", "document 1 has no 'kind'"),
