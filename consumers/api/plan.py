@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -11,7 +12,14 @@ from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
 from consumers.api._snapshots import snapshot_of
-from consumers.explain.admission import Admission, Admitted, ResourceQuota, amounts, other_resources
+from consumers.explain.admission import (
+    Admission,
+    Admitted,
+    DryRun,
+    ResourceQuota,
+    amounts,
+    other_resources,
+)
 from consumers.explain.planner import Candidate, LeftOut, Plan, PlannedPod, Planner
 from consumers.placement.order import Key
 from consumers.placement.placer import Placer
@@ -44,6 +52,11 @@ class NewNode(Struct):
     gpus: GpuSnapshot
 
 
+class _Tried(DryRun):
+    pods: Annotated[int, Meta(ge=1, le=MAX_PODS)] = 1
+    """How many replicas it stands for."""
+
+
 class Question(Struct, kw_only=True):
     pods: Annotated[list[Raw], Meta(max_length=MAX_PODS)] | None = None
     """Pod objects. Without them the plan is for the pods that wait."""
@@ -53,6 +66,8 @@ class Question(Struct, kw_only=True):
     """Those that the pods name, unless the cluster has them."""
     namespace_labels: dict[str, dict[str, str]] = {}
     """By namespace, on top of those that the cluster has."""
+    dry_runs: Annotated[list[_Tried], Meta(max_length=MAX_PODS)] = []
+    """For `pods`, in their order. The server has no right to create pods, so the caller tries."""
 
 
 class _Ruled(Struct):
@@ -181,7 +196,10 @@ class Planning:
             return []
         spaces = (decode(raw, Named) for raw in await list_all(self._client, "/api/v1/namespaces"))
         labels = {each.metadata.name: each.metadata.labels or {} for each in spaces}
+        relabelled = set()
         for name, own in question.namespace_labels.items():
+            if name in labels and not own.items() <= labels[name].items():
+                relabelled.add(name)
             labels[name] = labels.get(name, {}) | own
         quotas = await list_all(self._client, "/api/v1/resourcequotas")
 
@@ -189,7 +207,14 @@ class Planning:
             advertised = {name for n in traits.values() for name in +amounts(n.status.allocatable)}
             decoded = (decode(raw, ResourceQuota) for raw in quotas)
             admission = Admission(self._routing, labels, advertised, decoded)
-            return [admission.admit(decode(raw, dict[str, Any])) for raw in question.pods or ()]
+            tries = chain.from_iterable(repeat(each, each.pods) for each in question.dry_runs)
+            admitted = []
+            for raw in question.pods or ():
+                tried: DryRun | None = next(tries, None)
+                if tried and decode(raw, Pod).metadata.namespace in relabelled:
+                    tried = DryRun(unjudged="the file changes the labels of its namespace")
+                admitted.append(admission.admit(decode(raw, dict[str, Any]), tried))
+            return admitted
 
         return await asyncio.to_thread(work)
 

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ from pipeline.routing import BOOKED_RESOURCES, RoutingSettings, review
 _JUDGED_ELSEWHERE = frozenset({"cpu", "memory", *BOOKED_RESOURCES})
 _HOST = ("cpu", "memory", "ephemeral-storage")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_NO_ADMISSION = "plan could not try the cluster's admission rules, such as Pod Security"
 
 
 class _QuotaSpec(KubeStruct):
@@ -34,6 +36,16 @@ class ResourceQuota(Struct):
     metadata: Metadata
     spec: _QuotaSpec = field(default_factory=_QuotaSpec)
     status: _QuotaStatus = field(default_factory=_QuotaStatus)
+
+
+class DryRun(Struct, kw_only=True, omit_defaults=True):
+    """What the API server said when it was asked to create a pod without storing it."""
+
+    stored: dict[str, Any] | None = None
+    """The pod with the defaults and edits of every admission rule."""
+    refused: str | None = None
+    unjudged: str | None = None
+    """Why there is no verdict, or only part of one."""
 
 
 class Admitted(NamedTuple):
@@ -57,38 +69,60 @@ class Admission:
     ) -> None:
         self._routing, self._labels, self._advertised = routing, namespace_labels, advertised
         self._left: dict[str, dict[tuple[str, str], Fraction]] = {}
-        for quota in (q for q in quotas if not (q.spec.scopes or q.spec.scope_selector)):
+        self._scoped: dict[str, list[str]] = {}
+        for quota in quotas:
+            if quota.spec.scopes or quota.spec.scope_selector:
+                self._scoped.setdefault(quota.metadata.namespace, []).append(quota.metadata.name)
+                continue
             left = self._left.setdefault(quota.metadata.namespace, {})
             for key, most in quota.spec.hard.items():
                 left[quota.metadata.name, key] = _value(most) - _value(
                     quota.status.used.get(key, 0)
                 )
 
-    def admit(self, manifest: dict[str, Any]) -> Admitted:
+    def admit(self, manifest: dict[str, Any], tried: DryRun | None = None) -> Admitted:
         """Raises MalformedError for a manifest that is no pod's."""
-        namespace = manifest.get("metadata", {}).get("namespace", "default")
-        labels = self._labels.get(namespace)
-        found = review(
-            manifest, self._routing, namespace_labels=labels, advertised=self._advertised
+        tried, metadata = tried or DryRun(), manifest.get("metadata", {})
+        namespace = metadata.get("namespace", "default")
+        judge = partial(
+            review,
+            settings=self._routing,
+            namespace_labels=self._labels.get(namespace),
+            advertised=self._advertised,
         )
+        found = judge(manifest)
+        warnings = list(found.warnings)
+        if tried.stored:  # It may be another replica's.
+            own = {"name": metadata.get("name", ""), "namespace": namespace}
+            found = judge(tried.stored | {"metadata": tried.stored.get("metadata", {}) | own})
         pod = msgspec.convert(found.pod, Pod)
         if problem := next(_invalid(pod), None):
             return Admitted(manifest, f"the API server would refuse it: {problem}")
         if found.outcome == "denied":
             return Admitted(manifest, f"the webhook would deny it: {found.reason}")
-        if problem := self._charge(pod):
+        if problem := tried.refused or self._charge(pod):
             return Admitted(manifest, f"the API server would refuse it: {problem}")
         if found.outcome != "routed":
             return Admitted(found.pod, None, found.reason or "it asks for no GPU")
-        return Admitted(found.pod, warnings=(*found.warnings, *_unjudged(found.pod["spec"])))
+        warnings += _unjudged(found.pod["spec"], resolved=bool(tried.stored))
+        if tried.unjudged:
+            warnings.append(f"{_NO_ADMISSION}: {tried.unjudged}")
+        if scoped := ", ".join(self._scoped.get(namespace, ())):
+            warnings.append(
+                f"plan does not add pods up under a ResourceQuota with scopes: {scoped}"
+            )
+        return Admitted(found.pod, warnings=tuple(warnings))
 
     def _charge(self, pod: Pod) -> str | None:
         if not (left := self._left.get(pod.metadata.namespace)):
             return None
         requests, limits = _peak(pod, "requests"), _peak(pod, "limits")
+        for name, text in (pod.spec.overhead or {}).items():
+            requests[name] = requests.get(name, 0) + _value(text)
+            limits |= {name: limits[name] + _value(text)} if name in limits else {}
         cost: dict[str, Fraction] = {"pods": Fraction(1), "count/pods": Fraction(1)}
         cost |= {f"requests.{name}": amount for name, amount in requests.items()}
-        cost |= {name: requests[name] for name in _HOST if name in requests}
+        cost |= {name: amount for name, amount in requests.items() if "/" not in name}
         cost |= {f"limits.{name}": limits[name] for name in _HOST if name in limits}
         for (name, key), amount in left.items():
             if key in cost and cost[key] > max(Fraction(0), amount):
@@ -149,7 +183,8 @@ def _invalid(pod: Pod) -> Iterator[str]:
                 yield f"its request of {name} is above its limit"
 
 
-def _unjudged(spec: Mapping[str, Any]) -> Iterator[str]:
+def _unjudged(spec: Mapping[str, Any], *, resolved: bool) -> Iterator[str]:
+    """A pod that the API server has `resolved` carries all that its classes stand for."""
     affinity = spec.get("affinity") or {}
     ports = (port for each in spec.get("containers", ()) for port in each.get("ports") or ())
     volumes = spec.get("volumes") or ()
@@ -163,8 +198,8 @@ def _unjudged(spec: Mapping[str, Any]) -> Iterator[str]:
         "topology spread": any(rule.get("whenUnsatisfiable") == "DoNotSchedule" for rule in spread),
         "scheduling gates": spec.get("schedulingGates"),
         "resource claims": spec.get("resourceClaims"),
-        "priority class": spec.get("priorityClassName"),
-        "runtime class": spec.get("runtimeClassName"),
+        "priority class": not resolved and spec.get("priorityClassName"),
+        "runtime class": not resolved and spec.get("runtimeClassName"),
     }
     if names := [name for name, there in found.items() if there]:
         yield f"plan could not judge its {', '.join(names)}"

@@ -16,7 +16,8 @@ _UNKNOWN_KIND = "plan does not know what this kind would do"
 
 def plan(
     file: Annotated[
-        Path | None, flag("file", "Plan this manifest's pods, not those that wait.", "-f")
+        list[Path] | None,
+        flag("file", "Plan the pods of this file, folder or - instead. May be repeated.", "-f"),
     ] = None,
     add_nodes: Annotated[Path | None, flag("add-nodes", "As if these nodes were added.")] = None,
     without: Annotated[
@@ -29,10 +30,14 @@ def plan(
     namespace: Annotated[
         str | None, flag("namespace", "For the file's objects that name none.", "-n")
     ] = None,
+    recursive: Annotated[
+        bool, flag("recursive", "Also read the folders in a folder.", "-R")
+    ] = False,
 ) -> None:
     """Show where pods would go and what is lacking, without changing anything."""
     from consumers.api.plan import MAX_PODS
     from consumers.explain.planner import LeftOut, Plan
+    from gpubus.cli._dry_run import dry_runs
     from gpubus.client.discovery import Access
     from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.workloads import Manifests, load_manifests
@@ -40,12 +45,12 @@ def plan(
     from gpubus.replay.nodes import PlayedNode
 
     access, given = Access(server, kubeconfig, folder), Manifests()
-    if file is not None:
-        given = load_manifests(file, MAX_PODS, namespace or access.namespace())
+    if file:
+        given = load_manifests(file, MAX_PODS, namespace or access.namespace(), recursive=recursive)
         if not given.pods:
             others = f" that plan knows of, only {', '.join(given.left_out[:5])}"
             raise UsageError(
-                f"{file} makes no pod{others if given.left_out else ''}; "
+                f"-f gives no pod{others if given.left_out else ''}; "
                 "give Pods, Deployments, StatefulSets or Jobs"
             )
     added = map(PlayedNode, load_nodes(add_nodes) if add_nodes else ())
@@ -59,7 +64,9 @@ def plan(
 
     async def ask() -> Plan:
         client = await access.server()
-        return await client.fetch("/v1/plan", Plan, question, timeout_s=300)
+        tried = zip(await dry_runs(access, given) if file else (), given.makers, strict=True)
+        runs = [asdict(run) | {"pods": count} for run, (_, count) in tried]
+        return await client.fetch("/v1/plan", Plan, question | {"dry_runs": runs}, timeout_s=300)
 
     result = asyncio.run(ask())
     result.left_out += [LeftOut(name, _UNKNOWN_KIND) for name in given.left_out]

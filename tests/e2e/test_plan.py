@@ -1,10 +1,14 @@
 """`gpubus plan`, MIG and nos's annotations on a local stack."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import yaml
 
 from tests.support.cluster import assignment
+from tests.support.command import Command
 from tests.support.manifests import pod
 from tests.support.servers import until
 
@@ -28,11 +32,13 @@ def written(tmp_path, name, *documents):
 
 
 def deployment(name, replicas, **options):
-    template = pod(**options)
+    labels = {"app": name}
+    template = {"metadata": {"labels": labels}, "spec": pod(**options)["spec"]}
     return {
+        "apiVersion": "apps/v1",
         "kind": "Deployment",
         "metadata": {"name": name},
-        "spec": {"replicas": replicas, "template": {"spec": template["spec"]}},
+        "spec": {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template},
     }
 
 
@@ -125,3 +131,105 @@ async def test_a_plan_for_mig_comes_true_and_the_card_then_serves_another_shape(
         await cluster.delete(name)
     await nos_shows("7g.80gb-used")
     assert "sliced 0 7g.80gb@0 7g.80gb@0" in " ".join(gpubus("top", "node").split())
+
+
+def thing(kind, name, namespace=None, version="v1", labels=None, **fields):
+    metadata = {"name": name, "namespace": namespace, "labels": labels}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata} | fields
+
+
+def inside(namespace, manifest):
+    return manifest | {"metadata": manifest["metadata"] | {"namespace": namespace}}
+
+
+STRICT = {"pod-security.kubernetes.io/enforce": "restricted"}
+RANGE = {"type": "Container", "default": {"cpu": "3"}, "max": {"cpu": "4"}}
+RULES = [
+    thing("Namespace", "strict", labels=STRICT),
+    *(thing("Namespace", name) for name in ("ranged", "counted", "relabelled")),
+    thing("LimitRange", "r", "ranged", spec={"limits": [RANGE]}),
+    thing("ResourceQuota", "q", "counted", spec={"hard": {"limits.cpu": "2"}}),
+]
+
+
+async def test_the_clusters_own_admission_rules_count(
+    stack, cluster, monkeypatch, capsys, tmp_path
+):
+    command = Command(monkeypatch, capsys, tmp_path, stack.info.kubeconfig)
+    command.setenv("GPUBUS_DIR", str(stack.folder))
+    stack.kubectl("apply", "-f", written(tmp_path, "rules.yaml", *RULES))
+    astray = deployment("astray", 1, mem=100)
+    astray["spec"]["selector"] = {"matchLabels": {"app": "other"}}
+    there = [pod("there", mem=100, spec=PLAIN), deployment("applied", 0, mem=100)]
+    stack.kubectl("apply", "-f", written(tmp_path, "there.yaml", *there))
+    first = written(
+        tmp_path,
+        "first.yaml",
+        inside("strict", deployment("root", 2, mem=100)),
+        inside("ranged", pod("greedy", mem=100, cpu=5)),
+        inside("ranged", deployment("defaulted", 5, mem=100, spec=PLAIN)),
+        inside("counted", pod("unlimited", mem=100)),
+        inside("counted", deployment("counted", 3, mem=100, cpu=1, spec=PLAIN)),
+        inside("nowhere", pod("lost", mem=100)),
+        pod("typo", mem=100, spec={"nodeSelecter": {}}),
+        astray,
+    )
+    second = written(
+        tmp_path,
+        "second.yaml",
+        there[0],
+        deployment("applied", 1, mem=100),
+        thing("Namespace", "new"),
+        inside("new", pod("early", mem=100)),
+        thing("PriorityClass", "top", version="scheduling.k8s.io/v1", value=1),
+        pod("ranked", mem=100, spec={"priorityClassName": "top"}),
+        thing("Namespace", "relabelled", labels=STRICT),
+        inside("relabelled", pod("unsure", mem=100)),
+    )
+
+    async def quota():
+        return (await cluster.items("/api/v1/namespaces/counted/resourcequotas"))[0]["status"]
+
+    async def verdicts(flags=""):
+        items = (await command.json(f"plan -f {first} -f {second} {flags}"))["items"]
+        return {
+            each["pod"].partition("/")[2]: each["refused"]
+            or "; ".join(["placed" if each["node"] else "waits", *each["warnings"]])
+            for each in items
+        }
+
+    async def enforced():
+        return "maximum cpu" in (found := await verdicts())["greedy"] and found
+
+    before = await until(quota)
+    found = await until(enforced)
+    for name, phrase in {
+        "root-1": 'would refuse it: violates PodSecurity "restricted:latest"',
+        "greedy": "would refuse it: maximum cpu usage per Container is 4",
+        "unlimited": "must specify limits.cpu",
+        "counted-2": "exceed limits.cpu of the ResourceQuota q",
+        "lost": 'namespaces "nowhere" not found',
+        "typo": 'unknown field "spec.nodeSelecter"',
+        "astray-0": "`selector` does not match template `labels`",
+        "early": "Pod Security: the file's Namespace new does not exist yet",
+        "ranked": "Pod Security: the file's PriorityClass top does not exist yet",
+        "unsure": "Pod Security: the file changes the labels of its namespace",
+    }.items():
+        assert phrase in found[name]
+    # The LimitRange gives each 3 of a node's 8 CPUs.
+    assert [found[f"defaulted-{n}"] for n in range(5)] == ["placed"] * 4 + ["waits"]
+    assert {found[name] for name in ("counted-1", "there", "applied-0")} == {"placed"}
+    assert [p["metadata"]["name"] for p in await cluster.items("/api/v1/pods")] == ["there"]
+    assert (len(await cluster.items("/apis/apps/v1/deployments")), await quota()) == (1, before)
+
+    config = yaml.safe_load(Path(stack.info.kubeconfig).read_text())
+    config["users"][0]["user"]["as"] = "reader"
+    flags = f"--server {stack.info.server} --kubeconfig {written(tmp_path, 'reader', config)}"
+    assert (await verdicts(flags))["root-0"].endswith("you may not create pods in strict")
+    # KUBECONFIG need not name the cluster of --server, so nothing is sent there.
+    alone = await verdicts(f"--server {stack.info.server} --dir {tmp_path}")
+    assert "Pod Security: give --kubeconfig FILE" in alone["root-0"]
+
+    line = [sys.executable, "-m", "gpubus", "plan", "-f", "-"]
+    piped = subprocess.check_output(line, input=json.dumps(there[0]).encode("utf-16"), timeout=60)
+    assert b"1 of 1 GPU pod(s) would be placed" in piped
