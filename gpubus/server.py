@@ -75,7 +75,9 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         duties |= {name: loop for part in parts for name, loop in part.leader_loops.items()}
         admission = _around(
             limited(MAX_REVIEW_BYTES),
-            admission_routes(routing, core.metrics, core.view.advertised, client),
+            admission_routes(
+                routing, core.metrics, core.view.advertised, client, core.placer.evaluation
+            ),
         )
         if forwarder:
             stack.push_async_callback(forwarder.aclose)

@@ -112,6 +112,18 @@ def quota_sentences(pricing: Pricing, pods: Sequence[GpuPod]) -> list[str]:
     return found
 
 
+def beyond_max(pricing: Pricing, pod: GpuPod) -> list[str]:
+    """For each quota whose maximum the pod alone exceeds, even on the cheapest cards."""
+    least = pricing.least([pod])
+    return [
+        f"the request is at least {_amount(least[unit], unit)}, and {_name(account)} allows "
+        f"{most} in all, so it will wait for ever; ask for less, or raise the quota"
+        for account in pricing.quotas.of(pod.namespace)
+        for unit, most in account.quota.max.items()
+        if least.get(unit, 0) > most
+    ]
+
+
 def _maxima(account: Account, least: Amounts, own: Amounts) -> Iterator[str]:
     for unit, most in account.quota.max.items():
         used, need = account.used.get(unit, 0) - own.get(unit, 0), least.get(unit, 0)

@@ -4,7 +4,7 @@ A controller creates them later, so its owner would never see their denial or th
 """
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from pipeline.events import MalformedError, decode
 from pipeline.http import json_reply, read_body
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.templates import namespace_labels, pod_of
-from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
+from pipeline.routing import ROUTING_LABEL, Review
 
 _LOOKUP_S = 1.0
 
@@ -32,15 +32,14 @@ class _Review(Struct):
 
 def workload_route(
     path: str,
-    settings: RoutingSettings,
+    review: Callable[..., Review],
     metrics: Metrics,
-    advertised: Container[str] | None,
     client: KubeClient | None,
 ) -> web.RouteDef:
     """It never denies, and never edits."""
 
     async def warnings(pod: dict[str, Any]) -> list[str]:
-        judge = partial(review, pod, settings, advertised=advertised)
+        judge = partial(review, pod)
         # The registration keeps ignored namespaces away, so only opting in can make a difference.
         plain, enabled = _told(judge()), _told(judge(namespace_labels={ROUTING_LABEL: "enabled"}))
         if plain == enabled or client is None:

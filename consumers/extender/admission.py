@@ -8,13 +8,15 @@ from typing import Any
 from aiohttp import web
 from msgspec import Raw, Struct
 
+from consumers.extender._over_quota import quota_review
 from consumers.extender._workloads import workload_route
 from consumers.metrics import Metrics
+from consumers.placement.evaluation import Evaluation
 from pipeline.events import MalformedError, decode, encode
 from pipeline.http import read_body
 from pipeline.kube.client import KubeClient
 from pipeline.manifests import GpushareUnit
-from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
+from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings
 from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
 
 PATH = "/admit"
@@ -44,9 +46,10 @@ def admission_routes(
     metrics: Metrics,
     advertised: Container[str] | None = None,
     client: KubeClient | None = None,
+    evaluation: Evaluation | None = None,
 ) -> list[web.RouteDef]:
     """A review does not show the namespace's labels, so the path stands for them."""
-    judge = partial(review, settings=settings, advertised=advertised)
+    judge = partial(quota_review, settings=settings, evaluation=evaluation, advertised=advertised)
 
     def left_out(manifest: dict[str, Any]) -> Review:
         found = judge(manifest)
@@ -56,7 +59,7 @@ def admission_routes(
 
     enabled = partial(judge, namespace_labels={ROUTING_LABEL: "enabled"})
     judges: dict[str, _Judge] = {"": judge, ENABLED_PATH: enabled, LEFT_OUT_PATH: left_out}
-    workloads = workload_route(PATH + WORKLOADS_PATH, settings, metrics, advertised, client)
+    workloads = workload_route(PATH + WORKLOADS_PATH, judge, metrics, client)
     return [*(_route(PATH + path, each, metrics) for path, each in judges.items()), workloads]
 
 
