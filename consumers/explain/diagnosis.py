@@ -272,6 +272,8 @@ class Diagnoser:
             kind = (reasons[node.name], leaving, all(card.in_service for card in node.cards))
             searched[kind] += 1
             closed = node.name in self._barred or node.name in unpaid
+            # A DaemonSet's pod is made for one node, and each of the others has its own.
+            closed |= self._pod.daemon and node.name not in self._selection.meant
             if searched[kind] <= SEARCHED_NODES and not closed:
                 self._check_time()
                 yield from self._remedies_on(facts, pods)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["history", "why"]
 
 _TIMEOUT_S = 120
+_KINDS = ("gang", "deployment", "job", "statefulset", "daemonset", "replicaset")
 _NAME = r"[\w.-]{1,253}"
 
 
@@ -27,7 +28,9 @@ def why(
     viewing: Viewing,
     pod: Annotated[
         str,
-        typer.Argument(help="A pod's NAME or NAMESPACE/NAME, or deploy/, job/, sts/ or gang/NAME."),
+        typer.Argument(
+            help="A pod's [NAMESPACE/]NAME, or deploy/, job/, sts/, ds/, rs/ or gang/NAME."
+        ),
     ],
     nearest: Annotated[int, flag("nearest", "How many nodes to show.", min=1, max=5000)] = 3,
 ) -> None:
@@ -67,7 +70,7 @@ def why(
         if kind:
             tries = [partial(of_workload, kind), *[partial(of_pod, before[0])] * (len(before) == 1)]
         elif before[-1:] != ["pod"]:
-            tries.append(partial(of_workload, "gang", "deployment", "job", "statefulset"))
+            tries.append(partial(of_workload, *_KINDS))
         errors = []
         for attempt in tries:
             try:

@@ -79,13 +79,15 @@ def _sentence(remedy: Remedy) -> str:
 
 
 def _capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
+    return text if text.startswith("gpubus ") else text[:1].upper() + text[1:]
 
 
 def draw_workload(page: Page, answer: WorkloadAnswer) -> None:
     page.say(answer.summary, "bold")
     if answer.cause:
         page.say(f"{_capital(answer.cause)}.", "bold")
+    for note in answer.notes:
+        page.say(note)
     if answer.remedy:
         page.say("What to do:", "bold")
         page.say(f"1. {_capital(answer.remedy)}.", indent=3)

@@ -4,6 +4,7 @@ It is read with the user's own credentials, so the server needs no right to any 
 """
 
 import contextlib
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from pipeline.errors import GpubusError
 from pipeline.gangs import read_marker
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Condition, KubeStruct, Metadata, Named, Pod
-from pipeline.kube.selectors import LabelSelector, rules_text
+from pipeline.kube.selectors import LabelSelector, NodeRules, rules_text
 from pipeline.kube.templates import namespace_labels, pod_of
 from pipeline.kube.watch import list_of
 from pipeline.kube.webhooks import read_registration
@@ -32,6 +33,10 @@ _SHORT_NAMES = {
 _EXPLAINED = 3
 """Of pods that wait alike one is explained, and of those so many."""
 _FAILED_CREATE = "FailedCreate"
+_REVISION = "controller-revision-hash"
+_PREAMBLE = re.compile(
+    r"^(Error creating: |create Pod \S+ in StatefulSet \S+ failed error: )", re.IGNORECASE
+)
 
 Ask = Callable[[str], Awaitable[Answer]]
 """The server's answer for a pod's `namespace/name`."""
@@ -50,6 +55,21 @@ class WorkloadAnswer(Struct, kw_only=True):
     remedy: str | None = None
     items: list[Answer] = []
     """One pod of each kind that has not started."""
+    notes: list[str] = []
+    """What its kind of controller will or will not do about it."""
+
+
+class _Template(KubeStruct):
+    spec: NodeRules = field(default_factory=NodeRules)
+
+
+class _Rolling(KubeStruct):
+    partition: int = 0
+
+
+class _Strategy(KubeStruct):
+    type: str = ""
+    rolling_update: _Rolling = field(default_factory=_Rolling)
 
 
 class _Spec(KubeStruct):
@@ -58,12 +78,17 @@ class _Spec(KubeStruct):
     parallelism: int | None = None
     completions: int | None = None
     suspend: bool = False
+    template: _Template = field(default_factory=_Template)
+    pod_management_policy: str = ""
+    update_strategy: _Strategy = field(default_factory=_Strategy)
 
 
 class _Status(KubeStruct):
     conditions: tuple[Condition, ...] = ()
     succeeded: int = 0
     desired_number_scheduled: int | None = None
+    update_revision: str = ""
+    observed_generation: int = 0
 
 
 class _Workload(KubeStruct):
@@ -80,6 +105,9 @@ class _Workload(KubeStruct):
             return spec.replicas
         left = spec.parallelism if spec.completions is None else spec.completions - status.succeeded
         return max(0, min(spec.parallelism, left))
+
+    def owns(self, pod: Pod) -> bool:
+        return any(each.uid == self.metadata.uid for each in pod.metadata.owner_references or ())
 
     def condition(self, *types: str) -> Condition | None:
         holding = (each for each in self.status.conditions if each.status == "True")
@@ -115,6 +143,8 @@ async def explain_workload(
     labels = {"labelSelector": ",".join(map("=".join, selector.match_labels.items()))}
     listed = await list_of(client, f"/api/v1/namespaces/{namespace}/pods", Pod, labels)
     pods = [pod for pod in listed if selector.matches(pod.metadata.labels or {})]
+    if kind != "deployment":  # Workloads of different kinds often share their labels.
+        pods = [pod for pod in pods if workload.owns(pod)]
     answer = await _of_pods(kind, f"{namespace}/{name}", workload.wanted, pods, ask)
     if end := workload.condition("Complete", "Failed"):
         answer.state, answer.cause = "ended", end.message.removesuffix(".") or None
@@ -130,7 +160,49 @@ async def explain_workload(
     elif refusal := await _refusal(client, workload, pods, answer.created):
         answer.state, answer.cause = "rejected", f"the API server rejects its pods: {refusal}"
         answer.remedy = _remedy(refusal, namespace)
+    elif kind == "daemonset" and workload.status.observed_generation and not workload.wanted:
+        answer.cause = "no node both matches its selector and has only taints that it tolerates"
+        if wanted := workload.spec.template.spec.node_selector:
+            answer.cause += f"; it selects {','.join(map('='.join, wanted.items()))}"
+        answer.remedy = "label a node, or correct its node selector, affinity or tolerations"
+    _add_habits(answer, kind, workload, pods)
     return answer
+
+
+def _add_habits(
+    answer: WorkloadAnswer, kind: str, workload: _Workload, pods: Sequence[Pod]
+) -> None:
+    """Unlike a Deployment, these controllers can leave a pod waiting after its cause has gone."""
+    spec, revision = workload.spec, workload.status.update_revision
+    live = [pod for pod in pods if not (pod.finished or pod.metadata.deletion_timestamp)]
+    waiting = [pod for pod in live if not pod.spec.node_name]
+    old = [p for p in waiting if revision and (p.metadata.labels or {}).get(_REVISION) != revision]
+    owners = [o.name for o in workload.metadata.owner_references or () if o.kind == "Deployment"]
+    # Below a partition, a deleted pod comes back from the earlier template.
+    if old and not (answer.cause or spec.update_strategy.rolling_update.partition):
+        name = old[0].metadata.name
+        answer.cause = (
+            f"its pod {name} is from an earlier template, and is not replaced while it waits"
+        )
+        answer.remedy = f"run `kubectl delete pod {name} -n {workload.metadata.namespace}`"
+        answer.items = [each for each in answer.items if each.pod not in {p.key for p in old}]
+    elif owners:
+        answer.notes.append(f"It belongs to deploy/{owners[0]}, so make any change there.")
+    elif waiting and (
+        kind in ("statefulset", "replicaset") or spec.update_strategy.type == "OnDelete"
+    ):
+        answer.notes.append("A changed template reaches a waiting pod only if you delete that pod.")
+    if spec.pod_management_policy == "OrderedReady" and answer.created < answer.wanted:
+        unready = (
+            p
+            for p in pods
+            if not any(c.type == "Ready" and c.status == "True" for c in p.status.conditions)
+        )
+        if first := next(unready, None):
+            text = (
+                f"It creates one pod at a time, and the next once {first.metadata.name} is Ready."
+            )
+            answer.notes.insert(0, text)
 
 
 def _only_one(kind: str, name: str, homes: set[str]) -> None:
@@ -208,7 +280,7 @@ async def _refusal(
         message = last.message if (last.last_timestamp or "") >= newest else ""
     else:
         return None
-    return message.rpartition("is forbidden: ")[2].removeprefix("Error creating: ") or None
+    return _PREAMBLE.sub("", message.rpartition("is forbidden: ")[2]) or None
 
 
 def _remedy(refusal: str, namespace: str) -> str:

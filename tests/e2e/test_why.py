@@ -16,7 +16,8 @@ from gpubus.workloads.why import explain_workload
 from pipeline.cordon import CORDON_PREFIX
 from pipeline.kube.client import ApiError
 from tests.support.cluster import PODS
-from tests.support.manifests import gang_labels, pod
+from tests.support.command import Command
+from tests.support.manifests import NAMES, gang_labels, pod
 from tests.support.quotas import capped
 from tests.support.servers import until
 
@@ -235,7 +236,83 @@ async def counted(cluster):
     return (await cluster.items(QUOTAS))[0]["status"].get("used")
 
 
-def applied(stack, path):
+def applied(stack, path, *more):
     flags = [f"--kubeconfig={stack.info.kubeconfig}", f"--cache-dir={path.parent}"]
-    command = [stack.info.kubectl, *flags, "apply", "-f", path]
+    command = [stack.info.kubectl, *flags, "apply", "-f", path, *more]
     return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stderr
+
+
+async def test_stateful_sets_daemon_sets_and_replica_sets(
+    stack, cluster, monkeypatch, capsys, tmp_path
+):
+    command = Command(monkeypatch, capsys, tmp_path, stack.info.kubeconfig)
+    command.setenv("GPUBUS_DIR", str(stack.folder))
+
+    def apply(*manifests):
+        (tmp_path / "m.yaml").write_text(yaml.safe_dump_all(manifests))
+        return applied(stack, tmp_path / "m.yaml")
+
+    async def told(name, phrase):
+        said = []
+
+        async def there():
+            said[:] = [" ".join((await command(f"why {name}")).split())]
+            return phrase in said[0] and said[0]
+
+        try:
+            return await until(there, every=0.5)
+        except AssertionError as error:
+            raise AssertionError(f"{phrase!r} is not in {said}") from error
+
+    def ordered(mem):
+        manifest = workload("StatefulSet", "shard", mem=mem)
+        return manifest | {"spec": manifest["spec"] | {"replicas": 2}}
+
+    namesake = workload("ReplicaSet", "shard", mem=99000)  # It has the same labels, too.
+    nowhere = workload("DaemonSet", "nowhere", on=None, spec={"nodeSelector": {"pool": "x"}})
+    unnamed = workload("StatefulSet", "unnamed", spec={"runtimeClassName": "none"})
+    apply(
+        ordered(99000),
+        namesake,
+        nowhere,
+        unnamed,
+        workload("DaemonSet", "probe", on="small", mem=16000),
+    )
+
+    said = await told("sts/shard", "0 placed, 1 waiting, 1 not created")
+    assert "one pod at a time, and the next once shard-0 is Ready" in said
+    assert "only if you delete that pod" in await told("rs/shard", "1 pod(s): 0 placed, 1 waiting.")
+    await told("ds/nowhere", "No node both matches its selector")
+    await told("sts/unnamed", 'rejects its pods: pod rejected: RuntimeClass "none" not found')
+    said = await told("ds/probe", "(nvidia.com/gpumem: 14910): it then fits on small")
+    assert "2." not in said.partition("first:")[2]  # Its pod could never go to another node.
+    assert "The daemonset default/probe" in await command("why probe")
+
+    apply(ordered(100))
+    said = await told("sts/shard", "shard-0 is from an earlier template")
+    assert "MiB" not in said
+    stack.kubectl(*said.split("`")[1].split()[1:])
+    await told("sts/shard", "2 pod(s): 2 placed.")
+    stack.kubectl("delete", "sts,ds,rs", "--all")
+
+
+async def test_applying_more_than_a_quota_could_ever_allow_warns(stack, cluster, tmp_path):
+    await cluster.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": "tight"}})
+    path = "/api/v1/namespaces/tight/resourcequotas"
+    await cluster.api.call("POST", path, capped("tight", mem=2000))
+
+    async def warned(manifest):
+        manifest["metadata"]["namespace"] = "tight"
+        (tmp_path / "m.yaml").write_text(yaml.safe_dump(manifest))
+        return applied(stack, tmp_path / "m.yaml", "--dry-run=server")
+
+    async def known():
+        with contextlib.suppress(subprocess.CalledProcessError):  # Until the quota has a status.
+            return await warned(share("over", mem=2001))
+
+    text = "the request is at least {} MiB, and the ResourceQuota tight/cap allows 2000 in all"
+    assert text.format(2001) in await until(known, every=0.5)
+    whole = workload("Deployment", "whole", gpu=1)
+    del whole["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"][NAMES["mem"]]
+    assert f"Warning: in its pods, {text.format(14910)}" in await warned(whole)
+    assert await warned(share("within", mem=2000)) == ""
