@@ -36,7 +36,9 @@ _ENGINES = {
     "TGI": re.compile(r"\btext-generation-(inference|launcher)\b"),
     "Ollama": re.compile(r"\bollama\b"),
 }
-"""How a plain Deployment's image or command shows that it serves a model."""
+"""How a plain workload's image or command shows that it serves a model."""
+_RUNNERS = ("deployments.apps", "statefulsets.apps", "leaderworkersets.leaderworkerset.x-k8s.io")
+_LWS_LABEL = "leaderworkerset.sigs.k8s.io/name"
 _KSERVE_LABEL = "serving.kserve.io/inferenceservice"
 _SPELLINGS = {word: name for name, words in _TYPES.items() for word in (name.lower(), *words)}
 
@@ -97,7 +99,7 @@ class _Spec(Struct):
 
 
 class _Server(Struct):
-    """A Deployment, a LeaderWorkerSet or an InferenceService."""
+    """A Deployment, a StatefulSet, a LeaderWorkerSet or an InferenceService."""
 
     metadata: Meta
     spec: _Spec = field(default_factory=_Spec)
@@ -132,7 +134,7 @@ def _key(meta: Meta) -> _Key | None:
 
 
 def _plain_key(server: _Server, fronts: dict[tuple[str, str], _Key]) -> _Key | None:
-    """Of a Deployment that KServe made, or that runs a known engine on a GPU."""
+    """Of a workload that KServe made, or that runs a known engine on a GPU."""
     meta, template = server.metadata, server.spec.template
     if name := meta.labels.get(_KSERVE_LABEL):
         return fronts.get((meta.namespace, name), _Key(meta.namespace, name, "KServe", ""))
@@ -167,8 +169,10 @@ async def read_servings(reader: Reader, now: float) -> list[Serving]:
         fronts[_key(meta) or _Key(meta.namespace, meta.name, "KServe", "")] = server
     named = {(key.namespace, front.metadata.name): key for key, front in fronts.items()}
     runners: dict[_Key, list[_Server]] = defaultdict(list)
-    for resource in ("deployments.apps", "leaderworkersets.leaderworkerset.x-k8s.io"):
+    for resource in _RUNNERS:
         for server in await reader.list(resource, _Server):
+            if _LWS_LABEL in server.metadata.labels and server.spec.template:
+                continue  # A LeaderWorkerSet makes a StatefulSet for each of its groups.
             if key := _key(server.metadata) or _plain_key(server, named):
                 runners[key].append(server)
     if not runners and not fronts:

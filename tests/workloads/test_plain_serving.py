@@ -5,6 +5,7 @@ import msgspec
 from gpubus.workloads.serving import read_servings
 from tests.support.manifests import pod
 
+LWS = "leaderworkerset.sigs.k8s.io/name"
 KSERVE = {"serving.kserve.io/inferenceservice": "llama"}
 
 
@@ -38,12 +39,17 @@ async def test_engines_and_inference_services_are_found_and_nothing_else():
             deployment("router", "example.com/vllm-router"),
             deployment("notebook", "jupyter", gpu=1),
         ],
+        statefulsets=[
+            deployment("big", "vllm/vllm-openai", gpu=8),
+            deployment("group-0", "vllm/vllm-openai", {LWS: "group"}, gpu=1),
+        ],
         inferenceservices=[named("llama", status={"url": "http://llama.example"}), named("new")],
         services=[named("chat", spec=door | {"selector": {"app": "chat"}}), named("x", spec=door)],
         pods=[named("chat-1", {"app": "chat"}), named("notebook-1", {"app": "notebook"})],
     )
     found = await read_servings(lists, 0)
     assert [(s.name, s.type, s.status, s.ip, s.gpus, len(s.instances)) for s in found] == [
+        ("big", "vLLM", "DEGRADED", "N/A", {"whole": 16}, 0),
         ("chat", "vLLM", "DEGRADED", "10.0.0.1", {"whole": 2}, 1),
         ("llama", "KServe", "DEGRADED", "http://llama.example", {"1024Mi": 2}, 0),
         ("new", "KServe", "UNAVAILABLE", "N/A", {}, 0),
