@@ -24,7 +24,7 @@ from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError
 from pipeline.kube.webhooks import REGISTRATION, WEBHOOKS, probe_webhook
 from pipeline.topics import Topic, initial_config
-from tests.support.cluster import PODS
+from tests.support.cluster import PODS, binding
 from tests.support.manifests import pod
 from tests.support.servers import background, until
 from tests.support.service import node, service
@@ -219,3 +219,20 @@ async def test_a_topic_that_was_changed_under_a_running_server(
         finally:
             await admin.close()
         assert "set cleanup.policy=compact" in await until(lambda: verdict("problem"))
+
+
+async def test_plain_pods_that_starve_free_cards_of_cpu_are_named(plane, api, tmp_path):
+    async with service(plane, api, [node("a", 16384, 16384, cpu=8)]) as cluster:
+
+        async def advice():
+            evidence = await gather(Access(cluster.server, plane.kubeconfig, tmp_path), None)
+            return problems(evidence, "warning").get("plain pods")
+
+        (created,) = await cluster.create(pod("train", gpu=1, cpu=4))
+        assert await cluster.verb("bind", binding(created, "a")) == {"Error": ""}
+        assert await advice() is None
+        await cluster.create(pod("web", cpu=4, spec={"nodeName": "a"}))
+        assert await until(advice) == (
+            "pods without GPUs hold the CPU that free cards need on a: "
+            "set server.steerPlainPods, or --steer-plain-pods"
+        )
