@@ -1,9 +1,12 @@
 """What `--sort-by` takes, for each table."""
 
-from operator import attrgetter
+from collections.abc import Callable, Sequence
+from operator import attrgetter, methodcaller
 
+from consumers.accounting.report import LABEL, Item
 from consumers.api.models import NodeItem, PodItem
 from consumers.explain.queue import QueueItem
+from consumers.explain.quotas import QuotaItem
 from consumers.explain.waste import NamespaceWaste, PodWaste
 from gpubus.cli._picking import Columns
 from gpubus.render.format import total
@@ -12,6 +15,7 @@ from gpubus.render.pods import JobUse, pod_age_s
 from gpubus.render.usage import Use
 from gpubus.workloads.jobs import Job
 from gpubus.workloads.serving import Serving
+from pipeline.quotas import MEMORY
 
 _NAMES = {"name": attrgetter("name"), "namespace": attrgetter("namespace")}
 
@@ -90,3 +94,28 @@ IDLE_NAMESPACES: Columns[NamespaceWaste] = {
     "idle": lambda each: each.idle_gpu_hours,
     "unused": lambda each: each.unused_mib,
 }
+
+
+def _memory(figure: str) -> Callable[[QuotaItem], int | None]:
+    """Figures of different units do not compare, so a quota that counts no memory comes last."""
+    return lambda item: next((getattr(e, figure) for e in item.limits if e.unit == MEMORY), None)
+
+
+QUOTAS: Columns[QuotaItem] = {
+    **_NAMES,
+    "quota": lambda item: item.key,
+    "min": _memory("min"),
+    "max": _memory("max"),
+    "booked": _memory("used"),
+    "borrows": _memory("borrowed"),
+    "lends": _memory("lent"),
+    "waiting": lambda item: item.waiting_pods,
+    "over-quota": lambda item: item.stopped_pods,
+}
+
+
+def bill_columns(by: Sequence[str], *, priced: bool) -> Columns[Item]:
+    fields = {key.removeprefix(LABEL).lower(): key for key in by} | {k.lower(): k for k in by}
+    fields |= {"gpu-hours": "gpu_hours", "used": "used_gpu_hours"}
+    fields |= {"cost": "cost"} if priced else {}
+    return {name: methodcaller("get", field) for name, field in fields.items()}

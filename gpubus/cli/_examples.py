@@ -12,12 +12,16 @@ JOBS: dict[str, dict[str, tuple[str, ...]]] = {
     "Find out why a pod waits": {
         "why": ("why notebook", "why deploy/llm -n ml"),
         "queue": ("queue", "queue -n ml --sort-by waited"),
-        "quota": ("quota", "quota -n ml -o json"),
-        "plan": ("plan -f job.yaml", "plan --without gpu-1"),
+        "quota": ("quota", "quota --sort-by borrows", "quota -n ml -o json"),
+        "plan": ("plan -f job.yaml", "plan -R -f manifests/", "plan --without gpu-1"),
         "history": ("history --pod notebook", "history --node gpu-1 --gpu 0 --at 03:00"),
     },
     "Count costs and waste": {
-        "report": ("report --month last", "report --by label:team --prices prices.csv -o csv"),
+        "report": (
+            "report --month last",
+            "report -l team=vision --by pod --sort-by gpu-hours",
+            "report --by label:team --prices prices.csv -o csv",
+        ),
         "idle": ("idle", "idle --by namespace"),
         "defrag": ("defrag", "defrag --goal nodes --apply"),
     },

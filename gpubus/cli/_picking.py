@@ -57,14 +57,17 @@ def read_selector(text: str) -> "LabelSelector":
     return LabelSelector(match_expressions=tuple(terms))
 
 
+SortBy = Annotated[
+    str, flag("sort-by", "A column. Names rise, and figures fall.", metavar="COLUMN")
+]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Picking:
     selector: Annotated[
         str, flag("selector", "Only those with these labels, such as app=llm.", "-l")
     ] = ""
-    sort_by: Annotated[
-        str, flag("sort-by", "A column. Names rise, and figures fall.", metavar="COLUMN")
-    ] = ""
+    sort_by: SortBy = ""
 
     def check(self, columns: Columns[Any], name: str | None = None) -> None:
         """Refuse wrong usage before anything is read."""
@@ -81,7 +84,8 @@ class Picking:
         if not self.sort_by:
             return list(items)
         word = self.sort_by.lower().strip("{} ")
-        word = _KUBECTL_KEYS.get(word, _KUBECTL_KEYS.get(f".{word}", word))
+        if word not in columns:
+            word = _KUBECTL_KEYS.get(word, _KUBECTL_KEYS.get(f".{word}", word.replace("_", "-")))
         if word not in columns:
             raise UsageError(
                 f"--sort-by: {self.sort_by[:60]!r} is no column here; use {', '.join(columns)}"

@@ -2,18 +2,22 @@
 
 import asyncio
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 from urllib.parse import urlencode
 
 import typer
 
-from gpubus.cli._picking import Picking, with_picking
+from gpubus.cli._picking import Picking, read_selector, with_picking
 from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
 from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
 from gpubus.client.scope import Scope
 from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import UsageError
+
+if TYPE_CHECKING:
+    from consumers.accounting.report import Item
 
 AccountLabel = Annotated[
     list[str] | None,
@@ -21,6 +25,7 @@ AccountLabel = Annotated[
 ]
 
 
+@with_picking
 def report(
     *,
     month: Annotated[str | None, flag("month", "Such as 2026-11, nov or last.")] = None,
@@ -46,12 +51,14 @@ def report(
     server: Server = None,
     kubeconfig: ClusterConfig = None,
     folder: StackDir = DEFAULT_DIR,
+    picking: Picking,
 ) -> None:
     """Add up booked and used GPU-hours, for a month or any other span."""
-    from consumers.accounting.report import Report, check_keys
+    from consumers.accounting.report import LABEL, Item, Report, check_keys
     from consumers.api.accounts import MOST_S
     from gpubus.cli import showing
-    from gpubus.client.bill import Bill, make_bill
+    from gpubus.cli._columns import bill_columns
+    from gpubus.client.bill import Bill, make_bill, totals
     from gpubus.inputs.prices import Prices
     from gpubus.inputs.times import read_zone
     from gpubus.render.report import csv_text, draw_bill, warnings
@@ -65,19 +72,29 @@ def report(
     )
     keys = list(dict.fromkeys(k.strip() for each in by or ["namespace"] for k in each.split(",")))
     check_keys(keys)
+    picking.check(columns := bill_columns(keys, priced=bool(prices)))
+    labels = [term.key for term in read_selector(picking.selector).match_expressions]
+    kept = list(dict.fromkeys([*keys, "model"] if prices else keys))
     zone, priced = read_zone(timezone), Prices(prices) if prices else None
     query = _span(month, since, until, datetime.now(zone))
-    query += [("by", key) for key in ([*keys, "model"] if priced else keys)]
+    query += [("by", key) for key in dict.fromkeys([*kept, *(LABEL + k for k in labels)])]
     if only := viewing.scope().namespace:
         query.append(("namespace", only))
 
     async def fetch() -> Bill:
         client = await viewing.access.server()
         found = await client.fetch(f"/v1/report?{urlencode(query)}", Report, timeout_s=MOST_S + 10)
-        return make_bill(found, keys, zone, priced)
+        if labels:  # The server has split the rows by them, and those that match are joined again.
+            groups: dict[tuple[object, ...], list[Item]] = {}
+            for item in picking.matching(found.items, partial(_labels_of, keys=labels)):
+                groups.setdefault(tuple(item[key] for key in kept), []).append(item)
+            found.items = [{k: rows[0][k] for k in kept} | totals(rows) for rows in groups.values()]
+        made = make_bill(found, keys, zone, priced)
+        made.items = picking.sorted(made.items, columns)
+        return made
 
     async def read() -> showing.Report:
-        return showing.Report(bill, lambda page: draw_bill(page, bill, keys))
+        return showing.Report(bill, lambda page: draw_bill(page, bill, keys, picking.selector))
 
     bill = asyncio.run(fetch())
     if output == "csv":
@@ -86,6 +103,12 @@ def report(
         showing.show(read, output, None)
     for text in warnings(bill) if output != "table" else ():
         typer.echo(f"gpubus: {text}", err=True)
+
+
+def _labels_of(item: "Item", keys: list[str]) -> dict[str, str]:
+    from consumers.accounting.report import LABEL
+
+    return {key: str(value) for key in keys if (value := item[LABEL + key])}
 
 
 def _span(

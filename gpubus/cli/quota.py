@@ -1,16 +1,20 @@
 """`gpubus quota`."""
 
+from gpubus.cli._picking import Picking, SortBy
 from gpubus.cli.viewing import Viewing, with_view_flags
 
 
 @with_view_flags
-def quota(viewing: Viewing) -> None:
+def quota(viewing: Viewing, sort_by: SortBy = "") -> None:
     """Show each GPU quota: its limits and use, what it borrows or lends, and what waits on it."""
     from consumers.api.models import Listing
     from consumers.explain.quotas import QuotaItem
+    from gpubus.cli._columns import QUOTAS
     from gpubus.cli.showing import Report
     from gpubus.render.quotas import draw_quotas
 
+    picking = Picking(sort_by=sort_by)
+    picking.check(QUOTAS)
     # What one team lends another borrows, so only -n narrows it.
     namespace = viewing.scope().namespace if viewing.namespace else None
 
@@ -18,6 +22,7 @@ def quota(viewing: Viewing) -> None:
         client = await viewing.access.server()
         found = await client.fetch("/v1/quotas", Listing[QuotaItem])
         items = [q for q in found.items if namespace in (None, q.namespace, *q.namespaces)]
+        items = picking.sorted(items, QUOTAS)
         return Report(Listing(items), lambda page: draw_quotas(page, items))
 
     viewing.show(read)

@@ -79,7 +79,7 @@ def test_every_command_has_the_flags_that_apply_to_it(command):
         assert ("--context" in flags(name)) == ("--server" in flags(name)), name
         if "-o" in flags(name):
             assert parsed(f"{EXAMPLES[name][0]} -o wide")[1]["output"] == "wide"
-    for name in ("top node", "top pod", "top job", "jobs", "serving", "queue", "idle"):
+    for name in ("top node", "top pod", "top job", "jobs", "serving", "queue", "idle", "report"):
         assert {"-l", "--sort-by", "-n"} <= flags(name)
 
 
@@ -144,6 +144,33 @@ def idler(name, peak_mib):
     return unknown | known | {"namespace": "default", "pod": name, "node": "a"}
 
 
+def quota(name, used, stopped):
+    limit = {
+        "unit": "memory_mib" if used else "cores",
+        "used": used or 50,
+        "borrowed": 0,
+        "lent": 0,
+    }
+    counts = {"waiting_pods": stopped, "stopped_pods": stopped, "blocked_pods": 0}
+    names = {"namespace": name, "name": "q", "kind": "", "api_version": "", "namespaces": []}
+    return names | counts | {"limits": [limit | {"min": None, "max": 99}], "problems": []}
+
+
+def bill(by):
+    rows = [("a", "web", 1), ("a", "llm", 2), ("a", None, 4), ("b", "llm", 3), ("b", "ocr", 8)]
+    items = [
+        {key: {"namespace": space, "label:app": app_name, "model": "T4"}[key] for key in by}
+        | {"gpu_hours": hours, "measured_gpu_hours": 0, "used_gpu_hours": None}
+        for space, app_name, hours in rows
+    ]
+    return {
+        "from": "2026-01-01T00:00:00Z",
+        "to": "2026-01-02T00:00:00Z",
+        "items": items,
+        "unknown": [],
+    }
+
+
 @pytest.fixture
 async def served(tmp_path):
     """The context `prod` leads to a server with two nodes. The current one leads nowhere."""
@@ -174,12 +201,15 @@ async def served(tmp_path):
             "/v1/queue": {
                 "items": [queued("x", "pod", 1), queued("z", "gang", 2), queued("g", "gang", 3)]
             },
+            "/v1/quotas": {"items": [quota("a", 5, 2), quota("b", 9, 0), quota("c", None, 1)]},
             "/v1/idle": {
                 "items": [idler("x", 9), idler("y", None), idler("z", 5)],
                 "matched": 3,
                 "unknown_pods": 0,
             },
         }
+        if request.path == "/v1/report":
+            bodies[request.path] = bill(request.query.getall("by"))
         return web.Response(body=encode(bodies[request.path]))
 
     routes = web.Application()
@@ -240,3 +270,26 @@ async def test_a_cordoned_node_looks_cordoned(served, command):
     assert re.search(r"MODE PODS b cordoned Tesla T4 1/1 \S+ \? share", words)
     assert "b is cordoned, until: kubectl uncordon b" in words
     assert ("GPUs: 1." in words, "1 GPU(s) take no new pods." in words) == (True, True)
+
+
+async def test_quotas_are_sorted(served, command):
+    for column, order in {"BOOKED": "bac", "over-quota": "acb"}.items():
+        found = await command.json(f"quotas --context prod --sort-by {column}")
+        assert "".join(each["namespace"] for each in found["items"]) == order
+
+
+async def test_a_report_counts_only_the_pods_that_match_and_is_sorted(served, command, tmp_path):
+    command.setenv("GPUBUS_CONTEXT", "prod")
+    (tmp_path / "p.csv").write_text("model,price\nT4,2\n")
+
+    async def rows(flags, figure="gpu_hours"):
+        items = (await command.json(f"report {flags}"))["items"]
+        assert not any("label:app" in each for each in items)
+        return [(each["namespace"], each[figure]) for each in items]
+
+    assert await rows("-l app") == [("a", 3), ("b", 11)]
+    assert await rows("-l app!=web --sort-by gpu_hours") == [("b", 11), ("a", 6)]
+    priced = f"-l app=llm --sort-by cost --prices {tmp_path}/p.csv"
+    assert await rows(priced, "cost") == [("b", 6), ("a", 4)]
+    assert "only pods with app=llm" in await command.words("report -l app=llm")
+    assert "use namespace, gpu-hours, used" in await command("report --sort-by cost", status=2)
