@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 
 from consumers.accounting.report import LABEL, Item
+from consumers.api.accounts import Holder
+from consumers.api.history import Entry
 from consumers.api.models import NodeItem, PodItem
 from consumers.explain.queue import QueueItem
 from consumers.explain.quotas import QuotaItem
@@ -93,6 +95,22 @@ IDLE_NAMESPACES: Columns[NamespaceWaste] = {
     "gpus": lambda each: each.gpus,
     "idle": lambda each: each.idle_gpu_hours,
     "unused": lambda each: each.unused_mib,
+}
+
+# Times and the indexes of cards rise, as they do without --sort-by.
+DECISIONS: Columns[Entry] = {
+    "time": lambda entry: -entry.time.timestamp(),
+    "what": lambda entry: entry.kind,
+    "node": lambda entry: entry.node,
+    "gpu": lambda entry: max((-i for i in entry.gpu_indexes if i is not None), default=None),
+    "pod": lambda entry: entry.pod,
+}
+HOLDERS: Columns[Holder] = {
+    "gpu": lambda each: None if each.gpu is None else -each.gpu,
+    "model": lambda each: each.model,
+    "pod": lambda each: each.pod,
+    "share": lambda each: each.gpu_share,
+    "since": lambda each: -each.started_at.timestamp(),
 }
 
 

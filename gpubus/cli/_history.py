@@ -4,6 +4,7 @@ from datetime import datetime, tzinfo
 from typing import Annotated
 from urllib.parse import urlencode
 
+from gpubus.cli._picking import Picking, SortBy
 from gpubus.cli.options import flag
 from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
 from gpubus.client.scope import Scope
@@ -28,10 +29,12 @@ def history(
         str | None, flag("at", "Show who held the cards of --node at this time, such as 03:00.")
     ] = None,
     timezone: TimeZone = "UTC",
+    sort_by: SortBy = "",
 ) -> None:
     """Show past binds, refusals, preemptions and health changes, or who held a card."""
     from consumers.api.accounts import Holders
     from consumers.api.history import History
+    from gpubus.cli._columns import DECISIONS, HOLDERS
     from gpubus.cli.showing import Report
     from gpubus.inputs.times import read_zone
     from gpubus.render.history import draw_history, draw_holders
@@ -40,6 +43,8 @@ def history(
         raise UsageError(f"{'--at' if at else '--gpu'} asks about one node; add --node")
     if at and (since or until or pod or viewing.namespace):
         raise UsageError("--at shows all pods at one moment; drop --since, --until, --pod and -n")
+    picking = Picking(sort_by=sort_by)  # A decision keeps no labels, so there is no -l.
+    picking.check(HOLDERS if at else DECISIONS)
     # A node's events are in no namespace, so the context's applies only to --pod.
     scope, name = viewing.locate(pod) if pod or viewing.namespace else (Scope(None), None)
     filters = {"node": node, "namespace": scope.namespace, "pod": name, "gpu": gpu}
@@ -49,12 +54,14 @@ def history(
     async def holders() -> Report:
         path = "/v1/holders?" + urlencode(query | {"at": _moment(str(at), zone)})
         found = await (await viewing.access.server()).fetch(path, Holders, timeout_s=_TIMEOUT_S)
+        found.items = picking.sorted(found.items, HOLDERS)
         return Report(found, lambda page: draw_holders(page, found, zone))
 
     async def decisions() -> Report:
         span, words = _span(since, until, zone)
         path = "/v1/history?" + urlencode(query | span | {"limit": limit})
         found = await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
+        found.items = picking.sorted(found.items, DECISIONS)
         return Report(found, lambda page: draw_history(page, found, words, zone))
 
     viewing.show(holders if at else decisions)

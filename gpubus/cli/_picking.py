@@ -21,6 +21,7 @@ _KUBECTL_KEYS = {
     ".metadata.name": "name",
     ".metadata.namespace": "namespace",
     ".metadata.creationtimestamp": "age",
+    ".lasttimestamp": "time",
     ".spec.nodename": "node",
     ".spec.priority": "priority",
     ".status.phase": "status",

@@ -1,6 +1,6 @@
 """What `gpubus history` prints."""
 
-from datetime import UTC, tzinfo
+from datetime import UTC, date, tzinfo
 from itertools import groupby
 
 from consumers.api.accounts import Holders
@@ -15,7 +15,11 @@ def draw_history(page: Page, history: History, since: str, zone: tzinfo = UTC) -
     if not history.items:
         when = since if since.startswith("from") else f"in the last {since}"
         page.say(f"Nothing that matches was decided {when}; --since looks further.")
-    for day, entries in groupby(history.items, lambda entry: entry.time.astimezone(zone).date()):
+
+    def day_of(entry: Entry) -> date:
+        return entry.time.astimezone(zone).date()
+
+    for day, entries in groupby(sorted(history.items, key=day_of), day_of):
         page.say(f"{day}, {zone}", "bold")
         grid = Grid("TIME", "WHAT", "NODE", "GPU", "POD")
         for entry in entries:

@@ -10,7 +10,7 @@ from pipeline.quotas import MEMORY
 def draw_quotas(page: Page, items: Sequence[QuotaItem]) -> None:
     if not items:
         page.say("No quota limits GPUs here.")
-    numbers = ("MIN", "MAX", "USED", "BORROWS", "LENDS", "WAITING", "STOPPED")
+    numbers = ("MIN", "MAX", "BOOKED", "BORROWS", "LENDS", "WAITING", "OVER-QUOTA")
     grid = Grid("QUOTA", "UNIT", *numbers, right=numbers)
     for item in items:
         for row, limit in enumerate(item.limits):

@@ -165,11 +165,11 @@ async def explain_workload(
         if wanted := workload.spec.template.spec.node_selector:
             answer.cause += f"; it selects {','.join(map('='.join, wanted.items()))}"
         answer.remedy = "label a node, or correct its node selector, affinity or tolerations"
-    _add_habits(answer, kind, workload, pods)
+    _add_controller_rules(answer, kind, workload, pods)
     return answer
 
 
-def _add_habits(
+def _add_controller_rules(
     answer: WorkloadAnswer, kind: str, workload: _Workload, pods: Sequence[Pod]
 ) -> None:
     """Unlike a Deployment, these controllers can leave a pod waiting after its cause has gone."""

@@ -156,6 +156,15 @@ def quota(name, used, stopped):
     return names | counts | {"limits": [limit | {"min": None, "max": 99}], "problems": []}
 
 
+def decided(time, pod, *cards):
+    return {"time": f"2026-01-{time}:00:00Z", "kind": "bound", "pod": pod, "gpu_indexes": cards}
+
+
+def holder(pod, gpu, share):
+    known = {"pod_uid": pod, "node": "a", "model": None, "started_at": "2026-01-01T00:00:00Z"}
+    return known | {"pod": pod, "gpu": gpu, "gpu_share": share}
+
+
 def bill(by):
     rows = [("a", "web", 1), ("a", "llm", 2), ("a", None, 4), ("b", "llm", 3), ("b", "ocr", 8)]
     items = [
@@ -202,6 +211,19 @@ async def served(tmp_path):
                 "items": [queued("x", "pod", 1), queued("z", "gang", 2), queued("g", "gang", 3)]
             },
             "/v1/quotas": {"items": [quota("a", 5, 2), quota("b", 9, 0), quota("c", None, 1)]},
+            "/v1/history": {
+                "items": [
+                    decided("01T01", "z", 1),
+                    decided("01T02", "x"),
+                    decided("02T01", "y", 0),
+                ],
+                "matched": 3,
+            },
+            "/v1/holders": {
+                "at": "2026-01-01T03:00:00Z",
+                "items": [holder("z", 0, 0.25), holder("x", 1, 1), holder("y", None, None)],
+                "unknown": [],
+            },
             "/v1/idle": {
                 "items": [idler("x", 9), idler("y", None), idler("z", 5)],
                 "matched": 3,
@@ -276,6 +298,19 @@ async def test_quotas_are_sorted(served, command):
     for column, order in {"BOOKED": "bac", "over-quota": "acb"}.items():
         found = await command.json(f"quotas --context prod --sort-by {column}")
         assert "".join(each["namespace"] for each in found["items"]) == order
+        assert column.upper() in await command.words("quota --context prod")
+
+
+async def test_history_is_sorted_and_its_table_keeps_each_day_together(served, command):
+    command.setenv("GPUBUS_CONTEXT", "prod")
+    at = "--node a --at 03:00 --sort-by"
+    orders = {"--sort-by pod": "xyz", "--sort-by gpu": "yzx", "--sort-by .lastTimestamp": "zxy"}
+    for flags, order in (orders | {f"{at} share": "xzy", f"{at} gpu": "zxy"}).items():
+        items = (await command.json(f"history {flags}"))["items"]
+        assert "".join(each["pod"] for each in items) == order
+    words = await command.words("history --sort-by pod")
+    assert re.findall(r"2026-\S+|\b[xyz]\b", words) == ["2026-01-01,", "x", "z", "2026-01-02,", "y"]
+    assert "use time, what, node" in await command("history --sort-by share", status=2)
 
 
 async def test_a_report_counts_only_the_pods_that_match_and_is_sorted(served, command, tmp_path):
