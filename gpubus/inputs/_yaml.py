@@ -5,13 +5,16 @@ anchors and merges. So values are built here from libyaml's events.
 """
 
 import base64
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from pipeline.errors import UsageError
 from pipeline.events import decode
 
 _MAX_DEPTH = 100
@@ -147,8 +150,19 @@ def _number(text: str) -> int | float:
 
 
 def _error(event: yaml.Event, problem: str) -> yaml.YAMLError:
-    line = event.start_mark.line + 1 if event.start_mark else 0
-    return yaml.YAMLError(f"line {line}: {problem}")
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Turns a YAMLError into a UsageError of one line, which names the place in this file."""
+    try:
+        yield
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path} line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", str(error).partition("\n")[0])
+        raise UsageError(f"{where}: {problem}; correct the YAML, indenting with spaces") from error
 
 
 def events(text: str) -> Iterator[tuple[int, yaml.Event]]:

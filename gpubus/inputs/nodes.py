@@ -11,7 +11,7 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
-from gpubus.inputs._yaml import events
+from gpubus.inputs._yaml import events, parsing
 from gpubus.inputs.boards import links_of
 from gpubus.inputs.models import KNOWN_MODELS, known_size
 from gpubus.inputs.table import read_rows
@@ -141,18 +141,13 @@ class _TextLoader(yaml.CSafeLoader):
 
 
 def _from_yaml(path: Path, text: str) -> list[tuple[str, NodeSpec]]:
-    try:
+    with parsing(path):
         # Counted as the parser meets them, so that a huge file costs no more than a full one.
         met = (e for depth, e in events(text) if depth in (1, 2) and isinstance(e, _ENTRIES))
         # One of them is the list itself.
         if sum(1 for _ in islice(met, MAX_NODES + 2)) > MAX_NODES + 1:
             _check_count(path, MAX_NODES + 1)
         documents = [document for document in yaml.load_all(text, _TextLoader) if document]
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path} line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", "unreadable YAML")
-        raise UsageError(f"{where}: {problem}; correct the YAML, indenting with spaces") from error
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise UsageError(
             f"{path} must be one YAML document that starts with `nodes:`; "

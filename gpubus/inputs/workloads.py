@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 
-from gpubus.inputs._yaml import kubectl_documents
+from gpubus.inputs._yaml import kubectl_documents, parsing
 from gpubus.inputs.text import read_text
 from pipeline.errors import UsageError
 from pipeline.events import MalformedError
@@ -64,11 +63,9 @@ def _files(path: Path, *, recursive: bool = False) -> list[Path]:
 def _documents(paths: Iterable[Path]) -> Iterator[tuple[str, Any]]:
     """Each with its place for a message."""
     for path in paths:
-        try:
+        with parsing(path):
             # kubectl, too, reads past a byte that is no text, such as a comment's in Latin-1.
             documents = kubectl_documents(read_text(path, _MAX_BYTES, errors="replace"))
-        except yaml.YAMLError as error:
-            raise UsageError(f"{path} is not YAML ({error}); correct it") from error
         yield from ((f"{path}, document {n}", each) for n, each in enumerate(documents, 1))
 
 
@@ -153,7 +150,8 @@ def _pods(where: str, item: Json, most: int) -> Iterator[Json]:
         others = [each for each in pod["spec"].get("volumes", ()) if each["name"] not in names]
         claimed = [{"name": n, "persistentVolumeClaim": {"claimName": n}} for n in names]
         pod["spec"]["volumes"] = others + claimed
-    name = msgspec.convert(pod, Pod).metadata.name
+    if not (name := msgspec.convert(pod, Pod).metadata.name):
+        raise UsageError(f"{where}: metadata.name is empty; give it a name")
     msgspec.convert(pod["spec"], NodeRules)
     for number in range(count):
         own = name if kind == "Pod" else f"{name}-{number}"
