@@ -134,6 +134,9 @@ class VictimSearch:
         self._within = within
         self._worth = rule.worth if isinstance(rule, Ranking) else None
         self._covering: dict[str, list[int]] = {}
+        self._tried: dict[object, Assignment | None] = {}
+        """On the node at hand. The orders of sparing ask about the same victims many times."""
+        self._tried_on: object = None
 
     def best(self, names: Iterable[str], roomy: Container[str] = ()) -> Preemption | None:
         """`roomy` nodes may need no victim at all."""
@@ -257,6 +260,15 @@ class VictimSearch:
     def _fit_without(
         self, name: str, gone: Sequence[Charge], *, with_host: bool
     ) -> Assignment | None:
+        node = self._snapshot.get_node(name)
+        if node is not self._tried_on:
+            self._tried_on, self._tried = node, {}
+        case = with_host, frozenset((charge.uid, charge.stage) for charge in gone)
+        if case not in self._tried:
+            self._tried[case] = self._fit_anew(name, gone, with_host=with_host)
+        return self._tried[case]
+
+    def _fit_anew(self, name: str, gone: Sequence[Charge], *, with_host: bool) -> Assignment | None:
         snapshot, request = self._snapshot, self._preemptor.request
         if request is None or (node := snapshot.get_node(name)) is None:
             return None
