@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import inf
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -13,17 +14,24 @@ from benchmarks.oldest_first import play_oldest_first
 from benchmarks.packing import load
 from benchmarks.queue_shares import arrivals, lifetimes
 from benchmarks.queue_waits import WIDTH, nodes_for
-from benchmarks.waiting import Figures, judge, print_header, print_row, ratio
+from benchmarks.waiting import (
+    Figures,
+    add_options,
+    judge,
+    kept_summary,
+    print_header,
+    print_row,
+    ratio,
+)
 from consumers.placement.defrag.mover import MOVES_AN_HOUR
 from consumers.placement.policies import make_policy
 from gpubus.inputs.jobs import TraceJob, load_jobs
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.replay.queued import QueuedCluster
 from gpubus.replay.timeline import Checkpoints, Timeline
-from gpubus.replay.waits import summarize
+from gpubus.replay.waits import TraceSummary, summarize
 from pipeline.consent import MOVABLE_ANNOTATION
 from pipeline.errors import GpubusError
-from pipeline.request import DEFAULT_POLICY
 
 _SMALL_GPUS, _DAY_S = 4, 86_400
 _CHECKPOINTS = Checkpoints(every_s=1800, restart_s=60)
@@ -31,11 +39,10 @@ _CHECKPOINTS = Checkpoints(every_s=1800, restart_s=60)
 Goals = dict[str, tuple[float, float]]
 
 
-def measure(
-    name: str, nodes: Sequence[NodeSpec], jobs: Sequence[TraceJob], args: argparse.Namespace
-) -> tuple[Figures, float]:
-    """With the lost work, in percent of the GPU time that there was while jobs came."""
-    cluster = QueuedCluster(nodes, make_policy(DEFAULT_POLICY))
+def _play(
+    nodes: Sequence[NodeSpec], jobs: Sequence[TraceJob], args: argparse.Namespace
+) -> TraceSummary:
+    cluster = QueuedCluster(nodes, make_policy(args.policy))
     with asyncio.Runner() as runner:
         leader = PlayedLeader(cluster, runner, args.moves_per_hour)
         histories = Timeline(
@@ -44,7 +51,15 @@ def measure(
             checkpoints=None if args.no_checkpoints else _CHECKPOINTS,
             controllers=[lambda timeline: bool(leader.step(timeline.evict))],
         ).play()
-    summary = summarize(DEFAULT_POLICY, histories, sum(len(node.gpus) for node in nodes))
+    return summarize(args.policy, histories, sum(len(node.gpus) for node in nodes))
+
+
+def measure(
+    name: str, nodes: Sequence[NodeSpec], jobs: Sequence[TraceJob], args: argparse.Namespace
+) -> tuple[Figures, float]:
+    """With the lost work, in percent of the GPU time that there was while jobs came."""
+    label = f"moves-{name}-{len(jobs)}-{args.policy}-{args.moves_per_hour}-{args.no_checkpoints}"
+    summary = kept_summary(args.keep, label, partial(_play, nodes, jobs, args))
     hours = (jobs[-1].submit_s - jobs[0].submit_s) / 3600
     lost = 100 * summary.lost_gpu_hours / (summary.gpus * hours)
     print_row(name, Figures.of(summary), summary.evictions, f"{lost:.3f}%")
@@ -93,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help="a folder with openb, and folders of jobs.csv")
     parser.add_argument("--only", nargs="+", help="the names of some of those folders")
-    parser.add_argument("--loads", nargs="+", type=int, default=(95, 85), help="in percent")
+    add_options(parser, (95, 85))
     parser.add_argument("--days", type=float, default=inf, help="only the start of each trace")
     parser.add_argument("--openb-load", type=int, default=92, help="nominal, in percent")
     parser.add_argument("--seeds", nargs="+", type=int, default=(1, 2, 3), help="for openb")
