@@ -12,7 +12,7 @@ from pipeline.events import encode
 
 _PAGE = 500
 _WATCH_S = 2
-"""Nothing ever changes, so a watch ends empty, and the server opens the next."""
+"""A watch shows the unbound pods that are new, and ends. The server then opens the next."""
 
 
 class CannedApi:
@@ -23,6 +23,7 @@ class CannedApi:
         }
         self.unbound: dict[str, Json] = {}
         """The pods that can be read one by one, by name."""
+        self._shown: set[str] = set()
         self.evicted = asyncio.Event()
         self.app = web.Application()
         self.app.add_routes([web.route("*", "/{path:.*}", self._answer)])
@@ -31,7 +32,10 @@ class CannedApi:
         last, query = request.path.rpartition("/")[2], request.query
         if query.get("watch"):
             await asyncio.sleep(_WATCH_S)
-            return web.Response()
+            new = sorted(self.unbound.keys() - self._shown) if last == "pods" else []
+            self._shown.update(new)
+            events = (encode({"type": "ADDED", "object": self.unbound[name]}) for name in new)
+            return web.Response(body=b"".join(event + b"\n" for event in events))
         if last == "eviction":
             self.evicted.set()
         if request.method != "GET" or last in self.unbound:

@@ -76,7 +76,7 @@ class Scene:
             f"{SECOND}/gpunodes": self._nodes,
         }
         others = [f"{FIRST}/gpuinfos", "/gpushare-scheduler/inspect", "/metrics"]
-        others += ["/v1/idle?limit=10000", "/v1/report"]
+        others += ["/v1/idle?limit=10000", "/v1/report", "/v1/quotas"]
         for path in (*lists, *others, "/v1/history?limit=10000"):
             yield path, partial(self._read, path)
         yield f"/v1/nodes, {_READERS} at once", partial(self._read_at_once, "/v1/nodes")
@@ -84,6 +84,8 @@ class Scene:
             yield f"{path}?watch=true", partial(self._watch, path, lines)
         yield "/v1/why", self._why
         yield "/v1/plan", self._plan
+        for path in ("/v1/queue", "/v1/defrag"):
+            yield path, partial(self._read_with_a_wait, path)
         yield "a victim search", self._preempt
 
     async def _read(self, path: str, body: Json | None = None) -> None:
@@ -114,6 +116,10 @@ class Scene:
 
     async def _why(self) -> None:
         await self._read(f"/v1/why?pod=default/{await self._refused(0)}")
+
+    async def _read_with_a_wait(self, path: str) -> None:
+        await self._refused(0)
+        await self._read(path)
 
     async def _plan(self) -> None:
         await self._read("/v1/plan", {"pods": rig.mixed_pods(100)})
