@@ -84,7 +84,9 @@ class Dispatcher:
         if retry:  # Time alone changes the order, and with it who has to respect whose hold.
             self._retried_at = now
             for line in blocked:
-                line.unsettled = True
+                kept_from = line._kept_from
+                if not (kept_from and kept_from <= self._holds_on(line.jobs[0], now)):
+                    line.unsettled = True
         elif blocked:
             roomier |= self._let_go(blocked, now)
         if roomier:
@@ -330,7 +332,13 @@ class Dispatcher:
         line.blocked = bool(short and held()) or self._has_room(job, None)
         if line.blocked:
             self._held |= {(c.node, c.uid) for charges in held().values() for c in charges}
+            plain = len(job.pods) == 1 and not (lesser or self._view.quotas.objects)
+            line._kept_from = self._holds_on(job, now) if plain else None
         return None
+
+    def _holds_on(self, job: Job, now: float) -> frozenset[object]:
+        order, holds = self._now(now)
+        return holds._marks(order.key(job))
 
     def _in_place_of(
         self, lesser: list[Charge], job: Job, held: Callable[[], Held]

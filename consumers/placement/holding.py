@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from consumers.placement.domains import needs_domain
 from consumers.placement.evaluation import Evaluation, Held, charged, host_refusal
 from consumers.placement.fit import fit
+from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.index import Floats, Ints
 from consumers.placement.order import Key, Order, Standing, Tier
 from consumers.placement.queue import Job, Line, Queue
@@ -30,7 +31,7 @@ from pipeline.assignment import Assignment
 from pipeline.host import Host
 from pipeline.kube.stamps import seconds
 from pipeline.quotas import Amounts
-from pipeline.request import ALL
+from pipeline.request import ALL, Ask, GpuRequest
 
 _HOLDERS = 32
 """Of each priority, room is held for so many jobs at most."""
@@ -40,6 +41,7 @@ _TRIES = 16
 _NO_HOST = Host()
 _HEAD_START_S = 60.0
 """Added to each pod's age, so that among young pods it is their number that counts."""
+_OTHER_KIND = [RANK[Refusal.MODEL], RANK[Refusal.UUID]]
 _KNOWN_FOR_S = {True: 300.0, False: 10.0}
 
 
@@ -124,6 +126,15 @@ class Holding:
         hopeful: Ints = rows[~(short[0] | short[1])]
         return hopeful
 
+    def _pool(self, pod: GpuPod) -> Ints:
+        """The rows that have cards of a kind that it accepts, however small the node is."""
+        assert pod.request is not None
+        one_card = GpuRequest(asks=(Ask(container=""),), cards=pod.request.cards)
+        evaluation = self._evaluation
+        rows = evaluation.index.occupied()
+        rows = rows[~np.isin(evaluation.evaluator.verdicts(one_card, rows), _OTHER_KIND)]
+        return rows.compress(evaluation.by_rules(pod, rows) == FITS)
+
     def _fit_once_empty(self, pod: GpuPod, name: str, held: Sequence[Charge]) -> Charge | None:
         """On the cards that are nearest to free."""
         assert pod.request is not None
@@ -159,10 +170,13 @@ class _Round:
         self._on = on = _Occupancy(*holding._table)
         ages = np.maximum(0, on.pods * wall_s - on.starts) + on.pods * _HEAD_START_S
         self._age_a_percent = ages / np.maximum(1, on.total - on.free)
+        # Such a node is freed all at once, and then goes to whoever is next without any hold.
+        self._one_tenant = (on.pods == 1) & (on.free == 0)
         self._taken: Floats = np.zeros(len(ages))
         self._spare = float(on.free.sum())
         self._held: dict[str, list[Charge]] = {}
         self._rows: dict[object, Ints] = {}
+        self._pools: dict[object, Ints] = {}
 
     def hopeful(self, job: Job, pod: GpuPod) -> Ints:
         key = (job.shape, pod.request, pod.host, pod.rules, pod.offered)
@@ -171,10 +185,15 @@ class _Round:
         return self._rows[key]
 
     def has_spare(self, job: Job) -> bool:
+        """Whether those behind it have enough other cards, on which the job need not fit itself."""
         wanted = _SPARE_FACTOR * ALL * job.cards
         if self._spare < wanted:
             return False
-        rows = self.hopeful(job, job.pods[0])
+        pod = job.pods[0]
+        assert pod.request is not None
+        if (key := (pod.rules, pod.request.cards)) not in self._pools:
+            self._pools[key] = self._holding._pool(pod)
+        rows = self._pools[key]
         return bool(np.maximum(0, self._on.free[rows] - self._taken[rows]).sum() >= wanted)
 
     def find(self, job: Job) -> list[Charge] | None:
@@ -204,7 +223,8 @@ class _Round:
             tried = full.setdefault((pod.request, pod.host), [])
             rows = np.setdiff1d(rows, tried) if tried else rows
             costs = np.maximum(0, taken[rows] + need - free[rows]) * self._age_a_percent[rows]
-            for row in rows[np.argsort(costs, kind="stable")[: len(held) + _TRIES]].tolist():
+            cheapest = rows[np.lexsort((costs, self._one_tenant[rows]))]
+            for row in cheapest[: len(held) + _TRIES].tolist():
                 name = names[row]
                 if charge := self._holding._fit_once_empty(pod, name, held.get(name, ())):
                     break
@@ -260,6 +280,7 @@ class Holds:
         self._may_hold = may_hold
         self._round: _Round | None = None
         self._found: list[Hold] = []
+        self._marked: dict[tuple[str, ...], frozenset[object]] = {}
         tiers: dict[tuple[Tier, int], list[Line]] = {}
         for line in lines:
             tiers.setdefault(order.key(line.jobs[0])[:2], []).append(line)
@@ -275,6 +296,14 @@ class Holds:
             _, for_all, lines = self._left.pop()
             self._found += self._from_lower(lines) if for_all else self._from_equals(lines)
         return [hold for hold in self._found if hold.binds(key)]
+
+    def _marks(self, key: Key) -> frozenset[object]:
+        """What is held from this place in the order, in a form that can be compared later."""
+        holds = self.binding(key)
+        if (names := tuple(hold.job.name for hold in holds)) not in self._marked:
+            charges = (charge for hold in holds for charge in hold.charges)
+            self._marked[names] = frozenset((c.node, c.uid, *c.loads.items()) for c in charges)
+        return self._marked[names]
 
     def against(self, job: Job) -> Held:
         held: dict[str, list[Charge]] = {}

@@ -99,6 +99,8 @@ class Line:
     """Every node has to be looked at for it, and not only those that have gained room."""
     blocked: bool = False
     """Some node has room for one of its pods, but that is held, or too little for its gang."""
+    _kept_from: frozenset[object] | None = field(default=None, init=False)
+    """The held room, if nothing else blocks it."""
 
 
 class Queue:

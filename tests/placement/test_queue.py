@@ -118,6 +118,26 @@ def test_after_ten_minutes_room_is_held_while_twice_as_much_is_free(free, held):
     assert len(world.filter(waiter("small", gpu=1)).passed) == free - held
 
 
+def test_cards_that_are_free_on_nodes_too_small_for_it_count_as_spare():
+    world = full(2)
+    for name in "wxy":
+        world.add_node(name, 100)
+    wait(world, waiter("big", age=601, gpu=2))
+    world.end("a0")
+    assert world.filter(waiter("small", gpu=1)).refused == {"a": Refusal.RESERVED}
+
+
+def test_a_node_that_one_pod_fills_is_the_last_to_be_held():
+    world = full(2)
+    world.add_node("z", 100, 100)
+    world.schedule(waiter("young", gpu=2))
+    for name in ("a0", "a1"):
+        world.update(name, status={"phase": "Running", "startTime": "2000-01-01T00:00:00Z"})
+    wait(world, waiter("big", priority=5, gpu=2))
+    world.end("a0")
+    assert world.filter(waiter("small", gpu=1)).refused["a"] == Refusal.RESERVED
+
+
 def test_only_the_cards_that_are_needed_are_held():
     world = World(policy="binpack")
     world.add_node("a", 100, 100)
