@@ -446,6 +446,8 @@ class Preemptor:
                 victims, grounds, now=now, still_needed=still_needed, prepare=write_claims
             )
         except ApiError:
+            # Before the claim stalls, and while the victim that was refused is still passed over.
+            self._retries[job.name] = _Retry(now + _RETRY_S, 2 * _RETRY_S)
             if not (prepared or resumed):  # Once anyone is evicted the claim stays.
                 view.release(first, Stage.CLAIMED)
             raise

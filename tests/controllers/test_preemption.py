@@ -422,3 +422,21 @@ async def test_an_older_pod_that_never_preempts_does_not_stop_its_like(rig):
     rig.filter(URGENT)
     await rig.run(1)
     assert rig.evicted == ["x"]
+
+
+@pytest.mark.parametrize("midway", [False, True])
+async def test_a_pod_that_has_waited_long_goes_on_soon_after_a_failed_eviction(rig, midway):
+    """Its pause between searches has outgrown the time for which a refusal or a claim is kept."""
+    rig.node("a", [500], ranked("x1", 0, mem=250), ranked("x2", 0, mem=250))
+    rig.node("b", [500], ranked("y", 1, gpu=1))
+    rig.budgets = {"x": 0, "y": 0}
+    rig.filter(URGENT)
+    await rig.run(100)
+    rig.budgets, answers = {}, iter([False, True])
+    if midway:
+        rig.status = None
+        rig.refuse = lambda name, dry_run: name[0] == "x" and not dry_run and next(answers, False)
+    else:
+        rig.refuse = lambda name, dry_run: name == "x1"
+    await rig.run(40)
+    assert sorted(rig.evicted) == (["x1", "x2"] if midway else ["y"])
