@@ -108,11 +108,13 @@ class Gangs:
         return succeeded.owner in owners
 
     def left_behind(self, victims: Collection[str], with_gpus: Container[str]) -> list[str]:
-        """The members without GPUs of gangs that would have no other member left."""
+        """The members without GPUs of gangs that would be too small, and have no other left."""
         rest = []
         for name in sorted(set(filter(None, map(self.name_of, victims)))):
-            others = [uid for uid in self.get(name).bound if uid not in victims]
-            rest += [] if any(uid in with_gpus for uid in others) else others
+            gang = self.get(name)
+            others = [uid for uid in gang.bound if uid not in victims]
+            enough = not gang.problem and len(others) >= gang.size
+            rest += [] if enough or any(uid in with_gpus for uid in others) else others
         return rest
 
     def get(self, name: str) -> Gang:

@@ -440,3 +440,11 @@ async def test_a_pod_that_has_waited_long_goes_on_soon_after_a_failed_eviction(r
         rig.refuse = lambda name, dry_run: name == "x1"
     await rig.run(40)
     assert sorted(rig.evicted) == (["x1", "x2"] if midway else ["y"])
+
+
+async def test_a_head_stays_when_its_gang_loses_only_a_surplus_worker(rig):
+    running_gang(rig, 1, "a")
+    rig.world.offer(waiter("head", gang="g", size=1, spec={"nodeName": "cpu"}))
+    rig.filter(URGENT)
+    await rig.run(3)
+    assert rig.evicted == ["g0"]
