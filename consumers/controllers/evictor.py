@@ -91,7 +91,8 @@ class Evictor:
             await self._send(uid, now, dry_run=True)
 
     async def _send(self, uid: str, now: float, *, dry_run: bool) -> bool:
-        tenant = self._view.tenant(uid)
+        view = self._view
+        tenant = view.tenant(uid)
         if tenant is None or tenant.terminating:
             return False
         try:
@@ -100,6 +101,9 @@ class Evictor:
             if error.status in _MAYBE_GONE:  # Only the watch can tell.
                 return False
             if error.status is not None:
-                self.pass_over(uid, now + _PASSED_OVER_S)
+                # A search sees only GPU pods, so it knows a member without GPUs by its gang.
+                gang = None if uid in view.pods else view.gangs.name_of(uid)
+                for each in view.gangs.get(gang).bound if gang else [uid]:
+                    self.pass_over(each, now + _PASSED_OVER_S)
             raise
         return True

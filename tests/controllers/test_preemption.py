@@ -448,3 +448,13 @@ async def test_a_head_stays_when_its_gang_loses_only_a_surplus_worker(rig):
     rig.filter(URGENT)
     await rig.run(3)
     assert rig.evicted == ["g0"]
+
+
+async def test_a_gang_whose_head_may_not_go_is_passed_over(rig):
+    running_gang(rig, 2, "a")
+    rig.world.offer(waiter("head", gang="g", size=2, spec={"nodeName": "cpu"}))
+    rig.node("b", [500], ranked("x", 1, gpu=1))
+    rig.refuse = lambda name, dry_run: name == "head"
+    rig.filter(URGENT)
+    await rig.run(10)
+    assert rig.evicted == ["x"]
