@@ -27,6 +27,7 @@ from consumers.placement.preemption.reclaim import Reclaim, Reclaimer, settle
 from consumers.placement.preemption.scene import Choice, Scene
 from consumers.placement.preemption.victims import Budget, VictimRule, over_budget
 from consumers.placement.queue import Job
+from consumers.placement.reclaim import WhenIdle
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
@@ -231,7 +232,9 @@ class Preemptor:
                     victims = [charge.uid for _, found in confirmed for charge in found.evicted]
                     with cause.evicting(job, victims) as ready:
                         if ready:
-                            await self._carry_out(job, confirmed, cause, now, resumed=bool(owns))
+                            await self._carry_out(
+                                job, confirmed, cause, rule, now, resumed=bool(owns)
+                            )
                         elif not owns:
                             view.release(job.pods[0].uid, Stage.CLAIMED)
                     return ready
@@ -414,12 +417,13 @@ class Preemptor:
         return confirmed
 
     async def _carry_out(
-        self, job: Job, choice: Choice, cause: Cause, now: float, *, resumed: bool
+        self, job: Job, choice: Choice, cause: Cause, rule: VictimRule, now: float, *, resumed: bool
     ) -> None:
         view, first = self._view, job.pods[0].uid
         nodes, reservation = [found.node for _, found in choice], view.ledger.reservations[first]
         victims = [charge.uid for _, found in choice for charge in found.evicted]
-        victims += view.gangs.left_behind(victims, view.pods)
+        if not isinstance(rule, WhenIdle):  # Of a pod without GPUs, no consent or load is known.
+            victims += view.gangs.left_behind(victims, view.pods)
         prepared, begun = False, resumed
 
         async def write_claims() -> None:

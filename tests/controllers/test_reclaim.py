@@ -201,3 +201,24 @@ def test_what_cannot_be_read_is_a_no_of_which_the_webhook_warns(text):
         each.split()[0] for each in review(waiter("p", gpu=1, annotations=annotations)).warnings
     ]
     assert warned == [RECLAIM_ANNOTATION, MOVABLE_ANNOTATION]
+
+
+def idle_gang(size):
+    """Two idle workers, beside a head without GPUs that has opted out."""
+    rig, gang = ReclaimingRig(), {"gang": "g", "size": size}
+    rig.node("a", [16000] * 2)
+    never = {RECLAIM_ANNOTATION: "never"}
+    rig.world.offer(owned("head", annotations=never, spec={"nodeName": "cpu"}, **gang))
+    members = [notebook(name, **gang) for name in ("m0", "m1")]
+    for member in members:
+        rig.filter(member)
+    rig.place_gang(members)
+    sample(rig, IDLE, 80)
+    return rig
+
+
+async def test_a_member_without_gpus_is_not_reclaimed_with_its_gang():
+    rig = idle_gang(3)
+    rig.filter(waiter("job", gpu=1))
+    await rig.run(3)
+    assert sorted(rig.evicted) == ["m0", "m1"]
