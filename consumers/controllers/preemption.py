@@ -302,7 +302,7 @@ class Preemptor:
         self, job: Job, choice: Choice, budgets: Sequence[Budget], rule: VictimRule, now: float
     ) -> Choice | None:
         """With the further victims that its quota needs."""
-        view, immovable = self._view, self._evictor.immovable(now)
+        view, immovable = self._view, self._immovable(job, now)
         if any(c.uid not in view.pods for _, found in choice for c in found.evicted):
             return choice  # `_nominate` finds out whether it still holds.
         scene = Scene(view, job.pods, (), budgets, immovable, rule)
@@ -344,7 +344,8 @@ class Preemptor:
 
     def _immovable(self, job: Job, now: float) -> frozenset[str]:
         owed = self._reclaimer.protected_claims(job.pods[0].namespace)
-        return self._evictor.immovable(now) | owed
+        fellows = self._view.gangs.get(gang.gang).bound if (gang := job.pods[0].gang) else ()
+        return self._evictor.immovable(now).union(owed, fellows)
 
     def _protected(self, uids: Sequence[str], budgets: Sequence[Budget], *, broken: bool) -> bool:
         """The scheduler must not delete these: a budget forbids it, or a gang would be split."""

@@ -222,3 +222,11 @@ async def test_a_member_without_gpus_is_not_reclaimed_with_its_gang():
     rig.filter(waiter("job", gpu=1))
     await rig.run(3)
     assert sorted(rig.evicted) == ["m0", "m1"]
+
+
+@pytest.mark.parametrize("priority", [0, 1])
+async def test_a_member_does_not_evict_its_own_gang(priority):
+    rig = idle_gang(3)
+    rig.filter(notebook("m2", gang="g", size=3, priority=priority))
+    await rig.run(3)
+    assert rig.evicted == []
