@@ -100,6 +100,9 @@ class Evictor:
         except ApiError as error:
             if error.status in _MAYBE_GONE:  # Only the watch can tell.
                 return False
+            unknown = error.status is None or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+            if unknown and not dry_run and ((seen := view.tenant(uid)) is None or seen.terminating):
+                return True  # The answer was lost, and the watch has shown the outcome.
             if error.status is not None:
                 # A search sees only GPU pods, so it knows a member without GPUs by its gang.
                 gang = None if uid in view.pods else view.gangs.name_of(uid)

@@ -230,3 +230,18 @@ async def test_a_member_does_not_evict_its_own_gang(priority):
     rig.filter(notebook("m2", gang="g", size=3, priority=priority))
     await rig.run(3)
     assert rig.evicted == []
+
+
+async def test_an_eviction_whose_answer_is_lost_has_its_event_and_its_decision():
+    rig = rig_with(notebook())
+
+    def lands_unanswered(name, dry_run):
+        if sent := name == "nb" and not dry_run:
+            rig.world.update("nb", metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
+        return sent
+
+    rig.refuse, rig.status = lands_unanswered, None
+    rig.filter(waiter("job", gpu=1))
+    await rig.run(5)
+    assert [event[:2] for event in rig.events] == [("nb", "ReclaimedIdle")]
+    assert [d.pod for d in rig.view.decisions.take(99) if d.kind == "evicted"] == ["default/nb"]
