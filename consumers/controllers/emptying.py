@@ -167,5 +167,7 @@ class EmptyingController:
                 log.warning("%s was not emptied: %s", what, error)
 
     async def _unmark(self, node: str, uuids: Collection[str]) -> None:
+        if self._view.emptying.get(node) != self._asked[node]:
+            return  # An operator has asked for something else since this step began.
         patch = {"metadata": {"annotations": {EMPTY_PREFIX + uuid: None for uuid in uuids}}}
         await self._client.call("PATCH", f"/api/v1/nodes/{quote(node, safe='')}", patch)

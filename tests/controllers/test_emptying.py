@@ -139,3 +139,19 @@ async def test_a_card_that_cannot_be_emptied_opens_again():
     mark(rig, "cards", "a-0")
     await rig.empty()
     assert (rig.evicted, rig.view.emptying) == ([], {})
+
+
+async def test_a_drain_that_is_asked_for_during_a_defragmentation_is_not_forgotten():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, movable("alone", mem=5000))
+    mark(rig, "cards", "a-0")
+    call = rig.call
+
+    async def meanwhile(method, path, *rest, **options):
+        if path.endswith("poddisruptionbudgets"):
+            mark(rig, "drain", "a-0")
+        return await call(method, path, *rest, **options)
+
+    rig.call = meanwhile
+    await rig.empty(3)
+    assert rig.evicted == ["alone"]
