@@ -276,11 +276,16 @@ class Quotas:
         }
 
     def protects(self, charge: Charge, namespace: str) -> bool:
-        """Whether a guarantee covers this hold or claim, against a pod of that namespace."""
-        team = self.teams.get(namespace_of(charge))
-        if team is None or team is self.teams.get(namespace):
+        """Whether this hold or claim stands against a higher priority of that namespace.
+
+        It does if a guarantee covers it, or if the other would borrow: that one could not evict
+        the pod, and might be evicted for it again and again.
+        """
+        team, other = self.teams.get(namespace_of(charge)), self.teams.get(namespace)
+        if team is None or team is other:
             return False
-        return min(team.unused().values(), default=-1) >= 0
+        borrows = other is not None and min(other.unused().values(), default=0) <= 0
+        return borrows or min(team.unused().values(), default=-1) >= 0
 
     def priced(self, charges: Iterable[Charge]) -> list[tuple[str, Amounts]]:
         """For `room_without`."""

@@ -194,3 +194,17 @@ def test_the_view_is_not_ready_before_the_quotas_are_listed():
     assert view.waiting_for == ["the elasticquotas.nos.nebuly.com list"]
     view.quotas_listed(NOS_QUOTA, set())
     assert view.ready
+
+
+@pytest.mark.parametrize("lend", [False, True])
+async def test_a_victims_replacement_does_not_take_back_a_fair_part_by_its_priority(lend):
+    quotas = elastic("a", 40), elastic("b", 10), elastic("c", 30)
+    rig = teams(*quotas, nodes=[[80 * GIB]], lend_unguaranteed=lend)
+    rig.submit(*shares("a1 a2 a3 a4", 10), *shares("b1 b2 b3 b4", 10, priority=5))
+    rig.submit(*shares("a5", 10))
+    await rig.run(1)
+    rig.submit(*shares("b5", 10, priority=5))
+    await rig.run(1)
+    rig.end(*rig.evicted)
+    await rig.settle(9)
+    assert (len(rig.evicted), "a5" in rig.bound()) == (1, True)
