@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import logging
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import NamedTuple
+
+import numpy as np
 
 from consumers.controllers._nominees import Nominees
 from consumers.controllers.evictor import Evictor, Grounds
@@ -29,7 +32,7 @@ from consumers.placement.preemption.victims import Budget, VictimRule, over_budg
 from consumers.placement.queue import Job
 from consumers.placement.reclaim import WhenIdle
 from consumers.state.ledger import Charge, Stage
-from consumers.state.pods import GpuPod
+from consumers.state.pods import GpuPod, scheduler_says
 from consumers.state.view import View
 from pipeline.assignment import CLAIM_ANNOTATION
 from pipeline.kube.client import ApiError, KubeClient
@@ -43,6 +46,8 @@ _PERIOD_S = 0.1
 _RETRY_S, _LONGEST_RETRY_S = 2.0, 60.0
 """A budget can open, or a victim start, with no event that makes the scheduler ask again."""
 _CLEARING_CHECKED, _DOMAINS_TRIED = 32, 8
+_NO_MATTER_OF_ROOM = re.compile(r"node\(s\)|Insufficient (?!cpu|memory)")
+"""In the scheduler's message: volumes, host ports, other pods, other resources."""
 
 
 def _at_once(job: Job, victims: Sequence[str]) -> AbstractContextManager[bool]:
@@ -315,9 +320,17 @@ class Preemptor:
         queue, evaluation = self._placer.queue, self._placer.evaluation
         evaluation.index.catch_up()
         rows = (reach or (queue.reach if len(job.pods) > 1 else queue.last_offer))(pod)
+        if (reach or len(job.pods) > 1) and self._refused_elsewhere(pod):
+            cpu, memory = pod.host.short_of(*evaluation.index.spare(rows))
+            rows = rows[cpu | memory | np.isin(rows, queue.last_offer(pod))]
         names = [*evaluation.names(evaluation.curable(pod, rows)), *self._vetted.get(pod.uid, ())]
         held = self._held(job, now)
         return [name for name in names if name not in held]
+
+    def _refused_elsewhere(self, pod: GpuPod) -> bool:
+        """A node that was not offered, though it has the CPU and memory, would not take the pod."""
+        unknown = pod.gang and (pod.offered is None or pod.needs_neighbours)
+        return not unknown and bool(_NO_MATTER_OF_ROOM.search(scheduler_says(pod)))
 
     def _held(self, job: Job, now: float) -> set[str]:
         """The nodes on which room is held for a higher priority, or for a guarantee."""

@@ -4,6 +4,7 @@ from math import inf
 
 import pytest
 
+from consumers.state.refusals import Refusal
 from pipeline.consent import (
     MOVABLE_ANNOTATION,
     RECLAIM_ANNOTATION,
@@ -245,3 +246,17 @@ async def test_an_eviction_whose_answer_is_lost_has_its_event_and_its_decision()
     await rig.run(5)
     assert [event[:2] for event in rig.events] == [("nb", "ReclaimedIdle")]
     assert [d.pod for d in rig.view.decisions.take(99) if d.kind == "evicted"] == ["default/nb"]
+
+
+@pytest.mark.parametrize("reason", ["1 Insufficient cpu", "a node's labels change"])
+async def test_nobody_is_reclaimed_on_a_node_that_the_scheduler_refused_for_something_else(reason):
+    rig = rig_with(notebook())
+    rig.node("b", [16000], owned("busy", gpu=1))
+    said = f"1 {Refusal.NO_WHOLE_CARD}, 1 node(s) had volume node affinity conflict"
+    message = f"0/3 nodes are available: {said}" + f", {reason}" * ("cpu" in reason)
+    condition = {"type": "PodScheduled", "status": "False", "message": message}
+    rig.filter(waiter("job", gpu=1) | {"status": {"conditions": [condition]}}, ["b"])
+    if "labels" in reason:
+        rig.edit("b", labels={"any": "thing"})
+    await rig.run(5)
+    assert rig.evicted == []
