@@ -19,12 +19,14 @@ from consumers.controllers.pdbs import read_budgets
 from consumers.controllers.requeue import Requeuer
 from consumers.metrics import Metrics
 from consumers.placement.domains import Reach, needs_domain
+from consumers.placement.evaluation import Held, nothing_held
 from consumers.placement.order import Tier
 from consumers.placement.preemption.nomination import (
     nominate_all,
     nomination_of,
     outranks_someone,
     remaining_victims,
+    takes_held_room,
 )
 from consumers.placement.preemption.reclaim import Reclaim, Reclaimer, settle
 from consumers.placement.preemption.scene import Choice, Scene
@@ -284,10 +286,12 @@ class Preemptor:
         roomy = view.clearing_nodes()
         for pod in job.pods if len(job.pods) > 1 or view.quotas.of(job.pods[0].namespace) else ():
             roomy.update(evaluation.names(evaluation.fitting(pod, evaluation.rows(everywhere))))
+        held = self._kept(job, cause, rule, now)
         hopeful = {
             name
             async for name in sliced(everywhere)
-            if name in roomy or any(rule.allows([charge]) for charge in view.ledger.on(name))
+            if (name in roomy or any(rule.allows([charge]) for charge in view.ledger.on(name)))
+            and not takes_held_room(view, job.pods[0], name, held)
         }
         if not hopeful:
             return None
@@ -341,6 +345,13 @@ class Preemptor:
         ahead = (h for h in holds if h.job.priority > job.priority or h.key[0] is Tier.GUARANTEED)
         return {c.node for h in ahead if h.key[:2] < rank for c in h.charges}
 
+    def _kept(self, job: Job, cause: Cause, rule: VictimRule, now: float) -> Held:
+        """The held room that it may not claim. Moves and a quota's reclaim have their own rules."""
+        if cause.search or isinstance(rule, Reclaim):
+            return {}
+        self._placer.evaluation.index.catch_up()
+        return self._placer.dispatcher.held_against(job, now)()
+
     async def _scene(
         self,
         job: Job,
@@ -388,7 +399,9 @@ class Preemptor:
             for pod in job.pods
         )
 
-    def _about_to_fit(self, job: Job, proposed: Container[str] = ()) -> bool:
+    def _about_to_fit(
+        self, job: Job, proposed: Container[str] = (), held: Callable[[], Held] = nothing_held
+    ) -> bool:
         """Pods that are stopping anyway make its room on some node, which it then claims.
 
         On a node that the scheduler has `proposed`, free room alone is known not to be enough.
@@ -399,6 +412,8 @@ class Preemptor:
             return False
         offered = self._candidates(job, pod, view.now)
         names = [name for name in offered if name in clearing][:_CLEARING_CHECKED]
+        kept = held()
+        names = [name for name in names if not takes_held_room(view, pod, name, kept)]
         immovable = self._immovable(job, view.now)
         search = Scene(view, job.pods, names, immovable=immovable).search(pod)
         for found in filter(None, (search.for_free([name]) for name in names)):
@@ -456,7 +471,7 @@ class Preemptor:
             ):
                 return False
             begun = True
-            return not self._about_to_fit(job)
+            return not self._about_to_fit(job, held=lambda: self._kept(job, cause, rule, view.now))
 
         try:
             grounds = cause.grounds(job, nodes[0])

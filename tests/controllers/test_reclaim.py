@@ -260,3 +260,17 @@ async def test_nobody_is_reclaimed_on_a_node_that_the_scheduler_refused_for_some
         rig.edit("b", labels={"any": "thing"})
     await rig.run(5)
     assert rig.evicted == []
+
+
+@pytest.mark.parametrize("cause", ["idle", "priority"])
+@pytest.mark.parametrize("gone", [False, True])
+async def test_a_pod_that_may_evict_does_not_take_the_room_that_is_held_for_an_equal(cause, gone):
+    rig = rig_with(notebook() if cause == "idle" else owned("nb", gpu=1, priority=-1))
+    rig.node("b", [16000] * 2, owned("ending", gpu=1), owned("staying", gpu=1))
+    rig.filter(waiter("big", gpu=2, age=13 * 3600))
+    rig.world.update("ending", metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
+    if gone:
+        rig.world.end("ending")
+    assert rig.filter(waiter("small", gpu=1)) == []
+    await rig.run(3)
+    assert (rig.held(), rig.evicted) == ({"small": "a"}, ["nb"])

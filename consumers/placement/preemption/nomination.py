@@ -4,19 +4,32 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from consumers.placement.evaluation import Held, charged, fit_pod
 from consumers.placement.preemption.reclaim import settle
 from consumers.placement.preemption.scene import Choice, Scene
 from consumers.placement.preemption.victims import Budget, Preemption, VictimSearch
 from consumers.state.hosts import HostCharge
 from consumers.state.ledger import Charge, Reason, Stage
+from consumers.state.nodes import join
 from consumers.state.pods import GpuPod, charge_for, queue_order
 from consumers.state.view import View
+from pipeline.assignment import Assignment
 
 
 def outranks_someone(view: View, pod: GpuPod) -> bool:
     """Cheap enough to ask at every refusal."""
     able = pod.may_preempt and pod.request is not None and not pod.terminating
     return able and pod.priority > min(view.ledger.priorities, default=pod.priority)
+
+
+def takes_held_room(view: View, pod: GpuPod, node: str, held: Held) -> bool:
+    """It would need no victim there, but only because of room that is held for others."""
+    if node not in held or (facts := view.facts(node)) is None:
+        return False
+    state = join(facts.settled().without([c for c in facts.charges if c.uid in view.stopping]))
+    return isinstance(fit_pod(state, pod), Assignment) and not isinstance(
+        fit_pod(charged(state, held[node]), pod), Assignment
+    )
 
 
 def search(
