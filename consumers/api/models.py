@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from consumers.state._musters import Musters
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
@@ -102,7 +103,7 @@ def list_nodes(view: View) -> Listing[NodeItem]:
 
 def list_pods(view: View) -> Listing[PodItem]:
     pods = sorted(view.pods.values(), key=lambda pod: (pod.namespace, pod.name))
-    return Listing([pod_item(view, pod) for pod in pods])
+    return Listing([pod_item(view, pod) for pod in map(Musters(view).current, pods)])
 
 
 def node_item(view: View, node: NodeState) -> NodeItem:

@@ -23,6 +23,7 @@ from consumers.explain.quotas import quota_sentences
 from consumers.explain.remedies import Remedy, Step
 from consumers.placement.evaluation import Held
 from consumers.placement.preemption.nomination import nomination_of, remaining_victims
+from consumers.state._musters import Musters
 from consumers.state.pods import GpuPod, summarize
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
@@ -117,13 +118,14 @@ class Why:
                 found.remedies.append(Remedy("", [Step("raise-quota", _RAISE_QUOTA)]))
             elif outcome[0] == "gang-waiting" and found.fitting_nodes and not found.cause:
                 await self._add_gang_room(found, pod)
+        outdated = Musters(self._view).current(pod).message != pod.message
         return Answer(
             pod=pod.key,
             state=outcome[0],
             summary=f"{pod.key} {outcome[1]}",
             node=pod.node or None,
             asks=pod.request.asks if pod.request else (),
-            scheduler_says=scheduler_says(pod) or None,
+            scheduler_says=None if outdated else scheduler_says(pod) or None,
             queue=turn,
             quota=quota,
             **asdict(found),

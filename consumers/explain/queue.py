@@ -8,6 +8,7 @@ from consumers.placement.gates import Muster
 from consumers.placement.holding import Hold
 from consumers.placement.placer import Placer
 from consumers.placement.queue import Job
+from consumers.state._musters import Musters
 from consumers.state.gangs import Gang
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, scheduler_says
@@ -16,7 +17,6 @@ from consumers.state.view import View
 
 _NAMED = 3
 _BUDGET = "a disruption budget keeps the pods that have borrowed its quota"
-_UNMUSTERED = frozenset((Refusal.NO_POD_GROUP, Refusal.GANG_SIZE, Refusal.GANG_INCOMPLETE))
 _NEAREST_FIRST = [
     *(Refusal.PREEMPTING, Refusal.RESERVED, Refusal.QUEUED, *QUOTA_REFUSALS),
     *reversed(list(Refusal)[list(Refusal).index(Refusal.CORDONED) : -2]),
@@ -85,6 +85,7 @@ class QueueReport:
     def __init__(self, view: View, placer: Placer, now: float) -> None:
         self._view = view
         self._now = now
+        self._musters = Musters(view)
         self._dispatcher, self._queue = placer.dispatcher, placer.queue
         self._pricing = placer.evaluation.pricing
         self._dispatcher.sync(now)
@@ -172,7 +173,7 @@ class QueueReport:
         return "waiting", self._reason(job)
 
     def _reason(self, job: Job) -> str:
-        pod = job.pods[0]
+        pod = self._musters.current(job.pods[0])
         if len(job.pods) > 1 and not self._could_run(job):
             return "its members would not fit even if every GPU pod were gone"
         if self._queue.budget_blocks(job):
@@ -180,8 +181,6 @@ class QueueReport:
         if not pod.problem and (refusal := self._over_quota(job)):
             return refusal
         refusals = pod.refusals or {}
-        if job.name == job.gang and not _UNMUSTERED.isdisjoint(refusals):
-            return Refusal.GANG_ROOM  # It has become whole since this member was last tried.
         nearest = next((refusal for refusal in _NEAREST_FIRST if refusal in refusals), None)
         entry = self._queue.entries.get(pod.uid)
         theirs = entry and (entry.stopped or entry.short_of_host) and scheduler_says(pod)

@@ -4,7 +4,7 @@
 class Changes:
     """A touch need not have changed anything. Its reader must take them often, or let go."""
 
-    __slots__ = ("nodes", "pods", "sampled")
+    __slots__ = ("gangs", "nodes", "pods", "sampled")
 
     def __init__(self) -> None:
         self.nodes: set[str] = set()
@@ -12,10 +12,12 @@ class Changes:
         """Nodes with a new record that makes no difference to placement, such as most usage."""
         self.pods: set[str] = set()
         """By UID."""
+        self.gangs: set[str] = set()
 
     def take(self) -> "Changes":
         taken = Changes()
         taken.nodes, self.nodes = self.nodes, taken.nodes
         taken.sampled, self.sampled = self.sampled, taken.sampled
         taken.pods, self.pods = self.pods, taken.pods
+        taken.gangs, self.gangs = self.gangs, taken.gangs
         return taken

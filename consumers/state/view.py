@@ -635,6 +635,8 @@ class View:
                 reader.waiters.add(uid)
 
     def _gangs_changed(self, names: set[str]) -> None:
+        for changes in self._followers:
+            changes.gangs |= names
         for reader in self._readers:
             reader.gangs |= names
 
