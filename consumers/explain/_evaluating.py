@@ -1,6 +1,6 @@
 """The one evaluation, set up on a snapshot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ from consumers.state.quotas import Quotas
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.events import encode
-from pipeline.kube.objects import Node
+from pipeline.kube.objects import Node, NodeSpec
 from pipeline.kube.selectors import NodeRules
 
 
@@ -44,3 +44,12 @@ def reasons_of(nodes: Sequence[NodeState], rows: Ints, ranks: Ints) -> list[Refu
         node.refusal if row == NO_ROW else None if rank == FITS else REFUSALS[rank]
         for node, row, rank in zip(nodes, rows.tolist(), ranks.tolist(), strict=True)
     ]
+
+
+def untolerated(rules: NodeRules, node: Node) -> Iterator[str]:
+    """As kubectl writes them, less the one that only follows a cordon."""
+    tolerant = NodeRules(tolerations=rules.tolerations)
+    for taint in node.spec.taints:
+        follows_cordon = node.spec.unschedulable and taint.key == "node.kubernetes.io/unschedulable"
+        if not follows_cordon and tolerant.obstacle(Node(node.metadata, NodeSpec(taints=(taint,)))):
+            yield f"{taint.key}={taint.value}".removesuffix("=") + f":{taint.effect}"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain._evaluating import evaluation_of, reasons_of, with_rules
+from consumers.explain._evaluating import evaluation_of, reasons_of, untolerated, with_rules
 from consumers.explain._misses import model_miss, selection
 from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles, numa_obstacle
 from consumers.explain.remedies import Remedy, Step, lacks_host, remedies_on, rule_steps
@@ -198,8 +198,7 @@ class Diagnoser:
     def _verdict(self, node: NodeState, reason: str) -> NodeVerdict:
         own = list(self._host_obstacles(node))
         if ruled_out := self._ruled_out[node.name]:
-            steps = rule_steps(self._rules, self._traits[node.name])
-            taints = ", ".join(step.new for step in steps if step.new)
+            taints = ", ".join(untolerated(self._rules, self._traits[node.name]))
             text = f"tainted {taints}" if ruled_out == Refusal.TAINT else ruled_out
             own.insert(0, Obstacle(ruled_out, text))
         if reason == Refusal.RESERVED:

@@ -3,6 +3,7 @@
 A public format: see docs/pending.md.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from consumers.explain._evaluating import untolerated
 from consumers.placement.evaluation import charged, fit_pod
 from consumers.placement.preemption.victims import VictimSearch
 from consumers.state.facts import NodeFacts
@@ -25,6 +27,9 @@ from pipeline.kube.selectors import NodeRules
 from pipeline.request import CardFilter
 
 _ABOVE_ALL = 2**31
+_TROUBLE = re.compile(
+    r"node\.kubernetes\.io/(not-ready|unreachable|network-unavailable|\w+-pressure):"
+)
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
@@ -70,15 +75,23 @@ def rule_steps(rules: NodeRules, node: Node) -> list[Step]:
     tolerant = NodeRules(tolerations=rules.tolerations)
     if tolerant.obstacle(Node(node.metadata, NodeSpec(node.spec.unschedulable))):
         steps.append(Step("uncordon-node", f"run `kubectl uncordon {name}`"))
-    for taint in node.spec.taints:
-        follows_cordon = node.spec.unschedulable and taint.key == "node.kubernetes.io/unschedulable"
-        if not follows_cordon and tolerant.obstacle(Node(node.metadata, NodeSpec(taints=(taint,)))):
-            written = f"{taint.key}={taint.value}".removesuffix("=")
-            written += f":{taint.effect}"
-            steps.append(Step("tolerate", f"tolerate the taint {written}", new=written))
+    steps += dict.fromkeys(_past_taint(taint, name) for taint in untolerated(rules, node))
     if rules.obstacle(Node(node.metadata)):
         steps.append(Step("select", f"let its node selector and affinity accept {name}"))
     return steps
+
+
+def _past_taint(taint: str, node: str) -> Step:
+    """A taint for a node's trouble goes with the trouble, and no pod would run there before."""
+    if not (trouble := _TROUBLE.match(taint)):
+        return Step("tolerate", f"tolerate the taint {taint}", new=taint)
+    if trouble[1].endswith("-pressure"):
+        return Step("ready-node", f"end the {trouble[1]} of node {node}")
+    return _make_ready(node)
+
+
+def _make_ready(node: str) -> Step:
+    return Step("ready-node", f"make node {node} ready")
 
 
 def _outrank(held: Sequence[Charge]) -> Step:
@@ -115,12 +128,16 @@ def remedies_on(
     `check` is called between tries, and may end the search by raising. `held` is the node's room
     that goes to pods that are ahead in the queue.
     """
+
+    def remedy(steps: Sequence[Step]) -> Remedy:
+        return Remedy(facts.name, list(dict.fromkeys([*needed, *steps])))
+
     if held:
         yield from remedies_on(facts, pod, [*needed, _outrank(held)], pods, check)
     case = _Case(facts, pod, held)
     fixes = list(_fixes(case))
     if _fixed(case, fixes).solved:
-        yield Remedy(facts.name, [*needed, *_fewest(case, fixes)])
+        yield remedy(_fewest(case, fixes))
         if case.solved:
             return
     for tried in ([], fixes) if fixes else ([],):
@@ -128,7 +145,7 @@ def remedies_on(
             emptier = _Case(facts.without(gone), pod, held)
             if _fixed(emptier, tried).solved:
                 removals = [removal(charge, pods) for charge in gone]
-                yield Remedy(facts.name, [*needed, *_fewest(emptier, tried), *removals])
+                yield remedy([*_fewest(emptier, tried), *removals])
                 return
 
 
@@ -183,7 +200,7 @@ def _fixes(case: _Case) -> Iterator[_Fix]:
             Step("start-agent", f"bring the agent of {name} back"), partial(_facts, alive=True)
         )
     if not facts.kube.ready:
-        yield _Fix(Step("ready-node", f"make node {name} ready"), partial(_kube, ready=True))
+        yield _Fix(_make_ready(name), partial(_kube, ready=True))
     if not facts.kube.has_plugin:
         step = Step("start-plugin", f"start the device plugin of {name}")
         yield _Fix(step, partial(_kube, has_plugin=True))

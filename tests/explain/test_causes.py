@@ -4,11 +4,11 @@ import msgspec
 import pytest
 
 from consumers.explain.outside import outside
-from pipeline.kube.objects import Node
+from pipeline.kube.objects import Node, Taint
 from tests.explain.test_diagnosis import diagnose, node_with, steps
 from tests.inputs.test_workloads import required, term
 from tests.support.manifests import pod
-from tests.support.world import World, card
+from tests.support.world import World, card, kube_node
 
 TAINTED = {"taints": [{"key": "repair", "effect": "NoSchedule"}]}
 NODES = {
@@ -85,3 +85,24 @@ MESSAGES = {
 def test_what_only_the_scheduler_sees(message, kind):
     found = outside(f"0/2 nodes are available: {message}")
     assert (found and found.step.kind) == kind
+
+
+@pytest.mark.parametrize(
+    ("condition", "ready", "step"),
+    [
+        ("unreachable", False, "make node a ready"),
+        ("not-ready", False, "make node a ready"),
+        ("disk-pressure", True, "end the disk-pressure of node a"),
+    ],
+)
+def test_a_taint_that_stands_for_a_nodes_trouble_is_not_to_be_tolerated(condition, ready, step):
+    world, node, key = (
+        node_with([100]),
+        kube_node("a", ready=ready),
+        f"node.kubernetes.io/{condition}",
+    )
+    node.spec.taints = (Taint(key, "", "NoSchedule"), Taint(key, "", "NoExecute"))
+    world.view.node_seen(node)
+    found = diagnose(world, pod(mem=10), traits={"a": node})
+    assert f"tainted {key}:NoSchedule" in found.cause
+    assert steps(found) == [[step]]
