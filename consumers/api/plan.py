@@ -12,6 +12,7 @@ from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
 from consumers.api._snapshots import snapshot_of
+from consumers.explain._unjudged import unjudged
 from consumers.explain.admission import (
     Admission,
     Admitted,
@@ -122,7 +123,12 @@ class Planning:
             for raw in await list_all(self._client, "/api/v1/pods", f"spec.nodeName={name}")
         ]
         wants: dict[str, Counter[str]] = {}
-        found = [each async for raw in sliced(existing) if (each := self._existing(raw, wants))]
+        found, doubts = [], {}
+        async for raw in sliced(existing):
+            if one := self._existing(raw, wants):
+                found.append(one)
+                spec = decode(raw, dict[str, Any])["spec"]
+                doubts[one.pod.key] = list(unjudged(spec, resolved=True))
         order, held = self._queue()
         candidates = sorted(found, key=lambda each: order(each.pod))[:MAX_PODS]
         moving = {each.pod.uid for each in candidates}
@@ -160,7 +166,7 @@ class Planning:
             planner.learn(studied)
             plan = planner.plan(candidates, known)
             for planned, used_mib in zip(plan.pods, uses, strict=False):
-                planned.warnings = _too_small(planned, used_mib, snapshot)
+                planned.warnings = _too_small(planned, used_mib, snapshot) + doubts[planned.pod]
             return _with_admission(plan, admitted)
 
         # The snapshot shares nothing that changes, so scheduling goes on meanwhile.

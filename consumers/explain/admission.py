@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct, field
 
+from consumers.explain._unjudged import unjudged
 from pipeline.kube.objects import KubeStruct, Metadata, Pod, Resources
 from pipeline.quantity import parse_quantity
 from pipeline.request import container_spans
@@ -18,7 +19,6 @@ from pipeline.routing import BOOKED_RESOURCES, RoutingSettings, review
 
 _JUDGED_ELSEWHERE = frozenset({"cpu", "memory", *BOOKED_RESOURCES})
 _HOST = ("cpu", "memory", "ephemeral-storage")
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _NO_ADMISSION = "plan could not try the cluster's admission rules, such as Pod Security"
 
 
@@ -104,7 +104,7 @@ class Admission:
             return Admitted(manifest, f"the API server would refuse it: {problem}")
         if found.outcome != "routed":
             return Admitted(found.pod, None, found.reason or "it asks for no GPU")
-        warnings += _unjudged(found.pod["spec"], resolved=bool(tried.stored))
+        warnings += unjudged(found.pod["spec"], resolved=bool(tried.stored))
         if tried.unjudged:
             warnings.append(f"{_NO_ADMISSION}: {tried.unjudged}")
         if scoped := ", ".join(self._scoped.get(namespace, ())):
@@ -181,25 +181,3 @@ def _invalid(pod: Pod) -> Iterator[str]:
                 yield f"{name} needs a limit that equals its request"
             elif name in limits and _value(text) > _value(limits[name]):
                 yield f"its request of {name} is above its limit"
-
-
-def _unjudged(spec: Mapping[str, Any], *, resolved: bool) -> Iterator[str]:
-    """A pod that the API server has `resolved` carries all that its classes stand for."""
-    affinity = spec.get("affinity") or {}
-    ports = (port for each in spec.get("containers", ()) for port in each.get("ports") or ())
-    volumes = spec.get("volumes") or ()
-    spread = spec.get("topologySpreadConstraints") or ()
-    found = {
-        "volumes": any(v.keys() & {"persistentVolumeClaim", "ephemeral"} for v in volumes),
-        "host ports": any(port.get("hostPort") or spec.get("hostNetwork") for port in ports),
-        "pod affinity": any(
-            (affinity.get(kind) or {}).get(_REQUIRED) for kind in ("podAffinity", "podAntiAffinity")
-        ),
-        "topology spread": any(rule.get("whenUnsatisfiable") == "DoNotSchedule" for rule in spread),
-        "scheduling gates": spec.get("schedulingGates"),
-        "resource claims": spec.get("resourceClaims"),
-        "priority class": not resolved and spec.get("priorityClassName"),
-        "runtime class": not resolved and spec.get("runtimeClassName"),
-    }
-    if names := [name for name, there in found.items() if there]:
-        yield f"plan could not judge its {', '.join(names)}"

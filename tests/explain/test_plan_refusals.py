@@ -133,3 +133,17 @@ async def test_a_move_onto_a_card_that_is_smaller_than_the_use(used, warned):
     (moved,) = (await planned(world, running=[manifest], without=["a"])).pods
     assert moved.node == "b"
     assert moved.warnings == [f"it uses {used} MiB now, and would get at most 15000"] * warned
+
+
+@pytest.mark.parametrize("node", ["a", ""], ids=["moved", "waiting"])
+async def test_what_is_not_judged_is_named_for_the_clusters_own_pods_too(node):
+    volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "local"}}]
+    world, manifest = cluster(), pod("db", mem=1, spec={"volumes": volumes})
+    world.offer(manifest)
+    if node:
+        world.bind("db", node)
+    manifest["metadata"]["uid"], manifest["spec"]["nodeName"] = "uid-db", node
+    found = await planned(world, running=[manifest], without=["a"])
+    assert [(each.node, each.warnings) for each in found.pods] == [
+        ("b", ["plan could not judge its volumes"])
+    ]
