@@ -130,7 +130,8 @@ class Planning:
                 spec = decode(raw, dict[str, Any])["spec"]
                 doubts[one.pod.key] = list(unjudged(spec, resolved=True))
         order, held = self._queue()
-        candidates = sorted(found, key=lambda each: order(each.pod))[:MAX_PODS]
+        found.sort(key=lambda each: order(each.pod))
+        candidates, too_many = found[:MAX_PODS], f"a plan takes only the first {MAX_PODS:,} pods"
         moving = {each.pod.uid for each in candidates}
         snapshot, _ = await snapshot_of(view, set(view.names()) - without, moving)
         gangs, quotas = view.gangs.copy(), view.quotas.copy()
@@ -167,6 +168,7 @@ class Planning:
             plan = planner.plan(candidates, known)
             for planned, used_mib in zip(plan.pods, uses, strict=False):
                 planned.warnings = _too_small(planned, used_mib, snapshot) + doubts[planned.pod]
+            plan.left_out = [LeftOut(each.pod.key, too_many) for each in found[MAX_PODS:]]
             return _with_admission(plan, admitted)
 
         # The snapshot shares nothing that changes, so scheduling goes on meanwhile.
@@ -271,7 +273,7 @@ def _too_small(planned: PlannedPod, used_mib: int, snapshot: ClusterSnapshot) ->
 def _with_admission(plan: Plan, admitted: Sequence[Admitted]) -> Plan:
     """The plan's last pods are the given ones."""
     first = len(plan.pods) - len(admitted)
-    pods, left_out = plan.pods[:first], []
+    pods, left_out = plan.pods[:first], list(plan.left_out)
     for planned, each in zip(plan.pods[first:], admitted, strict=True):
         if each.left_out:
             left_out.append(LeftOut(planned.pod, each.left_out))

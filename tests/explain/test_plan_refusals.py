@@ -147,3 +147,13 @@ async def test_what_is_not_judged_is_named_for_the_clusters_own_pods_too(node):
     assert [(each.node, each.warnings) for each in found.pods] == [
         ("b", ["plan could not judge its volumes"])
     ]
+
+
+async def test_pods_past_the_limit_of_a_plan_are_named(monkeypatch):
+    monkeypatch.setattr(plan, "MAX_PODS", 2)
+    world, manifests = cluster(), [pod(name, mem=1) for name in "xyz"]
+    for each in manifests:
+        each["metadata"]["uid"] = world.offer(each).uid
+    found = await planned(world, running=manifests, without=["a"])
+    assert [each.pod for each in found.pods] == ["default/x", "default/y"]
+    assert found.left_out == [plan.LeftOut("default/z", "a plan takes only the first 2 pods")]
