@@ -78,7 +78,7 @@ def _moment(text: str, zone: tzinfo) -> str:
 
 def _span(since: str | None, until: str | None, zone: tzinfo) -> tuple[dict[str, object], str]:
     """The query's part, and the same in words. Without --since it is the hour before its end."""
-    from gpubus.inputs.times import duration_s, read_period
+    from gpubus.inputs.times import duration_s, read_end, read_period
     from gpubus.render.report import clock
 
     now = datetime.now(zone)
@@ -87,6 +87,7 @@ def _span(since: str | None, until: str | None, zone: tzinfo) -> tuple[dict[str,
     first, end = read_period("--until", until or "now", now)
     if since:
         first = read_period("--since", since, now).start
+        end = read_end("--until", until or "now", now, first)
     elif first == end:
         first = read_period("--since", "1h", end).start
     span: dict[str, object] = {"from": first.isoformat()}

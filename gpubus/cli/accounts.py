@@ -114,7 +114,7 @@ def _labels_of(item: "Item", keys: list[str]) -> dict[str, str]:
 def _span(
     month: str | None, since: str | None, until: str | None, now: datetime
 ) -> list[tuple[str, str]]:
-    from gpubus.inputs.times import read_period
+    from gpubus.inputs.times import read_end, read_period
 
     end = read_period("--to", until, now).end if until else None
     if month:
@@ -126,6 +126,7 @@ def _span(
             raise UsageError(f"--month: {month!r} is no month; write it as 2026-11, or use --from")
     elif since:
         start = read_period("--from", since, now).start
+        end = read_end("--to", until, now, start) if until else None
     else:
         last = (end - timedelta(microseconds=1)).astimezone(now.tzinfo) if end else now
         start = read_period("--from", "this month", last).start

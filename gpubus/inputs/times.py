@@ -66,6 +66,16 @@ def read_period(flag: str, text: str, now: datetime) -> Period:
     return period
 
 
+def read_end(flag: str, text: str, now: datetime, start: datetime) -> datetime:
+    """`1 Mar` to `31 Mar`, asked on the 20th, ends this March and not last year's."""
+    end, words = read_period(flag, text, now).end, " ".join(text.lower().split())
+    if end.timestamp() > start.timestamp() or duration_s(text) or re.search("day|month|now", words):
+        return end
+    clock, tonight = _CLOCK.fullmatch(words), datetime.combine(now, time.max, now.tzinfo)
+    latest = tonight if clock and not clock[1] else tonight.replace(month=12, day=31)
+    return read_period(flag, text, latest).end
+
+
 def _period(words: str, now: datetime, ago_s: int | None) -> Period | None:
     if ago_s or words == "now":
         moment = (now.astimezone(UTC) - timedelta(seconds=ago_s or 0)).astimezone(now.tzinfo)

@@ -1,9 +1,11 @@
 """Months, dates and times as people type them."""
 
 from datetime import datetime
+from unittest import mock
 
 import pytest
 
+from gpubus.cli import _history, accounts
 from gpubus.inputs.times import read_period, read_zone
 from pipeline.errors import UsageError
 
@@ -58,3 +60,24 @@ def test_zones():
     for name in ("Mars", "../etc/passwd", "+99"):
         with pytest.raises(UsageError, match="Europe/Berlin"):
             read_zone(name)
+
+
+SPANS = [
+    ("1 Mar", "31 Mar", "2026-04-01T00:00:00+02:00"),
+    ("jan", "jun", "2026-07-01T00:00:00+02:00"),
+    ("09:00", "17:00", "2026-03-29T17:00:00+02:00"),
+    ("1 Dec", "31 Dec", "2026-01-01T00:00:00+01:00"),
+    ("14:00", "17:00", "2026-03-28T17:00:00+01:00"),
+    # These are the wrong way round, and stay so for the server to refuse.
+    ("10 Mar", "5 Mar", "2026-03-06T00:00:00+01:00"),
+    ("11:00", "09:00", "2026-03-29T09:00:00+02:00"),
+    ("today", "yesterday", "2026-03-29T00:00:00+01:00"),
+    ("1h", "2h", "2026-03-29T10:00:00+02:00"),
+]
+
+
+@pytest.mark.parametrize(("since", "until", "end"), SPANS)
+def test_the_end_of_a_span_may_be_later_this_day_or_year(since, until, end):
+    assert dict(accounts._span(None, since, until, NOW))["to"] == end
+    with mock.patch.object(_history, "datetime", **{"now.return_value": NOW}):
+        assert _history._span(since, until, NOW.tzinfo)[0]["until"] == end
