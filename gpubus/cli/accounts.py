@@ -130,7 +130,7 @@ def _span(
     else:
         last = (end - timedelta(microseconds=1)).astimezone(now.tzinfo) if end else now
         start = read_period("--from", "this month", last).start
-    if start >= now:
+    if start.timestamp() >= now.timestamp():  # In one zone, datetimes compare by the clock.
         raise UsageError(f"the span starts in the future, at {start}; check the year")
     return [(key, each.isoformat()) for key, each in (("from", start), ("to", end)) if each]
 

@@ -81,3 +81,8 @@ def test_the_end_of_a_span_may_be_later_this_day_or_year(since, until, end):
     assert dict(accounts._span(None, since, until, NOW))["to"] == end
     with mock.patch.object(_history, "datetime", **{"now.return_value": NOW}):
         assert _history._span(since, until, NOW.tzinfo)[0]["until"] == end
+
+
+def test_the_hour_that_comes_twice_is_not_taken_for_the_future():
+    now = datetime(2025, 10, 26, 2, 10, fold=1, tzinfo=NOW.tzinfo)
+    assert accounts._span(None, "30m", None, now) == [("from", "2025-10-26T02:40:00+02:00")]
