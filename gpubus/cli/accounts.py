@@ -1,6 +1,7 @@
 """`gpubus report` and `gpubus idle`."""
 
 import asyncio
+import contextlib
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -121,7 +122,9 @@ def _span(
         if since or until:
             raise UsageError("--month is the whole span; drop it, or --from and --to")
         text = f"{month} month" if month.lower() in ("this", "last") else month
-        start, end = read_period("--month", text, now)
+        start = end = now
+        with contextlib.suppress(UsageError):  # Its advice has forms that are no months.
+            start, end = read_period("--month", text, now)
         if end - start < timedelta(days=28):
             raise UsageError(f"--month: {month!r} is no month; write it as 2026-11, or use --from")
     elif since:

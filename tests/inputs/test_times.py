@@ -86,3 +86,9 @@ def test_the_end_of_a_span_may_be_later_this_day_or_year(since, until, end):
 def test_the_hour_that_comes_twice_is_not_taken_for_the_future():
     now = datetime(2025, 10, 26, 2, 10, fold=1, tzinfo=NOW.tzinfo)
     assert accounts._span(None, "30m", None, now) == [("from", "2025-10-26T02:40:00+02:00")]
+
+
+@pytest.mark.parametrize("month", ["11", "202611", "3 Nov"])
+def test_what_is_no_month_is_answered_with_the_forms_of_a_month(month):
+    with pytest.raises(UsageError, match="is no month; write it as 2026-11"):
+        accounts._span(month, None, None, NOW)
