@@ -11,6 +11,7 @@ from pipeline.errors import UsageError
 
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"([0-9]{1,9}) ?([smhdw]) ?"
+_UNIT_WORD = re.compile(r"(?:sec(?:ond)?|min(?:ute)?|h(?:ou)?r|day|week)s?", re.I | re.A)
 _OFFSET = r"(?:utc|gmt)?([+-])(\d\d?)(?::?(\d\d))?"
 _CLOCK = re.compile(
     r"(?:(.*?)(?: at | |(?<=\d)t))??(\d\d?(?::\d\d(?::\d\d(?:\.\d+)?)?)? ?[ap]m"
@@ -31,7 +32,7 @@ class Period(NamedTuple):
 
 
 def duration_s(text: str) -> int | None:
-    text = text.strip().removesuffix(" ago")
+    text = _UNIT_WORD.sub(lambda word: word[0][0].lower(), text.strip().removesuffix(" ago"))
     if not re.fullmatch(f"(?:{_PART})+", text):
         return None
     return sum(int(count) * _UNITS_S[unit] for count, unit in re.findall(_PART, text))
@@ -80,7 +81,9 @@ def _period(words: str, now: datetime, ago_s: int | None) -> Period | None:
     if ago_s or words == "now":
         moment = (now.astimezone(UTC) - timedelta(seconds=ago_s or 0)).astimezone(now.tzinfo)
         return Period(moment, moment)
-    if match := _CLOCK.fullmatch(words):
+    # kubectl describe writes a weekday, and kubectl logs writes nanoseconds.
+    words = re.sub(r"^(?:mon|tue|wed|thu|fri|sat|sun),? (?=\d\d? [a-z]{3} )", "", words)
+    if match := _CLOCK.fullmatch(re.sub(r"(:\d\d\.\d{6})\d+", r"\1", words)):
         at = _moment(match[1], match[2], match[3], now)
         return Period(at, at) if at else None
     if first := _month(words, now.date()):

@@ -13,7 +13,7 @@ from gpubus.render.report import clock
 def draw_history(page: Page, history: History, since: str, zone: tzinfo = UTC) -> None:
     """`since` is a duration, or the span in words that begin with `from`."""
     if not history.items:
-        when = since if since.startswith("from") else f"in the last {since}"
+        when = since if since.startswith("from") else f"in the last {since.removesuffix(' ago')}"
         page.say(f"Nothing that matches was decided {when}; --since looks further.")
 
     def day_of(entry: Entry) -> date:
