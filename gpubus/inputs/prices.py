@@ -87,5 +87,6 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _words(model: str) -> frozenset[str]:
-    """Whole words, so that A10 is no A100."""
-    return frozenset(re.findall(r"[^\W_]+", model.lower())) - _BRANDS
+    """Whole words, so that A10 is no A100. A size such as `80 GB` or `80G` is the word 80gb."""
+    name = re.sub(r"\b(\d+)\s*g(?:i?b)?\b", r"\1gb", model.lower())
+    return frozenset(re.findall(r"[^\W_]+", name)) - _BRANDS

@@ -49,3 +49,10 @@ def test_the_closest_row_wins_and_a_tie_is_refused(tmp_path):
     assert [read.of(model) for model in models] == [1, 2, 3, None, None]
     with pytest.raises(UsageError, match="A100 80GB and A100 PCIe both fit"):
         read.of("NVIDIA A100 80GB PCIe")
+
+
+@pytest.mark.parametrize("size", ["80GB", "80 GB", "80G", "80GiB", "(80 GB)"])
+def test_a_memory_size_fits_however_it_is_written(tmp_path, size):
+    read = prices(tmp_path, f"model,price\nA100,1\nA100 {size},2\nA10G,3\n")
+    models = ["NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-80GB", "NVIDIA A10G", "NVIDIA A10"]
+    assert [read.of(model) for model in models] == [1, 2, 3, None]
