@@ -72,6 +72,7 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
             yield row.where, row.text("model"), row.text("price")
         return
     cure = "write a line for each model, such as H100: 2.50"
+    text = re.sub(r"(?m)^( *)\*(?= *:)", r"\1'*'", text)  # To YAML a bare * begins an alias.
     try:
         # Nodes, unlike a dict, keep a model that is named twice, and a name such as 4090 as text.
         root = yaml.compose(text, yaml.SafeLoader)

@@ -56,3 +56,7 @@ def test_a_memory_size_fits_however_it_is_written(tmp_path, size):
     read = prices(tmp_path, f"model,price\nA100,1\nA100 {size},2\nA10G,3\n")
     models = ["NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-80GB", "NVIDIA A10G", "NVIDIA A10"]
     assert [read.of(model) for model in models] == [1, 2, 3, None]
+
+
+def test_the_row_for_all_others_needs_no_quotes_in_yaml(tmp_path):
+    assert prices(tmp_path, "H100: 2.50\n*: 0.50\n", "p.yaml").of(T4) == 0.5
