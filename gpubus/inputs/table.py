@@ -45,6 +45,8 @@ def read_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
     """The rows under the header that names the required columns. Blank rows are passed over."""
     try:
         delimiter, header_line, columns = _find_header(path, text, required)
+        if line := _open_quote(text, delimiter):
+            raise UsageError(f"{path} line {line}: a cell runs on into later rows; close its quote")
         reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
         for cells in reader:
             cells = [cell.strip() for cell in cells]
@@ -59,6 +61,21 @@ def read_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
             yield Row(where, dict(zip(columns, chain(cells, repeat("")), strict=False)))
     except csv.Error as error:
         raise UsageError(f"{path} is not a CSV table ({error}); check its quotes") from error
+
+
+def _open_quote(text: str, delimiter: str) -> int | None:
+    """The line on which one begins. A flaw within one line, such as a space after it, passes."""
+    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while '"' in text:
+        first = reader.line_num + 1
+        try:
+            for _ in reader:
+                first = reader.line_num + 1
+            break
+        except csv.Error:
+            if reader.line_num > first:
+                return first
+    return None
 
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:

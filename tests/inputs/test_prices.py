@@ -60,3 +60,13 @@ def test_a_memory_size_fits_however_it_is_written(tmp_path, size):
 
 def test_the_row_for_all_others_needs_no_quotes_in_yaml(tmp_path):
     assert prices(tmp_path, "H100: 2.50\n*: 0.50\n", "p.yaml").of(T4) == 0.5
+
+
+@pytest.mark.parametrize("end", ["\n", "", '\nL4,1,a 5" rack\n'])
+def test_a_quote_that_is_left_open_does_not_swallow_the_rows_after_it(tmp_path, end):
+    with pytest.raises(UsageError, match=r"line 3: .*close its quote"):
+        prices(tmp_path, f'model,price,note\n*,1,\nH100,2,"list price\nT4,0.5,{end}')
+
+
+def test_a_note_may_have_several_lines(tmp_path):
+    assert prices(tmp_path, 'model,price,note\n"H100" ,2,"list\nprice"\nT4,1,\n').of(T4) == 1
