@@ -15,8 +15,9 @@ def draw_queue(page: Page, items: Sequence[QueueItem]) -> None:
     numbers = ("#", "PRIORITY", "GPUS", "WAITED")
     grid = Grid("NAME", *numbers, "HELD", "REASON", right=numbers)
     for item in items:
+        size = "" if item.state == "incomplete" else f" of {item.pods}"  # Its reason gives that.
         grid.add(
-            f"{item.key} (gang of {item.pods})" if item.kind == "gang" else item.key,
+            f"{item.key} (gang{size})" if item.kind == "gang" else item.key,
             str(item.position or "-"),
             str(item.priority),
             str(item.gpus),

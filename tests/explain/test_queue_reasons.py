@@ -14,8 +14,10 @@ from consumers.exporter.cluster import ClusterCollector
 from consumers.exporter.fleet import Fleet
 from consumers.state.refusals import Refusal
 from consumers.watch.table import Table
+from gpubus.render.queue import draw_queue
 from pipeline.events import encode
 from tests.placement.test_gangs import cluster
+from tests.render.test_tables import drawn
 from tests.support.gangs import commit, gather, members
 
 INCOMPLETE, ROOM = Refusal.GANG_INCOMPLETE, Refusal.GANG_ROOM
@@ -95,3 +97,9 @@ async def test_why_does_not_quote_what_is_no_longer_so(world):
     assert await quoted() == said(INCOMPLETE)
     complete(world)
     assert await quoted() is None
+
+
+def test_the_members_that_have_come_do_not_pass_for_the_gangs_size(world):
+    items = [item for _, item in QueueReport(world.view, world.placer, world.now).items()]
+    row = drawn(draw_queue, items)[1]
+    assert row.startswith("default/g (gang) - ")
