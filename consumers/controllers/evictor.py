@@ -104,9 +104,6 @@ class Evictor:
             if unknown and not dry_run and ((seen := view.tenant(uid)) is None or seen.terminating):
                 return True  # The answer was lost, and the watch has shown the outcome.
             if error.status is not None:
-                # A search sees only GPU pods, so it knows a member without GPUs by its gang.
-                gang = None if uid in view.pods else view.gangs.name_of(uid)
-                for each in view.gangs.get(gang).bound if gang else [uid]:
-                    self.pass_over(each, now + _PASSED_OVER_S)
+                self.pass_over(uid, now + _PASSED_OVER_S)
             raise
         return True

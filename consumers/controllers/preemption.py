@@ -56,6 +56,11 @@ def _at_once(job: Job, victims: Sequence[str]) -> AbstractContextManager[bool]:
     return contextlib.nullcontext(True)
 
 
+def _takes_heads(rule: VictimRule | None) -> bool:
+    """Of a pod without GPUs no load is known, so it never counts as idle."""
+    return not isinstance(rule, WhenIdle)
+
+
 class Cause(NamedTuple):
     """A reason to make room for a waiting job."""
 
@@ -314,7 +319,7 @@ class Preemptor:
         view, immovable = self._view, self._immovable(job, now)
         if any(c.uid not in view.pods for _, found in choice for c in found.evicted):
             return choice  # `_nominate` finds out whether it still holds.
-        scene = Scene(view, job.pods, (), budgets, immovable, rule)
+        scene = Scene(view, job.pods, (), budgets, immovable, rule, with_heads=_takes_heads(rule))
         return settle(view, choice, immovable, scene, rule)
 
     def _candidates(
@@ -361,7 +366,8 @@ class Preemptor:
         now: float,
     ) -> Scene:
         immovable, room = self._immovable(job, now), self._reclaimer.bound(job.pods, rule)
-        scene = Scene(self._view, job.pods, (), budgets, immovable, rule, room)
+        heads = _takes_heads(rule)
+        scene = Scene(self._view, job.pods, (), budgets, immovable, rule, room, with_heads=heads)
         async for name in sliced(nodes):
             scene.add(name)
         return scene
@@ -451,7 +457,7 @@ class Preemptor:
         view, first = self._view, job.pods[0].uid
         nodes, reservation = [found.node for _, found in choice], view.ledger.reservations[first]
         victims = [charge.uid for _, found in choice for charge in found.evicted]
-        if not isinstance(rule, WhenIdle):  # Of a pod without GPUs, no consent or load is known.
+        if _takes_heads(rule):
             victims += view.gangs.left_behind(victims, view.pods)
         prepared, begun = False, resumed
 

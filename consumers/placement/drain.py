@@ -41,7 +41,7 @@ def leaving(
     spent: list[GpuPod] = []
     for group in groups.values():
         victims = _with_gang(view, [charge.uid for charge in group])
-        pods = [view.pods[uid] for uid in victims if uid in view.pods]
+        pods = [view.pods.get(uid) or view.heads[uid] for uid in victims]
         if obstacle := _obstacle(pods, spent, budgets, force=force):
             yield Leaving(group, [], obstacle)
         else:

@@ -123,7 +123,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         request = read_request(pod, unit)
     except RequestError as error:
         problem = str(error)
-    owners = pod.metadata.owner_references or []
+    owners, gang = pod.metadata.owner_references or [], read_marker(pod)
     unscheduled = (
         condition.message
         for condition in pod.status.conditions
@@ -156,12 +156,12 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         gpushare_units=0 if pod.spec.node_name else gpushare_units(pod),
         ours=pod.spec.scheduler_name == SCHEDULER_NAME,
         needs_neighbours=pod.needs_neighbours,
-        gang=read_marker(pod),
+        gang=gang,
         owner=sys.intern(pod.owner),
         owner_name=sys.intern(f"{owners[0].kind}/{owners[0].name}") if owners else "",
         daemon=any(owner.kind == "DaemonSet" for owner in owners),
         consent=read_consent(pod.annotations),
-        controller=pod.controller if request else "",
+        controller=pod.controller if request or gang else "",
         minds_neighbours=bool(request) and pod.minds_neighbours,
         replaces=pod.annotations.get(REPLACES_ANNOTATION),
     )

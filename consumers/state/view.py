@@ -74,6 +74,8 @@ class View:
         self.successions = Successions()
         self.pods: dict[str, GpuPod] = Pods(self.successions)
         """Live pods that want or hold a GPU, by UID."""
+        self.heads: dict[str, GpuPod] = {}
+        """Gangs' members without GPUs, such as a Ray head, by UID."""
         self.consents = Consents(self.pods)
         self.unbound: dict[str, GpuPod] = {}
         self.decisions: Outbox[Decision] = Outbox()
@@ -331,7 +333,10 @@ class View:
             state = (bool(fresh.node), fresh.terminating, plan, pod.owner)
             member = Member(fresh.gang, *state) if fresh.gang else None
             self._gangs_changed(self.gangs.put(uid, member))
+            self.heads.pop(uid, None)
         if fresh.request is None and fresh.problem is None:
+            if fresh.gang:
+                self.heads[uid] = fresh
             return None
         self.pods[uid] = fresh
         self._note_replacement(fresh, known, now)
@@ -373,7 +378,7 @@ class View:
         self._inheritance.forget(uid)
         self.consents.forget(uid)
         self.successions.unwritten.discard(uid)
-        for by_uid in (self.unbound, self.unwatched, self._expected, self._stopping):
+        for by_uid in (self.unbound, self.heads, self.unwatched, self._expected, self._stopping):
             by_uid.pop(uid, None)
         self._gangs_changed(self.gangs.put(uid, None))
         for reader in (self._own, *self._readers):

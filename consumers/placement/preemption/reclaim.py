@@ -33,7 +33,8 @@ class _Borrowed(NamedTuple):
             team = self.teams.get(namespace_of(charge))
             if team is None or team not in self.spare:
                 return False
-            by_team.setdefault(team, []).append(self.price(charge))
+            if charge.loads or charge.whole_cards:  # Else it only goes with its gang.
+                by_team.setdefault(team, []).append(self.price(charge))
         return all(
             any(
                 all(cost.get(unit) for cost in costs) and sum(c[unit] for c in costs) <= spare

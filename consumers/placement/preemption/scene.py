@@ -33,8 +33,15 @@ class Scene:
         immovable: Collection[str] = (),
         rule: VictimRule | None = None,
         room: Room | None = None,
+        *,
+        with_heads: bool = True,
     ) -> None:
-        """`room` bounds what the job's cards may cost."""
+        """`room` bounds what the job's cards may cost.
+
+        `with_heads` says that a gang's members without GPUs go with it, so the rule and the
+        budgets have to allow that too.
+        """
+        self._with_heads = with_heads
         self._room = room
         self._view = view
         self._job = job
@@ -43,6 +50,7 @@ class Scene:
         self._snapshot = ClusterSnapshot()
         self._pods: dict[str, GpuPod] = {}
         self._gangs: dict[str, Fellowship] = {}
+        self._heads: dict[str, list[Charge]] = {}
         self._evicted: list[Charge] = []
         for name in nodes:
             self.add(name)
@@ -78,6 +86,7 @@ class Scene:
             gangs=self._gangs,
             already=tuple(self._evicted),
             within=self._within(pod),
+            heads=self._heads,
         )
 
     def _within(self, pod: GpuPod) -> Within | None:
@@ -136,3 +145,18 @@ class Scene:
         )
         for charge in charges:
             self._pods[charge.uid], self._gangs[charge.uid] = view.pods[charge.uid], fellowship
+        if self._with_heads and (heads := [view.heads[u] for u in bound if u in view.heads]):
+            self._pods.update((head.uid, head) for head in heads)
+            self._heads[name] = list(map(_empty_charge, heads))
+
+
+def _empty_charge(pod: GpuPod) -> Charge:
+    return Charge(
+        uid=pod.uid,
+        pod=pod.key,
+        node=pod.node,
+        stage=Stage.BOOKED,
+        assignment=None,
+        loads={},
+        priority=pod.priority,
+    )

@@ -117,11 +117,12 @@ class VictimSearch:
         gangs: Mapping[str, Fellowship] | None = None,
         already: Sequence[Charge] = (),
         within: Within | None = None,
+        heads: Mapping[str, Sequence[Charge]] | None = None,
     ) -> None:
         """`immovable` has the UIDs of pods that could not be evicted, or would not stop.
 
         `gangs` is by the UID of each member, and `already` has the victims of earlier members of
-        the preemptor's own gang.
+        the preemptor's own gang. `heads` has each gang's members without GPUs, by its name.
         """
         self._immovable = immovable
         self._snapshot = snapshot
@@ -130,6 +131,7 @@ class VictimSearch:
         self._budgets = budgets
         self._rule = rule or ByPriority(preemptor.priority)
         self._gangs = gangs or {}
+        self._heads = heads or {}
         self._already = already
         self._within = within
         self._worth = rule.worth if isinstance(rule, Ranking) else None
@@ -308,12 +310,20 @@ class VictimSearch:
         return tuple(gone.values())[len(self._already) :]
 
     def _may_go(self, victims: Sequence[Charge]) -> bool:
+        if self._heads:
+            victims = [*victims, *self._heads_lost([*self._already, *victims])]
         everyone = [*self._already, *victims]
         return (
             all((pod := self._movable(charge)) and not pod.static for charge in victims)
             and self._rule.allows(everyone)
             and not _overspent(map(self._budgets_of, everyone), self._budgets)
         )
+
+    def _heads_lost(self, victims: Sequence[Charge]) -> list[Charge]:
+        gangs = [self._gangs[charge.uid] for charge in victims if charge.uid in self._gangs]
+        lost = Counter(gang.name for gang in gangs)
+        broken = {gang.name for gang in gangs if lost[gang.name] > gang.surplus}
+        return [head for name in broken for head in self._heads.get(name, ())]
 
     def _budgets_of(self, charge: Charge) -> list[int]:
         if charge.uid not in self._covering:
