@@ -12,6 +12,8 @@ from pipeline.kube.objects import KubeStruct, Metadata, Pod
 
 PLAN_ANNOTATION = "gpubus.io/gang-plan"
 """On the first member to be bound: the node of each member, by UID. A stored format."""
+EVICTION_ANNOTATION = "gpubus.io/gang-eviction"
+"""On the last member to be evicted: a `GangEviction`, for a leader that has to finish it."""
 
 GroupKind = Literal["scheduling.x-k8s.io", "scheduling.volcano.sh", "scheduling.run.ai"]
 POD_GROUP_VERSIONS: dict[GroupKind, str] = {
@@ -134,6 +136,21 @@ def _read_group(pod: Pod) -> GangMarker | None:
         return sized(name, _KUEUE_SIZE, either, singly or labels.get(_LWS_INDEX) == "0")
     if name := notes.get(_KAI_GROUP):
         return GangMarker(prefix + name, "scheduling.run.ai", singly=singly)
+    return None
+
+
+class GangEviction(Struct, frozen=True):
+    """The victims in their order, and what their events say. A stored format."""
+
+    event: str
+    text: str
+    uids: tuple[str, ...]
+
+
+def read_eviction(pod: Pod) -> GangEviction | None:
+    if text := pod.annotations.get(EVICTION_ANNOTATION):
+        with contextlib.suppress(MalformedError):
+            return decode(text, GangEviction, deep=False)
     return None
 
 

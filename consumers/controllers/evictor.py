@@ -6,12 +6,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
+import msgspec
 from prometheus_client import Counter
 
 from consumers.state.view import View
 from pipeline.events import Decision
+from pipeline.gangs import EVICTION_ANNOTATION, GangEviction
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.pods import evict, pod_reference, record_event
+from pipeline.kube.pods import annotate, evict, pod_reference, record_event
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ class Evictor:
         self._view = view
         self._client = client
         self._passed_over: dict[str, float] = {}
+        self.at_work: list[str] = []
+        """The gangs whose members are being evicted at this moment."""
 
     def immovable(self, now: float) -> frozenset[str]:
         """The pods that a search had better leave out for now."""
@@ -57,33 +61,59 @@ class Evictor:
         All are tried as a dry run first, as the others would go for nothing if one stayed. Then
         comes `prepare`, and `still_needed` is asked just before each eviction.
         """
-        await self.check(uids, now=now)
-        if prepare:
-            await prepare()
+        by_gang: dict[str, list[str]] = {}
         for uid in uids:
-            if not still_needed():
-                return
-            tenant, charge = self._view.tenant(uid), self._view.ledger.get(uid)
-            if tenant is None or not await self._send(uid, now, dry_run=False):
-                continue
-            self._view.pod_evicted(uid)
-            grounds.counter.inc()
-            log.info("%s: %s", tenant.key, grounds.text)
-            self._view.decisions.put(
-                Decision(
-                    kind=grounds.decision,
-                    node=tenant.node,
-                    pod=tenant.key,
-                    pod_uid=uid,
-                    gpus=tuple(charge.loads) if charge else (),
-                    reason=f"{grounds.event}: " * (grounds.decision == "warning") + grounds.text,
-                )
+            if name := self._view.gangs.name_of(uid):
+                by_gang.setdefault(name, []).append(uid)
+        self.at_work += by_gang
+        try:
+            await self.check(uids, now=now)
+            if prepare:
+                await prepare()
+            for name, members in by_gang.items():
+                await self._mark(name, members, grounds)
+            for uid in uids:
+                if not still_needed():
+                    return
+                await self._evict(uid, grounds, now)
+        finally:
+            for name in by_gang:
+                self.at_work.remove(name)
+
+    async def _mark(self, name: str, members: Sequence[str], grounds: Grounds) -> None:
+        """Note that a gang goes whole, so that `GangController` can finish what is cut short."""
+        gangs, last = self._view.gangs, members[-1]
+        if len(members) == 1 or not gangs.too_small(name, set(members)):
+            return
+        earlier = gangs.evictions.get(name, {}).get(last)
+        if (earlier and gangs.unevicted(name, earlier)) or not (key := self._view.pod_key(last)):
+            return
+        eviction = GangEviction(grounds.event, grounds.text, tuple(members))
+        gangs.note_eviction(name, last, eviction)
+        with contextlib.suppress(ApiError):  # Without it, only a new leader would not know.
+            text = msgspec.json.encode(eviction).decode()
+            await annotate(self._client, key, last, {EVICTION_ANNOTATION: text})
+
+    async def _evict(self, uid: str, grounds: Grounds, now: float) -> None:
+        tenant, charge = self._view.tenant(uid), self._view.ledger.get(uid)
+        if tenant is None or not await self._send(uid, now, dry_run=False):
+            return
+        self._view.pod_evicted(uid)
+        grounds.counter.inc()
+        log.info("%s: %s", tenant.key, grounds.text)
+        self._view.decisions.put(
+            Decision(
+                kind=grounds.decision,
+                node=tenant.node,
+                pod=tenant.key,
+                pod_uid=uid,
+                gpus=tuple(charge.loads) if charge else (),
+                reason=f"{grounds.event}: " * (grounds.decision == "warning") + grounds.text,
             )
-            with contextlib.suppress(ApiError):
-                about = pod_reference(tenant.key, uid)
-                await record_event(
-                    self._client, about, grounds.severity, grounds.event, grounds.text
-                )
+        )
+        with contextlib.suppress(ApiError):
+            about = pod_reference(tenant.key, uid)
+            await record_event(self._client, about, grounds.severity, grounds.event, grounds.text)
 
     async def check(self, uids: Sequence[str], *, now: float) -> None:
         """The dry run by itself."""

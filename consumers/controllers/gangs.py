@@ -16,10 +16,17 @@ from consumers.placement.placer import Placer
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.events import Decision, MalformedError
-from pipeline.gangs import POD_GROUP_VERSIONS, SLICE_PREFIX, GroupKind, read_marker
+from pipeline.gangs import (
+    EVICTION_ANNOTATION,
+    POD_GROUP_VERSIONS,
+    SLICE_PREFIX,
+    GangEviction,
+    GroupKind,
+    read_marker,
+)
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Pod
-from pipeline.kube.pods import pod_reference, record_event
+from pipeline.kube.pods import annotate, pod_reference, record_event
 from pipeline.kube.watch import pages
 from pipeline.slices import sliced
 from pipeline.tasks import Outage
@@ -30,7 +37,7 @@ ROLL_BACK_S = 60.0
 """A gang that is partial for so long is evicted."""
 _PERIOD_S = 0.5
 _LOOK_BACK_AFTER_S, _LOOK_BACK_EVERY_S = 5.0, 30.0
-_ROLL_BACK_RETRY_S = 5.0
+_ROLL_BACK_RETRY_S = _FINISH_AFTER_S = 5.0
 _VOLCANO: GroupKind = "scheduling.volcano.sh"
 
 
@@ -52,6 +59,7 @@ class GangController:
         self._metrics = metrics
         self._enqueue_volcano = enqueue_volcano
         self._roll_back_at: dict[str, float] = {}
+        self._finish_at: dict[tuple[str, str], float] = {}
         self._look_back_at: dict[str, float] = {}
         self._told_of_slices: set[str] = set()
         self._outage = Outage(log, "looking after gangs")
@@ -65,7 +73,8 @@ class GangController:
     async def step(self, now: float) -> None:
         await self._tell_aborts()
         causes = []
-        for work in (self._roll_back, self._look_back, self._enqueue, self._tell_slices):
+        works = self._roll_back, self._finish, self._look_back, self._enqueue, self._tell_slices
+        for work in works:
             try:
                 await work(now)
             except (ApiError, MalformedError) as error:
@@ -117,6 +126,32 @@ class GangController:
                 now=now,
                 still_needed=lambda name=name: bool(gangs.get(name).unfinished),  # type: ignore[misc]
             )
+
+    async def _finish(self, now: float) -> None:
+        """Go on with a gang's eviction that was cut short, and unmark one that never began."""
+        view, gangs, later = self._view, self._view.gangs, now + _FINISH_AFTER_S
+        idle = gangs.evictions.keys() - self._evictor.at_work
+        marks = [(name, carrier) for name in idle for carrier in gangs.evictions[name]]
+        self._finish_at = {mark: self._finish_at.get(mark, later) for mark in marks}
+        for name, carrier in [mark for mark, at in self._finish_at.items() if at <= now]:
+            self._finish_at[name, carrier] = later
+            eviction = gangs.evictions.get(name, {}).get(carrier)
+            if eviction is None or name in self._evictor.at_work:
+                continue
+            if rest := gangs.unevicted(name, eviction):
+                await self._evictor.evict(rest, self._grounds(eviction), now=now)
+                continue
+            if (tenant := view.tenant(carrier)) and not tenant.terminating:
+                await annotate(self._client, tenant.key, carrier, {EVICTION_ANNOTATION: None})
+            gangs.note_eviction(name, carrier, None)
+
+    def _grounds(self, eviction: GangEviction) -> Grounds:
+        metrics, event, text = self._metrics, eviction.event, eviction.text[:1000]
+        if counter := {"Preempted": metrics.preemptions, "Reclaimed": metrics.reclaims}.get(event):
+            return Grounds(event, text, counter, "preempted")
+        if cause := {"ReclaimedIdle": "idle", "Drained": "drain"}.get(event):
+            return Grounds(event, text, metrics.waste_evictions.labels(cause))
+        return Grounds("GangRolledBack", text, metrics.gang_evictions, severity="Warning")
 
     async def _look_back(self, now: float) -> None:
         """Members that have succeeded count, and the pod watch does not show them."""

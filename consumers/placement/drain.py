@@ -53,10 +53,9 @@ def _with_gang(view: View, uids: list[str]) -> list[str]:
     """These come last, so that a gang whose eviction was cut short is still found on the cards."""
     if (name := view.gangs.name_of(uids[0])) is None:
         return uids
-    gang = view.gangs.get(name)
-    if not gang.problem and len(gang.bound) - len(uids) >= gang.size:
+    if not view.gangs.too_small(name, uids):
         return uids
-    return [*(uid for uid in gang.bound if uid not in uids), *uids]
+    return [*(uid for uid in view.gangs.get(name).bound if uid not in uids), *uids]
 
 
 def _obstacle(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Container, Mapping
 from msgspec import Struct
 
 from consumers.state.refusals import Refusal
-from pipeline.gangs import GangMarker, GroupKind, PodGroup
+from pipeline.gangs import GangEviction, GangMarker, GroupKind, PodGroup
 from pipeline.kube.objects import Pod
 
 MAX_MEMBERS = 900
@@ -21,6 +21,7 @@ class Member(Struct, frozen=True):
     terminating: bool
     plan: Mapping[str, str] = {}
     owner: str = ""
+    eviction: GangEviction | None = None
 
 
 class Gang(Struct, frozen=True, kw_only=True):
@@ -69,6 +70,8 @@ class Gangs:
         self.members: dict[str, dict[str, Member]] = {}
         self.groups: dict[tuple[GroupKind, str], PodGroup] = {}
         self.succeeded: dict[str, Mapping[str, int]] = {}
+        self.evictions: dict[str, dict[str, GangEviction]] = {}
+        """By gang, and by the member that carries each. One outlasts that member."""
         self._gang_of: dict[str, str] = {}
 
     def copy(self) -> "Gangs":
@@ -87,8 +90,10 @@ class Gangs:
 
     def put(self, uid: str, member: Member | None) -> set[str]:
         """Add, change or remove a member. Returns the gangs that changed."""
-        if member == self.member(uid):
+        if member == (old := self.member(uid)):
             return set()
+        if member and member.eviction != (old and old.eviction):
+            self.note_eviction(member.marker.gang, uid, member.eviction)
         changed = set()
         if name := self._gang_of.pop(uid, None):
             changed.add(name)
@@ -100,7 +105,24 @@ class Gangs:
         if name and not self.members[name]:
             del self.members[name]
             self.succeeded.pop(name, None)
+            self.evictions.pop(name, None)
         return changed
+
+    def note_eviction(self, name: str, carrier: str, eviction: GangEviction | None) -> None:
+        noted = self.evictions.pop(name, {})
+        noted.pop(carrier, None)
+        if noted := noted | ({carrier: eviction} if eviction else {}):
+            self.evictions[name] = noted
+
+    def unevicted(self, name: str, eviction: GangEviction) -> list[str]:
+        """The victims that still run, if others have gone and left the gang too small."""
+        bound = set(self.get(name).bound)
+        rest = [uid for uid in eviction.uids if uid in bound]
+        return rest if len(rest) < len(eviction.uids) and self.too_small(name) else []
+
+    def too_small(self, name: str, without: Container[str] = ()) -> bool:
+        gang = self.get(name)
+        return bool(gang.problem) or sum(uid not in without for uid in gang.bound) < gang.size
 
     def counts(self, name: str, succeeded: Pod) -> bool:
         """Whether a pod that has succeeded is of this run, not of an earlier one of its name."""
@@ -111,9 +133,8 @@ class Gangs:
         """The members without GPUs of gangs that would be too small, and have no other left."""
         rest = []
         for name in sorted(set(filter(None, map(self.name_of, victims)))):
-            gang = self.get(name)
-            others = [uid for uid in gang.bound if uid not in victims]
-            enough = not gang.problem and len(others) >= gang.size
+            others = [uid for uid in self.get(name).bound if uid not in victims]
+            enough = not self.too_small(name, victims)
             rest += [] if enough or any(uid in with_gpus for uid in others) else others
         return rest
 

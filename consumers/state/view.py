@@ -35,7 +35,7 @@ from pipeline.assignment import Assignment
 from pipeline.bus.base import Batch
 from pipeline.cordon import EMPTY_PREFIX, by_card
 from pipeline.events import Card, Decision
-from pipeline.gangs import GroupKind, PodGroup, read_plan
+from pipeline.gangs import GroupKind, PodGroup, read_eviction, read_plan
 from pipeline.host import Host
 from pipeline.kube.objects import Node, Pod
 from pipeline.manifests import GpushareUnit
@@ -330,7 +330,7 @@ class View:
         self._host_seen(fresh, now)
         if fresh.gang or self.gangs.name_of(uid):
             plan = read_plan(pod) if fresh.node else {}
-            state = (bool(fresh.node), fresh.terminating, plan, pod.owner)
+            state = (bool(fresh.node), fresh.terminating, plan, pod.owner, read_eviction(pod))
             member = Member(fresh.gang, *state) if fresh.gang else None
             self._gangs_changed(self.gangs.put(uid, member))
             self.heads.pop(uid, None)

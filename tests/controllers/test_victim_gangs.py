@@ -2,6 +2,7 @@
 
 import pytest
 
+from consumers.controllers.gangs import GangController
 from consumers.controllers.pdbs import read_budgets
 from consumers.placement.drain import leaving, tenants_of
 from pipeline.cordon import EMPTY_PREFIX
@@ -71,3 +72,100 @@ async def test_a_heads_priority_is_no_shield_against_a_guarantee(least, priority
     rig.submit(*(member(name, mem=8192, **GANG) for name in ("a1", "a2")))
     rig.submit(member("b1", mem=16384, priority=5))
     assert sorted(await rig.settle()) == ["a-head", "a1", "a2"] * goes
+
+
+async def cut_short(cause, after):
+    """The API server stops answering `after` so many evictions. The watch shows each edit."""
+    rig = with_head()
+    call = rig.call
+
+    async def watched(method, path, body=None, **options):
+        reply = await call(method, path, body, **options)
+        if method == "PATCH" and "/pods/" in path:
+            name = path.rpartition("/")[2]
+            edited = rig.world.manifests[name]["metadata"]["annotations"]
+            edited = edited | body["metadata"]["annotations"]
+            rig.world.update(name, metadata={"annotations": {k: v for k, v in edited.items() if v}})
+        return reply
+
+    rig.call, rig.status = watched, None
+    rig.refuse = lambda name, dry_run: "/" not in name and not dry_run and len(rig.evicted) == after
+    drain(rig) if cause == "Drained" else rig.filter(waiter("urgent", gpu=1, priority=5), ["a"])
+    await rig.run(1)
+    await rig.empty(1)
+    assert len(rig.evicted) == after
+    rig.refuse = lambda name, dry_run: False
+    return rig
+
+
+def successor(old):
+    """A leader that knows only what the API server has."""
+    rig = ReclaimingRig()
+    for uid, manifest in ((f"uid-{name}", each) for name, each in old.world.manifests.items()):
+        if old.view.tenant(uid):
+            rig.world.offer(manifest)
+    return rig
+
+
+async def look_after_gangs(rig, seconds=20):
+    controller = GangController(rig.view, rig.world.placer, rig, rig.evictor, rig.metrics)
+    for _ in range(seconds):
+        rig.world.wait(1, beating=rig.world.agents)
+        await controller.step(rig.world.now)
+
+
+@pytest.mark.parametrize("failover", [False, True])
+@pytest.mark.parametrize("cause", ["Preempted", "Drained"])
+async def test_an_eviction_is_finished_though_the_member_in_the_way_has_gone(cause, failover):
+    rig = await cut_short(cause, after=1)
+    (first,) = rig.events
+    in_the_way = {name for name in ("w0", "w1") if rig.world.node_of(name) == "a"}
+    rest = {"head", "w0", "w1"} - {first[0], *in_the_way}
+    if failover:  # A new leader learns of it from the last member in line.
+        rig.world.end(first[0])
+        rig, rest = successor(rig), rest | in_the_way - {first[0]}
+    else:
+        rig.world.end(first[0], *in_the_way)
+        rig.events.clear()
+    rig.world.offer(owned("again", owner="job", gpu=1, **GANG))
+    await look_after_gangs(rig)
+    assert sorted(rig.events) == [(name, cause, first[2]) for name in sorted(rest)]
+
+
+async def test_an_eviction_that_took_nobody_is_forgotten():
+    rig = await cut_short("Preempted", after=0)
+    await look_after_gangs(rig)
+    rig.world.end("w0")
+    for leader in (rig, successor(rig)):
+        await look_after_gangs(leader)
+        assert leader.evicted == []
+
+
+async def test_a_gang_that_is_whole_again_stays():
+    rig = await cut_short("Preempted", after=1)
+    rig.world.end(*rig.evicted)
+    rig.world.offer(owned("again", **GANG, **ON_CPU))
+    await look_after_gangs(rig)
+    assert len(rig.evicted) == 1
+
+
+async def test_the_rest_of_a_gang_waits_for_its_budget():
+    rig = await cut_short("Preempted", after=1)
+    rig.refuse, rig.status = lambda name, dry_run: name == "head", 429
+    await look_after_gangs(rig)
+    assert len(rig.evicted) == 1
+    rig.refuse = lambda name, dry_run: False
+    await look_after_gangs(rig)
+    assert len(rig.evicted) == 3
+
+
+STORED = '{"event": "Drained", "text": "Why", "uids": ["gone", "uid-x", "uid-head"]}'
+
+
+@pytest.mark.parametrize(("text", "want"), [(STORED, [("head", "Drained", "Why")]), ("{", [])])
+async def test_a_stored_mark_counts_if_it_can_be_read_and_only_for_its_own_gang(text, want):
+    rig = ReclaimingRig()
+    rig.node("a", [16000], owned("x", gpu=1))
+    rig.world.offer(owned("head", annotations={"gpubus.io/gang-eviction": text}, **GANG, **ON_CPU))
+    await look_after_gangs(rig)
+    assert rig.events == want

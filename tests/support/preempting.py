@@ -2,6 +2,7 @@
 
 import json
 
+from consumers.controllers.evictor import Evictor
 from consumers.controllers.preemption import Preemptor
 from consumers.controllers.requeue import Requeuer
 from consumers.metrics import Metrics
@@ -18,7 +19,8 @@ class Rig:
         view = self.world.view
         metrics = self.metrics = Metrics(view)
         self.requeuer = Requeuer(view, self.world.placer, self, metrics)
-        self.preemptor = Preemptor(view, self, self.requeuer, metrics)
+        self.evictor = Evictor(view, self)
+        self.preemptor = Preemptor(view, self, self.requeuer, metrics, self.evictor)
 
     async def call(self, method, path, body=None, **_):
         if path.endswith("/eviction"):

@@ -3,7 +3,6 @@
 import msgspec
 
 from consumers.controllers.emptying import EmptyingController
-from consumers.controllers.evictor import Evictor
 from consumers.controllers.reclaiming import move_cause, reclaim_cause
 from consumers.placement.defrag.mover import Mover
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
@@ -33,7 +32,7 @@ class ReclaimingRig(Rig):
     def __init__(self, **mover):
         super().__init__()
         self.view, placer = self.world.view, self.world.placer
-        evictor = Evictor(self.view, self)
+        evictor = self.evictor
         self.preemptor.causes[:0] = [
             reclaim_cause(self.view, self.metrics),
             move_cause(Mover(self.view, placer, **mover), self, evictor, self.metrics),

@@ -181,6 +181,7 @@ async def test_a_tenant_cannot_forge_an_assignment(release, pods):
             *ways(forged),
             *ways({CLAIM_ANNOTATION: NODE}),
             *ways({"gpubus.io/gang-plan": "{}"}),
+            *ways({"gpubus.io/gang-eviction": "{}"}),
             *removals,
         ]:
             with pytest.raises(ApiError, match=r"403.*only gpubus may set, change or remove"):
