@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 from prometheus_client import Counter
 
+from consumers.state.hosts import HostCharge
 from consumers.state.view import View
 from pipeline.events import Decision
 from pipeline.gangs import EVICTION_ANNOTATION, GangEviction
@@ -17,7 +18,7 @@ from pipeline.kube.pods import annotate, evict, pod_reference, record_event
 
 log = logging.getLogger(__name__)
 
-_PASSED_OVER_S = 30.0
+_PASSED_OVER_S = _DELETED_WITHIN_S = 30.0
 _MAYBE_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 
@@ -31,11 +32,19 @@ class Grounds(NamedTuple):
     severity: str = "Normal"
 
 
+class _Record(NamedTuple):
+    """It is drawn up beforehand, as the pod may be gone by the time that it is due."""
+
+    decision: Decision
+    grounds: Grounds
+
+
 class Evictor:
     def __init__(self, view: View, client: KubeClient) -> None:
         self._view = view
         self._client = client
         self._passed_over: dict[str, float] = {}
+        self._left_to_scheduler: dict[str, tuple[float, _Record]] = {}
         self.at_work: list[str] = []
         """The gangs whose members are being evicted at this moment."""
 
@@ -95,25 +104,50 @@ class Evictor:
             await annotate(self._client, key, last, {EVICTION_ANNOTATION: text})
 
     async def _evict(self, uid: str, grounds: Grounds, now: float) -> None:
-        tenant, charge = self._view.tenant(uid), self._view.ledger.get(uid)
-        if tenant is None or not await self._send(uid, now, dry_run=False):
+        if (tenant := self._view.tenant(uid)) is None or tenant.terminating:
+            return
+        record = self._draw_up(uid, tenant, grounds)
+        self._left_to_scheduler.pop(uid, None)
+        if not await self._send(uid, now, dry_run=False):
             return
         self._view.pod_evicted(uid)
-        grounds.counter.inc()
-        log.info("%s: %s", tenant.key, grounds.text)
-        self._view.decisions.put(
-            Decision(
-                kind=grounds.decision,
-                node=tenant.node,
-                pod=tenant.key,
-                pod_uid=uid,
-                gpus=tuple(charge.loads) if charge else (),
-                reason=f"{grounds.event}: " * (grounds.decision == "warning") + grounds.text,
-            )
-        )
+        self._publish(record)
         with contextlib.suppress(ApiError):
             about = pod_reference(tenant.key, uid)
             await record_event(self._client, about, grounds.severity, grounds.event, grounds.text)
+
+    def leave_to_scheduler(self, uids: Sequence[str], grounds: Grounds) -> None:
+        """kube-scheduler is about to delete these pods, and writes their events itself."""
+        until = self._view.now + _DELETED_WITHIN_S
+        for uid in uids:
+            if (tenant := self._view.tenant(uid)) and not tenant.terminating:
+                self._left_to_scheduler[uid] = until, self._draw_up(uid, tenant, grounds)
+
+    def record_deletions(self) -> None:
+        """Those that the watch has shown. The scheduler may also have changed its mind."""
+        for uid, (until, record) in list(self._left_to_scheduler.items()):
+            if until < self._view.now:
+                del self._left_to_scheduler[uid]
+            elif (tenant := self._view.tenant(uid)) is None or tenant.terminating:
+                del self._left_to_scheduler[uid]
+                self._publish(record)
+
+    def _draw_up(self, uid: str, tenant: HostCharge, grounds: Grounds) -> _Record:
+        charge = self._view.ledger.get(uid)
+        decision = Decision(
+            kind=grounds.decision,
+            node=tenant.node,
+            pod=tenant.key,
+            pod_uid=uid,
+            gpus=tuple(charge.loads) if charge else (),
+            reason=f"{grounds.event}: " * (grounds.decision == "warning") + grounds.text,
+        )
+        return _Record(decision, grounds)
+
+    def _publish(self, record: _Record) -> None:
+        record.grounds.counter.inc()
+        log.info("%s: %s", record.decision.pod, record.grounds.text)
+        self._view.decisions.put(record.decision)
 
     async def check(self, uids: Sequence[str], *, now: float) -> None:
         """The dry run by itself."""

@@ -166,12 +166,14 @@ class Preemptor:
             await annotate(self._client, pod.key, pod.uid, {CLAIM_ANNOTATION: found.node})
         # A budget hears of the scheduler's deletions late, so two preemptors could both spend it.
         guarded = [uid for uid in doomed if self._guarded(uid, budgets)]
+        grounds = self._preempted(job, found.node)
         try:
-            await self._evictor.evict(guarded, self._preempted(job, found.node), now=now)
+            await self._evictor.evict(guarded, grounds, now=now)
         except ApiError:
             if own is None:
                 view.release(pod.uid, Stage.CLAIMED)
             return {}
+        self._evictor.leave_to_scheduler(doomed, grounds)
         return {found.node: doomed}
 
     async def run(self) -> None:
@@ -181,6 +183,7 @@ class Preemptor:
                 await self.step(time.monotonic())
 
     async def step(self, now: float) -> None:
+        self._evictor.record_deletions()
         await self._nominees.follow(now)
         if self._placer.dispatch(now=now):
             return

@@ -458,3 +458,37 @@ async def test_a_gang_whose_head_may_not_go_is_passed_over(rig):
     rig.filter(URGENT)
     await rig.run(10)
     assert rig.evicted == ["x"]
+
+
+def preempted(rig):
+    found = rig.world.view.decisions.take(99)
+    return sorted((d.pod, d.gpus, d.reason) for d in found if d.kind == "preempted")
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("then", ["stopping", "gone", "spared by the scheduler"])
+async def test_each_victim_that_the_scheduler_is_to_delete_gets_one_decision(rig, then, guarded):
+    rig.node("a", [500], ranked("x", 0, mem=250), ranked("added", 0, mem=250))
+    rig.budgets = {"x": 1} if guarded else {}
+    rig.filter(URGENT)
+    doomed = await rig.preemptor.vet(rig.world.view.pods["uid-urgent"], {"a": ["uid-x"]})
+    assert doomed == {"a": ["uid-x", "uid-added"]}
+    for name in ("x", "added"):
+        if then == "gone":
+            rig.world.end(name)
+        elif then == "stopping":
+            rig.world.update(name, metadata=STOPPING)
+    await rig.run(5)
+    text = "Evicted to make room on a GPU of a for default/urgent"
+    assert preempted(rig) == [(f"default/{name}", ("a-0",), text) for name in ("added", "x")]
+    assert rig.metrics.registry.get_sample_value("gpubus_preemptions_total") == 2
+
+
+async def test_a_victim_that_the_scheduler_spared_and_that_ends_later_gets_no_decision(rig):
+    rig.node("a", [500])
+    rig.world.offer(pod("hog", spec={"nodeName": "a"}))
+    assert await rig.preemptor.vet(rig.world.offer(URGENT), {"a": ["uid-hog"]})
+    await rig.run(31)
+    rig.world.end("hog")
+    await rig.run(1)
+    assert preempted(rig) == []
