@@ -51,7 +51,7 @@ class Evictor:
     def immovable(self, now: float) -> frozenset[str]:
         """The pods that a search had better leave out for now."""
         self._passed_over = {uid: end for uid, end in self._passed_over.items() if end > now}
-        return frozenset(self._passed_over)
+        return frozenset(self._passed_over).union(self._view.stuck)
 
     def pass_over(self, uid: str, until: float) -> None:
         self._passed_over[uid] = until

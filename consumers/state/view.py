@@ -45,6 +45,8 @@ from pipeline.routing import CPU_TAINT
 _ENDED_KEPT = 10_000
 _LINGER_S = 10.0
 """An agent reports every 2 s, and a kubelet may take a few more to let a pod's devices go."""
+_STUCK_AFTER_S = 30.0
+"""Beyond a pod's grace period."""
 _UNWATCHED_S = 360.0
 """The scheduler asks again at least every 330 s about a pod that exists."""
 
@@ -100,6 +102,9 @@ class View:
         """Of the last tick."""
         self._lingering: dict[str, tuple[float, tuple[Charge, ...]]] = {}
         self._stopping: dict[str, str] = {}
+        self._stop_by: dict[str, float] = {}
+        self.stuck: set[str] = set()
+        """The stopping GPU pods that should long have stopped, so that nobody counts on them."""
         self.unwatched: dict[str, float] = {}
         """Pods that only the scheduler has shown, and when. The watch is behind their creation."""
         self.pod_breaks = Breaks()
@@ -254,6 +259,10 @@ class View:
             self.end_succession(uid)
         for uid in [uid for uid, end in self._expected.items() if end <= now]:
             self.expect(uid, "")
+        for uid in [uid for uid, end in self._stop_by.items() if end < now]:
+            del self._stop_by[uid]
+            self.stuck.add(uid)
+            self.quotas.changes += 1
         for name in [name for name, (end, _) in self._lingering.items() if end <= now]:
             del self._lingering[name]
         for uid in [uid for uid, at in self.unwatched.items() if now - at > _UNWATCHED_S]:
@@ -378,6 +387,8 @@ class View:
         self._inheritance.forget(uid)
         self.consents.forget(uid)
         self.successions.unwritten.discard(uid)
+        self.stuck.discard(uid)
+        self._stop_by.pop(uid, None)
         for by_uid in (self.unbound, self.heads, self.unwatched, self._expected, self._stopping):
             by_uid.pop(uid, None)
         self._gangs_changed(self.gangs.put(uid, None))
@@ -409,6 +420,9 @@ class View:
     def _note_stopping(self, pod: GpuPod) -> None:
         if pod.node:
             self._stopping[pod.uid] = pod.node
+            if pod.uid not in self.stuck:
+                end = self.now + pod.grace_s + _STUCK_AFTER_S
+                self._stop_by[pod.uid] = min(end, self._stop_by.get(pod.uid, end))
             self.quotas.changes += 1
         elif charge := self.ledger.tentative.get(pod.uid):
             self.release(pod.uid, charge.stage)

@@ -208,3 +208,14 @@ async def test_after_any_moves_the_job_and_every_replacement_start(seed):
     rig.world.end(*rig.evicted)
     assert isinstance(rig.world.schedule(big), dict)
     assert max(mib for node in "abcd" for mib in rig.world.charged(node)) <= 16000
+
+
+async def test_a_pod_that_never_stops_is_not_waited_for_in_place_of_a_move():
+    rig = ReclaimingRig()
+    for node, name in {"a": "stuck", "b": "young", "c": "old"}.items():
+        rig.node(node, [16000] * 2, (movable if name == "young" else owned)(name, gpu=1))
+    rig.world.update("stuck", metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
+    await rig.run(61)
+    rig.filter(waiter("job", gpu=2))
+    await rig.run(3)
+    assert rig.evicted == ["young"]

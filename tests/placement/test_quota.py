@@ -208,3 +208,17 @@ async def test_a_victims_replacement_does_not_take_back_a_fair_part_by_its_prior
     rig.end(*rig.evicted)
     await rig.settle(9)
     assert (len(rig.evicted), "a5" in rig.bound()) == (1, True)
+
+
+@pytest.mark.parametrize("lend", [False, True])
+@pytest.mark.parametrize("grace_s", [30, 120])
+async def test_a_borrowers_pod_that_never_stops_keeps_no_lender_waiting(grace_s, lend):
+    rig = teams(elastic("a", 16), elastic("b", 16), lend_unguaranteed=lend)
+    rig.submit(*shares("a1 a2", 16, spec={"terminationGracePeriodSeconds": grace_s}))
+    rig.submit(*shares("b1", 16))
+    await rig.run(grace_s + 30)
+    assert len(rig.evicted) == 1
+    await rig.run(65)
+    assert sorted(rig.evicted) == ["a1", "a2"]
+    rig.end(rig.evicted[1])
+    assert "b1" in rig.bound()

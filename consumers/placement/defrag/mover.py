@@ -85,6 +85,7 @@ class Mover:
             charges = list(view.ledger.on(name))
             found = Site(node, charges, ages)
             gone = [c for c in charges if c.uid in own or view.pods[c.uid].terminating]
+            gone = [charge for charge in gone if charge.uid not in view.stuck]
             found.remove(gone)
             if not (gone or found.offer(pod)):
                 self._useless[case] = node

@@ -145,7 +145,8 @@ class Reclaimer:
     def _leaving(self) -> dict[Account, list[Amounts]]:
         """What each team is about to give back, or has yet to get, and so cannot lose."""
         view, found = self._view, dict[Account, list[Amounts]]()
-        charges = filter(None, map(view.ledger.get, {*view.stopping, *view.ledger.claims}))
+        uids = {*view.stopping, *view.ledger.claims} - view.stuck
+        charges = filter(None, map(view.ledger.get, uids))
         for namespace, cost in self._quotas.priced(charges):
             if team := self._quotas.teams.get(namespace):
                 found.setdefault(team, []).append(cost)
