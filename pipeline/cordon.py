@@ -14,6 +14,8 @@ EMPTY_PREFIX = "empty.gpubus.io/"
 
 The value is `drain`, or the goal of `gpubus defrag`, and may end in `FORCED`.
 """
+SINCE_PREFIX = "since.gpubus.io/"
+"""With a card's UUID: the second since 1970 in which a leader began to defragment it."""
 DRAIN, FORCED = "drain", ",force"
 BEING_EMPTIED = "being emptied"
 """The reason that is shown for that cordon."""

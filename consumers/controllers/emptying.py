@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, get_args
+from typing import get_args
 from urllib.parse import quote
 
 from consumers.controllers.evictor import Evictor, Grounds
@@ -17,7 +17,7 @@ from consumers.placement.placer import Placer
 from consumers.state.pods import GpuPod
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
-from pipeline.cordon import DRAIN, EMPTY_PREFIX, FORCED
+from pipeline.cordon import DRAIN, EMPTY_PREFIX, FORCED, SINCE_PREFIX
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.slices import sliced
 from pipeline.tasks import Outage
@@ -33,12 +33,6 @@ _Cards = dict[str, list[str]]
 """UUIDs, by node."""
 
 
-class _Begun(NamedTuple):
-    at: float
-    controllers: set[str]
-    """Of the pods that were moved."""
-
-
 class EmptyingController:
     def __init__(
         self, view: View, placer: Placer, client: KubeClient, evictor: Evictor, metrics: Metrics
@@ -49,14 +43,17 @@ class EmptyingController:
         self._evictor = evictor
         self._evictions = metrics.waste_evictions
         self._outage = Outage(log, "emptying cards")
+        self._timing = Outage(log, "timing a defragmentation")
         self._asked: dict[str, Mapping[str, str]] = {}
-        self._begun: dict[str, _Begun] = {}
-        """By the card's UUID."""
+        self._since: dict[str, float] = {}
+        """When each card's defragmentation began, by its UUID."""
+        self._moved: dict[str, set[str]] = {}
+        """The controllers of the pods that were moved, by the UUID of each card with a plan."""
         self.refusals: dict[str, str] = {}
         """By UID, the API server's reason for not evicting a pod of a drain."""
 
     async def run(self) -> None:
-        self._begun.clear()
+        self._since, self._moved = {}, {}
         while True:
             await asyncio.sleep(_PERIOD_S)
             try:
@@ -70,11 +67,12 @@ class EmptyingController:
         view, by_text = self._view, dict[str, _Cards]()
         # A command marks one node after another, and its moves have to be planned together.
         settled, self._asked = self._asked == view.emptying, dict(view.emptying)
+        overdue = await self._keep_time(now)
         for node, asked in self._asked.items():
             for uuid, text in asked.items():
-                by_text.setdefault(text, {}).setdefault(node, []).append(uuid)
-        marked = {uuid for asked in self._asked.values() for uuid in asked}
-        self._begun = {uuid: each for uuid, each in self._begun.items() if uuid in marked}
+                if uuid not in overdue.get(node, ()):
+                    by_text.setdefault(text, {}).setdefault(node, []).append(uuid)
+        self._moved = {uuid: each for uuid, each in self._moved.items() if uuid in self._since}
         self.refusals = {uid: text for uid, text in self.refusals.items() if uid in view.pods}
         for text, cards in by_text.items():
             what, force = text.removesuffix(FORCED), text.endswith(FORCED)
@@ -82,6 +80,30 @@ class EmptyingController:
                 await self._drain(cards, now, force=force)
             elif what in _GOALS and settled:
                 await self._defragment(cards, _GOALS[what], now, force=force)
+
+    async def _keep_time(self, now: float) -> _Cards:
+        """Opens and returns the overdue cards. The others' start is written for the next leader."""
+        view, overdue, since = self._view, dict[str, list[str]](), dict[str, float]()
+        for node in sorted(self._asked.keys() | view.emptying_since.keys()):
+            asked, written = self._asked.get(node, {}), view.emptying_since.get(node, {})
+            uuids = [uuid for uuid, text in asked.items() if text.removesuffix(FORCED) in _GOALS]
+            for uuid in uuids:
+                since[uuid] = self._since.get(uuid, now - _age_s(written.get(uuid, ""), view))
+                if now - since[uuid] > _LONGEST_MOVE_S:
+                    overdue.setdefault(node, []).append(uuid)
+            edit: dict[str, str | None] = dict.fromkeys(written.keys() - uuids)
+            edit |= {u: f"{view.wall_s(since[u]):.0f}" for u in uuids if u not in written}
+            try:
+                if node in overdue:
+                    await self._unmark(node, overdue[node])
+                elif edit:
+                    await self._annotate(node, {SINCE_PREFIX + u: text for u, text in edit.items()})
+            except ApiError as error:  # The other nodes' drains go on.
+                self._timing.failed(f"{node}: {error}")
+            else:
+                self._timing.over()
+        self._since = since
+        return overdue
 
     async def plan(
         self, goal: Goal, *, force: bool, only: Collection[str] | None = None
@@ -130,21 +152,19 @@ class EmptyingController:
 
     async def _defragment(self, cards: _Cards, goal: Goal, now: float, *, force: bool) -> None:
         view = self._view
-        if new := {uuid for uuids in cards.values() for uuid in uuids} - self._begun.keys():
+        if new := {uuid for uuids in cards.values() for uuid in uuids} - self._moved.keys():
             found, _ = await self.plan(goal, force=force, only=new)
-            self._begun |= {uuid: _Begun(now, set()) for uuid in new}
+            self._moved |= {uuid: set() for uuid in new}
             for emptied in found:
-                own = self._begun[emptied.source.cards[0].card.uuid]
-                own.controllers.update(each.pod.controller for each in emptied.places)
+                own = self._moved[emptied.source.cards[0].card.uuid]
+                own.update(each.pod.controller for each in emptied.places)
                 await self._move(emptied, goal, now)
         # A card opens again only once the replacements have their places, or they might come back.
         reserved = (view.pods[uid] for uid in view.ledger.tentative)
         coming = {pod.controller for pod in reserved}
         for node, uuids in cards.items():
-            begun = [self._begun[uuid] for uuid in uuids]
             stopping = any(view.pods[c.uid].terminating for c in tenants_of(view, node, uuids))
-            busy = stopping or any(each.controllers & coming for each in begun)
-            if not busy or all(now - each.at > _LONGEST_MOVE_S for each in begun):
+            if not (stopping or any(self._moved[uuid] & coming for uuid in uuids)):
                 await self._unmark(node, uuids)
 
     async def _move(self, emptied: Emptied, goal: Goal, now: float) -> None:
@@ -169,5 +189,17 @@ class EmptyingController:
     async def _unmark(self, node: str, uuids: Collection[str]) -> None:
         if self._view.emptying.get(node) != self._asked[node]:
             return  # An operator has asked for something else since this step began.
-        patch = {"metadata": {"annotations": {EMPTY_PREFIX + uuid: None for uuid in uuids}}}
+        keys = (prefix + uuid for uuid in uuids for prefix in (EMPTY_PREFIX, SINCE_PREFIX))
+        await self._annotate(node, dict.fromkeys(keys))
+
+    async def _annotate(self, node: str, annotations: Mapping[str, str | None]) -> None:
+        patch = {"metadata": {"annotations": annotations}}
         await self._client.call("PATCH", f"/api/v1/nodes/{quote(node, safe='')}", patch)
+
+
+def _age_s(stamp: str, view: View) -> float:
+    """One that cannot be read, or lies ahead, counts as new."""
+    try:
+        return max(0.0, view.wall_s(view.now) - int(stamp))
+    except (ValueError, OverflowError):
+        return 0.0

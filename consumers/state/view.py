@@ -33,7 +33,7 @@ from consumers.state.successions import Pods, Succession, Successions
 from consumers.state.use import UseLog
 from pipeline.assignment import Assignment
 from pipeline.bus.base import Batch
-from pipeline.cordon import EMPTY_PREFIX, by_card
+from pipeline.cordon import EMPTY_PREFIX, SINCE_PREFIX, by_card
 from pipeline.events import Card, Decision
 from pipeline.gangs import GroupKind, PodGroup, read_eviction, read_plan
 from pipeline.host import Host
@@ -111,6 +111,7 @@ class View:
         self.gangs = Gangs()
         self.emptying: dict[str, Mapping[str, str]] = {}
         """By node and card, what an operator has asked: see `pipeline.cordon`."""
+        self.emptying_since: dict[str, Mapping[str, str]] = {}
         self.traits_edition = 0
         """Rises whenever a node's labels, taints or units change."""
 
@@ -275,9 +276,10 @@ class View:
         self.shunned.discard(node.metadata.name)
         if any(t.effect == "PreferNoSchedule" and t != CPU_TAINT for t in node.spec.taints):
             self.shunned.add(node.metadata.name)
-        self.emptying.pop(node.metadata.name, None)
-        if asked := by_card(node, EMPTY_PREFIX):
-            self.emptying[node.metadata.name] = asked
+        for prefix, marks in ((EMPTY_PREFIX, self.emptying), (SINCE_PREFIX, self.emptying_since)):
+            marks.pop(node.metadata.name, None)
+            if found := by_card(node, prefix):
+                marks[node.metadata.name] = found
         if (old := self._kube_nodes.get(node.metadata.name)) != summary:
             traits = (summary.traits, summary.gpushare_units)
             self.traits_edition += old is None or traits != (old.traits, old.gpushare_units)
@@ -293,6 +295,7 @@ class View:
         self.gpushare_offers.pop(name, None)
         self.shunned.discard(name)
         self.emptying.pop(name, None)
+        self.emptying_since.pop(name, None)
 
     def nodes_listed(self, uids: set[str]) -> None:
         for name in [name for name, node in self._kube_nodes.items() if node.uid not in uids]:

@@ -1,10 +1,14 @@
 """What the leader does for `gpubus drain` and `gpubus defrag`."""
 
+import contextlib
+
 import pytest
 
+from consumers.controllers.emptying import EmptyingController
 from consumers.controllers.pdbs import read_budgets
 from consumers.placement.drain import leaving, tenants_of
 from pipeline.cordon import EMPTY_PREFIX
+from pipeline.kube.client import ApiError
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, typed
 from tests.support.reclaiming import ReclaimingRig, movable, owned
@@ -155,3 +159,51 @@ async def test_a_drain_that_is_asked_for_during_a_defragmentation_is_not_forgott
     rig.call = meanwhile
     await rig.empty(3)
     assert rig.evicted == ["alone"]
+
+
+def to_be_moved():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, movable("old", mem=5000))
+    rig.node("b", TWO, movable("young", mem=5000))
+    return rig
+
+
+@pytest.mark.parametrize("failover", [False, True])
+@pytest.mark.parametrize("readable", [True, False], ids=["stuck pod", "unreadable budgets"])
+async def test_a_card_is_closed_for_15_minutes_at_most(readable, failover):
+    rig = to_be_moved()
+    call = rig.call
+
+    async def failing(method, path, *rest, **options):
+        if path.endswith("poddisruptionbudgets") and not readable:
+            raise ApiError("forbidden", 403)
+        return await call(method, path, *rest, **options)
+
+    async def after(seconds):
+        rig.world.tick(after=seconds - 2)
+        for _ in range(2):
+            with contextlib.suppress(ApiError):
+                await rig.empty(1)
+        return rig.nodes["b"]["metadata"]["annotations"]
+
+    rig.call = failing
+    mark(rig, "cards", "b-0")
+    await after(2)
+    assert rig.evicted == ["young"] * readable
+    await after(600)
+    if failover:
+        rig.emptying = EmptyingController(rig.view, rig.world.placer, rig, rig.evictor, rig.metrics)
+    assert EMPTY_PREFIX + "b-0" in await after(290)
+    assert await after(15) == {}
+
+
+async def test_a_defragmentation_does_not_inherit_the_time_of_one_that_was_called_off():
+    rig = to_be_moved()
+    mark(rig, "cards", "b-0")
+    await rig.empty()
+    mark(rig, None, "b-0")
+    await rig.empty(1)
+    rig.world.tick(after=1000)
+    mark(rig, "cards", "b-0")
+    await rig.empty(3)
+    assert list(rig.view.emptying) == ["b"]
