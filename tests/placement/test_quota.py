@@ -3,9 +3,10 @@
 import pytest
 
 from consumers.state.refusals import Refusal
+from gpubus.inputs.mig_tables import H100
 from pipeline.quotas import NOS_QUOTA
 from tests.support.manifests import container
-from tests.support.quotas import PLUGINS, Teams, capped, elastic, member
+from tests.support.quotas import GB, PLUGINS, Teams, capped, elastic, member
 from tests.support.world import World, card
 
 GIB = 1024
@@ -222,3 +223,34 @@ async def test_a_borrowers_pod_that_never_stops_keeps_no_lender_waiting(grace_s,
     assert sorted(rig.evicted) == ["a1", "a2"]
     rig.end(rig.evicted[1])
     assert "b1" in rig.bound()
+
+
+def instances(names, profile):
+    return [member(name, **{f"nvidia.com/mig-{profile}": 1}) for name in names.split()]
+
+
+def on_mig(*quotas, **settings):
+    return teams(*quotas, nodes=[[card(81559, mig=True, mig_profiles=H100)]], **settings)
+
+
+@pytest.mark.parametrize("lend", [False, True])
+@pytest.mark.parametrize(("key", "a", "b"), [(GB, 39, 41), ("nvidia.com/mig-3g.40gb", 1, 1)])
+async def test_a_lender_gets_an_instance_back(key, a, b, lend):
+    rig = on_mig(elastic("a", a, key=key), elastic("b", b, key=key), lend_unguaranteed=lend)
+    rig.submit(*instances("a1 a2 b1", "3g.40gb"))
+    assert rig.bound() == ["a1", "a2"]
+    assert len(await rig.settle()) == 1
+    rig.submit(*instances("a3", "3g.40gb"))
+    assert await rig.settle(40) == []
+    assert [name[0] for name in rig.bound()] == ["a", "b"]
+
+
+@pytest.mark.parametrize(("least", "want"), [(20, 3), (50, 0)])
+async def test_a_large_instance_is_won_only_from_borrowed_neighbours(least, want):
+    """Of seven small ones, the last three are the fewest that clear half of the card."""
+    rig = on_mig(elastic("a", least), elastic("b", 40), lend_unguaranteed=True)
+    rig.submit(*instances("a1 a2 a3 a4 a5 a6 a7", "1g.10gb"), *instances("b1", "3g.40gb"))
+    slots = {c.pod: slot.start for c in rig.world.view.ledger for load in c.loads.values() for slot in load.instances}  # fmt: skip
+    assert sorted(slots.values()) == list(range(7))
+    assert sorted(slots[f"a/{name}"] for name in await rig.settle()) == [4, 5, 6][:want]
+    assert ("b1" in rig.bound()) == bool(want)

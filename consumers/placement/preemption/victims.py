@@ -240,6 +240,8 @@ class VictimSearch:
                 yield sorted(group, key=lambda c: (-_size(c), worth(c)), reverse=True)
         for sign in (1, -1) if len(set(map(_size, group))) > 1 else (1,):
             yield sorted(group, key=lambda c: (-c.priority, sign * _size(c), c.uid))
+        if any(map(_starts, group)):  # The last half of a MIG card has a slice fewer to clear.
+            yield sorted(group, key=_starts)
         if any(map(self._budgets_of, group)):
             yield sorted(group, key=lambda c: (not self._budgets_of(c), -c.priority, c.uid))
         if any(charge.uid in self._gangs for charge in group):
@@ -336,6 +338,10 @@ class VictimSearch:
         charges = self._charges(name)
         lowest = min((charge.priority for charge in charges), default=0)
         return not any(map(self._is_leaving, charges)), lowest, name
+
+
+def _starts(charge: Charge) -> list[int]:
+    return [slot.start for load in charge.loads.values() for slot in load.instances]
 
 
 def _size(charge: Charge) -> int:
