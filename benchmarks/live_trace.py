@@ -62,11 +62,17 @@ async def taints_written(stack: LaunchedStack) -> None:
             counts.append(sum(len(node["spec"].get("taints", ())) for node in nodes))
 
 
+def _waits_without_gpus(pod: Json) -> bool:
+    limits = (each.get("resources", {}).get("limits", {}) for each in pod["spec"]["containers"])
+    wants_gpus = any(name.startswith("nvidia.com/") for each in limits for name in each)
+    return not (wants_gpus or pod["spec"].get("nodeName"))
+
+
 async def measure(stack: LaunchedStack, pods: list[Json], quiet_s: float) -> Json:
     async with KubeClient.connect(Path(stack.info.kubeconfig)) as client:
         seconds = await schedule(client, pods, quiet_s)
         nodes = await items(client, "/api/v1/nodes")
-        result = audit(nodes, await items(client, PODS))
+        result = audit(nodes, stored := await items(client, PODS))
     timeout = aiohttp.ClientTimeout(total=30)
     async with aiohttp.request("GET", f"{stack.info.server}/metrics", timeout=timeout) as reply:
         metrics = await reply.text()
@@ -77,6 +83,7 @@ async def measure(stack: LaunchedStack, pods: list[Json], quiet_s: float) -> Jso
         "pods": len(pods),
         "bound": result.bound,
         "waiting": result.waiting,
+        "waiting_without_gpus": sum(map(_waits_without_gpus, stored)),
         "seconds": round(seconds, 1),
         "pods_per_second": round(result.bound / seconds, 1),
         "gpu_allocation_percent": round(100 * result.cards_allocated / result.cards, 2),
