@@ -80,16 +80,22 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
                     return loads
         always = Span(0, max((span.last for span in spans.values()), default=0))
         staged: dict[tuple[str, int], Load] = defaultdict(Load)
+        lasting: dict[tuple[str, MigSlot], Load] = defaultdict(Load)
         for container, shares in self.containers.items():
             for share in shares:
                 instances = frozenset([share.mig]) if share.mig else _NO_INSTANCES
                 load = Load(share.memory_mib, share.cores, 1, share.cores == ALL, instances)
-                for stage in spans.get(container, always).stages:
-                    staged[share.uuid, stage] += load
-        peaks: dict[str, Load] = {}
+                if share.mig:  # It exists at every stage, and a later container may take it over.
+                    lasting[share.uuid, share.mig] |= load
+                else:
+                    for stage in spans.get(container, always).stages:
+                        staged[share.uuid, stage] += load
+        peaks: dict[str, Load] = defaultdict(Load)
         for (uuid, _), load in staged.items():
-            peaks[uuid] = peaks.get(uuid, load) | load
-        return peaks
+            peaks[uuid] |= load
+        for (uuid, _), load in lasting.items():
+            peaks[uuid] += load
+        return dict(peaks)
 
 
 def read_assignment(pod: Pod) -> Assignment | None:

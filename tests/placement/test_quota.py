@@ -5,6 +5,7 @@ import pytest
 from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import H100
 from pipeline.quotas import NOS_QUOTA
+from tests.placement.test_mig import h100
 from tests.support.manifests import container
 from tests.support.quotas import GB, PLUGINS, Teams, capped, elastic, member
 from tests.support.world import World, card
@@ -43,6 +44,14 @@ def test_no_spelling_gets_round_a_quota_and_raising_it_lets_the_pod_in(ask):
     rig.apply(capped("a", mem="16Gi"))
     rig.drain()
     assert rig.bound() == ["a1"]
+
+
+@pytest.mark.parametrize(("gib", "bound"), [(45, []), (50, ["a1"])])
+def test_an_init_containers_own_instance_counts_for_the_pods_whole_life(gib, bound):
+    rig = teams(capped("a", mem=gib * GIB), nodes=([h100()],))
+    first = container("first", **{"nvidia.com/mig-3g.40gb": 1})
+    rig.submit(member("a1", init=[first], **{"nvidia.com/mig-1g.10gb": 1}))
+    assert rig.bound() == bound
 
 
 def test_holds_count_in_a_burst_and_bind_checks_again():

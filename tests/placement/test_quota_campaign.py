@@ -28,19 +28,21 @@ ASKS = [
     {"nvidia.com/mig-3g.40gb": 1},
     {"mem": 2000, "init": [container("side", sidecar=True, percent=20)]},
     {"mem": 2000, "init": [container("first", mem=9000)]},
+    {"nvidia.com/mig-1g.10gb": 1, "init": [container("first", **{"nvidia.com/mig-2g.20gb": 1})]},
 ]
 
 
 def cost(manifest):
-    """From the annotation alone: each card at the pod's peak."""
+    """From the annotation alone: each card at the pod's peak, and each instance throughout."""
     given = json.loads(manifest["metadata"]["annotations"]["gpubus.io/assignment"])
     whole, stages = given.get("whole_cards", 0), {"first": Counter(), "": Counter()}
     for name, shares in given["containers"].items():
         for share in shares:
             stage = stages["first" if name == "first" else ""]
-            stage[share["uuid"], "mib"] += share["memory_mib"]
-            stage[share["uuid"], "cores"] += share["cores"]
-            stage[share["uuid"], "large"] += "3g.40gb" in str(share.get("mig"))
+            place = share["uuid"], str(share.get("mig"))
+            stage[place, "mib"] += share["memory_mib"]
+            stage[place, "cores"] += share["cores"]
+            stage[place, "large"] += "3g.40gb" in place[1]
     found = Counter(mib=whole * LARGEST_OBSERVED, cores=whole * 100)
     for (_, unit), amount in (stages["first"] | stages[""]).items():
         found[unit] += amount
