@@ -113,7 +113,11 @@ class GangPlans:
         view, entries = self._view, self._queue.entries
         if view.ledger.reservations.get(next(iter(plan.nodes))) is not plan.reservation:
             if now < (plan.reservation.until or 0):
-                return "a member was deleted"
+                pods = map(view.unbound.get, plan.nodes)
+                whole = all(pod and not pod.terminating for pod in pods)
+                return (
+                    "a pod of higher priority needs its room" if whole else "a member was deleted"
+                )
             late = sorted(view.pods[u].name for u in plan.awaited - plan.passed if u in view.pods)
             return f"{late[0]} did not come in time" if late else "its members did not come in time"
         for uid in plan.awaited - plan.passed:

@@ -183,6 +183,18 @@ async def test_a_higher_priority_evicts_its_own_namespaces_pod_for_their_cap():
     assert rig.bound() == ["a2", "b1"]
 
 
+@pytest.mark.parametrize("gang", [{}, {"gang": "g", "size": 2}], ids=["pods", "a gang"])
+async def test_lower_pods_that_have_yet_to_start_give_up_their_quota_before_any_is_evicted(gang):
+    rig = teams(capped("a", mem=16 * GIB))
+    rig.submit(*shares("a1 a2", 8), *shares("a3 a4", 4, **gang))
+    rig.world.end("a2")
+    assert rig.world.due() == ["a3", "a4"]
+    rig.world.offer(member("a5", mem=8 * GIB, priority=1))
+    rig.attempt("a5")
+    assert await rig.settle() == []
+    assert rig.bound() == ["a1", "a5"]
+
+
 async def test_a_gang_is_reclaimed_whole_for_a_gang():
     rig = teams(elastic("a", 0), elastic("b", 16), nodes=[[16 * GIB]] * 3)
     rig.submit(*shares("a1 a2 a3 a4", 4, gang="g", size=4))

@@ -48,14 +48,14 @@ def nominate(view: View, pod: GpuPod, preemption: Preemption, doomed: Sequence[s
 
 
 def nominate_all(view: View, owner: str, choice: Choice, doomed: Sequence[str] = ()) -> None:
-    """Charge the room to the preemptors, on top of their victims. Lesser claims give way.
+    """Charge the room to the preemptors, on top of their victims. Lesser promises give way.
 
     `doomed` are further victims, which the scheduler evicts.
     """
     victims = list(doomed)
     for charge in (c for _, found in choice for c in (*found.evicted, *found.leaving)):
-        if charge.stage is Stage.CLAIMED:
-            view.release(charge.uid, Stage.CLAIMED)
+        if charge.stage.tentative:
+            view.release(charge.uid, charge.stage)
             victims += charge.victims
         else:
             victims.append(charge.uid)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from consumers.placement.preemption.scene import Choice, Scene
 from consumers.placement.preemption.victims import ByPriority, VictimRule
 from consumers.placement.quota import Pricing, covered
-from consumers.state.ledger import Charge, Stage
+from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.quotas import Account, Room, namespace_of, tightest, total
 from consumers.state.view import View
@@ -186,6 +186,9 @@ def settle(
     for charge in filter(None, map(view.ledger.get, view.stopping)):
         if charge.uid not in gone and charge.uid not in immovable and lacking(charge) < lacking():
             leaving.append(gone.setdefault(charge.uid, charge))
+    for charge in _lesser_turns(view, pod) if lacking() else ():
+        if charge.uid not in gone and charge.uid not in immovable and lacking(charge) < lacking():
+            leaving.append(gone.setdefault(charge.uid, charge))
     more: Sequence[Charge] | None = ()
     if lacking():
         if scene is None or rule is None:
@@ -195,6 +198,22 @@ def settle(
         return None
     first = first._replace(evicted=(*first.evicted, *more), leaving=(*first.leaving, *leaving))
     return [(pod, first), *choice[1:]]
+
+
+def _lesser_turns(view: View, pod: GpuPod) -> list[Charge]:
+    """Room that its team's lower priorities were given, but have yet to take. It costs no work."""
+    ledger, found = view.ledger, []
+    team = {name for account in view.quotas.of(pod.namespace) for name in account.namespaces}
+    for uid, reservation in ledger.reservations.items():
+        charge, gang = ledger.tentative[uid], view.gangs.name_of(uid)
+        if (
+            reservation.reason is Reason.TURN
+            and charge.priority < pod.priority
+            and namespace_of(charge) in team
+            and not (gang and view.gangs.get(gang).unfinished)
+        ):
+            found.append(charge)
+    return sorted(found, key=lambda charge: charge.priority)
 
 
 def _candidates(view: View, pod: GpuPod, gone: Collection[str], rule: VictimRule) -> list[Charge]:
