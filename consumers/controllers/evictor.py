@@ -1,9 +1,11 @@
 """The one place where gpubus evicts. Callers choose the victims, and say why."""
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from http import HTTPStatus
+from itertools import groupby
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +21,7 @@ from pipeline.kube.pods import annotate, evict, pod_reference, record_event
 log = logging.getLogger(__name__)
 
 _PASSED_OVER_S = _DELETED_WITHIN_S = 30.0
+_AT_ONCE = 8
 _MAYBE_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 
@@ -68,7 +71,7 @@ class Evictor:
         """Evict these pods, within their disruption budgets. Raises ApiError if one may not go.
 
         All are tried as a dry run first, as the others would go for nothing if one stayed. Then
-        comes `prepare`, and `still_needed` is asked just before each eviction.
+        comes `prepare`, and `still_needed` is asked just before each pod or batch of a gang.
         """
         by_gang: dict[str, list[str]] = {}
         for uid in uids:
@@ -81,13 +84,22 @@ class Evictor:
                 await prepare()
             for name, members in by_gang.items():
                 await self._mark(name, members, grounds)
-            for uid in uids:
+            for batch in self._batches(uids):
                 if not still_needed():
                     return
-                await self._evict(uid, grounds, now)
+                await _all(self._evict(uid, grounds, now) for uid in batch)
         finally:
             for name in by_gang:
                 self.at_work.remove(name)
+
+    def _batches(self, uids: Sequence[str]) -> Iterator[list[str]]:
+        """A gang's first and last members go alone, and those between them several at a time."""
+        for _, group in groupby(uids, lambda uid: self._view.gangs.name_of(uid) or uid):
+            first, *rest = group
+            yield [first]
+            yield from (rest[:-1][at : at + _AT_ONCE] for at in range(0, len(rest) - 1, _AT_ONCE))
+            if rest:
+                yield rest[-1:]
 
     async def _mark(self, name: str, members: Sequence[str], grounds: Grounds) -> None:
         """Note that a gang goes whole, so that `GangController` can finish what is cut short."""
@@ -151,8 +163,8 @@ class Evictor:
 
     async def check(self, uids: Sequence[str], *, now: float) -> None:
         """The dry run by itself."""
-        for uid in uids:
-            await self._send(uid, now, dry_run=True)
+        for batch in self._batches(uids):
+            await _all(self._send(uid, now, dry_run=True) for uid in batch)
 
     async def _send(self, uid: str, now: float, *, dry_run: bool) -> bool:
         view = self._view
@@ -171,3 +183,10 @@ class Evictor:
                 self.pass_over(uid, now + _PASSED_OVER_S)
             raise
         return True
+
+
+async def _all(calls: Iterable[Awaitable[object]]) -> None:
+    """None is cancelled when another fails, as its pod might go without a record."""
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result

@@ -1,11 +1,16 @@
 """A gang as a victim: its members without GPUs, and an eviction that is cut short."""
 
+import asyncio
+import contextlib
+
 import pytest
 
+from consumers.controllers.evictor import Grounds
 from consumers.controllers.gangs import GangController
 from consumers.controllers.pdbs import read_budgets
 from consumers.placement.drain import leaving, tenants_of
 from pipeline.cordon import EMPTY_PREFIX
+from pipeline.kube.client import ApiError
 from tests.support.manifests import waiter
 from tests.support.quotas import Teams, elastic, member
 from tests.support.reclaiming import ReclaimingRig, owned
@@ -169,3 +174,26 @@ async def test_a_stored_mark_counts_if_it_can_be_read_and_only_for_its_own_gang(
     rig.world.offer(owned("head", annotations={"gpubus.io/gang-eviction": text}, **GANG, **ON_CPU))
     await look_after_gangs(rig)
     assert rig.events == want
+
+
+@pytest.mark.parametrize(("refused", "gone"), [("", 20), ("w3", 8)])
+async def test_a_large_gang_goes_several_at_a_time_and_each_with_its_record(refused, gone):
+    rig, names = ReclaimingRig(), [f"w{n}" for n in range(20)]
+    for name in names:
+        rig.world.offer(waiter(name, mem=1, gang="g", size=20))
+    call, flying, most = rig.call, [], [0]
+
+    async def slowly(method, path, *rest, **options):
+        flying.append(path)
+        most[0] = max(most[0], len(flying))
+        await asyncio.sleep(0)
+        flying.remove(path)
+        return await call(method, path, *rest, **options)
+
+    rig.call, rig.refuse = slowly, lambda name, dry_run: name == refused and not dry_run
+    grounds = Grounds("Preempted", "for a test", rig.metrics.preemptions)
+    with pytest.raises(ApiError) if refused else contextlib.nullcontext():
+        await rig.evictor.evict([f"uid-{name}" for name in names], grounds, now=0)
+    assert most == [8]
+    assert rig.evicted == [name for name in names if name != refused][:gone]
+    assert len(rig.events) == gone
