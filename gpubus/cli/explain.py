@@ -11,7 +11,7 @@ import typer
 from gpubus.cli._history import history
 from gpubus.cli.options import flag
 from gpubus.cli.viewing import Viewing, with_view_flags
-from pipeline.errors import GpubusError
+from pipeline.errors import GpubusError, UsageError
 
 if TYPE_CHECKING:
     from gpubus.client.server import ServerClient
@@ -20,6 +20,7 @@ __all__ = ["history", "why"]
 
 _TIMEOUT_S = 120
 _KINDS = ("gang", "deployment", "job", "statefulset", "daemonset", "replicaset")
+_POD = ("pod", "pods", "po")
 _NAME = r"[\w.-]{1,253}"
 
 
@@ -29,10 +30,13 @@ def why(
     pod: Annotated[
         str,
         typer.Argument(
-            help="A pod's [NAMESPACE/]NAME, or deploy/, job/, sts/, ds/, rs/ or gang/NAME."
+            help="A pod's [NAMESPACE/]NAME, or deploy/, job/, cj/, sts/, ds/, rs/ or gang/NAME."
         ),
     ],
     nearest: Annotated[int, flag("nearest", "How many nodes to show.", min=1, max=5000)] = 3,
+    name: Annotated[
+        str | None, typer.Argument(help="The name, if the first word is a kind: deploy NAME.")
+    ] = None,
 ) -> None:
     """Say why a pod, workload or gang waits, and the smallest change that would start it."""
     from consumers.api.why import Answer
@@ -40,9 +44,21 @@ def why(
     from gpubus.render.why import draw_answer, draw_workload
     from gpubus.workloads.why import explain_workload, kind_named
 
+    def kind_of(word: str) -> str | None:
+        return "pod" if word.lower() in _POD else kind_named(word)
+
+    one_word = name is None
+    if name is not None:
+        if not kind_of(pod):
+            raise UsageError(
+                f"{pod[:60]!r} is no kind, such as pod, deploy or job; "
+                "ask about one thing, as NAME, KIND/NAME or KIND NAME"
+            )
+        home, slash, name = name.rpartition("/")
+        pod = f"{home}{slash}{pod}/{name}"
     access, (*before, name) = viewing.access, pod.split("/")
-    kind = kind_named(before[-1]) if before else None
-    if len(before) == 2 and (kind or before[1] == "pod"):
+    kind = kind_of(before[-1]) if before else None
+    if len(before) == 2 and kind:
         scope = viewing.scope(before[0])
     else:
         scope = viewing.locate(name if kind else pod)[0]
@@ -62,15 +78,21 @@ def why(
                 if found := await explain_workload(cluster, each, scope.namespace, name, ask):
                     return Report(found, partial(draw_workload, answer=found))
         where = f"namespace {scope.namespace}" if scope.namespace else "the cluster"
+        if kinds[0] == "cronjob":
+            raise GpubusError(
+                f"{where} has no Job of a cronjob named {name}; check the name, or wait for its run"
+            )
         raise GpubusError(f"{where} has no {kinds[0]} named {name}; check the name, or try -A")
 
     async def read() -> Report:
         # A namespace may be named `job`, and `gpubus queue` writes a gang as it does a pod.
         tries: list[Callable[[], Awaitable[Report]]] = [partial(of_pod, scope.namespace)]
-        if kind:
-            tries = [partial(of_workload, kind), *[partial(of_pod, before[0])] * (len(before) == 1)]
-        elif before[-1:] != ["pod"]:
+        if kind is None:
             tries.append(partial(of_workload, *_KINDS))
+        elif kind != "pod":
+            tries = [partial(of_workload, kind)]
+        if kind and one_word and len(before) == 1:
+            tries.append(partial(of_pod, before[0]))
         errors = []
         for attempt in tries:
             try:

@@ -6,6 +6,7 @@ It is read with the user's own credentials, so the server needs no right to any 
 import contextlib
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -25,6 +26,7 @@ from pipeline.routing import review
 _SHORT_NAMES = {
     "deployment": "deploy",
     "job": "job",
+    "cronjob": "cj",
     "statefulset": "sts",
     "replicaset": "rs",
     "daemonset": "ds",
@@ -133,6 +135,9 @@ async def explain_workload(
     scope = f"/namespaces/{namespace}" if namespace else ""
     if kind == "gang":
         return await _explain_gang(await list_of(client, f"/api/v1{scope}/pods", Pod), name, ask)
+    if kind == "cronjob":
+        job = await _newest_job(client, scope, name)
+        return await explain_workload(client, "job", job.namespace, job.name, ask) if job else None
     path = f"/apis/{'batch' if kind == 'job' else 'apps'}/v1{scope}/{kind}s"
     found = await list_of(client, path, dict[str, Any], {"fieldSelector": f"metadata.name={name}"})
     if not found:
@@ -167,6 +172,27 @@ async def explain_workload(
         answer.remedy = "label a node, or correct its node selector, affinity or tolerations"
     _add_controller_rules(answer, kind, workload, pods)
     return answer
+
+
+async def _newest_job(client: KubeClient, scope: str, cronjob: str) -> Metadata | None:
+    """Jobs name their owner, so no right to CronJobs is needed."""
+    try:
+        listed = await list_of(client, f"/apis/batch/v1{scope}/jobs", Named)
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        raise GpubusError(
+            f"you may not list Jobs, so the newest of cronjob {cronjob} is not known; "
+            "name the Job, as job/NAME, or one of its pods"
+        ) from error
+    jobs = [
+        each.metadata
+        for each in listed
+        for owner in each.metadata.owner_references or ()
+        if (owner.kind, owner.name) == ("CronJob", cronjob)
+    ]
+    _only_one("cronjob", cronjob, {job.namespace for job in jobs})
+    return max(jobs, key=lambda job: (job.creation_timestamp or "", job.name), default=None)
 
 
 def _add_controller_rules(
