@@ -62,6 +62,7 @@ def report(
     from gpubus.client.bill import Bill, make_bill, totals
     from gpubus.inputs.prices import Prices
     from gpubus.inputs.times import read_zone
+    from gpubus.render.grid import printable
     from gpubus.render.report import csv_text, draw_bill, warnings
 
     viewing = Viewing(
@@ -90,6 +91,14 @@ def report(
             for item in picking.matching(found.items, partial(_labels_of, keys=labels)):
                 groups.setdefault(tuple(item[key] for key in kept), []).append(item)
             found.items = [{k: rows[0][k] for k in kept} | totals(rows) for rows in groups.values()]
+        if priced:
+            models = (str(item["model"] or "") for item in found.items)
+            for row, model in priced.strays(models).items():
+                text = (
+                    f"gpubus: the price file's row {row[:60]!r} fits no model in this report; "
+                    f"the nearest without a row is {model}"
+                )
+                typer.echo(printable(text), err=True)
         made = make_bill(found, keys, zone, priced)
         made.items = picking.sorted(made.items, columns)
         return made

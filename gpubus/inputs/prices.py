@@ -1,7 +1,9 @@
 """The price of a GPU-hour for each model, from a CSV table or a YAML mapping."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -45,6 +47,17 @@ class Prices:
             raise UsageError(f"{self._path}: {rows} both fit {model}; add a row of that very name")
         return closest[0][1] if closest else None
 
+    def strays(self, models: Iterable[str | None]) -> dict[str, str]:
+        """Each row that fits none of the models, with the nearest model that has no row but `*`."""
+        names = {model: _words(model) for model in sorted(set(filter(None, models)))}
+        rows = {words: row for words, (row, _) in self._prices.items() if words}
+        lacking = [m for m, name in names.items() if not any(words <= name for words in rows)]
+        return {
+            row: max(lacking, key=partial(_likeness, words))
+            for words, row in rows.items()
+            if lacking and not any(words <= name for name in names.values())
+        }
+
     def _price(self, where: str, text: str, *, commas: bool) -> float:
         match = _PRICE.fullmatch(" ".join(text.split()))
         if not match or not (match[2] or match[4]):
@@ -85,6 +98,12 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
         if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
             raise UsageError(f"{where} is not a model and its price; {cure}")
         yield where, key.value.strip(), value.value
+
+
+def _likeness(row: frozenset[str], model: str) -> float:
+    """Word by word, since a row may leave out most of a name."""
+    name = _words(model)
+    return sum(max((SequenceMatcher(None, a, b).ratio() for b in name), default=0) for a in row)
 
 
 def _words(model: str) -> frozenset[str]:

@@ -328,3 +328,10 @@ async def test_a_report_counts_only_the_pods_that_match_and_is_sorted(served, co
     assert await rows(priced, "cost") == [("b", 6), ("a", 4)]
     assert "only pods with app=llm" in await command.words("report -l app=llm")
     assert "use namespace, gpu-hours, used" in await command("report --sort-by cost", status=2)
+
+
+@pytest.mark.parametrize("output", ["table", "csv", "json"])
+async def test_a_misspelt_price_is_warned_of(served, command, tmp_path, output):
+    (tmp_path / "p.csv").write_text("model,price\nT44,2\n*,1\n")
+    assert "T44" not in await command(f"report --context prod --prices {tmp_path}/p.csv -o {output}")  # fmt: skip
+    assert "row 'T44' fits no model in this report; the nearest without a row is T4" in command.err

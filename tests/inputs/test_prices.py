@@ -70,3 +70,19 @@ def test_a_quote_that_is_left_open_does_not_swallow_the_rows_after_it(tmp_path, 
 
 def test_a_note_may_have_several_lines(tmp_path):
     assert prices(tmp_path, 'model,price,note\n"H100" ,2,"list\nprice"\nT4,1,\n').of(T4) == 1
+
+
+STRAYS = {
+    "a misspelt row, and *": ("H10O: 2\n*: 1", [T4, H100], {"H10O": H100}),
+    "a wrong size, and no price": ("H100 94GB: 2\nT4: 1", [T4, "L4", H100], {"H100 94GB": H100}),
+    "every model has its row": ("H100: 2\nL4: 1\n*: 1", [H100], {}),
+    "every row has its model": ("H100: 2\nH100 80GB: 3\n*: 1", [H100, T4], {}),
+    "no row could fit an unknown model": ("L4: 1", [None], {}),
+}
+
+
+@pytest.mark.parametrize(("text", "models", "want"), STRAYS.values(), ids=list(STRAYS))
+def test_a_row_that_fits_nothing_is_paired_with_a_model_that_lacks_one(
+    tmp_path, text, models, want
+):
+    assert prices(tmp_path, text, "p.yaml").strays(models) == want

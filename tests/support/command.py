@@ -27,6 +27,7 @@ class Command:
         self._capsys.readouterr()
         code = await asyncio.to_thread(_exit_status)
         out, err = self._capsys.readouterr()
+        self.err = err
         failed = status and not printing
         assert (code, out if failed else "") == (status, ""), err
         return err if failed else out
