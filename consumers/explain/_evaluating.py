@@ -18,6 +18,14 @@ from pipeline.events import encode
 from pipeline.kube.objects import Node, NodeSpec
 from pipeline.kube.selectors import NodeRules
 
+_REMOVAL_TAINTS = (
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+    "cloud.google.com/impending-node-termination",
+    "aws-node-termination-handler/",
+)
+
 
 def evaluation_of(
     snapshot: ClusterSnapshot,
@@ -53,3 +61,8 @@ def untolerated(rules: NodeRules, node: Node) -> Iterator[str]:
         follows_cordon = node.spec.unschedulable and taint.key == "node.kubernetes.io/unschedulable"
         if not follows_cordon and tolerant.obstacle(Node(node.metadata, NodeSpec(taints=(taint,)))):
             yield f"{taint.key}={taint.value}".removesuffix("=") + f":{taint.effect}"
+
+
+def being_removed(rules: NodeRules, node: Node) -> bool:
+    """By an autoscaler or its cloud. A pod that got past the taint would go with the node."""
+    return any(taint.startswith(_REMOVAL_TAINTS) for taint in untolerated(rules, node))

@@ -6,7 +6,13 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain._evaluating import evaluation_of, reasons_of, untolerated, with_rules
+from consumers.explain._evaluating import (
+    being_removed,
+    evaluation_of,
+    reasons_of,
+    untolerated,
+    with_rules,
+)
 from consumers.explain._misses import model_miss, selection
 from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles, numa_obstacle
 from consumers.explain.remedies import Remedy, Step, lacks_host, remedies_on, rule_steps
@@ -269,8 +275,9 @@ class Diagnoser:
             assert facts is not None
             leaving = any(pods[charge.uid].terminating for charge in facts.charges)
             kind = (reasons[node.name], leaving, all(card.in_service for card in node.cards))
-            searched[kind] += 1
-            closed = node.name in self._barred or node.name in unpaid
+            going = being_removed(self._rules, self._traits[node.name])
+            searched[kind] += not going
+            closed = going or node.name in self._barred or node.name in unpaid
             # A DaemonSet's pod is made for one node, and each of the others has its own.
             closed |= self._pod.daemon and node.name not in self._selection.meant
             if searched[kind] <= SEARCHED_NODES and not closed:

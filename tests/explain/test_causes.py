@@ -106,3 +106,22 @@ def test_a_taint_that_stands_for_a_nodes_trouble_is_not_to_be_tolerated(conditio
     found = diagnose(world, pod(mem=10), traits={"a": node})
     assert f"tainted {key}:NoSchedule" in found.cause
     assert steps(found) == [[step]]
+
+
+@pytest.mark.parametrize(
+    "taint",
+    [
+        Taint("ToBeDeletedByClusterAutoscaler", "1790000000", "NoSchedule"),
+        Taint("karpenter.sh/disrupted", "", "NoSchedule"),
+        Taint("karpenter.sh/disruption", "disrupting", "NoSchedule"),
+        Taint("cloud.google.com/impending-node-termination", "", "NoSchedule"),
+        Taint("aws-node-termination-handler/spot-itn", "x", "NoSchedule"),
+    ],
+    ids=lambda taint: taint.key,
+)
+def test_no_remedy_leads_to_a_node_that_is_being_removed(taint):
+    world, going = node_with([100], {"mem": 100}), kube_node("b")
+    world.add_node("b", 100)
+    going.spec.taints, going.spec.unschedulable = (taint,), True
+    found = diagnose(world, pod("x", mem=100), traits={"a": kube_node("a"), "b": going})
+    assert steps(found) == [["remove default/t0"]]
