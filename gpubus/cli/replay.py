@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gpubus.replay.workload import Workload
 
 _POLICIES: tuple[PolicyName, ...] = get_args(PolicyName)
+_SEED = 42
 _T = TypeVar("_T")
 
 
@@ -62,7 +63,7 @@ def replay(
             max=10,
         ),
     ] = None,
-    seed: Annotated[int, flag("seed", "For --inflate.", min=0, max=2**32)] = 42,
+    seed: Annotated[int, flag("seed", "For --inflate.", min=0, max=2**32)] = _SEED,
     placements: Annotated[
         Path | None, flag("placements", "Write each pod's node and cards to this CSV.")
     ] = None,
@@ -105,6 +106,16 @@ def replay(
     for name, value in (with_pods if jobs else with_jobs).items():
         if value is not None:
             raise UsageError(f"{name} goes with {'--pods' if jobs else '--jobs'}; leave it out")
+    reserving = reserve_after_seconds != SchedulingFlags.reserve_after_seconds
+    for name, given, needs, met in (
+        ("--seed", seed != _SEED, "--inflate", inflate),
+        ("--reserve-after-seconds", reserving, "--jobs", jobs),
+        ("--lend-unguaranteed", lend_unguaranteed, "--quotas", quotas),
+        ("--checkpoint-seconds", checkpoint_seconds, "--quotas", quotas),
+        ("--gpushare-unit", gpushare_unit != "GiB", "--pods or --quotas", pods or quotas),
+    ):
+        if given and not met:
+            typer.echo(f"gpubus: {name} does nothing without {needs}", err=True)
     policies, table = _policies(policy or [DEFAULT_POLICY]), placements or schedule
     if table and len(policies) > 1:
         name = "--schedule" if jobs else "--placements"

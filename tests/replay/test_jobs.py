@@ -144,3 +144,29 @@ def test_a_team_borrows_until_its_lender_comes(replay, tmp_path, flags, lost):
     assert found["team_waits"]["web"]["longest_hours"] == 0
     assert found["guaranteed_waits"]["jobs"] == 3
     assert "GUARANTEED" in replay("--quotas=q.yaml", jobs=HEADER + jobs)
+
+
+IDLE_FLAGS = {
+    "--pods=p.csv --lend-unguaranteed": "--lend-unguaranteed does nothing without --quotas",
+    "--pods=p.csv --reserve-after-seconds=0": "--reserve-after-seconds does nothing without --jobs",
+    "--pods=p.csv --seed=1": "--seed does nothing without --inflate",
+    "--jobs=j.csv --seed=1": "--seed does nothing without --inflate",
+    "--jobs=j.csv --lend-unguaranteed": "--lend-unguaranteed does nothing without --quotas",
+    "--jobs=j.csv --checkpoint-seconds=9": "--checkpoint-seconds does nothing without --quotas",
+    "--jobs=j.csv --gpushare-unit=MiB": "--gpushare-unit does nothing without --pods or --quotas",
+    "--pods=p.csv --inflate=1 --seed=1 --gpushare-unit=MiB": "",
+    "--jobs=j.csv --reserve-after-seconds=0": "",
+    "--jobs=j.csv --quotas=q.yaml --lend-unguaranteed --checkpoint-seconds=9 --gpushare-unit=MiB": "",
+}
+
+
+@pytest.mark.parametrize(("flags", "warning"), IDLE_FLAGS.items(), ids=list(IDLE_FLAGS))
+def test_a_flag_that_does_nothing_is_taken_with_a_warning(tmp_path, monkeypatch, flags, warning):
+    monkeypatch.chdir(tmp_path)
+    quotas = [elastic(team, 2, key="nvidia.com/gpu") for team in ("ml", "web")]
+    pods = "name,cpu_milli,memory_mib,num_gpu,gpu_milli\nx,0,0,1,500\n"
+    files = {"n.yaml": node_file(), "j.csv": JOBS, "p.csv": pods}
+    for name, text in (files | {"q.yaml": yaml.safe_dump_all(quotas)}).items():
+        (tmp_path / name).write_text(text)
+    result = CliRunner().invoke(app, f"replay --nodes=n.yaml {flags}", catch_exceptions=False)
+    assert (result.exit_code, result.stderr) == (0, warning and f"gpubus: {warning}\n")
