@@ -104,7 +104,9 @@ def report(
         return made
 
     async def read() -> showing.Report:
-        return showing.Report(bill, lambda page: draw_bill(page, bill, keys, picking.selector))
+        return showing.Report(
+            bill, lambda page: draw_bill(page, bill, keys, picking.selector, only)
+        )
 
     bill = asyncio.run(fetch())
     if output == "csv":

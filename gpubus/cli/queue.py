@@ -22,12 +22,15 @@ def queue(viewing: Viewing, *, picking: Picking) -> None:
         client = await viewing.access.server()
         found = await client.fetch("/v1/queue", Listing[QueueItem])
         items = [item for item in found.items if namespace in (None, item.namespace)]
+        elsewhere = len(found.items) - len(items)
         if picking.selector:  # A gang is shown if any of its members matches.
             pods = picking.matching(await client.pods(), lambda pod: pod.labels)
             names = {(pod.namespace, "pod", pod.name) for pod in pods}
             names |= {(pod.namespace, "gang", pod.gang) for pod in pods if pod.gang}
             items = [item for item in items if (item.namespace, item.kind, item.name) in names]
         items = picking.sorted(items, QUEUE)
-        return picking.report(Listing(items), len(items), lambda page: draw_queue(page, items))
+        return picking.report(
+            Listing(items), len(items), lambda page: draw_queue(page, items, namespace, elsewhere)
+        )
 
     viewing.show(read)

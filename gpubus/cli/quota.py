@@ -23,6 +23,6 @@ def quota(viewing: Viewing, sort_by: SortBy = "") -> None:
         found = await client.fetch("/v1/quotas", Listing[QuotaItem])
         items = [q for q in found.items if namespace in (None, q.namespace, *q.namespaces)]
         items = picking.sorted(items, QUOTAS)
-        return Report(Listing(items), lambda page: draw_quotas(page, items))
+        return Report(Listing(items), lambda page: draw_quotas(page, items, namespace))
 
     viewing.show(read)

@@ -9,9 +9,13 @@ from gpubus.render.grid import Grid, Page
 _NODES_NAMED = 4
 
 
-def draw_queue(page: Page, items: Sequence[QueueItem]) -> None:
+def draw_queue(
+    page: Page, items: Sequence[QueueItem], namespace: str | None = None, elsewhere: int = 0
+) -> None:
     if not items:
-        page.say("Nothing waits for a GPU.")
+        where = f" in namespace {namespace}" if namespace else ""
+        others = f" Others have {elsewhere} waiting; -A shows all." if elsewhere else ""
+        page.say(f"Nothing waits for a GPU{where}.{others}")
     numbers = ("#", "PRIORITY", "GPUS", "WAITED")
     grid = Grid("NAME", *numbers, "HELD", "REASON", right=numbers)
     for item in items:

@@ -7,9 +7,9 @@ from gpubus.render.grid import Grid, Page
 from pipeline.quotas import MEMORY
 
 
-def draw_quotas(page: Page, items: Sequence[QuotaItem]) -> None:
+def draw_quotas(page: Page, items: Sequence[QuotaItem], namespace: str | None = None) -> None:
     if not items:
-        page.say("No quota limits GPUs here.")
+        page.say(f"No quota limits GPUs {f'in namespace {namespace}' if namespace else 'here'}.")
     numbers = ("MIN", "MAX", "BOOKED", "BORROWS", "LENDS", "WAITING", "OVER-QUOTA")
     grid = Grid("QUOTA", "UNIT", *numbers, right=numbers)
     for item in items:

@@ -25,8 +25,11 @@ _NOT_TEXT = re.compile(
 """What a spreadsheet would take for a formula, a truth value, a number or a date."""
 
 
-def draw_bill(page: Page, bill: Bill, by: Sequence[str], selector: str = "") -> None:
-    only = f", only pods with {selector}" if selector else ""
+def draw_bill(
+    page: Page, bill: Bill, by: Sequence[str], selector: str = "", namespace: str | None = None
+) -> None:
+    only = f", only namespace {namespace}" if namespace else ""
+    only += f", only pods with {selector}" if selector else ""
     page.say(f"{clock(bill.since)} to {clock(bill.until)}, {bill.timezone}{only}", "bold")
     figures = ["GPU-HOURS", "MEASURED", "USED"]
     if bill.currency is not None:

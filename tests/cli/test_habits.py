@@ -335,3 +335,14 @@ async def test_a_misspelt_price_is_warned_of(served, command, tmp_path, output):
     (tmp_path / "p.csv").write_text("model,price\nT44,2\n*,1\n")
     assert "T44" not in await command(f"report --context prod --prices {tmp_path}/p.csv -o {output}")  # fmt: skip
     assert "row 'T44' fits no model in this report; the nearest without a row is T4" in command.err
+
+
+async def test_a_view_of_one_namespace_does_not_pass_for_the_clusters(served, command):
+    command.setenv("GPUBUS_CONTEXT", "prod")
+    assert await command.words("queue -n ml") == (
+        "Nothing waits for a GPU in namespace ml. Others have 3 waiting; -A shows all."
+    )
+    assert await command.words("quota -n ml") == "No quota limits GPUs in namespace ml."
+    assert "UTC, only namespace a " in await command.words("report -n a")
+    assert "only namespace a, only pods with app " in await command.words("report -n a -l app")
+    assert "only" not in await command.words("report -n a -A")
