@@ -114,5 +114,9 @@ def _write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) 
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet would run it as a formula."""
+    """A spreadsheet would run it as a formula.
+
+    Unlike in a report, a number stays as it is: traces number their jobs, and programs join
+    these rows to the input by name.
+    """
     return f"'{name}" if name.startswith(_FORMULA_SIGNS) else name

@@ -104,6 +104,10 @@ def test_a_name_is_never_a_formula_and_a_job_may_take_no_time(schedule):
     assert schedule(jobs=HEADER + "=1+1,a,5,0,1,1,1000\n") == ["'=1+1 0 a 0 5 5"]
 
 
+def test_a_numbered_job_keeps_the_name_that_it_has_in_the_input(schedule):
+    assert schedule(jobs=HEADER + "007,a,5,0,1,1,1000\n") == ["007 0 a 0 5 5"]
+
+
 def test_the_waits_are_plotted(replay, tmp_path):
     replay("--plot=waits.svg", "--policy=priced,spread")
     assert "spread: mean 0.67 h" in (tmp_path / "waits.svg").read_text()
