@@ -32,6 +32,9 @@ SCORED_NODES = 32
 _BEST_SCORE, _RUNNER_UP_SCORE = 10, 5
 _NODES_A_SLICE = 16
 _REFUSALS_KEPT = 16
+_SHAPES_KEPT = 128
+_NOT_BY_SHAPE = frozenset((Refusal.RESERVED, Refusal.QUEUED, Refusal.CPU, Refusal.HOST_MEMORY))
+"""They depend on a pod's place in the queue, or on promises that the scheduler does not know."""
 _PHRASES = np.array([refusal.value for refusal in Refusal], dtype=object)
 
 
@@ -72,6 +75,8 @@ class Placer:
         """The last pods that the policy has learnt from, so that a plan's can learn the same."""
         self._index = self.evaluation.index
         self._refused: LRUCache[object, _Refused] = LRUCache(_REFUSALS_KEPT)
+        self._moment: object = None
+        self._turned_away: dict[object, _Refused] = {}
         self._unrestored: list[str] | None = None
 
     def tend(self) -> bool:
@@ -265,6 +270,8 @@ class Placer:
             offer = self._offer(self.evaluation.rows(names))
             self.queue.refused(pod, pod.refusals or {}, offer)
         behind = dispatcher.dispatch(now)
+        if pod.gang is None and view.ledger.get(pod.uid) is None:
+            return self._judge_once(pod, names, now, behind=behind)
         rows = self.evaluation.rows(names)
         if plan := dispatcher.gangs.of(pod.uid):
             if plan.nodes[pod.uid] not in names and not plan.committed:
@@ -278,6 +285,30 @@ class Placer:
         if own is None:
             return self._judge(pod, names, rows, now, behind=behind)
         return self._judge_own(pod, own, names, now)
+
+    def _judge_once(
+        self, pod: GpuPod, names: Sequence[str], now: float, *, behind: bool
+    ) -> Verdict | _Refused:
+        """After each event the scheduler asks about a whole backlog, in which many are alike."""
+        index, quotas = self._index, self._view.quotas
+        index.catch_up()
+        # Nodes that the index lacks, and quota that is spoken for, may change with no counter.
+        moment = index.changes, self.evaluation.epoch, quotas.edition, quotas.changes, int(now)
+        if moment != self._moment:
+            self._moment = moment
+            self._turned_away.clear()
+        payer = pod.namespace if quotas.objects else ""
+        shape = pod.request, pod.host, pod.rules, pod.gpushare_units, payer
+        if known := self._turned_away.get(shape):
+            refused = known.verdict.refused
+            if len(refused) == len(names) and all(map(refused.__contains__, names)):
+                return known
+        found = self._judge(pod, names, self.evaluation.rows(names), now, behind=behind)
+        if isinstance(found, _Refused) and _NOT_BY_SHAPE.isdisjoint(found.counts):
+            if len(self._turned_away) >= _SHAPES_KEPT:
+                self._turned_away.clear()
+            self._turned_away[shape] = found
+        return found
 
     def _judge_own(
         self, pod: GpuPod, own: Charge, names: Sequence[str], now: float

@@ -313,7 +313,7 @@ class View:
         """Fold a pod that the scheduler asks about, which may be ahead of the watch or behind."""
         uid = pod.metadata.uid
         known = self.pods.get(uid)
-        if known and _older(pod.metadata.resource_version, known.resource_version):
+        if known and _not_newer(pod.metadata.resource_version, known.resource_version):
             found: GpuPod | None = known
         else:
             new = uid not in self._hosts.tenants
@@ -680,8 +680,8 @@ def _cards(agents: AgentReports, name: str) -> tuple[Card, ...]:
     return gpus.cards if gpus else ()
 
 
-def _older(version: str, known: str) -> bool:
+def _not_newer(version: str, known: str) -> bool:
     """The versions of one object are numbers that rise."""
     return (
-        version.isdecimal() and known.isdecimal() and (len(version), version) < (len(known), known)
+        version.isdecimal() and known.isdecimal() and (len(version), version) <= (len(known), known)
     )

@@ -322,3 +322,14 @@ def test_a_thousand_different_pods_that_cannot_use_a_gap_do_not_slow_its_giving_
     world.end("y")
     assert not world.placer.dispatch(now=world.now)
     assert world.due() == ["small"]
+
+
+def test_a_repeated_refusal_follows_the_nodes_that_are_offered_and_their_room():
+    world = full(1, 1)
+    world.add_node("tiny", 10)
+    first, second, third = (waiter(name, mem=50) for name in ("first", "second", "third"))
+    assert world.filter(first, ["a", "b"]).refused.keys() == {"a", "b"}
+    assert world.filter(second, ["tiny", "a"]).refused.keys() == {"a", "tiny"}
+    world.end("b0")
+    assert world.filter(third, ["tiny", "a"]).passed == []
+    assert world.filter(third, ["b", "a"]).passed == ["b"]
