@@ -170,7 +170,7 @@ class _Round:
         self._on = on = _Occupancy(*holding._table)
         ages = np.maximum(0, on.pods * wall_s - on.starts) + on.pods * _HEAD_START_S
         self._age_a_percent = ages / np.maximum(1, on.total - on.free)
-        # Such a node is freed all at once, and then goes to whoever is next without any hold.
+        # Such a node is freed all at once, so only a gang needs a hold to get it.
         self._one_tenant = (on.pods == 1) & (on.free == 0)
         self._taken: Floats = np.zeros(len(ages))
         self._spare = float(on.free.sum())
@@ -223,7 +223,7 @@ class _Round:
             tried = full.setdefault((pod.request, pod.host), [])
             rows = np.setdiff1d(rows, tried) if tried else rows
             costs = np.maximum(0, taken[rows] + need - free[rows]) * self._age_a_percent[rows]
-            cheapest = rows[np.lexsort((costs, self._one_tenant[rows]))]
+            cheapest = rows[np.lexsort((costs, self._one_tenant[rows] & (len(job.pods) == 1)))]
             for row in cheapest[: len(held) + _TRIES].tolist():
                 name = names[row]
                 if charge := self._holding._fit_once_empty(pod, name, held.get(name, ())):

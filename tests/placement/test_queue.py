@@ -127,15 +127,18 @@ def test_cards_that_are_free_on_nodes_too_small_for_it_count_as_spare():
     assert world.filter(waiter("small", gpu=1)).refused == {"a": Refusal.RESERVED}
 
 
-def test_a_node_that_one_pod_fills_is_the_last_to_be_held():
+@pytest.mark.parametrize(("size", "held"), [(1, True), (2, False)])
+def test_a_node_that_one_pod_fills_is_the_last_to_be_held_except_for_a_gang(size, held):
     world = full(2)
-    world.add_node("z", 100, 100)
-    world.schedule(waiter("young", gpu=2))
+    for name in "yz":
+        world.add_node(name, 100, 100)
+        world.schedule(waiter(f"young-{name}", gpu=2))
     for name in ("a0", "a1"):
         world.update(name, status={"phase": "Running", "startTime": "2000-01-01T00:00:00Z"})
-    wait(world, waiter("big", priority=5, gpu=2))
+    gang = {"gang": "g", "size": size} if size > 1 else {}
+    wait(world, *(waiter(f"big{n}", priority=5, gpu=2, **gang) for n in range(size)))
     world.end("a0")
-    assert world.filter(waiter("small", gpu=1)).refused["a"] == Refusal.RESERVED
+    assert world.filter(waiter("small", gpu=1)).passed == ["a"] * (not held)
 
 
 def test_only_the_cards_that_are_needed_are_held():
