@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import json
 import random
+import re
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -35,6 +36,7 @@ class _Backlog(NamedTuple):
     cluster: rig.Rig
     pid: int
     holders: list[str]
+    url: str
 
     async def free_one(self) -> None:
         path = f"{PODS}/{self.holders.pop()}"
@@ -45,6 +47,10 @@ class _Backlog(NamedTuple):
 
     async def events(self) -> int:
         return len(await list_of(self.cluster.client, "/api/v1/events", Named))
+
+    async def filter_calls(self) -> float:
+        text = await rig.get(f"{self.url}/metrics") or ""
+        return sum(map(float, re.findall(r'_count\{verb="filter"\} (\S+)', text)))
 
     async def quiet(self) -> float:
         """Waits until the scheduler has stopped asking. Returns the extender's CPU time."""
@@ -89,7 +95,7 @@ async def _backlog(kafka: str | None, nodes: int, pods: list[Json]) -> AsyncIter
             await extender.wait_until(ready)
             config = scheduler_config(url, str(cluster.plane.kubeconfig))
             with cluster.plane.scheduler_from("scheduler", config):
-                backlog = _Backlog(cluster, extender.pid, names)
+                backlog = _Backlog(cluster, extender.pid, names, url)
                 async with asyncio.timeout(600):
                     while not all(pod.status.conditions for pod in await backlog.waiting()):
                         await asyncio.sleep(2)
@@ -135,13 +141,18 @@ async def cost(kafka: str, nodes: int, waiting: int, freed: int) -> Json:
             # The scheduler writes each pod's Event once more at its first retry, whoever refuses.
             await backlog.free_one()
             await asyncio.sleep(12)
-            before, events = await backlog.quiet(), await backlog.events()
+            await backlog.quiet()
+            events, calls = await backlog.events(), await backlog.filter_calls()
+            before, started = cpu_seconds(backlog.pid), time.monotonic()
             for _ in range(freed):
                 await backlog.free_one()
                 await asyncio.sleep(12)  # Beyond the scheduler's longest back-off.
                 after = await backlog.quiet()
+            await asyncio.sleep((time.monotonic() - started) / freed)
             report[arm] = {
                 "cpu_seconds_a_card": round((after - before) / freed, 2),
+                "cpu_seconds_at_rest_for_as_long": round(cpu_seconds(backlog.pid) - after, 2),
+                "filter_calls_a_card": round((await backlog.filter_calls() - calls) / freed),
                 "events_a_card": round((await backlog.events() - events) / freed, 1),
             }
         print(arm, report[arm], file=sys.stderr)

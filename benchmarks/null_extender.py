@@ -19,10 +19,14 @@ class _Args(Struct, rename="pascal"):
 
 
 async def serve(kubeconfig: Path, port: int, refuse: bool = False) -> None:
+    refusals = 0
+
     async def passed(request: web.Request) -> web.Response:
         return web.Response(body=encode(decode(await request.read(), _Args)))
 
     async def refused(request: web.Request) -> web.Response:
+        nonlocal refusals
+        refusals += 1
         names = decode(await request.read(), _Args).node_names
         reasons = dict.fromkeys(names, "not enough unused GPUs")
         return web.Response(body=encode({"NodeNames": [], "FailedAndUnresolvableNodes": reasons}))
@@ -41,7 +45,11 @@ async def serve(kubeconfig: Path, port: int, refuse: bool = False) -> None:
     async def ready(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
+    async def counted(_: web.Request) -> web.Response:
+        return web.Response(text=f'calls_count{{verb="filter"}} {refusals}\n')
+
     app = web.Application()
+    app.add_routes([web.get("/metrics", counted)])
     verbs = {"/filter": refused if refuse else passed, "/prioritize": scored, "/bind": bound}
     app.add_routes([*(web.post(*verb) for verb in verbs.items()), web.get("/readyz", ready)])
     async with KubeClient.connect(kubeconfig) as client, listening(app, HOST, port):
