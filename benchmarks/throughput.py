@@ -46,11 +46,18 @@ async def _run_arm(arm: str, kafka: str, nodes: int, pods: int) -> tuple[float, 
             return await rig.get(f"{url}/readyz") is not None
 
         if arm == "none":
-            del config["extenders"]
+            _drop_extenders(config)
         stack.enter_context(extender)
         await extender.wait_until(ready)
         rate, (cost, total) = await _time_binds(cluster, config, pods, [extender])
     return rate, cost, total
+
+
+def _drop_extenders(config: Json) -> None:
+    """The scheduler must go on ignoring the resources that only an extender counts."""
+    managed = (each.get("managedResources", ()) for each in config.pop("extenders"))
+    ignored = {"ignoredResources": [resource["name"] for each in managed for resource in each]}
+    config["profiles"][0]["pluginConfig"].append({"name": "NodeResourcesFit", "args": ignored})
 
 
 async def time_binds(
