@@ -13,6 +13,7 @@ T = TypeVar("T")
 _Job = tuple[Callable[[], Any], "Future[Any]"]
 
 MAX_STUCK_THREADS = 4
+_STEPS = 10
 
 
 class BlockingCalls:
@@ -38,12 +39,16 @@ class BlockingCalls:
                 threading.Thread(target=_work, args=[self._jobs], daemon=True).start()
             future: Future[T] = Future()
             self._jobs.put((call, future))
+            answer = asyncio.wrap_future(future)
             try:
-                async with asyncio.timeout(self._timeout_s):
-                    return await asyncio.wrap_future(future)
-            except TimeoutError:
-                raise self._hung() from None
+                # In steps, so that time in which our own process was frozen counts as one of them.
+                for _ in range(_STEPS):
+                    await asyncio.wait([answer], timeout=self._timeout_s / _STEPS)
+                    if answer.done():
+                        return answer.result()
+                raise self._hung()
             finally:
+                answer.cancel()
                 if not future.done():
                     self._stuck.append(future)
                     self.close()

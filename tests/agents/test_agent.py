@@ -168,6 +168,16 @@ async def test_after_a_bus_outage_everything_is_sent_again(rig):
     assert min(await seq(rig, Topic.GPUS), await seq(rig, Topic.POD_RESOURCES)) > 1
 
 
+async def test_the_time_in_which_the_agent_was_frozen_is_not_held_against_the_driver():
+    release = threading.Event()
+    call = asyncio.create_task(BlockingCalls("NVML", 2).run(release.wait))
+    await asyncio.sleep(0)
+    threading.Event().wait(2.1)  # The loop stands still.
+    await asyncio.sleep(0.01)
+    release.set()
+    assert await call is True
+
+
 async def test_a_call_that_never_returns_costs_one_thread_and_their_number_is_bounded():
     release, entered = threading.Event(), []
     calls = BlockingCalls("NVML", 0.2)
