@@ -54,6 +54,7 @@ class Rig:
 
 @pytest.fixture
 async def rig(api):
+    await api.call("DELETE", EVENTS, timeout_s=60)  # Other tests share the API server.
     rig = Rig()
     await rig.start(api)
     yield rig
