@@ -217,7 +217,8 @@ class Dispatcher:
         owed = {
             quotas.teams[job.pods[0].namespace]: pricing.least(job.pods)
             for line, refusal in stops.items()
-            if refusal is Refusal.NOTHING_TO_BORROW
+            # Also while the pool has enough, or a borrower would get a turn and then be refused.
+            if refusal in (None, Refusal.NOTHING_TO_BORROW)
             and self._guaranteed(job := line.jobs[0])
             and job.pods[0].uid not in self._view.ledger.claims
             and possible(line)

@@ -118,6 +118,14 @@ def test_work_within_a_guarantee_goes_before_older_and_higher_work_that_borrows(
     assert rig.bound() == ["a1", "b1"]
 
 
+def test_a_borrower_gets_no_turn_that_its_bind_would_refuse():
+    rig = teams(elastic("a", 0), elastic("b", 16), nodes=((16 * GIB,), (8 * GIB,)))
+    rig.submit(*shares("z1", 16), *shares("z2", 8), *shares("b1", 16), *shares("a1", 8))
+    rig.world.end("z2")
+    assert rig.world.due() == []
+    assert rig.attempt("a1") >= DRY
+
+
 def test_quota_that_an_owner_waits_for_is_not_lent_again():
     rig = teams(elastic("a", 0), elastic("b", 8))
     patient = {"preemptionPolicy": "Never"}
