@@ -1,10 +1,10 @@
 """Answers kube-scheduler when it is about to preempt for CPU or memory."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 
 from consumers.controllers._claiming import Claimer
 from consumers.controllers.evictor import Evictor
@@ -88,8 +88,9 @@ class Vetter:
             job, [(pod, found)], own.node if own else None, allowed[found.node]
         ):
             return {}
-        with contextlib.suppress(ApiError):  # Without it, only a restart would lose the claim.
-            await annotate(self._client, pod.key, pod.uid, {CLAIM_ANNOTATION: found.node})
+        if not await self._write_claim(pod, found.node):
+            view.release(pod.uid, Stage.CLAIMED)
+            return {}
         # A budget hears of the scheduler's deletions late, so two preemptors could both spend it.
         guarded = [uid for uid in doomed if self._guarded(uid, budgets)]
         grounds = claimer.preempted(job, found.node)
@@ -101,6 +102,15 @@ class Vetter:
             return {}
         self._evictor.leave_to_scheduler(doomed, grounds)
         return {found.node: doomed}
+
+    async def _write_claim(self, pod: GpuPod, node: str) -> bool:
+        """Says whether the pod still exists. If the write fails, only a restart loses the claim."""
+        try:
+            await annotate(self._client, pod.key, pod.uid, {CLAIM_ANNOTATION: node})
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return False
+        return pod.uid in self._view.unbound
 
     def _protected(self, uids: Sequence[str], budgets: Sequence[Budget], *, broken: bool) -> bool:
         """The scheduler must not delete these: a budget forbids it, or a gang would be split."""

@@ -15,6 +15,7 @@ from consumers.extender.binder import Binder
 from consumers.metrics import Metrics
 from consumers.placement.kubelet_units import OUT_OF_UNITS, out_of_units
 from consumers.placement.placer import Placer, Verdict
+from consumers.state.pods import wants_gpu
 from consumers.state.view import View
 from pipeline.events import MalformedError
 from pipeline.http import MAX_BODY_BYTES, read_body
@@ -78,6 +79,8 @@ class Verbs:
             broken = [node for node, each in victims.items() if each.budgets_broken]
             kept = await self._preemptor.vet(pod, offered, broken)
             victims = {node: victims[node]._replace(uids=uids) for node, uids in kept.items()}
+        elif wants_gpu(manifest):  # It has been deleted, and the scheduler has yet to hear of it.
+            victims = {}
         return wire.preempt_reply({node: each for node, each in victims.items() if each.uids})
 
     async def _filter(self, body: bytes) -> bytes:

@@ -133,6 +133,16 @@ async def test_the_claim_outlasts_the_schedulers_victims_that_have_no_gpu(rig):
     assert rig.filter(ranked("small", 0, mem=100)) == []
 
 
+@pytest.mark.parametrize(("status", "doomed"), [(404, {}), (500, {"a": ["uid-x"]})])
+async def test_the_scheduler_evicts_nobody_for_a_pod_that_the_api_server_has_lost(
+    rig, status, doomed
+):
+    rig.node("a", [500], ranked("x", 0, mem=500))
+    rig.refuse, rig.status = lambda name, dry_run: name.endswith("/urgent"), status
+    assert await rig.preemptor.vet(rig.world.offer(URGENT), {"a": ["uid-x"]}) == doomed
+    assert bool(rig.world.view.ledger.claims) == bool(doomed)
+
+
 async def test_no_victim_with_a_budget_is_added_to_the_schedulers(rig):
     rig.node("a", [500], ranked("x1", 0, mem=250), ranked("x2", 0, mem=250))
     rig.budgets = {"x": 1}

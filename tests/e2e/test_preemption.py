@@ -145,10 +145,24 @@ async def test_the_schedulers_own_victims_are_completed_where_one_more_frees_a_c
     assert await cluster.bound("urgent") == {"main": [(1, 8192)]}
 
 
+async def test_the_scheduler_gets_no_victims_for_a_pod_that_has_been_deleted(cluster):
+    await run(cluster, ranked("low", gpu=1))
+    (withdrawn,) = await cluster.create(ranked("withdrawn", "polite", mem=1))
+
+    async def queued(expected):
+        return ("withdrawn" in (await cluster.http("/v1/queue"))[1]) == expected
+
+    await until(lambda: queued(True))
+    await cluster.delete("withdrawn")
+    await until(lambda: queued(False))
+    victims = {"one": {"Pods": [await cluster.pod("low")]}}
+    reply = await cluster.verb("preempt", {"Pod": withdrawn, "NodeNameToVictims": victims})
+    assert reply == {"NodeNameToMetaVictims": {}}
+
+
 async def test_preempt_takes_whole_victims_and_empty_lists(cluster):
     await run(cluster, ranked("low", gpu=1))
-    low, urgent = await cluster.pod("low"), ranked("ghost", mem=1)
-    urgent["metadata"]["uid"], urgent["spec"]["priority"] = "ghost", 100
+    low, (urgent,) = await cluster.pod("low"), await cluster.create(ranked("u", "polite", mem=1))
     victims = {"one": {"Pods": [low], "NumPDBViolations": 1}, "two": {"Pods": None}}
     reply = await cluster.verb(
         "preempt", {"Pod": urgent, "NodeNameToVictims": victims, "NodeNameToMetaVictims": None}
