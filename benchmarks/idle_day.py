@@ -1,4 +1,4 @@
-"""A made-up day of notebooks and batch jobs, with and without reclaim. See docs/reclaim.md."""
+"""A made-up day of notebooks and batch jobs, with and without reclaim. See docs/benchmarks.md."""
 
 import argparse
 import asyncio
