@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -268,17 +269,20 @@ class Preemptor:
         victims = [charge.uid for _, found in choice for charge in found.evicted]
         if takes_heads(rule):
             victims += view.gangs.left_behind(victims, view.pods)
-        prepared, begun = False, resumed
+        victims, later = (victims, []) if cause.search else _largest_gang_first(view, victims)
+        gangs = set(filter(None, map(view.gangs.name_of, victims)))
+        prepared, begun = False, resumed and any(view.gangs.too_small(name, ()) for name in gangs)
 
         async def write_claims() -> None:
             nonlocal prepared
+            await self._evictor.check(later, now=now)
             for pod, found in choice:
                 await annotate(self._client, pod.key, pod.uid, {CLAIM_ANNOTATION: found.node})
             prepared = True
 
         def still_needed() -> bool:
             nonlocal begun
-            if begun and any(map(view.gangs.name_of, victims)):
+            if begun and gangs:
                 return True  # A gang that has lost one member is of no use to anybody.
             if (
                 self._claimer.has_room(job, view.now)
@@ -301,3 +305,14 @@ class Preemptor:
             if not (prepared or resumed):  # Once anyone is evicted the claim stays.
                 view.release(first, Stage.CLAIMED)
             raise
+        if later:  # The next search finds which of them are still in the way.
+            self._retries.pop(job.name, None)
+
+
+def _largest_gang_first(view: View, victims: list[str]) -> tuple[list[str], list[str]]:
+    """The victims to evict now, and the rest. A gang frees room elsewhere, which may be enough."""
+    sizes = Counter(filter(None, map(view.gangs.name_of, victims)))
+    for name, _ in sizes.most_common(1):
+        members = [uid for uid in victims if view.gangs.name_of(uid) == name]
+        return members, [uid for uid in victims if view.gangs.name_of(uid) != name]
+    return victims, []

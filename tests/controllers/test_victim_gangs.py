@@ -197,3 +197,44 @@ async def test_a_large_gang_goes_several_at_a_time_and_each_with_its_record(refu
     assert most == [8]
     assert rig.evicted == [name for name in names if name != refused][:gone]
     assert len(rig.events) == gone
+
+
+def beside_a_gang(other_node):
+    """Node a has a lone pod and one member of a gang, whose others fill node b."""
+    rig = ReclaimingRig()
+    rig.node("a", [16000] * 2, owned("lone", gpu=1))
+    rig.node("b", [16000] * other_node)
+    workers = [owned(f"w{n}", gpu=1, gang="g", size=1 + other_node) for n in range(1 + other_node)]
+    for worker in workers:
+        rig.filter(worker)
+    rig.place_gang(workers)
+    return rig
+
+
+@pytest.mark.parametrize(("other_node", "spared"), [(2, True), (1, False)])
+async def test_a_pod_is_spared_if_a_gang_that_goes_anyway_frees_enough(other_node, spared):
+    rig = beside_a_gang(other_node)
+    rig.filter(waiter("urgent", gpu=2, priority=5), ["a"] if spared else None)
+    await rig.run(1)
+    rig.filter(waiter("urgent", gpu=2, priority=5))
+    await rig.run(2)
+    gang = [f"w{n}" for n in range(1 + other_node)]
+    assert sorted(rig.evicted) == ["lone"] * (not spared) + gang
+
+
+@pytest.mark.parametrize(("size", "spared"), [(3, True), (4, False)])
+async def test_a_gang_that_preempts_a_gang_takes_no_pod_that_it_then_does_not_need(size, spared):
+    rig = beside_a_gang(2)
+    for n in range(size):
+        rig.filter(waiter(f"u{n}", gpu=1, priority=5, gang="urgent", size=size))
+    await rig.run(3)
+    assert sorted(rig.evicted) == ["lone"] * (not spared) + ["w0", "w1", "w2"]
+    assert len(rig.view.ledger.claims) == size
+
+
+async def test_no_gang_goes_if_a_later_victim_may_not():
+    rig = beside_a_gang(1)
+    rig.refuse = lambda name, dry_run: name == "lone"
+    rig.filter(waiter("urgent", gpu=2, priority=5))
+    await rig.run(3)
+    assert (rig.evicted, rig.view.ledger.claims) == ([], set())
