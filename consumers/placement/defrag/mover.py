@@ -47,6 +47,11 @@ class _Among(NamedTuple):
         return all(charge.uid in self.uids for charge in victims)
 
 
+class _Option(NamedTuple):
+    offer: Offer
+    site: Site
+
+
 class Mover:
     def __init__(self, view: View, placer: Placer, moves_an_hour: int = MOVES_AN_HOUR) -> None:
         self._view = view
@@ -57,6 +62,7 @@ class Mover:
         self._moved_at: deque[float] = deque()
         self._free = (-1, 0)
         self._housed: dict[object, bool] = {}
+        self._housed_at = (-1, -1)
         self._useless: FIFOCache[object, NodeState] = FIFOCache(_CASES_KEPT)
 
     def rule_for(self, job: Job) -> _Among | None:
@@ -75,8 +81,14 @@ class Mover:
     ) -> Generator[None, None, Choice | None]:
         """`nodes` has each pod's candidates, by UID. It pauses wherever the view may change."""
         view, own = self._view, {pod.uid for pod in job.pods}
+        asked: dict[tuple[str, str], _Option | None] = {}
 
-        def site(name: str, pod: GpuPod) -> Site | None:
+        def option(name: str, pod: GpuPod) -> _Option | None:
+            if (name, pod.uid) not in asked:  # The tries differ in only a few nodes.
+                asked[name, pod.uid] = ask(name, pod)
+            return asked[name, pod.uid]
+
+        def ask(name: str, pod: GpuPod) -> _Option | None:
             node, ages = view.node(name), self._movable_on(name, job, budgets, immovable)
             # In a full cluster nearly all nodes are of no use, and stay so from search to search.
             case = (name, pod.request, pod.host, *ages)
@@ -87,14 +99,17 @@ class Mover:
             gone = [c for c in charges if c.uid in own or view.pods[c.uid].terminating]
             gone = [charge for charge in gone if charge.uid not in view.stuck]
             found.remove(gone)
-            if not (gone or found.offer(pod)):
+            offer = found.offer(pod)
+            if not (gone or offer):
                 self._useless[case] = node
-            return found
+            return offer and _Option(offer, found)
 
-        self._housed.clear()
+        self._evaluation.index.catch_up()
+        if self._housed_at != (moment := (self._evaluation.index.changes, self._evaluation.epoch)):
+            self._housed_at, self._housed = moment, {}
         barred = set(self._placer.dispatcher.held_against(job, view.now)())
         for _ in range(_TRIES):
-            offers = yield from _cheapest(job, nodes, barred, site)
+            offers = yield from _cheapest(job, nodes, barred, option)
             uids = {charge.uid for offer in offers.values() for charge in offer.victims}
             if not 0 < len(uids) <= self._allowance():
                 return None
@@ -104,6 +119,8 @@ class Mover:
             choice = choice and settle(view, choice)
             if choice and self._places(job, _victims(choice), _claims(choice)) is not None:
                 return choice
+            for case in [case for case in asked if case[0] in names]:
+                del asked[case]  # Taking an offer changes its site.
             barred.add(max(offers.values(), key=lambda offer: offer[:3]).node)
         return None
 
@@ -142,7 +159,7 @@ class Mover:
         return ages
 
     def _has_a_place(self, pod: GpuPod, zone: str | None) -> bool:
-        """It is asked once in a search, which checks its result."""
+        """The answer may be as old as the search, which checks its result."""
         shape = (pod.request, pod.host, pod.rules, zone)
         if (found := self._housed.get(shape)) is None:
             self._evaluation.index.catch_up()
@@ -184,7 +201,7 @@ def _cheapest(
     job: Job,
     nodes: Mapping[str, Sequence[str]],
     barred: Container[str],
-    site: Callable[[str, GpuPod], Site | None],
+    option: Callable[[str, GpuPod], _Option | None],
 ) -> Generator[None, None, dict[str, Offer]]:
     """An offer for each of the job's pods, by UID, or for none."""
     taken: dict[str, Site] = {}
@@ -194,8 +211,11 @@ def _cheapest(
         pods, heap = list(alike), []
         for name in nodes[pods[0].uid]:
             if name not in barred:
-                each = taken.get(name) or site(name, pods[0])
-                if each and (offer := each.offer(pods[0])):
+                if each := taken.get(name):
+                    offer = each.offer(pods[0])
+                else:
+                    offer, each = option(name, pods[0]) or (None, None)
+                if offer and each:
                     heap.append((offer[:3], offer, each))
                 yield
         heap = heapq.nsmallest(len(pods), heap, key=lambda item: item[0])
