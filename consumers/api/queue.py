@@ -39,7 +39,7 @@ class QueueReads:
             while True:
                 if self._view.ready:
                     report = self._report()
-                    counts = Counter([(i.kind, i.state) async for _, i in sliced(report.items())])
+                    counts = Counter([each async for each in sliced(report.states())])
                     _set(metrics, counts, report.idle_gpus())
                 await asyncio.sleep(_MEASURE_EVERY_S)
         finally:

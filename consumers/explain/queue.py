@@ -93,6 +93,16 @@ class QueueReport:
         self._order = self._dispatcher.order(now)
 
     def items(self) -> Iterator[tuple[Job, QueueItem]]:
+        for job, position, state, reason in self._walk():
+            yield job, self._item(job, position, state, reason or self._reason(job))
+
+    def states(self) -> Iterator[tuple[str, str]]:
+        """The kind and state of each item, at a small part of the cost."""
+        for job, _, state, _ in self._walk():
+            yield _kind(job), state
+
+    def _walk(self) -> Iterator[tuple[Job, int | None, str, str | None]]:
+        """Each job with its position and state, and its reason unless that is its last refusal."""
         view, queue = self._view, self._queue
         placing: dict[str, list[GpuPod]] = {}
         for uid, reservation in view.ledger.reservations.items():
@@ -105,26 +115,22 @@ class QueueReport:
             listed.update(pod.uid for pod in job.pods)
             if job.name in placing or (self._could_run(job) and not self._over_quota(job)):
                 position += 1
-                yield job, self._item(job, position, *self._standing(job, job.name in placing))
+                yield job, position, *self._standing(job, job.name in placing)
             else:
                 stopped.append(job)
         for job in stopped:
-            yield job, self._item(job, None, "stopped", self._reason(job))
+            yield job, None, "stopped", None
         gangs: dict[str, list[GpuPod]] = {}
         for pod in [entry.pod for uid, entry in queue.entries.items() if uid not in listed]:
             muster = queue.muster_of(pod)
             if muster and muster.refusal and pod.gang:
                 gangs.setdefault(pod.gang.gang, []).append(pod)
             elif not muster and pod.waiting and view.ledger.get(pod.uid) is None:
-                job = Job(pod.uid, (pod,))
-                yield job, self._item(job, None, "stopped", self._reason(job))
+                yield Job(pod.uid, (pod,)), None, "stopped", None
         for name, pods in sorted(gangs.items()):
             if muster := queue.musters.get(name):
-                job = Job(name, tuple(pods), name)
-                yield (
-                    job,
-                    self._item(job, None, "incomplete", gang_reason(view.gangs.get(name), muster)),
-                )
+                reason = gang_reason(view.gangs.get(name), muster)
+                yield Job(name, tuple(pods), name), None, "incomplete", reason
 
     def turn(self, pod: GpuPod, items: Sequence[tuple[Job, QueueItem]]) -> Turn | None:
         names = {pod.uid, pod.gang.gang if pod.gang else ""}
@@ -160,7 +166,7 @@ class QueueReport:
         line = self._queue.lines.get(job.shape)
         return line is None or self._dispatcher.holding.possible(line, self._view.wall_s(self._now))
 
-    def _standing(self, job: Job, placing: bool) -> tuple[str, str]:
+    def _standing(self, job: Job, placing: bool) -> tuple[str, str | None]:
         if placing:
             return "placing", "it has its room, and is on its way there"
         if job.pods[0].uid in self._view.ledger.claims:
@@ -170,7 +176,7 @@ class QueueReport:
                 "paused",
                 f"its last try failed: {self._dispatcher.gangs.setbacks[job.name].cause}",
             )
-        return "waiting", self._reason(job)
+        return "waiting", None
 
     def _reason(self, job: Job) -> str:
         pod = self._musters.current(job.pods[0])
@@ -198,7 +204,7 @@ class QueueReport:
             position=position,
             namespace=namespace,
             name=name,
-            kind="gang" if job.name == job.gang else "pod",
+            kind=_kind(job),
             priority=job.priority,
             pods=len(job.pods),
             gpus=job.cards,
@@ -254,6 +260,10 @@ def gang_reason(gang: Gang, muster: Muster) -> str:
     if gang.problem:
         return f"{gang.problem}: {gang.cure}"
     return f"the gang lacks {_members(muster.lacking)}, of the {gang.size} that must start together"
+
+
+def _kind(job: Job) -> str:
+    return "gang" if job.name == job.gang else "pod"
 
 
 def _members(lacking: Mapping[str, int]) -> str:
