@@ -157,7 +157,14 @@ async def cost(kafka: str, nodes: int, waiting: int, freed: int) -> Json:
             }
         print(arm, report[arm], file=sys.stderr)
     ours, theirs = (report[arm]["cpu_seconds_a_card"] for arm in ("gpubus", "refuses"))
-    return report | {"ratio": round(ours / theirs, 2)}
+    a_call = _cpu_a_call(report["gpubus"]) / _cpu_a_call(report["refuses"])
+    return report | {"ratio": round(ours / theirs, 2), "ratio_a_call": round(a_call, 2)}
+
+
+def _cpu_a_call(arm: Json) -> float:
+    """A bind makes the scheduler ask about its backlog again, and the yardstick never binds."""
+    busy_s: float = arm["cpu_seconds_a_card"] - arm["cpu_seconds_at_rest_for_as_long"]
+    return busy_s / int(arm["filter_calls_a_card"])
 
 
 async def measure(nodes: int, only: str | None, freed: int) -> Json:
