@@ -3,7 +3,8 @@
 A tenure says all that is known of a pod since its start, so the newest wins, and a duplicate or
 a lost one does no harm. Times are in seconds since 1970. The leader writes a tenure within 10 s of
 a pod's start and of its end, on the hour, and when it takes over. A standby adds those that the
-topic lacks, and of two ends the earlier counts. Time that no `Watched` span covers is unknown.
+topic lacks, and of two ends the earlier counts. An end without cards may come again with them.
+Time that no `Watched` span covers is unknown.
 """
 
 from typing import Annotated, Literal

@@ -9,7 +9,8 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
-from msgspec import Raw
+from cachetools import TTLCache
+from msgspec import Raw, structs
 
 from consumers.accounting._spans import SEEN_LATE_S
 from consumers.state.holdings import held_gpus
@@ -17,7 +18,7 @@ from consumers.state.ledger import Charge, Stage
 from consumers.state.use import Use
 from consumers.state.view import View
 from pipeline.accounts import HeldGpu, Tenure, Watched
-from pipeline.events import encode
+from pipeline.events import decode, encode
 from pipeline.kube.stamps import seconds
 
 ENDS_KEPT = 20_000
@@ -25,6 +26,8 @@ _WATCHES_DIFFER_S = 600
 """Another server may see a pod's end so much later than we do, and have yet to store it."""
 _CARDS_KNOWN_WITHIN_S = 10
 """The kubelet takes a moment to say which cards it chose."""
+_SIZED_WITHIN_S = 1800
+"""A reader takes no correction that is an hour behind the log."""
 
 
 class Books:
@@ -40,6 +43,10 @@ class Books:
         self._sizes: dict[str, tuple[HeldGpu, ...]] = {}
         """What those had at their start, in case their cards are unknown when they are written."""
         self._ends: OrderedDict[str, tuple[float, Raw]] = OrderedDict()
+        self._unsized: TTLCache[str, tuple[Charge, Tenure]] = TTLCache(
+            ENDS_KEPT, _SIZED_WITHIN_S, clock
+        )
+        """Pods that ended while their cards were unknown, as after a restart in a bus outage."""
         self._since: float | None = None
         """From when on we hold every end, but for the gaps in our watch."""
         self._readers: dict[int, list[Raw | Watched]] = {}
@@ -52,6 +59,13 @@ class Books:
 
     def began_by(self, uid: str, at: float) -> bool:
         return self._starts.get(uid, at) <= at
+
+    def size_ends(self) -> None:
+        """Ends that lacked a size are news again once their cards are known."""
+        for uid in list(self._unsized):
+            if (kept := self._unsized.get(uid)) and (gpus := held_gpus(self._view, kept[0])):
+                self._unsized.pop(uid, None)
+                self._note_end(structs.replace(kept[1], gpus=gpus))
 
     def draft(self, *, closing: bool) -> Iterator[Tenure | Raw | Watched]:
         """What the bus lacks, ending with the spans that it then covers. It changes nothing.
@@ -97,7 +111,8 @@ class Books:
             self._unwritten.pop(tenure.uid, None)
             self._sizes.pop(tenure.uid, None)
         ours = self._ends.get(tenure.uid)
-        if ours and tenure.ended and tenure.until <= ours[0] + SEEN_LATE_S:
+        ended_too = ours and tenure.ended and tenure.until <= ours[0] + SEEN_LATE_S
+        if ours and ended_too and (tenure.gpus or not decode(bytes(ours[1]), Tenure).gpus):
             self._let_go([self._ends.pop(tenure.uid)[1]])
 
     def restore(self, tenure: Tenure) -> None:
@@ -152,12 +167,17 @@ class Books:
                     self._unwritten[new.uid] = self.clock() + wait_s
         elif old is not None and old.uid in self._starts:
             tenure = self._tenure(old, ended=True)
-            self._ends[old.uid] = tenure.until, Raw(encode(tenure))
+            self._note_end(tenure)
+            if old.assignment and not tenure.gpus:
+                self._unsized[old.uid] = old, tenure
             del self._starts[old.uid]
             self._unwritten.pop(old.uid, None)
             self._sizes.pop(old.uid, None)
-            if len(self._ends) > ENDS_KEPT:
-                self._since = max(self._since or 0, self._ends.popitem(last=False)[1][0])
+
+    def _note_end(self, tenure: Tenure) -> None:
+        self._ends[tenure.uid] = tenure.until, Raw(encode(tenure))
+        if len(self._ends) > ENDS_KEPT:
+            self._since = max(self._since or 0, self._ends.popitem(last=False)[1][0])
 
     def _start(self, charge: Charge) -> float:
         """When it was bound: now, unless the API server, or else the kubelet, says earlier."""

@@ -97,6 +97,7 @@ class Keeper:
         return watched
 
     async def _write_if_due(self, last: Watched | None) -> Watched:
+        self._books.size_ends()
         now, breaks = self._books.clock(), self._view.pod_breaks
         if last is None:
             return await self.write(closing=True)
@@ -121,6 +122,7 @@ class Keeper:
 
         A reader skips what is an hour behind the log, so we must not overtake a leader's backlog.
         """
+        self._books.size_ends()
         await self.drop_what_is_stored()
         if not self._books.writing and self._books.clock() - self._stored_until < 2 * _QUIET_S:
             await self.write(closing=False)

@@ -29,7 +29,8 @@ _SLACK_S = 600
 Sink = Callable[[Tenure, float, float, float], None]
 """Is given a pod, and for a stretch of it: seconds held, seconds measured and GPU-seconds used.
 
-Negative amounts take back a stretch, when another server turns out to have seen the pod end sooner.
+Negative amounts take back a stretch, when another server turns out to have seen the pod end sooner,
+or when a pod that was counted without a size gets one.
 """
 
 
@@ -163,11 +164,17 @@ class Reading:
     def _begin(self, new: _Entry) -> _Run | None:
         """None for a pod that has been counted."""
         if (ended := self._ended.get(new.uid)) is not None:
-            if new.ended:
-                self._cut(new, ended)
-            return None
+            if not new.ended:
+                return None
+            self._cut(new, ended)
+            if ended.gpus or not _gpus(bytes(new.gpus))[1]:
+                return None
+            # Its size is known at last, so it is counted anew.
+            if (held_s := min(ended.until, self.until) - max(ended.start, self.since)) > 0:
+                self._give(new.uid, ended, -held_s, 0.0, 0.0)
+            new.until = ended.until
         # No closing lacks a pod that runs, so the second is an end that a server saw hours late.
-        if new.until < self._horizon or (
+        elif new.until < self._horizon or (
             new.ended and new.start + _SLACK_S < self._listed_at < new.until
         ):
             return None

@@ -147,6 +147,43 @@ async def test_a_short_pod_keeps_its_size_if_the_bus_is_reset(rig, leader):
     assert await rig.hours(server=leader) == {"red": 0.25}
 
 
+async def ends_on_unknown_cards(rig, leader):
+    leader.world.tick(reset=True)
+    bind(rig, "red/a", mem=4000)
+    rig.now += HOUR
+    rig.end("a")
+    rig.now += 1
+
+
+@pytest.mark.parametrize("stored_unsized", [False, True])
+@pytest.mark.parametrize(("since", "hours"), [(0, 0.25), (HOUR / 2, 0.125)])
+async def test_an_end_gets_its_size_when_the_cards_are_known(
+    rig, leader, stored_unsized, since, hours
+):
+    last = await leader.keeper.write(closing=False)
+    await ends_on_unknown_cards(rig, leader)
+    if stored_unsized:
+        last = await leader.keeper._write_if_due(last)
+        assert (await rig.report()).unsized_pod_hours == 1
+    rig.now += 20
+    leader.world.tick(*leader.world.agents["a"].everything())
+    await leader.keeper._write_if_due(last)
+    assert not leader.books.has_news
+    for record in await replay(rig.bus, Topic.ACCOUNTS):  # Duplicates change nothing.
+        await rig.bus.publish(Topic.ACCOUNTS, KEY, record.value)
+    assert await rig.hours(since, by=("model",)) == {"T4": hours}
+    assert (await rig.report(since)).unsized_pod_hours == 0
+
+
+async def test_a_standby_adds_the_size_that_the_leader_lacked(rig, leader):
+    standby = await rig.boot()
+    await ends_on_unknown_cards(rig, leader)
+    await leader.keeper.write(closing=True)
+    await standby.keeper._fill_in()
+    assert await rig.hours() == {"red": 0.25}
+    assert (await rig.report()).unsized_pod_hours == 0
+
+
 async def test_a_server_that_was_cut_off_for_hours_doubles_nothing(rig, leader):
     standby = await rig.boot()
     bind(rig, "red/a", gpu=1)
