@@ -110,10 +110,12 @@ class Books:
         if tenure.gpus:
             self._unwritten.pop(tenure.uid, None)
             self._sizes.pop(tenure.uid, None)
-        ours = self._ends.get(tenure.uid)
-        ended_too = ours and tenure.ended and tenure.until <= ours[0] + SEEN_LATE_S
-        if ours and ended_too and (tenure.gpus or not decode(bytes(ours[1]), Tenure).gpus):
-            self._let_go([self._ends.pop(tenure.uid)[1]])
+        if tenure.ended and tenure.uid in self._ends:
+            until, text = self._ends[tenure.uid]
+            adds_size = not tenure.gpus and decode(bytes(text), Tenure).gpus
+            if tenure.until <= until + SEEN_LATE_S and not adds_size:
+                del self._ends[tenure.uid]
+                self._let_go([text])
 
     def restore(self, tenure: Tenure) -> None:
         """Go on from what is stored of a pod that still runs."""

@@ -170,9 +170,8 @@ class Reading:
             if ended.gpus or not _gpus(bytes(new.gpus))[1]:
                 return None
             # Its size is known at last, so it is counted anew.
-            if (held_s := min(ended.until, self.until) - max(ended.start, self.since)) > 0:
-                self._give(new.uid, ended, -held_s, 0.0, 0.0)
             new.until = ended.until
+            self._take_back(new.uid, ended, ended.start)
         # No closing lacks a pod that runs, so the second is an end that a server saw hours late.
         elif new.until < self._horizon or (
             new.ended and new.start + _SLACK_S < self._listed_at < new.until
@@ -185,12 +184,16 @@ class Reading:
         """Take back what was counted past this end. No server sees an end before it happens."""
         until = max(end.until, run.start)
         if until < run.until - SEEN_LATE_S:
-            held_s = min(run.until, self.until) - max(until, self.since)
-            measured_s = min(run.measured_s, until - run.start)
-            surplus_s = min(run.measured_s, run.until - run.start) - measured_s
-            run.since = run.until = until
-            if held_s > 0:
-                self._give(end.uid, run, -held_s, -min(held_s, surplus_s), 0.0)
+            self._take_back(end.uid, run, until)
+
+    def _take_back(self, uid: str, run: _Run, until: float) -> None:
+        """Leave only what was counted before this time."""
+        held_s = min(run.until, self.until) - max(until, self.since)
+        measured_s = min(run.measured_s, until - run.start)
+        surplus_s = min(run.measured_s, run.until - run.start) - measured_s
+        run.since = run.until = until
+        if held_s > 0:
+            self._give(uid, run, -held_s, -min(held_s, surplus_s), 0.0)
 
     def _turn(self, new: _Entry, run: _Run) -> None:
         """Go on across an end of the span, a change of labels or cards, or a break in totals."""
