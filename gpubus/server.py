@@ -15,7 +15,7 @@ from consumers.extender.admission import admission_routes
 from consumers.leadership.forwarding import Forwarder, PeerTls
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
-from consumers.security.readers import ReadersOnly
+from consumers.security.readers import READ, WRITE, ReadersOnly
 from consumers.security.scheduler import SchedulerOnly
 from consumers.security.sources import FileSource
 from consumers.security.tls import Tls
@@ -69,6 +69,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         ]
         probes = [route for part in parts for route in part.probes]
         reads = [route for part in parts for route in part.reads]
+        writes = [route for part in parts for route in part.writes]
         leader_reads = [route for part in parts for route in part.leader_reads]
         verbs = [route for part in parts for route in part.verbs]
         loops = {name: loop for part in parts for name, loop in part.loops.items()}
@@ -95,13 +96,14 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
 
         if tls and (security := settings.security):
             verbs = _around(SchedulerOnly(security.scheduler_name, tls, core.metrics).around, verbs)
-            reads = _around(ReadersOnly(client, core.metrics).around, reads)
+            reads = _around(ReadersOnly(client, core.metrics, READ).around, reads)
+            reads += _around(ReadersOnly(client, core.metrics, WRITE).around, writes)
             await listen(probes, settings.port)
             await listen([*probes, *admission, *reads, *verbs], security.port, await tls.start())
         else:
             if tls and settings.webhook:
                 await listen(admission, settings.webhook.port, await tls.start())
-            await listen([*probes, *reads, *verbs], settings.port)
+            await listen([*probes, *reads, *writes, *verbs], settings.port)
         await supervise(loops)
 
 

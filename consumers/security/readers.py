@@ -16,7 +16,8 @@ from pipeline.http import json_reply
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.tokens import AUDIENCE, TOKEN_HEADER
 
-RIGHT = {"verb": "get", "group": "gpubus.io", "resource": "views"}
+READ = {"verb": "get", "group": "gpubus.io", "resource": "views"}
+WRITE = {"verb": "update", "group": "gpubus.io", "resource": "accounts"}
 _ALLOWED_S, _DENIED_S = 30.0, 2.0
 _VERDICTS_KEPT = 1024
 _REVIEWS_AT_ONCE, _REVIEWS_A_PEER = 32, 8
@@ -52,8 +53,9 @@ _BUSY = _Verdict(429, "too many tokens are being checked; try again")
 
 
 class ReadersOnly:
-    def __init__(self, client: KubeClient, metrics: Metrics) -> None:
+    def __init__(self, client: KubeClient, metrics: Metrics, right: dict[str, str]) -> None:
         self._client = client
+        self._right = right
         self._denied = metrics.denied.labels("reads")
         self._verdicts: LRUCache[bytes, tuple[_Verdict, float]] = LRUCache(_VERDICTS_KEPT)
         self._reviews: dict[bytes, tuple[asyncio.Task[_Verdict], str | None]] = {}
@@ -105,10 +107,11 @@ class ReadersOnly:
             return _BAD_TOKEN
         user = found.user
         who = {"user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra}
-        question = who | {"resourceAttributes": RIGHT}
+        question = who | {"resourceAttributes": self._right}
         if (await self._ask("authorization.k8s.io/v1/subjectaccessreviews", question)).allowed:
             return _Verdict(200)
-        return _Verdict(403, f"{user.username} may not get views.gpubus.io; bind a role that may")
+        action = "{verb} {resource}.{group}".format_map(self._right)
+        return _Verdict(403, f"{user.username} may not {action}; bind a role that may")
 
     async def _ask(self, path: str, spec: object) -> _Outcome:
         reply = await self._client.call(

@@ -32,6 +32,8 @@ class Part:
     """Every server answers these, to callers who may read."""
     leader_reads: Sequence[web.RouteDef] = ()
     """The same, but a standby first asks the leader."""
+    writes: Sequence[web.RouteDef] = ()
+    """Every server answers these, to callers who may update the accounts."""
     verbs: Sequence[web.RouteDef] = ()
     """Only the leader answers these, and only to the scheduler."""
     probes: Sequence[web.RouteDef] = ()
