@@ -122,10 +122,11 @@ kafka:
     digest: ""
     pullPolicy: IfNotPresent
   heap: 512m
-  persistence:
-    enabled: false  # Without it a new broker pod starts empty: history and accounts go, and bookings stay.
+  persistence:  # The claim gpubus-broker, which outlives `helm uninstall`.
+    enabled: false  # With false, history and accounts go whenever the broker's pod is replaced.
     size: 20Gi
-    storageClass: ""
+    storageClass: ""  # By default the cluster's default class.
+    existingClaim: ""  # A claim of yours, in place of gpubus-broker.
   resources:
     requests: {cpu: 250m, memory: 1Gi}
   nodeSelector: {}
