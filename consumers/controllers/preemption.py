@@ -265,7 +265,7 @@ class Preemptor:
         self, job: Job, choice: Choice, cause: Cause, rule: VictimRule, now: float, *, resumed: bool
     ) -> None:
         view, first = self._view, job.pods[0].uid
-        nodes, reservation = [found.node for _, found in choice], view.ledger.reservations[first]
+        nodes, claim = [found.node for _, found in choice], nomination_of(view, first)
         victims = [charge.uid for _, found in choice for charge in found.evicted]
         if takes_heads(rule):
             victims += view.gangs.left_behind(victims, view.pods)
@@ -284,10 +284,8 @@ class Preemptor:
             nonlocal begun
             if begun and gangs:
                 return True  # A gang that has lost one member is of no use to anybody.
-            if (
-                self._claimer.has_room(job, view.now)
-                or view.ledger.reservations.get(first) is not reservation
-            ):
+            # Every filter call takes the claim back and makes it again, so it is compared by value.
+            if self._claimer.has_room(job, view.now) or nomination_of(view, first) != claim:
                 return False
             begun = True
             return not self._claimer.about_to_fit(

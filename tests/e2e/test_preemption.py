@@ -12,7 +12,11 @@ from tests.support.servers import until
 
 FLAGS = ["--bus=kafka"]
 CARD = {"model": "X", "memory_mib": 16384}
-NODES = [{"name": "one", "gpus": [CARD]}, {"name": "two", "cpu": 4, "gpus": [CARD, CARD]}]
+NODES = [
+    {"name": "one", "gpus": [CARD]},
+    {"name": "two", "cpu": 4, "gpus": [CARD, CARD]},
+    {"name": "eight", "gpus": [CARD] * 8},
+]
 SLOW = {"sim.gpubus.io/stop-seconds": "600"}
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 
@@ -89,6 +93,25 @@ async def test_one_round_of_evictions_on_one_card(cluster):
         await cluster.refused(
             name, "Evicted to make room on a GPU of two for default/urgent", bound=True
         )
+        await cluster.delete(name, gracePeriodSeconds=0)
+    await cluster.bound("urgent")
+
+
+@pytest.mark.parametrize(
+    ("node", "small", "large"),
+    [("eight", {"gpu": 1}, {"gpu": 8}), ("one", {"mem": 2048}, {"gpu": 1})],
+    ids=["whole cards", "shares"],
+)
+async def test_a_pod_that_needs_eight_victims_gets_them_and_starts(cluster, node, small, large):
+    victims = {f"low-{n}" for n in range(8)}
+    await run(cluster, *(ranked(name, on=node, **small) for name in victims))
+    await cluster.create(ranked("urgent", "high", on=node, **large))
+
+    async def all_evicted():
+        return await evicted(cluster) == victims
+
+    await until(all_evicted)
+    for name in victims:
         await cluster.delete(name, gracePeriodSeconds=0)
     await cluster.bound("urgent")
 
