@@ -59,8 +59,6 @@ def initial_config(topic: Topic) -> dict[str, str]:
         if topic.compacted
         else {"segment.ms": _HOUR_MS, "retention.ms": _RETENTION_MS[topic]}
     )
-    # We can read no codec but gzip, so a broker must not compress in its own.
-    tuning["compression.type"] = "producer"
     if topic is Topic.ACCOUNTS:
         # Hourly segments would be 10,000 open files, and a broker's own size limit would cut in.
         tuning |= {"segment.ms": 7 * _DAY_MS, "retention.bytes": -1, "compression.type": "gzip"}

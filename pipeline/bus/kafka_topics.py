@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from aiokafka import codec as codecs
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import (
@@ -25,7 +24,6 @@ log = logging.getLogger(__name__)
 
 _SETTINGS_REFUSED = (PolicyViolationError.errno, InvalidConfigurationError.errno)
 _STEPS = 3
-_UNREADABLE = ("lz4", "snappy", "zstd")
 
 
 async def ensure_topics(settings: KafkaSettings, wanted: Iterable[Topic] = ESSENTIAL) -> None:
@@ -121,17 +119,7 @@ async def _checked_configs(admin: Any, topics: dict[str, Topic]) -> dict[str, di
                         f"topic {name} has {key}={found.get(key)}, so {harm}; "
                         f"set {key}={value} on it and start again"
                     )
-            if (codec := found.get("compression.type")) in _UNREADABLE and not _can_read(codec):
-                raise UsageError(
-                    f"topic {name} has compression.type={codec}, which gpubus cannot read; "
-                    "delete the topic, so that it is made again with compression.type=producer"
-                )
     return configs
-
-
-def _can_read(codec: str) -> bool:
-    """Someone may have added aiokafka's codecs to their image."""
-    return bool(getattr(codecs, f"has_{codec}")())
 
 
 def _refusal(action: str, code: int, message: str | None) -> BusError | UsageError:

@@ -43,7 +43,6 @@ WRONG_TOPICS = {
     "not compacted": (4, {"cleanup.policy": "delete"}, "set cleanup.policy=compact"),
     "also aged out": (4, {"cleanup.policy": "compact,delete"}, "set cleanup.policy=compact"),
     "dated by nodes": (4, {"message.timestamp.type": "CreateTime"}, "=LogAppendTime"),
-    "compressed by the broker": (4, {"compression.type": "lz4"}, "lz4, which gpubus cannot read"),
     "another partition count": (2, {}, "has 2 partitions, not 4"),
 }
 
@@ -58,12 +57,24 @@ async def test_a_wrong_topic_is_refused(kafka_settings, admin, count, config, cu
         await KafkaBus(kafka_settings).start()
 
 
+@pytest.mark.parametrize("codec", ["gzip", "snappy", "lz4", "zstd"])
+async def test_a_topic_that_the_broker_compresses_is_read(kafka_settings, admin, codec):
+    config = initial_config(Topic.GPUS) | {"compression.type": codec}
+    name = kafka_settings.topic_name(Topic.GPUS)
+    await admin.create_topics([NewTopic(name, 4, 1, topic_configs=config)])
+    sent = {"small": b"x", "of many blocks": bytes(range(256)) * 800, "erased": None}
+    async with contextlib.aclosing(KafkaBus(kafka_settings)) as bus:
+        for key, value in sent.items():
+            await bus.publish(Topic.GPUS, key, value)
+        assert await latest(bus, Topic.GPUS) == sent
+
+
 async def test_a_refused_creation_is_not_overlooked(kafka_settings):
     with pytest.raises(UsageError, match="--kafka-replication"):
         await ensure_topics(replace(kafka_settings, replication=3))
 
 
-@pytest.mark.parametrize("fixed", ["segment.bytes", "compression.type", "cleanup.policy"])
+@pytest.mark.parametrize("fixed", ["segment.bytes", "retention.ms", "cleanup.policy"])
 async def test_a_managed_broker_may_keep_settings_to_itself(kafka_settings, monkeypatch, fixed):
     """A broker's policy is a Java class, so here its answer is given at the client's edge."""
     create, made = AIOKafkaAdminClient.create_topics, {}
@@ -83,7 +94,7 @@ async def test_a_managed_broker_may_keep_settings_to_itself(kafka_settings, monk
         return
     await ensure_topics(kafka_settings)
     assert made["gpus"]["cleanup.policy"] == "compact"
-    assert ("compression.type" in made["gpus"]) == (fixed == "segment.bytes")
+    assert ("retention.ms" in made["usage"]) == (fixed == "segment.bytes")
 
 
 async def test_a_recreated_topic_starts_a_new_replay(kafka_settings, admin):
@@ -126,7 +137,7 @@ def secured(tmp_path_factory):
     broker.properties["listener.security.protocol.map"] += ",SECURE:SASL_SSL"
     login = 'org.apache.kafka.common.security.plain.PlainLoginModule required user_bus="s3cret";'
     broker.properties |= {
-        "compression.type": "lz4",  # Which the topics must override.
+        "compression.type": "lz4",  # The topics inherit it.
         "sasl.enabled.mechanisms": "PLAIN",
         "listener.name.secure.plain.sasl.jaas.config": login,
         "listener.name.secure.ssl.client.auth": "required",
