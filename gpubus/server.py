@@ -10,11 +10,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
+from consumers.api.probes import webhook_probe
 from consumers.controllers.decisions import flush_decisions
 from consumers.extender.admission import admission_routes
 from consumers.leadership.forwarding import Forwarder, PeerTls
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
+from consumers.leadership.readiness import WebhookReadiness, reads_bus
 from consumers.security.readers import READ, WRITE, ReadersOnly
 from consumers.security.scheduler import SchedulerOnly
 from consumers.security.sources import FileSource
@@ -52,6 +54,9 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         leading, forwarder = _leading(settings, core, renewing, partial(supervise, duties), tls)
         accounts, keeper = accounting(core, settings.account_labels)
         has_leader = forwarder.has_leader if forwarder else lambda: True
+        readiness = WebhookReadiness(
+            core.view, forwarder.leader_reads_bus if forwarder else lambda: False
+        )
         routing = replace(settings.routing, gpushare_unit=settings.view.gpushare_unit)
         parts = [
             main,
@@ -64,7 +69,8 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
             ),
             checking(core, settings, tls, has_leader, keeper.failure),
             Part(
-                loops={"leading": leading} | (restarting({"certificates": tls.run}) if tls else {})
+                probes=[webhook_probe(core.view, readiness)],
+                loops={"leading": leading} | (restarting({"certificates": tls.run}) if tls else {}),
             ),
         ]
         probes = [route for part in parts for route in part.probes]
@@ -123,7 +129,8 @@ def _leading(
         core.metrics.leader.set(1)
         return duties, None
     deadline_s = settings.bind_deadline_s
-    lease = Lease(renewing, election, settings.peer_url(election.advertise_host))
+    url = settings.peer_url(election.advertise_host)
+    lease = Lease(renewing, election, url, partial(reads_bus, core.view))
     leader = Leader(lease, core.view, core.placer, core.client, core.metrics, deadline_s)
     core.binder.term = leader.term
 

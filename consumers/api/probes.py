@@ -2,7 +2,7 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from importlib.metadata import version
 
 from aiohttp import hdrs, web
@@ -28,6 +28,15 @@ def probe_routes(view: View, metrics: Metrics) -> list[web.RouteDef]:
         web.get("/version", always({"version": version("gpubus")})),
         web.get("/metrics", _exposition(metrics)),
     ]
+
+
+def webhook_probe(view: View, ready: Callable[[], bool]) -> web.RouteDef:
+    """The chart's readiness probe."""
+
+    async def handle(_: web.Request) -> web.Response:
+        return json_reply({"waiting_for": view.waiting_for}, 200 if ready() else 503)
+
+    return web.get("/readyz/webhook", handle)
 
 
 def _exposition(metrics: Metrics) -> Handler:

@@ -52,11 +52,16 @@ class Forwarder:
     def has_leader(self) -> bool:
         return self._leader.term() is not None or self._lease.leader_url is not None
 
+    def leader_reads_bus(self) -> bool:
+        return self._lease.leader_reads_bus()
+
     def around(self, handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             if self._leader.term() is not None:
                 return await handler(request)
             url = self._lease.leader_url
+            if url is None and self._leader.loading and request.path.endswith("/filter"):
+                return await handler(request)  # It refuses every node, which tells the pod why.
             if url is None or _FORWARDED in request.headers:
                 return _try_again(request)
             self._metrics.forwarded.inc()

@@ -47,6 +47,10 @@ class Leader:
         safe = time.monotonic() + self._bind_deadline_s < self._lease.held_until
         return self._terms if self._leading and safe else None
 
+    @property
+    def loading(self) -> bool:
+        return not self._view.ready
+
     async def run(self, duties: Loop, wind_up: Callable[[], Awaitable[None]]) -> None:
         """Run `duties` during each term. If cancelled as the leader, wind up and hand over."""
         try:
@@ -83,9 +87,13 @@ class Leader:
         self._placer.stand_by()
 
     async def _campaign(self) -> None:
+        """Only a server with a view stands."""
+        await until_first(self._loaded(), self._lease.follow())
+        await self._lease.acquire()
+
+    async def _loaded(self) -> None:
         while not self._view.ready:
             await asyncio.sleep(0.05)
-        await self._lease.acquire()
 
     async def _drop_decisions(self) -> None:
         """A standby notes the same health changes as the leader, which publishes them."""

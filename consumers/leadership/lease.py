@@ -6,7 +6,7 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 LEASE_NAME = "gpubus"
 URL_ANNOTATION = "gpubus.io/url"
+_BLIND_ANNOTATION = "gpubus.io/blind"
+"""Present while the holder cannot read the bus."""
 _POLL_S = 0.5
 _RENEW_S = 1.0
 _CALL_S = 3.0
@@ -55,11 +57,18 @@ def leases_path(namespace: str) -> str:
 
 
 class Lease:
-    def __init__(self, client: KubeClient, settings: ElectionSettings, url: str) -> None:
+    def __init__(
+        self,
+        client: KubeClient,
+        settings: ElectionSettings,
+        url: str,
+        reads_bus: Callable[[], bool],
+    ) -> None:
         """`url` is where the other servers reach this one, which must be listening there."""
         self._client = client
         self._settings = settings
         self._url = url
+        self._reads_bus = reads_bus
         # No two live processes listen on one address, so a namesake holder is our dead forerunner.
         self.identity = f"{socket.gethostname()}_{url.partition('//')[2]}"
         self._path = leases_path(settings.namespace)
@@ -76,9 +85,23 @@ class Lease:
     @property
     def leader_url(self) -> str | None:
         """Where the holder is, if that is another server."""
+        return self._of_leader().get(URL_ANNOTATION)
+
+    def leader_reads_bus(self) -> bool:
+        """Whether another server holds it, and can read the bus."""
+        return self.leader_url is not None and _BLIND_ANNOTATION not in self._of_leader()
+
+    def _of_leader(self) -> dict[str, str]:
         if self._stored is None or not self._spec.holder_identity or not self._taken():
-            return None
-        return (self._stored.metadata.annotations or {}).get(URL_ANNOTATION)
+            return {}
+        return self._stored.metadata.annotations or {}
+
+    async def follow(self) -> None:
+        """Know who leads, without standing for election."""
+        while True:
+            with self._noting_failure():
+                await self._read()
+            await asyncio.sleep(_POLL_S)
 
     async def acquire(self) -> None:
         while True:
@@ -137,7 +160,8 @@ class Lease:
         )
         if holder not in ("", self._spec.holder_identity):
             spec = replace(spec, acquire_time=stamp, lease_transitions=spec.lease_transitions + 1)
-        metadata = {"name": LEASE_NAME, "annotations": {URL_ANNOTATION: self._url}}
+        blind = {} if self._reads_bus() else {_BLIND_ANNOTATION: "true"}
+        metadata = {"name": LEASE_NAME, "annotations": {URL_ANNOTATION: self._url, **blind}}
         method, path = "POST", ""
         if self._stored:
             method, path = "PUT", f"/{LEASE_NAME}"

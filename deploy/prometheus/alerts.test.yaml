@@ -15,7 +15,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: No gpubus server is ready.
-              description: GPU pods cannot be created or scheduled. Read the server's /readyz and its log.
+              description: GPU pods cannot be scheduled, nor created unless only Kafka is down. Read the server's /readyz and its log.
   - name: a server that never gets ready is down
     interval: 1m
     input_series:
@@ -29,7 +29,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: No gpubus server is ready.
-              description: GPU pods cannot be created or scheduled. Read the server's /readyz and its log.
+              description: GPU pods cannot be scheduled, nor created unless only Kafka is down. Read the server's /readyz and its log.
   - name: one cluster of two goes
     interval: 1m
     input_series:
@@ -43,7 +43,7 @@ tests:
           - exp_labels: {severity: critical, cluster: west}
             exp_annotations:
               summary: No gpubus server is ready.
-              description: GPU pods cannot be created or scheduled. Read the server's /readyz and its log.
+              description: GPU pods cannot be scheduled, nor created unless only Kafka is down. Read the server's /readyz and its log.
   - name: a standby is no missing leader
     interval: 1m
     input_series:

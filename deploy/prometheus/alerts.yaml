@@ -15,7 +15,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No gpubus server is ready.
-          description: GPU pods cannot be created or scheduled. Read the server's /readyz and its log.
+          description: GPU pods cannot be scheduled, nor created unless only Kafka is down. Read the server's /readyz and its log.
       - alert: GpubusNoLeader
         expr: max by (cluster) (gpubus_leader) == 0 and max by (cluster) (gpubus_ready) == 1
         for: 2m

@@ -99,7 +99,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz/webhook, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 5
           lifecycle:
