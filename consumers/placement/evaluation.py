@@ -17,6 +17,7 @@ from consumers.placement.fit.card import FITS, RANK, gap
 from consumers.placement.index import Floats, Index, Ints
 from consumers.placement.policy import Policy
 from consumers.placement.quota import Pricing, cost_on, fit_within
+from consumers.placement.replicas import Replicas, avoiding
 from consumers.state.facts import KubeNode
 from consumers.state.ledger import Charge, Ledger, Stage
 from consumers.state.nodes import NodeSource, NodeState
@@ -25,6 +26,7 @@ from consumers.state.quotas import Quotas, Room
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Assignment
 from pipeline.kube.selectors import rules_of
+from pipeline.request import GpuRequest
 
 REFUSALS = list(Refusal)
 """By rank."""
@@ -96,7 +98,9 @@ class Evaluation:
         kube: Callable[[str], KubeNode | None],
         traits_edition: Callable[[], int] = int,
         quotas: Quotas | None = None,
+        replicas: Replicas | None = None,
     ) -> None:
+        self.replicas = replicas or Replicas()
         self.index = Index(source)
         self.pricing = Pricing(quotas or Quotas(Ledger(), lambda name: ()), self.index)
         self.evaluator = Evaluator(source, self.index, policy)
@@ -207,8 +211,27 @@ class Evaluation:
     def ranked(self, pod: GpuPod, rows: Ints, most: int) -> list[str]:
         """The best of these rows, which all fit."""
         if len(rows) > 1:
-            rows = rows[best_first(self.evaluator.costs(pod.request, pod.host, rows), rows, most)]
+            costs = self.evaluator.costs(pod.request, pod.host, rows)
+            if beside := self._beside_replicas(pod, rows):
+                at, request = beside
+                crowded = self.evaluator.verdicts(request, rows[at])[0] != FITS
+                costs[at] = np.inf if crowded else self.evaluator.costs(request, pod.host, rows[at])
+            rows = rows[best_first(costs, rows, most)]
         return self.names(rows)
+
+    def crowded(self, pod: GpuPod, rows: Ints) -> list[str]:
+        """The node among these where the pod fits only on the card that has all of its replicas."""
+        if beside := self._beside_replicas(pod, rows):
+            at, request = beside
+            return self.names(rows[at][self.evaluator.verdicts(request, rows[at]) != FITS])
+        return []
+
+    def _beside_replicas(self, pod: GpuPod, rows: Ints) -> tuple[Ints, GpuRequest] | None:
+        """If its replicas are all on one card: that node's position, and a request for any other."""
+        if pod.request and (card := self.replicas.only_card(pod)):
+            at = np.flatnonzero(np.isin(rows, self.index.rows_of([card[0]])))
+            return (at, avoiding(pod.request, card[1])) if len(at) else None
+        return None
 
     def fit(self, pod: GpuPod, node: NodeState, *, with_host: bool = True) -> Assignment | Refusal:
         """The exact answer for one node, with the cards that the pod's policy prefers."""
@@ -220,10 +243,19 @@ class Evaluation:
         assert pod.request is not None
         if with_host and (refusal := host_refusal(node, pod)):
             return refusal
+        if (card := self.replicas.only_card(pod)) and card[0] == node.name:
+            apart = self._fit_request(avoiding(pod.request, card[1]), node, room)
+            if isinstance(apart, Assignment):
+                return apart
+        return self._fit_request(pod.request, node, room)
+
+    def _fit_request(
+        self, request: GpuRequest, node: NodeState, room: Room | None
+    ) -> Assignment | Refusal:
         if room is None:
-            return self.evaluator.fit(node, pod.request)
-        on = partial(self.evaluator.fit, request=pod.request)
-        return fit_within(self.pricing.quotas, room, node, pod.request, on)
+            return self.evaluator.fit(node, request)
+        on = partial(self.evaluator.fit, request=request)
+        return fit_within(self.pricing.quotas, room, node, request, on)
 
     def place(
         self,

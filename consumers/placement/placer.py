@@ -21,6 +21,7 @@ from consumers.placement.policy import Policy
 from consumers.placement.preemption.nomination import restore_nominations
 from consumers.placement.priced.mix import WINDOW, _sampled
 from consumers.placement.queue import Offer
+from consumers.placement.replicas import Replicas
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import Arrival, GpuPod
 from consumers.state.refusals import Refusal
@@ -65,9 +66,9 @@ class Placer:
         self._shortlist_over, self._shortlist = shortlist_over, shortlist
         self._view = view
         self._policy = Guarded(policy)
-        reader = view.reader(self)
+        reader, replicas = view.reader(self), Replicas.following(view)
         self.evaluation = Evaluation(
-            reader, self._policy, view.kube_node, lambda: view.traits_edition, view.quotas
+            reader, self._policy, view.kube_node, lambda: view.traits_edition, view.quotas, replicas
         )
         self.dispatcher = Dispatcher(view, reader, self.evaluation, reserve_after_s)
         self.queue = self.dispatcher.queue
@@ -370,6 +371,10 @@ class Placer:
             self._index.remember(passed, rows[fits])  # Prioritize comes next, with these.
             others = list(compress(names, failed.tobytes()))
             verdict = Verdict(passed, self._reasons(others, rows[failed], ranks[failed]))
+        # A low score would not do, since the scheduler favours a node that has the pod's image.
+        free_to_choose = len(verdict.passed) > 1 and not pod.has_preferences
+        if free_to_choose and (crowded := self.evaluation.crowded(pod, rows)):
+            verdict = Verdict([n for n in verdict.passed if n not in crowded], verdict.refused)
         # With one node left the scheduler will skip prioritize.
         if own or len(verdict.passed) == 1:
             node = own.node if own and own.node in verdict.passed else verdict.passed[0]

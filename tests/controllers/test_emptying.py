@@ -29,7 +29,7 @@ async def obstacles(rig, *uuids):
 
 async def test_a_drain_evicts_one_cards_pods_as_fast_as_their_budget_allows():
     rig = ReclaimingRig()
-    web = [owned(f"web-{n}", owner="web", mem=8000) for n in range(2)]
+    web = [owned(f"web-{n}", owner="web", kind="Job", mem=8000) for n in range(2)]
     rig.node("a", TWO, *web, owned("beside", mem=8000))
     rig.budgets = {"web": 1}
     mark(rig, "drain", "a-0")
@@ -120,6 +120,14 @@ async def test_a_plan_says_why_cards_stay():
     rig.budgets = {"web": 1}
     moves, left = await plan(rig, force=True)
     assert (list(moves), left) == (["on-f"], {"a disruption budget forbids it": 4})
+
+
+async def test_defragmentation_puts_no_workload_on_one_card():
+    rig = ReclaimingRig()
+    for node in "abc":
+        rig.node(node, TWO, movable(f"on-{node}", owner="web", mem=2000))
+    moves, _ = await plan(rig)
+    assert len(moves) == 1
 
 
 async def test_a_card_is_closed_until_the_replacement_has_its_place():

@@ -10,10 +10,11 @@ from consumers.placement.defrag.moves import Zones, age_s, why_stuck
 from consumers.placement.evaluation import Evaluation, Placed
 from consumers.placement.policy import Binpack
 from consumers.placement.preemption.victims import Budget, over_budget
+from consumers.placement.replicas import Replicas
 from consumers.state.facts import KubeNode
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import CardState, NodeState
-from consumers.state.pods import GpuPod
+from consumers.state.pods import GpuPod, charge_for
 from consumers.state.snapshot import ClusterSnapshot
 
 Goal = Literal["cards", "nodes"]
@@ -69,7 +70,8 @@ class Emptying:
         self._cramped = cramped
         self._budgets = budgets
         self._held = held
-        self._evaluation = Evaluation(snapshot, Binpack(), self._kube)
+        self._replicas = Replicas.of(filter(None, map(snapshot.get_node, snapshot.names())), pods)
+        self._evaluation = Evaluation(snapshot, Binpack(), self._kube, replicas=self._replicas)
         self._zones = Zones(self._evaluation)
         self._filled: set[str] = set()
         """The nodes, or the UUIDs of the cards, that have taken a pod."""
@@ -146,7 +148,11 @@ class Emptying:
         # A node that has taken a pod stays in use anyway.
         staying = np.intersect1d(rows, evaluation.index.rows_of(self._filled))
         places = evaluation.place(pods, lambda _: staying) or evaluation.place(pods, lambda _: rows)
-        if places is None:
+        for each in places or ():
+            self._replicas.add(each.pod, charge_for(*each, Stage.HELD))
+        if places is None or any(map(self._gathers, places)):
+            for pod, charge in zip(pods, source.charges, strict=True):
+                self._replicas.add(pod, charge)
             snapshot.revert()
             return None
         for pod, node, assignment in places:
@@ -154,6 +160,11 @@ class Emptying:
             snapshot.add_pod(replace(pod, uid=f"{pod.uid} again"), node, assignment)
         snapshot.commit()
         return places
+
+    def _gathers(self, placed: Placed) -> bool:
+        """It would put a workload on one card, so the replacement would open another instead."""
+        card = self._replicas.only_card(placed.pod)
+        return card is not None and charge_for(*placed, Stage.HELD).loads.keys() == {card[1]}
 
     def _filled_by(self, placed: Placed) -> list[str]:
         if self._goal == "nodes":

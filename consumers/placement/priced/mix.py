@@ -29,14 +29,17 @@ class Mix:
         self.cards_seen = 0
         """The cards that those pods wanted all or part of. One without GPUs counts as one."""
         self.names_models = False
+        self.has_sizes = False
+        """Some pod has asked for memory in MiB."""
 
     def learn(self, arrivals: Sequence[Arrival]) -> None:
         self.seen += sum(arrival.ours for arrival in arrivals)
         for arrival in _sampled(arrivals):
             shape = (arrival.request, arrival.host)
             self.cards_seen += arrival.request.peak_count if arrival.request else 1
-            if cards := arrival.request and arrival.request.cards:
-                self.names_models |= bool(cards.models or cards.model_parts)
+            if request := arrival.request:
+                self.names_models |= bool(request.cards.models or request.cards.model_parts)
+                self.has_sizes |= any(ask.memory_mib for ask in request.asks)
             self._window.append(shape)
             self.counts[shape] += 1
             if len(self._window) > WINDOW:

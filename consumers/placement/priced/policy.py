@@ -1,16 +1,16 @@
 """Adds the parts up to one cost, in GPUs, and keeps them fresh. See docs/placement.md."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from consumers.placement.index import Floats, Index, Ints, Kind
 from consumers.placement.policy import Move
-from consumers.placement.priced._prior import Prior
 from consumers.placement.priced.demand import Demand, Sliced, tabulate
 from consumers.placement.priced.gaps import FACE_VALUES, value_gaps
-from consumers.placement.priced.mix import Mix, Shape
+from consumers.placement.priced.mix import Mix
+from consumers.placement.priced.prior import Prior
 from consumers.placement.priced.reserve import Reserve, tabulate_reserve
 from consumers.placement.priced.scarcity import pressure, surcharge
 from consumers.placement.priced.stranding import COLUMNS, Stranding, tabulate_stranding
@@ -51,15 +51,14 @@ def _charges(values: Floats, surcharges: Floats) -> Floats:
     return charges
 
 
-def _prior_weight(shapes: Iterable[Shape], seen: int) -> float:
+def _prior_weight(mix: Mix) -> float:
     """Prices count cards, and a size in MiB is a smaller part of a larger card.
 
     So they draw such shares to the best cards, which is right only if no pod that needs those is
     coming. It takes a long mix to show that.
     """
-    asks = (ask for request, _ in shapes if request for ask in request.asks)
-    doubted = seen < _TRUSTED and any(ask.memory_mib for ask in asks)
-    return 1 - seen / _TRUSTED if doubted else _TIE_BREAK
+    doubted = mix.cards_seen < _TRUSTED and mix.has_sizes
+    return 1 - mix.cards_seen / _TRUSTED if doubted else _TIE_BREAK
 
 
 class Priced:
@@ -75,8 +74,21 @@ class Priced:
         self._refreshed_at = (0, 0)
         self._events = self._tabulated_at = 0
         self._prior, self._prior_weight, self._learnt = Prior((Kind("", 0),)), 1.0, False
+        self._young = True
 
     def card_cost(self, kind: Ints | int, before: Ints | int, after: Ints | int) -> Floats | float:
+        cost = self._card_price(kind, before, after)
+        return cost + self._prior.opening_cost(kind, before, after) if self._young else cost
+
+    def node_cost(self, move: Move) -> Floats:
+        costs, cards = self._node_price(move), move.nodes.cards
+        if self._young:
+            costs += self._prior.opening_cost(cards.kind, cards.gap, move.gaps).sum(axis=0)
+        return costs
+
+    def _card_price(
+        self, kind: Ints | int, before: Ints | int, after: Ints | int
+    ) -> Floats | float:
         if not self._learnt:
             return self._prior.card_cost(kind, before, after)
         charges = self._prices.charges
@@ -85,7 +97,7 @@ class Priced:
         cost: Floats | float = flat[start + before] - flat[start + after]
         return cost + self._prior_weight * self._prior.value(kind)
 
-    def node_cost(self, move: Move) -> Floats:
+    def _node_price(self, move: Move) -> Floats:
         if not self._learnt:
             return self._prior.node_cost(move).round(9)
         prices, nodes = self._prices, move.nodes
@@ -108,8 +120,12 @@ class Priced:
         return costs.round(9)  # Or rounding errors would decide between equals.
 
     def study(self, arrivals: Sequence[Arrival], index: Index) -> bool:
+        had_sizes = self._mix.has_sizes
         if arrivals:
             self._mix.learn(arrivals)
+        if self._mix.has_sizes and not had_sizes:  # A burst of them would not wait for a refresh.
+            self._prior_weight = _prior_weight(self._mix)
+            self.edition += 1
         if len(index.kinds) > len(self._prior.values) and not self._learnt:
             self._prior = Prior(index.kinds)
             self.edition += 1
@@ -152,7 +168,7 @@ class Priced:
         cells = (cards.kind * (ALL + 1) + cards.gap).ravel()
         census = np.bincount(cells, minlength=len(kinds) * (ALL + 1)).reshape(len(kinds), -1)
         yield
-        counts, seen, enough = self._mix.counts.copy(), self._mix.cards_seen, self._seen_enough()
+        counts, enough = self._mix.counts.copy(), self._seen_enough()
         demand = yield from tabulate(counts, kinds)
         values = yield from self._value_gaps(demand, kinds, census.astype(np.float64))
         supply = (values * census).sum(axis=1)
@@ -179,7 +195,8 @@ class Priced:
         self._prices = Prices(values, charges, cpu, memory, reserve)
         if enough:
             self._prior, self._learnt = Prior(kinds, surcharges), True
-            self._prior_weight = _prior_weight(counts, seen)
+            self._prior_weight = _prior_weight(self._mix)
+            self._young = self._mix.cards_seen < _TRUSTED
         self.edition += 1
 
     def _value_gaps(self, demand: Demand, kinds: Sequence[Kind], census: Floats) -> Sliced[Floats]:

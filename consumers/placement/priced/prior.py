@@ -12,6 +12,10 @@ _EMPTY_NODE = 0.2
 _EMPTY_CARD, _GAP_LEFT, _FREE_GPU, _MODEL_NAME = 0.1, 0.05, 0.001, 0.01
 _WITHOUT_CPU = 0.35
 """For each free GPU that is left without even one core."""
+_LARGE_MIB = 64 * 1024
+"""Cards of this size, such as the H100, are the only home of the largest jobs."""
+_OPENING_LARGE = 100.0
+"""Above any price, so that a share opens a large card only if no smaller one has room."""
 
 
 class Prior:
@@ -29,10 +33,17 @@ class Prior:
             sum(k.usable_mib == kind.usable_mib and k < kind for k in kinds) for kind in kinds
         ]
         self.values: Floats = values + _MODEL_NAME * np.array(earlier)
+        self._large = (sizes >= _LARGE_MIB) & (smallest < _LARGE_MIB)
 
     def value(self, kind: Ints | int) -> Floats | float:
         found: Floats | float = self.values.take(kind * (kind < len(self.values)))
         return found
+
+    def opening_cost(self, kind: Ints | int, before: Ints | int, after: Ints | int) -> Floats:
+        """Of taking part of a large card that is empty."""
+        large = self._large.take(kind * (kind < len(self._large)))
+        costs: Floats = _OPENING_LARGE * (large & (before == ALL) & (after > 0) & (after < ALL))
+        return costs
 
     def card_cost(self, kind: Ints | int, before: Ints | int, after: Ints | int) -> Floats | float:
         """The least valuable card, and of those the tightest."""
