@@ -83,11 +83,12 @@ def up(
         raise UsageError("--external-ports: those processes need a known broker; add --kafka")
     if kafka is not None and bus == "memory":
         raise UsageError("--kafka and --bus memory exclude each other; drop one")
-    KafkaSettings(address=kafka or "localhost:9092", topic_prefix=topic_prefix)  # Refuse early.
+    topics = KafkaSettings(address=kafka or "localhost:9092", topic_prefix=topic_prefix)
     if scheduling.node_pools:
         load_pools(scheduling.node_pools)  # Refuse early.
     specs = [] if scheduling.node_pools and not nodes else load_nodes(nodes or _DEFAULT_NODES)
     try:
+        from gpubus.local.claim import claim_topics
         from gpubus.local.commands import read_ports
         from gpubus.local.stack import StackSettings, run_stack
     except ModuleNotFoundError as error:
@@ -120,8 +121,13 @@ def up(
             "  gpubus top node\n"
         )
 
+    async def run() -> None:
+        if kafka is not None:
+            await claim_topics(topics, folder)
+        await run_stack(settings, announce)
+
     typer.echo("Starting the local stack...", err=True)
-    run_until_signal(lambda: run_stack(settings, announce), log_level)
+    run_until_signal(run, log_level)
 
 
 def fault(
