@@ -1,11 +1,12 @@
 """`gpubus replay`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar, get_args
 
 import typer
+from msgspec.structs import replace
 
 from gpubus.cli.options import flag
 from gpubus.cli.output import Output, print_data
@@ -15,7 +16,6 @@ from pipeline.manifests import GpushareUnit
 from pipeline.request import DEFAULT_POLICY, PolicyName
 
 if TYPE_CHECKING:
-    from gpubus.inputs.nodes import NodeSpec
     from gpubus.replay.workload import Workload
 
 _POLICIES: tuple[PolicyName, ...] = get_args(PolicyName)
@@ -89,10 +89,8 @@ def replay(
     output: Output = "table",
 ) -> None:
     """Show what a policy would do with these pods, or these jobs through time, on these nodes."""
-    from gpubus.inputs.nodes import load_nodes
-    from gpubus.inputs.pods import load_pods
     from gpubus.replay.plot import check_plot
-    from gpubus.replay.workload import in_file_order, inflated
+    from gpubus.replay.workload import inflated
 
     source = pods or jobs
     if source is None or (pods and jobs):
@@ -127,10 +125,26 @@ def replay(
     wanted = _Wanted(policies, source.name, table, plot, output)
     if jobs:
         teams = _Teams(quotas, lend_unguaranteed, checkpoint_seconds, gpushare_unit)
-        _replay_jobs(load_nodes(nodes), jobs, reserve_after_seconds, teams, wanted)
+        _replay_jobs(nodes, jobs, reserve_after_seconds, teams, wanted)
     else:
-        workload = in_file_order(load_nodes(nodes), load_pods(source), gpushare_unit)
+        workload = _workload(nodes, source, gpushare_unit)
         _replay_pods(workload if inflate is None else inflated(workload, inflate, seed), wanted)
+
+
+def _workload(node_file: Path, path: Path, unit: GpushareUnit) -> "Workload":
+    from gpubus.inputs.nodes import load_nodes
+    from gpubus.inputs.pods import load_pods
+    from gpubus.inputs.unread import say
+    from gpubus.replay.workload import asking_by_size, in_file_order, on_these_nodes
+
+    pods = load_pods(path)
+    nodes = load_nodes(node_file, cache(partial(asking_by_size, pods, unit)))
+    pods, changes = on_these_nodes(nodes, pods, unit)
+    for change in changes:
+        say(path, change)
+    if not pods:
+        raise UsageError(f"{path} has no pod for these nodes; list one that asks for a GPU")
+    return in_file_order(nodes, pods, unit)
 
 
 def _replay_pods(workload: "Workload", wanted: _Wanted) -> None:
@@ -151,21 +165,28 @@ def _replay_pods(workload: "Workload", wanted: _Wanted) -> None:
 
 
 def _replay_jobs(
-    nodes: Sequence["NodeSpec"], path: Path, reserve_after_s: float, teams: _Teams, wanted: _Wanted
+    node_file: Path, path: Path, reserve_after_s: float, teams: _Teams, wanted: _Wanted
 ) -> None:
     from consumers.placement.policies import make_policy
     from gpubus.inputs.jobs import load_jobs
+    from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.quotas import load_quotas
+    from gpubus.inputs.unread import say
     from gpubus.replay.plot import save_waits_plot
     from gpubus.replay.queued import QueuedCluster
     from gpubus.replay.report import print_waits, write_schedule
-    from gpubus.replay.teams import play_teams, warnings_for
+    from gpubus.replay.teams import counting_memory, play_teams, warnings_for
     from gpubus.replay.timeline import Checkpoints, History
     from gpubus.replay.waits import summarize
     from gpubus.replay.workload import in_file_order
 
-    gpus, jobs = in_file_order(nodes, []).capacity, load_jobs(path)
-    quotas = load_quotas(teams.quotas) if teams.quotas else []
+    jobs, quotas = load_jobs(path), load_quotas(teams.quotas) if teams.quotas else []
+    size_needed = counting_memory(quotas, teams.gpushare_unit)
+    nodes = load_nodes(node_file, lambda model: size_needed)
+    if any(node.taints for node in nodes):
+        say(node_file, "a jobs file has no tolerations, so every job may use the tainted nodes")
+        nodes = [replace(node, taints=()) for node in nodes]
+    gpus = in_file_order(nodes, []).capacity
     for warning in warnings_for(quotas, jobs, teams.gpushare_unit):
         typer.echo(f"gpubus: {warning}", err=True)
     saving = Checkpoints(teams.checkpoint_s) if teams.checkpoint_s else None

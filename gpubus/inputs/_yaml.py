@@ -1,4 +1,4 @@
-"""YAML and JSON as kubectl reads them, and limits that hold before a file is parsed whole.
+"""YAML and JSON as kubectl reads them.
 
 kubectl's YAML library is a port of libyaml's parser, under other rules than PyYAML's for tags,
 anchors and merges. So values are built here from libyaml's events.
@@ -16,9 +16,9 @@ import yaml
 
 from pipeline.errors import UsageError
 from pipeline.events import decode
+from pipeline.yaml_events import MAX_DOCUMENTS, LimitError, events
 
-_MAX_DEPTH = 100
-_MAX_VALUES = 2_000_000
+_LONGEST_NUMBER = 100
 _TAG = "tag:yaml.org,2002:"
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(("~", "null", "Null", "NULL", "")),
@@ -44,6 +44,8 @@ def kubectl_documents(text: str) -> list[Any]:
     text, documents, end = text.replace("\n\ufeff", "\n"), [], 0
     for document, end in _json_objects(text):  # noqa: B007 (The last end is used below.)
         documents.append(document)
+        if len(documents) > MAX_DOCUMENTS:
+            raise LimitError(f"it has over {MAX_DOCUMENTS:,} documents")
     rest = "\n" * text.count("\n", 0, end) + text[end:]  # Messages keep their line numbers.
     return [each for each in (*documents, *_Builder(rest).documents()) if each]
 
@@ -63,9 +65,7 @@ def _json_objects(text: str) -> Iterator[tuple[Any, int]]:
 class _Builder:
     def __init__(self, text: str) -> None:
         self._events = (event for _, event in events(text))
-        self._anchors: dict[str | None, tuple[Any, int]] = {}
-        """Each one's latest value, with how many values that holds."""
-        self._count = 0
+        self._anchors: dict[str | None, Any] = {}
 
     def documents(self) -> Iterator[Any]:
         for event in self._events:
@@ -77,20 +77,16 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise _error(event, f"no anchor &{event.anchor} comes before its alias")
-            value, size = self._anchors[event.anchor]
-            self._add(size)
-            return value
-        before = self._count
-        self._add(1)
-        self._anchors[event.anchor] = unfinished = (event, _MAX_VALUES)  # A loop has no end.
+            return self._anchors[event.anchor]
+        self._anchors[event.anchor] = event
         if isinstance(event, yaml.ScalarEvent):
             value = _scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._value(each) for each in iter(self._next, None)]
         else:
             value = _mapping(self._pairs())
-        if self._anchors[event.anchor] is unfinished:  # Or something in it has taken the name.
-            self._anchors[event.anchor] = value, self._count - before
+        if self._anchors[event.anchor] is event:  # Or something in it has taken the name.
+            self._anchors[event.anchor] = value
         return value
 
     def _next(self) -> yaml.NodeEvent | None:
@@ -112,11 +108,6 @@ class _Builder:
             else:
                 yield str(key).lower() if isinstance(key, bool) else str(key), value
 
-    def _add(self, count: int) -> None:
-        self._count += count
-        if self._count > _MAX_VALUES:
-            raise yaml.YAMLError(f"with its aliases it has over {_MAX_VALUES:,} values")
-
 
 def _mapping(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A key with nothing after it is a key that is not there."""
@@ -132,7 +123,7 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
         if typed or not (event.tag or event.style):
             if text in _WORDS:
                 return _WORDS[text]
-            if typed or (len(text) <= 100 and _NUMBER.fullmatch(text)):
+            if typed or (len(text) <= _LONGEST_NUMBER and _NUMBER.fullmatch(text)):
                 return _number(text)
     except ValueError:
         raise _error(event, f"{text[:60]!r} is no {event.tag}") from None
@@ -140,7 +131,8 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
 
 
 def _number(text: str) -> int | float:
-    text = text.replace("_", "")
+    if len(text := text.replace("_", "")) > _LONGEST_NUMBER:
+        raise ValueError("too long for a number")
     if re.fullmatch("[-+]?0[0-7]+", text):
         return int(text, 8)
     if re.fullmatch("[-+]?(0[xXbBoO].+|[1-9][0-9]*)", text):
@@ -162,15 +154,7 @@ def parsing(path: Path) -> Iterator[None]:
         mark = getattr(error, "problem_mark", None)
         where = f"{path} line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", str(error).partition("\n")[0])
-        raise UsageError(f"{where}: {problem}; correct the YAML, indenting with spaces") from error
-
-
-def events(text: str) -> Iterator[tuple[int, yaml.Event]]:
-    """Each with how many collections are around it. Deep nesting would crash libyaml's loader."""
-    depth = 0
-    for event in yaml.parse(text, yaml.CSafeLoader):
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        yield depth, event
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        if depth > _MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"it is nested over {_MAX_DEPTH} deep")
+        cure = "correct the YAML, indenting with spaces"
+        raise UsageError(
+            f"{where}: {problem[:200]}; {'trim it' if isinstance(error, LimitError) else cure}"
+        ) from error

@@ -14,6 +14,7 @@ from pipeline.errors import UsageError
 from pipeline.kube.objects import Pod
 
 _COLUMNS = ("job", "submit_s", "duration_s", "gpus_per_pod")
+_OPTIONAL = ("team", "pods", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec")
 _IF_ABSENT = {"team": "default", "pods": "1", "cpu_milli": "0", "memory_mib": "0"}
 _SHAPE = ("gpus_per_pod", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec")
 _SUMS = ("total", "totals", "grand total", "sum")
@@ -44,7 +45,7 @@ def load_jobs(path: Path) -> list[TraceJob]:
 def _jobs(path: Path) -> Iterator[TraceJob]:
     templates: dict[object, tuple[ListedPod, float]] = {}
     names, total = set(), 0
-    for given in read_rows(path, read_text(path), _COLUMNS):
+    for given in read_rows(path, read_text(path), _COLUMNS, _OPTIONAL):
         row = Row(given.where, _IF_ABSENT | given.cells)
         if (name := row.text("job")) in names:
             raise UsageError(f"{row.where}: job {name[:40]!r} is there twice; rename or delete one")

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,20 +11,26 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
-from gpubus.inputs._yaml import events, parsing
+from gpubus.inputs._yaml import parsing
 from gpubus.inputs.boards import links_of
-from gpubus.inputs.models import KNOWN_MODELS, known_size
-from gpubus.inputs.table import read_rows
+from gpubus.inputs.models import KNOWN_MODELS, Size, known_size
+from gpubus.inputs.table import Row, read_rows
 from gpubus.inputs.text import read_text
+from gpubus.inputs.unread import say
 from pipeline.errors import UsageError
 from pipeline.events import MAX_CARDS, Mode
 from pipeline.quantity import MIB, parse_quantity
 from pipeline.routing import MODE_LABEL
+from pipeline.yaml_events import events
 
 MAX_NODES = 10_000
 _MAX_BYTES = 8 * 2**20
+_MAX_MIB, _LONGEST_MODEL = 4 * 2**20, 96
+_NOMINAL_MIB = 32768
+"""For a card of which only fractions are asked, so that any size would do."""
 _ENTRIES = (yaml.CollectionStartEvent, yaml.AliasEvent)
 _OPENB_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
+_SIZE_COLUMN = "gpu_memory_mib"
 _NODE_NAME = re.compile(
     r"(?=.{1,63}\Z)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 )
@@ -46,8 +52,8 @@ _CURES = {
 
 
 class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model: Annotated[str, Meta(min_length=1, max_length=96)]
-    memory_mib: Annotated[int, Meta(ge=1, le=4 * 2**20)] | None = None
+    model: Annotated[str, Meta(min_length=1, max_length=_LONGEST_MODEL)]
+    memory_mib: Annotated[int, Meta(ge=1, le=_MAX_MIB)] | None = None
     reserved_mib: Annotated[int, Meta(ge=0)] | None = None
     mig: bool = False
     numa: Annotated[int, Meta(ge=0, le=1023)] | None = None
@@ -80,8 +86,13 @@ class _NodeFile(Struct, forbid_unknown_fields=True):
     nodes: list[NodeSpec]
 
 
-def load_nodes(path: Path) -> list[NodeSpec]:
-    """The file's nodes, with every card's size filled in. Raises UsageError."""
+def load_nodes(
+    path: Path, size_needed: Callable[[str], str | None] = lambda model: "pods may ask by size"
+) -> list[NodeSpec]:
+    """The file's nodes, with every card's size filled in. Raises UsageError.
+
+    `size_needed` says why the size of a model that is not known matters, if it does.
+    """
     text = read_text(path, _MAX_BYTES)
     is_table = path.suffix.lower() in (".csv", ".tsv")
     found = _from_csv(path, text) if is_table else _from_yaml(path, text)
@@ -90,7 +101,10 @@ def load_nodes(path: Path) -> list[NodeSpec]:
     for where, node in found:
         if node.name in nodes:
             raise UsageError(f"{where}: the name {node.name} is used twice; rename one node")
-        nodes[node.name] = _completed(where, node)
+        nodes[node.name] = _completed(where, node, size_needed)
+    unsized = (gpu.model for _, node in found for gpu in node.gpus if gpu.memory_mib is None)
+    if unknown := sorted(model for model in set(unsized) if not known_size(model)):
+        say(path, f"the size of {', '.join(unknown[:5])} is not known, and nothing needs it")
     return list(nodes.values())
 
 
@@ -102,17 +116,26 @@ def _check_count(path: Path, count: int) -> None:
 
 def _from_csv(path: Path, text: str) -> list[tuple[str, NodeSpec]]:
     found = []
-    for row in islice(read_rows(path, text, _OPENB_COLUMNS), MAX_NODES + 1):
+    for row in islice(read_rows(path, text, _OPENB_COLUMNS, (_SIZE_COLUMN,)), MAX_NODES + 1):
         if (count := row.whole("gpu")) > MAX_CARDS:
             raise UsageError(f"{row.where}: gpu is {count}; a node has at most {MAX_CARDS} cards")
         node = NodeSpec(
             name=row.text("sn"),
             cpu=f"{row.whole('cpu_milli')}m",
             memory=f"{row.whole('memory_mib')}Mi",
-            gpus=(GpuSpec(model=row.text("model")),) * count if count else (),
+            gpus=(_card(row),) * count if count else (),
         )
         found.append((row.where, node))
     return found
+
+
+def _card(row: Row) -> GpuSpec:
+    size = row.whole(_SIZE_COLUMN) if row.cells.get(_SIZE_COLUMN) else None
+    if size is not None and not 1024 <= size <= _MAX_MIB:
+        raise UsageError(f"{row.where}: {_SIZE_COLUMN} is {size}; write MiB, such as 24576")
+    if len(model := row.text("model")) > _LONGEST_MODEL:
+        raise UsageError(f"{row.where}: model is too long; use up to {_LONGEST_MODEL} characters")
+    return GpuSpec(model=model, memory_mib=size)
 
 
 class _TextLoader(yaml.CSafeLoader):
@@ -133,7 +156,7 @@ class _TextLoader(yaml.CSafeLoader):
                     raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
                 if key.value in keys:
                     raise yaml.MarkedYAMLError(
-                        None, None, f"{key.value} is given twice", key.start_mark
+                        None, None, f"{key.value[:40]} is given twice", key.start_mark
                     )
                 keys.add(key.value)
         mapping = super().construct_mapping(node, deep)
@@ -171,10 +194,10 @@ def _explain(error: str) -> str:
     else:
         field = re.sub(r"\[(\.\.\.|\d+)\]$", "", place).rpartition(".")[2]
         cure = _CURES.get(field, "see the example in docs/local-stack.md")
-    return f"{place or 'top level'}: {problem[0].lower()}{problem[1:]}; {cure}"
+    return f"{place or 'top level'}: {problem[0].lower()}{problem[1:200]}; {cure}"
 
 
-def _completed(where: str, node: NodeSpec) -> NodeSpec:
+def _completed(where: str, node: NodeSpec, size_needed: Callable[[str], str | None]) -> NodeSpec:
     if not _NODE_NAME.fullmatch(node.name):
         raise UsageError(
             f"{where}: name {node.name[:80]!r} cannot name a node; "
@@ -189,7 +212,9 @@ def _completed(where: str, node: NodeSpec) -> NodeSpec:
                 f"{where}: {field} has {key[:80]!r}: {value[:80]!r}, which Kubernetes refuses; "
                 "use up to 63 letters, digits, dashes, dots and underscores"
             )
-    gpus = tuple(_sized(f"{where}: gpus[{index}]", gpu) for index, gpu in enumerate(node.gpus))
+    gpus = tuple(
+        _sized(f"{where}: gpus[{at}]", gpu, size_needed) for at, gpu in enumerate(node.gpus)
+    )
     try:
         if any(gpu.nvlinks for gpu in gpus):
             links_of(gpus)
@@ -207,15 +232,18 @@ def _check_quantity(where: str, field: str, text: str, least: float, cure: str) 
     raise UsageError(f"{where}: {field} is {text[:40]!r}; write {cure}")
 
 
-def _sized(where: str, gpu: GpuSpec) -> GpuSpec:
+def _sized(where: str, gpu: GpuSpec, size_needed: Callable[[str], str | None]) -> GpuSpec:
     memory, reserved = gpu.memory_mib, gpu.reserved_mib
     if memory is None:
-        if (size := known_size(gpu.model)) is None:
+        size = known_size(gpu.model)
+        if not size and (why := "it has MIG on" if gpu.mig else size_needed(gpu.model)):
             near = difflib.get_close_matches(gpu.model, KNOWN_MODELS, n=1) or ["Tesla T4"]
             raise UsageError(
-                f"{where}: the size of model {gpu.model!r} is not known; give the card a "
-                f"memory_mib in a YAML file, or name a known model such as {near[0]!r}"
+                f"{where}: the size of model {gpu.model!r} is not known, and {why}; give the card "
+                f"a memory_mib (in a CSV, the column {_SIZE_COLUMN}), or name a known model such "
+                f"as {near[0]!r}"
             )
+        size = size or Size(_NOMINAL_MIB)
         memory, reserved = size.memory_mib, size.reserved_mib if reserved is None else reserved
     if (reserved or 0) >= memory:
         raise UsageError(f"{where}: reserved_mib is {reserved}; keep it below {memory}")

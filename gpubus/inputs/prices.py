@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import yaml
@@ -11,8 +12,9 @@ import yaml
 from gpubus.inputs.table import read_rows
 from gpubus.inputs.text import read_text
 from pipeline.errors import UsageError
+from pipeline.yaml_events import checked
 
-_MAX_BYTES = 2**20
+_MAX_BYTES, _MAX_ROWS, _LONGEST_MODEL = 2**20, 1000, 200
 _CURRENCY = r"[$€£¥₹]|[A-Z]{3}"
 _PRICE = re.compile(
     rf"({_CURRENCY})? ?\+?(\d{{0,9}})(?:([.,])(\d{{1,17}}))?([eE][-+]?\d\d?)? ?({_CURRENCY})?",
@@ -26,11 +28,15 @@ class Prices:
         self._path = path
         self._prices: dict[frozenset[str], tuple[str, float]] = {}
         self.currency = ""
-        rows = list(_rows(path))
+        rows = list(islice(_rows(path), _MAX_ROWS + 1))
+        if len(rows) > _MAX_ROWS:
+            raise UsageError(f"{path} has over {_MAX_ROWS:,} prices; keep those of your models")
         if not rows:
             raise UsageError(f"{path} has no prices; add a row for each model, such as H100,2.50")
         commas = any("," in text for _, _, text in rows)
         for where, model, text in rows:
+            if len(model) > _LONGEST_MODEL:
+                raise UsageError(f"{where}: {model[:40]!r}... is too long; write a model's name")
             price, words = self._price(where, text, commas=commas), _words(model)
             if not words and model != "*":
                 raise UsageError(f"{where}: {model[:40]!r} names no model; write * for all others")
@@ -88,9 +94,9 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
     text = re.sub(r"(?m)^( *)\*(?= *:)", r"\1'*'", text)  # To YAML a bare * begins an alias.
     try:
         # Nodes, unlike a dict, keep a model that is named twice, and a name such as 4090 as text.
-        root = yaml.compose(text, yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"{path} is not YAML ({error}); {cure}") from error
+        root = yaml.compose(checked(text), yaml.CSafeLoader)
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not YAML ({str(error)[:300]}); {cure}") from error
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path} is no mapping; {cure}")
     for key, value in root.value if root else ():

@@ -3,15 +3,18 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
 from pathlib import Path
 
+from gpubus.inputs.unread import refuse_mistakes, say_unused
 from pipeline.errors import UsageError
 
 _DELIMITERS = ",;\t"
 _HEADER_WITHIN = 20
+_MAX_LINES, _LONGEST_LINE = 2_000_000, 100_000
+_LONG_LINE = re.compile(rf"(?<![^\r\n])[^\r\n]{{{_LONGEST_LINE + 1}}}")
 _GROUPING = re.compile(r"(?<=\d)[\s'](?=\d{3}(?!\d))")
 
 
@@ -41,10 +44,22 @@ class Row:
         )
 
 
-def read_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
+def read_rows(
+    path: Path, text: str, required: Sequence[str], optional: Sequence[str] = ()
+) -> Iterator[Row]:
     """The rows under the header that names the required columns. Blank rows are passed over."""
+    if max(text.count("\n"), text.count("\r")) > _MAX_LINES + _HEADER_WITHIN:
+        raise UsageError(f"{path} has over {_MAX_LINES:,} lines; trim it")
+    if _LONG_LINE.search(text):
+        raise UsageError(
+            f"{path} has a line of over {_LONGEST_LINE:,} characters; "
+            "give each row a line, and delete the columns that are not needed"
+        )
     try:
         delimiter, header_line, columns = _find_header(path, text, required)
+        named, known = {name: at for at, name in enumerate(columns) if name}, (*required, *optional)
+        refuse_mistakes(f"{path} line {header_line}", named, known)
+        unnamed: dict[int, None] = {}
         if line := _open_quote(text, delimiter):
             raise UsageError(f"{path} line {line}: a cell runs on into later rows; close its quote")
         reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
@@ -58,7 +73,11 @@ def read_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
                     f"{where} has more cells than the header; "
                     f"put a cell that contains {delimiter!r} in double quotes"
                 )
-            yield Row(where, dict(zip(columns, chain(cells, repeat("")), strict=False)))
+            if len(named) < len(columns):
+                unnamed |= {at: None for at, cell in enumerate(cells) if cell and not columns[at]}
+            yield Row(where, {n: cells[at] if at < len(cells) else "" for n, at in named.items()})
+        unused = [name for name in named if name not in known]
+        say_unused(path, "columns", [*unused, *(f"column {at + 1} (no name)" for at in unnamed)])
     except csv.Error as error:
         raise UsageError(f"{path} is not a CSV table ({error}); check its quotes") from error
 
@@ -85,8 +104,9 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, i
             columns = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
             missing = [column for column in required if column not in columns]
             if not missing:
-                if twice := [name for name in columns if name and columns.count(name) > 1]:
-                    raise UsageError(f"{path} has two columns named {twice[0]}; keep one")
+                counts = Counter(filter(None, columns))
+                if twice := [name for name, count in counts.items() if count > 1]:
+                    raise UsageError(f"{path} has two columns named {twice[0][:80]}; keep one")
                 return delimiter, number, columns
             nearest = min(nearest, missing, key=len)
     raise UsageError(

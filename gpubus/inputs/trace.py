@@ -20,7 +20,7 @@ def load_trace_pods(path: Path) -> list[dict[str, Any]]:
 
 
 def trace_rows(path: Path) -> Iterator[Row]:
-    return read_rows(path, read_text(path), _COLUMNS)
+    return read_rows(path, read_text(path), _COLUMNS, ("gpu_spec",))
 
 
 def allowed_models(row: Row) -> list[str]:

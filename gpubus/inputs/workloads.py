@@ -10,8 +10,9 @@ import msgspec
 
 from gpubus.inputs._yaml import kubectl_documents, parsing
 from gpubus.inputs.text import read_text
+from gpubus.inputs.unread import refuse_mistakes
 from pipeline.errors import UsageError
-from pipeline.events import MalformedError
+from pipeline.events import MalformedError, encode
 from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.kube.objects import Named, Pod
 from pipeline.kube.selectors import NodeRules
@@ -20,6 +21,7 @@ from pipeline.kube.templates import pod_of
 Json = dict[str, Any]
 
 _MAX_BYTES = 8 * 2**20
+_MAX_POD_BYTES = 100 * 2**20
 _SUFFIXES = (".json", ".yaml", ".yml")
 _COUNTS = {
     "Deployment": "replicas",
@@ -44,6 +46,8 @@ class Manifests:
     """The objects that make `pods`, in order, each with how many it makes."""
     names: set[tuple[str, str]] = field(default_factory=set)
     """The kind and name of every object."""
+    pod_bytes: int = 0
+    """The size of `pods` as JSON."""
 
 
 def _files(path: Path, *, recursive: bool = False) -> list[Path]:
@@ -74,7 +78,7 @@ def load_objects(path: Path) -> Iterator[tuple[str, Json]]:
     for where, document in _documents(_files(path)):
         try:
             yield from [(where, {**item}) for item in _items(document)]
-        except (KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(
                 f"{where} is no object; give a file that kubectl apply takes"
             ) from error
@@ -100,7 +104,7 @@ def load_manifests(
                 _add(found, where, item, most)
         except (msgspec.ValidationError, MalformedError) as error:
             raise UsageError(f"{where}: {error}; correct it, and put text in quotes") from error
-        except (KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError, RecursionError) as error:
             missing = f"has no {error}" if isinstance(error, KeyError) else "is misshapen"
             raise UsageError(f"{where} {missing}; give a file that kubectl apply takes") from error
     return found
@@ -123,6 +127,7 @@ def _add(found: Manifests, where: str, item: Json, most: int) -> None:
     known = kind == "Pod" or kind in _COUNTS
     found.names.add((kind, str(metadata.get("name", ""))))
     if kind == "PodGroup" and group in POD_GROUP_VERSIONS:
+        refuse_mistakes(where, item.get("spec", ()), ("minMember", "minTaskMember"))
         found.pod_groups.append(msgspec.convert(item, PodGroup))
     elif custom or kind in _NOT_APPLIED or (not known and "containers" in repr(item.get("spec"))):
         found.left_out.append(f"{kind}/{metadata.get('name') or metadata.get('generateName', '')}")
@@ -130,6 +135,12 @@ def _add(found: Manifests, where: str, item: Json, most: int) -> None:
         own = msgspec.convert(item, Named).metadata
         found.namespace_labels[own.name] = own.labels or {}
     elif known and (pods := list(_pods(where, item, most - len(found.pods)))):
+        found.pod_bytes += len(encode(pods[0])) * len(pods)
+        if found.pod_bytes > _MAX_POD_BYTES:
+            raise UsageError(
+                f"{where} takes the plan's pods past {_MAX_POD_BYTES // 2**20} MiB; "
+                "plan fewer replicas, or smaller ones"
+            )
         found.pods += pods
         found.makers.append((item, len(pods)))
 
@@ -140,7 +151,9 @@ def _pods(where: str, item: Json, most: int) -> Iterator[Json]:
         spec = spec["jobTemplate"]["spec"] if kind == "CronJob" else spec
         count = spec.get(_COUNTS[kind], 1)
         if type(count) is not int or count < 0:
-            raise UsageError(f"{where}: {_COUNTS[kind]} is {count!r}; write a whole number")
+            raise UsageError(
+                f"{where}: {_COUNTS[kind]} is {repr(count)[:40]}; write a whole number"
+            )
         count = min(count, spec.get("completions", count))
     if count > most:
         raise UsageError(f"{where} takes the plan past its limit of pods; plan fewer replicas")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from consumers.placement.placer import Placer
 from consumers.placement.policy import Policy
@@ -17,6 +18,7 @@ from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.bus.base import Batch, Record
 from pipeline.host import Host, read_host
 from pipeline.kube.objects import Metadata, Pod, PodStatus
+from pipeline.kube.selectors import rules_of, rules_text
 from pipeline.manifests import GpushareUnit
 from pipeline.request import ALL, SCHEDULER_NAME
 
@@ -49,12 +51,14 @@ class Cluster:
         hosts = [read_host({"cpu": spec.cpu, "memory": spec.memory}) for spec in specs]
         self._free_cpu = np.array([host.cpu_milli for host in hosts], np.float64)
         self._free_memory = np.array([host.memory_mib for host in hosts], np.float64)
+        self._manifests = [node.manifest() for node in self._nodes.values()]
+        self._accepted: dict[bytes, NDArray[np.bool_]] = {}
         self._count = 0
         self.view.nodes_listed(set())
         self.view.pods_listed(set(), 0)
         self._publish([record for node in self._nodes.values() for record in node.records()])
-        for node in self._nodes.values():  # One by one, so that ties go to the earlier node.
-            self.view.node_seen(node.manifest())
+        for manifest in self._manifests:  # One by one, so that ties go to the earlier node.
+            self.view.node_seen(manifest)
             self._idle()
 
     def place(self, listed: ListedPod) -> Placement:
@@ -64,10 +68,12 @@ class Cluster:
         annotations = dict(listed.pod.annotations)
         annotations.pop(ASSIGNMENT_ANNOTATION, None)
         spec = replace(listed.pod.spec, node_name="", scheduler_name=SCHEDULER_NAME)
-        pod = Pod(Metadata(name=uid, uid=uid, annotations=annotations), spec)
+        owners = listed.pod.metadata.owner_references
+        pod = Pod(Metadata(uid, uid=uid, annotations=annotations, owner_references=owners), spec)
         known = self.view.pod_seen(pod, now=0)
         self._idle()
-        need, names = self.view.host_need(uid) or Host(), self._with_host_for(uid)
+        need = self.view.host_need(uid) or Host()
+        names = self._with_host_for(uid, self._accepting(rules_text(pod)))
         if not names:
             placement = Placement(uid, reason=NO_HOST)
         elif known is None:
@@ -93,11 +99,19 @@ class Cluster:
     def _make_placer(self, policy: Policy) -> Placer:
         return Placer(self.view, policy)
 
-    def _with_host_for(self, uid: str) -> list[str]:
+    def _accepting(self, rules: bytes) -> NDArray[np.bool_]:
+        """For each node, whether a pod's selector, affinity and tolerations allow it."""
+        if rules not in self._accepted:
+            self._accepted[rules] = np.array(
+                [not rules_of(rules).obstacle(node) for node in self._manifests], np.bool_
+            )
+        return self._accepted[rules]
+
+    def _with_host_for(self, uid: str, among: NDArray[np.bool_] | bool = True) -> list[str]:
         """The nodes that kube-scheduler's own filters would pass."""
         need = self.view.host_need(uid) or Host()
         roomy = ~np.logical_or(*need.short_of(self._free_cpu, self._free_memory))
-        names: list[str] = self._names[roomy].tolist()
+        names: list[str] = self._names[roomy & among].tolist()
         return names
 
     @staticmethod

@@ -15,7 +15,7 @@ from gpubus.replay.queued import QueuedCluster
 from gpubus.replay.timeline import Checkpoints, Controller, History, Timeline
 from pipeline.kube.client import KubeClient
 from pipeline.manifests import GpushareUnit
-from pipeline.quotas import Amounts, QuotaKind, QuotaObject, read_quota
+from pipeline.quotas import MEMORY, Amounts, QuotaKind, QuotaObject, read_quota
 
 Manifests = Sequence[tuple[QuotaKind, QuotaObject]]
 
@@ -79,6 +79,13 @@ def warnings_for(manifests: Manifests, jobs: Sequence[TraceJob], unit: GpushareU
     if manifests and (free := sorted(t for t in {job.team for job in jobs} if not book.of(t))):
         found.append(f"{len(free)} team(s) have no quota, such as {', '.join(free[:3])}")
     return found
+
+
+def counting_memory(manifests: Manifests, unit: GpushareUnit) -> str | None:
+    """Names a quota to which a card's size matters."""
+    quotas = filter(None, (read_quota(kind, item, unit) for kind, item in manifests))
+    sized = (quota for quota in quotas if MEMORY in quota.min or MEMORY in quota.max)
+    return next((f"the quota {quota.key[:200]} counts memory" for quota in sized), None)
 
 
 def play_teams(

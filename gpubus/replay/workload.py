@@ -1,18 +1,24 @@
 """The order in which pods come, and the GPUs that they ask for."""
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import compress
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.inputs.pods import ListedPod
+from gpubus.replay.nodes import PlayedNode
 from pipeline.errors import UsageError
+from pipeline.kube.selectors import rules_of, rules_text
 from pipeline.manifests import GpushareUnit, read_request
-from pipeline.request import ALL, RequestError
+from pipeline.request import ALL, GpuRequest, RequestError
 
 MAX_PODS = 2_000_000
+_ANYWHERE = {"node_selector": None, "affinity": None, "tolerations": ({"operator": "Exists"},)}
 
 
 class Job(NamedTuple):
@@ -41,6 +47,47 @@ def in_file_order(
     return Workload(nodes, [Job(pod, _gpus(pod, mean_mib, unit)) for pod in pods], unit)
 
 
+def asking_by_size(pods: Sequence[ListedPod], unit: GpushareUnit, model: str) -> str | None:
+    """Names a pod that asks for an amount of memory, and would take a card of this model."""
+    for listed in pods:
+        request = _request(listed, unit)
+        sized = request and any(ask.memory_mib is not None for ask in request.asks)
+        if request and sized and request.cards.allows_model(model):
+            return f"{listed.name[:200]} asks for memory by size"
+    return None
+
+
+def on_these_nodes(
+    nodes: Sequence[NodeSpec], pods: Sequence[ListedPod], unit: GpushareUnit
+) -> tuple[list[ListedPod], list[str]]:
+    """The pods that these nodes would run, and what to say of the changes."""
+    manifests = [PlayedNode(node).manifest() for node in nodes]
+
+    @cache
+    def accepted(rules: bytes) -> bool:
+        return any(not rules_of(rules).obstacle(node) for node in manifests)
+
+    with_gpus = [_request(listed, unit) is not None for listed in pods]
+    # The file's nodes may be imagined ones, which stand for those that run GPU pods now.
+    ours = {node.name for node in nodes} | {
+        listed.pod.spec.node_name for listed in compress(pods, with_gpus)
+    }
+    kept, freed = [], 0
+    for listed, gpus in zip(pods, with_gpus, strict=True):
+        home, fits = listed.pod.spec.node_name, accepted(rules_text(listed.pod))
+        if not (gpus or (home in ours if home else fits)):
+            continue
+        if not fits:
+            spec = replace(listed.pod.spec, **_ANYWHERE)
+            listed, freed = listed._replace(pod=replace(listed.pod, spec=spec)), freed + 1
+        kept.append(listed)
+    counts = {
+        "without GPUs belong to other nodes, and are left out": len(pods) - len(kept),
+        "match no node's labels and taints, and may go to any node": freed,
+    }
+    return kept, [f"{count} pod(s) {what}" for what, count in counts.items() if count]
+
+
 def inflated(workload: Workload, ratio: float, seed: int) -> Workload:
     """Shuffle, then drop or repeat random pods until they ask for `ratio` times the capacity."""
     random, limit = np.random.default_rng(seed), ratio * workload.capacity + 1e-9
@@ -63,11 +110,15 @@ def inflated(workload: Workload, ratio: float, seed: int) -> Workload:
     return workload._replace(nodes=nodes, jobs=jobs)
 
 
-def _gpus(listed: ListedPod, mean_mib: float, unit: GpushareUnit) -> float:
+def _request(listed: ListedPod, unit: GpushareUnit) -> GpuRequest | None:
     try:
-        request = read_request(listed.pod, unit)
+        return read_request(listed.pod, unit)
     except RequestError:  # The placer will refuse it, and say why.
-        return 0.0
+        return GpuRequest(())
+
+
+def _gpus(listed: ListedPod, mean_mib: float, unit: GpushareUnit) -> float:
+    request = _request(listed, unit)
     stages: dict[int, float] = {}
     for ask in request.asks if request else ():
         memory = ask.memory_percent / ALL if ask.memory_mib is None else ask.memory_mib / mean_mib

@@ -77,7 +77,7 @@ WRONG_YAML = {
     "a size with a unit": ("nodes: [{name: a, gpus: [{model: x, memory_mib: 16Gi}]}]", "whole number of MiB"),
     "all reserved": ("nodes: [{name: a, gpus: [{model: T4, reserved_mib: 15360}]}]", "keep it below 15360"),
     "Latin-1": ("nodes: [] # é".encode("latin-1"), "save it as UTF-8"),
-    "endless nesting": ("nodes: " + "[" * 100_000, "correct the YAML"),
+    "endless nesting": ("nodes: " + "[" * 100_000, "nest"),
     "too large": ("#" * (8 * 2**20 + 1), "over the limit of 8 MiB"),
 }  # fmt: skip
 WRONG_TABLES = {

@@ -47,7 +47,7 @@ WRONG = {
     "too fine a share": ("pods.csv", f"{HEADER}\nx,1,1,1,455,", "line 2: .*multiple of 10"),
     "a share of no card": ("pods.csv", f"{HEADER}\nx,1,1,0,500,", "line 2: .*num_gpu is 0"),
     "too many cards": ("pods.csv", f"{HEADER}\nx,1,1,65,1000,", "line 2: num_gpu is 65"),
-    "YAML": ("pods.yaml", "items: []", "not a list of pods.*-o json"),
+    "a table for people": ("pods.txt", "NAME READY", "not a list of pods.*-o json"),
     "no items": ("pods.json", {"pods": []}, "has no items"),
     "another kind": ("pods.json", {"items": [pod(), {"kind": "Node"}]}, r"items\[1\] is a 'Node'"),
     "no containers": ("pods.json", {"items": [{"metadata": {"name": "x"}}]}, "spec.containers"),

@@ -123,3 +123,51 @@ WRONG = {
 def test_wrong_usage(replay, flags, files, cure):
     with pytest.raises(UsageError, match=cure):
         replay(*flags, **files)
+
+
+P40 = "nodes: [{name: a, gpus: [{model: P40}]}, {name: b, gpus: [{model: T4}]}]"
+
+
+def test_a_model_of_unknown_size_takes_fractions(placed):
+    pods = HEADER + "".join(f"p{n},0,0,1,250,P40\n" for n in range(5))
+    assert placed(pods=pods, nodes=P40) == [*(f"p{n} a 0" for n in range(4)), "p4"]
+
+
+def test_an_unknown_size_is_refused_only_if_a_pod_could_need_it(placed):
+    elsewhere = pod("x", mem=1000, annotations={"nvidia.com/use-gputype": "T4"})
+    assert placed(pods=[elsewhere], nodes=P40) == ["default/x b 0"]
+    with pytest.raises(UsageError, match=r"'P40' is not known, and default/x asks .* memory_mib"):
+        placed(pods=[pod("x", mem=1000)], nodes=P40)
+
+
+def test_pods_without_gpus_stay_on_the_nodes_that_are_not_replayed(placed):
+    pods = [
+        pod("web", cpu=8, spec={"nodeName": "cpu-1"}),
+        pod("waiting", cpu=8, on="cpu-1"),
+        pod("helper", cpu=1, spec={"nodeName": "gpu-1"}),
+        pod("train", gpu=2, cpu=7, spec={"nodeName": "gpu-1"}),
+    ]
+    nodes = "nodes: [{name: a, cpu: 8, gpus: [{model: T4}, {model: T4}]}]"
+    assert placed(pods=pods, nodes=nodes) == ["default/helper a", "default/train a 0|1"]
+
+
+def test_selectors_and_taints_hold_unless_no_node_would_do(placed):
+    nodes = """nodes:
+    - {name: a, taints: [{key: ml}], gpus: [{model: T4}, {model: T4}]}
+    - {name: b, gpus: [{model: T4}]}"""
+    tolerant = {"tolerations": [{"key": "ml", "operator": "Exists"}]}
+    pods = [
+        pod("picky", gpu=1, on="a", spec=tolerant),
+        pod("plain", gpu=1),
+        pod("kept-off", gpu=1),
+        pod("foreign", gpu=1, on="gone"),
+    ]
+    want = ["default/picky a 0", "default/plain b 0", "default/kept-off", "default/foreign a 1"]
+    assert placed(pods=pods, nodes=nodes) == want
+
+
+def test_replicas_are_parted_as_the_server_parts_them(placed):
+    pods = [pod(name, mem=1000) for name in "xy"]
+    for each in pods:
+        each["metadata"]["ownerReferences"] = [{"kind": "ReplicaSet", "uid": "r", "controller": True}]  # fmt: skip
+    assert len({row.split(" ", 1)[1] for row in placed("--policy=binpack", pods=pods)}) == 2

@@ -174,3 +174,21 @@ def test_a_flag_that_does_nothing_is_taken_with_a_warning(tmp_path, monkeypatch,
         (tmp_path / name).write_text(text)
     result = CliRunner().invoke(app, f"replay --nodes=n.yaml {flags}", catch_exceptions=False)
     assert (result.exit_code, result.stderr) == (0, warning and f"gpubus: {warning}\n")
+
+
+def test_a_cards_size_is_needed_only_by_a_quota_of_memory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "j.csv").write_text(HEADER + "x,ml,1,60,1,1,1000\ny,ml,1,60,1,1,1000\n")
+
+    def longest_wait(quota, size=""):
+        (tmp_path / "n.csv").write_text(f"sn,cpu_milli,memory_mib,gpu,model,gpu_memory_mib\na,1000,1024,2,P40,{size}")  # fmt: skip
+        (tmp_path / "q.yaml").write_text(yaml.safe_dump(quota))
+        line = "replay --nodes=n.csv --jobs=j.csv --quotas=q.yaml -ojson"
+        result = CliRunner().invoke(app, line, catch_exceptions=False)
+        return json.loads(result.stdout)["items"][0]["waits"]["longest_hours"]
+
+    assert longest_wait(elastic("ml", 2, key="nvidia.com/gpu")) == 0
+    with pytest.raises(UsageError, match=r"the quota ml/team counts memory; .*gpu_memory_mib"):
+        longest_wait(elastic("ml", 40, 40))
+    assert longest_wait(elastic("ml", 40, 40), 16384) == 0
+    assert longest_wait(elastic("ml", 40, 40), 24576) > 0
