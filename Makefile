@@ -3,7 +3,7 @@ BUS ?= memory
 BIN := .venv/bin
 
 .PHONY: bench-report bench-use
-.PHONY: demo test test-first test-second test-runtime test-gpu test-install test-oldest chaos generate lint format \
+.PHONY: demo test test-first test-second test-runtime test-upgrade test-gpu test-install test-oldest chaos generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-moves bench-idle-day bench-plain-pods
@@ -30,6 +30,13 @@ test-second: .venv/.dev
 
 test-runtime: .venv/.dev
 	$(BIN)/python -m tests.runtime $(ARGS)
+
+# Upgrades the chart from the last release, whose source comes from the git history.
+RELEASE := 7810f79
+test-upgrade: .venv/.dev
+	rm -rf .venv/released && mkdir .venv/released
+	git archive --output=.venv/released.tar $(RELEASE) && tar -xf .venv/released.tar -C .venv/released
+	$(BIN)/pytest tests/kubelet/upgrade/test_upgrade.py $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu/test_real_card.py $(ARGS)

@@ -227,7 +227,7 @@ class Evaluation:
         return []
 
     def _beside_replicas(self, pod: GpuPod, rows: Ints) -> tuple[Ints, GpuRequest] | None:
-        """If its replicas are all on one card: that node's position, and a request for any other."""
+        """If its replicas are all on one card: its node's position, and a request for another."""
         if pod.request and (card := self.replicas.only_card(pod)):
             at = np.flatnonzero(np.isin(rows, self.index.rows_of([card[0]])))
             return (at, avoiding(pod.request, card[1])) if len(at) else None

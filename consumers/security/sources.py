@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
@@ -60,37 +61,39 @@ class SecretSource:
     async def read(self, client: KubeClient) -> Pems:
         """Create or renew whatever is due. The scheduler's pair goes in a Secret of its own."""
         now = datetime.now(UTC)
-        own = await self._settle(client, self.name, lambda old: server_data(old, self.hosts, now))
-        await self._settle(
-            client,
-            f"{self.name}-scheduler",
-            lambda old: client_data(old, own, self.scheduler_name, now),
+        settle = partial(settle_secret, client, self.namespace)
+        own = await settle(self.name, lambda old: server_data(old, self.hosts, now))
+        await settle(
+            f"{self.name}-scheduler", lambda old: client_data(old, own, self.scheduler_name, now)
         )
         return Pems(own["tls.crt"], own["tls.key"], own["ca.crt"])
 
-    async def _settle(self, client: KubeClient, name: str, wanted: Callable[[Data], Data]) -> Data:
-        """Every write is conditional, so of two servers one wins and the other reads its work."""
-        secrets = f"/api/v1/namespaces/{self.namespace}/secrets"
-        for _ in range(_TRIES):
-            try:
-                body = await client.call("GET", f"{secrets}/{name}")
-            except ApiError as error:
-                if error.status != HTTPStatus.NOT_FOUND:
-                    raise
-                body = b""
-            old = (decode(body, _Secret).data or {}) if body else {}
-            try:
-                if (new := wanted(old)) == old:
-                    return old
-                if body:
-                    secret = decode(body, dict[str, object]) | {"data": new}
-                    await client.call("PUT", f"{secrets}/{name}", secret)
-                else:
-                    await client.call("POST", secrets, {"metadata": {"name": name}, "data": new})
-                return new
-            except UsageError as error:
-                raise UsageError(f"--tls-secret: {self.namespace}/{name}: {error}") from error
-            except ApiError as error:
-                if error.status != HTTPStatus.CONFLICT:
-                    raise
-        raise ApiError(f"something keeps changing the Secret {self.namespace}/{name}")
+
+async def settle_secret(
+    client: KubeClient, namespace: str, name: str, wanted: Callable[[Data], Data]
+) -> Data:
+    """Every write is conditional, so of two servers one wins and the other reads its work."""
+    secrets = f"/api/v1/namespaces/{namespace}/secrets"
+    for _ in range(_TRIES):
+        try:
+            body = await client.call("GET", f"{secrets}/{name}")
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            body = b""
+        old = (decode(body, _Secret).data or {}) if body else {}
+        try:
+            if (new := wanted(old)) == old:
+                return old
+            if body:
+                secret = decode(body, dict[str, object]) | {"data": new}
+                await client.call("PUT", f"{secrets}/{name}", secret)
+            else:
+                await client.call("POST", secrets, {"metadata": {"name": name}, "data": new})
+            return new
+        except UsageError as error:
+            raise UsageError(f"the Secret {namespace}/{name}: {error}") from error
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+    raise ApiError(f"something keeps changing the Secret {namespace}/{name}")

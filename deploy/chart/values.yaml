@@ -123,7 +123,7 @@ kafka:
     pullPolicy: IfNotPresent
   heap: 512m
   persistence:  # The claim gpubus-broker, which outlives `helm uninstall`.
-    enabled: false  # With false, history and accounts go whenever the broker's pod is replaced.
+    enabled: true  # With false, history and accounts go whenever the broker's pod is replaced.
     size: 20Gi
     storageClass: ""  # By default the cluster's default class.
     existingClaim: ""  # A claim of yours, in place of gpubus-broker.

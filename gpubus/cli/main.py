@@ -9,6 +9,7 @@ import typer
 from gpubus.cli import (
     _emptying,
     accounts,
+    broker,
     cordon,
     doctor,
     explain,
@@ -42,6 +43,7 @@ add(top_app, top.job)
 add(app, node.agent)
 add(app, node.mps)
 add(app, serve.serve)
+add(app, broker.broker_operator, hidden=True)
 add(app, local.up)
 add(app, local.fault)
 add(app, replay.replay)

@@ -69,10 +69,16 @@ def topics(evidence: Evidence) -> Iterator[Finding]:
         text = f"{cause}. Scheduling goes on, but gpubus report will lack that time"
         yield Finding("warning", text, cure or "see docs/accounts.md")
     pods = [] if isinstance(evidence.workloads, GpubusError) else evidence.workloads
-    volumes = (each for pod in pods if component(pod) == "kafka" for each in pod.spec.volumes)
+    volumes = (each for pod in pods if component(pod) == "broker" for each in pod.spec.volumes)
     if any(each.name == "data" and each.empty_dir is not None for each in volumes):
         text = "the chart's Kafka has no volume, so the accounts go when its pod is replaced"
-        yield Finding("warning", text, "to bill from them, set kafka.persistence.enabled=true")
+        cure = "export them, set kafka.persistence.enabled=true, and import them"
+        yield Finding("warning", text, cure)
+    for pod in pods:
+        if component(pod) == "kafka" and pod.spec.containers[0].name == "kafka":
+            text = "the old broker, which has no login, still runs"
+            logs = f"kubectl -n {pod.metadata.namespace} logs -l app.kubernetes.io/component=kafka"
+            yield Finding("warning", text, f"finish the upgrade; `{logs}` says what it waits for")
 
 
 def _own_hook(evidence: Evidence) -> Webhook | None:

@@ -5,12 +5,10 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from aiokafka.admin import AIOKafkaAdminClient
-
 from gpubus.local import install
 from gpubus.local.process import HOST, Child, free_port
 from pipeline.bus.base import BusError
-from pipeline.bus.kafka_client import kafka_call, shut_down
+from pipeline.bus.kafka_client import admin_call
 from pipeline.bus.settings import KafkaSettings
 
 
@@ -52,16 +50,11 @@ class Broker:
         return Child("kafka", [*java, "kafka.Kafka", config], self._folder)
 
     async def ready(self) -> bool:
-        settings = KafkaSettings(address=self.address)
-        admin = AIOKafkaAdminClient(**settings.client_options())
         try:
-            async with kafka_call(settings, 5):
-                await admin.start()
+            async with admin_call(KafkaSettings(address=self.address), 5) as admin:
                 return bool((await admin.describe_cluster())["brokers"])
         except BusError:
             return False
-        finally:
-            await shut_down(admin.close())
 
 
 def _properties(values: Mapping[str, str]) -> bytes:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
+from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from pipeline.bus.base import BusError
@@ -26,6 +27,18 @@ async def kafka_call(settings: KafkaSettings, seconds: float) -> AsyncIterator[N
             f"Kafka at {settings.address} failed ({describe(error)}); "
             "check that it runs, and check --kafka and the TLS and SASL settings"
         ) from error
+
+
+@contextlib.asynccontextmanager
+async def admin_call(settings: KafkaSettings, seconds: float) -> AsyncIterator[Any]:
+    """`kafka_call`, with an admin client that lasts as long."""
+    admin = AIOKafkaAdminClient(**settings.client_options())
+    try:
+        async with kafka_call(settings, seconds):
+            await admin.start()
+            yield admin
+    finally:
+        await shut_down(admin.close())
 
 
 async def shut_down(stopping: Coroutine[Any, Any, None]) -> None:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import (
     InvalidConfigurationError,
@@ -15,7 +15,7 @@ from aiokafka.errors import (
 )
 
 from pipeline.bus.base import BusError
-from pipeline.bus.kafka_client import kafka_call, shut_down
+from pipeline.bus.kafka_client import admin_call
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
 from pipeline.topics import ACCOUNTS_KEPT_DAYS, ESSENTIAL, Topic, initial_config, required_config
@@ -52,19 +52,14 @@ async def _ensured(
 ) -> Mapping[str, Mapping[str, str]]:
     """Returns each topic's settings, by its name."""
     topics = {settings.topic_name(topic): topic for topic in wanted}
-    admin = AIOKafkaAdminClient(**settings.client_options())
-    try:
-        async with kafka_call(settings, 15):
-            await admin.start()
-            counts = await _partition_counts(admin)
-            if missing := {name: topic for name, topic in topics.items() if name not in counts}:
-                await _create(admin, missing, settings)
-            while not all(counts.get(name) for name in topics):
-                await asyncio.sleep(0.1)
-                counts = await _partition_counts(admin)
-            configs = await _checked_configs(admin, topics)
-    finally:
-        await shut_down(admin.close())
+    async with admin_call(settings, 15) as admin:
+        counts = await partition_counts(admin)
+        if missing := {name: topic for name, topic in topics.items() if name not in counts}:
+            await _create(admin, missing, settings)
+        while not all(counts.get(name) for name in topics):
+            await asyncio.sleep(0.1)
+            counts = await partition_counts(admin)
+        configs = await _checked_configs(admin, topics)
     for name in topics:
         if counts[name] != settings.partitions:
             raise UsageError(
@@ -75,7 +70,7 @@ async def _ensured(
     return configs
 
 
-async def _partition_counts(admin: Any) -> dict[str, int]:
+async def partition_counts(admin: Any) -> dict[str, int]:
     # Naming a topic here would let a default broker create it, uncompacted.
     return {entry["topic"]: len(entry["partitions"]) for entry in await admin.describe_topics()}
 

@@ -40,7 +40,9 @@ async def test_only_a_share_agent_that_checks_its_node_mounts_its_root():
         volumes = objects["DaemonSet", f"gpubus-agent-{mode}"]["spec"]["template"]["spec"][
             "volumes"
         ]
-        return {volume["hostPath"]["path"] for volume in volumes} - {"/var/lib/gpubus"}
+        return {volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume} - {
+            "/var/lib/gpubus"
+        }
 
     plugins, resources = "/var/lib/kubelet/device-plugins", "/var/lib/kubelet/pod-resources"
     assert await paths("share", kubeletDir="/k0s") == {"/", plugins, "/k0s/pod-resources"}
@@ -77,7 +79,7 @@ async def test_it_passes_lint_and_names_the_tested_versions():
     objects = await render({}, version="v1.34.2-eks-0a1b2c3")
     images = [
         pod_of(objects, "Deployment", name)["spec"]["containers"][0]["image"]
-        for name in ("server", "scheduler", "kafka")
+        for name in ("server", "scheduler", "broker")
     ]
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert images == [
@@ -145,15 +147,15 @@ async def test_options_that_are_off_leave_no_rights_behind():
     selector = {"nvidia.com/gpu.present": None, "pool": "gpu"}
     objects = await render({"mirror": {"enabled": False}, "agent": {"nodeSelector": selector}})
     rights = json.dumps([each["rules"] for each in objects.values() if "rules" in each])
-    assert [word for word in ("gpunodes", "nodes/status", "delete", "*") if word in rights] == []
+    assert [word for word in ("gpunodes", "nodes/status", '"delete"', "*") if word in rights] == []
     nodes = pod_of(objects, "DaemonSet", "agent-share")["spec"]["nodeSelector"]
     assert nodes == {"kubernetes.io/os": "linux", "pool": "gpu"}
 
 
-async def test_the_network_policy_lets_just_servers_and_agents_reach_the_broker():
+async def test_the_network_policy_lets_just_its_clients_reach_the_broker():
     objects = await render({"mps": {"enabled": True}})
-    (rule,) = objects["NetworkPolicy", "gpubus-kafka"]["spec"]["ingress"]
-    (port,) = pod_of(objects, "Deployment", "kafka")["spec"]["containers"][0]["ports"]
+    (rule,) = objects["NetworkPolicy", "gpubus-broker"]["spec"]["ingress"]
+    (port,) = pod_of(objects, "Deployment", "broker")["spec"]["containers"][0]["ports"]
     assert rule["ports"] == [{"port": port["containerPort"]}]
     admitted = {
         name
@@ -162,7 +164,12 @@ async def test_the_network_policy_lets_just_servers_and_agents_reach_the_broker(
         if kind in ("Deployment", "DaemonSet")
         and peer["podSelector"]["matchLabels"].items() <= each["spec"]["template"]["metadata"]["labels"].items()
     }  # fmt: skip
-    assert admitted == {"gpubus-server", "gpubus-agent-share", "gpubus-agent-observe"}
+    assert admitted == {
+        "gpubus-kafka",
+        "gpubus-server",
+        "gpubus-agent-share",
+        "gpubus-agent-observe",
+    }
 
 
 async def test_monitoring_carries_the_projects_alerts_and_dashboards():
@@ -190,7 +197,7 @@ REFUSED = {
     "rbac.viewers[0].kind=ServiceAccount,rbac.viewers[0].name=a": "missing property 'namespace'",
     "kafka.external.brokers={a:1}": "set kafka.enabled=false",
     "kafka.enabled=false": "list yours in kafka.external.brokers",
-    f"{EXTERNAL},kafka.persistence.enabled=true": "set kafka.persistence.enabled=false",
+    f"{EXTERNAL},kafka.persistence.existingClaim=a": "clear kafka.persistence.existingClaim",
     f"{EXTERNAL},kafka.external.tls.caSecret=a": "set kafka.external.tls.enabled=true",
     f"{EXTERNAL},kafka.external.sasl.mechanism=PLAIN": "SASL is only partly set",
     "tls.serverSecret=a": "give both tls.serverSecret and tls.schedulerSecret",

@@ -41,7 +41,7 @@ async def test_openshift_chooses_the_ids_and_lets_only_the_node_pods_be_privileg
     (subject,) = objects["RoleBinding", "gpubus-privileged"]["subjects"]
     for name in ("agent-share", "agent-observe", "mps"):
         assert pod_of(objects, "DaemonSet", name)["spec"]["serviceAccountName"] == subject["name"]
-    for name in ("server", "scheduler", "kafka"):
+    for name in ("server", "scheduler", "kafka", "broker"):
         before, after = (pod_of(o, "Deployment", name)["spec"] for o in (plain, objects))
         assert after.get("serviceAccountName") != subject["name"]
         ids = {"runAsUser": 65532, "runAsGroup": 65532}
@@ -56,7 +56,9 @@ async def test_a_releases_values_still_render_even_as_the_only_ones(file, tmp_pa
     """`helm upgrade --reuse-values` puts the old chart's values in place of the new chart's."""
     reused = shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(file, reused / "values.yaml")
-    given = await render(yaml.safe_load(file.read_text()))
+    values = yaml.safe_load(file.read_text())
+    values["kafka"]["persistence"]["enabled"] = True  # The one default that is not reused.
+    given = await render(values)
     assert await render({}, chart=reused) == given
     assert await render(EVERYTHING, chart=reused) == await render(EVERYTHING)
     assert flags_of(given, "Deployment", "server")["allow_scale_down"] is False

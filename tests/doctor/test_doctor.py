@@ -182,7 +182,7 @@ async def test_each_fault_gets_its_cure_and_what_cannot_be_read_is_never_ok(inst
     short = status(accounts_problem="topic t is kept for 7 days; set y")(healthy)
     assert "will lack that time: set y" in problems(short, "warning")["topics"]
     for volume, warned in {"emptyDir": True, "persistentVolumeClaim": False}.items():
-        metadata = {"labels": ours | {"app.kubernetes.io/component": "kafka"}}
+        metadata = {"labels": ours | {"app.kubernetes.io/component": "broker"}}
         broker = {
             "metadata": metadata,
             "spec": {"volumes": [{"name": "data", volume: {}}]},

@@ -37,7 +37,11 @@ def policy(namespace="gpu-operator", runtime_class="nvidia", **cdi):
 
 
 def cluster(version="v1.34.3", **fields):
-    usual = {"nodes": [node(OPERATOR)], "runtime_classes": {"nvidia"}}
+    usual = {
+        "nodes": [node(OPERATOR)],
+        "runtime_classes": {"nvidia"},
+        "storage_classes": {"disk": True},
+    }
     return Cluster(version=version, **usual | fields)
 
 
@@ -65,6 +69,8 @@ PLATFORMS = {
     "GKE with the Operator": (cluster("v1.33.2-gke.1111000", policy=policy(enabled=True)), {"server.tlsPort": 10250}, {}),
     "stock GKE": (cluster("v1.33.2-gke.1111000", runtime_classes=set()), {"server.tlsPort": 10250, "agent.runtimeClassName": "", "agent.driverRoot": "/home/kubernetes/bin/nvidia"}, {"runtime": "warning"}),
     "k3s with unlabelled nodes": (cluster("v1.32.5+k3s1", nodes=[node({})]), {}, {"nodes": "warning"}),
+    "no StorageClass": (cluster(storage_classes={}), {}, {"storage": "warning"}),
+    "no default StorageClass": (cluster(storage_classes={"disk": False}), {}, {"storage": "warning"}),
     "k0s": (cluster("v1.33.2+k0s"), {"agent.kubeletDir": "/var/lib/k0s/kubelet"}, {}),
     "gpushare in MiB": (cluster(system_pods=[system_pod("gpushare-device-plugin-ds-x", "--memory-unit=MiB")]), {"gpushare.compat": True, "gpushare.unit": "MiB"}, {}),
     "HAMi and Volcano": (cluster(webhooks={"hami-webhook"}, gpu_pods=[placed_by("hami-scheduler"), placed_by("volcano")]), {"webhook.leaveSchedulers": ["volcano"]}, {"plugins": "warning", "workloads": "warning"}),

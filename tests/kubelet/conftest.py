@@ -12,6 +12,7 @@ from tests.kubelet.pods import Pods
 from tests.kubelet.rig import sandbox
 from tests.kubelet.rig.node import running_rig
 
+collect_ignore = ["upgrade"]  # See `make test-upgrade`.
 HERE = Path(__file__).parent
 REPORTS = "SANDBOX_REPORTS_FD"
 LIMIT_S = 1200

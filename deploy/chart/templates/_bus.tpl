@@ -1,21 +1,28 @@
 {{/* How servers and agents reach Kafka. Each takes the root. */}}
 
 {{- define "gpubus.ownBroker" -}}
-gpubus-kafka.{{ .Release.Namespace }}.svc:9092
+gpubus-broker.{{ .Release.Namespace }}.svc:9093
+{{- end }}
+
+{{/* As YAML, the TLS settings in the form of kafka.external.tls. */}}
+{{- define "gpubus.busTls" -}}
+{{- $own := dict "enabled" true "caSecret" "gpubus-broker-login" "clientSecret" "gpubus-broker-login" -}}
+{{ ternary $own .Values.kafka.external.tls .Values.kafka.enabled | toYaml }}
 {{- end }}
 
 {{- define "gpubus.busArgs" -}}
 {{- $external := .Values.kafka.external -}}
+{{- $tls := include "gpubus.busTls" . | fromYaml -}}
 - {{ print "--kafka=" (join "," $external.brokers | default (include "gpubus.ownBroker" .)) | quote }}
 - {{ print "--topic-prefix=" .Values.kafka.topicPrefix | quote }}
 - --kafka-partitions={{ .Values.kafka.partitions }}
-{{- if $external.tls.enabled }}
+{{- if $tls.enabled }}
 - --kafka-tls
 {{- end }}
-{{- if $external.tls.caSecret }}
+{{- if $tls.caSecret }}
 - --kafka-ca-file=/etc/gpubus/kafka-ca/ca.crt
 {{- end }}
-{{- if $external.tls.clientSecret }}
+{{- if $tls.clientSecret }}
 - --kafka-cert-file=/etc/gpubus/kafka-client/tls.crt
 - --kafka-key-file=/etc/gpubus/kafka-client/tls.key
 {{- end }}
@@ -34,22 +41,24 @@ gpubus-kafka.{{ .Release.Namespace }}.svc:9092
 {{- end }}
 
 {{- define "gpubus.busMounts" -}}
-{{- if .Values.kafka.external.tls.caSecret }}
+{{- $tls := include "gpubus.busTls" . | fromYaml }}
+{{- if $tls.caSecret }}
 - {name: kafka-ca, mountPath: /etc/gpubus/kafka-ca, readOnly: true}
 {{- end }}
-{{- if .Values.kafka.external.tls.clientSecret }}
+{{- if $tls.clientSecret }}
 - {name: kafka-client, mountPath: /etc/gpubus/kafka-client, readOnly: true}
 {{- end }}
 {{- end }}
 
 {{- define "gpubus.busVolumes" -}}
-{{- with .Values.kafka.external.tls.caSecret }}
+{{- $tls := include "gpubus.busTls" . | fromYaml }}
+{{- with $tls.caSecret }}
 - name: kafka-ca
   secret:
     secretName: {{ quote . }}
     items: [{key: ca.crt, path: ca.crt}]
 {{- end }}
-{{- with .Values.kafka.external.tls.clientSecret }}
+{{- with $tls.clientSecret }}
 - name: kafka-client
   secret:
     secretName: {{ quote . }}

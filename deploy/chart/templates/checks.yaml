@@ -10,8 +10,8 @@
 {{- if not (or $kafka.enabled $external.brokers) }}
 {{- fail "kafka.enabled=false leaves no broker; list yours in kafka.external.brokers" }}
 {{- end }}
-{{- if and $kafka.persistence.enabled (not $kafka.enabled) }}
-{{- fail "kafka.persistence is for the chart's own broker, which is off; set kafka.persistence.enabled=false" }}
+{{- if and $kafka.persistence.existingClaim (not $kafka.enabled) }}
+{{- fail "kafka.persistence is for the chart's own broker, which is off; clear kafka.persistence.existingClaim" }}
 {{- end }}
 {{- if and (or $external.tls.caSecret $external.tls.clientSecret) (not $external.tls.enabled) }}
 {{- fail "kafka.external.tls names a Secret, but is off; set kafka.external.tls.enabled=true" }}

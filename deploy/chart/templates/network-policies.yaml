@@ -24,21 +24,23 @@ spec:
       from: {{- toYaml . | nindent 8 }}
     {{- end }}
 {{- if .Values.kafka.enabled }}
+{{- /* The second is for an earlier chart's broker, while it lasts: see broker-operator.yaml. */}}
+{{- range $broker, $port := dict "broker" 9096 "kafka" 9094 }}
 ---
-# The broker asks for no password, so this alone keeps tenants from writing to it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-{{ include "gpubus.metadata" (list . "kafka" "gpubus-kafka") }}
+{{ include "gpubus.metadata" (list $ $broker (print "gpubus-" $broker)) }}
 spec:
   podSelector:
-    matchLabels: {{- include "gpubus.selector" "kafka" | nindent 6 }}
+    matchLabels: {{- include "gpubus.selector" $broker | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 9094}]
+    - ports: [{port: {{ $port }}}]
       from:
-        {{- range list "server" "agent" }}
+        {{- range list "server" "agent" "kafka" }}
         - podSelector:
             matchLabels: {{- include "gpubus.selector" . | nindent 14 }}
         {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

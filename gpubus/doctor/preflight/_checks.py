@@ -19,6 +19,7 @@ def examine(cluster: Cluster, workloads: list[Difference]) -> list[Finding]:
         "cluster": _cluster(cluster),
         "nodes": _nodes(cluster),
         "runtime": _runtime(cluster),
+        "storage": _storage(cluster),
         "plugins": _plugins(cluster),
         "schedulers": _schedulers(cluster),
         "autoscaler": _autoscaler(cluster),
@@ -80,6 +81,17 @@ def _runtime(cluster: Cluster) -> Iterator[Finding]:
         yield Finding("warning", text, cure)
     else:
         yield Finding("ok", text)
+
+
+def _storage(cluster: Cluster) -> Iterator[Finding]:
+    classes = cluster.storage_classes
+    if defaults := [name for name, is_default in classes.items() if is_default]:
+        yield Finding("ok", f"the accounts get a volume of the class {some(defaults)}")
+    else:
+        text = "there is no default StorageClass, and the chart's Kafka needs a volume"
+        choice = f"one of {some(classes)}" if classes else "a class that you add"
+        cure = f"set kafka.persistence.storageClass to {choice}, or use your own Kafka"
+        yield Finding("warning", text, cure)
 
 
 def _plugins(cluster: Cluster) -> Iterator[Finding]:

@@ -29,6 +29,7 @@ GPU_LABELS = {
     "gpu": "on",
 }
 """What the Operator, the clouds and the replaced systems put on a GPU node, the best first."""
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 PLUGIN = re.compile(r"(nvidia|hami|gpushare)\S*-device-plugin")
 _NOTABLE = re.compile(rf"{PLUGIN.pattern}|cluster-autoscaler|dcgm-exporter")
 
@@ -110,6 +111,8 @@ class Cluster:
     policy: ClusterPolicy | None = None
     runtime_classes: frozenset[str] = frozenset()
     webhooks: frozenset[str] = frozenset()
+    storage_classes: dict[str, bool] = field(default_factory=dict)
+    """Whether each is the default."""
     namespaces: dict[str, dict[str, str]] = field(default_factory=dict)
     """The labels of each."""
     gpu_pods: list[dict[str, Any]] = field(default_factory=list)
@@ -152,6 +155,7 @@ async def _read(client: KubeClient) -> Cluster:
     version = await read_version(client)
     groups = decode(await client.call("GET", "/apis"), _Groups).groups
     namespaces = await list_of(client, "/api/v1/namespaces", Named)
+    classes = await list_of(client, "/apis/storage.k8s.io/v1/storageclasses", Named)
     cluster = Cluster(
         version=version,
         api_groups=frozenset(group.name for group in groups),
@@ -159,6 +163,10 @@ async def _read(client: KubeClient) -> Cluster:
         policy=await _policy(client),
         runtime_classes=await names("/apis/node.k8s.io/v1/runtimeclasses"),
         webhooks=await names(WEBHOOKS),
+        storage_classes={
+            each.metadata.name: (each.metadata.annotations or {}).get(_DEFAULT_CLASS) == "true"
+            for each in classes
+        },
         namespaces={each.metadata.name: each.metadata.labels or {} for each in namespaces},
     )
     async for page in pages(client, "/api/v1/pods", dict[str, Any], {"fieldSelector": LIVE_PODS}):

@@ -5,6 +5,7 @@ import base64
 import contextlib
 import json
 import sys
+import uuid
 
 import yaml
 
@@ -14,6 +15,7 @@ from pipeline.kube.client import ApiError
 from pipeline.kube.webhooks import REGISTRATION
 from pipeline.request import SCHEDULER_NAME
 from tests.chart.helm import helm
+from tests.kubelet.rig.network import HOSTS
 from tests.support.cluster import PODS
 from tests.support.manifests import pod
 from tests.support.servers import until
@@ -21,10 +23,13 @@ from tests.support.servers import until
 NAMESPACE = "gpubus"
 CORE = f"/api/v1/namespaces/{NAMESPACE}"
 APPS = f"/apis/apps/v1/namespaces/{NAMESPACE}"
-VALUES = {
+CLASSES, VOLUMES = "/apis/storage.k8s.io/v1/storageclasses", "/api/v1/persistentvolumes"
+SANDBOX = {
     # The sandbox has one user, and the kubelet gives each token's file to the pod's.
     "podSecurityContext": {"runAsNonRoot": False, "runAsUser": 0, "fsGroup": 0},
     "agent": {"handover": "unchecked"},  # Nothing can be asked of the fake runtime.
+}
+VALUES = SANDBOX | {
     "mps": {"enabled": True},
     "gpushare": {"compat": True},
     "rbac": {"viewers": [{"kind": "User", "name": "system:serviceaccount:default:viewer"}]},
@@ -35,17 +40,39 @@ class Release:
     def __init__(self, rig):
         self.rig = rig
         self.logs = rig.folder / "containers"
-        self.logs.mkdir()
+        self.logs.mkdir(exist_ok=True)
         self.excused = set()
 
-    async def helm(self, verb, *flags, values=None):
-        chart = [] if verb == "uninstall" else [CHART]
-        arguments = (verb, "gpubus", *chart, "-n", NAMESPACE, *flags)
+    async def helm(self, verb, *flags, values=None, chart=CHART):
+        charts = [] if verb == "uninstall" else [chart]
+        arguments = (verb, "gpubus", *charts, "-n", NAMESPACE, *flags)
         return await helm(*arguments, values=values, kubeconfig=self.rig.plane.kubeconfig)
 
     async def call(self, method, path, body=None, **options):
         async with self.rig.api() as api:
             return json.loads(await api.call(method, path, body, **options))
+
+    async def add_storage(self):
+        """A default class with volumes on the node, which are gone once their claims are."""
+        metadata = {"name": "disk", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}  # fmt: skip
+        await self.call("POST", CLASSES, {"metadata": metadata, "provisioner": "example.com/none"})
+        for name in (uuid.uuid4().hex for _ in range(2)):
+            folder = {"path": str(self.rig.folder / name), "type": "DirectoryOrCreate"}
+            spec = {"storageClassName": "disk", "capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": folder}  # fmt: skip
+            await self.call("POST", VOLUMES, {"metadata": {"name": name}, "spec": spec})
+
+    async def own_pods(self, component):
+        selector = {"labelSelector": f"app.kubernetes.io/component={component}"}
+        return (await self.call("GET", f"{CORE}/pods", params=selector))["items"]
+
+    async def uninstall(self):
+        await self.helm("uninstall")
+
+        async def nothing_left():
+            owners = await self.call("GET", f"{APPS}/replicasets")
+            return not owners["items"] and not (await self.call("GET", f"{CORE}/pods"))["items"]
+
+        await until(nothing_left, timeout=120)
 
     async def secret(self, name):
         data = (await self.call("GET", f"{CORE}/secrets/{name}"))["data"]
@@ -74,7 +101,7 @@ class Release:
                     return json.loads(made)["spec"]["schedulerName"] == SCHEDULER_NAME
                 return False
 
-            await until(rolled_out, timeout=200, every=0.5)
+            await until(rolled_out, timeout=300, every=0.5)
             await until(routes)
 
     async def kubeconfig_of(self, account, namespace="default"):
@@ -92,14 +119,23 @@ class Release:
     async def gpubus(self, kubeconfig, *arguments):
         return await _run(sys.executable, "-m", "gpubus", *arguments, f"--kubeconfig={kubeconfig}")
 
+    async def in_a_pod(self, script, *arguments):
+        """What a Python script prints that has a pod's view of the network, and no credentials."""
+        enter = f'mount --bind {HOSTS} /etc/hosts && exec "$@"'
+        python = (sys.executable, "-c", script, *arguments)
+        _, text = await _run("unshare", "--mount", "sh", "-c", enter, "sh", *python)
+        return text.strip().rpartition("\n")[2]
+
     async def apply_dry(self, objects):
         """What kubectl says, having had the API server check every field."""
-        path, kubectl = self.rig.folder / "objects.yaml", await install.kubernetes_bin() / "kubectl"
+        path = self.rig.folder / "objects.yaml"
         path.write_text(yaml.safe_dump_all(objects))
         flags = ("--server-side", "--force-conflicts", "--dry-run=server", "--validate=strict")
-        status, text = await _run(
-            kubectl, "apply", *flags, "-f", path, f"--kubeconfig={self.rig.plane.kubeconfig}"
-        )
+        return await self.kubectl("apply", *flags, "-f", path)
+
+    async def kubectl(self, *arguments):
+        kubectl = await install.kubernetes_bin() / "kubectl"
+        status, text = await _run(kubectl, *arguments, f"--kubeconfig={self.rig.plane.kubeconfig}")
         assert status == 0, text
         return text
 
@@ -128,4 +164,6 @@ def _settled(workload):
         counts = ("replicas", "updatedReplicas", "readyReplicas")
     else:
         wanted, counts = status["desiredNumberScheduled"], ("currentNumberScheduled", "numberReady")
+        if "mps" not in workload["metadata"]["name"]:  # An upgrade leaves those pods alone.
+            counts += ("updatedNumberScheduled",)
     return all(status.get(count, 0) == wanted for count in counts)

@@ -5,7 +5,8 @@ import contextlib
 import json
 import re
 import ssl
-from datetime import UTC, datetime
+import time
+from datetime import UTC, datetime, timedelta
 
 import aiohttp
 import pytest
@@ -15,23 +16,40 @@ from consumers.compat.crds import GROUP
 from consumers.security.authority import client_data, server_data
 from deploy.chart_files import CHART
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, CLAIM_ANNOTATION
+from pipeline.bus.settings import KafkaSettings
 from pipeline.inherited import MARKS as INHERITED_MARKS
 from pipeline.kube.client import ApiError, KubeClient
 from tests.chart.helm import EVERYTHING, HelmError, helm, render
 from tests.kubelet.chart.release import APPS, CORE, NAMESPACE, VALUES
-from tests.kubelet.pods import UUIDS, booking, refusal
+from tests.kubelet.chart.stream import stream_of_pods
+from tests.kubelet.pods import UUIDS, booking
 from tests.kubelet.rig.agent import CARD_MIB, NODE
-from tests.kubelet.rig.cri import EXITS_AT_ONCE
 from tests.kubelet.rig.network import endpoints
 from tests.kubelet.rig.node import KAFKA_LOGIN
 from tests.support.cluster import PODS, assignment
-from tests.support.manifests import container, pod
-from tests.support.servers import background, until
+from tests.support.manifests import pod
+from tests.support.servers import until
 
 HOST = f"gpubus.{NAMESPACE}.svc"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 DRY = {"params": {"dryRun": "All"}}
 QUICK = {"terminationGracePeriodSeconds": 1}
+BROKER = f"gpubus-broker.{NAMESPACE}.svc:9093"
+_LIST_TOPICS = """
+import asyncio, json, sys
+from pipeline.bus.base import BusError
+from pipeline.bus.kafka_client import admin_call
+from pipeline.bus.settings import KafkaSettings
+
+async def main():
+    try:
+        async with admin_call(KafkaSettings(**json.loads(sys.argv[1])), 20) as admin:
+            print(*await admin.list_topics())
+    except BusError:
+        print("refused")
+
+asyncio.run(main())
+"""
 
 
 async def run(pods, name, spec=None, **options):
@@ -93,16 +111,57 @@ async def test_a_viewer_reads_with_a_kubeconfig_alone_and_a_stranger_does_not(re
                 await api.call("POST", f"{account}/token", {"spec": {}})
 
 
-async def test_the_doctor_finds_nothing_wrong_but_the_broker_without_a_volume(release):
+async def test_the_doctor_finds_nothing_wrong(release):
     async def healthy():  # The agent's first heartbeat can follow the rollout.
         _, text = await release.gpubus(release.rig.plane.kubeconfig, "doctor", "-o", "json")
         print(text)
-        doubts = [each for each in json.JSONDecoder().raw_decode(text)[0]["items"] if each["level"] != "ok"]  # fmt: skip
-        return [(each["level"], each["cure"]) for each in doubts] == [("warning", no_volume)]
-
-    no_volume = "to bill from them, set kafka.persistence.enabled=true"
+        return {each["level"] for each in json.JSONDecoder().raw_decode(text)[0]["items"]} == {"ok"}
 
     await until(healthy)
+
+
+async def broker_settings(release, secret):
+    """To reach the broker with the pair in that Secret, if any."""
+    folder = release.rig.folder
+    (folder / "ca.crt").write_bytes((await release.secret("gpubus-broker-login"))["ca.crt"])
+    if secret:
+        pair = await release.secret(secret)
+        (folder / "pair").write_bytes(pair["tls.crt"] + pair["tls.key"])
+    return KafkaSettings(address=BROKER, ca_file=folder / "ca.crt", cert_file=secret and folder / "pair")  # fmt: skip
+
+
+async def topics_from_a_pod(release, settings):
+    flags = {"address": settings.address, "ca_file": settings.ca_file, "cert_file": settings.cert_file}  # fmt: skip
+    return await release.in_a_pod(_LIST_TOPICS, json.dumps(flags, default=str))
+
+
+async def test_the_broker_answers_only_its_own_login(release):
+    assert "gpubus.accounts" in await topics_from_a_pod(release, await broker_settings(release, "gpubus-broker-login"))  # fmt: skip
+    for secret in (None, "gpubus-tls-scheduler"):
+        assert await topics_from_a_pod(release, await broker_settings(release, secret)) == "refused"
+    for address in (BROKER, f"gpubus-kafka.{NAMESPACE}.svc:9092"):
+        assert await topics_from_a_pod(release, KafkaSettings(address=address)) == "refused"
+
+
+async def test_the_brokers_certificate_is_renewed_with_no_restart(release, pods):
+    (before,) = await release.own_pods("broker")
+    old = await release.secret("gpubus-broker-tls")
+    aged = server_data(old | {"tls.crt": b""}, [BROKER.partition(":")[0]], datetime.now(UTC) - timedelta(days=300))  # fmt: skip
+    await release.call("PATCH", f"{CORE}/secrets/gpubus-broker-tls", {"data": {key: aged[key] for key in ("tls.crt", "tls.key")}})  # fmt: skip
+
+    async def served_anew():
+        # An edit of the pod makes the kubelet refresh its Secret, which it does once a minute.
+        await release.call("PATCH", f"{CORE}/pods/{before['metadata']['name']}", {"metadata": {"annotations": {"at": str(time.time())}}})  # fmt: skip
+        ((address, port),) = await endpoints(pods.api, NAMESPACE, "gpubus-broker", "kafka")
+        context = (await broker_settings(release, "gpubus-broker-login")).client_options()["ssl_context"]  # fmt: skip
+        _, writer = await asyncio.open_connection(address, port, ssl=context, server_hostname=BROKER.partition(":")[0])  # fmt: skip
+        served = ssl.DER_cert_to_PEM_cert(writer.get_extra_info("ssl_object").getpeercert(True)).encode()  # fmt: skip
+        writer.close()
+        return served == (await release.secret("gpubus-broker-tls"))["tls.crt"] != old["tls.crt"]
+
+    await until(served_anew, timeout=90, every=1)
+    (after,) = await release.own_pods("broker")
+    assert after["status"]["containerStatuses"] == before["status"]["containerStatuses"]
 
 
 async def test_only_the_schedulers_certificate_binds_on_either_server(release, pods, tmp_path):
@@ -257,42 +316,17 @@ async def test_a_rolling_upgrade_of_agents_and_servers_fails_no_pod_of_a_steady_
         found = await pods.items(f"{CORE}/pods")
         return {p["metadata"]["name"] for p in found if re.match("gpubus-(agent|server)", p["metadata"]["name"])}  # fmt: skip
 
-    async def stream():
-        """Each pod is brief, so that the cards never fill. A refusal by the webhook raises."""
-        number = 0
-        while not upgraded.is_set():
-            brief = container(gpu=1, mem=256 + number) | {"command": [EXITS_AT_ONCE]}
-            await pods.create(pod(f"s{number}", brief, spec={"restartPolicy": "Never"}))
-            await asyncio.sleep(min(2, 0.4 + number / 100))
-            number += 1
-        return number
+    async def replaced():
+        return not before & await own_pods()
 
-    before, upgraded = await own_pods(), asyncio.Event()
-    async with background(stream()) as streaming:
-        await until(lambda: pods.runtime.created)
+    before = await own_pods()
+    async with stream_of_pods(pods):
         anew = {"podAnnotations": {"release": "next"}}
         await release.helm(
             "upgrade", values=VALUES | {"agent": VALUES["agent"] | anew, "server": anew}
         )
-
-        async def replaced():
-            return not before & await own_pods()
-
         await until(replaced, timeout=150, every=0.5)
         await release.until_rolled_out()
-        upgraded.set()
-        count = await streaming
-
-    async def ended():
-        found = {each["metadata"]["name"]: each for each in await pods.items()}
-        return (
-            all(p["status"]["phase"] in ("Succeeded", "Failed") for p in found.values()) and found
-        )
-
-    found = await until(ended, timeout=150, every=0.5)
-    assert [refusal(each) for each in found.values() if refusal(each)] == []
-    assert pods.audit(found) == ({(f"s{number}", "main") for number in range(count)}, set())
-    print(f"{count} pods ran through the upgrade")
 
 
 async def test_an_upgrade_to_supplied_certificates_and_a_secured_kafka(release, pods):
@@ -319,7 +353,7 @@ async def test_an_upgrade_to_supplied_certificates_and_a_secured_kafka(release, 
         "scheduler": {"replicas": 1},
     }  # fmt: skip
     # The outgoing servers lose the right to their Secrets a moment before they end.
-    release.excused.add(("gpubus-server", "get", "secrets"))
+    release.excused |= {("gpubus-server", "get", "secrets"), ("gpubus-kafka", "get", "secrets")}
     await release.helm("upgrade", values=VALUES | changes)
     await release.until_rolled_out()
     names = {each["metadata"]["name"] for each in await pods.items(f"{APPS}/deployments")}

@@ -16,6 +16,8 @@ from tests.kubelet.rig.cri import Launch
 from tests.kubelet.rig.network import HOSTS, add_address
 
 CARDS = 2
+RELEASED = Path(sys.prefix) / "released"
+"""The last release's source, which `make test-upgrade` puts here. It is the image gpubus:released."""
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/dev", "/proc", "/sys", "/etc/nsswitch.conf")
 
 
@@ -59,6 +61,8 @@ class Images:
         ]
         spec = {"mounts": self._mounts + mounts, "read_only_root": config.linux.security.read_only}
         env = {pair.key: pair.value for pair in config.envs} | self._env
+        if config.image.named == "gpubus:released":
+            env["PYTHONPATH"] = str(RELEASED)
         entry = [sys.executable, "-IS", enter.__file__, json.dumps(spec)]
         return Launch(entry, command, env, self._folder)
 

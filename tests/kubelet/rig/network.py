@@ -46,8 +46,8 @@ async def _serve(kubeconfig: Path, namespace: str, stop: threading.Event) -> Non
             listing = await api.call("GET", f"/api/v1/namespaces/{namespace}/services")
             for service in json.loads(listing)["items"]:
                 name, address = service["metadata"]["name"], service["spec"]["clusterIP"]
-                if name not in known:
-                    known.add(name)
+                if address not in known:
+                    known.add(address)
                     add_address(address)
                     for port in service["spec"]["ports"]:
                         relay = partial(

@@ -28,6 +28,7 @@ class FullPlane(ControlPlane):
             ],
             "kube-controller-manager": [
                 "--controllers=endpoint,endpointslice,root-ca-cert-publisher",
+                "--controllers=persistentvolume-binder,pvc-protection,pv-protection",
                 f"--root-ca-file={self.cert_file}",
             ],
         }

@@ -1,11 +1,18 @@
 {{- define "gpubus.brokerProperties" -}}
 process.roles=broker,controller
 node.id=1
-controller.quorum.voters=1@localhost:9093
+controller.quorum.voters=1@localhost:9095
 controller.listener.names=CONTROLLER
-listeners=PLAINTEXT://:9094,CONTROLLER://localhost:9093
-advertised.listeners=PLAINTEXT://{{ include "gpubus.ownBroker" . }}
-listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT
+listeners=SSL://:9096,CONTROLLER://localhost:9095
+advertised.listeners=SSL://{{ include "gpubus.ownBroker" . }}
+listener.security.protocol.map=SSL:SSL,CONTROLLER:PLAINTEXT
+inter.broker.listener.name=SSL
+# The login is a certificate from the broker's own authority.
+ssl.client.auth=required
+ssl.keystore.type=PEM
+ssl.keystore.location=/etc/gpubus/tls/keystore.pem
+ssl.truststore.type=PEM
+ssl.truststore.location=/etc/gpubus/tls/ca.crt
 # Not the volume's root, where Kafka would trip over lost+found.
 log.dirs=/var/lib/kafka/data/log
 offsets.topic.replication.factor=1
@@ -28,6 +35,7 @@ resources: {{ toJson (.Values.kafka.resources | default dict) }}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: config, mountPath: /etc/gpubus/kafka, readOnly: true}
+  - {name: tls, mountPath: /etc/gpubus/tls, readOnly: true}
   - {name: data, mountPath: /var/lib/kafka/data}
   - {name: tmp, mountPath: /tmp}
 {{- end }}
@@ -37,22 +45,22 @@ volumeMounts:
 {{- $properties := include "gpubus.brokerProperties" . }}
 apiVersion: v1
 kind: ConfigMap
-{{ include "gpubus.metadata" (list . "kafka" "gpubus-kafka") }}
+{{ include "gpubus.metadata" (list . "broker" "gpubus-broker") }}
 data:
   server.properties: | {{- $properties | nindent 4 }}
 ---
 # Not a StatefulSet, whose pod would stay on a dead node until someone removed it.
 apiVersion: apps/v1
 kind: Deployment
-{{ include "gpubus.metadata" (list . "kafka" "gpubus-kafka") }}
+{{ include "gpubus.metadata" (list . "broker" "gpubus-broker") }}
 spec:
   replicas: 1
   strategy: {type: Recreate}
   selector:
-    matchLabels: {{- include "gpubus.selector" "kafka" | nindent 6 }}
+    matchLabels: {{- include "gpubus.selector" "broker" | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "gpubus.labels" (list . "kafka") | nindent 8 }}
+      labels: {{- include "gpubus.labels" (list . "broker") | nindent 8 }}
       annotations: {{ include "gpubus.textMap" (merge (dict "checksum/config" (sha256sum $properties)) ($kafka.podAnnotations | default dict)) }}
     spec:
       automountServiceAccountToken: false
@@ -72,7 +80,7 @@ spec:
           {{- include "gpubus.brokerContainer" . | nindent 10 }}
           args: [kafka.Kafka, /etc/gpubus/kafka/server.properties]
           ports:
-            - {name: kafka, containerPort: 9094}
+            - {name: kafka, containerPort: 9096}
           startupProbe:
             tcpSocket: {port: kafka}
             periodSeconds: 1
@@ -83,34 +91,27 @@ spec:
             failureThreshold: 6
       volumes:
         - name: config
-          configMap: {name: gpubus-kafka}
+          configMap: {name: gpubus-broker}
+        # The kubelet waits until the operator has filled it.
+        - name: tls
+          secret:
+            secretName: gpubus-broker-tls
+            defaultMode: 0440
+            items: [{key: ca.crt, path: ca.crt}, {key: keystore.pem, path: keystore.pem}]
         - name: tmp
           emptyDir: {}
         - name: data
-          {{- if $kafka.persistence.enabled }}
-          persistentVolumeClaim: {claimName: gpubus-kafka}
+          {{- with include "gpubus.brokerClaim" . }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
           {{- else }}
           emptyDir: {}
           {{- end }}
 ---
 apiVersion: v1
 kind: Service
-{{ include "gpubus.metadata" (list . "kafka" "gpubus-kafka") }}
+{{ include "gpubus.metadata" (list . "broker" "gpubus-broker") }}
 spec:
-  selector: {{- include "gpubus.selector" "kafka" | nindent 4 }}
+  selector: {{- include "gpubus.selector" "broker" | nindent 4 }}
   ports:
-    - {name: kafka, port: 9092, targetPort: kafka}
-{{- if $kafka.persistence.enabled }}
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-{{ include "gpubus.metadata" (list . "kafka" "gpubus-kafka") }}
-spec:
-  accessModes: [ReadWriteOnce]
-  {{- with $kafka.persistence.storageClass }}
-  storageClassName: {{ quote . }}
-  {{- end }}
-  resources:
-    requests: {storage: {{ quote $kafka.persistence.size }}}
-{{- end }}
+    - {name: kafka, port: 9093, targetPort: kafka}
 {{- end }}

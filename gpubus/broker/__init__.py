@@ -1,0 +1,1 @@
+"""The operator of the chart's Kafka broker."""

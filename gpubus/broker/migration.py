@@ -1,0 +1,98 @@
+"""Takes over from the broker of an earlier chart, which has no login, and by default no volume.
+
+The operator's Deployment has that broker's name, and keeps an old pod until the new one is ready.
+So the old broker runs until the operator says that it is ready, whatever tool applied the chart.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from gpubus.broker.certificates import Certificates
+from gpubus.broker.copying import copy_history, relay
+from pipeline.bus.settings import KafkaSettings
+from pipeline.errors import GpubusError
+from pipeline.events import MalformedError
+from pipeline.kube.client import KubeClient
+from pipeline.kube.objects import Pod
+from pipeline.kube.stamps import seconds
+from pipeline.kube.watch import LIVE_PODS, list_of
+from pipeline.tasks import Outage
+
+log = logging.getLogger(__name__)
+
+_PERIOD_S = 3.0
+_LOST_AFTER_S = 60
+"""A pod that is so long past its grace period is on a node that has died."""
+
+
+class Migration:
+    def __init__(
+        self, client: KubeClient, namespace: str, old: KafkaSettings, certificates: Certificates
+    ) -> None:
+        self._client = client
+        self._namespace = namespace
+        self._old = old
+        self._certificates = certificates
+
+    async def run(self) -> None:
+        """Returns when clients have their login, and no old broker has anything left to give."""
+        certificates = self._certificates
+        if not certificates.login_issued:
+            # No new server or agent starts without the login, so the old ones work on meanwhile.
+            await retried("copying the old broker's topics", self._copy_history)
+            await retried("issuing the login", partial(certificates.renew, issue_login=True))
+        await retried("relaying from the old broker", self._relay)
+
+    async def _copy_history(self) -> None:
+        if await self._has_old_broker():
+            await copy_history(self._old, self._certificates.settings)
+            log.info("copied the old broker's topics")
+
+    async def _relay(self) -> None:
+        if await self._has_old_broker():
+            waiting = asyncio.create_task(retried("listing pods", self._until_no_old_client))
+            try:
+                await relay(self._old, self._certificates.settings, waiting.done)
+            finally:
+                waiting.cancel()
+            log.info("the old broker has no client left, and all of its records are copied")
+
+    async def _has_old_broker(self) -> bool:
+        pods = await self._pods("kafka")
+        return any(each.name == "kafka" for pod in pods for each in pod.spec.containers)
+
+    async def _until_no_old_client(self) -> None:
+        flag, waiting = f"--kafka={self._old.address}", Outage(log, "keeping the old broker")
+        while old := [
+            pod.metadata.name
+            for pod in await self._pods("agent,server")
+            if any(flag in each.args for each in pod.spec.containers)
+        ]:
+            waiting.failed(f"{len(old)} pod(s) still use it, such as {old[0]}")
+            await asyncio.sleep(_PERIOD_S)
+
+    async def _pods(self, components: str) -> list[Pod]:
+        labels = f"app.kubernetes.io/name=gpubus,app.kubernetes.io/component in ({components})"
+        selector = {"labelSelector": labels, "fieldSelector": LIVE_PODS}
+        path = f"/api/v1/namespaces/{self._namespace}/pods"
+        return [
+            pod
+            for pod in await list_of(self._client, path, Pod, selector)
+            if not (end := pod.metadata.deletion_timestamp)
+            or time.time() < seconds(end) + _LOST_AFTER_S
+        ]
+
+
+async def retried(what: str, step: Callable[[], Awaitable[None]]) -> None:
+    outage = Outage(log, what)
+    while True:
+        try:
+            await step()
+        except (GpubusError, MalformedError) as error:
+            outage.failed(str(error))
+            await asyncio.sleep(1)
+        else:
+            return outage.over()

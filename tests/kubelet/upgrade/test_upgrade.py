@@ -1,0 +1,187 @@
+"""Real upgrades from the last release's chart and code, under a stream of pods."""
+
+import json
+import time
+from datetime import UTC, datetime
+
+import pytest
+import yaml
+
+from tests.chart.helm import HelmError, render
+from tests.kubelet.chart.cluster import cluster_for_charts, one_release
+from tests.kubelet.chart.release import APPS, CORE, SANDBOX
+from tests.kubelet.chart.stream import stream_of_pods
+from tests.kubelet.chart.test_release import run
+from tests.kubelet.rig.images import RELEASED
+from tests.support.servers import until
+
+pytestmark = pytest.mark.timeout(900)
+POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic"
+NEW_IMAGE = ("--reuse-values", "--set=image.tag=new")
+# The audit of each pod's card reads MPS's variables.
+AUDITED = SANDBOX | {"mps": {"enabled": True}}
+
+
+@pytest.fixture(scope="module")
+def cluster(rig):
+    with cluster_for_charts(rig):
+        yield rig
+
+
+@pytest.fixture
+def release(cluster):
+    with one_release(cluster) as release:
+        yield release
+
+
+@pytest.fixture(autouse=True)
+async def _describe(release):
+    yield
+    print(await release.describe())  # Shown if the test has failed.
+
+
+async def install_released(release, pods, **values):
+    """With one pod that has ended, and one that runs on. Returns a span that has both."""
+    values = AUDITED | {"image": {"tag": "released"}} | values
+    await release.helm("install", "--create-namespace", values=values, chart=RELEASED / "deploy/chart")  # fmt: skip
+    await release.until_rolled_out()
+    began = now()
+    await run(pods, "ended", gpu=1)
+    await run(pods, "stays", gpu=1, mem=8192)
+    await pods.delete("ended")
+
+    async def gone():
+        return len(await pods.items()) == 1
+
+    await until(gone)
+    pods.runtime.created[:] = await pods.starts("stays")
+    ended = time.time()
+    await until(lambda: time.time() > ended + 3)
+    return f"--from={began}", f"--to={now(-1)}"
+
+
+def now(offset_s=0):
+    return datetime.fromtimestamp(time.time() + offset_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+async def ask(release, *arguments):
+    async def answered():
+        status, text = await release.gpubus(release.rig.plane.kubeconfig, *arguments, "-o", "json")
+        start = text.find("{")
+        return status == 0 and json.JSONDecoder().raw_decode(text[start:])[0]
+
+    return await until(answered, timeout=200, every=1)
+
+
+async def bill(release, *span):
+    items = (await ask(release, "report", "--by=pod", *span))["items"]
+    return {each["pod"].removeprefix("default/"): each["gpu_hours"] for each in items}
+
+
+async def past(release):
+    return (await ask(release, "history", "--pod=ended"))["items"]
+
+
+async def names(release, component):
+    """Of the containers of that component's pods."""
+    return sorted(each["spec"]["containers"][0]["name"] for each in await release.own_pods(component))  # fmt: skip
+
+
+async def hold_the_agent(release):
+    """As on a node that the rollout has yet to reach."""
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"], "resources": ["pods"]}  # fmt: skip
+    agents = {"matchLabels": {"app.kubernetes.io/component": "agent"}}
+    spec = {"matchConstraints": {"resourceRules": [rule], "objectSelector": agents}, "validations": [{"expression": "false"}]}  # fmt: skip
+    await release.call("POST", f"{POLICIES}ies", {"metadata": {"name": "hold"}, "spec": spec})
+    binding = {"policyName": "hold", "validationActions": ["Deny"]}
+    await release.call("POST", f"{POLICIES}ybindings", {"metadata": {"name": "hold"}, "spec": binding})  # fmt: skip
+
+
+async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release, pods):
+    span = await install_released(release, pods)
+    before, history = await bill(release, *span), await past(release)
+    assert before.keys() == {"ended", "stays"}
+    assert "bound" in [each["kind"] for each in history]
+
+    workloads = (await release.call("GET", f"{APPS}/deployments"))["items"]
+    for flags, words in {
+        NEW_IMAGE: "this cluster has no default StorageClass; name one",
+        (*NEW_IMAGE, "--set=kafka.persistence.storageClass=fast"): "StorageClass fast does not exist",
+        (*NEW_IMAGE, "--set=kafka.enabled=false,kafka.external.brokers={a:1}"): "the only copy of the accounts",
+    }.items():  # fmt: skip
+        with pytest.raises(HelmError, match=words):
+            await release.helm("upgrade", *flags)
+    assert (await release.call("GET", f"{APPS}/deployments"))["items"] == workloads
+
+    await release.add_storage()
+    await hold_the_agent(release)
+    (agent,) = await release.own_pods("agent")
+    async with stream_of_pods(pods) as streamed:
+        await release.helm("upgrade", *NEW_IMAGE)
+
+        async def servers_are_new():
+            images = [each["spec"]["containers"][0]["image"] for each in await release.own_pods("server")]  # fmt: skip
+            return images == ["gpubus:new"] * 2
+
+        await until(servers_are_new, timeout=300, every=0.5)
+        await run(pods, "by-old-agent", gpu=1, mem=1024)
+        assert [each["metadata"]["uid"] for each in await release.own_pods("agent")] == [agent["metadata"]["uid"]]  # fmt: skip
+        assert await names(release, "kafka") == ["kafka", "operator"]
+        assert await bill(release, *span) == before
+        _, findings = await release.gpubus(release.rig.plane.kubeconfig, "doctor", "-o", "json")
+        assert "the old broker, which has no login, still runs" in findings
+        await release.call("DELETE", f"{POLICIES}ybindings/hold")
+        await release.call("PATCH", f"{APPS}/daemonsets/gpubus-agent-share", {"metadata": {"annotations": {"again": "1"}}})  # fmt: skip
+        await release.until_rolled_out()
+    assert await names(release, "kafka") == ["operator"]
+    assert (await bill(release, *span), await past(release)) == (before, history)
+    whole = (span[0], f"--to={now(-1)}")
+    everything = await bill(release, *whole)
+    assert set(streamed[:-2]) <= everything.keys()
+
+    (broker,) = await release.own_pods("broker")
+    await release.call("DELETE", f"{CORE}/pods/{broker['metadata']['name']}")
+    await release.until_rolled_out()
+    assert (await bill(release, *span), await bill(release, *whole)) == (before, everything)
+
+    await release.uninstall()
+    await release.helm("install", values=AUDITED)
+    await release.until_rolled_out()
+    assert (await bill(release, *span), await bill(release, *whole)) == (before, everything)
+    await run(pods, "after", gpu=1, mem=1024)
+
+
+async def test_so_does_one_with_a_volume_when_rendered_as_by_argo_cd(release, pods):
+    await release.add_storage()
+    span = await install_released(release, pods, kafka={"persistence": {"enabled": True}})
+    before = await bill(release, *span)
+    manifest = release.rig.folder / "objects.yaml"
+    manifest.write_text(yaml.safe_dump_all((await render(AUDITED)).values()))
+    async with stream_of_pods(pods):
+        # Under Helm's name, so that the fields that it wrote go, as they would under Argo CD's.
+        await release.kubectl("apply", "--server-side", "--field-manager=helm", "-f", manifest)
+        await release.until_rolled_out()
+    assert (await names(release, "kafka"), await bill(release, *span)) == (["operator"], before)
+
+    # The way to revoke a login: the operator makes a new authority, and restarts the broker.
+    (broker,), login = await release.own_pods("broker"), await release.secret("gpubus-broker-login")
+    await release.call("PATCH", f"{CORE}/secrets/gpubus-broker-tls", {"data": None})
+
+    async def restarted():
+        return broker["metadata"]["uid"] not in [each["metadata"]["uid"] for each in await release.own_pods("broker")]  # fmt: skip
+
+    await until(restarted)
+    assert (await release.secret("gpubus-broker-login"))["ca.crt"] != login["ca.crt"]
+    assert await bill(release, *span) == before
+    await run(pods, "after", gpu=1, mem=1024)
+    await release.kubectl("delete", "--wait=false", "-f", manifest)
+
+
+async def test_an_external_kafka_needs_no_storage_and_no_new_setting(release, pods):
+    external = {"enabled": False, "external": {"brokers": [release.rig.broker_address]}}
+    span = await install_released(release, pods, kafka=external)
+    before = await bill(release, *span)
+    async with stream_of_pods(pods):
+        await release.helm("upgrade", *NEW_IMAGE)
+        await release.until_rolled_out()
+    assert (await names(release, "kafka"), await bill(release, *span)) == ([], before)
