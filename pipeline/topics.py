@@ -62,5 +62,6 @@ def initial_config(topic: Topic) -> dict[str, str]:
     if topic is Topic.ACCOUNTS:
         # Hourly segments would be 10,000 open files, and a broker's own size limit would cut in.
         tuning |= {"segment.ms": 7 * _DAY_MS, "retention.bytes": -1, "compression.type": "gzip"}
+        tuning["flush.messages"] = 1  # Or a lone broker would lose its last records with its power.
     required = {key: value for key, (value, _) in required_config(topic).items()}
     return {key: str(value) for key, value in tuning.items()} | required

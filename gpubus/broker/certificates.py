@@ -20,6 +20,11 @@ log = logging.getLogger(__name__)
 BROKER_SECRET, LOGIN_SECRET = "gpubus-broker-tls", "gpubus-broker-login"
 _BROKER_PODS = "app.kubernetes.io/name=gpubus,app.kubernetes.io/component=broker"
 _BROKER_ID = "1"
+_KEY_FILES = {
+    "listener.name.ssl.ssl.keystore.location": "/etc/gpubus/tls/keystore.pem",
+    "listener.name.ssl.ssl.truststore.location": "/etc/gpubus/tls/ca.crt",
+}
+"""As in the chart. Kafka reads these files again when it is given their paths once more."""
 
 
 def broker_data(data: Data, host: str, now: datetime) -> Data:
@@ -73,8 +78,7 @@ class Certificates:
             return
         if served != ssl.PEM_cert_to_DER_cert(self._data["tls.crt"].decode()):
             log.info("asking the broker to read its renewed certificate")
-            # Kafka reads its key files again at any change of its settings, even an empty one.
-            change = ConfigResource(ConfigResourceType.BROKER, _BROKER_ID, {})
+            change = ConfigResource(ConfigResourceType.BROKER, _BROKER_ID, _KEY_FILES)
             async with admin_call(self.settings, 15) as admin:
                 await admin.alter_configs([change])
 

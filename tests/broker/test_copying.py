@@ -43,7 +43,8 @@ async def stored(settings, topic):
         async for batch in batches:
             records += batch.records
             if batch.replayed:
-                return sorted(records, key=lambda record: record.partition)
+                break
+    return sorted(records, key=lambda record: record.partition)
 
 
 async def test_a_broker_without_topics_has_nothing_to_give(ends):
