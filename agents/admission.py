@@ -1,5 +1,6 @@
 """The last check of a booking, made on the node: first served wins."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -24,6 +25,12 @@ class Booking(NamedTuple):
     loads: Loads
     with_others: Loads
     """Those of the pods being served and its own, added up."""
+    unit: GpushareUnit
+    """That in which the server read `aliyun.com/gpu-mem`."""
+
+
+class _WrongSizeError(HandoverError):
+    pass
 
 
 def peak_loads(pod: Pod, assignment: Assignment) -> Loads:
@@ -43,12 +50,24 @@ def check_booking(
 ) -> Booking:
     """The pod's booking, if it is what the pod asks for and fits beside the pods being served.
 
-    The annotation proves nothing by itself, since a pod's owner can write it.
+    The annotation proves nothing by itself, since a pod's owner can write it. `unit` is
+    only tried first: the booked size shows which the server counts in.
     """
+    try:
+        return _checked(pod, cards, served, unit)
+    except _WrongSizeError:
+        with contextlib.suppress(_WrongSizeError):
+            return _checked(pod, cards, served, "MiB" if unit == "GiB" else "GiB")
+        raise
+
+
+def _checked(
+    pod: Pod, cards: Mapping[str, Card], served: Iterable[Loads], unit: GpushareUnit
+) -> Booking:
     try:
         request, assignment = read_request(pod, unit), read_assignment(pod)
     except RequestError as error:
-        raise HandoverError(str(error)) from error
+        raise _WrongSizeError(str(error)) from error
     except MalformedError as error:
         raise HandoverError(f"the pod's GPU booking is unreadable ({error}); {_AGAIN}") from error
     if request is None or assignment is None or not assignment.containers:
@@ -63,7 +82,7 @@ def check_booking(
     for uuid, load in loads.items():
         if excess := _excess(cards[uuid], taken.get(uuid, Load()), load):
             raise HandoverError(f"GPU {cards[uuid].index} is over-booked ({excess}); {_AGAIN}")
-    return Booking(request, assignment, loads, added_up([taken, loads]))
+    return Booking(request, assignment, loads, added_up([taken, loads]), unit)
 
 
 def _check_shares(ask: Ask, shares: tuple[Share, ...], cards: Mapping[str, Card]) -> None:
@@ -82,14 +101,13 @@ def _check_shares(ask: Ask, shares: tuple[Share, ...], cards: Mapping[str, Card]
             raise HandoverError(f"GPU {card.index} takes no new pods ({card.fault}); {_AGAIN}")
         if card.mig or instances:
             if cause := misfit(ask, share, card):
-                raise HandoverError(f"{cause}; {_AGAIN}")
+                raise _WrongSizeError(f"{cause}; {_AGAIN}")
             continue
         memory_mib = ask.memory_on(card.usable_mib)
         if (share.memory_mib, share.cores) != (memory_mib, ask.cores):
-            raise HandoverError(
+            raise _WrongSizeError(
                 f"container {ask.container} asks for {memory_mib} MiB and {ask.cores}% of compute "
-                f"but is booked {share.memory_mib} MiB and {share.cores}%; give the agent and the "
-                f"server the same --gpushare-unit, or {_AGAIN}"
+                f"but is booked {share.memory_mib} MiB and {share.cores}%; {_AGAIN}"
             )
 
 

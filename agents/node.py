@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from agents.health import QUIET_S, Health
 from agents.kubelet import KubeletChannel
 from agents.nvml import NvmlReader
 from agents.plugin.answer import AnswerSettings
-from agents.plugin.checkpoint import knows_resource
+from agents.plugin.checkpoint import gpushare_unit, knows_resource
 from agents.plugin.handover import Handover
 from agents.plugin.registration import Registration, refuse_rivals
 from agents.plugin.service import PluginService
@@ -27,10 +27,11 @@ from agents.plugin.stand_in import GpushareStandIn
 from agents.plugin.wire import FOLDER
 from agents.pod_resources import SOCKET
 from agents.processes import ProcFs
+from pipeline.assignment import LONGEST_BIND_S
 from pipeline.bus.base import Bus
 from pipeline.errors import UsageError
 from pipeline.kube.client import KubeClient
-from pipeline.manifests import GPUSHARE_MEMORY
+from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit
 from pipeline.tasks import Loop, supervise, until_first
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,9 @@ class NodeSettings:
     runtime_socket: str | None = None
     driver_root: str | None = None
     driver_limits: bool = False
-    bind_deadline_s: float = 5.0
+    bind_deadline_s: float = LONGEST_BIND_S
+    gpushare_unit: GpushareUnit | None = None
+    """By default that of the gpushare plugin which the kubelet remembers."""
 
 
 async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
@@ -100,6 +103,7 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
                 await delivery.review()
                 agent.obstacle = lambda: delivery.trouble
                 loops["delivery"] = delivery.run
+            unit = settings.gpushare_unit or gpushare_unit(plugins)
             # A channel of its own, since a failed call closes one under its other callers.
             handover = Handover(
                 name,
@@ -108,7 +112,7 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
                 api,
                 lambda: agent.cards,
                 nvml.partitioner,
-                settings.answers,
+                replace(settings.answers, gpushare_unit=unit),
                 delivery=delivery,
                 driver=lambda: agent.driver,
             )
@@ -120,9 +124,7 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
             agent.precondition = registration.require
             loops["device plugin"] = registration.run
             if knows_resource(plugins, GPUSHARE_MEMORY):
-                stand_in = GpushareStandIn(
-                    lambda: agent.cards, settings.answers.gpushare_unit, handover.require_slot
-                )
+                stand_in = GpushareStandIn(lambda: agent.cards, unit, handover.require_slot)
                 loops["gpushare's resource"] = Registration(plugins, stand_in).run
         if not proc.sees_host:
             log.warning("GPU memory cannot be attributed to pods; run the agent with hostPID: true")

@@ -27,6 +27,7 @@ _OWN_SHM = "GPUBUS_OWN_SHM"
 @dataclass(frozen=True, kw_only=True)
 class AnswerSettings:
     gpushare_unit: GpushareUnit = "GiB"
+    """For a pod whose booking does not show it."""
     cdi_kind: str | None = None
     mps: Mps | None = None
 
@@ -68,7 +69,7 @@ def build_answer(
             env[_OWN_SHM] = "1"
         for inside, outside in mounts.items():
             answer.mounts.add(container_path=inside, host_path=outside)
-    env |= _gpushare_variables(pod, ask, booking, shares, cards, settings.gpushare_unit)
+    env |= _gpushare_variables(pod, ask, booking, shares, cards)
     for key, value in env.items():
         answer.envs.add(key=key, value=value)
     return answer
@@ -85,7 +86,6 @@ def _gpushare_variables(
     booking: Booking,
     shares: Sequence[Share],
     cards: Mapping[str, Card],
-    unit: GpushareUnit,
 ) -> dict[str, str]:
     names = {c.name for c, _ in container_spans(pod) if GPUSHARE_MEMORY in gpu_resources(c)}
     if ask.container not in names or ask.memory_mib is None:
@@ -97,7 +97,9 @@ def _gpushare_variables(
     ]
     # Programs divide one variable by another, so MiB will do for a size that is no whole GiB.
     instances = [share.memory_mib for share in shares if share.mig]
-    mib = 1024 if unit == "GiB" and not any(size % 1024 for size in beside + instances) else 1
+    mib = (
+        1024 if booking.unit == "GiB" and not any(size % 1024 for size in beside + instances) else 1
+    )
     own = [cards[share.uuid] for share in shares]
     return {
         "ALIYUN_COM_GPU_MEM_IDX": ",".join(str(card.index) for card in own),

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
-from msgspec import Raw, Struct, field
+from msgspec import Struct, field
 
 from agents.errors import ReadError
 from agents.plugin.wire import wire
 from pipeline.errors import describe
 from pipeline.events import MalformedError, decode
+from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit
 from pipeline.request import GPU_RESOURCE
 
 FILE_NAME = "kubelet_internal_checkpoint"
@@ -35,7 +36,7 @@ class _Entry(Struct, rename="pascal"):
 
 class _Data(Struct, rename="pascal"):
     pod_device_entries: list[_Entry] | None
-    registered_devices: dict[str, Raw] | None = None
+    registered_devices: dict[str, list[str] | None] | None = None
 
 
 class _File(Struct, rename="pascal"):
@@ -49,6 +50,15 @@ def knows_resource(folder: Path, resource: str) -> bool:
         served = {entry.resource_name for entry in data.pod_device_entries or ()}
         return resource in served or resource in (data.registered_devices or ())
     return False
+
+
+def gpushare_unit(folder: Path) -> GpushareUnit:
+    """That of the plugin which the kubelet remembers. No card has a device 1023 in GiB."""
+    with contextlib.suppress(OSError, MalformedError):
+        registered = decode((folder / FILE_NAME).read_bytes(), _File).data.registered_devices or {}
+        if any(each.endswith("-_-1023") for each in registered.get(GPUSHARE_MEMORY) or ()):
+            return "MiB"
+    return "GiB"
 
 
 def read_checkpoint(folder: Path) -> list[Entry]:

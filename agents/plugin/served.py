@@ -8,6 +8,7 @@ from agents.plugin.answer import MIG_DEVICES, SHARES, STAMP
 from agents.plugin.checkpoint import Entry
 from pipeline.assignment import Assignment, Share, read_assignment
 from pipeline.events import Card, MalformedError, decode
+from pipeline.gpushare import PREFIX
 from pipeline.inherited import read_inherited
 from pipeline.kube.objects import Pod
 from pipeline.manifests import GpushareUnit, gpu_resources
@@ -51,6 +52,8 @@ def is_inherited(entry: Entry) -> bool:
 
 
 def _annotated(pod: Pod, cards: Mapping[str, Card], unit: GpushareUnit) -> Assignment | None:
+    if size := pod.annotations.get(f"{PREFIX}DEV"):  # The card's, which shows gpushare's unit.
+        unit = "MiB" if len(size) > 3 else "GiB"
     if inherited := read_inherited(pod, unit):
         return inherited.on(cards.values()) or _UNKNOWN
     if any(gpu_resources(container) for container, _ in container_spans(pod)):

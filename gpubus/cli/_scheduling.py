@@ -5,6 +5,7 @@ from typing import Annotated
 
 from gpubus.cli.options import flag
 from gpubus.scheduling_flags import SchedulingFlags
+from pipeline.assignment import LONGEST_BIND_S
 
 _PANEL = {"rich_help_panel": "Scheduling"}
 _USUAL = SchedulingFlags()
@@ -81,7 +82,13 @@ def scheduling_flags(
     ] = _USUAL.bus_outage_seconds,
     bind_deadline_seconds: Annotated[
         float,
-        flag("bind-deadline-seconds", "The API server's time for a bind.", min=1, max=25, **_PANEL),
+        flag(
+            "bind-deadline-seconds",
+            "The API server's time for a bind.",
+            min=1,
+            max=LONGEST_BIND_S,
+            **_PANEL,
+        ),
     ] = _USUAL.bind_deadline_seconds,
 ) -> SchedulingFlags:
     return SchedulingFlags(**locals())

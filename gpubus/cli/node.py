@@ -7,6 +7,7 @@ from typing import Annotated
 
 from gpubus.cli.options import Kubeconfig, Level, flag, with_kafka_flags
 from gpubus.cli.running import run_on_kafka, run_until_signal
+from pipeline.assignment import LONGEST_BIND_S
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
 from pipeline.events import DEFAULT_SLOTS, Mode
@@ -50,8 +51,11 @@ def agent(
         float, flag("quiet-seconds", "Calm after which a transient fault may clear.", min=0)
     ] = 300.0,
     gpushare_unit: Annotated[
-        GpushareUnit, flag("gpushare-unit", "What aliyun.com/gpu-mem counts, as on the server.")
-    ] = "GiB",
+        GpushareUnit | None,
+        flag(
+            "gpushare-unit", "Where gpushare's plugin was: the unit to offer; by default its own."
+        ),
+    ] = None,
     cdi_kind: Annotated[
         str | None, flag("cdi-kind", "Give cards as CDI devices of a kind, such as nvidia.com/gpu.")
     ] = None,
@@ -77,8 +81,11 @@ def agent(
         bool, flag("driver-limits", "Have the driver limit each share's memory, where it can.")
     ] = False,
     bind_deadline_seconds: Annotated[
-        float, flag("bind-deadline-seconds", "As on the server; a stop waits that out.", min=0)
-    ] = 5.0,
+        float,
+        flag(
+            "bind-deadline-seconds", "A stop waits that out; the default suits any server.", min=0
+        ),
+    ] = LONGEST_BIND_S,
 ) -> None:
     """Publish this node's GPUs and their use, and hand each container its share."""
     import pynvml
@@ -123,8 +130,8 @@ def agent(
         driver_root=driver_root,
         driver_limits=driver_limits,
         bind_deadline_s=bind_deadline_seconds,
+        gpushare_unit=gpushare_unit,
         answers=AnswerSettings(
-            gpushare_unit=gpushare_unit,
             cdi_kind=cdi_kind,
             mps=Mps(mps_dir.absolute(), mps_control) if use_mps else None,
         ),

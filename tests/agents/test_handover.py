@@ -164,11 +164,12 @@ async def test_limits_name_each_card_and_do_not_lapse_when_mps_is_switched_off(n
 
 
 @pytest.mark.parametrize(
-    ("unit", "size", "mib", "expected"),
-    [("GiB", 2, 2048, ["16", "4", "2"]), ("MiB", 2048, 2048, ["16384", "4096", "2048"]), ("GiB", "512Mi", 512, ["16384", "1024", "512"])],
+    ("size", "mib", "expected"),
+    [(2, 2048, ["16", "4", "2"]), (2048, 2048, ["16384", "4096", "2048"]), (8, 8, ["16384", "16", "8"]), ("512Mi", 512, ["16384", "1024", "512"])],
 )  # fmt: skip
-async def test_gpushares_variables_share_one_unit(node, unit, size, mib, expected):
-    node.settings = AnswerSettings(gpushare_unit=unit)
+@pytest.mark.parametrize("own_unit", ["GiB", "MiB"])
+async def test_gpushares_variables_are_in_the_servers_unit(node, own_unit, size, mib, expected):
+    node.settings = AnswerSettings(gpushare_unit=own_unit)
     both = pod("p", *(container(name, gpu=1, gpushare=size) for name in "ab"))
     env = (await node.admit(booked(both, a=("G0", mib, 0), b=("G1", mib, 0))))["b"]
     names = ("IDX", "DEV", "POD", "CONTAINER")

@@ -1,8 +1,11 @@
 """The hand-over beside containers that an earlier plugin served."""
 
+import json
+
 import pytest
 
 from agents.errors import HandoverError
+from agents.plugin.checkpoint import FILE_NAME, gpushare_unit
 from agents.plugin.wire import wire
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment, Share
 from pipeline.events import Card
@@ -56,3 +59,18 @@ async def test_its_containers_restart_but_an_unstamped_slot_of_ours_does_not(nod
     node.store("other", "main", ["3"], wire.Answer())
     with pytest.raises(HandoverError, match="not booked for this container"):
         await node.plugin.verify(["3"])
+
+
+async def test_gpushares_pod_is_read_in_the_unit_that_it_was_placed_in(node):
+    inherit(node, by_gpushare(0, 12288, 16384), [], gpushare=12288)
+    await node.admit(share("fits", 4096))
+    with pytest.raises(HandoverError, match="16385 of 16384"):
+        await node.admit(share("p", 1))
+
+
+@pytest.mark.parametrize(("units", "unit"), [(0, "GiB"), (288, "GiB"), (2048, "MiB")])
+def test_the_stand_in_counts_as_gpushares_plugin_did(tmp_path, units, unit):
+    ids = [f"G{card}-_-{number}" for card in range(8) for number in range(units)]
+    data = {"PodDeviceEntries": None, "RegisteredDevices": {"aliyun.com/gpu-mem": ids or None}}
+    (tmp_path / FILE_NAME).write_text(json.dumps({"Data": data}))
+    assert gpushare_unit(tmp_path) == unit
