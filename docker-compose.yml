@@ -20,14 +20,15 @@ x-check: &check
   start_period: 2m
 
 services:
-  # Owns the namespace, so that any other service can be restarted.
+  # Owns the namespace, so that any other service can be restarted. It also passes the published
+  # port on to loopback, since the server would take a call from Docker's bridge for a stranger's.
   network:
     image: busybox:1.37.0
     init: true
-    command: [sleep, 3650d]
+    command: [nc, -ll, -p, "8079", -e, nc, 127.0.0.1, "8080"]
     ports:
       - 127.0.0.1:3000:3000 # Grafana
-      - 127.0.0.1:8080:8080 # gpubus
+      - 127.0.0.1:8080:8079 # gpubus
       - 127.0.0.1:9090:9090 # Prometheus
       - 127.0.0.1:9092:9092 # Kafka
 
@@ -74,7 +75,7 @@ services:
       - --kubeconfig=/stack/gpubus-run/kubeconfig
       - --kafka=127.0.0.1:9092
       - --topic-prefix=gpubus
-      - --host=0.0.0.0
+      - --host=127.0.0.1
       - --port=8080
       - --policy=priced
       - --mirror-namespace=default

@@ -81,7 +81,7 @@ async def _backlog(kafka: str | None, nodes: int, pods: list[Json]) -> AsyncIter
         names = list(await cluster.create(PODS, holders))
         random.Random(1).shuffle(names)
         await cluster.create(PODS, pods)
-        ours = ("gpubus", "serve", f"--kafka={kafka}")
+        ours = ("gpubus", "serve", rig.ALONE, f"--kafka={kafka}")
         extender, url = cluster.extender(
             *ours if kafka else ("benchmarks.null_extender", "--refuse")
         )

@@ -87,7 +87,7 @@ async def measure_size(nodes: int, decisions: int, idle_s: float, age_s: float) 
         uids = await cluster.create(PODS, pods)
         for pod in pods:
             pod["metadata"]["uid"] = uids[pod["metadata"]["name"]]
-        server, url = cluster.extender("gpubus", "serve", f"--kafka={kafka}")
+        server, url = cluster.extender("gpubus", "serve", rig.ALONE, f"--kafka={kafka}")
 
         async def ready() -> bool:
             return await rig.get(f"{url}/readyz") is not None

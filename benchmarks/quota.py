@@ -127,7 +127,7 @@ async def _live_arm(
         ]
         for kind, manifest in [*_quotas(quotas), *pair] if limited else ():
             await cluster.create(kind.path(manifest["metadata"]["namespace"]), [manifest])
-        server, url = cluster.extender("gpubus", "serve", f"--kafka={kafka}")
+        server, url = cluster.extender("gpubus", "serve", rig.ALONE, f"--kafka={kafka}")
         stack.enter_context(server)
         await server.wait_until(partial(rig.all_alive, url, nodes))
         config = scheduler_config(url, str(cluster.plane.kubeconfig))

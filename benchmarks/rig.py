@@ -24,6 +24,8 @@ from pipeline.manifests import HAMI_MEMORY
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
 
 _CALLS_AT_ONCE = 24
+ALONE = "--no-leader-elect"
+"""A rig has one server, and a take-over would edit each waiting pod while it is measured."""
 
 logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # It logs each try while Kafka starts.
 

@@ -185,7 +185,11 @@ async def served(nodes: int) -> AsyncIterator[tuple[str, CannedApi]]:
     with rig.scratch() as folder:
         kubeconfig = write_kubeconfig(folder / "kubeconfig", f"http://{HOST}:{api_port}")
         settings = ServerSettings(
-            kubeconfig=kubeconfig, host=HOST, port=port, view=ViewSettings(lease_s=3600)
+            kubeconfig=kubeconfig,
+            host=HOST,
+            port=port,
+            election=None,
+            view=ViewSettings(lease_s=3600),
         )
         async with listening(api.app, HOST, api_port):
             server = asyncio.create_task(serve(settings, await _filled_bus(nodes)))

@@ -36,7 +36,7 @@ async def _run_arm(arm: str, kafka: str, nodes: int, pods: int) -> tuple[float, 
     """The same, and then the CPU of all processes together."""
     async with rig.cluster(nodes) as cluster, contextlib.AsyncExitStack() as stack:
         await cluster.create(PODS, rig.mixed_pods(pods))
-        ours = ("gpubus", "serve", f"--kafka={kafka}", *_FLAGS.get(arm, ()))
+        ours = ("gpubus", "serve", rig.ALONE, f"--kafka={kafka}", *_FLAGS.get(arm, ()))
         extender, url = cluster.extender(*ours if arm in _FLAGS else ["benchmarks.null_extender"])
         config = scheduler_config(url, str(cluster.plane.kubeconfig))
 

@@ -30,7 +30,7 @@ _LAST_ROUND_S = 2.5
 async def run_arm(kafka: str, nodes: int, pods: int, watchers: int) -> Json:
     async with rig.cluster(nodes) as cluster, contextlib.AsyncExitStack() as stack:
         await cluster.create(PODS, rig.mixed_pods(pods))
-        server, url = cluster.extender("gpubus", "serve", f"--kafka={kafka}")
+        server, url = cluster.extender("gpubus", "serve", rig.ALONE, f"--kafka={kafka}")
         await stack.enter_context(server).wait_until(lambda: rig.all_alive(url, nodes))
         metered, folder = [server], cluster.folder
 

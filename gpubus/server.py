@@ -17,7 +17,8 @@ from consumers.leadership.forwarding import Forwarder, PeerTls
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
 from consumers.leadership.readiness import WebhookReadiness, reads_bus
-from consumers.security.readers import READ, WRITE, ReadersOnly
+from consumers.security.local import LocalOnly, is_local
+from consumers.security.readers import READ, SCRAPE, WRITE, ReadersOnly
 from consumers.security.scheduler import SchedulerOnly
 from consumers.security.sources import FileSource
 from consumers.security.tls import Tls
@@ -27,8 +28,9 @@ from gpubus.parts.checking import checking
 from gpubus.parts.explaining import explaining
 from gpubus.parts.scheduling import scheduling
 from gpubus.parts.showing import showing
-from gpubus.server_settings import ServerSettings, WebhookSettings
+from gpubus.server_settings import EVERY_ADDRESS, ServerSettings, WebhookSettings
 from pipeline.bus.base import Bus
+from pipeline.errors import UsageError, describe
 from pipeline.http import MAX_BODY_BYTES, json_refusals, limited, listening
 from pipeline.kube.client import KubeClient
 from pipeline.tasks import Loop, restarting, supervise
@@ -39,6 +41,7 @@ log = logging.getLogger(__name__)
 
 MAX_REVIEW_BYTES = 8 * 2**20
 """The API server takes no pod over 3 MiB, and anyone may call the webhook."""
+_NEEDS_AUTHORITY = "to let others log in, give the server --tls-secret and --namespace"
 
 
 async def serve(settings: ServerSettings, bus: Bus) -> None:
@@ -51,7 +54,9 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         duties: dict[str, Loop] = {}
         # Binds that queue for a connection must not keep the Lease from being renewed.
         renewing = await stack.enter_async_context(KubeClient.connect(settings.kubeconfig))
-        leading, forwarder = _leading(settings, core, renewing, partial(supervise, duties), tls)
+        leading, forwarder = await _leading(
+            settings, core, renewing, partial(supervise, duties), tls
+        )
         accounts, keeper = accounting(core, settings.account_labels)
         has_leader = forwarder.has_leader if forwarder else lambda: True
         readiness = WebhookReadiness(
@@ -74,6 +79,8 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
             ),
         ]
         probes = [route for part in parts for route in part.probes]
+        scrapes = [route for route in probes if route.path == SCRAPE["path"]]
+        probes = [route for route in probes if route not in scrapes]
         reads = [route for part in parts for route in part.reads]
         writes = [route for part in parts for route in part.writes]
         leader_reads = [route for part in parts for route in part.leader_reads]
@@ -83,7 +90,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         admission = _around(
             limited(MAX_REVIEW_BYTES),
             admission_routes(
-                routing, core.metrics, core.view.advertised, client, core.placer.evaluation
+                routing, core.metrics, core.view.advertised, client, core.placer.evaluation, _known
             ),
         )
         if forwarder:
@@ -93,23 +100,36 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         reads += leader_reads
 
         async def listen(
-            routes: Sequence[web.RouteDef], port: int, context: ssl.SSLContext | None = None
+            routes: Sequence[web.RouteDef],
+            port: int,
+            context: ssl.SSLContext | None = None,
+            host: str = settings.host,
         ) -> None:
             app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[json_refusals])
             app.add_routes(routes)
-            await stack.enter_async_context(listening(app, settings.host, port, context))
-            log.info("listening on %s:%d%s", settings.host, port, " with TLS" if context else "")
+            await stack.enter_async_context(listening(app, host, port, context))
+            log.info("listening on %s:%d%s", host, port, " with TLS" if context else "")
 
-        if tls and (security := settings.security):
-            verbs = _around(SchedulerOnly(security.scheduler_name, tls, core.metrics).around, verbs)
-            reads = _around(ReadersOnly(client, core.metrics, READ).around, reads)
-            reads += _around(ReadersOnly(client, core.metrics, WRITE).around, writes)
-            await listen(probes, settings.port)
-            await listen([*probes, *admission, *reads, *verbs], security.port, await tls.start())
+        security, secure = settings.security, settings.security or settings.webhook
+        cure = f"send a token to the TLS port {secure.port}" if secure else _NEEDS_AUTHORITY
+        local_reader = LocalOnly(core.metrics, "reads", cure).around
+        plain = [*probes, *_around(local_reader, scrapes)]
+        guarded = [*probes, *admission]
+        for right, routes in ((SCRAPE, scrapes), (READ, reads), (WRITE, writes)):
+            guarded += _around(ReadersOnly(client, core.metrics, right).around, routes)
+        if tls and security:
+            scheduler = SchedulerOnly(security.scheduler_name, tls, core.metrics)
+            guarded += _around(scheduler.around, verbs)
         else:
-            if tls and settings.webhook:
-                await listen(admission, settings.webhook.port, await tls.start())
-            await listen([*probes, *reads, *writes, *verbs], settings.port)
+            plain += _around(local_reader, [*reads, *writes])
+            plain += _around(LocalOnly(core.metrics, "verbs", _NEEDS_AUTHORITY).around, verbs)
+            if settings.host not in (*EVERY_ADDRESS, settings.loopback):
+                await listen(plain, settings.port, host=settings.loopback)
+            if settings.host != settings.loopback:
+                log.warning("only a scheduler on loopback can call; %s", _NEEDS_AUTHORITY)
+        await listen(plain, settings.port)
+        if tls and secure:
+            await listen(guarded, secure.port, await tls.start())
         await supervise(loops)
 
 
@@ -121,7 +141,7 @@ def _tls(settings: ServerSettings, core: Core) -> Tls | None:
     return None
 
 
-def _leading(
+async def _leading(
     settings: ServerSettings, core: Core, renewing: KubeClient, duties: Loop, tls: Tls | None
 ) -> tuple[Loop, Forwarder | None]:
     """The loop that runs the leader's duties. A server without an election always leads."""
@@ -129,8 +149,8 @@ def _leading(
         core.metrics.leader.set(1)
         return duties, None
     deadline_s = settings.bind_deadline_s
-    url = settings.peer_url(election.advertise_host)
-    lease = Lease(renewing, election, url, partial(reads_bus, core.view))
+    url = settings.peer_url(election.advertise_host or await _own_host(settings, renewing))
+    lease = Lease(renewing, election, url, settings.lease_s, partial(reads_bus, core.view))
     leader = Leader(lease, core.view, core.placer, core.client, core.metrics, deadline_s)
     core.binder.term = leader.term
 
@@ -146,6 +166,24 @@ def _leading(
         leader, lease, core.metrics, deadline_s, peer_tls if settings.security else None
     )
     return partial(leader.run, duties, wind_up), forwarder
+
+
+async def _own_host(settings: ServerSettings, client: KubeClient) -> str:
+    """Where a standby may call this server."""
+    if not settings.security:
+        return settings.loopback
+    try:
+        return await client.own_address() if settings.host in EVERY_ADDRESS else settings.host
+    except OSError as error:
+        raise UsageError(
+            f"cannot tell where a standby would reach this server ({describe(error)}); "
+            "give --advertise-host"
+        ) from error
+
+
+def _known(request: web.Request) -> bool:
+    """An API server shows webhooks no certificate unless it is set up to."""
+    return is_local(request) or bool(request.get_extra_info("peercert"))
 
 
 def _around(

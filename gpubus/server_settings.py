@@ -1,6 +1,6 @@
 """The settings of `gpubus serve`."""
 
-import ssl
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,37 +10,29 @@ from consumers.explain.scale_up import Pool
 from consumers.leadership.lease import ElectionSettings
 from consumers.placement.defrag.mover import MOVES_AN_HOUR
 from consumers.placement.order import RESERVE_AFTER_S
+from consumers.security.local import is_loopback
 from consumers.security.sources import FileSource, SecretSource
 from consumers.state.view import ViewSettings
-from pipeline.errors import UsageError, describe
+from pipeline.errors import UsageError
 from pipeline.request import DEFAULT_POLICY, PolicyName
 from pipeline.routing import RoutingSettings
 
 _RENEWAL_MARGIN_S = 3
+EVERY_ADDRESS = ("", "0.0.0.0", "::")
 
 
 @dataclass(frozen=True)
 class WebhookSettings:
-    """Only the webhook has TLS, and every other route is open to all."""
+    """TLS with no authority. Readers can log in there, but a scheduler has to be on loopback."""
 
     port: int
     cert_file: Path
     key_file: Path
 
-    def tls(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            context.load_cert_chain(self.cert_file, self.key_file, password="")
-        except OSError as error:
-            raise UsageError(
-                f"--tls-cert-file and --tls-key-file: {describe(error)}; give a matching PEM pair"
-            ) from error
-        return context
-
 
 @dataclass(frozen=True)
 class SecuritySettings:
-    """All but the probes and metrics moves to this TLS port, where callers are checked."""
+    """All but the probes and loopback's metrics moves to this port, where callers are checked."""
 
     port: int
     certificates: FileSource | SecretSource
@@ -56,7 +48,8 @@ class ServerSettings:
     evict_over_share_s: float | None = None
     webhook: WebhookSettings | None = None
     security: SecuritySettings | None = None
-    election: ElectionSettings | None = None
+    election: ElectionSettings | None = field(default_factory=ElectionSettings)
+    """None is safe only where no second server can exist."""
     policy: PolicyName = DEFAULT_POLICY
     shortlist_over: int = 100
     shortlist_size: int = 1
@@ -75,11 +68,29 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         check_label_keys(self.account_labels, "--account-label")
-        if self.election and self.election.lease_s < self.bind_deadline_s + _RENEWAL_MARGIN_S:
+        if self.lease_s < self.bind_deadline_s + _RENEWAL_MARGIN_S:
             raise UsageError(
                 "the leader stops binding one bind deadline before its Lease ends; make "
                 f"--leader-lease-seconds {_RENEWAL_MARGIN_S} more than --bind-deadline-seconds"
             )
+        advertised = self.election and self.election.advertise_host
+        if advertised in EVERY_ADDRESS:
+            raise UsageError("--advertise-host: no standby could call this; leave it out")
+        if advertised and not is_loopback(advertised) and not self.security:
+            raise UsageError(
+                "--advertise-host: a standby on another machine needs a certificate to call this "
+                "one; give --tls-secret and --namespace, or --tls-ca-file"
+            )
+
+    @property
+    def lease_s(self) -> int:
+        given = self.election.lease_s if self.election else None
+        return given or max(15, math.ceil(self.bind_deadline_s) + _RENEWAL_MARGIN_S)
+
+    @property
+    def loopback(self) -> str:
+        """Where a server with no authority takes the scheduling verbs."""
+        return self.host if is_loopback(self.host) else "::1" if self.host == "::" else "127.0.0.1"
 
     def peer_url(self, host: str) -> str:
         """Where a server with these settings takes the scheduling verbs."""

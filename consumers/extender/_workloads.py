@@ -35,15 +35,21 @@ def workload_route(
     review: Callable[..., Review],
     metrics: Metrics,
     client: KubeClient | None,
+    known: Callable[[web.Request], bool],
 ) -> web.RouteDef:
     """It never denies, and never edits."""
 
-    async def warnings(pod: dict[str, Any]) -> list[str]:
-        judge = partial(review, pod)
+    async def warnings(http: web.Request, pod: dict[str, Any]) -> list[str]:
+        judge = partial(review, http, pod)
         # The registration keeps ignored namespaces away, so only opting in can make a difference.
         plain, enabled = _told(judge()), _told(judge(namespace_labels={ROUTING_LABEL: "enabled"}))
-        if plain == enabled or client is None:
+        if plain == enabled:
             return plain
+        if client is None or not known(http):  # The reply must not show the namespace's labels.
+            return [
+                *(f"unless its namespace has opted in: {each}" for each in plain),
+                *(f"if its namespace has opted in: {each}" for each in enabled),
+            ]
         try:
             async with asyncio.timeout(_LOOKUP_S):
                 labels = await namespace_labels(client, pod["metadata"]["namespace"])
@@ -54,7 +60,7 @@ def workload_route(
     async def handle(http: web.Request) -> web.Response:
         try:
             request = decode(await read_body(http), _Review, deep=False).request
-            told = await warnings(pod_of(decode(request.object, dict[str, Any])))
+            told = await warnings(http, pod_of(decode(request.object, dict[str, Any])))
         except (MalformedError, KeyError, TypeError, AttributeError) as error:
             metrics.malformed_calls.labels("admit").inc()
             return json_reply({"error": f"not a workload's AdmissionReview: {error}"}, 400)

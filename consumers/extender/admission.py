@@ -15,14 +15,14 @@ from consumers.placement.evaluation import Evaluation
 from pipeline.events import MalformedError, decode, encode
 from pipeline.http import read_body
 from pipeline.kube.client import KubeClient
-from pipeline.manifests import GpushareUnit
-from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings
+from pipeline.manifests import GPU_PREFIXES, MIG_PREFIX, SHARED_SUFFIX
+from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
 from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
 
 PATH = "/admit"
 OPT_OUT_LABEL = ROUTING_LABEL
 
-_Judge = Callable[[dict[str, Any]], Review]
+_Judge = Callable[[web.Request, dict[str, Any]], Review]
 
 
 class _Request(Struct):
@@ -32,6 +32,18 @@ class _Request(Struct):
 
 class _Review(Struct):
     request: _Request
+
+
+class _SlicesOnly:
+    """Of what the nodes offer, only that on which a pod's routing turns."""
+
+    def __init__(self, advertised: Container[str]) -> None:
+        self._advertised = advertised
+
+    def __contains__(self, name: object) -> bool:
+        if str(name).startswith(MIG_PREFIX) or str(name).endswith(SHARED_SUFFIX):
+            return name in self._advertised
+        return not str(name).startswith(GPU_PREFIXES)
 
 
 def webhook_configuration(
@@ -47,32 +59,37 @@ def admission_routes(
     advertised: Container[str] | None = None,
     client: KubeClient | None = None,
     evaluation: Evaluation | None = None,
+    known: Callable[[web.Request], bool] = lambda _: False,
 ) -> list[web.RouteDef]:
-    """A review does not show the namespace's labels, so the path stands for them."""
-    judge = partial(quota_review, settings=settings, evaluation=evaluation, advertised=advertised)
+    """A review does not show the namespace's labels, so the path stands for them.
 
-    def left_out(manifest: dict[str, Any]) -> Review:
-        found = judge(manifest)
+    Anyone may call, naming any namespace. So only a `known` caller gets the warnings that tell of
+    quotas, namespaces or nodes.
+    """
+    slices = None if advertised is None else _SlicesOnly(advertised)
+
+    def judge(http: web.Request, manifest: dict[str, Any], **labels: Any) -> Review:
+        if known(http):
+            return quota_review(manifest, settings, evaluation, advertised=advertised, **labels)
+        return review(manifest, settings, advertised=slices, **labels)
+
+    def left_out(http: web.Request, manifest: dict[str, Any]) -> Review:
+        found = judge(http, manifest)
         if found.outcome in ("routed", "denied"):
-            return judge(manifest, namespace_labels={ROUTING_LABEL: "ignore"})
+            return judge(http, manifest, namespace_labels={ROUTING_LABEL: "ignore"})
         return found
 
     enabled = partial(judge, namespace_labels={ROUTING_LABEL: "enabled"})
     judges: dict[str, _Judge] = {"": judge, ENABLED_PATH: enabled, LEFT_OUT_PATH: left_out}
-    workloads = workload_route(PATH + WORKLOADS_PATH, judge, metrics, client)
+    workloads = workload_route(PATH + WORKLOADS_PATH, judge, metrics, client, known)
     return [*(_route(PATH + path, each, metrics) for path, each in judges.items()), workloads]
-
-
-def admission_route(unit: GpushareUnit, metrics: Metrics) -> web.RouteDef:
-    """`PATH` alone, with the default routing."""
-    return admission_routes(RoutingSettings(gpushare_unit=unit), metrics)[0]
 
 
 def _route(path: str, judge: _Judge, metrics: Metrics) -> web.RouteDef:
     async def handle(http: web.Request) -> web.Response:
         try:
             request = decode(await read_body(http), _Review, deep=False).request
-            found = judge(decode(request.object, dict[str, Any]))
+            found = judge(http, decode(request.object, dict[str, Any]))
         except MalformedError as error:
             metrics.malformed_calls.labels("admit").inc()
             return web.json_response({"error": f"not a pod's AdmissionReview: {error}"}, status=400)

@@ -1,7 +1,9 @@
 """A standby passes the scheduling verbs to the leader, one hop."""
 
+import asyncio
 import contextlib
 import ssl
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ NO_LEADER = "gpubus is changing its leader; the scheduler will try again"
 _FORWARDED = "X-Gpubus-Forwarded"
 _TOKENS = ("Authorization", TOKEN_HEADER)
 _QUICK_VERB_S, _READ_S = 5.0, 15.0
+_FIRST_ELECTION_S = 3.0
 
 
 class PeerTls(NamedTuple):
@@ -43,6 +46,7 @@ class Forwarder:
         self._metrics = metrics
         self._bind_s = ASSEMBLE_S + bind_deadline_s + _QUICK_VERB_S
         self._tls = tls
+        self._starting = True
         # Binds must not queue up in front of the filter that the scheduler is waiting for.
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1024))
 
@@ -57,6 +61,7 @@ class Forwarder:
 
     def around(self, handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
+            await self._first_election()
             if self._leader.term() is not None:
                 return await handler(request)
             url = self._lease.leader_url
@@ -83,6 +88,14 @@ class Forwarder:
             return await handler(request)
 
         return handle
+
+    async def _first_election(self) -> None:
+        """A server is ready a moment before it leads. Its first calls wait for that."""
+        if self._starting and not self._leader.loading:
+            deadline = time.monotonic() + _FIRST_ELECTION_S
+            while not self.has_leader() and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            self._starting = False
 
     async def _forward(self, request: web.Request, url: str, timeout_s: float) -> web.Response:
         tls = self._tls() if self._tls else None

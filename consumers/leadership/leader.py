@@ -113,7 +113,7 @@ class Leader:
         await duties()
 
     async def _catch_up(self) -> None:
-        await asyncio.sleep(max(0, self._lease.alone_from - time.monotonic()))
+        await self._lease.until_alone()
         outage = Outage(log, "taking over")
         while True:
             try:

@@ -9,34 +9,47 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
+from pathlib import Path
+from urllib.parse import urlsplit
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from consumers.leadership.home import (
+    CALL_S,
+    DEFAULT_NAMESPACE,
+    LEASE_NAME,
+    find_home,
+    leases_path,
+    point_to,
+)
+from consumers.security.local import is_loopback
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import KubeStruct, Metadata
 from pipeline.kube.times import micro_timestamp
 from pipeline.tasks import Outage
 
+__all__ = ["LEASE_NAME", "URL_ANNOTATION", "ElectionSettings", "Lease", "leases_path"]
+
 log = logging.getLogger(__name__)
 
-LEASE_NAME = "gpubus"
 URL_ANNOTATION = "gpubus.io/url"
 _BLIND_ANNOTATION = "gpubus.io/blind"
 """Present while the holder cannot read the bus."""
 _POLL_S = 0.5
 _RENEW_S = 1.0
-_CALL_S = 3.0
 _RELEASED_S = 1
 """The duration of a Lease that its holder gave up. One that someone else blanked must run out."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ElectionSettings:
-    namespace: str
-    advertise_host: str
-    lease_s: int = 15
+    namespace: str = DEFAULT_NAMESPACE
+    """With the default, the server goes wherever the others have their Lease."""
+    advertise_host: str | None = None
+    lease_s: int | None = None
+    """By default 15, or as long as the bind deadline needs."""
 
 
 class LeaseSpec(KubeStruct):
@@ -52,8 +65,14 @@ class LeaseObject(Struct):
     spec: LeaseSpec = field(default_factory=LeaseSpec)
 
 
-def leases_path(namespace: str) -> str:
-    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+def _network(url: str) -> str:
+    """Every machine and container has a loopback of its own, and their names may be the same."""
+    name = socket.gethostname()
+    if is_loopback(urlsplit(url).hostname):
+        with contextlib.suppress(OSError):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+            return f"{name}-{boot}-{Path('/proc/self/ns/net').stat().st_ino}"
+    return name
 
 
 class Lease:
@@ -62,25 +81,27 @@ class Lease:
         client: KubeClient,
         settings: ElectionSettings,
         url: str,
+        lease_s: int,
         reads_bus: Callable[[], bool],
     ) -> None:
         """`url` is where the other servers reach this one, which must be listening there."""
         self._client = client
         self._settings = settings
         self._url = url
+        self._lease_s = lease_s
         self._reads_bus = reads_bus
         # No two live processes listen on one address, so a namesake holder is our dead forerunner.
-        self.identity = f"{socket.gethostname()}_{url.partition('//')[2]}"
-        self._path = leases_path(settings.namespace)
+        self.identity = f"{_network(url)}_{url.partition('//')[2]}"
+        self._namespace = settings.namespace
         self._stored: LeaseObject | None = None
         self._spec = LeaseSpec()
         """The last that was seen. It outlasts a deleted Lease, whose holder may not know yet."""
         self._changed_at = -math.inf
         self.held_until = -math.inf
         """No other server takes the Lease before this."""
-        self.alone_from = -math.inf
+        self._alone_from: float | None = None
         """By then a holder whose Lease was deleted before we ever saw it has found that out."""
-        self._outage = Outage(log, f"keeping the Lease {settings.namespace}/{LEASE_NAME}")
+        self._outage = Outage(log, f"keeping the Lease {LEASE_NAME}")
 
     @property
     def leader_url(self) -> str | None:
@@ -107,11 +128,21 @@ class Lease:
         while True:
             with self._noting_failure():
                 await self._read()
-                unheard_of = self._stored is None and self._spec == LeaseSpec()
                 if not self._taken() and await self._write(self.identity):
-                    self.alone_from = time.monotonic() + 2 * _RENEW_S * unheard_of
                     return
             await asyncio.sleep(_POLL_S)
+
+    async def until_alone(self) -> None:
+        """Call over the servers that were given no namespace, and let any leader hear of us."""
+        with contextlib.suppress(ApiError, MalformedError):  # We may lack the right.
+            named = self._settings.namespace != DEFAULT_NAMESPACE
+            if named and (theirs := await find_home(self._client)) != self._namespace:
+                await point_to(self._client, self._namespace)
+                if (
+                    await self._call("GET", f"/{LEASE_NAME}", namespace=theirs)
+                ).spec.holder_identity:
+                    await asyncio.sleep(2 * _RENEW_S)
+        await asyncio.sleep(max(0, (self._alone_from or 0) - time.monotonic()))
 
     async def keep(self) -> None:
         """Renew it. Returns once it is lost, or may be."""
@@ -119,6 +150,8 @@ class Lease:
             with contextlib.suppress(TimeoutError), self._noting_failure():
                 async with asyncio.timeout(left):
                     await asyncio.sleep(_RENEW_S)
+                    if await self._moved():
+                        break
                     # A conflict may be with a renewal of our own, whose reply was lost.
                     if not await self._write(self.identity):
                         await self._read()
@@ -141,13 +174,25 @@ class Lease:
         expired = time.monotonic() - self._changed_at > duration_s
         return not (released or expired or holder == self.identity)
 
+    async def _moved(self) -> bool:
+        if self._settings.namespace != DEFAULT_NAMESPACE:
+            return False
+        if (home := await find_home(self._client)) == self._namespace:
+            return False
+        log.info("joining the election in the namespace %s", home)
+        self._namespace, self._stored, self._spec, self._alone_from = home, None, LeaseSpec(), None
+        return True
+
     async def _read(self) -> None:
+        await self._moved()
         try:
             self._note(await self._call("GET", f"/{LEASE_NAME}"))
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             self._stored = None
+            if self._alone_from is None and self._spec == LeaseSpec():
+                self._alone_from = time.monotonic() + 2 * _RENEW_S
 
     async def _write(self, holder: str) -> bool:
         """False if the Lease is no longer as it was last read."""
@@ -155,7 +200,7 @@ class Lease:
         spec = replace(
             self._spec,
             holder_identity=holder,
-            lease_duration_seconds=self._settings.lease_s if holder else _RELEASED_S,
+            lease_duration_seconds=self._lease_s if holder else _RELEASED_S,
             renew_time=stamp,
         )
         if holder not in ("", self._spec.holder_identity):
@@ -174,11 +219,14 @@ class Lease:
                 raise
             return False
         if holder:
-            self.held_until = sent_at + self._settings.lease_s
+            self.held_until = sent_at + self._lease_s
         return True
 
-    async def _call(self, method: str, path: str, body: object = None) -> LeaseObject:
-        reply = await self._client.call(method, self._path + path, body, timeout_s=_CALL_S)
+    async def _call(
+        self, method: str, path: str, body: object = None, *, namespace: str | None = None
+    ) -> LeaseObject:
+        path = leases_path(namespace or self._namespace) + path
+        reply = await self._client.call(method, path, body, timeout_s=CALL_S)
         return decode(reply, LeaseObject)
 
     def _note(self, lease: LeaseObject) -> None:
@@ -191,6 +239,8 @@ class Lease:
         try:
             yield
         except (ApiError, MalformedError) as error:
-            self._outage.failed(str(error))
+            refused = isinstance(error, ApiError) and error.status in (403, 404)
+            cure = f"; allow it in {self._namespace}, or give every server another --namespace"
+            self._outage.failed(f"{error}{cure if refused else ''}")
         else:
             self._outage.over()

@@ -18,6 +18,7 @@ from pipeline.tokens import AUDIENCE, TOKEN_HEADER
 
 READ = {"verb": "get", "group": "gpubus.io", "resource": "views"}
 WRITE = {"verb": "update", "group": "gpubus.io", "resource": "accounts"}
+SCRAPE = {"verb": "get", "path": "/metrics"}
 _ALLOWED_S, _DENIED_S = 30.0, 2.0
 _VERDICTS_KEPT = 1024
 _REVIEWS_AT_ONCE, _REVIEWS_A_PEER = 32, 8
@@ -107,10 +108,11 @@ class ReadersOnly:
             return _BAD_TOKEN
         user = found.user
         who = {"user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra}
-        question = who | {"resourceAttributes": self._right}
+        path = self._right.get("path")
+        question = who | {"nonResourceAttributes" if path else "resourceAttributes": self._right}
         if (await self._ask("authorization.k8s.io/v1/subjectaccessreviews", question)).allowed:
             return _Verdict(200)
-        action = "{verb} {resource}.{group}".format_map(self._right)
+        action = ("{verb} {path}" if path else "{verb} {resource}.{group}").format_map(self._right)
         return _Verdict(403, f"{user.username} may not {action}; bind a role that may")
 
     async def _ask(self, path: str, spec: object) -> _Outcome:

@@ -169,10 +169,13 @@ rbac:
   # Anyone signed in may read the webhook's registration, which tells the command where gpubus is.
   # With false, only `viewers` may.
   publicDiscovery: true
+  # Who may read /metrics, beside the ServiceMonitor and whoever may already `get` that URL, such as
+  # [{kind: ServiceAccount, name: prometheus, namespace: monitoring}].
+  metricsReaders: []
 
 networkPolicy:
   enabled: true
-  metricsFrom:  # Who may read the metrics, as NetworkPolicy peers.
+  metricsFrom:  # Who may reach the probes on port 8080, as NetworkPolicy peers. Metrics need a token.
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 

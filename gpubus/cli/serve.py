@@ -55,17 +55,26 @@ def serve(
         str | None, flag("namespace", "Where the Lease and the Secrets are.", **_CLUSTER)
     ] = None,
     leader_elect: Annotated[
-        bool, flag("leader-elect", "Needed to run more than one server.", **_CLUSTER)
-    ] = False,
+        bool,
+        flag(
+            "leader-elect", "Without it, two servers over-book.", " /--no-leader-elect", **_CLUSTER
+        ),
+    ] = True,
     advertise_host: Annotated[
         str | None, flag("advertise-host", "Where other servers reach this one.", **_CLUSTER)
     ] = None,
     leader_lease_seconds: Annotated[
-        int,
-        flag("leader-lease-seconds", "Silence that ends a lead.", min=4, max=600, **_CLUSTER),
-    ] = 15,
+        int | None,
+        flag(
+            "leader-lease-seconds",
+            "Silence that ends a lead; 15, or more for a long bind deadline.",
+            min=4,
+            max=600,
+            **_CLUSTER,
+        ),
+    ] = None,
     tls_secret: Annotated[
-        str | None, flag("tls-secret", "Make certificates here, and check callers.", **_TLS)
+        str | None, flag("tls-secret", "Make and renew certificates here.", **_TLS)
     ] = None,
     tls_name: Annotated[
         list[str] | None, flag("tls-name", "A host for them; gpubus.NAMESPACE.svc if none.", **_TLS)
@@ -75,7 +84,7 @@ def serve(
     ] = None,
     tls_key_file: Annotated[Path | None, flag("tls-key-file", "Its key.", **_TLS)] = None,
     tls_ca_file: Annotated[
-        Path | None, flag("tls-ca-file", "Its authority. With it, callers are checked.", **_TLS)
+        Path | None, flag("tls-ca-file", "Its authority, and the scheduler's.", **_TLS)
     ] = None,
     scheduler_common_name: Annotated[
         str, flag("scheduler-common-name", "In the scheduler's client certificate.", **_TLS)
@@ -94,6 +103,7 @@ def serve(
     share_node_selector: ShareNodeSelector = SHARE_NODES,
 ) -> None:
     """Answer kube-scheduler from the live view of the cluster."""
+    from consumers.leadership.home import DEFAULT_NAMESPACE
     from consumers.leadership.lease import ElectionSettings
     from consumers.security.sources import FileSource, SecretSource
     from consumers.state.view import ViewSettings
@@ -105,13 +115,16 @@ def serve(
     if tls_secret:
         if tls_cert_file or tls_key_file or tls_ca_file:
             raise UsageError("--tls-secret makes the certificates; drop it, or the --tls files")
-        home = _needed(namespace, "--tls-secret")
-        hosts = tls_name or [f"gpubus.{home}.svc"]
+        if namespace is None:
+            raise UsageError(
+                "--tls-secret keeps an object in the cluster; say where with --namespace"
+            )
+        hosts = tls_name or [f"gpubus.{namespace}.svc"]
         if not all(each and each.isascii() for each in hosts):
             raise UsageError("--tls-name: write a DNS name or an IP address")
         if not 0 < len(scheduler_common_name.encode()) <= 64:
             raise UsageError("--scheduler-common-name: write 1 to 64 characters")
-        secret = SecretSource(home, tls_secret, hosts, scheduler_common_name)
+        secret = SecretSource(namespace, tls_secret, hosts, scheduler_common_name)
         security = SecuritySettings(webhook_port, secret, scheduler_common_name)
     elif tls_cert_file and tls_key_file and tls_ca_file:
         files = FileSource(tls_cert_file, tls_key_file, tls_ca_file)
@@ -121,11 +134,9 @@ def serve(
     elif tls_cert_file or tls_key_file or tls_ca_file:
         raise UsageError("the webhook needs a pair; give --tls-cert-file and --tls-key-file")
     if leader_elect:
-        if (advertise_host or host) in ("", "0.0.0.0", "::"):
-            raise UsageError("--leader-elect: no standby could call this; give --advertise-host")
         election = ElectionSettings(
-            namespace=_needed(namespace, "--leader-elect"),
-            advertise_host=advertise_host or host,
+            namespace=namespace or DEFAULT_NAMESPACE,
+            advertise_host=advertise_host or None,
             lease_s=leader_lease_seconds,
         )
     settings = server.ServerSettings(
@@ -155,9 +166,3 @@ def _check_names(**names: str | None) -> None:
                 f"--{key.replace('_', '-')}: {name!r} is no Kubernetes name; "
                 "use lower-case letters, digits and dashes"
             )
-
-
-def _needed(namespace: str | None, needer: str) -> str:
-    if namespace is None:
-        raise UsageError(f"{needer} keeps an object in the cluster; say where with --namespace")
-    return namespace

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from consumers.api.models import Listing, NodeItem
+from consumers.api.status import Status
 from consumers.state.view import ViewSettings
 from gpubus.client.server import fetch
 from gpubus.inputs.nodes import NodeSpec
@@ -152,6 +153,7 @@ class _Stack:
                 host=HOST,
                 port=port,
                 webhook=webhook,
+                election=None,  # No other server could read this bus.
                 policy=settings.policy,
                 mirror_namespace=NAMESPACE,
                 gpushare_compat=settings.gpushare_compat,
@@ -205,9 +207,9 @@ class _Stack:
             try:
                 listing = await fetch(f"{server}/v1/nodes", Listing[NodeItem])
                 missing = wanted - {node.name for node in listing.items if node.alive}
-                if not missing:
+                if not missing and (await fetch(f"{server}/v1/status", Status)).has_leader:
                     return
-                cause = f"{len(missing)} nodes have not reported"
+                cause = f"{len(missing)} nodes have not reported" if missing else "nobody leads"
             except GpubusError as error:
                 cause = str(error)
             if time.monotonic() > deadline:

@@ -37,7 +37,7 @@ class Part:
     verbs: Sequence[web.RouteDef] = ()
     """Only the leader answers these, and only to the scheduler."""
     probes: Sequence[web.RouteDef] = ()
-    """Open to all."""
+    """Open to all, but for `/metrics`."""
     loops: Mapping[str, Loop] = field(default_factory=dict)
     leader_loops: Mapping[str, Loop] = field(default_factory=dict)
     """Started at each take-over, and cancelled when the lead is lost."""

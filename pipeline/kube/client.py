@@ -1,10 +1,11 @@
 """Raw calls to the API server. Generated model classes cost ten times the CPU per event."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from pathlib import Path
 from typing import Self
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -75,6 +76,16 @@ class KubeClient:
         async with self._request("GET", path, None, params, timeout) as response:
             async for line in response.content:
                 yield line
+
+    async def own_address(self) -> str:
+        """The one from which this machine reaches the API server. Nothing is sent."""
+        peer = urlsplit(self._credentials.server).hostname or "", 443
+        async with asyncio.timeout(TIMEOUT_S):
+            route, _ = await asyncio.get_running_loop().create_datagram_endpoint(
+                asyncio.DatagramProtocol, remote_addr=peer
+            )
+        with contextlib.closing(route):
+            return str(route.get_extra_info("sockname")[0])
 
     async def read_pod(self, namespace: str, name: str, uid: str) -> Pod | None:
         """The pod as it is now, or None if it is gone, even if a namesake has its place."""

@@ -34,9 +34,7 @@ def test_the_server_and_the_agents_run_what_gpubus_up_runs(services):
     run_dir = Path(plane["environment"]["GPUBUS_DIR"]) / RUN_DIR
     kafka = KafkaSettings(address=flags(plane)["--kafka"])
     ports = read_ports(flags(plane)["--external-ports"])
-    # A published port arrives on the container's own address.
-    server = [word.replace("0.0.0.0", "127.0.0.1") for word in services["server"]["command"]]
-    assert server == server_command(run_dir, kafka, ports, DEFAULT_POLICY)
+    assert services["server"]["command"] == server_command(run_dir, kafka, ports, DEFAULT_POLICY)
     assert services["agents"]["command"] == agents_command(run_dir, kafka, ports)
 
 
@@ -74,7 +72,9 @@ def test_images_are_pinned_ports_are_on_loopback_and_services_are_checked(servic
         if name != "network":
             assert (service["network_mode"], "healthcheck" in service) == ("service:network", True)
     published = {port["target"] for port in services["network"]["ports"]}
-    assert published == {3000, 9092, int(flags(services["server"])["--port"]), 9090}
+    _, _, _, relayed, _, _, *target = services["network"]["command"]
+    assert published == {3000, 9092, int(relayed), 9090}
+    assert target == [flags(services["server"])[name] for name in ("--host", "--port")]
 
 
 def test_grafana_is_given_the_dashboards_and_our_prometheus(services):

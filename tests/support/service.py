@@ -20,6 +20,7 @@ def node(name, *sizes, **fields):
 async def service(plane, api, nodes, *, kubeconfig=None, **settings):
     """`kubeconfig` is the server's own way to the API server."""
     bus, port = MemoryBus(), free_port()
+    settings.setdefault("election", None)  # No other server could read this bus.
     settings = ServerSettings(kubeconfig=kubeconfig or plane.kubeconfig, port=port, **settings)
     async with (
         background(run_fleet(nodes, plane.kubeconfig, bus, free_port())),

@@ -14,7 +14,14 @@ spec:
   selector:
     matchLabels: {{- include "gpubus.selector" "server" | nindent 6 }}
   endpoints:
-    - port: metrics
+    - port: https
+      scheme: https
+      authorization:
+        credentials: {name: gpubus-metrics, key: token}
+      tlsConfig:
+        serverName: gpubus.{{ .Release.Namespace }}.svc
+        ca:
+          secret: {name: {{ .Values.tls.serverSecret | default "gpubus-tls" | quote }}, key: ca.crt}
       interval: {{ quote .Values.serviceMonitor.interval }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}

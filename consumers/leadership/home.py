@@ -1,0 +1,58 @@
+"""Where the Lease is, so that a server with no --namespace joins the election of the others.
+
+Only objects that administrators write are believed, since a standby sends its calls to the holder.
+"""
+
+from http import HTTPStatus
+
+from msgspec import Struct
+
+from pipeline.events import decode
+from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.objects import Metadata
+from pipeline.kube.webhooks import REGISTRATION, Registration
+
+LEASE_NAME = "gpubus"
+DEFAULT_NAMESPACE = "kube-system"
+CALL_S = 3.0
+_POINTER = "gpubus-namespace"
+"""A Lease in the default namespace that nobody holds. Its annotation names the one in use."""
+_ANNOTATION = "gpubus.io/namespace"
+
+
+class _Pointer(Struct):
+    metadata: Metadata
+
+
+def leases_path(namespace: str) -> str:
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+
+async def find_home(client: KubeClient) -> str:
+    """The namespace of the webhook's Service, or else that of the last leader to be given one."""
+    if body := await _visible(client, REGISTRATION):
+        for hook in decode(body, Registration).webhooks:
+            if hook.client_config.service:
+                return hook.client_config.service.namespace
+    if body := await _visible(client, f"{leases_path(DEFAULT_NAMESPACE)}/{_POINTER}"):
+        named = (decode(body, _Pointer).metadata.annotations or {}).get(_ANNOTATION)
+        if named and await _visible(client, f"{leases_path(named)}/{LEASE_NAME}"):
+            return named
+    return DEFAULT_NAMESPACE
+
+
+async def point_to(client: KubeClient, namespace: str) -> None:
+    pointer = {"metadata": {"name": _POINTER, "annotations": {_ANNOTATION: namespace}}}
+    leases = leases_path(DEFAULT_NAMESPACE)
+    exists = await _visible(client, f"{leases}/{_POINTER}")
+    method, path = ("PATCH", f"{leases}/{_POINTER}") if exists else ("POST", leases)
+    await client.call(method, path, pointer, timeout_s=CALL_S)
+
+
+async def _visible(client: KubeClient, path: str) -> bytes | None:
+    try:
+        return await client.call("GET", path, timeout_s=CALL_S)
+    except ApiError as error:
+        if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            raise
+        return None
