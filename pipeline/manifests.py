@@ -117,6 +117,11 @@ def usual_name(resource: str) -> str:
     return resource.removesuffix(SHARED_SUFFIX) if resource.startswith(GPU_PREFIXES) else resource
 
 
+def names_device(resource: str) -> bool:
+    """To its own system this resource is a device apart from any `nvidia.com/gpu`, not a size."""
+    return resource.startswith(MIG_PREFIX) or bool(_NOS_SLICE.fullmatch(resource))
+
+
 def has_kai_share(pod: Pod) -> bool:
     memory = pod.annotations.get(KAI_MEMORY, "")
     return KAI_FRACTION in pod.annotations or bool(re.fullmatch(KAI_MEMORY_PATTERN, memory))
@@ -316,11 +321,14 @@ def _read_filter(annotations: dict[str, str]) -> CardFilter:
 def unread_annotations(pod: Pod) -> list[str]:
     """What the pod asks of its GPUs in a peer's annotations or labels, and gpubus does not do."""
     unread = [key for key in pod.annotations if _PEERS.match(key) and key not in _READ]
-    known = {HAMI_NODE_POLICY: [*_PACKINGS], HAMI_CARD_POLICY: [*_PACKINGS, _TOPOLOGY_AWARE]}
-    for key, read in known.items():
-        unread += [
-            f"{key}: {word}" for word in _chain(pod.annotations.get(key)) if word not in read
-        ]
+    for key, others in ((HAMI_NODE_POLICY, ()), (HAMI_CARD_POLICY, (_TOPOLOGY_AWARE,))):
+        words = _chain(text := pod.annotations.get(key))
+        used = (_read_packing(text), *others)
+        unread += [f"{key}: {word}" for word in words if word not in used]
+    if not has_kai_share(pod):
+        unread += [key for key in (_KAI_COUNT, _KAI_CONTAINER) if key in pod.annotations]
+        if re.match(r"\s*\d", pod.annotations.get(KAI_MEMORY, "")):  # Such as 4Gi, not a note.
+            unread.append(KAI_MEMORY)
     return unread + [key for key in pod.metadata.labels or () if key == "aliyun.com/gpu-count"]
 
 

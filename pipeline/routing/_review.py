@@ -129,7 +129,7 @@ def _leave_out(
     if pod.spec.scheduler_name != "default-scheduler":
         return []
     unserved = sorted(name for name in asked - {GPU_RESOURCE} if name not in advertised)
-    if unserved := unserved or ([] if asked else ["its share"]):
+    if unserved := unserved or (["its share"] if has_kai_share(pod) else []):
         return [f"gpubus leaves the pod out, so will not give it {unserved[0]}: {reason}"]
     return []
 

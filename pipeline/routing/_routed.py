@@ -1,6 +1,6 @@
 """Edits a pod that is gpubus's, so that all that it asks is honoured, refused or warned of."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 from pipeline.consent import consent_warnings
 from pipeline.kube.objects import Pod
@@ -13,12 +13,13 @@ from pipeline.manifests import (
     gpu_resources,
     has_kai_share,
     kai_share,
+    names_device,
     read_request,
     unread_annotations,
     usual_name,
 )
 from pipeline.quantity import parse_quantity
-from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME, RequestError, container_spans
+from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME, Ask, RequestError, container_spans
 from pipeline.routing._manifest import Json, checked, containers, inside
 from pipeline.routing._resources import BOOKED_RESOURCES
 from pipeline.routing._settings import SHARE_TAINT, RoutingSettings
@@ -27,6 +28,8 @@ from pipeline.routing._variables import check_variables
 _GROUPS = ("nvidia.com/", "aliyun.com/")
 _KINDS = ("limits", "requests")
 _BOOKED = frozenset(BOOKED_RESOURCES)
+_COUNT_ADDED = "gpubus.io/count-added"
+"""The containers with an instance or a slice whose `nvidia.com/gpu` the webhook wrote."""
 
 
 def route(
@@ -52,6 +55,7 @@ def route(
         # Without the slot resource the kubelet would not call the device plugin.
         if ask and not ask.counted:
             _set(container, GPU_RESOURCE, str(ask.count))
+    warnings += _counts_beside_devices(manifest, pod, asks)
     warnings += _other_resources(pod, advertised)
     warnings += [f"{key} has no effect under gpubus" for key in unread_annotations(pod)]
     warnings += consent_warnings(pod.annotations)
@@ -98,6 +102,11 @@ def _rename(container: Json, settings: RoutingSettings) -> Iterator[str]:
                         f"container {container.get('name')}: {written} and {name} mean the same "
                         "and differ; keep one"
                     )
+                if (name == GPU_RESOURCE or names_device(name)) and _number(given.get(name, 0)):
+                    yield (
+                        f"container {container.get('name')}: {written} and {name} mean the same, "
+                        f"so it gets {amount} and not their sum; keep one"
+                    )
                 given[name] = amount
                 if written.endswith(SHARED_SUFFIX):
                     yield (
@@ -128,6 +137,29 @@ def _write_kai_share(manifest: Json) -> Iterator[str]:
                 _set(container, resource, amount)
     elif limits != {name: {key: _number(amount) for key, amount in resources.items()}}:
         yield "gpu-fraction and gpu-memory have no effect, since the pod's limits ask for GPUs"
+
+
+def _counts_beside_devices(manifest: Json, pod: Pod, asks: Mapping[str, Ask]) -> Iterator[str]:
+    """Warns the author of a count that may have meant whole cards as well.
+
+    The webhook can see its own edit again, so it notes on the pod which counts are its own.
+    """
+    noted, added = pod.annotations.get(_COUNT_ADDED, "").split(","), []
+    for container, _ in container_spans(pod):
+        given = gpu_resources(container)
+        device = next((k for k, v in given.items() if names_device(k) and not is_zero(v)), None)
+        if device is None:
+            continue
+        ask = asks[container.name]
+        if not ask.counted or (container.name in noted and ask.count == _number(given[device])):
+            added.append(container.name)
+        else:
+            yield (
+                f"container {container.name} gets {ask.count} of {device} and no whole card, since "
+                f"{GPU_RESOURCE} only counts them; ask for whole cards in another container"
+            )
+    if added:
+        inside(manifest, "metadata", "annotations")[_COUNT_ADDED] = ",".join(added)
 
 
 def _other_resources(pod: Pod, advertised: Container[str] | None) -> Iterator[str]:

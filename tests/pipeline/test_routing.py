@@ -156,6 +156,13 @@ HONOURED = {
     "limits beat KAI's annotations": (pod(gpu=1, annotations=HALF), (1, 10000, 100), ["gpu-fraction and gpu-memory have no effect"]),
     "an annotation that is not read": (pod(mem=5, annotations={"nvidia.com/use-gputypes": "T4", "example.com/x": "y"}), (1, 5, 0), ["nvidia.com/use-gputypes has no effect"]),
     "a policy that is not": (pod(mem=5, annotations={"hami.io/gpu-scheduler-policy": "mutex,binpack"}), (1, 5, 0), ["hami.io/gpu-scheduler-policy: mutex has no effect"]),
+    "two policies": (pod(mem=5, annotations={"hami.io/node-scheduler-policy": "spread,binpack"}), (1, 5, 0), ["hami.io/node-scheduler-policy: binpack has no effect"]),
+    "a policy and links": (pod(mem=5, annotations={"hami.io/gpu-scheduler-policy": "topology-aware,spread"}), (1, 5, 0), []),
+    "two equal counts": (pod(gpu=2, **{"nvidia.com/vgpu": 2}), (2, 10000, 100), ["container main: nvidia.com/vgpu and nvidia.com/gpu mean the same, so it gets 2"]),
+    "two equal sizes": (pod(mem=5, **{"example.com/vmem": 5}), (1, 5, 0), []),
+    "KAI's count without a size": (pod(mem=5, annotations={"gpu-fraction-num-devices": "2"}), (1, 5, 0), ["gpu-fraction-num-devices has no effect"]),
+    "KAI's size with a unit": (pod(gpu=1, annotations={"gpu-memory": "4Gi"}), (1, 10000, 100), ["gpu-memory has no effect"]),
+    "a note about memory": (pod(gpu=1, annotations={"gpu-memory": "a lot"}), (1, 10000, 100), []),
     "a resource that no node has": (pod(mem=5, **{"nvidia.com/vcores": 1}), (1, 5, 0), ["no node offers nvidia.com/vcores"]),
     "one that a node has": (pod(mem=5, **{"nvidia.com/hostdev": 1}), (1, 5, 0), []),
     "every device": (pod("p", with_env(container(mem=5), "all")), (1, 5, 0), ["NVIDIA_VISIBLE_DEVICES=all was removed"]),
@@ -168,6 +175,31 @@ def test_a_request_is_honoured_or_warned_of(manifest, size, warned):
     (ask,) = read_request(decoded(found.pod)).asks
     assert (ask.count, ask.memory_on(10000), ask.cores, ask.counted) == (*size, True)
     assert [w[: len(start)] for w, start in zip(found.warnings, warned, strict=True)] == warned
+
+
+@pytest.mark.parametrize("device", [MIG, "nvidia.com/gpu-10gb"])
+@pytest.mark.parametrize("count", ["nvidia.com/gpu", "nvidia.com/vgpu", "example.com/cards"])
+@pytest.mark.parametrize("cards", [1, 2])
+def test_a_count_beside_an_instance_or_a_slice_is_warned_of_each_time(device, count, cards):
+    both = container("both", **{device: 1, count: cards})
+    first = review(pod("p", container(**{device: 1}), init=[both]), MAPPED)
+    again = review(first.pod, MAPPED)
+    (warning,) = first.warnings
+    assert warning.startswith(f"container both gets {cards} of {device} and no whole card")
+    assert (again.warnings, again.patch) == (first.warnings, ())
+
+
+def test_the_webhooks_own_count_is_not_warned_of_until_somebody_changes_it():
+    first = review(pod(**{MIG: 1}))
+    assert first.warnings == review(first.pod).warnings == ()
+    for amounts in first.pod["spec"]["containers"][0]["resources"].values():
+        amounts["nvidia.com/gpu"] = "2"
+    assert "no whole card" in review(first.pod).warnings[0]
+
+
+def test_a_left_out_pod_with_limits_is_told_that_kais_share_is_not_given():
+    (warning,) = review(pod(gpu=1, annotations=HALF), OPT_IN).warnings
+    assert "will not give it its share" in warning
 
 
 def test_kai_can_name_the_container():
