@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 from consumers.explain.remedies import Step
+from consumers.state.pods import reached_us
+from pipeline.device_classes import CLAIMS_ON_1_34, RIGHTS, UNALLOCATED, UNLISTED
 
 
 class Outside(NamedTuple):
@@ -70,10 +72,27 @@ _KNOWN = (
         False,
     ),
 )
+# Beside a DeviceClass the scheduler says these of every node without cards, too.
+_OF_DRA = (
+    (
+        UNALLOCATED,
+        "its resource claims cannot be allocated on the nodes that have room",
+        ("claim", f"free a device for them; but {CLAIMS_ON_1_34}, so there remove that field"),
+        False,
+    ),
+    (
+        UNLISTED,
+        "a DeviceClass has an extendedResourceName that the pod asks for, so the scheduler wants "
+        "its sizes listed on the nodes that have room, and they are not",
+        ("device-class", f"{RIGHTS}, as helm upgrade does; or remove that field from the class"),
+        False,
+    ),
+)
 
 
 def outside(message: str) -> Outside | None:
-    for pattern, cause, (kind, cure), everywhere in _KNOWN:
+    known = _KNOWN if reached_us(message) else _KNOWN + _OF_DRA
+    for pattern, cause, (kind, cure), everywhere in known:
         if match := re.search(pattern, message):
             named = match.groups()
             return Outside(cause.format(*named), Step(kind, cure.format(*named)), everywhere)

@@ -10,6 +10,7 @@ from consumers.state.ledger import Charge, Stage
 from consumers.state.refusals import Refusal
 from pipeline.assignment import CLAIM_ANNOTATION, Assignment, read_assignment
 from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
+from pipeline.device_classes import UNLISTED
 from pipeline.events import MalformedError
 from pipeline.gangs import GangMarker, read_marker
 from pipeline.host import Host, host_need
@@ -20,7 +21,7 @@ from pipeline.manifests import GpushareUnit, gpushare_units, read_request
 from pipeline.request import SCHEDULER_NAME, GpuRequest, RequestError, container_spans
 
 # The scheduler's message has our reasons and its own, and then remarks that explain nothing.
-_REMARKS = re.compile(r" (?:no new claims to deallocate|preemption: )")
+_REMARKS = re.compile(r" (?:no new claims to deallocate|still not schedulable|preemption: )")
 _PASSING = frozenset({Refusal.LOADING, Refusal.BIND_PENDING})
 
 
@@ -72,6 +73,8 @@ class GpuPod(Struct, kw_only=True, gc=False):
     minds_neighbours: bool = False
     replaces: str | None = None
     """Why gpubus evicted the pod that this one replaces."""
+    resources: frozenset[str] = frozenset()
+    """The names of its extended resources."""
 
     @property
     def key(self) -> str:
@@ -110,6 +113,11 @@ def _shared(request: GpuRequest) -> GpuRequest:
     return request
 
 
+@lru_cache(maxsize=4096)
+def _extended(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(name for name in names if "/" in name)
+
+
 def wants_gpu(pod: Pod) -> bool:
     try:
         return read_request(pod) is not None
@@ -124,6 +132,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
     except RequestError as error:
         problem = str(error)
     owners, gang = pod.metadata.owner_references or [], read_marker(pod)
+    containers = (*pod.spec.init_containers, *pod.spec.containers) if request else ()
     unscheduled = (
         condition.message
         for condition in pod.status.conditions
@@ -164,6 +173,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         controller=pod.controller if request or gang else "",
         minds_neighbours=bool(request) and pod.minds_neighbours,
         replaces=pod.annotations.get(REPLACES_ANNOTATION),
+        resources=_extended(tuple(name for c in containers for name in c.resources.limits or ())),
     )
 
 
@@ -174,6 +184,16 @@ def queue_order(pod: GpuPod) -> tuple[int, str, str, str]:
 
 def scheduler_says(pod: GpuPod) -> str:
     return _REMARKS.split(pod.message or "")[0]
+
+
+def lacks_listed_size(message: str) -> bool:
+    """The scheduler offered us no node, and refused some for a size that they do not list."""
+    return UNLISTED in message and not reached_us(message)
+
+
+def reached_us(message: str) -> bool:
+    """The scheduler's message has reasons of ours, so some nodes passed all its own filters."""
+    return any(refusal in message for refusal in Refusal)
 
 
 def charge_for(pod: GpuPod, node: str, assignment: Assignment, stage: Stage) -> Charge:

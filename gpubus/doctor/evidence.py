@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, TypeVar
@@ -16,6 +16,7 @@ from consumers.leadership.lease import LeaseObject, leases_path
 from gpubus.client.discovery import Access
 from gpubus.client.server import ServerClient
 from gpubus.inputs.text import read_text
+from pipeline.device_classes import DEVICE_CLASSES, DeviceClass
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
@@ -111,6 +112,7 @@ class Evidence:
     scheduler_certificate: Read[bytes] | None
     version: Read[str] = ""
     """The API server's."""
+    device_classes: Read[Sequence[DeviceClass]] = ()
 
 
 async def gather(access: Access, scheduler_config: Path | None) -> Evidence:
@@ -142,6 +144,7 @@ async def gather(access: Access, scheduler_config: Path | None) -> Evidence:
             scheduler_alive=alive,
             scheduler_certificate=certificate,
             version=version,
+            device_classes=await _read(list_of(client, DEVICE_CLASSES, DeviceClass)),
         )
 
 

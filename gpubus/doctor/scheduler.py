@@ -9,10 +9,11 @@ from msgspec import field
 from consumers.placement.gang_plans import ASSEMBLE_S
 from gpubus.doctor.evidence import SCHEDULER, Evidence, component, minor_of
 from gpubus.doctor.findings import Finding, UncheckedError, known, missing, some
+from pipeline.device_classes import CLAIMS_ON_1_34, RIGHTS
 from pipeline.errors import GpubusError, describe
 from pipeline.kube.objects import KubeStruct
-from pipeline.manifests import RESOURCES
-from pipeline.request import SCHEDULER_NAME
+from pipeline.manifests import HAMI_MEMORY, RESOURCES
+from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
 
 _UNREACHED = re.compile(r'Post "http|Failed \w+ with extender')
 _UNIT_S = {"ms": 0.001, "h": 3600, "m": 60, "s": 1}
@@ -59,6 +60,7 @@ def scheduler(evidence: Evidence) -> Iterator[Finding]:
         text = f"it could not call the server for {some(stuck)}: {next(iter(stuck.values()))}"
         yield Finding("problem", text, "if the authority has changed, restart the scheduler")
     yield from _skew(evidence)
+    yield from _device_classes(evidence)
     if evidence.scheduler_config is None:
         raise UncheckedError("its configuration was not found; give --scheduler-config FILE")
     try:
@@ -86,6 +88,27 @@ def _skew(evidence: Evidence) -> Iterator[Finding]:
         if own and clusters and clusters - own not in (0, 1):
             cure = "run helm upgrade again, or set scheduler.image.tag to the cluster's version"
             yield Finding("warning", f"{image} does not suit Kubernetes {version}", cure)
+
+
+def _device_classes(evidence: Evidence) -> Iterator[Finding]:
+    classes, nodes, gpu_nodes = evidence.device_classes, evidence.nodes, evidence.gpu_nodes
+    if (
+        isinstance(classes, GpubusError)
+        or isinstance(nodes, GpubusError)
+        or isinstance(gpu_nodes, GpubusError)
+    ):
+        return
+    named = [c.metadata.name for c in classes if c.spec.extended_resource_name == GPU_RESOURCE]
+    listing = {node.metadata.name for node in nodes if HAMI_MEMORY in node.status.allocatable}
+    if named and (bare := {node.name for node in gpu_nodes if node.mode == "share"} - listing):
+        text = (
+            f"the DeviceClass {some(named)} has extendedResourceName: {GPU_RESOURCE}, so no share "
+            f"is scheduled on {some(bare)}, whose capacity does not list {HAMI_MEMORY}"
+        )
+        yield Finding("problem", text, f"{RIGHTS}, as helm upgrade does; or remove that field")
+    if named and isinstance(evidence.version, str) and minor_of(evidence.version) == 34:
+        text = f"{CLAIMS_ON_1_34}, as {some(named)} does"
+        yield Finding("warning", text, "remove that field, or upgrade Kubernetes")
 
 
 def _faults(config: _Config, evidence: Evidence) -> Iterator[tuple[str, str]]:

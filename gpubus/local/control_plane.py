@@ -1,6 +1,7 @@
 """etcd, kube-apiserver, kube-scheduler and the workload controllers, on loopback."""
 
 import base64
+import os
 import secrets
 import shlex
 from pathlib import Path
@@ -29,6 +30,8 @@ class ControlPlane:
         self._folder = folder
         self._etcd = f"http://{HOST}:{free_port()}"
         self._token = secrets.token_urlsafe(24)
+        gates = os.environ.get("GPUBUS_KUBERNETES_FEATURE_GATES")
+        self._gates = [f"--feature-gates={gates}"] if gates else []
         self.port = free_port()
         self.cert_file, self.key_file = folder / CERT_FILE, folder / KEY_FILE
         self.kubeconfig = folder / KUBECONFIG
@@ -91,6 +94,7 @@ class ControlPlane:
             "--service-cluster-ip-range=10.96.0.0/16",
             "--endpoint-reconciler-type=none",
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            *self._gates,
         )
 
     def scheduler(self, extender_url: str) -> Child:
@@ -105,7 +109,7 @@ class ControlPlane:
         path = self._folder / f"{name}.yaml"
         path.write_text(yaml.safe_dump(config))
         command = [str(self._binaries / "kube-scheduler"), f"--config={path}", "--secure-port=0"]
-        return Child(name, command, self._folder, env={})
+        return Child(name, command + self._gates, self._folder, env={})
 
     def controllers(self) -> Child:
         return self._child(
@@ -116,6 +120,7 @@ class ControlPlane:
             "--secure-port=0",
             "--kube-api-qps=500",
             "--kube-api-burst=500",
+            *self._gates,
         )
 
     async def ready(self) -> bool:

@@ -20,6 +20,7 @@ from gpubus.local.process import HOST, free_port
 from gpubus.scheduler_config import scheduler_config
 from gpubus.server import ServerSettings, WebhookSettings, serve
 from pipeline.bus.kafka import KafkaBus
+from pipeline.device_classes import DeviceClass
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError
 from pipeline.kube.webhooks import REGISTRATION, WEBHOOKS, probe_webhook
@@ -236,3 +237,17 @@ async def test_plain_pods_that_starve_free_cards_of_cpu_are_named(plane, api, tm
             "pods without GPUs hold the CPU that free cards need on a: "
             "set server.steerPlainPods, or --steer-plain-pods"
         )
+
+
+async def test_a_device_class_beside_share_nodes_that_list_no_sizes(install):
+    nvidias = {"metadata": {"name": "gpu.nvidia.com"}, "spec": {"extendedResourceName": "nvidia.com/gpu"}}  # fmt: skip
+    classes = [msgspec.convert(nvidias, DeviceClass)]
+    evidence = replace(await install.evidence(), device_classes=classes, version="v1.36.1")
+    found = problems(evidence)["scheduler"]
+    assert "gpu.nvidia.com has extendedResourceName: nvidia.com/gpu" in found
+    assert "patch nodes/status" in found
+
+    evidence.nodes[0].status.allocatable["nvidia.com/gpumem"] = "1P"
+    assert "scheduler" not in problems(evidence) | problems(evidence, "warning")
+    older = problems(replace(evidence, version="v1.34.3"), "warning")["scheduler"]
+    assert "starts no GPU pod with a claim" in older

@@ -125,3 +125,10 @@ def test_no_remedy_leads_to_a_node_that_is_being_removed(taint):
     going.spec.taints, going.spec.unschedulable = (taint,), True
     found = diagnose(world, pod("x", mem=100), traits={"a": kube_node("a"), "b": going})
     assert steps(found) == [["remove default/t0"]]
+
+
+@pytest.mark.parametrize("words", ["cannot fit resource", "cannot allocate all claims"])
+def test_a_device_class_is_blamed_only_if_no_node_was_offered_to_us(words):
+    found = outside(f"0/2 nodes are available: 2 {words}.")
+    assert "extendedResourceName" in found.cause + found.step.text
+    assert outside(f"0/2 nodes are available: 1 {words}, 1 the gang lacks members.") is None
