@@ -31,6 +31,7 @@ from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, queue_order, summarize
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
+from pipeline.device_classes import advertised_by
 from pipeline.errors import UsageError
 from pipeline.events import GpuSnapshot, MalformedError, decode, encode
 from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
@@ -212,7 +213,7 @@ class Planning:
         quotas = await list_all(self._client, "/api/v1/resourcequotas")
 
         def work() -> list[Admitted]:
-            advertised = {name for n in traits.values() for name in +amounts(n.status.allocatable)}
+            advertised = {name for node in traits.values() for name in advertised_by(node)}
             decoded = (decode(raw, ResourceQuota) for raw in quotas)
             admission = Admission(self._routing, labels, advertised, decoded)
             tries = chain.from_iterable(repeat(each, each.pods) for each in question.dry_runs)

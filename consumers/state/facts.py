@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from consumers.state.ledger import Charge
 from pipeline.assignment import Load
 from pipeline.cordon import BEING_EMPTIED, CORDON_PREFIX, EMPTY_PREFIX, by_card
+from pipeline.device_classes import SIZES, advertised_by
 from pipeline.events import Card, GpuSnapshot, PodResourcesSnapshot, UsageSnapshot
 from pipeline.gpushare import COUNT_RESOURCE
 from pipeline.host import Host, read_host
@@ -39,6 +40,8 @@ class KubeNode(Struct, frozen=True, gc=False):
     """The extended resources of which it has any."""
     traits: Node | None = None
     """Its name, labels and taints alone, for a pod's `NodeRules`."""
+    sizes: Mapping[str, str] = {}
+    """What its capacity lists of the resources that give a share's size."""
 
 
 def summarize_node(node: Node) -> KubeNode:
@@ -55,8 +58,9 @@ def summarize_node(node: Node) -> KubeNode:
         nos_status={nos + key: text for key, text in by_card(node, nos).items()} if nos else {},
         gpushare_units=_amount(allocatable, GPUSHARE_MEMORY),
         gpushare_cards=_amount(allocatable, COUNT_RESOURCE),
-        advertised=frozenset(k for k, v in allocatable.items() if "/" in k and str(v) != "0"),
+        advertised=advertised_by(node),
         traits=_traits(node),
+        sizes={name: str(amount) for name, amount in node.status.capacity.items() if name in SIZES},
     )
 
 

@@ -8,6 +8,7 @@ from consumers.controllers.decisions import publish_decisions
 from consumers.controllers.drift import DriftController
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.gangs import GangController
+from consumers.controllers.listed_sizes import ListedSizes
 from consumers.controllers.node_gc import erase_removed_nodes
 from consumers.controllers.preemption import Preemptor
 from consumers.controllers.quotas import QuotaController
@@ -63,6 +64,9 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         enqueue = settings.enqueue_volcano_groups
         await GangController(view, placer, client, evictor, metrics, enqueue_volcano=enqueue).run()
 
+    async def sizes() -> None:
+        await ListedSizes(view, client, gpushare_compat=settings.gpushare_compat).run()
+
     return core, Part(
         leader_reads=waste.leader_reads,
         verbs=verbs.routes(),
@@ -87,6 +91,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             # Pods that fit are still placed while one of these fails.
             **restarting({"quotas": quotas.run, "preemption": preemptor.run, "gangs": gangs}),
             **restarting(scale_up if pools else {}),
+            **restarting({"sizes": sizes}),
             "janitor": partial(erase_removed_nodes, bus, view),
             "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),
         },

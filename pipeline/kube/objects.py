@@ -171,6 +171,7 @@ class Pod(KubeStruct):
 class NodeStatus(KubeStruct):
     allocatable: Resources = {}
     conditions: tuple[Condition, ...] = ()
+    capacity: Resources = {}
 
 
 class Taint(KubeStruct):
