@@ -48,13 +48,19 @@ def _parse() -> Settings:
         "--seed": ("seed", "decides the faults and their order"),
         "--faults": ("faults", "at least so many, and one of each kind"),
         "--pods": ("pods", "at least so many"),
-        "--preemptions": ("preemptions", "at least so many pods or gangs evict others"),
+        "--preemptions": (
+            "preemptions",
+            "at least so many, and a large one of each kind for every 40",
+        ),
         "--gangs": ("gangs", "at least so many"),
         "--teams": ("teams", f"so many of the {len(TEAMS)} teams have a quota"),
         "--minutes": ("minutes", "stop waiting for those counts then, and report any as missed"),
         "--pods-per-second": ("pods_per_s", "the rate of arrivals, a gang counting as one"),
         "--calm-seconds": ("calm_s", "without faults, before the first"),
-        "--spell-seconds": ("spell_s", "without faults, after the last"),
+        "--spell-seconds": (
+            "spell_s",
+            "without faults, after the last; with 0 memory is not checked",
+        ),
     }
     for flag, (name, text) in numbers.items():
         value, text = getattr(default, name), f"{text} (default %(default)s)"
@@ -70,9 +76,9 @@ def _parse() -> Settings:
     parser.add_argument(
         "--chart-timing", action="store_true", help="a Lease of 15 s and a bind deadline of 5 s"
     )
-    parser.add_argument(
-        "--without-fence", action="store_true", help="the control, which should fail"
-    )
+    controls = parser.add_mutually_exclusive_group()
+    for flag in ("--without-fence", "--with-leak"):
+        controls.add_argument(flag, action="store_true", help="a control, which should fail")
     args = parser.parse_args()
     if not args.pods_per_s:
         parser.error("--pods-per-second: give at least 1")
@@ -82,6 +88,7 @@ def _parse() -> Settings:
         **{name: getattr(args, name) for name, _ in numbers.values()},
         only=tuple(args.only),
         fenced=not args.without_fence,
+        leaky=args.with_leak,
         lease_s=15 if args.chart_timing else default.lease_s,
         bind_deadline_s=5 if args.chart_timing else default.bind_deadline_s,
     )

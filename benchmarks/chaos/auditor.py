@@ -16,9 +16,11 @@ from benchmarks.chaos.facts import (
     job_of,
     name_of,
     node_of,
+    size_of,
 )
 from benchmarks.chaos.gangs import Gangs
 from benchmarks.chaos.quotas import Hours, Quotas, read_limits
+from benchmarks.chaos.starts import Starts
 
 _LOOK_EVERY_S = 0.2
 """At most, for whether each waiting job fits. A break that is shorter may go unnoticed."""
@@ -52,7 +54,8 @@ class Auditor:
         self._about_to_fit = Clocks(
             self._backlog, self._settled, self._settled_quotas, may_go_first
         )
-        self._looked_at = -math.inf
+        self.starts = Starts(self.evictions, self._backlog, self._settled, self._settled_quotas)
+        self.ticked_at = self._looked_at = -math.inf
         self._changed_at: float | None = None
 
     @property
@@ -75,7 +78,7 @@ class Auditor:
     def seen(self, pod: Json, now: float) -> None:
         self._look(now)
         name = name_of(pod)
-        self.pods[name] = pod
+        before, self.pods[name] = self.pods.get(name), pod
         self.budgets.seen(pod)
         if (first := self._charged.get(name)) and _place(first) != _place(pod):
             text = f"had {_place(first)}, has {_place(pod)}"
@@ -87,11 +90,8 @@ class Auditor:
             self._book(pod, now)
         if has_ended(pod) or is_stopping(pod):
             self._stop(pod, now, freed=has_ended(pod))
-        elif not node_of(pod) and self._backlog.waits(pod, now):
-            self.evictions.waits(pod)
-            if claim_of(pod):
-                self.evictions.takes(pod, now)
-            self._changed(pod, now)
+        elif not node_of(pod):
+            self._wait(pod, claim_of(before) if before else "", now)
 
     def gone(self, pod: Json, now: float) -> None:
         self._look(now)
@@ -102,6 +102,7 @@ class Auditor:
         self._stop(pod, now, freed=True)
 
     def tick(self, now: float, recovered_at: float) -> None:
+        self.ticked_at = now
         self._look(now, at_once=True)
         for name, since in self._fitting.since.items():
             waited_s = now - max(since, recovered_at)
@@ -113,6 +114,14 @@ class Auditor:
                 }
                 text = f"fits {self.books.room_for(job.wish)}; the scheduler says {said}"
                 self.violations.add(Violation.LEFT_WAITING, name, text)
+
+    def _wait(self, pod: Json, claimed_before: str, now: float) -> None:
+        if self._backlog.waits(pod, now):
+            self.evictions.waits(pod)
+            if claim_of(pod):
+                self.evictions.takes(pod, now)
+            self._changed(pod, now)
+        self.starts.waits(pod, claimed_before, now)
 
     def _book(self, pod: Json, now: float) -> None:
         name = name_of(pod)
@@ -131,11 +140,16 @@ class Auditor:
             self.violations.add(Violation.OVER_BOOKED, name, "; ".join(cards))
         self.gangs.bound(pod, now)
         self.evictions.takes(pod, now)
+        self.starts.takes(pod, now)
+        if size_of(pod) == 1 or self.gangs.all[job_of(pod)].was_whole:
+            self.starts.started(job_of(pod), now)
         self._changed(pod, now)
 
     def _stop(self, pod: Json, now: float, *, freed: bool) -> None:
         name = name_of(pod)
         changed = self._leaves(pod, now)
+        if changed and name in self.dismissed:
+            self.starts.withdrawn(job_of(pod), now)
         if first := self._staying.pop(name, None):
             willing = name in self.dismissed or pod["status"]["phase"] == "Succeeded"
             if not willing:

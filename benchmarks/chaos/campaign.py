@@ -11,10 +11,12 @@ from pathlib import Path
 
 from benchmarks.chaos._bill import Differences, Stored
 from benchmarks.chaos.auditor import Auditor
-from benchmarks.chaos.cluster import Cluster, Fleet, Server
+from benchmarks.chaos.cluster import CARDS_A_NODE, Cluster, Fleet, Server
 from benchmarks.chaos.faults.scene import Scene, once
-from benchmarks.chaos.member import HANG_S, Member, eventually
-from benchmarks.chaos.memory import resident_mib
+from benchmarks.chaos.large import LargePreemptions
+from benchmarks.chaos.member import HANG_S, eventually
+from benchmarks.chaos.memory import Growth, Sample
+from benchmarks.chaos.owner import Owner
 from benchmarks.chaos.plan import Round, catalogue, plan
 from benchmarks.chaos.report import Report
 from benchmarks.chaos.settings import Settings
@@ -27,6 +29,9 @@ from pipeline.kube.client import KubeClient
 from pipeline.tasks import until_first
 
 log = logging.getLogger(__name__)
+
+_SETTLE_S = 12
+"""A server remembers a stopped pod for 10 s, and the leader stores its accounts as often."""
 
 
 async def run_campaign(settings: Settings, folder: Path) -> Report:
@@ -44,11 +49,11 @@ async def run_campaign(settings: Settings, folder: Path) -> Report:
         version = (await read_json(cluster.audit_client, ALL_PODS))["metadata"]["resourceVersion"]
         owners = await stack.enter_async_context(KubeClient.connect(cluster.plane.kubeconfig))
         workload = Workload(
-            owners,
+            Owner(owners),
             auditor,
             settings.seed,
             settings.pods_per_s,
-            len(auditor.usable_mib),
+            settings.nodes * CARDS_A_NODE,
             settings.largest_gang,
         )
         campaign = _Campaign(Scene(settings, cluster, auditor), workload)
@@ -57,6 +62,7 @@ async def run_campaign(settings: Settings, folder: Path) -> Report:
                 campaign.run(),
                 campaign.observe(),
                 workload.run(),
+                campaign.large.run(),
                 follow_pods(cluster.audit_client, auditor, version),
             )
         except GpubusError as error:
@@ -82,14 +88,17 @@ class _Campaign:
         self._workload = workload
         self._ends_at = time.monotonic() + 60 * scene.settings.minutes
         self._faults = {kind: run for lane in catalogue().values() for kind, run in lane.items()}
-        self._followed: dict[str, Member] = {
-            "a standby, through every fault": scene.cluster.witness
-        }
+        self.large = LargePreemptions(scene, workload.owner, lambda: workload.arriving)
+        self.report.given_up = self.large.given_up
+        self._followed: dict[str, tuple[Server, Sample]] = {}
 
     async def run(self) -> None:
         settings, auditor = self._scene.settings, self._scene.auditor
         await once(lambda: not self._workload.filling, "the first pods to arrive")
         await once(lambda: auditor.bound_at, "the first pod to be bound")
+        if settings.spell_s:
+            await asyncio.sleep(settings.calm_s)  # It takes some pods to warm a server up.
+            await self._follow("a standby, through every fault", self._scene.cluster.witness)
         await asyncio.sleep(settings.calm_s)
         rounds = plan(settings)
         for number, lanes in enumerate(rounds, 1):
@@ -99,9 +108,11 @@ class _Campaign:
         await self._spell()
         await self._drain()
         await self._bill()
+        if settings.spell_s:
+            await self._weigh()
 
     async def observe(self) -> None:
-        """Time the waiting pods, sample load and memory, and restart whatever has crashed."""
+        """Time the waiting pods, sample the load, and restart whatever has crashed."""
         scene, started_at = self._scene, time.monotonic()
         while True:
             await asyncio.sleep(0.2)
@@ -117,9 +128,6 @@ class _Campaign:
                     member.restart()
             if now - started_at >= self.report.seconds:
                 self.report.sample()
-                for name, member in self._followed.items():
-                    if mib := resident_mib(member.child.pid):
-                        self.report.memory[name].append(mib)
 
     async def _play(self, number: int, lanes: Round) -> None:
         async def play(lane: list[str]) -> None:
@@ -152,18 +160,51 @@ class _Campaign:
 
     async def _spell(self) -> None:
         settings = self._scene.settings
-        self._followed["a leader, in its last spell"] = (await self._scene.cluster.roles())[0]
         log.info("no more faults, after %s", self.report.progress())
+        if settings.spell_s:
+            leader, _ = await self._scene.cluster.roles()
+            await self._follow("a leader, in its last spell", leader)
         await asyncio.sleep(settings.spell_s)
-        while self.report.short_of() and time.monotonic() < self._ends_at:
+        while (
+            self.report.short_of() and time.monotonic() < self._ends_at and not self.large.given_up
+        ):
             await asyncio.sleep(1)
+
+    async def _clear(self) -> None:
+        """Delete all pods but the few that budgets keep, and give the servers time to forget."""
+        auditor, self._workload.clearing = self._scene.auditor, True
+        await once(
+            lambda: all(map(auditor.budgets.covers, auditor.pods.values())), "the pods to go"
+        )
+        await asyncio.sleep(_SETTLE_S)
+        self._workload.clearing = False
+
+    async def _sample(self, server: Server) -> Sample:
+        await server.get("/metrics")  # It keeps the last scrape's text, which lists the pods.
+        return Sample(server.child.pid, len(self._scene.auditor.bound_at), await server.census())
+
+    async def _follow(self, name: str, server: Server) -> None:
+        await self._drain()
+        await self._clear()
+        self._followed[name] = server, await self._sample(server)
+        self._workload.arriving = True
+
+    async def _weigh(self) -> None:
+        await self._clear()
+        for name, (server, before) in self._followed.items():
+            if (after := await self._sample(server)).pid == before.pid:
+                self.report.memory[name] = Growth(before, after)
+            else:
+                self._scene.mishaps.append(f"the memory of {name} is unknown, as it was restarted")
 
     async def _drain(self) -> None:
         """Make room until every pod is bound. Then each ledger must hold just what is booked."""
         cluster, auditor = self._scene.cluster, self._scene.auditor
         self._workload.arriving = False
-        log.info("no more pods, after %s", self.report.progress())
-        await once(lambda: self._workload.at_rest, "the last pods to be bound")
+        log.info("draining, after %s", self.report.progress())
+        await once(
+            lambda: self._workload.at_rest and self.large.at_rest, "the last pods to be bound"
+        )
 
         async def agreed() -> bool:
             servers = (*cluster.servers, cluster.witness)

@@ -8,7 +8,9 @@ import json
 import os
 import random
 import re
+import signal
 import sys
+import time
 from asyncio.subprocess import PIPE
 from datetime import datetime
 from functools import partial
@@ -17,12 +19,17 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.audit import Json
+from benchmarks.chaos.census import Census
+from benchmarks.chaos.facts import LARGE_VICTIMS
 from benchmarks.chaos.member import HANG_S, Member, eventually
+from benchmarks.chaos.probed import FILE_VARIABLE
 from benchmarks.chaos.service import Endpoint, Service
 from benchmarks.chaos.settings import Settings
+from benchmarks.chaos.shapes import CARDS_POOL, MAIN_POOL, POOL_LABEL, SHARES_POOL
 from benchmarks.chaos.teams import set_up
 from benchmarks.chaos.watch import read_json
 from benchmarks.chaos.wire import Wire
+from benchmarks.progress import until
 from consumers.leadership.lease import LEASE_NAME, URL_ANNOTATION, leases_path
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.local import install
@@ -33,7 +40,7 @@ from gpubus.local.webhook import register_webhook
 from gpubus.scheduler_config import scheduler_config
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError
-from pipeline.events import encode
+from pipeline.events import decode, encode
 from pipeline.kube.client import KubeClient
 
 CARDS_A_NODE = 4
@@ -85,6 +92,14 @@ class Server(Member):
             raise GpubusError(f"gpubus report failed: {errors.decode()}")
         return dict(json.loads(text))
 
+    async def census(self) -> Census:
+        """Each one stays beside the logs."""
+        path = _census_file(self.child.log.parent, self.name)
+        self.child.send(signal.SIGUSR1)
+        await until(path.exists, f"{self.name} to count its objects", HANG_S)
+        kept = path.rename(path.with_suffix(f".census-{time.strftime('%H%M%S')}.json"))
+        return decode(kept.read_bytes(), Census)
+
     async def _is_ready(self) -> bool:
         return bool(await self.get("/readyz"))
 
@@ -106,11 +121,25 @@ class Fleet(Member):
         draft.replace(self._clock_file)
 
 
+def _census_file(folder: Path, server: str) -> Path:
+    return folder / f"{server}.census"
+
+
+def _nodes(count: int) -> list[NodeSpec]:
+    """So many for the main workload, and two for large preemptions."""
+    kept = (
+        NodeSpec(name=f"node-{pool}", labels={POOL_LABEL: pool}, gpus=(_MODELS[1],) * cards)
+        for pool, cards in ((CARDS_POOL, LARGE_VICTIMS), (SHARES_POOL, 1))
+    )
+    return [*map(_node, range(count)), *kept]
+
+
 def _node(at: int) -> NodeSpec:
     """Of every eight, five share their cards, two are observed, and one has MIG."""
     place = at % 8
     return NodeSpec(
         name=f"node-{at}",
+        labels={POOL_LABEL: MAIN_POOL},
         cpu="4" if place in (3, 4, 5) else "64",
         mode="observe" if place in (5, 6) else "share",
         gpus=(_MIG_MODEL if place == 7 else _MODELS[at // 2 % 2],) * CARDS_A_NODE,
@@ -127,6 +156,7 @@ async def _listens(port: int) -> bool:
 class Cluster:
     def __init__(self, settings: Settings, folder: Path, stack: contextlib.AsyncExitStack) -> None:
         self._settings = settings
+        self._nodes = _nodes(settings.nodes)
         self._folder = folder
         self._stack = stack
         self.members: list[Member] = []
@@ -191,7 +221,7 @@ class Cluster:
     async def until_all_alive(self) -> None:
         async def alive() -> bool:
             counts = [await each.metric("nodes_alive") for each in (*self.servers, self.witness)]
-            return set(counts) == {self._settings.nodes}
+            return set(counts) == {len(self._nodes)}
 
         await eventually(alive, "every server to see every node alive")
 
@@ -209,7 +239,7 @@ class Cluster:
 
     async def _fleet(self, number: int) -> Fleet:
         name, port = f"agents-{number}", free_port()
-        nodes = [_node(at) for at in range(number, self._settings.nodes, 2)]
+        nodes = self._nodes[number::2]
         node_file, clock_file = self._folder / f"{name}.json", self._folder / f"{name}.clock"
         node_file.write_bytes(encode(nodes))
         faketime = (await install.program("faketime", "libfaketime")).parents[1]
@@ -257,9 +287,10 @@ class Cluster:
         return witness
 
     def _serve(self, name: str, kubeconfig: Path, *flags: str) -> Child:
-        module = "gpubus" if self._settings.fenced else "benchmarks.chaos.unfenced"
+        settings, census = self._settings, {FILE_VARIABLE: str(_census_file(self._folder, name))}
+        module = "leaky" if settings.leaky else "probed" if settings.fenced else "unfenced"
         shared = ("--leader-elect", f"--kubeconfig={kubeconfig}", f"--kafka={self.kafka.address}")
-        return self._python(name, module, "serve", *shared, *flags)
+        return self._python(name, f"benchmarks.chaos.{module}", "serve", *shared, *flags, **census)
 
     def _python(self, name: str, *arguments: str, **variables: str) -> Child:
         env = {key: value for key, value in os.environ.items() if not key.startswith("GPUBUS_")}

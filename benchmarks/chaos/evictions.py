@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from benchmarks.audit import Json
 from benchmarks.chaos.facts import (
+    LARGE_TEAMS,
+    REASONS,
     RECOVERY_S,
     Findings,
     Touches,
@@ -26,7 +28,6 @@ from benchmarks.chaos.facts import (
 )
 from benchmarks.chaos.quotas import Quotas
 
-REASONS = ("Preempted", "Reclaimed")
 NOTICE_S = 2.0
 """Room that appears so shortly before an eviction may not have reached the server's watch."""
 _BLINDING_S = {"servers": 2, "wire": 5, "gangs": 5, "api-server": 10, "bus": 10, "agents": 15}
@@ -41,7 +42,7 @@ class Suitor(NamedTuple):
     """For how long it had had other room, counting the pods that were stopping as gone."""
 
 
-class _Eviction(NamedTuple):
+class Eviction(NamedTuple):
     at: float
     pod: Json
     nodes: frozenset[str]
@@ -54,12 +55,13 @@ class Evictions:
     def __init__(self, quotas: Quotas) -> None:
         self._quotas = quotas
         self.pods = 0
-        self._firsts: list[_Eviction] = []
+        self._firsts: list[Eviction] = []
         """Of a gang, only the first member to go: the rest are of no use without it."""
         self._evicted_for: dict[str, str] = {}
+        self._reasons: dict[str, str] = {}
         self._jobs: dict[str, str] = {}
         """The job of each pod that has waited, by UID."""
-        self._standing: dict[str, tuple[str, int]] = {}
+        self.standing: dict[str, tuple[str, int]] = {}
         """The team and priority of each job."""
         self._left_at: dict[str, float] = {}
         self._takers: dict[str, list[tuple[float, int]]] = defaultdict(list)
@@ -67,7 +69,7 @@ class Evictions:
 
     def waits(self, pod: Json) -> None:
         self._jobs[pod["metadata"]["uid"]] = job_of(pod)
-        self._standing[job_of(pod)] = team_of(pod), priority_of(pod)
+        self.standing[job_of(pod)] = team_of(pod), priority_of(pod)
 
     def leaves(self, pod: Json, now: float) -> None:
         self._left_at[job_of(pod)] = now
@@ -77,25 +79,27 @@ class Evictions:
             self._takers[node_of(pod) or claim_of(pod)].append((now, priority_of(pod)))
 
     def may_evict(self, job: str, victim: Json) -> bool:
-        team, priority = self._standing[job]
+        team, priority = self.standing[job]
         return priority > priority_of(victim) or self._quotas.lend(team, team_of(victim))
 
     def evicted(
         self, pod: Json, nodes: frozenset[str], suitors: Mapping[str, Suitor], now: float
     ) -> None:
-        self._firsts.append(_Eviction(now, pod, nodes, suitors))
+        self._firsts.append(Eviction(now, pod, nodes, suitors))
 
     def event(self, event: Json) -> None:
         if event.get("reason") in REASONS and (whom := _FOR_WHOM.search(event["message"])):
             job = whom[1] or self._jobs.get(whom[2], "")
             self._evicted_for.setdefault(event["involvedObject"]["name"], job)
+            self._reasons.setdefault(event["involvedObject"]["name"], event["reason"])
+
+    def reason(self, eviction: Eviction) -> str:
+        return self._reasons.get(name_of(eviction.pod), "")
 
     def judge(self, findings: Findings, touches: Touches) -> Counter[str]:
         """Returns how many were excused, by the reason."""
-        counts, by_job = Counter[str](), defaultdict(list)
-        for eviction, job in self._attributed():
-            if job:
-                by_job[job].append(eviction)
+        counts = Counter[str]()
+        for eviction, job in self.attributed():
             times = [s.fitted_s for name, s in eviction.suitors.items() if job in (name, None)]
             if None in times:
                 continue
@@ -110,30 +114,39 @@ class Evictions:
                 )
             elif fitted_s <= NOTICE_S:
                 counts[f"beside room under {NOTICE_S:g} s old"] += 1
-            elif _blinded(touches, eviction.at - NOTICE_S, eviction.at):
+            elif blinded(touches, eviction.at - NOTICE_S, eviction.at):
                 counts["beside room that a fault hid"] += 1
             else:
                 text = f"went for {job}, which had had room for {fitted_s:.1f} s"
                 findings.add(Violation.NEEDLESS_EVICTION, name_of(eviction.pod), text)
-        for job, evictions in by_job.items():
+        for job, evictions in self.by_job().items():
             counts.update(self._judge_nodes(job, evictions, findings, touches))
         return counts
 
     @property
     def preemptors(self) -> int:
-        return len({job for _, job in self._attributed() if job})
+        """Apart from the staged ones."""
+        teams = (self.standing.get(job, ("", 0))[0] for job in self.by_job())
+        return sum(team not in LARGE_TEAMS for team in teams)
 
-    def _attributed(self) -> Iterator[tuple[_Eviction, str | None]]:
+    def by_job(self) -> dict[str, list[Eviction]]:
+        found = defaultdict(list)
+        for eviction, job in self.attributed():
+            if job:
+                found[job].append(eviction)
+        return found
+
+    def attributed(self) -> Iterator[tuple[Eviction, str | None]]:
         """A fault can cost a victim its event."""
         return ((each, self._evicted_for.get(name_of(each.pod))) for each in self._firsts)
 
-    def _left(self, job: str | None, eviction: _Eviction) -> Iterator[float]:
+    def _left(self, job: str | None, eviction: Eviction) -> Iterator[float]:
         for name, at in self._left_at.items():
             if job in (name, None) and self.may_evict(name, eviction.pod):
                 yield at
 
     def _judge_nodes(
-        self, job: str, evictions: Sequence[_Eviction], findings: Findings, touches: Touches
+        self, job: str, evictions: Sequence[Eviction], findings: Findings, touches: Touches
     ) -> Iterator[str]:
         """A claim ends if a higher pod takes its room, its node is lost, or an outage stalls it."""
         home, last, spreads = evictions[0].nodes, evictions[0].at, False
@@ -143,11 +156,11 @@ class Evictions:
                 yield "on a second node, for a gang or a quota"
             elif not home & each.nodes:
                 takers = [taker for node in home for taker in self._takers[node]]
-                higher = (at for at, priority in takers if priority > self._standing[job][1])
+                higher = (at for at, priority in takers if priority > self.standing[job][1])
                 stalled = each.at - last > RECOVERY_S and touches(last, each.at, _BLINDING_S)
                 if any(last - NOTICE_S <= at <= each.at + NOTICE_S for at in higher):
                     yield "on a second node, as a higher pod took the first"
-                elif stalled or _blinded(touches, last, each.at, ("agents", "bus")):
+                elif stalled or blinded(touches, last, each.at, ("agents", "bus")):
                     yield "on a second node, as a fault took the first"
                 else:
                     text = (
@@ -157,7 +170,7 @@ class Evictions:
             home, last = home & each.nodes or each.nodes, each.at
 
 
-def _blinded(
+def blinded(
     touches: Touches, start: float, end: float, targets: Sequence[str] = tuple(_BLINDING_S)
 ) -> bool:
     return any(touches(start - _BLINDING_S[target], end, {target}) for target in targets)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container
 from enum import StrEnum
+from typing import NamedTuple
 
 from benchmarks.audit import Json
 
@@ -10,11 +11,32 @@ GANG_LABEL = "pod-group.scheduling.sigs.k8s.io/name"
 SIZE_LABEL = "pod-group.scheduling.sigs.k8s.io/min-available"
 CLAIM = "gpubus.io/claim"
 RECOVERY_S = 30
+START_WITHIN_S = 30
+"""From an eviction to the start of the job that it was for."""
 ROLL_BACK_S = 60
 HOURS_WITHIN = 0.005
 
 Touches = Callable[[float, float, Container[str]], bool]
 """Whether a fault of one of these targets was in force at some time between two others."""
+
+
+class LargeKind(NamedTuple):
+    """Of a preemption that takes `LARGE_VICTIMS` victims or more."""
+
+    reason: str
+    """That of its victims' events."""
+    form: str
+    """Whole `cards` or `shares` go for one pod, or anything goes for a `gang`."""
+
+    def __str__(self) -> str:
+        return f"{self.reason.lower()} {'for a gang' if self.form == 'gang' else self.form}"
+
+
+REASONS = ("Preempted", "Reclaimed")
+LARGE_VICTIMS = 8
+LARGE_KINDS = [LargeKind(why, form) for form in ("cards", "shares", "gang") for why in REASONS]
+LARGE_TEAMS = UNLIMITED, LENDER, BORROWER = "unlimited", "lender", "borrower"
+"""The namespaces in which the campaign stages such preemptions."""
 
 
 class Violation(StrEnum):
@@ -23,6 +45,7 @@ class Violation(StrEnum):
     PLAIN_DELAYED = "pods without GPUs delayed"
     LEFT_WAITING = f"pods and gangs that fit and waited over {RECOVERY_S} s"
     NEEDLESS_EVICTION = "pods evicted for one that fitted, or was about to"
+    VAIN_EVICTION = f"jobs that evicted and did not start in {START_WITHIN_S} s"
     TWO_NODES = "preemptors with victims on two nodes"
     OVER_BUDGET = "disruption budgets exceeded"
     PARTIAL_GANG = "gangs partial for longer than the roll-back time"

@@ -1,40 +1,55 @@
-"""Whether the memory of one process is flat."""
+"""Whether a server's memory grows with the pods that it has seen.
 
-import re
-import statistics
-from collections.abc import Sequence
-from pathlib import Path
+Resident memory cannot tell, as caches fill and the allocator keeps what is freed. So the live
+objects are counted instead, each time with the cluster empty.
+"""
+
+from collections import Counter
 from typing import NamedTuple
 
-FLAT_MIB = 5
-_FEWEST_SAMPLES = 120
+from benchmarks.chaos.census import Census
+
+_BYTES_A_POD = 50
+"""Less than it takes to remember one UID."""
+_ALLOWANCE = 512 * 1024
+"""For open connections, tables that have grown, and what is made on first use."""
+_SHOWN = 6
 
 
-class Trend(NamedTuple):
-    seconds: int
-    early_mib: float
-    """The median of the second quarter of the samples. The first is its warm-up."""
-    late_mib: float
-    """The median of the last quarter."""
+class Sample(NamedTuple):
+    pid: int
+    pods: int
+    """All that had been bound by then."""
+    census: Census
+
+
+class Growth(NamedTuple):
+    before: Sample
+    after: Sample
 
     @property
-    def flat(self) -> bool:
-        return self.late_mib - self.early_mib <= FLAT_MIB
+    def pods(self) -> int:
+        return self.after.pods - self.before.pods
 
+    @property
+    def by_holder(self) -> Counter[str]:
+        grown = Counter(self.after.census.unbounded)
+        grown.subtract(self.before.census.unbounded)
+        return grown
 
-def resident_mib(pid: int) -> float | None:
-    """None once it has ended."""
-    try:
-        found = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    except OSError:
-        return None
-    return int(found[1]) / 1024 if found else None
+    @property
+    def limit(self) -> int:
+        return _ALLOWANCE + _BYTES_A_POD * self.pods
 
+    @property
+    def leaks(self) -> bool:
+        return self.by_holder.total() > self.limit
 
-def trend(samples: Sequence[float]) -> Trend | None:
-    """Of samples a second apart. None if they are too few to say."""
-    if len(samples) < _FEWEST_SAMPLES:
-        return None
-    quarter = len(samples) // 4
-    early, late = samples[quarter : 2 * quarter], samples[-quarter:]
-    return Trend(len(samples), statistics.median(early), statistics.median(late))
+    def __str__(self) -> str:
+        most = (f"{name} {size / 1024:+.0f}" for name, size in self.by_holder.most_common(_SHOWN))
+        early, late = (sum(each.census.bounded.values()) / 2**20 for each in self)
+        return (
+            f"{self.by_holder.total() / 1024:+.0f} KiB in {self.pods} pods, where "
+            f"{self.limit / 1024:.0f} are allowed ({', '.join(most)}). Bounded stores went from "
+            f"{early:.1f} MiB to {late:.1f}"
+        )

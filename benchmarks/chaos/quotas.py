@@ -1,12 +1,20 @@
 """Each team's use against its quota, and its GPU time. It has no I/O and no clock."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks.audit import Books, CardUse, Json, Wish
-from benchmarks.chaos.facts import HOURS_WITHIN, Findings, Violation, name_of, node_of, team_of
+from benchmarks.chaos.facts import (
+    HOURS_WITHIN,
+    LARGE_TEAMS,
+    Findings,
+    Violation,
+    name_of,
+    node_of,
+    team_of,
+)
 
 _UNITS = {"nvidia.com/gpumem": "mib", "nvidia.com/gpucores": "cores"}
 
@@ -18,7 +26,7 @@ class Limit(NamedTuple):
     most: int
     guarantee: int = 0
     pooled: bool = False
-    """It is the sum of the elastic quotas' guarantees."""
+    """It is the sum of the elastic quotas' guarantees in its unit."""
 
     def __str__(self) -> str:
         return f"{self.unit} of {'the pool' if self.pooled else min(self.teams)}"
@@ -29,7 +37,7 @@ class Limit(NamedTuple):
 
 def read_limits(quotas: Iterable[Json]) -> list[Limit]:
     """Of ResourceQuotas and ElasticQuotas with HAMi's keys, in plain numbers."""
-    limits, guaranteed, elastic = [], Counter[str](), set()
+    limits, guaranteed, elastic = [], Counter[str](), defaultdict(set)
     for quota in quotas:
         spec, team = quota["spec"], team_of(quota)
         for key, text in (spec.get("hard") or spec["max"]).items():
@@ -37,8 +45,8 @@ def read_limits(quotas: Iterable[Json]) -> list[Limit]:
             limits.append(Limit(frozenset([team]), unit, _whole(text), _whole(least)))
         for key, text in spec.get("min", {}).items():
             guaranteed[_UNITS[key]] += _whole(text)
-            elastic.add(team)
-    return limits + [Limit(frozenset(elastic), *each, pooled=True) for each in guaranteed.items()]
+            elastic[_UNITS[key]].add(team)
+    return limits + [Limit(frozenset(elastic[u]), u, n, pooled=True) for u, n in guaranteed.items()]
 
 
 def _whole(text: str) -> int:
@@ -74,6 +82,14 @@ class Quotas:
     def owed(self) -> set[str]:
         """The teams that use less than they are guaranteed."""
         return {min(limit.teams) for limit, used in self.used.items() if used < limit.guarantee}
+
+    def guarantees(self, team: str, cost: CardUse | None = None, times: int = 1) -> bool:
+        """Whether the team is within a guarantee, and would be with this much more."""
+        limits = [limit for limit in self.of(team) if limit.guarantee]
+        return bool(limits) and all(
+            self.used[limit] + times * limit.of(cost or CardUse()) <= limit.guarantee
+            for limit in limits
+        )
 
     def lend(self, one: str, other: str) -> bool:
         """Whether these are two teams that borrow from each other."""
@@ -125,10 +141,13 @@ class Hours:
 
 
 def deviations(audited: Mapping[str, float], reported: Mapping[str, float]) -> dict[str, float]:
-    """By team: how far the report is from the audit, as a part of the audit's figure."""
+    """By team: how far the report is from the audit, as a part of the audit's figure.
+
+    The pods of staged preemptions live for a second or two, which is too short to time so well.
+    """
     return {
         team: reported.get(team, 0) / audited[team] - 1 if audited.get(team) else math.inf
-        for team in sorted({*audited, *reported})
+        for team in sorted({*audited, *reported}.difference(LARGE_TEAMS))
     }
 
 

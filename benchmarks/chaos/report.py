@@ -1,23 +1,28 @@
 """What a campaign found, and its text."""
 
 import statistics
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
-from benchmarks.chaos.facts import Violation
+from benchmarks.chaos.facts import LARGE_KINDS, LARGE_VICTIMS, Violation
 from benchmarks.chaos.faults.scene import Bites, Scene
-from benchmarks.chaos.memory import FLAT_MIB, trend
+from benchmarks.chaos.memory import Growth
 from benchmarks.chaos.plain import PlainLatency, percentile, plain_latency
 from benchmarks.chaos.plan import LANES
 from benchmarks.chaos.quotas import deviations, misreported
+from benchmarks.chaos.starts import Outcome
 from benchmarks.chaos.workload import Workload
 
 _SHOWN = 5
+_PREEMPTIONS_A_LARGE_ONE = 40
 _TIMED = (
     Violation.PLAIN_DELAYED,
     Violation.LEFT_WAITING,
     Violation.NEEDLESS_EVICTION,
+    Violation.VAIN_EVICTION,
     Violation.PARTIAL_GANG,
     Violation.WRONG_HOURS,
 )
@@ -31,7 +36,9 @@ class Report:
         self.workload = workload
         self.faults: Counter[str] = Counter()
         self.bites: dict[str, Counter[str]] = defaultdict(Counter)
-        self.memory: dict[str, list[float]] = defaultdict(list)
+        self.given_up: list[str] = []
+        """The large preemptions that did not come to an end."""
+        self.memory: dict[str, Growth] = {}
         self.hours: tuple[dict[str, float], dict[str, float]] = {}, {}
         """By team: the audit's, and the report's."""
         self.stored_hours: tuple[dict[str, float], dict[str, float]] = {}, {}
@@ -54,8 +61,11 @@ class Report:
         return ", ".join(f"{count} {what}" for what, (count, _) in self._progress().items())
 
     def short_of(self) -> list[str]:
-        counts = self._progress().items()
-        return [f"only {n} {what}, of {wanted}" for what, (n, wanted) in counts if n < wanted]
+        large, counts = self.scene.auditor.starts.large(), self._progress()
+        least = self.scene.settings.preemptions // _PREEMPTIONS_A_LARGE_ONE
+        for kind in LARGE_KINDS:
+            counts[f"starts after {LARGE_VICTIMS} evictions ({kind})"] = large[kind], least
+        return [f"only {n} {what}, of {goal}" for what, (n, goal) in counts.items() if n < goal]
 
     def _progress(self) -> dict[str, tuple[int, int]]:
         settings = self.scene.settings
@@ -73,7 +83,7 @@ class Report:
 
     def unsafe(self) -> list[str]:
         """The failures that no slowness of the machine can explain."""
-        refused = self.workload.webhook_refusals
+        refused = self.workload.owner.webhook_refusals
         return [
             *self._found(_SAFETY),
             *(f"{name} met the webhook" for name in refused.keys() & self.workload.plain_asked_at),
@@ -82,11 +92,11 @@ class Report:
 
     def missed(self) -> list[str]:
         """The targets of time, memory and number that were missed."""
-        trends = {name: trend(samples) for name, samples in self.memory.items()}
         return [
             *self._found(_TIMED),
+            *self.given_up,
             *self.short_of(),
-            *(f"the memory of {name} grew" for name, t in trends.items() if t and not t.flat),
+            *(f"the memory of {name} grew by {g}" for name, g in self.memory.items() if g.leaks),
         ]
 
     def text(self) -> str:
@@ -117,7 +127,7 @@ class Report:
             f"{self.seconds} s, with a Lease of {settings.lease_s} s and a bind deadline of "
             f"{settings.bind_deadline_s} s{'' if settings.fenced else ', WITHOUT THE FENCE'}.\n"
             f"{workload.gpu_pods} pods wanted GPUs. Of those, {workload.withdrawn} were withdrawn, "
-            f"and {len(workload.webhook_refusals)} had to be created again because the "
+            f"and {len(workload.owner.webhook_refusals)} had to be created again because the "
             f"webhook was out.\nAt the median, {statistics.median(booked) / sum(usable):.0%} of "
             f"the memory of {len(usable)} cards was booked, and "
             f"{statistics.median(waiting):.0f} pods waited."
@@ -138,14 +148,8 @@ class Report:
         yield "Pods without GPUs, no fault", _spread(plain.calm)
         yield "Pods without GPUs, during faults", _spread(list(plain.faulted.values()))
         yield "Pods without GPUs, limit", f"{plain.limit_s:.2f} s"
-        for name, samples in self.memory.items():
-            text = f"not judged: followed for only {len(samples)} s"
-            if found := trend(samples):
-                text = (
-                    f"{found.early_mib:.1f} MiB, then {found.late_mib:.1f}, in {found.seconds} s: "
-                    + ("flat" if found.flat else f"grew by more than {FLAT_MIB} MiB")
-                )
-            yield f"Memory of {name}", text
+        for name, growth in self.memory.items():
+            yield f"Memory of {name}", str(growth)
 
     def _features(self) -> Iterator[tuple[str, str]]:
         auditor = self.scene.auditor
@@ -155,6 +159,10 @@ class Report:
         yield "Gangs, time partial", _spread(auditor.gangs.partial_s)
         yield "Pods evicted", str(auditor.evictions.pods)
         yield "Evictions that were excused", _counts(self._judge_evictions())
+        outcomes, large = self._judge_starts(), auditor.starts.large()
+        yield "Evictions, by what became of their job", _counts({o: outcomes[o] for o in Outcome})
+        yield "From a job's first eviction to its start", _spread(auditor.starts.waits_s())
+        yield f"Starts after {LARGE_VICTIMS} evictions", _counts({k: large[k] for k in LARGE_KINDS})
         yield "Disruptions under a budget", str(auditor.budgets.disruptions)
         peaks = (f"{limit} {peak / limit.most:.1%}" for limit, peak in auditor.quotas.peaks.items())
         yield "Quotas, at their fullest", ", ".join(peaks) or "none"
@@ -174,12 +182,18 @@ class Report:
         auditor = self.scene.auditor
         return auditor.evictions.judge(auditor.violations, self.scene.timeline.touches)
 
+    def _judge_starts(self) -> Counter[Outcome]:
+        auditor, wall_s = self.scene.auditor, time.time() - time.monotonic()
+        timeline = self.scene.timeline
+        return auditor.starts.judge(auditor.violations, timeline, auditor.ticked_at, wall_s)
+
     def _plain(self) -> PlainLatency:
         bound_at = self.scene.auditor.bound_at
         return plain_latency(self.workload.plain_asked_at, bound_at, self.scene.timeline)
 
     def _violations(self) -> dict[Violation, dict[str, str]]:
         self._judge_evictions()
+        self._judge_starts()
         found = {kind: self.scene.auditor.violations[kind] for kind in Violation}
         return found | {
             Violation.PLAIN_DELAYED: self._plain().delayed(),
@@ -191,7 +205,7 @@ class Report:
         return [f"{k}: {pod} {text}" for k in kinds for pod, text in [*found[k].items()][:_SHOWN]]
 
 
-def _counts(counts: Counter[str]) -> str:
+def _counts(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{count} {what}" for what, count in counts.items()) or "none"
 
 

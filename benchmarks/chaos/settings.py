@@ -21,10 +21,11 @@ class Settings:
     bind_deadline_s: int = 2
     calm_s: float = 20
     """Without faults, before the first."""
-    spell_s: float = 150
-    """Without faults, after the last, so that one leader's memory can be followed."""
+    spell_s: float = 300
+    """Without faults, after the last, to follow one leader's memory. With 0 none is followed."""
     only: tuple[str, ...] = ()
     """Kinds of fault, to be injected one at a time."""
     fenced: bool = True
+    leaky: bool = False
     roll_back: bool = True
     """Whether a gang is made to sit out its roll-back time."""

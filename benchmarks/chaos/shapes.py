@@ -5,11 +5,22 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from benchmarks.audit import Json
-from benchmarks.chaos.facts import GANG_LABEL, SIZE_LABEL
+from benchmarks.chaos.facts import (
+    BORROWER,
+    GANG_LABEL,
+    LARGE_VICTIMS,
+    LENDER,
+    SIZE_LABEL,
+    UNLIMITED,
+    LargeKind,
+)
 from benchmarks.chaos.teams import GUARDED, PRIORITIES, WITH_BUDGET
 from gpubus.sim.lifecycle import RUN_ANNOTATION, STOP_ANNOTATION
 
 _CARD_MIB = 16384
+POOL_LABEL = "pool"
+MAIN_POOL, CARDS_POOL, SHARES_POOL = "main", "cards", "shares"
+"""Each of the last two is one node, which is kept for large preemptions."""
 
 
 def _container(name: str = "main", cpu: str = "100m", **limits: int) -> Json:
@@ -65,6 +76,8 @@ _SMALL_MEMBERS = (
 )
 _LARGE_MEMBERS = (Shape(1, 512 / _CARD_MIB, [_container(gpumem=512)]),)
 _SMALL_GANG = 4
+_LARGE_SHARES = 2 * LARGE_VICTIMS
+"""A preemption that keeps stopping early can still get through eight on a busy machine."""
 
 
 def plain_pod(name: str) -> Json:
@@ -93,6 +106,31 @@ def gang(name: str, team: str, size: int, rng: random.Random) -> list[tuple[Json
     return [_pod(about | {"name": f"{name}-{at}"}, shape, priority) for at in range(size)]
 
 
+def large_preemption(name: str, kind: LargeKind) -> tuple[list[Json], list[Json]]:
+    """Victims that fill a node, and the pods of a job that needs all of it."""
+    reclaims, pool = (
+        kind.reason == "Reclaimed",
+        SHARES_POOL if kind.form == "shares" else CARDS_POOL,
+    )
+    count = _LARGE_SHARES if kind.form == "shares" else LARGE_VICTIMS
+    share = _container(gpumem=_CARD_MIB // count, gpucores=5)
+    small = share if kind.form == "shares" else _container(gpu=1)
+    large = _container(gpu={"cards": LARGE_VICTIMS, "shares": 1, "gang": 2}[kind.form])
+
+    def pod(about: Json, container: Json, priority: str = "") -> Json:
+        return _pod(about, Shape(1, 0, [container]), priority, pool)[0]
+
+    team = BORROWER if reclaims else UNLIMITED
+    names = (f"{name}-victim-{at}" for at in range(count))
+    victims = [pod({"name": each, "namespace": team}, small) for each in names]
+    team, priority = (LENDER, "") if reclaims else (UNLIMITED, "urgent")
+    if kind.form != "gang":
+        return victims, [pod({"name": name, "namespace": team}, large, priority)]
+    size = LARGE_VICTIMS // 2
+    about = {"namespace": team, "labels": {GANG_LABEL: name, SIZE_LABEL: str(size)}}
+    return victims, [pod(about | {"name": f"{name}-{at}"}, large, priority) for at in range(size)]
+
+
 def gang_sizes(rng: random.Random) -> Iterator[int]:
     """Every size occurs in each 100."""
     while True:
@@ -108,11 +146,12 @@ def _priority(shape: Shape, rng: random.Random) -> str:
     return rng.choices(["", *PRIORITIES], [30, 40, 30] if shape.cards > 0.7 else [76, 14, 10])[0]
 
 
-def _pod(metadata: Json, shape: Shape, priority: str) -> tuple[Json, float]:
+def _pod(metadata: Json, shape: Shape, priority: str, pool: str = MAIN_POOL) -> tuple[Json, float]:
     spec = {
         "containers": shape.containers,
         "initContainers": shape.init_containers,
         "restartPolicy": "Never",
+        "nodeSelector": {POOL_LABEL: pool},
         "priorityClassName": priority,
     }
     return {"metadata": metadata, "spec": spec}, shape.cards

@@ -1,5 +1,6 @@
 """The namespaces in which pods arrive, and the rules that the operator has set for them."""
 
+from benchmarks.chaos.facts import BORROWER, LARGE_TEAMS, LARGE_VICTIMS, LENDER
 from benchmarks.chaos.member import eventually
 from pipeline.kube.client import ApiError, KubeClient
 
@@ -29,7 +30,7 @@ async def set_up(client: KubeClient, cards: int, with_quota: int) -> None:
     for name, value in PRIORITIES.items():
         body = {"metadata": {"name": name}, "value": value}
         await client.call("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", body)
-    for team in TEAMS:
+    for team in (*TEAMS, *LARGE_TEAMS):
         await client.call("POST", "/api/v1/namespaces", {"metadata": {"name": team}})
     for team in WITH_BUDGET:
         spec = {"minAvailable": _LEAST_READY, "selector": {"matchLabels": GUARDED}}
@@ -37,18 +38,26 @@ async def set_up(client: KubeClient, cards: int, with_quota: int) -> None:
         await client.call("POST", path, {"metadata": {"name": "guarded"}, "spec": spec})
     await _define_elastic_quotas(client)
     for team, parts in zip(TEAMS[:with_quota], _PARTS, strict=False):
-        elastic = "min" in parts
-        prefix = "" if elastic else "limits."
+        prefix = "" if "min" in parts else "limits."
         amounts = {
             section: {
                 prefix + key: str(int(part * cards * _CARD[key])) for key, part in each.items()
             }
             for section, each in parts.items()
         }
-        kind = {"apiVersion": f"{_NOS}/v1alpha1", "kind": "ElasticQuota"} if elastic else {}
-        group, _, plural = QUOTAS[elastic].rpartition("/")
-        quota = {**kind, "metadata": {"name": "gpus"}, "spec": amounts}
-        await client.call("POST", f"{group}/namespaces/{team}/{plural}", quota)
+        await _add_quota(client, team, amounts)
+    # No other team is guaranteed cores, so these two lend only to each other.
+    cores = {_CORES: str(LARGE_VICTIMS * _CARD[_CORES])}
+    await _add_quota(client, LENDER, {"min": cores, "max": cores})
+    await _add_quota(client, BORROWER, {"min": {_CORES: "0"}, "max": cores})
+
+
+async def _add_quota(client: KubeClient, team: str, spec: dict[str, dict[str, str]]) -> None:
+    elastic = "min" in spec
+    kind = {"apiVersion": f"{_NOS}/v1alpha1", "kind": "ElasticQuota"} if elastic else {}
+    group, _, plural = QUOTAS[elastic].rpartition("/")
+    quota = {**kind, "metadata": {"name": "gpus"}, "spec": spec}
+    await client.call("POST", f"{group}/namespaces/{team}/{plural}", quota)
 
 
 async def _define_elastic_quotas(client: KubeClient) -> None:

@@ -36,6 +36,13 @@ class Timeline:
         """When the last fault was lifted. Infinite while one is in force."""
         return max((span.end for span in self.spans), default=-math.inf)
 
+    def calm_for(self, seconds: float, start: float) -> float:
+        """When so many seconds from `start` on will have passed. Each fault begins them again."""
+        for span in sorted(self.spans, key=lambda span: span.start):
+            if span.start <= start + seconds:
+                start = max(start, span.end)
+        return start + seconds
+
     def touches(self, start: float, end: float, targets: Container[str]) -> bool:
         """Whether a fault of one of these was in force at some time in between."""
         return any(

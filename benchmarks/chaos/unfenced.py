@@ -2,7 +2,7 @@
 
 from unittest.mock import AsyncMock, patch
 
-from gpubus.cli.main import main
+from benchmarks.chaos.probed import main
 
 if __name__ == "__main__":
     with patch("consumers.leadership.leader.fence", AsyncMock()):

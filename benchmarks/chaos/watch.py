@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.audit import Json
 from benchmarks.chaos.auditor import Auditor
-from benchmarks.chaos.evictions import REASONS
+from benchmarks.chaos.facts import REASONS
 from pipeline.errors import GpubusError
 from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient

@@ -6,14 +6,13 @@ import math
 import random
 import time
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 
 from benchmarks.audit import Json, has_ended
 from benchmarks.chaos.auditor import Auditor
 from benchmarks.chaos.facts import condition, is_stopping, job_of, name_of, priority_of
+from benchmarks.chaos.owner import Owner
 from benchmarks.chaos.shapes import gang, gang_sizes, gpu_pod, plain_pod
 from benchmarks.chaos.teams import TEAMS
-from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.tasks import until_first
 
 DEMAND = 1.1
@@ -40,7 +39,7 @@ _CALLS_AT_ONCE = 12
 class Workload:
     def __init__(
         self,
-        client: KubeClient,
+        owner: Owner,
         auditor: Auditor,
         seed: int,
         pods_per_s: float,
@@ -48,14 +47,14 @@ class Workload:
         largest_gang: int = 64,
     ) -> None:
         self.arriving = True
+        self.clearing = False
+        """Every pod that may go is deleted."""
         self.gpu_pods = 0
         self.gang_sizes: list[int] = []
         self.withdrawn = 0
         """GPU pods deleted while they waited: in a race with their bind, or after a roll-back."""
         self.plain_asked_at: dict[str, float] = {}
-        self.webhook_refusals: dict[str, str] = {}
-        """By pod. The webhook fails closed, so a pod's owner tries again."""
-        self._client = client
+        self.owner = owner
         self._auditor = auditor
         self._pods_per_s = pods_per_s
         self._cards = cards
@@ -63,7 +62,6 @@ class Workload:
         self._shapes, self._chance = random.Random(seed), random.Random(seed + 1)
         self._sizes = (min(n, largest_gang) for n in gang_sizes(random.Random(seed + 2)))
         self._arrivals = 0
-        self._paths: dict[str, str] = {}
         self._gangs: dict[str, list[str]] = {}
         """The members of those that are not yet being deleted."""
         self._kept_until: dict[str, float] = {}
@@ -176,22 +174,9 @@ class Workload:
             await self._create(manifest)
 
     async def _create(self, manifest: Json) -> None:
-        name = name_of(manifest)
-        path = self._paths[name] = pod_path(manifest["metadata"]["namespace"], name)
-        self._creating.add(name)
-        while True:
-            try:
-                await self._client.call("POST", path.rpartition("/")[0], manifest, timeout_s=70)
-                break
-            except ApiError as error:
-                if error.status == HTTPStatus.CONFLICT:
-                    break
-                if "webhook" in str(error):
-                    self.webhook_refusals[name] = str(error)
-                if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
-                    raise
-            await asyncio.sleep(0.25)
-        self._creating.remove(name)
+        self._creating.add(name_of(manifest))
+        await self.owner.create(manifest)
+        self._creating.remove(name_of(manifest))
 
     async def _keep_deleting(self) -> None:
         while True:
@@ -210,7 +195,7 @@ class Workload:
             if name not in auditor.bound_at or name in self._creating:
                 continue
             if pod is None or is_stopping(pod):  # It was evicted, and is not replaced.
-                del self._live[name], self._paths[name]
+                del self._live[name]
             elif not size or has_ended(pod):
                 return name
             else:
@@ -230,7 +215,7 @@ class Workload:
         auditor = self._auditor
         none_fits = auditor.waiting > 0 and math.isinf(auditor.fitting_since)
         if not self.arriving:
-            return none_fits
+            return none_fits or self.clearing
         full = sum(running.values()) > _LEAST_BOOKED * self._cards
         self._ebbing = self.demand > (_WAVE[0] if self._ebbing else _WAVE[1])
         moved_at = max(self._deleted_at, auditor.last_booking_at)
@@ -251,21 +236,8 @@ class Workload:
     async def _delete(self, name: str, size: float) -> None:
         """One that has a budget is evicted, so that only gpubus could exceed that."""
         forced = not size or self._chance.random() < _FORCED_SHARE
-        options: Json = {"gracePeriodSeconds": 0 if forced else 30}
-        call = "DELETE", self._paths[name], options
-        if (pod := self._auditor.pods.get(name)) and self._auditor.budgets.covers(pod):
-            eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-            call = "POST", f"{self._paths[name]}/eviction", eviction
-        while True:
-            try:
-                await self._client.call(*call)
-                break
-            except ApiError as error:
-                if error.status == HTTPStatus.NOT_FOUND:
-                    break
-                if error.status == HTTPStatus.TOO_MANY_REQUESTS and "budget" in str(error):
-                    self._live[name], self._kept_until[name] = size, time.monotonic() + _WANTED_S
-                    self._auditor.dismissed.remove(name)
-                    return
-            await asyncio.sleep(0.25)
-        del self._paths[name]
+        if not ((pod := self._auditor.pods.get(name)) and self._auditor.budgets.covers(pod)):
+            await self.owner.delete(name, grace_s=0 if forced else 30)
+        elif not await self.owner.evict(name):
+            self._live[name], self._kept_until[name] = size, time.monotonic() + _WANTED_S
+            self._auditor.dismissed.remove(name)

@@ -4,6 +4,7 @@ import copy
 import json
 
 from benchmarks.audit import BOOKING
+from benchmarks.chaos.auditor import Auditor
 from benchmarks.chaos.facts import CLAIM
 from gpubus.sim.node import SimulatedNode
 from tests.support.manifests import waiter
@@ -14,6 +15,18 @@ NODES = {name: SimulatedNode(node(name, 1000), bus=None) for name in "abc"}
 
 def nodes(names):
     return [NODES[name].manifest("") for name in names]
+
+
+def cluster(names, *pods, **rules):
+    auditor = Auditor(nodes(names), **rules)
+    for manifest in pods:
+        auditor.seen(manifest, 0)
+    return auditor
+
+
+def quota(team, **spec):
+    key = "limits.nvidia.com/gpumem" if "hard" in spec else "nvidia.com/gpumem"
+    return {"metadata": {"namespace": team}, "spec": {s: {key: n} for s, n in spec.items()}}
 
 
 def waiting(name, mib, claim=None, team="default", **options):
@@ -44,11 +57,11 @@ def stop(auditor, name, now):
     auditor.seen(edited(auditor.pods[name], "metadata", deletionTimestamp="now"), now)
 
 
-def evict(auditor, name, now, whom=None):
+def evict(auditor, name, now, whom=None, reason="Preempted"):
     marked = edited(auditor.pods[name], "status", conditions=[{"type": "DisruptionTarget"}])
     auditor.seen(edited(marked, "metadata", deletionTimestamp="now"), now)
     if whom:
-        about = {"reason": "Preempted", "involvedObject": {"name": name}}
+        about = {"reason": reason, "involvedObject": {"name": name}}
         auditor.evictions.event(about | {"message": f"Evicted to make room for default/{whom}"})
 
 

@@ -19,3 +19,4 @@ async def test_every_kind_of_fault_bites_and_every_pod_is_safely_bound(tmp_path)
     assert len(bound) >= workload.created - workload.withdrawn
     assert report.short_of() == []
     assert report.scene.auditor.gangs.outcomes["ran"]
+    assert report.scene.auditor.starts.large()

@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.chaos.auditor import Auditor
 from benchmarks.chaos.facts import Violation
-from benchmarks.chaos.memory import trend
 from benchmarks.chaos.plain import plain_latency
 from benchmarks.chaos.plan import LANES, plan
 from benchmarks.chaos.settings import Settings
@@ -83,12 +82,6 @@ def test_only_the_api_servers_fault_excuses_the_delay_of_a_pod_without_a_gpu():
     times = {"calm": (0, 0.1), "quick": (11, 13.2), "slow": (11, 13.4), "excused": (17, 31)}
     asked_at, bound_at = ({name: each[end] for name, each in times.items()} for end in (0, 1))
     assert plain_latency(asked_at, bound_at, timeline).delayed() == {"slow": "took 2.40 s"}
-
-
-def test_a_leak_is_told_from_a_warm_up():
-    assert trend([60 + min(second, 100) / 2 for second in range(600)]).flat
-    assert not trend([60 + second / 50 for second in range(600)]).flat
-    assert trend([60] * 100) is None
 
 
 @pytest.mark.parametrize("faults", [0, len(LANES) + 1, 200])

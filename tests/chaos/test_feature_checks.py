@@ -13,14 +13,7 @@ from benchmarks.chaos.timeline import Span, Timeline
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.node import SimulatedNode
 from pipeline.accounts import HeldGpu, Tenure
-from tests.chaos.pods import bound, edited, evict, found, nodes, stop, waiting
-
-
-def cluster(names, *pods, **rules):
-    auditor = Auditor(nodes(names), **rules)
-    for manifest in pods:
-        auditor.seen(manifest, 0)
-    return auditor
+from tests.chaos.pods import bound, cluster, edited, evict, found, quota, stop, waiting
 
 
 def faults(*spans):
@@ -165,11 +158,6 @@ def test_the_eviction_that_exceeds_a_budget_is_found():
     for name in ("other", "x", "y"):
         evict(auditor, name, 1)
     assert found(auditor) == {Violation.OVER_BUDGET: ["y"]}
-
-
-def quota(team, **spec):
-    key = "limits.nvidia.com/gpumem" if "hard" in spec else "nvidia.com/gpumem"
-    return {"metadata": {"namespace": team}, "spec": {s: {key: n} for s, n in spec.items()}}
 
 
 ELASTIC = [quota(team, min="500", max="800") for team in ("red", "blue")]
