@@ -79,6 +79,10 @@ class CardUse(NamedTuple):
     def plus(self, other: "CardUse", times: int = 1) -> "CardUse":
         return CardUse(*[a + times * b for a, b in zip(self, other, strict=True)])
 
+    def billed(self, usable: int) -> float:
+        """One pod's part of the card: of its memory, or all of it if no other pod may join."""
+        return 1.0 if self.exclusive else self.mib / usable
+
     def exceeds(self, usable: int) -> bool:
         crowded = self.shares > (1 if self.exclusive else _SLOTS)
         overlaps = self.slices and max(self.slices.to_bytes(16)) > 1

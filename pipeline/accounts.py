@@ -4,12 +4,15 @@ A tenure says all that is known of a pod since its start, so the newest wins, an
 a lost one does no harm. Times are in seconds since 1970. The leader writes a tenure within 10 s of
 a pod's start and of its end, on the hour, and when it takes over. A standby adds those that the
 topic lacks, and of two ends the earlier counts. An end without cards may come again with them.
-Time that no `Watched` span covers is unknown.
+Time that no `Watched` span covers is unknown, and its pods may be added at any later time.
+
+`gpubus accounts import` stores a backup's records inside `Imported` ones. They count only for time
+that the servers' own records do not cover.
 """
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 KEY = "cluster"
 """Of every record, so that all are in one order."""
@@ -22,7 +25,8 @@ class HeldGpu(Struct, frozen=True, omit_defaults=True, gc=False):
     model: str
     """Empty if the kubelet chose among cards of several models, and has not said which."""
     share: Annotated[float, Meta(ge=0, le=1e6)]
-    """The pod's part of the card's memory or of its compute, whichever is more."""
+    """The pod's part of the card's memory, or 1 if it has the card to itself. It is billed as it
+    was stored: older records have the part of the compute where that was more."""
     index: int | None = None
     """Absent if it is not known which card this is."""
 
@@ -65,7 +69,21 @@ class Watched(Struct, frozen=True, gc=False):
     """The labels that were being recorded."""
 
 
+class Imported(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A piece of one import. An import counts once its last piece, which has `spans`, is stored."""
+
+    id: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}$")]
+    until: Seconds = 0.0
+    """The latest time that this piece speaks of."""
+    records: tuple[Raw, ...] = ()
+    """Each is an `AccountRecord`. They are in their first order."""
+    spans: tuple[tuple[Seconds, Seconds], ...] | None = None
+    """All that the import's `Watched` spans cover."""
+
+
 class AccountRecord(Struct, frozen=True, kw_only=True):
+    imported: Imported | UnsetType = UNSET
+    """It comes first in the text, and a record that has it has no tenures of its own."""
     version: Literal[1] = 1
     tenures: tuple[Tenure, ...] = ()
     watched: Watched | None = None

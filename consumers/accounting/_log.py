@@ -11,9 +11,10 @@ from pipeline.slices import pause, sliced
 from pipeline.topics import Topic
 
 _SILENCE_S = 20.0
+_IMPORTED = b'{"imported":'
 
 
-async def replayed(bus: Bus, topic: Topic, history_s: float) -> AsyncGenerator[Record]:
+async def replayed(bus: Bus, topic: Topic, history_s: float | None) -> AsyncGenerator[Record]:
     clock = asyncio.get_running_loop().time
     batches, heard_at = bus.follow([topic], history_s=history_s), clock()
     async with contextlib.aclosing(batches):
@@ -36,7 +37,21 @@ async def replayed(bus: Bus, topic: Topic, history_s: float) -> AsyncGenerator[R
     )
 
 
-async def stored_accounts(bus: Bus, history_s: float) -> AsyncGenerator[AccountRecord]:
-    async for record in replayed(bus, Topic.ACCOUNTS, history_s):
-        with contextlib.suppress(MalformedError):
-            yield decode(record.value or b"", AccountRecord, deep=False)
+def is_imported(record: Record) -> bool:
+    """Such records are large, and most readers need not parse them."""
+    return (record.value or b"").startswith(_IMPORTED)
+
+
+def parsed(record: Record) -> AccountRecord | None:
+    """None if it is malformed."""
+    with contextlib.suppress(MalformedError):
+        return decode(record.value or b"", AccountRecord, deep=False)
+    return None
+
+
+async def stored_accounts(bus: Bus, history_s: float | None) -> AsyncGenerator[AccountRecord]:
+    """Those that the servers wrote themselves."""
+    async with contextlib.aclosing(replayed(bus, Topic.ACCOUNTS, history_s)) as stored:
+        async for record in stored:
+            if not is_imported(record) and (found := parsed(record)):
+                yield found

@@ -5,29 +5,56 @@ can add what the leader lost in a restart or saw late.
 """
 
 import contextlib
+import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from cachetools import TTLCache
+from cachetools import FIFOCache
 from msgspec import Raw, structs
 
-from consumers.accounting._spans import SEEN_LATE_S
+from consumers.accounting.finished import FinishedPod
+from consumers.accounting.spans import SEEN_LATE_S
 from consumers.state.holdings import held_gpus
+from consumers.state.inheritance import Inheritance
 from consumers.state.ledger import Charge, Stage
+from consumers.state.pods import GpuPod, booking_of, summarize, wants_gpu
 from consumers.state.use import Use
 from consumers.state.view import View
 from pipeline.accounts import HeldGpu, Tenure, Watched
-from pipeline.events import decode, encode
+from pipeline.events import encode
+from pipeline.kube.objects import Pod
 from pipeline.kube.stamps import seconds
+from pipeline.request import GpuRequest
 
-ENDS_KEPT = 20_000
-_WATCHES_DIFFER_S = 600
-"""Another server may see a pod's end so much later than we do, and have yet to store it."""
+ENDS_KEPT = 50_000
+_UNSIZED_KEPT = 20_000
+_STORED_ENDS_KEPT = 2_000
 _CARDS_KNOWN_WITHIN_S = 10
 """The kubelet takes a moment to say which cards it chose."""
 _SIZED_WITHIN_S = 1800
 """A reader takes no correction that is an hour behind the log."""
+_REPORTED_WITHIN_S = 5
+"""A kubelet reports a pod's end so soon after its containers have stopped."""
+
+
+class _Entry(NamedTuple):
+    """A tenure that cannot be made again from the view: an end, or the last with old labels."""
+
+    serial: int
+    noted_at: float
+    until: float
+    ended: bool
+    sized: bool
+    text: Raw
+
+
+class Mark(NamedTuple):
+    """The state of the books when a draft begins."""
+
+    serial: int
+    at: float
 
 
 class Books:
@@ -42,43 +69,67 @@ class Books:
         """Running pods, each until a draft that was begun after this time has been stored."""
         self._sizes: dict[str, tuple[HeldGpu, ...]] = {}
         """What those had at their start, in case their cards are unknown when they are written."""
-        self._ends: OrderedDict[str, tuple[float, Raw]] = OrderedDict()
-        self._unsized: TTLCache[str, tuple[Charge, Tenure]] = TTLCache(
-            ENDS_KEPT, _SIZED_WITHIN_S, clock
+        self._awaiting_cards: set[str] = set()
+        """Running pods that began on cards that we did not know."""
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        """An end's key is its pod's UID."""
+        self._serial = 0
+        self._last_sight: tuple[str, float, bool] | None = None
+        """Of the pod that is ending: until when it ran, and whether that was its end."""
+        self._unsized: FIFOCache[str, tuple[Charge, GpuRequest | None, Tenure]] = FIFOCache(
+            _UNSIZED_KEPT
         )
         """Pods that ended while their cards were unknown, as after a restart in a bus outage."""
+        self._stored_ends: FIFOCache[str, float] = FIFOCache(_STORED_ENDS_KEPT)
+        self.opened_at: float | None = None
         self._since: float | None = None
-        """From when on we hold every end, but for the gaps in our watch."""
+        """From when on we hold every end that is not stored, but for the gaps in our watch."""
+        self._passed_over = False
+        """The topic has gone on without a span that we have watched."""
         self._readers: dict[int, list[Raw | Watched]] = {}
-        self.writing = False
         view.ledger.listeners["accounts"] = self._changed
+        view.bookkeeper = self
 
     def open(self) -> None:
-        """The view is ready, so from now on it misses no pod."""
-        self._since = self._since or self.clock()
+        """The pods have been listed, so from now on the view misses none."""
+        if self.opened_at is None:
+            self.opened_at = self._since = self.clock()
 
     def began_by(self, uid: str, at: float) -> bool:
         return self._starts.get(uid, at) <= at
 
-    def size_ends(self) -> None:
-        """Ends that lacked a size are news again once their cards are known."""
-        for uid in list(self._unsized):
-            if (kept := self._unsized.get(uid)) and (gpus := held_gpus(self._view, kept[0])):
-                self._unsized.pop(uid, None)
-                self._note_end(structs.replace(kept[1], gpus=gpus))
+    # What is to be stored.
+
+    def find_sizes(self) -> None:
+        """Tenures that lacked a size are news again once their cards are known."""
+        view, now = self._view, self.clock()
+        for uid, (charge, request, tenure) in list(self._unsized.items()):
+            if gpus := held_gpus(view, charge, request):
+                del self._unsized[uid]
+                self._note(uid, structs.replace(tenure, gpus=gpus))
+            elif uid not in self._entries and now - tenure.until > _SIZED_WITHIN_S:
+                del self._unsized[uid]
+        for uid in list(self._awaiting_cards):
+            if (running := view.ledger.get(uid)) and view.cards(running.node):
+                self._awaiting_cards.remove(uid)
+                self._due(running)
+
+    def mark(self) -> Mark:
+        return Mark(self._serial, self.clock())
 
     def draft(self, *, closing: bool) -> Iterator[Tenure | Raw | Watched]:
         """What the bus lacks, ending with the spans that it then covers. It changes nothing.
 
         The view may change between two items.
         """
-        until = self._seen_until()
-        spans = self._spans(until, closing=closing)
-        for uid in list(self._starts if closing else self._unwritten):
+        spans, serial = self._spans(self._seen_until(), closing=closing), 0
+        for uid in (*(self._starts if closing else self._unwritten), ""):
+            # A pod's entries come before its present state, also those that are made meanwhile.
+            while serial < self._serial:
+                newer, serial = self._entries_after(serial), self._serial
+                yield from newer
             if uid in self._starts and (charge := self._view.ledger.get(uid)):
-                yield self._tenure(charge, ended=False)
-        # These come last, so that a pod that ends meanwhile is in one part or the other.
-        yield from (text for _, text in list(self._ends.values()))
+                yield self._running(charge, self._seen_until())
         yield from spans
 
     @contextlib.contextmanager
@@ -93,29 +144,61 @@ class Books:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._unwritten or self._ends)
+        return bool(self._unwritten or self._entries)
 
-    def written(self, watched: Watched) -> None:
-        """A whole draft of ours has been stored."""
-        self._drop_ends(watched.until)
-        self._unwritten = {uid: due for uid, due in self._unwritten.items() if due >= watched.until}
+    @property
+    def half_full(self) -> bool:
+        return 2 * len(self._entries) >= ENDS_KEPT
+
+    def overdue(self, news_s: float, quiet_s: float) -> bool:
+        """Whether the leader has left some news unstored for so long, or all else for so long."""
+        now = self.clock()
+        noted = (each.noted_at for each in itertools.islice(self._entries.values(), 1))
+        oldest = min((*noted, *self._unwritten.values()), default=now)
+        silent_s = self._seen_until() - (self._since or now)
+        return self._passed_over or now - oldest > news_s or silent_s > quiet_s
+
+    # What is stored.
+
+    def written(self, mark: Mark, watched: Watched | None) -> None:
+        """A draft of ours has been stored, with its spans up to this one."""
+        gone: list[Raw | Watched] = []
+        while self._entries and next(iter(self._entries.values())).serial <= mark.serial:
+            gone.append(self._entries.popitem(last=False)[1].text)
+        self._let_go(gone)
+        self._unwritten = {uid: due for uid, due in self._unwritten.items() if due >= mark.at}
         self._sizes = {uid: gpus for uid, gpus in self._sizes.items() if uid in self._unwritten}
-
-    def written_by_another(self, watched: Watched) -> None:
-        """Released. The keeper uses `found_stored`, which keeps what the other server missed."""
-        self._drop_ends(watched.until - _WATCHES_DIFFER_S)
+        if watched:
+            self._passed_over = False
+            self._move_on(watched.until)
 
     def found_stored(self, tenure: Tenure) -> None:
         """Let go of what this says as well as we could."""
         if tenure.gpus:
             self._unwritten.pop(tenure.uid, None)
             self._sizes.pop(tenure.uid, None)
-        if tenure.ended and tenure.uid in self._ends:
-            until, text = self._ends[tenure.uid]
-            adds_size = not tenure.gpus and decode(bytes(text), Tenure).gpus
-            if tenure.until <= until + SEEN_LATE_S and not adds_size:
-                del self._ends[tenure.uid]
-                self._let_go([text])
+        if not tenure.ended:
+            return
+        if tenure.gpus:
+            known = self._stored_ends.get(tenure.uid, tenure.until)
+            self._stored_ends[tenure.uid] = min(known, tenure.until)
+            self._unsized.pop(tenure.uid, None)
+        if (own := self._entries.get(tenure.uid)) and (tenure.gpus or not own.sized):
+            earlier = own.ended and own.until + SEEN_LATE_S < tenure.until
+            if not earlier:
+                self._let_go([self._entries.pop(tenure.uid).text])
+
+    def found_watched(self, watched: Watched) -> None:
+        if self._since is None:
+            return
+        if watched.since <= round(self._since, 3):
+            self._move_on(watched.until)
+        elif self._view.pod_breaks.since is None:
+            self._passed_over = True
+
+    def forget_what_is_stored(self) -> None:
+        """The topic has been replaced."""
+        self._stored_ends.clear()
 
     def restore(self, tenure: Tenure) -> None:
         """Go on from what is stored of a pod that still runs."""
@@ -129,10 +212,94 @@ class Books:
             use = Use(tenure.sampled_at, *totals, streak_s, peak_mib, tenure.watched_s)
             self._view.use.restore(tenure.uid, use)
 
+    # What happens to pods.
+
+    def relabelling(self, uid: str, labels: Mapping[str, str]) -> None:
+        if uid in self._starts and (charge := self._view.ledger.get(uid)):
+            tenure = self._running(charge, self.clock())
+            if tenure.labels != self._kept(labels):
+                self._note(f"{uid} {self._serial}", tenure)
+                self._due(charge)
+
+    def ending(self, uid: str, last: Pod | None) -> None:
+        """An end that a broken watch has kept from us did not happen now."""
+        breaks, now = self._view.pod_breaks, self.clock()
+        broken_at = breaks.since
+        if broken_at is None and last and breaks.last and now - breaks.last[1] < _REPORTED_WITHIN_S:
+            broken_at = breaks.last[0]  # The watch has resumed, and is catching up.
+        if broken_at is None:
+            return
+        if last is None:  # Another server, or the list of finished pods, may know better.
+            self._last_sight = uid, broken_at, False
+        elif (stamp := last.metadata.deletion_timestamp) and broken_at < seconds(stamp) + 1:
+            self._last_sight = uid, min(now, seconds(stamp) + 1), True
+
+    def found_finished(self, pod: FinishedPod, since: float, *, ours_only: bool) -> None:
+        """Note its end if that is after `since`, and earlier than what we have of it."""
+        view, uid, until = self._view, pod.metadata.uid, min(pod.ended_at, self.clock())
+        own = self._entries.get(uid)
+        known = own.until if own and own.ended else self._stored_ends.get(uid)
+        if until < since or (known and known <= until + _REPORTED_WITHIN_S) or not wants_gpu(pod):
+            return
+        summary, unit = summarize(pod, view.settings.gpushare_unit), view.settings.gpushare_unit
+        charge = booking_of(pod, summary)
+        if ours_only and not charge.assignment:
+            return
+        charge = Inheritance(unit).adopt(pod, charge, view.cards(charge.node))
+        tenure = self._tenure(charge, summary, self._start(charge, summary), until, ended=True)
+        self._note_last(charge, summary, tenure)
+
+    def _changed(self, old: Charge | None, new: Charge | None) -> None:
+        if new is not None:
+            if new.stage is Stage.BOOKED and new.uid not in self._starts:
+                self._starts[new.uid] = self._start(new, self._view.pods.get(new.uid))
+                if self.opened_at is not None:  # The first list is no news.
+                    self._due(new)
+                    if not self._view.cards(new.node):
+                        self._awaiting_cards.add(new.uid)
+        elif old is not None and old.uid in self._starts:
+            uid, until, ended = self._last_sight or ("", 0, True)
+            if uid != old.uid:
+                until, ended = self.clock(), True
+            pod, start = self._view.pods.get(old.uid), self._starts.pop(old.uid)
+            self._note_last(old, pod, self._tenure(old, pod, start, until, ended=ended))
+            self._unwritten.pop(old.uid, None)
+            self._sizes.pop(old.uid, None)
+            self._awaiting_cards.discard(old.uid)
+
+    def _due(self, charge: Charge) -> None:
+        self._sizes[charge.uid] = held_gpus(self._view, charge)
+        wait_s = _CARDS_KNOWN_WITHIN_S if charge.whole_cards else 0.001
+        self._unwritten[charge.uid] = self.clock() + wait_s
+
+    def _note_last(self, charge: Charge, pod: GpuPod | None, tenure: Tenure) -> None:
+        own, stored = self._entries.get(tenure.uid), self._stored_ends.get(tenure.uid)
+        if stored is not None and (stored <= tenure.until + SEEN_LATE_S or not tenure.ended):
+            self._let_go([Raw(encode(tenure))])
+        elif not (own and own.ended and (own.until <= tenure.until or not tenure.ended)):
+            self._note(tenure.uid, tenure)
+            self._unsized.pop(tenure.uid, None)
+            if not tenure.gpus and (charge.loads or not self._view.cards(charge.node)):
+                self._unsized[tenure.uid] = charge, pod.request if pod else None, tenure
+
+    def _note(self, key: str, tenure: Tenure) -> None:
+        self._serial += 1
+        self._entries.pop(key, None)
+        facts = tenure.until, tenure.ended, bool(tenure.gpus)
+        self._entries[key] = _Entry(self._serial, self.clock(), *facts, Raw(encode(tenure)))
+        if len(self._entries) > ENDS_KEPT:
+            dropped = self._entries.popitem(last=False)[1]
+            self._since = max(self._since or 0, dropped.noted_at)
+            self._view.pod_breaks.doubt(dropped.until)
+
+    def _entries_after(self, serial: int) -> list[Raw]:
+        newer = itertools.takewhile(lambda e: e.serial > serial, reversed(self._entries.values()))
+        return [each.text for each in newer][::-1]
+
     def _seen_until(self) -> float:
         """Now, unless the watch is broken."""
         now, broken_at = self.clock(), self._view.pod_breaks.since
-        return now if broken_at is None else min(now, max(broken_at, self._since or 0))
+        return now if broken_at is None else min(now, max(broken_at, self.opened_at or 0))
 
     def _spans(self, until: float, *, closing: bool) -> list[Watched]:
         """Those in which we missed no pod. The last ends at `until`, and may be empty."""
@@ -146,44 +313,19 @@ class Books:
             for at in range(0, len(edges), 2)
         ]
 
-    def _drop_ends(self, until: float) -> None:
-        gone: list[Raw | Watched] = []
-        while self._ends and next(iter(self._ends.values()))[0] < until:
-            gone.append(self._ends.popitem(last=False)[1][1])
+    def _move_on(self, until: float) -> None:
         if self._since is not None and self._since < until:
-            gone += self._spans(until, closing=False)
+            if self._readers:
+                self._let_go(self._spans(min(until, self._seen_until()), closing=False))
             self._since = until
-        self._let_go(gone)
 
-    def _let_go(self, gone: list[Raw | Watched]) -> None:
+    def _let_go(self, gone: Sequence[Raw | Watched]) -> None:
         for reader in self._readers.values():
             reader += gone
 
-    def _changed(self, old: Charge | None, new: Charge | None) -> None:
-        if new is not None:
-            if new.stage is Stage.BOOKED and new.uid not in self._starts:
-                self._starts[new.uid] = self._start(new)
-                if self.writing or self._since is not None:  # The first list is no news.
-                    self._sizes[new.uid] = held_gpus(self._view, new)
-                    wait_s = _CARDS_KNOWN_WITHIN_S if new.whole_cards else 0.001
-                    self._unwritten[new.uid] = self.clock() + wait_s
-        elif old is not None and old.uid in self._starts:
-            tenure = self._tenure(old, ended=True)
-            self._note_end(tenure)
-            if old.assignment and not tenure.gpus:
-                self._unsized[old.uid] = old, tenure
-            del self._starts[old.uid]
-            self._unwritten.pop(old.uid, None)
-            self._sizes.pop(old.uid, None)
-
-    def _note_end(self, tenure: Tenure) -> None:
-        self._ends[tenure.uid] = tenure.until, Raw(encode(tenure))
-        if len(self._ends) > ENDS_KEPT:
-            self._since = max(self._since or 0, self._ends.popitem(last=False)[1][0])
-
-    def _start(self, charge: Charge) -> float:
+    def _start(self, charge: Charge, pod: GpuPod | None) -> float:
         """When it was bound: now, unless the API server, or else the kubelet, says earlier."""
-        now, pod = round(self.clock(), 3), self._view.pods.get(charge.uid)
+        now = round(self.clock(), 3)
         if charge.bound_at is not None:
             # The end of that second if we are just past it, and else its middle.
             said = charge.bound_at + (1 if now < charge.bound_at + 1.5 else 0.5)
@@ -193,20 +335,28 @@ class Books:
         created = seconds(pod.created) if pod and pod.created else 0
         return max(0, min(now, max(said, created)))
 
-    def _tenure(self, charge: Charge, *, ended: bool) -> Tenure:
-        view, start = self._view, self._starts[charge.uid]
-        pod, use = view.pods.get(charge.uid), view.use.of(charge.uid)
-        labels = (pod and pod.labels) or {}
+    def _kept(self, labels: Mapping[str, str]) -> dict[str, str] | None:
+        return {key: labels[key] for key in self._label_keys if key in labels} or None
+
+    def _running(self, charge: Charge, until: float) -> Tenure:
+        pod = self._view.pods.get(charge.uid)
+        return self._tenure(charge, pod, self._starts[charge.uid], until, ended=False)
+
+    def _tenure(
+        self, charge: Charge, pod: GpuPod | None, start: float, until: float, *, ended: bool
+    ) -> Tenure:
+        use = self._view.use.of(charge.uid)
         known = use or Use(0)
+        gpus = held_gpus(self._view, charge, pod.request if pod else None)
         return Tenure(
             uid=charge.uid,
             pod=charge.pod,
             node=charge.node,
             start=start,
-            until=max(start, round(self.clock() if ended else self._seen_until(), 3)),
+            until=max(start, round(until, 3)),
             ended=ended,
-            gpus=held_gpus(view, charge) or self._sizes.get(charge.uid, ()),
-            labels={key: labels[key] for key in self._label_keys if key in labels} or None,
+            gpus=gpus or self._sizes.get(charge.uid, ()),
+            labels=self._kept((pod and pod.labels) or {}),
             measured_s=round(known.measured_s, 1),
             used_gpu_s=round(known.used_gpu_s, 1),
             idle_s=round(known.idle_s, 1),

@@ -4,135 +4,156 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 
 from msgspec import Raw
 
-from consumers.accounting._log import replayed, stored_accounts
+from consumers.accounting._log import is_imported, parsed, replayed, stored_accounts
 from consumers.accounting.books import Books
+from consumers.accounting.finished import FinishedPod
 from consumers.state.view import View
-from pipeline.accounts import CLOSING_EVERY_S, KEY, Tenure, Watched
-from pipeline.bus.base import Bus, BusError
+from pipeline.accounts import CLOSING_EVERY_S, KEY, AccountRecord, Tenure, Watched
+from pipeline.bus.base import Batch, Bus, BusError
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, UsageSnapshot, decode, encode
-from pipeline.slices import run_sliced
-from pipeline.tasks import Outage
+from pipeline.kube.client import ApiError
+from pipeline.slices import run_sliced, sliced
+from pipeline.tasks import Outage, until_first
 from pipeline.topics import Topic
 
 log = logging.getLogger(__name__)
 
 ROUND_S = 10.0
+_ROUND_S_A_POD = 0.002
+"""A round takes from 1 s to `ROUND_S`, so that a large cluster has fewer and fuller records."""
+_STANDBY_WAITS_S = 2.0
+"""Beyond a round, before a standby stores what the leader has not."""
 _QUIET_S = 60.0
 _REFUSED_S = 60.0
-_STANDBY_S = 300.0
-_LAST_ROUND_S = 0.5
+_STALLED_S = 10.0
+_UNNOTICED_S = 90.0
+"""A watch may have hung for so long before it counts as broken."""
+_LAST_ROUND_S = 2.0
 _TENURES_A_RECORD = 100
 _USAGE_REPLAYED_S = CLOSING_EVERY_S + 600
 _LOOK_BACK_S = (_USAGE_REPLAYED_S, 8 * 3600, 7 * 86400)
 
 
 class Keeper:
-    def __init__(self, books: Books, view: View, bus: Bus) -> None:
+    """The leader stores the accounts. Every server follows the topic, and adds what it lacks."""
+
+    def __init__(
+        self,
+        books: Books,
+        view: View,
+        bus: Bus,
+        finished: Callable[[], AsyncGenerator[FinishedPod]],
+    ) -> None:
         self._books = books
         self._view = view
         self._bus = bus
+        self._finished = finished
         self._outage = Outage(log, "keeping the accounts")
-        self._stored_until = -math.inf
+        self._last: Watched | None = None
+        """The last span that we stored in this term."""
+        self.leading = False
         self.restored = asyncio.Event()
         view.use.rewind()  # No answer may rest on the few samples that come before the replay.
 
     def failure(self) -> str | None:
         """If it leads, why its last try to store the accounts has failed."""
-        return self._outage.cause if self._books.writing else None
+        return self._outage.cause if self.leading else None
 
     async def run(self) -> None:
         """For every server."""
-        while not self._view.ready:
+        while not self._view.knows_pods:
             await asyncio.sleep(0.05)
         self._books.open()
-        while not self.restored.is_set():
-            try:
-                await self._restore()
-                self.restored.set()
-            except GpubusError as error:
-                self._outage.failed(str(error))
-                await asyncio.sleep(ROUND_S)
-        while True:
-            await asyncio.sleep(_STANDBY_S)
-            if not self._books.writing:
-                with contextlib.suppress(GpubusError):  # Then the books keep more.
-                    await self._fill_in()
+        try:
+            while not self._view.ready:
+                await asyncio.sleep(0.05)
+            await until_first(self._keep(), self._follow())
+        finally:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_ROUND_S):
+                    await self.stop()
 
     async def lead(self) -> None:
         """For the leader. It lists every pod at first and then on the hour, and else only news."""
-        books, last = self._books, None
-        await self.restored.wait()
-        books.writing = True
+        self.take_over()
         try:
-            while True:
-                pause_s = min(ROUND_S, -books.clock() % CLOSING_EVERY_S + 0.01)
-                try:
-                    if last is None:
-                        await self.drop_what_is_stored()
-                    last = await self._write_if_due(last)
-                    self._outage.over()
-                except GpubusError as error:
-                    self._outage.failed(str(error))
-                    pause_s = pause_s if isinstance(error, BusError) else _REFUSED_S
-                await asyncio.sleep(pause_s)
+            await asyncio.Future()
         finally:
-            books.writing = False
-            if last and not self._outage.cause:
-                with contextlib.suppress(GpubusError, TimeoutError):
-                    async with asyncio.timeout(_LAST_ROUND_S):
-                        await self.write(closing=False)
+            self.leading = False
 
-    async def write(self, *, closing: bool) -> Watched:
-        """Store a whole draft, in order."""
-        watched = None
-        for value, watched in records(self._books.draft(closing=closing)):  # noqa: B007
+    def take_over(self) -> None:
+        self.leading, self._last = True, None
+
+    async def stop(self) -> None:
+        """Store all that we have, as a standby too: we may be the only one to have it."""
+        with contextlib.suppress(GpubusError):
+            if self.restored.is_set() or self._books.has_news:
+                self._books.find_sizes()
+                await self.write(closing=False)
+
+    async def round(self) -> None:
+        """Store what is due."""
+        books = self._books
+        books.find_sizes()
+        try:
+            await self._look_through_finished()
+        except ApiError:
+            if books.has_news:
+                await self.write(closing=False)
+            raise
+        if not self.leading:
+            if books.overdue(self._round_s() + _STANDBY_WAITS_S, _QUIET_S + 2 * ROUND_S):
+                await self.write(closing=False)
+            return
+        now, last, breaks = books.clock(), self._last, self._view.pod_breaks
+        if last and breaks.since is not None:  # We know no more than we did.
+            closing, due = False, books.has_news
+        elif last:
+            relisted = bool(breaks.gaps) and last.until < round(breaks.gaps[-1][1], 3)
+            closing = relisted or now // CLOSING_EVERY_S != last.until // CLOSING_EVERY_S
+            due = closing or books.has_news or now - last.until >= _QUIET_S
+        else:
+            closing = due = True
+        if due:
+            watched = await self.write(closing=closing)
+            if watched and self._last is last:
+                self._last = watched
+
+    async def write(self, *, closing: bool) -> Watched | None:
+        """Store a draft, in order. Returns its last span.
+
+        While ends are in doubt it has no spans, so that a server which starts after our crash
+        still finds the topic ending where the doubt began.
+        """
+        mark, draft, watched = self._books.mark(), self._books.draft(closing=closing), None
+        if self._view.pod_breaks.doubt_since is not None or not self.restored.is_set():
+            draft = (item for item in draft if not isinstance(item, Watched))
+        for value, watched in records(draft):  # noqa: B007
             await self._bus.publish(Topic.ACCOUNTS, KEY, value)
-        assert watched, "a draft ends with a span"
-        self._books.written(watched)
+        self._books.written(mark, watched)
         return watched
 
-    async def _write_if_due(self, last: Watched | None) -> Watched:
-        self._books.size_ends()
-        now, breaks = self._books.clock(), self._view.pod_breaks
-        if last is None:
-            return await self.write(closing=True)
-        if breaks.since is not None:  # We know no more than we did.
-            return await self.write(closing=False) if self._books.has_news else last
-        relisted = bool(breaks.gaps) and last.until < round(breaks.gaps[-1][1], 3)
-        if relisted or now // CLOSING_EVERY_S != last.until // CLOSING_EVERY_S:
-            return await self.write(closing=True)
-        if self._books.has_news or now - last.until >= _QUIET_S:
-            return await self.write(closing=False)
-        return last
+    async def hear(self, batch: Batch) -> None:
+        """Of the accounts topic."""
+        if batch.reset:
+            self._books.forget_what_is_stored()
+            self._view.pod_breaks.doubt(0)
+            self._last = None
+        async for record in sliced(batch.records):
+            if not is_imported(record) and (found := parsed(record)):
+                self._found(found)
 
-    async def drop_what_is_stored(self) -> None:
-        async for record in stored_accounts(self._bus, _STANDBY_S + _QUIET_S):
-            for tenure in record.tenures:
-                self._books.found_stored(tenure)
-            if record.watched:
-                self._stored_until = max(self._stored_until, record.watched.until)
-
-    async def _fill_in(self) -> None:
-        """For a standby: store what the topic lacks, once the leader has caught up.
-
-        A reader skips what is an hour behind the log, so we must not overtake a leader's backlog.
-        """
-        self._books.size_ends()
-        await self.drop_what_is_stored()
-        if not self._books.writing and self._books.clock() - self._stored_until < 2 * _QUIET_S:
-            await self.write(closing=False)
-
-    async def _restore(self) -> None:
+    async def restore(self) -> None:
         """The stored totals, and on top of them the samples since the last closing."""
-        use, closed_at = self._view.use, -math.inf
+        use, closed_at, stored_until = self._view.use, -math.inf, 0.0
         use.rewind()
         try:
-            closed_at = await self._restore_totals()
+            closed_at, stored_until = await self._restore_totals()
         except GpubusError as error:  # We may be denied the topic, and still have the samples.
             self._outage.failed(str(error))
         history_s = min(self._books.clock() - closed_at + _QUIET_S, _USAGE_REPLAYED_S)
@@ -140,22 +161,86 @@ class Keeper:
             with contextlib.suppress(MalformedError):
                 self._fold(decode(record.value or b"", UsageSnapshot), record.appended_ms)
         await run_sliced(use.resume())
+        self._view.pod_breaks.doubt(min(stored_until, self._books.opened_at or stored_until))
+        try:
+            await self._look_through_finished()
+        except GpubusError as error:  # Each round tries again.
+            self._outage.failed(str(error))
+        self.restored.set()
+
+    async def _keep(self) -> None:
+        clock = self._books.clock
+        while True:
+            try:
+                if not self.restored.is_set():
+                    await self.restore()
+                await self.round()
+                self._outage.over()
+                pause_s = min(self._round_s(), -clock() % CLOSING_EVERY_S + 0.01)
+            except GpubusError as error:
+                self._outage.failed(str(error))
+                pause_s = ROUND_S / 2 if isinstance(error, BusError | ApiError) else _REFUSED_S
+            slept_at = clock()
+            await asyncio.sleep(pause_s)
+            if clock() - slept_at > pause_s + _STALLED_S:  # We were paused, and saw ends late.
+                self._view.pod_breaks.doubt(slept_at)
+
+    async def _follow(self) -> None:
+        while True:
+            with contextlib.suppress(GpubusError):  # A write meets the same refusal, and names it.
+                batches = self._bus.follow([Topic.ACCOUNTS], history_s=_QUIET_S)
+                async with contextlib.aclosing(batches):
+                    async for batch in batches:
+                        await self.hear(batch)
+            await asyncio.sleep(_REFUSED_S)
+
+    def _round_s(self) -> float:
+        return min(max(1.0, _ROUND_S_A_POD * len(self._view.pods)), ROUND_S)
+
+    def _found(self, record: AccountRecord) -> None:
+        for tenure in record.tenures:
+            self._books.found_stored(tenure)
+        if record.watched:
+            self._books.found_watched(record.watched)
+
+    async def _look_through_finished(self) -> None:
+        """Find the ends that we missed or saw late, among the pods that are still listed."""
+        books, breaks = self._books, self._view.pod_breaks
+        if (since := breaks.doubt_since) is None:
+            return
+        last_break = breaks.last
+        if books.half_full:
+            await self.write(closing=False)
+        try:
+            async with contextlib.aclosing(self._finished()) as pods:
+                async for pod in pods:
+                    # With no accounts at all, others' pods may be from before the install.
+                    books.found_finished(pod, since - _UNNOTICED_S, ours_only=not since)
+                    if books.half_full:
+                        await self.write(closing=False)
+        except MalformedError as error:
+            raise ApiError(f"the list of finished pods cannot be read ({error})") from error
+        if (breaks.doubt_since, breaks.last) == (since, last_break):
+            breaks.doubt_since = None
 
     def _fold(self, sample: UsageSnapshot, at_ms: int) -> None:
         at = at_ms / 1000
         self._view.use.fold(sample, at, lambda uid: self._books.began_by(uid, at))
 
-    async def _restore_totals(self) -> float:
-        closed_at = -math.inf
+    async def _restore_totals(self) -> tuple[float, float]:
+        """Returns the time of the last closing, and the end of the last span."""
+        closed_at, stored_until = -math.inf, 0.0
         for history_s in _LOOK_BACK_S:
             async for record in stored_accounts(self._bus, history_s):
                 for tenure in record.tenures:
                     self._books.restore(tenure)
-                if record.watched and record.watched.closing:
-                    closed_at = record.watched.until
-            if closed_at > 0 or not self._view.pods:
+                self._found(record)
+                if watched := record.watched:
+                    stored_until = max(stored_until, watched.until)
+                    closed_at = watched.until if watched.closing else closed_at
+            if closed_at > 0:
                 break
-        return closed_at
+        return closed_at, stored_until
 
 
 def records(draft: Iterable[Tenure | Raw | Watched]) -> Iterator[tuple[bytes, Watched | None]]:
@@ -168,3 +253,5 @@ def records(draft: Iterable[Tenure | Raw | Watched]) -> Iterator[tuple[bytes, Wa
         if watched or len(tenures) == _TENURES_A_RECORD:
             yield encode({"version": 1, "tenures": tenures, "watched": watched}), watched
             tenures = []
+    if tenures:
+        yield encode({"version": 1, "tenures": tenures, "watched": None}), None

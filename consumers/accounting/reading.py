@@ -1,9 +1,12 @@
 """Reads the accounts for a span of time, counting each second of each pod once.
 
-It remembers the pods that run at one time and those that ended within two hours, and no others.
+It remembers the pods that run at one time and those that ended within two hours. What nobody
+watched may be filled in at any later time, so it also remembers the pods that began or ended then.
 """
 
+import bisect
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -11,10 +14,11 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from consumers.accounting._log import replayed
-from consumers.accounting._spans import SEEN_LATE_S, Spans
+from consumers.accounting._log import is_imported, replayed
 from consumers.accounting.books import Books
+from consumers.accounting.imports import Import, Imports
 from consumers.accounting.keeper import records
+from consumers.accounting.spans import SEEN_LATE_S, Span, Spans
 from consumers.state.use import GAP_S
 from pipeline.accounts import CLOSING_EVERY_S, HeldGpu, Seconds, Tenure, Watched
 from pipeline.bus.base import Bus
@@ -23,8 +27,13 @@ from pipeline.slices import run_sliced, sliced
 from pipeline.topics import Topic
 
 _LATE_S = 3600
-"""Of a pod that we do not know, a tenure that is so much behind the log is a duplicate."""
+"""Of a pod that we do not know, though its start was watched, a tenure that is so much behind the
+log is a duplicate."""
 _SLACK_S = 600
+LOOK_BACK_S = CLOSING_EVERY_S + _SLACK_S
+"""The records from so long before a span on name every pod that ran in it."""
+_STARTS_DIFFER_S = 2
+"""Between two servers' records of one pod."""
 
 Sink = Callable[[Tenure, float, float, float], None]
 """Is given a pod, and for a stretch of it: seconds held, seconds measured and GPU-seconds used.
@@ -94,10 +103,10 @@ class Reading:
         self._sink = sink
         self._runs: dict[str, _Run] = {}
         self._ended: dict[str, _Run] = {}
+        self._began_unwatched: dict[str, _Run] = {}
+        self._ended_unwatched: dict[str, _Run] = {}
         self._horizon = 0.0
-        self._closed_at = 0.0
-        self._listed_at = 0.0
-        """The last closing, unless it is the first, of which we may have missed a part."""
+        self._closings: list[float] = []
         self.watched = Spans()
         self.labelled = {key: Spans() for key in labels}
         """When each of these labels was being recorded."""
@@ -105,20 +114,45 @@ class Reading:
         self.closed = False
         """No later record can have more of the span."""
 
-    async def read(self, bus: Bus, now: float, books: Books | None = None) -> None:
-        """With a server's books it is right up to this moment, and else up to the last record."""
-        history_s = now - self.since + CLOSING_EVERY_S + _SLACK_S
+    def part(self, span: Span) -> "Reading":
+        """A reading of a part of the span, with the same sink."""
+        return Reading(*span, self._sink, list(self.labelled))
+
+    async def read(
+        self,
+        bus: Bus,
+        now: float,
+        books: Books | None = None,
+        imports: Imports | None = None,
+    ) -> None:
+        """What the servers have stored. What was imported is only noted, in `imports`.
+
+        With a server's books it is right up to this moment, and else up to the last record.
+        """
+        history_s = now - self.since + LOOK_BACK_S
         with contextlib.ExitStack() as stack:
             missed = stack.enter_context(books.stored_meanwhile()) if books else []
             async with contextlib.aclosing(replayed(bus, Topic.ACCOUNTS, history_s)) as stored:
                 async for record in stored:
-                    if steps := self.fold(record.value or b""):
+                    if is_imported(record):
+                        if imports:
+                            imports.note(record)
+                    elif steps := self.fold(record.value or b""):
                         await run_sliced(steps)
                     if self.closed:
                         break
             if books and not self.closed:
                 async for value, _ in sliced(records(chain(missed, books.draft(closing=True)))):
                     await run_sliced(self.fold(value) or ())
+        await run_sliced(self.finish())
+
+    async def read_import(self, bus: Bus, now: float, source: Import) -> None:
+        values = source.values(bus, now, self.since - LOOK_BACK_S)
+        async with contextlib.aclosing(values):
+            async for value in values:
+                await run_sliced(self.fold(value) or ())
+                if self.closed:
+                    break
         await run_sliced(self.finish())
 
     def fold(self, value: bytes) -> Iterator[None] | None:
@@ -154,16 +188,21 @@ class Reading:
         return self._note(record.watched) if record.watched else None
 
     def finish(self) -> Iterator[None]:
-        for uid, run in self._runs.items():
-            if not self.closed and run.until >= self._closed_at:
-                self._extend(uid, run)
+        for uid, run in chain(self._runs.items(), self._ended_unwatched.items()):
+            self._extend(uid, run)
             self._count(uid, run)
             yield
         self._runs.clear()
+        self._ended_unwatched.clear()
 
     def _begin(self, new: _Entry) -> _Run | None:
-        """None for a pod that has been counted."""
-        if (ended := self._ended.get(new.uid)) is not None:
+        """None for a pod that has been counted, or that began after the span."""
+        if (run := self._ended_unwatched.pop(new.uid, None)) is not None:
+            self._runs[new.uid] = run
+            if new.until > run.until:
+                self._turn(new, run)
+            return run
+        if (ended := self._ended.get(new.uid) or self._began_unwatched.get(new.uid)) is not None:
             if not new.ended:
                 return None
             self._cut(new, ended)
@@ -172,13 +211,26 @@ class Reading:
             # Its size is known at last, so it is counted anew.
             new.until = ended.until
             self._take_back(new.uid, ended, ended.start)
-        # No closing lacks a pod that runs, so the second is an end that a server saw hours late.
-        elif new.until < self._horizon or (
-            new.ended and new.start + _SLACK_S < self._listed_at < new.until
-        ):
+        elif new.start > self.until + _SLACK_S or self._is_forgotten(new):
             return None
         run = self._runs[new.uid] = _Run(new, inside=new.start >= self.since)
         return run
+
+    def _is_forgotten(self, new: _Entry) -> bool:
+        """Whether an earlier record must have had this pod, which we do not know."""
+        if new.until < self._horizon and self._was_watched(new.start, _STARTS_DIFFER_S):
+            return True
+        # No closing lacks a pod that runs, so this would be an end that a server saw late. Of a
+        # closing at the very beginning of our read we may have missed a part.
+        after = max(new.start + _SLACK_S, self.since - CLOSING_EVERY_S)
+        return new.ended and after < new.until and self._closing_after(after) < new.until
+
+    def _closing_after(self, at: float) -> float:
+        place = bisect.bisect(self._closings, at)
+        return self._closings[place] if place < len(self._closings) else math.inf
+
+    def _was_watched(self, at: float, around_s: float) -> bool:
+        return self.watched.covers(at - around_s, at + around_s)
 
     def _cut(self, end: _Entry, run: _Run) -> None:
         """Take back what was counted past this end. No server sees an end before it happens."""
@@ -198,7 +250,8 @@ class Reading:
     def _turn(self, new: _Entry, run: _Run) -> None:
         """Go on across an end of the span, a change of labels or cards, or a break in totals."""
         (gpus_text, gpus), labels = _gpus(bytes(new.gpus)), _labels(bytes(new.labels))
-        if gpus and (gpus[0].index is not None or not run.gpus):
+        exact = bool(gpus) and gpus[0].index is not None
+        if not run.gpus or (exact and run.gpus[0].index is None):
             run.gpus = gpus  # What we knew of the cards was less.
         self._count(new.uid, run)
         if not 0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S:
@@ -206,38 +259,42 @@ class Reading:
         run.gpus_text, (run.labels_text, run.labels) = gpus_text, labels
         run.until, run.measured_s, run.used_s = new.until, new.measured_s, new.used_gpu_s
         self._count(new.uid, run)
+        if exact:  # A new size counts from now on, so that no past report changes.
+            run.gpus = gpus
 
     def _note(self, watched: Watched) -> Iterator[None] | None:
-        # The pods of what lies behind the horizon were skipped, so it stays unknown.
-        since = watched.since if watched.since > self._horizon else self._horizon
-        if since <= watched.until:
-            self.watched.add(since, watched.until)
+        if watched.since <= watched.until:
+            self.watched.add(watched.since, watched.until)
             for key, spans in self.labelled.items():
                 if key in watched.label_keys:
-                    spans.add(since, watched.until)
+                    spans.add(watched.since, watched.until)
         if watched.until - _LATE_S > self._horizon:
             self._horizon = watched.until - _LATE_S
         return self._close(watched.until) if watched.closing else None
 
     def _close(self, at: float) -> Iterator[None]:
-        self.closed = at >= self.until + _LATE_S  # Until then a standby may add its part.
-        if self._closed_at < at:
-            self._listed_at = at if self._closed_at else 0.0
-            self._closed_at = at
+        # For an hour a standby may add its part, and for ever what nobody has watched.
+        self.closed = at >= self.until + _LATE_S and self.watched.covers(self.since, self.until)
+        if not self._closings or self._closings[-1] < at:
+            self._closings.append(at)
         forgotten = self._horizon - _SLACK_S
-        self._ended = {uid: run for uid, run in self._ended.items() if run.until >= forgotten}
-        # A pod that the closing lacks has ended unseen. It ran for as long as it was watched.
+        for uid in [uid for uid, run in self._ended.items() if run.until < forgotten]:
+            run = self._ended.pop(uid)
+            if not self._was_watched(run.start, 10 * _STARTS_DIFFER_S):
+                self._began_unwatched[uid] = run
+        # A pod that the closing lacks has ended unseen.
         for uid in [uid for uid, run in self._runs.items() if run.until < at]:
             run = self._runs[uid]
-            if self.watched.end_of(run.until) < at:
-                self._extend(uid, run)
+            self._extend(uid, run)
             if run.until < forgotten:
-                self._count(uid, self._runs.pop(uid))
+                self._ended_unwatched[uid] = self._runs.pop(uid)
             yield
 
     def _extend(self, uid: str, run: _Run) -> None:
-        self._count(uid, run)
-        run.until = self.watched.end_of(run.until)
+        """For as long as it was watched, unless a closing in that time lacks it."""
+        if (end := self.watched.end_of(run.until)) < self._closing_after(run.until):
+            self._count(uid, run)
+            run.until = end
 
     def _count(self, uid: str, run: _Run) -> None:
         """Give the sink what is within the span. Use is taken to be even between two tenures."""
@@ -266,3 +323,26 @@ class Reading:
             labels=run.labels,
         )
         self._sink(tenure, held_s, measured_s, used_s)
+
+
+async def read_accounts(
+    bus: Bus, now: float, books: Books | None, begin: Callable[[], Reading]
+) -> Reading:
+    """Reads each stretch of a span from the servers' records or from an import, never from both.
+
+    `begin` empties the sink and makes a reading of the whole span. It may be called twice.
+    """
+    reading, imports = begin(), Imports()
+    await reading.read(bus, now, books, imports)
+    stretches = imports.share_out(reading.watched, reading.since, reading.until)
+    if not any(source for _, source in stretches):
+        return reading
+    whole = begin()
+    whole.malformed = reading.malformed
+    for span, source in stretches:
+        part = whole.part(span)
+        await (part.read_import(bus, now, source) if source else part.read(bus, now, books))
+        whole.watched.update(part.watched.parts)
+        for key, spans in whole.labelled.items():
+            spans.update(part.labelled[key].parts)
+    return whole

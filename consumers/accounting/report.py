@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from operator import itemgetter
 
 from msgspec import Struct, field
 
 from consumers.accounting.books import Books
-from consumers.accounting.reading import Reading
+from consumers.accounting.reading import Reading, read_accounts
 from pipeline.accounts import Tenure
 from pipeline.bus.base import Bus
 from pipeline.errors import UsageError
@@ -83,6 +84,9 @@ class Tally:
         self._unsized_s = 0.0
 
     def reading(self, since: float, until: float) -> Reading:
+        """It starts from nothing."""
+        self._rows.clear()
+        self._unsized_s = 0.0
         return Reading(since, until, self._add, _labels(self._by))
 
     def _add(self, tenure: Tenure, held_s: float, measured_s: float, used_s: float) -> None:
@@ -147,9 +151,8 @@ async def read_report(
 ) -> Report:
     """Times are in seconds since 1970."""
     tally = Tally(by, namespace)
-    reading = tally.reading(since, min(until, round(now - 0.001, 3)))
-    await reading.read(bus, now, books)
-    return await tally.report(reading)
+    begin = partial(tally.reading, since, min(until, round(now - 0.001, 3)))
+    return await tally.report(await read_accounts(bus, now, books, begin))
 
 
 def unknown_spans(reading: Reading) -> Iterator[Unknown]:

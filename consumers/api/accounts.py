@@ -9,7 +9,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from consumers.accounting.books import Books
-from consumers.accounting.reading import Reading
+from consumers.accounting.reading import Reading, read_accounts
 from consumers.accounting.report import Report, Unknown, moment, read_report, unknown_spans
 from consumers.api.throttle import moment_in, whole_number
 from consumers.state.view import View
@@ -55,7 +55,7 @@ class Accountant:
             limit = "--to" if since >= until else "the present"
             raise UsageError(f"--from is not before {limit}; choose an earlier time")
         by, namespace = query.getall("by", ["namespace"]), query.get("namespace")
-        async with self._reading():
+        async with self.reading():
             return await read_report(
                 self._bus, since, until, by, now=now, namespace=namespace, books=self._books
             )
@@ -76,9 +76,12 @@ class Accountant:
             elif tenure.node == node:
                 found[tenure.uid] = tenure
 
-        reading = Reading(at, at + _INSTANT_S, note)
-        async with self._reading():
-            await reading.read(self._bus, now, self._books)
+        def begin() -> Reading:
+            found.clear()
+            return Reading(at, at + _INSTANT_S, note)
+
+        async with self.reading():
+            reading = await read_accounts(self._bus, now, self._books, begin)
         if not found and not self._view.has_node(node):
             raise UsageError(
                 f"no pod was on {node[:253]!r} then, and no GPU node has that name now; "
@@ -90,7 +93,8 @@ class Accountant:
         return Holders(at=moment(at), items=items, unknown=list(unknown_spans(reading)))
 
     @contextlib.asynccontextmanager
-    async def _reading(self) -> AsyncIterator[None]:
+    async def reading(self) -> AsyncIterator[None]:
+        """Waits until the books are whole, and limits the time of a read."""
         if waits := self._view.waiting_for:
             raise GpubusError(f"still waiting for {' and '.join(waits)}")
         try:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from cachetools import FIFOCache
 from msgspec.structs import replace
@@ -61,6 +62,16 @@ class ViewSettings:
     quota_card_gb: int | None = None
 
 
+class Bookkeeper(Protocol):
+    """Is told what the ledger does not show of a pod, before the view changes."""
+
+    def relabelling(self, uid: str, labels: Mapping[str, str]) -> None:
+        """The pod is about to have these labels."""
+
+    def ending(self, uid: str, last: Pod | None) -> None:
+        """The pod has ended in this state, or in none that we saw if a list lacks it."""
+
+
 class View:
     def __init__(self, settings: ViewSettings | None = None) -> None:
         self.settings = settings or ViewSettings()
@@ -108,6 +119,7 @@ class View:
         self.unwatched: dict[str, float] = {}
         """Pods that only the scheduler has shown, and when. The watch is behind their creation."""
         self.pod_breaks = Breaks()
+        self.bookkeeper: Bookkeeper | None = None
         self.gangs = Gangs()
         self.emptying: dict[str, Mapping[str, str]] = {}
         """By node and card, what an operator has asked: see `pipeline.cordon`."""
@@ -120,6 +132,11 @@ class View:
     @property
     def ready(self) -> bool:
         return self.agents.replayed and not self._unlisted
+
+    @property
+    def knows_pods(self) -> bool:
+        """The pods have been listed, which takes no bus."""
+        return "pod" not in self._unlisted
 
     @property
     def waiting_for(self) -> list[str]:
@@ -350,6 +367,8 @@ class View:
             if fresh.gang:
                 self.heads[uid] = fresh
             return None
+        if self.bookkeeper and known and known.labels != fresh.labels:
+            self.bookkeeper.relabelling(uid, fresh.labels or {})
         self.pods[uid] = fresh
         self._note_replacement(fresh, known, now)
         self.consents.pod_seen(fresh)
@@ -369,6 +388,8 @@ class View:
         charge = self.ledger.get(pod.metadata.uid)
         if charge and charge.stage is Stage.BOOKED and not charge.started_at:
             self.ledger.put(replace(charge, started_at=pod.status.start_time))
+        if self.bookkeeper:
+            self.bookkeeper.ending(pod.metadata.uid, pod)
         self.pod_gone(pod.metadata.uid)
 
     def pod_gone(self, uid: str) -> None:
@@ -435,6 +456,8 @@ class View:
         tenants = self._hosts.tenants
         for uid in tenants.keys() - uids:
             if tenants[uid].known_since < started_at:
+                if self.bookkeeper:
+                    self.bookkeeper.ending(uid, None)
                 self.pod_gone(uid)
         self._unlisted.discard("pod")
 

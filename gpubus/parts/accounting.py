@@ -8,6 +8,7 @@ from functools import partial
 from aiohttp import web
 
 from consumers.accounting.books import Books
+from consumers.accounting.finished import finished_pods
 from consumers.accounting.keeper import Keeper
 from consumers.api import idle
 from consumers.api.accounts import Accountant
@@ -24,7 +25,7 @@ _SURVEY_S_A_POD = 0.002
 
 def accounting(core: Core, label_keys: Sequence[str]) -> tuple[Part, Keeper]:
     books = Books(core.view, label_keys)
-    keeper = Keeper(books, core.view, core.bus)
+    keeper = Keeper(books, core.view, core.bus, partial(finished_pods, core.client))
     accountant = Accountant(core.view, core.bus, books, keeper.restored)
     core.metrics.accounts_failing.set_function(lambda: keeper.failure() is not None)
     part = Part(

@@ -9,6 +9,7 @@ import pytest
 from consumers.accounting.books import Books
 from consumers.accounting.reading import Reading
 from consumers.state.holdings import held_gpus
+from gpubus.inputs.mig_tables import H100
 from pipeline.accounts import KEY, AccountRecord, HeldGpu, Tenure, Watched
 from pipeline.errors import UsageError
 from pipeline.events import encode
@@ -19,14 +20,8 @@ from tests.support.use import card_usage, run_pod
 from tests.support.world import World, card
 
 HOUR = 3600
+MIG_CARD = card(81559, "H100", reserved_mib=480, mig=True, mig_profiles=H100)
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "v1" / "accounts.json"
-
-
-@pytest.fixture
-async def leader(rig):
-    server = await rig.boot()
-    await server.lead()
-    return server
 
 
 async def hours_pass(rig, leader, count):
@@ -38,7 +33,7 @@ async def hours_pass(rig, leader, count):
 async def test_hours_by_each_key_and_for_any_span(rig, leader):
     rig.run("red/a", mem=4000, labels={"team": "x", "other": "y"})
     rig.run("red/b", "H100", gpu=1)
-    rig.run("blue/c", mem=1000, cores=50, labels={"team": "x"})
+    rig.run("blue/c", mem=8000, cores=10, labels={"team": "x"})
     await hours_pass(rig, leader, 2)
     rig.end("b")
     await hours_pass(rig, leader, 2)
@@ -106,7 +101,7 @@ async def test_an_outage_longer_than_the_books_is_named(rig, leader, monkeypatch
         rig.run(f"red/{name}", gpu=1)
         rig.now += HOUR
         rig.end(name)
-    await leader.keeper.write(closing=True)
+    await leader.round()
     assert (await rig.hours(), await rig.unknown()) == ({"red": 2}, [(0, HOUR, "not-watched")])
 
 
@@ -195,6 +190,98 @@ async def test_a_pod_keeps_its_size_when_its_node_has_gone(rig, leader):
     rig.now += HOUR
     rig.end("a")
     assert await rig.hours(by=("model",), server=leader) == {"T4": 0.5}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_pods_of_a_card_never_cost_more_than_the_card(seed):
+    rng, world, billed = random.Random(seed), World(), Counter()
+    world.add_node("a", 15000, 23028, 81079)
+    world.add_node("m", MIG_CARD)
+    for number in range(120):
+        if rng.random() < 0.3 and (running := [each.pod for each in world.view.ledger]):
+            world.end(rng.choice(running).removeprefix("default/"))
+        manifest = pod(f"p{number}", **any_limits(rng))
+        for kind in rng.choices(["containers", "initContainers"], k=rng.choice([0, 0, 1, 2])):
+            extra = pod(**any_limits(rng))["spec"]["containers"][0]
+            others = manifest["spec"].setdefault(kind, [])
+            others.append(extra | {"name": f"{kind.lower()}-{len(others)}"})
+        if isinstance(world.schedule(manifest), set):
+            world.end(f"p{number}")
+        billed.clear()
+        for charge in world.view.ledger:
+            for gpu in held_gpus(world.view, charge):
+                billed[charge.node, gpu.index] += round(gpu.share * 1e6)
+        assert max(billed.values(), default=0) <= 1e6
+    assert len(billed) >= 3
+
+
+def any_limits(rng):
+    limits = {"gpu": 1, "mem": rng.choice([1000, 2500, 9000, 13500, 39000, None])}
+    limits["cores"] = rng.choice([None, None, 10, 10, 50, 50, 90, 100])
+    return {key: value for key, value in limits.items() if value}
+
+
+@pytest.mark.parametrize(
+    ("pods", "hours"),
+    [
+        ([{"mem": 14400, "cores": 10}, {"mem": 1600, "cores": 90}], [0.9, 0.1]),
+        ([{"mem": 4000}], [0.25]),
+        ([{"mem": 4000, "cores": 25}], [0.25]),
+        ([{"mem": 100, "cores": 100}], [1]),
+        ([{"gpu": 1, "cores": 30}], [1]),
+    ],
+)
+async def test_a_share_costs_its_part_of_the_memory(rig, leader, pods, hours):
+    for number, limits in enumerate(pods):
+        rig.run(f"t{number}/p{number}", **limits)
+    await hours_pass(rig, leader, 1)
+    assert list((await rig.hours()).values()) == hours
+
+
+async def test_stored_time_keeps_its_price_when_the_rule_changes(rig, monkeypatch):
+    """The released servers stored the part of the compute, if that was more."""
+    with monkeypatch.context() as patch:
+        patch.setattr("consumers.accounting.books.held_gpus", lambda *_: (HeldGpu("T4", 0.9, 0),))
+        await (old := await rig.boot()).lead()
+        rig.run("red/a", mem=1600, cores=90)
+        await hours_pass(rig, old, 2)
+        rig.now += HOUR / 2
+        await old.round()
+    spans = [(0, 2.5 * HOUR), (HOUR, 2 * HOUR), (2.25 * HOUR, 2.5 * HOUR)]
+    before = [await rig.hours(*span) for span in spans]
+    assert before == [{"red": 2.25}, {"red": 0.9}, {"red": 0.225}]
+    rig.servers.clear()
+    rig.now += 0.01
+    await (new := await rig.boot()).lead()
+    await hours_pass(rig, new, 2)
+    rig.end("a")
+    await hours_pass(rig, new, 3)
+    assert [await rig.hours(*span) for span in spans] == before
+    assert await rig.hours() == {"red": 2.45}
+
+
+async def test_an_edit_of_a_label_counts_from_its_moment(rig, leader):
+    rig.run("red/a", gpu=1, labels={"team": "x"})
+    await leader.round()
+    for team in "yz":
+        rig.now += 900
+        rig.running["a"]["metadata"]["labels"] = {"team": team}
+        leader.see(rig.running["a"])
+    rig.now += 1800
+    want = {"x": 0.25, "y": 0.25, "z": 0.5}
+    assert await rig.hours(by=("label:team",), server=leader) == want
+    await leader.round()
+    assert await rig.hours(by=("label:team",)) == want
+
+
+def test_a_mig_instance_of_nvidias_plugin_is_sized_by_its_profile():
+    world = World()
+    world.add_node("a", MIG_CARD, mode="observe")
+    manifest = pod(spec={"nodeName": "a"})
+    manifest["spec"]["containers"][0]["resources"] = {"limits": {"nvidia.com/mig-1g.10gb": 2}}
+    world.offer(manifest)
+    (gpu,) = held_gpus(world.view, world.view.ledger.get("uid-p"))
+    assert (gpu.model, round(gpu.share, 2)) == ("H100", 0.25)
 
 
 async def test_too_many_rows_are_refused(rig, leader, monkeypatch):

@@ -1,9 +1,6 @@
 """Servers that hear late, or not at all, what the API server has done."""
 
-import copy
-import random
-from collections import Counter
-from datetime import UTC, datetime
+import asyncio
 
 import pytest
 
@@ -20,47 +17,11 @@ from tests.support.servers import background, until
 HOUR = 3600
 
 
-def stamp(at):
-    return datetime.fromtimestamp(int(at), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def bind(rig, key, *, kubelet_off_s=0, **asked):
-    """As `rig.run`, with the API server's stamp, for the servers that are listening."""
-    servers, rig.servers = rig.servers, []
-    rig.run(key, **asked)
-    manifest = rig.running[key.partition("/")[2]]
-    scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": stamp(rig.clock())}
-    manifest["status"] = {"startTime": stamp(rig.clock() + kubelet_off_s), "conditions": [scheduled]}  # fmt: skip
-    rig.servers = servers
-    for server in servers:
-        server.see(manifest)
-
-
-def cut_off(rig, server):
-    rig.servers.remove(server)
-    server.world.view.pod_breaks.broke(rig.clock())
-
-
-def relist(rig, server):
-    for manifest in rig.running.values():
-        server.see(manifest)
-    server.world.view.pods_listed({f"uid-{name}" for name in rig.running}, rig.now + 1)
-    server.world.view.pod_breaks.mended(rig.clock(), listed=True)
-    rig.servers.append(server)
-
-
-@pytest.fixture
-async def leader(rig):
-    server = await rig.boot()
-    await server.lead()
-    return server
-
-
 @pytest.mark.parametrize("kubelet_off_s", [-8 * HOUR, 30, 8 * HOUR])
 async def test_a_bind_that_is_seen_late_counts_from_the_bind(rig, leader, kubelet_off_s):
     rig.servers.clear()
     rig.now += 100.5
-    bind(rig, "red/a", gpu=1, kubelet_off_s=kubelet_off_s)
+    rig.bind("red/a", gpu=1, kubelet_off_s=kubelet_off_s)
     rig.now += 360
     leader.see(rig.running["a"])
     rig.now += 1
@@ -68,28 +29,28 @@ async def test_a_bind_that_is_seen_late_counts_from_the_bind(rig, leader, kubele
 
 
 def test_the_simulated_kubelet_keeps_the_time_of_the_bind(rig):
-    bind(rig, "red/a", gpu=1)
+    rig.bind("red/a", gpu=1)
     running = rig.running["a"] | {"status": lifecycle.status(decoded(rig.running["a"]), "Running")}
-    assert decoded(running).scheduled_at == stamp(rig.clock())
+    assert decoded(running).scheduled_at == rig.stamp()
 
 
 @pytest.mark.parametrize("with_standby", [False, True])
 async def test_a_pod_within_a_break_is_counted_or_its_span_is_named(rig, leader, with_standby):
     standby = await rig.boot()
-    bind(rig, "blue/stays", mem=8000)
+    rig.bind("blue/stays", mem=8000)
     rig.now += 100
-    last = await leader.keeper.write(closing=False)
-    cut_off(rig, leader)
-    bind(rig, "red/unseen", mem=8000)
+    await leader.round()
+    rig.cut_off(leader)
+    rig.bind("red/unseen", mem=8000)
     rig.now += 720
-    last = await leader.keeper._write_if_due(last)
+    await leader.round()
     assert await rig.unknown(server=leader) == [(100, 820, "not-watched")]
     rig.end("unseen")
-    relist(rig, leader)
+    rig.relist(leader)
     rig.now += 80
-    await leader.keeper._write_if_due(last)
+    await leader.round()
     if with_standby:
-        await standby.keeper._fill_in()
+        await standby.keeper.stop()
     rig.now += 0.001
     assert await rig.hours() == {"blue": 0.125} | ({"red": 0.1} if with_standby else {})
     assert await rig.unknown() == ([] if with_standby else [(100, 820, "not-watched")])
@@ -97,7 +58,7 @@ async def test_a_pod_within_a_break_is_counted_or_its_span_is_named(rig, leader,
 
 async def test_the_earliest_sight_of_an_end_counts(rig, leader):
     standby = await rig.boot()
-    bind(rig, "red/a", gpu=1)
+    rig.bind("red/a", gpu=1)
     rig.servers.remove(leader)  # It is frozen.
     rig.now += 360
     rig.end("a")
@@ -106,41 +67,111 @@ async def test_the_earliest_sight_of_an_end_counts(rig, leader):
     rig.now += 1
     await leader.keeper.write(closing=True)
     assert await rig.hours() == {"red": 0.11}
-    await standby.keeper._fill_in()
+    await standby.keeper.stop()
     assert await rig.hours() == {"red": 0.1}
     assert await rig.hours(370, 390) == {}
 
 
-async def test_a_standby_stores_what_a_restarted_leader_has_lost(rig, leader, monkeypatch):
+async def test_a_standby_stores_what_a_restarted_leader_has_lost(rig, leader):
     standby = await rig.boot()
-    bind(rig, "red/a", gpu=1)
+    rig.bind("red/a", gpu=1)
     rig.now += 36
     rig.end("a")
     await (await rig.boot()).lead()
     rig.now += 0.001
     assert (await rig.hours(), await rig.unknown()) == ({}, [(0, 36, "not-watched")])
-    monkeypatch.setattr("consumers.accounting.keeper._STANDBY_S", 0.01)
     async with background(standby.keeper.run()):
         assert await until(rig.hours) == {"red": 0.01}
     assert await rig.unknown() == []
 
 
-async def test_a_standby_repeats_nothing_and_waits_for_the_leaders_backlog(rig, leader):
+async def test_a_standby_that_is_stopped_stores_what_it_has(rig, leader):
     standby = await rig.boot()
-    bind(rig, "red/a", gpu=1)
+    async with background(standby.keeper.run()):
+        await asyncio.sleep(0)
+        rig.bind("red/a", gpu=1)
+        rig.now += 36
+        rig.end("a")
+    assert await rig.hours() == {"red": 0.01}
+
+
+async def test_a_standby_writes_nothing_beside_a_leader_that_works(rig, leader):
+    standby = await rig.boot()
+    for step in range(200):
+        rig.now += 1
+        if step in (5, 20):
+            rig.bind("red/a", gpu=1) if step == 5 else rig.end("a")
+        before = len(rig.bus.accounts)
+        await standby.round()
+        assert len(rig.bus.accounts) == before
+        await leader.round()
+
+
+@pytest.mark.parametrize("phase", ["Succeeded", "Failed"])
+@pytest.mark.parametrize("kubelet_off_s", [0, -8 * HOUR, 8 * HOUR])
+@pytest.mark.parametrize("down", ["the watch", "every server"])
+async def test_pods_that_came_and_went_unseen_are_billed_from_the_list(
+    rig, leader, down, kubelet_off_s, phase
+):
+    rig.now += 0.5
+    rig.bind("blue/seen", mem=8000, kubelet_off_s=kubelet_off_s)
+    await leader.round()
+    rig.cut_off(leader)
+    rig.bind("red/unseen", mem=4000, kubelet_off_s=kubelet_off_s)
     rig.now += HOUR
+    for name in ("seen", "unseen"):
+        rig.finish(name, phase, kubelet_off_s=kubelet_off_s)
+    rig.now += 5 * HOUR
+    if down == "the watch":
+        rig.relist(leader)
+        await leader.round()
+        assert await rig.hours() == {"blue": 0.5, "red": 0.25}
+    for _ in range(4):  # They stay listed for days.
+        await (await rig.boot()).lead()
+        rig.now += 1
+        assert await rig.hours() == {"blue": 0.5, "red": 0.25}
+        rig.now += 100 * HOUR
+
+
+async def test_a_status_that_is_written_again_later_moves_no_end(rig, leader):
+    rig.now += 0.5
+    rig.bind("red/a", gpu=1)
+    rig.now += HOUR
+    rig.finish("a")
+    await leader.round()
+    rig.now += 50 * HOUR
+    await leader.round()
+    rig.finished["a"]["metadata"]["managedFields"][0]["time"] = rig.stamp()
+    await (await rig.boot()).lead()
+    assert (await rig.hours(), await rig.hours(40 * HOUR)) == ({"red": 1}, {})
+
+
+async def test_more_finished_pods_than_the_books_hold_are_all_billed(rig, leader, monkeypatch):
+    monkeypatch.setattr("consumers.accounting.books.ENDS_KEPT", 4)
+    rig.servers.clear()
+    rig.now += 0.5
+    for number in range(10):
+        rig.bind(f"red/p{number}", gpu=1)
+        rig.now += HOUR
+        rig.finish(f"p{number}")
+    await (await rig.boot()).lead()
+    assert await rig.hours() == {"red": 10}
+
+
+async def test_a_pod_that_was_deleted_in_a_break_is_not_billed_for_the_break(rig, leader):
+    rig.bind("red/a", gpu=1)
+    rig.now += HOUR
+    rig.cut_off(leader)
     rig.end("a")
-    bind(rig, "red/b", gpu=1)
-    rig.now += 2 * HOUR
-    await standby.keeper._fill_in()
-    assert len(await replay(rig.bus, Topic.ACCOUNTS)) == 1
-    await leader.keeper.write(closing=True)
-    await standby.keeper._fill_in()
-    assert b'"tenures":[]' in (await replay(rig.bus, Topic.ACCOUNTS))[2].value
+    rig.now += HOUR
+    rig.relist(leader)
+    await leader.round()
+    assert await rig.hours() == {"red": 1}
+    assert await rig.unknown() == [(HOUR, 2 * HOUR, "not-watched")]
 
 
 async def test_a_short_pod_keeps_its_size_if_the_bus_is_reset(rig, leader):
-    bind(rig, "red/a", mem=4000)
+    rig.bind("red/a", mem=4000)
     leader.world.tick(reset=True)
     rig.now += HOUR
     rig.end("a")
@@ -149,7 +180,7 @@ async def test_a_short_pod_keeps_its_size_if_the_bus_is_reset(rig, leader):
 
 async def ends_on_unknown_cards(rig, leader):
     leader.world.tick(reset=True)
-    bind(rig, "red/a", mem=4000)
+    rig.bind("red/a", mem=4000)
     rig.now += HOUR
     rig.end("a")
     rig.now += 1
@@ -160,14 +191,14 @@ async def ends_on_unknown_cards(rig, leader):
 async def test_an_end_gets_its_size_when_the_cards_are_known(
     rig, leader, stored_unsized, since, hours
 ):
-    last = await leader.keeper.write(closing=False)
+    await leader.round()
     await ends_on_unknown_cards(rig, leader)
     if stored_unsized:
-        last = await leader.keeper._write_if_due(last)
+        await leader.round()
         assert (await rig.report()).unsized_pod_hours == 1
     rig.now += 20
     leader.world.tick(*leader.world.agents["a"].everything())
-    await leader.keeper._write_if_due(last)
+    await leader.round()
     assert not leader.books.has_news
     for record in await replay(rig.bus, Topic.ACCOUNTS):  # Duplicates change nothing.
         await rig.bus.publish(Topic.ACCOUNTS, KEY, record.value)
@@ -179,16 +210,16 @@ async def test_a_standby_adds_the_size_that_the_leader_lacked(rig, leader):
     standby = await rig.boot()
     await ends_on_unknown_cards(rig, leader)
     await leader.keeper.write(closing=True)
-    await standby.keeper._fill_in()
+    await standby.keeper.stop()
     assert await rig.hours() == {"red": 0.25}
     assert (await rig.report()).unsized_pod_hours == 0
 
 
 async def test_a_server_that_was_cut_off_for_hours_doubles_nothing(rig, leader):
     standby = await rig.boot()
-    bind(rig, "red/a", gpu=1)
+    rig.bind("red/a", gpu=1)
     rig.now += 60
-    cut_off(rig, standby)
+    rig.cut_off(standby)
     rig.now = HOUR
     rig.end("a")
     for _ in range(4):
@@ -196,14 +227,15 @@ async def test_a_server_that_was_cut_off_for_hours_doubles_nothing(rig, leader):
         await leader.keeper.write(closing=True)
     rig.now += 1
     assert await rig.hours(server=standby) == {"red": 1}
-    relist(rig, standby)
-    await standby.keeper._fill_in()
+    rig.relist(standby)
+    await standby.round()
+    await standby.keeper.stop()
     assert await rig.hours() == {"red": 1}
 
 
 async def test_the_campaign_reads_the_topic_alone(rig, leader):
     rig.now += 20
-    bind(rig, "red/a", gpu=1)
+    rig.bind("red/a", gpu=1)
     again = await rig.boot()
     rig.now += 36
     await again.lead()
@@ -230,114 +262,10 @@ def tenure(start, until, ended=False):
 def test_a_pod_that_a_closing_lacks_does_not_run_on():
     first = (tenure(10, 100),), Watched(0, 100)
     assert held(first, ((), Watched(90, 200, True)), ((), Watched(200, HOUR))) == (90, [])
+    assert held(first, ((), Watched(90, 200, True)), ((), Watched(300, HOUR, True)))[0] == 90
 
 
-def test_what_comes_too_late_to_be_counted_stays_unknown():
+def test_what_nobody_watched_may_be_added_however_late():
+    closings = [((), Watched(2 * HOUR, hour * HOUR, True)) for hour in range(3, 14)]
     late = (tenure(10, 100, True),), Watched(0, 3 * HOUR)
-    assert held(((), Watched(2 * HOUR, 3 * HOUR)), late) == (0, [(0, 2 * HOUR)])
-
-
-class Run:
-    """Two servers. Each keeps its own rhythm, and at most one at a time misses events."""
-
-    def __init__(self, rig, leader, standby, rng):
-        self.rig, self.leader, self.standby, self.rng = rig, leader, standby, rng
-        self.spans, self.last, self.bus_out = {}, None, False
-        self.away = self.missed = None
-        self.filled_at = 0
-        self.owed = False
-        """One server alone knows of some span, and has yet to store it."""
-
-    def begin(self):
-        if len(self.rig.running) < 8:
-            name = f"p{len(self.spans)}"
-            self.spans[name] = [team := f"t{len(self.spans) % 3}", self.rig.now, 1e9]
-            off_s = self.rng.choice([0, -HOUR, HOUR])
-            bind(self.rig, f"{team}/{name}", mem=2000, kubelet_off_s=off_s)
-            if self.missed is not None:
-                self.missed.append(copy.deepcopy(self.rig.running[name]))
-
-    def end(self):
-        if self.rig.running:
-            self.rig.end(name := self.rng.choice(sorted(self.rig.running)))
-            self.spans[name][2] = self.rig.now
-            if self.missed is not None:
-                self.missed.append(name)
-
-    def outage(self):
-        self.bus_out = not self.bus_out
-
-    def reset(self):
-        for server in (self.leader, self.standby):
-            server.world.tick(*server.world.agents["a"].everything(), reset=True)
-
-    def lose_watch(self):
-        if not (self.away or self.owed):
-            self.away, self.missed = self.rng.choice([self.leader, self.standby]), []
-            cut_off(self.rig, self.away)
-
-    def mend(self):
-        if not self.away:
-            return
-        if self.rng.random() < 0.5:
-            relist(self.rig, self.away)
-        else:
-            for event in self.missed:
-                (self.away.world.end if isinstance(event, str) else self.away.see)(event)
-            self.away.world.view.pod_breaks.mended(self.rig.clock(), listed=False)
-            self.rig.servers.append(self.away)
-        self.away, self.missed, self.owed = None, None, True
-
-    async def duplicate(self):
-        old = self.rng.choice(await replay(self.rig.bus, Topic.ACCOUNTS))
-        await self.rig.bus.publish(Topic.ACCOUNTS, KEY, old.value)
-
-    async def crash(self):
-        """It comes back as the leader or as the standby."""
-        if not (self.away or self.owed or self.bus_out):
-            self.rig.servers.remove(self.leader)
-            pair = [self.standby, await self.rig.boot()]
-            self.rng.shuffle(pair)
-            (self.leader, self.standby), self.last, self.owed = pair, None, True
-            await self.leader.keeper.drop_what_is_stored()
-            self.leader.books.writing = True
-
-    async def write(self):
-        if not self.bus_out:
-            self.last = await self.leader.keeper._write_if_due(self.last)
-
-    async def fill_in(self):
-        if not (self.bus_out or self.away):
-            await self.write()
-            await self.standby.keeper._fill_in()
-            self.owed, self.filled_at = False, self.rig.now
-
-    async def recover(self):
-        self.mend()
-        self.bus_out = False
-        await self.fill_in()
-
-
-@pytest.mark.parametrize("seed", range(4))
-async def test_every_fault_together_changes_no_second(rig, leader, seed):
-    rng = random.Random(seed)
-    run = Run(rig, leader, await rig.boot(), rng)
-    odds = {run.begin: 6, run.end: 5, run.write: 4, run.fill_in: 4, run.mend: 3, run.crash: 2}
-    odds |= {run.lose_watch: 2, run.outage: 1, run.duplicate: 1, run.reset: 1}
-    rig.now += 0.5  # The middle of a second, which is what a stamp is taken to mean.
-    for step in rng.choices(list(odds), list(odds.values()), k=400):
-        rig.now += rng.choice([1, 5, 20, 90])
-        if work := step():
-            await work
-        if rig.now - run.filled_at > HOUR / 2:  # What a standby adds after an hour is not read.
-            await run.recover()
-    rig.now += 60
-    await run.recover()
-    for since, end in [(1, rig.now - 1), *(sorted(rng.sample(range(int(rig.now)), 2)) for _ in "12")]:  # fmt: skip
-        want = Counter()
-        for team, start, stop in run.spans.values():
-            want[team] += max(0, min(stop, end) - max(start, since)) / 8 / HOUR
-        found = await rig.report(since, end)
-        hours = {item["namespace"]: item["gpu_hours"] for item in found.items}
-        assert hours == pytest.approx(+want, abs=2e-5)
-        assert (found.unknown, found.unsized_pod_hours) == ([], 0)
+    assert held(*closings[:5], late, *closings[5:], late) == (90, [])

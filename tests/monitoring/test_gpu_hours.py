@@ -7,19 +7,20 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from consumers.accounting import note_stop
+from consumers.accounting import record_tenures
 from pipeline.bus.kafka import KafkaBus
 from pipeline.bus.kafka_topics import ensure_topics
 from pipeline.events import Decision, encode
 from pipeline.topics import Topic
 from tests.support.compose import ROOT
-from tests.support.manifests import decoded, pod
+from tests.support.manifests import pod
 from tests.support.world import FakeAgent, World
 
 START = "2026-12-01T08:00:00Z"
 SHARES = {
     "memory": ("share", {"mem": 4000}, 0.25),
-    "compute, if that is more": ("share", {"mem": 4000, "cores": 60}, 0.6),
+    "memory, whatever the compute": ("share", {"mem": 4000, "cores": 60}, 0.25),
+    "all of the compute": ("share", {"mem": 4000, "cores": 100}, 1),
     "parts of two cards": ("share", {"gpu": 2, "mem": 12000}, 1.5),
     "whole cards": ("share", {"gpu": 2}, 2),
     "cards that the kubelet picks": ("observe", {"gpu": 2}, 2),
@@ -30,13 +31,13 @@ SHARES = {
 def test_a_pods_share_is_a_number_of_gpus(mode, limits, share):
     world = World()
     world.add_node("a", 16000, 16000, mode=mode)
+    record_tenures(world.view)
     world.schedule(pod(**limits))
-    world.view.decisions.take(10)
-    note_stop(world.view, decoded(world.manifests["p"]))
-    assert world.view.decisions.take(10) == []  # The kubelet has not admitted it.
+    assert [each.kind for each in world.view.decisions.take(10) if each.gpu_share] == []
     world.update("p", status={"startTime": START})
-    note_stop(world.view, decoded(world.manifests["p"]))
-    (stopped,) = world.view.decisions.take(10)
+    world.end("p")
+    started, stopped = world.view.decisions.take(10)
+    assert (started.kind, started.gpu_share) == ("started", share)
     assert (stopped.kind, stopped.gpu_share, stopped.started_at) == ("stopped", share, START)
 
 

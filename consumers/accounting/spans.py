@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 SEEN_LATE_S = 0.25
@@ -17,8 +17,13 @@ class Span(NamedTuple):
 class Spans:
     """A union of spans."""
 
-    def __init__(self) -> None:
+    def __init__(self, spans: Iterable[tuple[float, float]] = ()) -> None:
         self.parts: list[Span] = []
+        self.update(spans)
+
+    def update(self, spans: Iterable[tuple[float, float]]) -> None:
+        for span in spans:
+            self.add(*span)
 
     def add(self, since: float, until: float) -> None:
         parts, later = self.parts, []
@@ -37,6 +42,9 @@ class Spans:
         """The end of the part that holds this time, or else the time itself."""
         place = bisect.bisect(self.parts, (at, math.inf))
         return max(at, self.parts[place - 1].until) if place else at
+
+    def covers(self, since: float, until: float) -> bool:
+        return self.end_of(since) >= until
 
     def holes(self, since: float, until: float) -> Iterator[Span]:
         for part in (*self.parts, Span(until, until)):
