@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from consumers.api.backup import LostSpan
+
 
 class Status(Struct, kw_only=True):
     waiting_for: list[str]
@@ -16,6 +18,10 @@ class Status(Struct, kw_only=True):
     certificate_seconds_left: dict[str, float]
     accounts_problem: str | None = None
     """Why the accounts are not stored, or not for as long as they should be."""
+    lost_accounts: list[LostSpan] = []
+    """Time whose records were stored once, and are gone."""
+    witness_problem: str | None = None
+    """Why such a loss would not be noticed."""
     starved_nodes: list[str] = []
     """Where pods without GPUs leave free cards no CPU, unless `--steer-plain-pods` is on."""
     quota_problems: dict[str, str] = {}

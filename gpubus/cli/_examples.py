@@ -27,6 +27,10 @@ JOBS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Look after the cluster": {
         "doctor": ("doctor", "doctor --preflight --write-values values.yaml"),
+        "accounts": ("accounts export accounts.gz", "accounts import accounts.gz"),
+        "accounts export": ("accounts export accounts.gz",),
+        "accounts import": ("accounts import accounts.gz",),
+        "accounts accept-loss": ("accounts accept-loss",),
         "cordon": ("cordon gpu-1 --gpu 0 --reason 'fan is loud'",),
         "uncordon": ("uncordon gpu-1 --gpu 0",),
         "drain": ("drain gpu-1 --gpu 0 --dry-run", "drain gpu-1"),

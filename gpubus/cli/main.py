@@ -9,6 +9,7 @@ import typer
 from gpubus.cli import (
     _emptying,
     accounts,
+    backup,
     broker,
     cordon,
     doctor,
@@ -64,6 +65,7 @@ add(app, workloads.serving)
 add(app, doctor.doctor)
 add(app, completion)
 app.add_typer(top_app, name="top")
+app.add_typer(backup.app, name="accounts")
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from pipeline.kube.webhooks import SERVER_ANNOTATION, ServiceReference, read_reg
 from pipeline.tokens import AUDIENCE, TOKEN_HEADER, VIEWER_ACCOUNT
 
 _TOKEN_S = 600
-_GRANT = "ask an administrator to bind you to the role gpubus-viewer"
+_WRITER_ACCOUNT = "gpubus-accountant"
 
 
 @dataclass
@@ -34,16 +34,19 @@ class Access:
     kubeconfig: Path | None
     folder: Path
     context: str | None = field(default_factory=chosen_context.get)
-    _found: ServerClient | None = field(default=None, init=False)
+    _found: dict[str, ServerClient] = field(default_factory=dict, init=False)
 
-    async def server(self) -> ServerClient:
+    async def server(self, *, to_write: bool = False) -> ServerClient:
+        """A client that may read, or one that may change the accounts."""
         if self.server_url is not None:
             return ServerClient(self.server_url.rstrip("/"))
         if self.kubeconfig is None and (stack := self._stack()):
             return ServerClient(stack.server)
-        if self._found is None:
-            self._found = await _discover(await load_credentials(self.config_file(), self.context))
-        return self._found
+        account = _WRITER_ACCOUNT if to_write else VIEWER_ACCOUNT
+        if account not in self._found:
+            credentials = await load_credentials(self.config_file(), self.context)
+            self._found[account] = await _discover(credentials, account)
+        return self._found[account]
 
     @contextlib.asynccontextmanager
     async def cluster(self, *, to_write: bool = False) -> AsyncIterator[KubeClient]:
@@ -94,7 +97,7 @@ class Access:
         return read_stack_file(self.folder) if (self.folder / STACK_FILE).exists() else None
 
 
-async def _discover(credentials: Credentials) -> ServerClient:
+async def _discover(credentials: Credentials, account: str) -> ServerClient:
     async with contextlib.aclosing(KubeClient(credentials)) as client:
         try:
             registration = await read_registration(client)
@@ -104,7 +107,7 @@ async def _discover(credentials: Credentials) -> ServerClient:
                     f"gpubus is not installed in the cluster at {credentials.server}; "
                     "check --kubeconfig, or give --server URL"
                 ) from error
-            raise _with_cure(error) from error
+            raise _with_cure(error, VIEWER_ACCOUNT) from error
     if url := (registration.metadata.annotations or {}).get(SERVER_ANNOTATION):
         return ServerClient(url)
     service = next((hook.client_config.service for hook in registration.webhooks), None)
@@ -115,7 +118,7 @@ async def _discover(credentials: Credentials) -> ServerClient:
         f"{credentials.server}/api/v1/namespaces/{service.namespace}/services/{name}/proxy",
         credentials.tls,
         credentials.server_name,
-        _Viewer(credentials, service).headers,
+        _Token(credentials, service, account).headers,
         cure="run `gpubus doctor`",
         proxy=credentials.proxy,
         impersonation=credentials.impersonation,
@@ -130,12 +133,13 @@ class _TokenReply(Struct):
     status: _TokenStatus
 
 
-class _Viewer:
+class _Token:
     """A short-lived token that only gpubus accepts: the user's own credentials never reach it."""
 
-    def __init__(self, credentials: Credentials, service: ServiceReference) -> None:
+    def __init__(self, credentials: Credentials, service: ServiceReference, name: str) -> None:
+        self._name = name
         self._credentials = credentials
-        self._account = f"/api/v1/namespaces/{service.namespace}/serviceaccounts/{VIEWER_ACCOUNT}"
+        self._account = f"/api/v1/namespaces/{service.namespace}/serviceaccounts/{name}"
         self._token = ""
         self._renew_at = 0.0
 
@@ -146,13 +150,15 @@ class _Viewer:
                 try:
                     reply = await client.call("POST", f"{self._account}/token", request)
                 except ApiError as error:
-                    raise _with_cure(error) from error
+                    raise _with_cure(error, self._name) from error
             self._token = decode(reply, _TokenReply).status.token
             self._renew_at = time.time() + _TOKEN_S / 2
         own = await self._credentials.authorization()
         return {TOKEN_HEADER: self._token} | ({"Authorization": own} if own else {})
 
 
-def _with_cure(error: ApiError) -> GpubusError:
-    cure = _GRANT if error.status == HTTPStatus.FORBIDDEN else "check --kubeconfig"
+def _with_cure(error: ApiError, role: str) -> GpubusError:
+    """Each service account has a role of its name, for the people who may use it."""
+    grant = f"ask an administrator to bind you to the role {role}"
+    cure = grant if error.status == HTTPStatus.FORBIDDEN else "check --kubeconfig"
     return GpubusError(f"{error}; {cure}")

@@ -27,6 +27,10 @@ async def _no_headers() -> Mapping[str, str]:
     return {}
 
 
+def _json(body: object) -> aiohttp.BytesPayload:
+    return aiohttp.BytesPayload(encode(body), content_type="application/json")
+
+
 @dataclass(frozen=True)
 class ServerClient:
     """Any failure is an error, so that none passes for an empty answer."""
@@ -46,6 +50,13 @@ class ServerClient:
         timeout = aiohttp.ClientTimeout(total=timeout_s, connect=5)
         async with self._request(path, body, timeout) as response:
             return decode(await response.read(), kind)
+
+    async def stream(self, path: str, *, silence_s: float) -> AsyncIterator[bytes]:
+        """GET a long reply, in pieces. One that is cut short is an error."""
+        timeout = aiohttp.ClientTimeout(connect=5, sock_read=silence_s)
+        async with self._request(path, None, timeout) as response:
+            async for piece in response.content.iter_any():
+                yield piece
 
     async def nodes(self) -> list[NodeItem]:
         return (await self.fetch("/v1/nodes", Listing[NodeItem])).items
@@ -68,7 +79,7 @@ class ServerClient:
             async with aiohttp.request(
                 "GET" if body is None else "POST",
                 self.url + path,
-                data=None if body is None else encode(body),
+                data=None if body is None else _json(body),
                 headers=[*(await self.headers()).items(), *self.impersonation],
                 proxy=self.proxy,
                 timeout=timeout,

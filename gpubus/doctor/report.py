@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from gpubus.doctor import nodes, quotas, scheduler, service
+from gpubus.doctor import accounts, nodes, quotas, scheduler, service
 from gpubus.doctor.evidence import Evidence
 from gpubus.doctor.findings import Finding, UncheckedError
 from gpubus.doctor.preflight import Preflight
@@ -15,6 +15,7 @@ from gpubus.render.nodes import text_console
 _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
     "server": service.server,
     "topics": service.topics,
+    "accounts": accounts.accounts,
     "leases": nodes.leases,
     "plugins": nodes.plugins,
     "plain pods": nodes.plain_pods,

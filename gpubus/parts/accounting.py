@@ -12,6 +12,7 @@ from consumers.accounting.finished import finished_pods
 from consumers.accounting.keeper import Keeper
 from consumers.api import idle
 from consumers.api.accounts import Accountant
+from consumers.api.backup import Backups
 from consumers.api.throttle import in_turn
 from consumers.explain.waste import Survey
 from gpubus.parts.base import Core, Part
@@ -27,12 +28,18 @@ def accounting(core: Core, label_keys: Sequence[str]) -> tuple[Part, Keeper]:
     books = Books(core.view, label_keys)
     keeper = Keeper(books, core.view, core.bus, partial(finished_pods, core.client))
     accountant = Accountant(core.view, core.bus, books, keeper.restored)
+    backups = Backups(accountant, core.bus, books)
     core.metrics.accounts_failing.set_function(lambda: keeper.failure() is not None)
     part = Part(
         reads=[
             web.get("/v1/report", in_turn(accountant.report)),
             web.get("/v1/holders", in_turn(accountant.holders)),
             web.get("/v1/idle", in_turn(partial(idle.answer, core.view))),
+            web.get("/v1/accounts/export", backups.export),
+        ],
+        writes=[
+            web.get("/v1/accounts/coverage", in_turn(backups.coverage)),
+            web.post("/v1/accounts/import", in_turn(backups.store_piece)),
         ],
         loops=restarting({"books": keeper.run, "waste": partial(_export_waste, core)}),
         leader_loops=restarting({"accounts": keeper.lead}),

@@ -2,12 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from aiohttp import web
 
+from consumers.accounting.witness import Loss, Witness
+from consumers.api.backup import accept, fill, lost_spans
 from consumers.api.status import Status
+from consumers.api.throttle import in_turn
 from consumers.placement.scarce_cpu import scarcity
 from consumers.security.tls import Tls
 from gpubus.parts.base import Core, Part
@@ -16,6 +21,18 @@ from pipeline.bus.kafka import KafkaBus
 from pipeline.errors import GpubusError
 from pipeline.http import json_reply
 from pipeline.slices import result_of
+from pipeline.tasks import restarting
+from pipeline.topics import Topic
+
+_WITNESS_S = 10
+
+
+class _Problems(NamedTuple):
+    topics: str | None = None
+    """Of those that scheduling needs."""
+    accounts: str | None = None
+    lost: Sequence[Loss] = ()
+    witness: str | None = None
 
 
 def checking(
@@ -25,20 +42,29 @@ def checking(
     has_leader: Callable[[], bool],
     accounts_failure: Callable[[], str | None] = lambda: None,
 ) -> Part:
-    checks: list[asyncio.Task[tuple[str | None, str | None]]] = []
+    checks: list[asyncio.Task[_Problems]] = []
+    witness = None
+    if isinstance(core.bus, KafkaBus):
+        topic = core.bus._settings.topic_name(Topic.ACCOUNTS)
+        witness = Witness(core.client, core.bus, settings.placeholder_namespace, topic)
 
-    async def problems() -> tuple[str | None, str | None]:
-        """Of the topics that scheduling needs, and of the accounts."""
-        if not isinstance(core.bus, KafkaBus):
-            return None, None
+    async def problems() -> _Problems:
+        if not (isinstance(core.bus, KafkaBus) and witness):
+            return _Problems()
         if problem := await _problem(core.bus.check_topics()):
-            return problem, None
-        return None, await _problem(core.bus.check_accounts_topic()) or accounts_failure()
+            return _Problems(topics=problem)
+        accounts = await _problem(core.bus.check_accounts_topic()) or accounts_failure()
+        try:
+            async with asyncio.timeout(_WITNESS_S):
+                return _Problems(accounts=accounts, lost=await witness.losses())
+        except (GpubusError, TimeoutError) as error:
+            cause = str(error) or f"the accounts gave no answer in {_WITNESS_S} s"
+            return _Problems(accounts=accounts, witness=None if accounts else cause)
 
     async def handle(_: web.Request) -> web.Response:
         if not checks or checks[0].done():  # Callers share one connection to the broker.
             checks[:] = [asyncio.create_task(problems())]
-        problem, accounts_problem = await asyncio.shield(checks[0])
+        found = await asyncio.shield(checks[0])
         starved = (
             [] if settings.steer_plain_pods else (await result_of(scarcity(core.view))).starved
         )
@@ -52,14 +78,23 @@ def checking(
             has_leader=has_leader(),
             bind_deadline_seconds=settings.bind_deadline_s,
             bus_blind_seconds=core.view.agents.blind_for,
-            topic_problem=problem,
-            accounts_problem=accounts_problem,
+            topic_problem=found.topics,
+            accounts_problem=found.accounts,
+            lost_accounts=lost_spans(found.lost),
+            witness_problem=found.witness,
             starved_nodes=starved,
             certificate_seconds_left={name: end - time.time() for name, end in ends.items()},
         )
         return json_reply(status)
 
-    return Part(reads=[web.get("/v1/status", handle)])
+    return Part(
+        reads=[web.get("/v1/status", handle)],
+        writes=[
+            web.post("/v1/accounts/filled", in_turn(partial(fill, witness))),
+            web.post("/v1/accounts/accept-loss", in_turn(partial(accept, witness))),
+        ],
+        leader_loops=restarting({"witness": witness.run} if witness else {}),
+    )
 
 
 async def _problem(check: Awaitable[None]) -> str | None:

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 
 from consumers.accounting.report import LABEL, Item, Unknown
 from gpubus.client.bill import HOURS, Bill, totals
@@ -14,7 +14,7 @@ from gpubus.render.grid import Grid, Page, printable
 _SPANS_SHOWN = 10
 _CAUSES = {
     "no-records": "the accounts have no records of it, so pods that ended in it are missing",
-    "not-watched": "no server was watching, so pods that ended in it may be missing or misdated",
+    "not-watched": "no server was watching, so pods that were deleted in it may lack hours",
 }
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _NOT_TEXT = re.compile(
@@ -89,6 +89,10 @@ def csv_text(bill: Bill, by: Sequence[str]) -> str:
 
 def clock(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}".removesuffix(":00")
+
+
+def utc_span(since: datetime, until: datetime) -> str:
+    return f"from {clock(since.astimezone(UTC))} to {clock(until.astimezone(UTC))} UTC"
 
 
 def _as_text(cell: str) -> str:

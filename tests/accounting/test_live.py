@@ -7,6 +7,7 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from aiohttp import web
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.protocol.admin import CreateAclsRequest
 
@@ -16,13 +17,17 @@ from gpubus.sim.fleet import run_fleet
 from pipeline.bus.kafka import KafkaBus
 from pipeline.bus.kafka_topics import check_accounts_topic, ensure_topics
 from pipeline.errors import UsageError
+from pipeline.kube.client import ApiError
+from pipeline.kube.stamps import seconds
 from pipeline.topics import Topic, initial_config
 from tests.support.bus import events
 from tests.support.cluster import Cluster, args, binding
 from tests.support.manifests import pod
+from tests.support.proxy import proxied_api
 from tests.support.servers import background, until
 from tests.support.service import node
 
+WITNESS = "/api/v1/namespaces/default/configmaps/gpubus-accounts"
 TOPIC, CLUSTER, LITERAL, ALL, CREATE, DENY, ALLOW = 2, 4, 3, 2, 5, 2, 3
 
 
@@ -30,12 +35,12 @@ TOPIC, CLUSTER, LITERAL, ALL, CREATE, DENY, ALLOW = 2, 4, 3, 2, 5, 2, 3
 async def serving(plane, api, kafka_settings, command):
     """Starts a server, as often as the test likes, beside one simulated node."""
     port = free_port()
-    settings = ServerSettings(kubeconfig=plane.kubeconfig, port=port, account_labels=("team",))
     cluster = Cluster(api, f"http://{HOST}:{port}")
     command.setenv("GPUBUS_SERVER", cluster.server)
 
     @contextlib.asynccontextmanager
-    async def start():
+    async def start(kubeconfig=plane.kubeconfig):
+        settings = ServerSettings(kubeconfig=kubeconfig, port=port, account_labels=("team",))
         async with (
             contextlib.aclosing(KafkaBus(kafka_settings)) as cluster.bus,
             background(serve(settings, cluster.bus)),
@@ -50,10 +55,13 @@ async def serving(plane, api, kafka_settings, command):
         yield start
 
 
-async def schedule(cluster, name, load):
+async def schedule(cluster, name, load, seconds=None):
     use = {"sim.gpubus.io/memory-percent": "25", "sim.gpubus.io/load-percent": str(load)}
     manifest = pod(name, gpu=1, mem=8000, annotations=use, spec={"schedulerName": "gpubus"})
     manifest["metadata"]["labels"] = {"team": f"00{load}"}
+    if seconds:
+        manifest["metadata"]["annotations"]["sim.gpubus.io/run-seconds"] = str(seconds)
+        manifest["spec"]["restartPolicy"] = "Never"
     (created,) = await cluster.create(manifest)
     assert (await cluster.verb("filter", args(created, "a")))["NodeNames"] == ["a"]
     assert not (await cluster.verb("bind", binding(created, "a")))["Error"]
@@ -113,6 +121,94 @@ async def test_the_commands_across_a_restart(serving, command, tmp_path):
         assert {each["kind"] for each in earlier["items"]} == {"bound", "started"}
         assert "has no GPU 3" in await command("history --node a --gpu 3", 2)
         assert "is not before --to" in await command("report --from 1h --to 2h", 2)
+
+
+async def bill(command, until=""):
+    found = await command.json(f"report --from 1h --by pod {until and '--to ' + until}")
+    return {item["pod"].removeprefix("default/"): item["gpu_hours"] for item in found["items"]}
+
+
+async def test_pods_that_end_unseen_are_billed_from_the_list(serving, command, plane, tmp_path):
+    async def succeeded(name):
+        return (await cluster.pod(name))["status"]["phase"] == "Succeeded"
+
+    async def true_hours(name):
+        status = (await cluster.pod(name))["status"]
+        bound = next(each for each in status["conditions"] if each["type"] == "PodScheduled")
+        ended = status["containerStatuses"][0]["state"]["terminated"]["finishedAt"]
+        return pytest.approx(
+            (seconds(ended) - seconds(bound["lastTransitionTime"])) / 2 / 3600, abs=0.6 / 3600
+        )
+
+    async def refuse_lists(request, forward):
+        if request.path == "/api/v1/pods":
+            return web.json_response({"message": "not now"}, status=500)
+        return await forward()
+
+    async def billed():
+        return (await bill(command)).get("in-a-break") == await true_hours("in-a-break")
+
+    async with proxied_api(plane, tmp_path) as proxy, serving(proxy.kubeconfig) as cluster:
+        await until(lambda: events(cluster.bus, Topic.ACCOUNTS))
+        proxy.intercept = refuse_lists
+        proxy.cut_streams()
+        await schedule(cluster, "in-a-break", 0, seconds=2)
+        await until(lambda: succeeded("in-a-break"))
+        proxy.intercept = None
+        await until(billed)
+        await schedule(cluster, "while-down", 0, seconds=3)
+    await until(lambda: succeeded("while-down"))
+    want = {name: await true_hours(name) for name in ("in-a-break", "while-down")}
+    async with serving():
+        assert await bill(command) == want
+
+
+async def test_a_lost_topic_is_noticed_and_a_backup_restores_it(
+    serving, command, kafka_settings, admin, tmp_path
+):
+    async def lost():
+        found = json.loads(await command("doctor -o json", 1, printing=True))["items"]
+        return [each for each in found if each["check"] == "accounts"]
+
+    async def witnessed(after):
+        with contextlib.suppress(ApiError):
+            found = json.loads(await cluster.api.call("GET", WITNESS))["data"]
+            return topic in found and json.loads(found[topic])["last_end"] >= after
+
+    async def lose():
+        await admin.delete_topics([topic])
+        (finding,) = await until(lost)
+        assert "UTC were lost" in finding["text"]
+        assert "gpubus accounts import FILE" in finding["cure"]
+
+    topic, file = kafka_settings.topic_name(Topic.ACCOUNTS), tmp_path / "accounts.gz"
+    async with serving() as cluster:
+        await schedule(cluster, "stays", 0)
+        await schedule(cluster, "goes", 0)
+        await until(lambda: use_of(cluster, "goes"))
+        deleted_at = time.time()
+        await cluster.delete("goes", gracePeriodSeconds=0)
+        await until(lambda: witnessed(deleted_at))
+        assert await lost() == []
+        then = datetime.now(UTC).isoformat()
+        before = await bill(command, then)
+        assert before.keys() == {"stays", "goes"}
+        assert "Exported" in await command(f"accounts export {file}")
+
+        await lose()
+        assert "goes" not in await bill(command, then)
+        assert "Imported the accounts from" in await command(f"accounts import {file}")
+        assert (await bill(command, then), await lost()) == (before, [])
+        assert (await bill(command))["stays"] > before["stays"]
+        assert "Nothing to import" in await command(f"accounts import {file}")
+
+        await lose()
+        for headers in ({"Origin": "http://localhost:3000", "Content-Type": "application/json"}, {"Content-Type": "text/plain"}):  # fmt: skip
+            for route in ("import", "filled", "accept-loss"):
+                status, text = await cluster.http(f"/v1/accounts/{route}", {}, headers=headers)
+                assert (status, "no web page" in text) == (400, True)
+        assert "Accepted the loss from" in await command("accounts accept-loss")
+        assert await lost() == []
 
 
 async def test_scheduling_goes_on_where_the_accounts_topic_is_forbidden(

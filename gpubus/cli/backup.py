@@ -1,0 +1,90 @@
+"""`gpubus accounts export`, `import` and `accept-loss`."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpubus.cli._habits import Group, add
+from gpubus.cli.options import ClusterConfig, Server, StackDir
+from gpubus.stack_file import DEFAULT_DIR
+
+if TYPE_CHECKING:
+    from consumers.accounting.spans import Span
+
+
+def export(
+    file: Annotated[Path, typer.Argument(help="The backup to write, such as accounts.gz.")],
+    server: Server = None,
+    kubeconfig: ClusterConfig = None,
+    folder: StackDir = DEFAULT_DIR,
+) -> None:
+    """Write all of the accounts to a file."""
+    from gpubus.client import backup
+    from gpubus.client.discovery import Access
+
+    async def run() -> backup.Contents:
+        return await backup.export(await Access(server, kubeconfig, folder).server(), file)
+
+    contents = asyncio.run(run())
+    typer.echo(f"Exported {contents.trailer.records:,} record(s){_extent(contents.extents)}.")
+    if skipped := contents.trailer.malformed:
+        typer.echo(f"gpubus: left out {skipped} record(s) that are no accounts", err=True)
+
+
+def import_(
+    file: Annotated[Path, typer.Argument(help="A backup that `accounts export` wrote.")],
+    server: Server = None,
+    kubeconfig: ClusterConfig = None,
+    folder: StackDir = DEFAULT_DIR,
+) -> None:
+    """Restore the time that the accounts lack from a backup. Importing twice changes nothing."""
+    from gpubus.client import backup
+    from gpubus.client.discovery import Access
+    from gpubus.render.report import utc_span
+
+    async def run() -> None:
+        with backup.opened(file) as (source, contents):
+            client = await Access(server, kubeconfig, folder).server(to_write=True)
+            gained, lost = await backup.restore(client, source, contents)
+        nothing = "Nothing to import: the accounts already cover all of the backup's time."
+        typer.echo(f"Imported the accounts{_extent(gained)}." if gained else nothing)
+        for each in lost:
+            typer.echo(f"gpubus: still lost {utc_span(each.since, each.until)}", err=True)
+
+    asyncio.run(run())
+
+
+def accept_loss(
+    server: Server = None, kubeconfig: ClusterConfig = None, folder: StackDir = DEFAULT_DIR
+) -> None:
+    """Stop doctor from reporting the records that were lost. The report still names their time."""
+    from consumers.api.backup import LostSpans
+    from gpubus.client.discovery import Access
+    from gpubus.render.report import utc_span
+
+    async def run() -> LostSpans:
+        client = await Access(server, kubeconfig, folder).server(to_write=True)
+        return await client.fetch("/v1/accounts/accept-loss", LostSpans, {})
+
+    spans = [utc_span(each.since, each.until) for each in asyncio.run(run()).items]
+    typer.echo(f"Accepted the loss {' and '.join(spans)}." if spans else "Nothing is lost.")
+
+
+def _extent(spans: Sequence["Span"]) -> str:
+    from consumers.accounting.report import moment
+    from gpubus.render.report import utc_span
+
+    if not spans:
+        return ""
+    since, until = min(each.since for each in spans), max(each.until for each in spans)
+    return f" {utc_span(moment(since), moment(until))}"
+
+
+app = typer.Typer(help="Back up the accounts, and restore them.", cls=Group)
+add(app, export)
+import_.__name__ = "import"  # A command has its function's name, and this one is a keyword.
+add(app, import_)
+add(app, accept_loss)
