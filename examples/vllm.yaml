@@ -1,4 +1,4 @@
-# A vLLM server on 45% of one GPU, so two of them fit on a card. `gpubus serving` lists it.
+# Two vLLM servers, each on 45% of a different GPU. `gpubus serving` lists them.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: vllm}

@@ -152,7 +152,7 @@ class Planning:
         candidates += [self._given(*each, wants) async for each in sliced(enumerate(admitted))]
         others = await self._others(traits, moving) if any(wants.values()) else None
         studied = list(self._placer.studied if self._placer else ())
-        known = [] if studied else list(view.pods.values())
+        pods = dict(view.pods)
 
         def work() -> Plan:
             planner = Planner(
@@ -164,9 +164,10 @@ class Planning:
                 quotas=quotas,
                 wants=wants,
                 others=others,
+                pods=pods,
             )
             planner.learn(studied)
-            plan = planner.plan(candidates, known)
+            plan = planner.plan(candidates, () if studied else pods.values())
             for planned, used_mib in zip(plan.pods, uses, strict=False):
                 planned.warnings = _too_small(planned, used_mib, snapshot) + doubts[planned.pod]
             plan.left_out = [LeftOut(each.pod.key, too_many) for each in found[MAX_PODS:]]

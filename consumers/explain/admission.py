@@ -94,6 +94,7 @@ class Admission:
         warnings = list(found.warnings)
         if tried.stored:  # It may be another replica's.
             own = {"name": metadata.get("name", ""), "namespace": namespace}
+            own["ownerReferences"] = metadata.get("ownerReferences")
             found = judge(tried.stored | {"metadata": tried.stored.get("metadata", {}) | own})
         pod = msgspec.convert(found.pod, Pod)
         if problem := next(_invalid(pod), None):

@@ -19,10 +19,10 @@ from consumers.placement.placer import sizable
 from consumers.placement.policy import Policy
 from consumers.placement.quota import cost_on
 from consumers.state.gangs import Gangs, Member, describe_gang
-from consumers.state.ledger import Charge
+from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import CardState
 from consumers.state.partitioning import PartitioningState
-from consumers.state.pods import Arrival, GpuPod
+from consumers.state.pods import Arrival, GpuPod, charge_for
 from consumers.state.quotas import Quotas
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
@@ -87,11 +87,12 @@ class Planner:
         quotas: Quotas | None = None,
         wants: Mapping[str, Counter[str]] | None = None,
         others: Mapping[str, Counter[str]] | None = None,
+        pods: Mapping[str, GpuPod] | None = None,
     ) -> None:
         """`gangs` has the PodGroups and live members. `held` gives what is held from a pod.
 
         `wants` has pods' requests besides GPUs, CPU and memory, by UID, and `others` what each
-        node has left of those.
+        node has left of those. `pods` has those of the snapshot, beside which replicas are placed.
         """
         self._others = defaultdict(Counter, others or {})
         self._wants = {uid: asked for uid, asked in (wants or {}).items() if asked}
@@ -101,6 +102,7 @@ class Planner:
         self._held = held
         self._names = [name for name in snapshot.names() if name in traits]
         self._evaluation = evaluation_of(snapshot, traits, policy, quotas)
+        self._evaluation.replicas.add_all(snapshot, pods or {})
         self._index = self._evaluation.index
         self._placed: set[str] = set()
         self._homes: dict[str, dict[str, str]] = {}
@@ -228,6 +230,7 @@ class Planner:
     def _book(self, placed: Placed) -> PlannedPod:
         pod, node, assignment = placed
         self._snapshot.add_pod(pod, node, assignment)
+        self._evaluation.replicas.add(pod, charge_for(*placed, Stage.BOOKED))
         self._placed.add(pod.uid)
         if (quotas := self._evaluation.pricing.quotas).objects and pod.request:
             cost = cost_on(quotas, self._snapshot.node(node), pod.request, assignment)

@@ -1,12 +1,12 @@
 """Keeps a workload's replicas from all sharing one card, whose failure would end every one."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 
 from msgspec.structs import replace
 
-from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod
+from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
 from pipeline.request import GpuRequest
 
@@ -50,14 +50,11 @@ class Replicas:
         view.ledger.listeners["replicas"] = changed
         return replicas
 
-    @classmethod
-    def of(cls, nodes: Iterable[NodeFacts], pods: Mapping[str, GpuPod]) -> "Replicas":
-        """Those on a snapshot's nodes."""
-        replicas = cls()
-        for charge in (charge for node in nodes for charge in node.charges):
-            if (pod := pods.get(charge.uid)) and not pod.terminating:
-                replicas.add(pod, charge)
-        return replicas
+    def add_all(self, snapshot: ClusterSnapshot, pods: Mapping[str, GpuPod]) -> None:
+        for facts in filter(None, map(snapshot.get_node, snapshot.names())):
+            for charge in facts.charges:
+                if (pod := pods.get(charge.uid)) and not pod.terminating:
+                    self.add(pod, charge)
 
     def add(self, pod: GpuPod, charge: Charge) -> None:
         self.remove(pod.uid)

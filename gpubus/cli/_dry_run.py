@@ -62,6 +62,7 @@ async def _try(
         if outer.refused:
             return outer
     metadata = dict(pod["metadata"])
+    metadata.pop("ownerReferences", None)  # Its owner does not exist.
     metadata["generateName"] = f"{metadata.pop('name')[:200]}-"  # A namesake may be running.
     inner = await _create(client, pod | {"kind": "Pod", "metadata": metadata}, names)
     return replace(inner, unjudged=inner.unjudged or outer.unjudged)

@@ -96,7 +96,7 @@ async def nodes_of(cluster, manifests):
     return Counter(p["spec"]["nodeName"] for p in await cluster.items())
 
 
-async def test_the_scheduler_does_not_spread_a_deployment_that_the_policy_packs(stack, cluster):
+async def test_a_deployment_is_packed_but_not_onto_one_card(stack, cluster):
     main = container(mem=2048)
     main["resources"]["requests"] = {"cpu": "4", "memory": "8Gi"}
     template = {"metadata": {"labels": {"app": "a"}}, "spec": {"containers": [main]}}
@@ -111,7 +111,7 @@ async def test_the_scheduler_does_not_spread_a_deployment_that_the_policy_packs(
     stack.kubectl("rollout", "status", "deployment/a", "--timeout=60s")
     used = [size for node in NODES for size in await cluster.booked(node["name"]) if size]
     stack.kubectl("delete", "deployment/a", "--cascade=foreground")
-    assert used == [12288]
+    assert (len(used), sum(used)) == (2, 12288)
 
 
 async def test_preferred_affinity_beats_the_policy(cluster):

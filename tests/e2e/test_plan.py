@@ -49,6 +49,11 @@ def planned(gpubus, *flags):
     }
 
 
+async def test_a_deployments_replicas_are_planned_onto_two_cards(cluster, gpubus, tmp_path):
+    file = written(tmp_path, "web.yaml", deployment("web", 2, mem=1024, spec=PLAIN))
+    assert {each["node"] for each in planned(gpubus, "-f", file).values()} == {"a", "b"}
+
+
 async def test_what_if_we_buy_these_or_drain_that(cluster, gpubus, tmp_path):
     await cluster.create(pod("x", mem=12288, spec=PLAIN), pod("y", mem=10240, spec=PLAIN))
     await cluster.settled(2)

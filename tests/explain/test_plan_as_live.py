@@ -9,6 +9,7 @@ from consumers.api import plan
 from consumers.placement.policies import make_policy
 from pipeline.events import encode
 from tests.placement.test_priced import asking, teach
+from tests.support.reclaiming import owned
 from tests.support.world import World, card, kube_node
 
 # They join in another order than that of their names, in which a plan takes them.
@@ -62,3 +63,14 @@ async def test_on_a_cluster_that_is_empty_again_it_knows_the_pods_that_have_ende
         world.view.pod_gone(uid)
     manifests = [asking(gpu=1)]
     assert await planned(world, manifests) == placed(world, manifests) != ["w"]
+
+
+@pytest.mark.parametrize("running", [0, 1])
+async def test_it_parts_replicas_as_the_server_does(running):
+    world = World()
+    for name in "wx":
+        world.add_node(name, 15360)
+    manifests = [owned(f"r{n}", "web", mem=2000) for n in range(2)]
+    first = placed(world, manifests[:running])
+    want = await planned(world, manifests[running:])
+    assert first + want == first + placed(world, manifests[running:]) == ["w", "x"]

@@ -10,7 +10,6 @@ from consumers.placement.defrag.moves import Zones, age_s, why_stuck
 from consumers.placement.evaluation import Evaluation, Placed
 from consumers.placement.policy import Binpack
 from consumers.placement.preemption.victims import Budget, over_budget
-from consumers.placement.replicas import Replicas
 from consumers.state.facts import KubeNode
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import CardState, NodeState
@@ -70,8 +69,8 @@ class Emptying:
         self._cramped = cramped
         self._budgets = budgets
         self._held = held
-        self._replicas = Replicas.of(filter(None, map(snapshot.get_node, snapshot.names())), pods)
-        self._evaluation = Evaluation(snapshot, Binpack(), self._kube, replicas=self._replicas)
+        self._evaluation = Evaluation(snapshot, Binpack(), self._kube)
+        self._replicas = self._evaluation.replicas
         self._zones = Zones(self._evaluation)
         self._filled: set[str] = set()
         """The nodes, or the UUIDs of the cards, that have taken a pod."""
@@ -81,6 +80,7 @@ class Emptying:
     def plan(self, wall_s: float, only: Collection[str] | None = None) -> list[Emptied]:
         """The fewest and youngest pods go first. `only` has the UUIDs of the cards to empty."""
         nodes = list(self._snapshot.nodes())
+        self._replicas.add_all(self._snapshot, self._pods)
         sources = sorted(
             (source for node in nodes for source in self._sources(node, only)),
             key=lambda s: (len(s.charges), _booked(s), sum(age_s(c, wall_s) for c in s.charges)),
