@@ -15,6 +15,9 @@ ssl.truststore.type=PEM
 ssl.truststore.location=/etc/gpubus/tls/ca.crt
 # Not the volume's root, where Kafka would trip over lost+found.
 log.dirs=/var/lib/kafka/data/log
+# Usage and decisions get 5 GiB each, so that they cannot fill the volume. The accounts have no limit.
+log.retention.bytes={{ div 5368709120 .Values.kafka.partitions }}
+log.segment.bytes=134217728
 offsets.topic.replication.factor=1
 # Or a client's question about a deleted topic would bring it back uncompacted.
 auto.create.topics.enable=false
