@@ -96,11 +96,18 @@ class Leader:
             await asyncio.sleep(0.05)
 
     async def _drop_decisions(self) -> None:
-        """A standby notes the same health changes as the leader, which publishes them."""
+        """A standby notes the same health changes as the leader, which publishes them.
+
+        It keeps each until the leader has outlived it, since a Lease outlasts a leader's crash.
+        """
         while True:
-            await asyncio.sleep(1)
-            if self._lease.leader_url:
-                self._view.decisions.take(sys.maxsize)
+            noted = self._view.decisions.take(sys.maxsize)
+            try:
+                await asyncio.sleep(1)
+                await self._lease.renewed_by_leader()
+            except asyncio.CancelledError:
+                self._view.decisions.put_back(noted)
+                raise
 
     async def _lead(self, duties: Loop) -> None:
         await self._catch_up()

@@ -112,6 +112,12 @@ class Lease:
         """Whether another server holds it, and can read the bus."""
         return self.leader_url is not None and _BLIND_ANNOTATION not in self._of_leader()
 
+    async def renewed_by_leader(self) -> None:
+        """Returns at the next sign of life from a leader that can read the bus."""
+        since = time.monotonic()
+        while self._changed_at < since or not self.leader_reads_bus():
+            await asyncio.sleep(_POLL_S / 5)
+
     def _of_leader(self) -> dict[str, str]:
         if self._stored is None or not self._spec.holder_identity or not self._taken():
             return {}

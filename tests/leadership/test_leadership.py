@@ -127,6 +127,26 @@ async def test_a_standby_is_ready_forwards_one_hop_and_takes_over_at_a_clean_sto
     assert await b.leads()
 
 
+async def test_a_change_is_published_that_a_dead_leader_never_saw(start, plane):
+    class Mute:
+        def __init__(self, bus):
+            self.follow = bus.follow
+
+        async def publish(self, *_):
+            await asyncio.Future()
+
+    a, b = await pair(start, 5, own_bus=Mute)
+    a.disturb(lease=drop)
+    async with background(run_fleet([node("b", 16384)], plane.kubeconfig, a.bus, free_port())):
+
+        async def published():
+            found = await events(a.bus, Topic.DECISIONS)
+            return any((each["kind"], each["node"]) == ("node-alive", "b") for each in found)
+
+        await until(b.leads)
+        await until(published, timeout=10)
+
+
 async def test_a_leader_that_returns_binds_nothing_until_it_has_caught_up(start):
     a, b = await pair(start, 5)
     big, small = await a.create(pod("big", mem=12288), pod("small", mem=8192))
