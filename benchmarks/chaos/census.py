@@ -13,7 +13,7 @@ from cachetools import Cache
 from msgspec import Raw, Struct
 
 _OURS = ("agents.", "benchmarks.", "consumers.", "gpubus.", "pipeline.")
-_BOUNDED_BY_HAND = frozenset({"Books._ends", "Mix._window"})
+BOUNDED_BY_HAND = frozenset({"Books._entries", "Mix._window"})
 """Plain containers whose code drops the oldest item at a fixed size."""
 
 _Held = tuple[object, str]
@@ -70,7 +70,7 @@ class _Walk:
 
 
 def _is_bounded(item: object, holder: str) -> bool:
-    if holder in _BOUNDED_BY_HAND:
+    if holder in BOUNDED_BY_HAND:
         return True
     if type(item) is CoroutineType:
         # An idle connection keeps its last request. The connection itself is still counted.

@@ -116,7 +116,7 @@ class _Tenure(NamedTuple):
 
 
 class Hours:
-    """A pod has the larger of its parts of a card's memory and compute, from bind to end."""
+    """A pod has its part of each card's memory, from bind to end."""
 
     def __init__(self, books: Books) -> None:
         self._books = books
@@ -124,7 +124,7 @@ class Hours:
 
     def starts(self, pod: Json, now: float) -> None:
         usable, uses = self._books.nodes[node_of(pod)].usable, self._books.uses(pod)
-        cards = sum(max(use.mib / usable[uuid], use.cores / 100) for uuid, use in uses.items())
+        cards = sum(use.billed(usable[uuid]) for uuid, use in uses.items())
         if cards:
             self.tenures[name_of(pod)] = _Tenure(team_of(pod), cards, now)
 

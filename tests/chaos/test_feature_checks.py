@@ -196,6 +196,14 @@ def test_a_report_is_held_to_half_a_percent_of_each_teams_hours():
     assert list(misreported(hours, {"red": 0.503, "green": 1})) == ["blue", "green", "red"]
 
 
+def test_compute_adds_nothing_to_a_shares_hours():
+    manifest = bound("x", 250, team="red")
+    booking = json.loads(manifest["metadata"]["annotations"][BOOKING])
+    booking["containers"]["main"][0]["cores"] = 90
+    manifest["metadata"]["annotations"][BOOKING] = json.dumps(booking)
+    assert cluster("a", manifest).hours.until(3600) == {"red": 0.25}
+
+
 def special(mode="share", mig=False):
     card = GpuSpec(model="NVIDIA A30", memory_mib=24576, reserved_mib=0, mig=mig)
     node = SimulatedNode(NodeSpec(name="a", mode=mode, gpus=(card,)), bus=None)

@@ -6,8 +6,9 @@ from collections import deque
 
 from cachetools import FIFOCache
 
-from benchmarks.chaos.census import count_from
+from benchmarks.chaos.census import BOUNDED_BY_HAND, count_from
 from benchmarks.chaos.memory import Growth, Sample
+from consumers.accounting.books import Books
 from consumers.placement.priced.mix import Mix
 from consumers.state.pods import Arrival
 from consumers.state.view import View
@@ -37,6 +38,11 @@ def test_bounded_stores_may_fill():
     assert abs(found.by_holder.total()) < 10_000, found
     assert sum(found.after.census.bounded.values()) > 5_000_000
     assert not found.leaks
+
+
+def test_the_stores_that_are_set_apart_by_name_exist():
+    bounded = count_from([([Books(View()), Mix()], "test")]).bounded
+    assert bounded.keys() >= BOUNDED_BY_HAND
 
 
 def test_one_uid_a_pod_is_found_and_its_holder_named():
