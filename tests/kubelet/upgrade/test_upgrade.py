@@ -56,7 +56,8 @@ async def install_released(release, pods, **values):
     await until(gone)
     pods.runtime.created[:] = await pods.starts("stays")
     ended = time.time()
-    await until(lambda: time.time() > ended + 3)
+    # Until the leader has stored them, each server answers with times of its own.
+    await until(lambda: time.time() > ended + 12)
     return f"--from={began}", f"--to={now(-1)}"
 
 
@@ -135,7 +136,8 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
         await release.until_rolled_out()
     assert await names(release, "kafka") == ["operator"]
     assert (await bill(release, *span), await past(release)) == (before, history)
-    whole = (span[0], f"--to={now(-1)}")
+    whole, ended = (span[0], f"--to={now(-1)}"), time.time()
+    await until(lambda: time.time() > ended + 12)
     everything = await bill(release, *whole)
     assert set(streamed[:-2]) <= everything.keys()
 
@@ -151,12 +153,18 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     await run(pods, "after", gpu=1, mem=1024)
 
 
-async def test_so_does_one_with_a_volume_when_rendered_as_by_argo_cd(release, pods):
+@pytest.fixture
+async def manifest(release):
+    path = release.rig.folder / "objects.yaml"
+    path.write_text(yaml.safe_dump_all((await render(AUDITED)).values()))
+    yield path
+    await release.kubectl("delete", "--wait=false", "--ignore-not-found", "-f", path)
+
+
+async def test_so_does_one_with_a_volume_when_rendered_as_by_argo_cd(release, pods, manifest):
     await release.add_storage()
     span = await install_released(release, pods, kafka={"persistence": {"enabled": True}})
     before = await bill(release, *span)
-    manifest = release.rig.folder / "objects.yaml"
-    manifest.write_text(yaml.safe_dump_all((await render(AUDITED)).values()))
     async with stream_of_pods(pods):
         # Under Helm's name, so that the fields that it wrote go, as they would under Argo CD's.
         await release.kubectl("apply", "--server-side", "--field-manager=helm", "-f", manifest)
@@ -174,7 +182,6 @@ async def test_so_does_one_with_a_volume_when_rendered_as_by_argo_cd(release, po
     assert (await release.secret("gpubus-broker-login"))["ca.crt"] != login["ca.crt"]
     assert await bill(release, *span) == before
     await run(pods, "after", gpu=1, mem=1024)
-    await release.kubectl("delete", "--wait=false", "-f", manifest)
 
 
 async def test_an_external_kafka_needs_no_storage_and_no_new_setting(release, pods):
