@@ -130,7 +130,7 @@ kafka:
   resources:
     requests: {cpu: 250m, memory: 1Gi}
   nodeSelector: {}
-  # Leave a dead node well within the five minutes for which the servers do without a bus.
+  # Leave a dead node soon. GPU pods wait once the servers have had no bus for five minutes.
   tolerations:
     - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
     - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}

@@ -162,7 +162,7 @@ def _issued(certificate: x509.Certificate, root: x509.Certificate) -> bool:
 
 def guards(evidence: Evidence) -> Iterator[Finding]:
     if not known(evidence.status).checks_callers:
-        text = "anyone who reaches the server may bind; that suits only a trial"
+        text = "any program on the server's machine may bind; that suits only a trial"
         yield Finding("warning", text, "install the chart, or give the server --tls-secret")
     elif all(policy.metadata.name != "gpubus" for policy in known(evidence.policies)) or not any(
         binding.spec.policy_name == "gpubus" and "Deny" in binding.spec.validation_actions

@@ -29,7 +29,7 @@
 {{- fail "mirror.namespace is set, but the mirror is off; set mirror.enabled=true, or clear mirror.namespace" }}
 {{- end }}
 {{- if eq (int $server.tlsPort) 8080 }}
-{{- fail "server.tlsPort=8080 is the port of the probes and metrics; choose another" }}
+{{- fail "server.tlsPort=8080 is the port of the probes; choose another" }}
 {{- end }}
 {{- if lt (int $server.leaderLeaseSeconds) (add 3 $server.bindDeadlineSeconds) }}
 {{- fail "a leader stops binding one bind deadline before its Lease ends; make server.leaderLeaseSeconds at least 3 more than server.bindDeadlineSeconds" }}

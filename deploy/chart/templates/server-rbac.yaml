@@ -7,9 +7,9 @@ kind: ClusterRole
 {{ include "gpubus.clusterMetadata" (list . "server" "gpubus-server") }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
-  {{- if .Values.gpushare.compat }}
+  # To list sizes on share nodes beside a DeviceClass, and to remove what other plugins have left.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  {{- end }}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}

@@ -32,7 +32,10 @@ SANDBOX = {
 VALUES = SANDBOX | {
     "mps": {"enabled": True},
     "gpushare": {"compat": True},
-    "rbac": {"viewers": [{"kind": "User", "name": "system:serviceaccount:default:viewer"}]},
+    "rbac": {
+        "viewers": [{"kind": "User", "name": "system:serviceaccount:default:viewer"}],
+        "metricsReaders": [{"kind": "ServiceAccount", "name": "scraper", "namespace": "default"}],
+    },
 }
 
 

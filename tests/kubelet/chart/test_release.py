@@ -84,7 +84,12 @@ async def test_a_pod_gets_its_share_and_every_writer_has_its_rights(release, pod
         )
 
     await until(written)
-    rarer = [("create", "pods/eviction"), ("create", "events"), ("list", "poddisruptionbudgets")]
+    rarer = [
+        ("create", "pods/eviction"),
+        ("create", "events"),
+        ("list", "poddisruptionbudgets"),
+        ("list", "deviceclasses"),
+    ]
     await until(
         lambda: {("gpubus-server", *each) for each in rarer} <= release.rig.plane.calls("allow")
     )
@@ -141,6 +146,33 @@ async def test_the_broker_answers_only_its_own_login(release):
         assert await topics_from_a_pod(release, await broker_settings(release, secret)) == "refused"
     for address in (BROKER, f"gpubus-kafka.{NAMESPACE}.svc:9092"):
         assert await topics_from_a_pod(release, KafkaSettings(address=address)) == "refused"
+
+
+async def test_metrics_are_refused_to_a_pod_without_the_right(release, pods):
+    trusting = ssl.create_default_context(cadata=(await release.secret("gpubus-tls"))["ca.crt"].decode())  # fmt: skip
+
+    async def status(url, account=None):
+        config = account and yaml.safe_load((await release.kubeconfig_of(account)).read_text())
+        headers = {"Authorization": f"Bearer {config['users'][0]['user']['token']}"} if config else {}  # fmt: skip
+        name = {"ssl": trusting, "server_hostname": HOST} if url.startswith("https") else {}
+        async with aiohttp.ClientSession() as session, session.get(f"{url}/metrics", headers=headers, **name) as reply:  # fmt: skip
+            return reply.status
+
+    for address, port in await endpoints(pods.api, NAMESPACE, "gpubus", "https"):
+        assert await status(f"http://{address}:8080") == 403
+        found = [await status(f"https://{address}:{port}", who) for who in (None, "stranger", "scraper")]  # fmt: skip
+        assert found == [401, 403, 200]
+
+
+async def test_a_viewer_exports_the_accounts_and_only_an_accountant_imports(release):
+    file, viewer = str(release.rig.folder / "accounts.gz"), await release.kubeconfig_of("viewer")
+    status, text = await release.gpubus(viewer, "accounts", "export", file)
+    assert status == 0, text
+    status, text = await release.gpubus(viewer, "accounts", "import", file)
+    assert (status, "gpubus-accountant" in text) == (1, True), text
+    await release.kubectl("-n", NAMESPACE, "create", "rolebinding", "a", "--role=gpubus-accountant", "--serviceaccount=default:accountant")  # fmt: skip
+    status, text = await release.gpubus(await release.kubeconfig_of("accountant"), "accounts", "import", file)  # fmt: skip
+    assert status == 0, text
 
 
 async def test_the_brokers_certificate_is_renewed_with_no_restart(release, pods):

@@ -83,6 +83,12 @@ async def past(release):
     return (await ask(release, "history", "--pod=ended"))["items"]
 
 
+async def doubts(release):
+    _, text = await release.gpubus(release.rig.plane.kubeconfig, "doctor", "-o", "json")
+    findings = json.JSONDecoder().raw_decode(text)[0]["items"]
+    return [each["text"] for each in findings if each["level"] != "ok"]
+
+
 async def names(release, component):
     """Of the containers of that component's pods."""
     return sorted(each["spec"]["containers"][0]["name"] for each in await release.own_pods(component))  # fmt: skip
@@ -129,8 +135,7 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
         assert [each["metadata"]["uid"] for each in await release.own_pods("agent")] == [agent["metadata"]["uid"]]  # fmt: skip
         assert await names(release, "kafka") == ["kafka", "operator"]
         assert await bill(release, *span) == before
-        _, findings = await release.gpubus(release.rig.plane.kubeconfig, "doctor", "-o", "json")
-        assert "the old broker, which has no login, still runs" in findings
+        assert "the old broker, which has no login, still runs" in await doubts(release)
         await release.call("DELETE", f"{POLICIES}ybindings/hold")
         await release.call("PATCH", f"{APPS}/daemonsets/gpubus-agent-share", {"metadata": {"annotations": {"again": "1"}}})  # fmt: skip
         await release.until_rolled_out()
@@ -151,6 +156,22 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     await release.until_rolled_out()
     assert (await bill(release, *span), await bill(release, *whole)) == (before, everything)
     await run(pods, "after", gpu=1, mem=1024)
+    assert await doubts(release) == []
+
+    # The volume is lost all the same, while the servers run on.
+    backup, admin = str(release.rig.folder / "accounts.gz"), release.rig.plane.kubeconfig
+    assert (await release.gpubus(admin, "accounts", "export", backup))[0] == 0
+    await release.helm("upgrade", values=AUDITED | {"kafka": {"persistence": {"enabled": False}}})
+    await release.until_rolled_out()
+
+    async def noticed():
+        return any("were lost" in text for text in await doubts(release))
+
+    await until(noticed, timeout=120, every=1)
+    status, text = await release.gpubus(admin, "accounts", "import", backup)
+    assert status == 0, text
+    assert (await bill(release, *span), await bill(release, *whole)) == (before, everything)
+    assert not await noticed()
 
 
 @pytest.fixture
