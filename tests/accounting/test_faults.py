@@ -9,6 +9,7 @@ from consumers.accounting.reading import Reading
 from gpubus.sim import lifecycle
 from pipeline.accounts import KEY, AccountRecord, HeldGpu, Tenure, Watched
 from pipeline.events import encode
+from pipeline.kube.client import ApiError
 from pipeline.topics import Topic
 from tests.support.bus import replay
 from tests.support.manifests import decoded
@@ -131,6 +132,37 @@ async def test_pods_that_came_and_went_unseen_are_billed_from_the_list(
         rig.now += 1
         assert await rig.hours() == {"blue": 0.5, "red": 0.25}
         rig.now += 100 * HOUR
+
+
+async def test_a_crash_before_the_finished_pods_are_listed_loses_none(rig, leader):
+    async def refuse():
+        raise ApiError("no answer from the API server")
+        yield
+
+    rig.servers.clear()
+    rig.now += 0.5
+    rig.bind("red/a", gpu=1)
+    rig.now += HOUR
+    rig.finish("a")
+    rig.now += HOUR
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(leader), "finished", lambda _: refuse())
+        await (await rig.boot()).keeper.stop()
+    await (await rig.boot()).lead()
+    assert await rig.hours() == {"red": 1}
+
+
+async def test_a_past_span_gains_what_a_standby_stores_hours_later(rig, leader):
+    standby = await rig.boot()
+    rig.bind("red/a", gpu=1)
+    rig.now += HOUR
+    rig.end("a")
+    again = await rig.boot()
+    for _ in range(4):
+        rig.now += HOUR
+        await again.lead()
+    await standby.round()
+    assert await rig.hours(0, HOUR) == {"red": 1}
 
 
 async def test_a_status_that_is_written_again_later_moves_no_end(rig, leader):
