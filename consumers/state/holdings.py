@@ -31,7 +31,9 @@ def held_gpus(view: View, charge: Charge, request: GpuRequest | None = None) -> 
     held = []
     for card in view.cards(charge.node):
         if (load := charge.loads.get(card.uuid)) and (card.usable_mib or load.exclusive):
-            share = 1.0 if load.exclusive else min(1.0, _part(load.memory_mib, card.usable_mib))
+            sold_mib = view.inheritance.sold_mib(charge, view.ledger.on(charge.node), card.uuid)
+            size_mib = max(card.usable_mib, sold_mib, load.memory_mib)
+            share = 1.0 if load.exclusive else _part(load.memory_mib, size_mib)
             held.append(_held(card.model, share, card.index))
     return tuple(held) if len(held) == len(charge.loads) else ()
 

@@ -37,6 +37,13 @@ class Inheritance:
         self._by_uid[charge.uid] = _Adopted(placement, spans, charge.whole_cards)
         return self._on(charge, cards)
 
+    def sold_mib(self, charge: Charge, beside: Iterable[Charge], uuid: str) -> int:
+        """What the other system sold of a card, perhaps more than it has. 0 for our own pod."""
+        if charge.uid not in self._by_uid:
+            return 0
+        inherited = {each.uid: each for each in (charge, *beside) if each.uid in self._by_uid}
+        return sum(each.loads[uuid].memory_mib for each in inherited.values() if uuid in each.loads)
+
     def forget(self, uid: str) -> None:
         self._by_uid.pop(uid, None)
 

@@ -98,7 +98,7 @@ class View:
         self.gpushare_offers: dict[str, int] = {}
         """The nodes whose kubelet counts `aliyun.com/gpu-mem`, and how much it has."""
         self._followers: list[Changes] = []
-        self._inheritance = Inheritance(self.settings.gpushare_unit)
+        self.inheritance = Inheritance(self.settings.gpushare_unit)
         self._hosts = HostUsage()
         self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
         self._kube_nodes: dict[str, KubeNode] = {}
@@ -252,7 +252,7 @@ class View:
         was_replayed = self.agents.replayed
         changed, skipped = self.agents.fold(batch, now, wall_ms)
         for name in changed:
-            for charge in self._inheritance.revised(self.ledger.on(name), self.cards(name)):
+            for charge in self.inheritance.revised(self.ledger.on(name), self.cards(name)):
                 self._charge(charge)
             # Most records repeat what we know, and must neither spoil caches nor wake pods.
             if name not in self._states or self._states[name] != self._join(name):
@@ -408,7 +408,7 @@ class View:
         tenant, charge = self._hosts.tenants.get(uid), self.ledger.remove(uid)
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
-        self._inheritance.forget(uid)
+        self.inheritance.forget(uid)
         self.consents.forget(uid)
         self.successions.unwritten.discard(uid)
         self.stuck.discard(uid)
@@ -622,7 +622,7 @@ class View:
         booked = self.ledger.get(summary.uid)
         if booked is None or booked.stage is not Stage.BOOKED:
             charge = booking_of(pod, summary)
-            self._charge(self._inheritance.adopt(pod, charge, self.cards(summary.node)))
+            self._charge(self.inheritance.adopt(pod, charge, self.cards(summary.node)))
             return
         # The containers keep what they were given, whatever is edited into the annotation.
         started_at = booked.started_at or pod.status.start_time

@@ -67,7 +67,13 @@ def _switches(command: Any) -> Iterator[str]:
         yield from _switches(each)
 
 
-def add(group: typer.Typer, command: Callable[..., None], *, hidden: bool = False) -> None:
+def add(
+    group: typer.Typer,
+    command: Callable[..., None],
+    *,
+    name: str | None = None,
+    hidden: bool = False,
+) -> None:
     """A command that looks for a cluster's server gains `--context`, and `-o` gains `wide`.
 
     To the command, `-o wide` is a table. If it has more columns to show, it takes `wide`.
@@ -95,4 +101,4 @@ def add(group: typer.Typer, command: Callable[..., None], *, hidden: bool = Fals
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     run.__annotations__ = {name: each.annotation for name, each in parameters.items()}
-    group.command(cls=Command, hidden=hidden)(run)
+    group.command(name, cls=Command, hidden=hidden)(run)

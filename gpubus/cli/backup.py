@@ -85,6 +85,5 @@ def _extent(spans: Sequence["Span"]) -> str:
 
 app = typer.Typer(help="Back up the accounts, and restore them.", cls=Group)
 add(app, export)
-import_.__name__ = "import"  # A command has its function's name, and this one is a keyword.
-add(app, import_)
+add(app, import_, name="import")
 add(app, accept_loss)

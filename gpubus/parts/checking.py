@@ -45,7 +45,7 @@ def checking(
     checks: list[asyncio.Task[_Problems]] = []
     witness = None
     if isinstance(core.bus, KafkaBus):
-        topic = core.bus._settings.topic_name(Topic.ACCOUNTS)
+        topic = core.bus.topic_name(Topic.ACCOUNTS)
         witness = Witness(core.client, core.bus, settings.placeholder_namespace, topic)
 
     async def problems() -> _Problems:

@@ -43,6 +43,9 @@ class KafkaBus:
                 raise
             self._failing_since = None
 
+    def topic_name(self, topic: Topic) -> str:
+        return self._settings.topic_name(topic)
+
     async def check_topics(self) -> None:
         """What `start` does to the topics, once more: someone may have changed them since."""
         await ensure_topics(self._settings)

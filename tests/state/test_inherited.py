@@ -2,6 +2,7 @@
 
 import pytest
 
+from consumers.state.holdings import held_gpus
 from consumers.state.refusals import Refusal
 from tests.support.inherited import by_gpushare, by_hami
 from tests.support.manifests import container, pod
@@ -88,3 +89,11 @@ def test_a_pod_seen_before_its_cards_is_counted_once_they_are_and_edits_move_not
     assert world.charged("a") == [0, 12288]
     assert world.schedule(pod("first", mem=10000)) == {"main": [("a-0", 10000)]}
     assert world.schedule(pod("second", mem=10000)) == {Refusal.MEMORY}
+
+
+def test_the_pods_of_an_over_sold_card_are_billed_one_card_together(world):
+    for name, mib in {"x": 16000, "y": 8000, "z": 8000}.items():
+        marks = by_hami(f"a-0,NVIDIA,{mib},0:;")
+        world.offer(pod(name, annotations=marks, spec={"nodeName": "a"}, gpu=1, mem=mib))
+    shares = [held_gpus(world.view, charge)[0].share for charge in world.view.ledger]
+    assert shares == [0.5, 0.25, 0.25]
