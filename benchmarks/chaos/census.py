@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import CoroutineType, FunctionType, ModuleType
 from typing import NamedTuple, cast
 
+from aiohttp.client_proto import ResponseHandler
 from cachetools import Cache
 from msgspec import Raw, Struct
 
@@ -72,8 +73,10 @@ class _Walk:
 def _is_bounded(item: object, holder: str) -> bool:
     if holder in BOUNDED_BY_HAND:
         return True
+    # An idle connection keeps its last request or reply. Its transport is still counted.
+    if type(item) is ResponseHandler:
+        return True
     if type(item) is CoroutineType:
-        # An idle connection keeps its last request. The connection itself is still counted.
         return item.__qualname__ == "RequestHandler.start"
     if type(item) is deque:
         return item.maxlen is not None
