@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +13,7 @@ from benchmarks.packing import load
 from benchmarks.waiting import Figures, add_options, judge, kept, print_header, print_row, ratio
 from consumers.placement.policies import make_policy
 from consumers.state.pods import GpuPod
+from consumers.state.reader import Reader
 from gpubus.inputs.jobs import TraceJob
 from gpubus.inputs.trace import trace_rows
 from gpubus.replay.cluster import Placement
@@ -34,9 +35,13 @@ class WithoutQueue(QueuedCluster):
     Filter is never called, so the service's queue never learns of a pod.
     """
 
+    @cached_property
+    def _reader(self) -> Reader:
+        return self.view.reader(self)
+
     def settle(self) -> list[Placement]:
         evaluation, refused = self.placer.evaluation, set()
-        roomier = self.view.take_roomier()
+        roomier = self._reader.take_roomier()
         for pod in list(self.view.unbound.values()) if roomier else ():
             if pod.uid not in self._new and (shape := (pod.request, pod.host)) not in refused:
                 if len(evaluation.fitting(pod, evaluation.rows(sorted(roomier)))):

@@ -1,3 +1,1 @@
 """What reads the topics."""
-
-import pipeline.moved  # noqa: F401

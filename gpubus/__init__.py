@@ -10,7 +10,8 @@ _LIBRARY = str(Path(__file__).parent.with_name("gpubus_lib"))
 
 sys.path.insert(0, _LIBRARY)
 try:
-    importlib.import_module("consumers")  # It brings `pipeline`, and the released import paths.
+    importlib.import_module("pipeline")
+    importlib.import_module("consumers")
 finally:
     sys.path.remove(_LIBRARY)
 

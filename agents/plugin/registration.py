@@ -11,14 +11,13 @@ import grpc
 
 from agents.errors import ReadError
 from agents.kubelet import KubeletChannel
-from agents.plugin.service import BasePlugin, PluginService
+from agents.plugin.service import BasePlugin
 from agents.plugin.wire import REGISTER, VERSION, wire
 from pipeline.errors import GpubusError
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
 
-SOCKET_NAME = PluginService.socket_name
 _RIVALS = ("nvidia.sock", "nvidia-gpu*.sock", "nvidia-mig*.sock", "nvidiaGPU*.sock", "aliyungpu*")
 """The sockets of NVIDIA's plugin, whose name HAMi shares, of GKE's and of gpushare's."""
 # A restarted kubelet rejects waiting pods unless the plugin is back within about a second.

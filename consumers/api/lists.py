@@ -6,13 +6,11 @@ from operator import attrgetter
 from aiohttp import web
 
 from consumers.api.models import NodeItem, PodItem, node_item, pod_item
-from consumers.api.probes import probe_routes
-from consumers.metrics import Metrics
 from consumers.state._musters import Musters
 from consumers.state.changes import Changes
 from consumers.state.view import View
 from consumers.watch.hub import Hub
-from consumers.watch.ready import LongList, once_ready
+from consumers.watch.ready import LongList
 from consumers.watch.stream import Dialect
 from consumers.watch.table import Source, pods_on
 from pipeline.slices import sliced_in_order
@@ -67,13 +65,4 @@ def watch_routes(hub: Hub) -> list[web.RouteDef]:
     return [
         web.get("/v1/nodes", hub.handler(_nodes, NodeItems, Dialect())),
         web.get("/v1/pods", hub.handler(_pods, PodItems, Dialect())),
-    ]
-
-
-def read_routes(view: View, metrics: Metrics) -> list[web.RouteDef]:
-    """The lists and the probes, for a program that runs no hub."""
-    return [
-        web.get("/v1/nodes", once_ready(view, _nodes)),
-        web.get("/v1/pods", once_ready(view, _pods)),
-        *probe_routes(view, metrics),
     ]

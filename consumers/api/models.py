@@ -5,7 +5,6 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from consumers.state._musters import Musters
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
@@ -95,15 +94,6 @@ class PodItem(Struct, kw_only=True):
     """What made it, such as `Job/train`."""
     created: str | None = None
     gang: str | None = None
-
-
-def list_nodes(view: View) -> Listing[NodeItem]:
-    return Listing([node_item(view, node) for node in view.nodes()])
-
-
-def list_pods(view: View) -> Listing[PodItem]:
-    pods = sorted(view.pods.values(), key=lambda pod: (pod.namespace, pod.name))
-    return Listing([pod_item(view, pod) for pod in map(Musters(view).current, pods)])
 
 
 def node_item(view: View, node: NodeState) -> NodeItem:

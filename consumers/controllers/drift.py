@@ -128,7 +128,3 @@ class DriftController:
             )
         )
         return True
-
-
-# The released name.
-Warden = DriftController

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from consumers.placement.preemption.victims import Budget, NamedBudget
+from consumers.placement.preemption.victims import Budget
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import TIMEOUT_S, ApiError, KubeClient
 from pipeline.kube.objects import KubeStruct, Metadata
@@ -36,7 +36,6 @@ async def read_budgets(client: KubeClient, timeout_s: float = TIMEOUT_S) -> list
     budgets: list[Budget] = []
     for item in items:
         if (selector := item.spec.selector) is not None:
-            budget = NamedBudget(item.metadata.namespace, selector, item.status.disruptions_allowed)
-            budget.name = item.metadata.name
-            budgets.append(budget)
+            own, allowed = item.metadata, item.status.disruptions_allowed
+            budgets.append(Budget(own.namespace, selector, allowed, own.name))
     return budgets

@@ -100,9 +100,6 @@ class Preemptor:
         """By the first job of each line: those behind it would find the same."""
         self._outage = Outage(log, "preempting")
 
-    def refused(self, pod: GpuPod, refused: Mapping[str, str], *, now: float) -> None:
-        """Nothing needs to be noted: the queue has each pod's last refusal."""
-
     async def vet(
         self, pod: GpuPod, victims: Mapping[str, Sequence[str]], broken: Sequence[str] = ()
     ) -> dict[str, list[str]]:

@@ -98,9 +98,3 @@ class Requeuer:
         self._metrics.nudges.inc()
         self._outage.over()
         return True
-
-    nudge = requeue  # The released name.
-
-
-# The released name.
-Nudger = Requeuer

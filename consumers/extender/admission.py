@@ -20,7 +20,6 @@ from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
 from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
 
 PATH = "/admit"
-OPT_OUT_LABEL = ROUTING_LABEL
 
 _Judge = Callable[[web.Request, dict[str, Any]], Review]
 

@@ -13,15 +13,13 @@ from consumers.controllers.preemption import Preemptor
 from consumers.extender import wire
 from consumers.extender.binder import Binder
 from consumers.metrics import Metrics
-from consumers.placement.kubelet_units import OUT_OF_UNITS, out_of_units
+from consumers.placement.kubelet_units import out_of_units
 from consumers.placement.placer import Placer, Verdict
 from consumers.state.pods import wants_gpu
 from consumers.state.view import View
 from pipeline.events import MalformedError
-from pipeline.http import MAX_BODY_BYTES, read_body
+from pipeline.http import read_body
 from pipeline.kube.objects import Pod
-
-__all__ = ["MAX_BODY_BYTES", "OUT_OF_UNITS", "Answer", "Verbs", "out_of_units", "read_body"]
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from consumers.placement.defrag.emptying import charges_on
-from consumers.placement.preemption.victims import Budget, NamedBudget, over_budget
+from consumers.placement.preemption.victims import Budget, over_budget
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
@@ -67,7 +67,7 @@ def _obstacle(
         return "no controller would replace it elsewhere; give --force to evict it all the same"
     if not over_budget([*spent, *pods], budgets):
         return ""
-    covering = [b for b in budgets if isinstance(b, NamedBudget) and any(map(b.covers, pods))]
+    covering = [b for b in budgets if any(map(b.covers, pods))]
     whom = f"all {len(pods)} pods of its gang" if len(pods) > 1 else "it"
     names = " and ".join(f"{budget.namespace}/{budget.name}" for budget in covering)
     return f"the disruption budget {names} does not let {whom} go now"

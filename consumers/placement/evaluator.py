@@ -140,7 +140,3 @@ class Evaluator:
 
 def _by_uuid(request: GpuRequest | None) -> bool:
     return request is not None and bool(request.cards.uuids or request.cards.excluded_uuids)
-
-
-# The released name.
-Survey = Evaluator

@@ -97,7 +97,3 @@ def _added(staged: Sequence[Loads], ask: Ask, need: Loads, where: Flags | bool) 
 
 def _peak(staged: Iterable[Loads]) -> Loads:
     return reduce(lambda one, other: Loads(*map(np.maximum, one, other)), staged)
-
-
-# The released name.
-try_on = leftover

@@ -213,20 +213,6 @@ class Placer:
             view.promise(pod, node, assignment, stage, now=now)
         return {pod.uid: assignment for pod, _, assignment in placed if pod.uid in plan.awaited}
 
-    def worth_retrying(self, pod: GpuPod, roomier: Iterable[str]) -> bool:
-        """Whether a waiting pod now fits one of these nodes, or its reason to wait is past."""
-        charge = self._view.ledger.get(pod.uid)
-        if not pod.waiting or (charge and charge.stage is Stage.HELD) or self._obstacle(pod):
-            return False
-        if pod.refused_in_passing:
-            return True
-        if self.evaluation.pricing.stops([pod]):
-            return False
-        rows = self.evaluation.rows(list(roomier))
-        if (offered := self.queue.offered(pod)) is not None:
-            rows = np.intersect1d(rows, offered)
-        return bool(len(self.evaluation.fitting(pod, rows)))
-
     def _ready(self) -> bool:
         """Claims come back before the first answer, which could give their room away."""
         if self._view.ready and self._unrestored != []:

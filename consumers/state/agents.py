@@ -162,7 +162,3 @@ def _newest(records: Sequence[Record]) -> list[Record]:
             counts[key] += 1
             kept.append(record)
     return kept[::-1]
-
-
-# The released name.
-Agents = AgentReports

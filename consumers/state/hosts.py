@@ -46,8 +46,3 @@ class HostUsage:
         total = self._used.pop(node, _NOTHING) + amount
         if total != _NOTHING:
             self._used[node] = total
-
-
-# The released names.
-Hosts = HostUsage
-Tenant = HostCharge

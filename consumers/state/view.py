@@ -106,7 +106,6 @@ class View:
         self._unlisted = {"node", "pod"}
         self._states: dict[str, NodeState] = {}
         self._health = HealthLog()
-        self._own = Reader(self.node)
         self._readers: list[Reader] = []
         self._expected: dict[str, float] = {}
         self._wall_offset = self.now = 0.0
@@ -236,14 +235,6 @@ class View:
     def is_orphan(self, name: str) -> bool:
         """The node is on the bus but has left the cluster, and its agent has stopped."""
         return self.ready and name not in self._kube_nodes and self.agents.silent(name)
-
-    def take_changed(self) -> set[str]:
-        """The nodes that may have changed, come or gone since the last call. See `reader`."""
-        return self._own.take_changed()
-
-    def take_roomier(self) -> set[str]:
-        """The nodes on which room may have appeared since the last call. See `reader`."""
-        return self._own.take_roomier()
 
     # The bus and the clock.
 
@@ -416,7 +407,7 @@ class View:
         for by_uid in (self.unbound, self.heads, self.unwatched, self._expected, self._stopping):
             by_uid.pop(uid, None)
         self._gangs_changed(self.gangs.put(uid, None))
-        for reader in (self._own, *self._readers):
+        for reader in self._readers:
             reader.charged(uid, None)
         if tenant and tenant.bound:
             self.agents.pod_stopped(tenant.node, uid, charge.loads if charge else {})
@@ -563,8 +554,6 @@ class View:
         """Charge one pod's claim. It stays until it is released or turns into a hold."""
         self.reserve(charge.uid, [charge], Reason.PREEMPTION)
 
-    claim = nominate  # The released name.
-
     def expect(self, uid: str, node: str) -> None:
         """Count an unbound pod's CPU and memory on the node that it is heading for, or on none."""
         if (tenant := self._hosts.tenants.get(uid)) and not tenant.bound:
@@ -615,7 +604,7 @@ class View:
             self._pod_changed(uid)
             self.expect(uid, "")
             self._changed(charge.node, roomier=False)
-            for reader in (self._own, *self._readers):
+            for reader in self._readers:
                 reader.released[uid] = charge
 
     def _book(self, pod: Pod, summary: GpuPod) -> None:
@@ -634,7 +623,7 @@ class View:
         self.expect(charge.uid, charge.node)
         old = self.ledger.put(charge, until=until)
         self._pod_changed(charge.uid)
-        for reader in (self._own, *self._readers):
+        for reader in self._readers:
             reader.charged(charge.uid, charge)
         if old is not None and not old.takes_same_room(charge):
             self._changed(old.node, roomier=True)
@@ -667,7 +656,7 @@ class View:
         for changes in self._followers:
             changes.nodes.add(name)
         if name in self._kube_nodes:
-            for reader in (self._own, *self._readers):
+            for reader in self._readers:
                 reader.changed.add(name)
                 if roomier:
                     reader.roomier.add(name)

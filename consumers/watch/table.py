@@ -32,15 +32,12 @@ class Source(ABC, Generic[T]):
     def render(self, group: str) -> Mapping[str, T]:
         """The group's objects by key. No two groups have the same key."""
 
-    def listing(self) -> list[T]:
-        return [item for group in sorted(self.everything()) for item in self.render(group).values()]
-
     async def groups(self) -> list[str]:
         """`everything`, in slices if that is long work."""
         return list(self.everything())
 
     async def in_slices(self) -> AsyncIterator[T]:
-        """`listing`, with each group as it is when its turn comes."""
+        """Every object, with each group as it is when its turn comes."""
         async for group in sliced_in_order(await self.groups()):
             for item in self.render(group).values():
                 yield item

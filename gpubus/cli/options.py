@@ -10,9 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gpubus.cli.running import LogLevel
-from gpubus.stack_file import read_stack_file
 from pipeline.bus.settings import KafkaSettings, SaslMechanism
-from pipeline.errors import GpubusError, UsageError
 from pipeline.manifests import GpushareUnit
 from pipeline.request import PolicyName
 
@@ -55,15 +53,6 @@ TopicPrefix = Annotated[str, _kafka_flag("topic-prefix", "Start of the topics' n
 Server = Annotated[
     str | None, flag("server", "The server's URL; by default the local stack's or the cluster's.")
 ]
-
-
-def server_url(server: str | None, folder: Path) -> str:
-    if server is not None:
-        return server.rstrip("/")
-    try:
-        return read_stack_file(folder).server
-    except GpubusError as error:
-        raise UsageError(f"give --server URL, since {error}") from error
 
 
 def _kafka_settings(

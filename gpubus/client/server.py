@@ -114,7 +114,3 @@ class ServerClient:
 
 async def fetch(url: str, kind: type[T], body: object = None, *, timeout_s: float = 30) -> T:
     return await ServerClient(url).fetch("", kind, body, timeout_s=timeout_s)
-
-
-async def fetch_node(server: str, name: str) -> NodeItem:
-    return await ServerClient(server).node(name)

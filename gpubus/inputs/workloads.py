@@ -84,12 +84,6 @@ def load_objects(path: Path) -> Iterator[tuple[str, Json]]:
             ) from error
 
 
-def load_workloads(path: Path, most: int) -> tuple[list[Json], list[str]]:
-    """The pods, and the names of objects that have pods whose number or shape is not known."""
-    found = load_manifests(path, most)
-    return found.pods, found.left_out
-
-
 def load_manifests(
     path: Path | Sequence[Path], most: int, namespace: str = "default", *, recursive: bool = False
 ) -> Manifests:

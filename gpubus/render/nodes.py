@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.console import Console
 
 from consumers.api.models import GpuItem, NodeItem, PodGpu, PodItem
-from gpubus.render._released import plain as plain
-from gpubus.render._released import table_of as table_of
 from gpubus.render.format import figure, ranges, short_model, total
 from gpubus.render.grid import Grid, Page
 from pipeline.links import link_name
@@ -19,12 +17,6 @@ _FIGURES = ("BOOKED MiB", "USED MiB", "CORES", "LOAD", "IN USE")
 
 _Tenants = dict[tuple[str | None, str], dict[str, PodGpu]]
 """By node and card UUID, and then by pod."""
-
-
-def print_nodes(nodes: Sequence[NodeItem], waiting: Sequence[PodItem]) -> None:
-    page = Page(text_console())
-    draw_nodes(page, nodes, waiting)
-    page.print()
 
 
 def draw_nodes(

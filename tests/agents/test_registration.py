@@ -10,7 +10,7 @@ import pytest
 
 from agents.errors import ReadError
 from agents.plugin import registration
-from agents.plugin.registration import SOCKET_NAME, Registration, refuse_rivals
+from agents.plugin.registration import Registration, refuse_rivals
 from agents.plugin.service import PluginService
 from agents.plugin.wire import SERVICE, wire
 from pipeline.errors import GpubusError
@@ -48,7 +48,7 @@ async def test_it_registers_until_the_kubelet_watches_and_only_then_vouches_for_
     handler = grpc.method_handlers_generic_handler("v1beta1.Registration", methods)
     kubelet = grpc.aio.server(handlers=[handler])
     async with background(own.run()):
-        await until((folder / SOCKET_NAME).exists)
+        await until((folder / PluginService.socket_name).exists)
         kubelet.add_insecure_port(f"unix:{folder}/kubelet.sock")
         await kubelet.start()
         await until(lambda: len(requests) > 1)
@@ -69,13 +69,16 @@ async def test_a_dead_rival_is_ignored_and_one_that_comes_later_ends_the_agent(f
     refuse_rivals(folder)
     with pytest.raises(GpubusError, match=r"aliyungpushare\.sock; remove it"):  # noqa: PT012
         async with background(plugin(folder).run()) as task:
-            await until((folder / SOCKET_NAME).exists)
+            await until((folder / PluginService.socket_name).exists)
             with listening(folder / "aliyungpushare.sock"):
                 await until(task.done)
 
 
 async def test_a_second_agent_or_a_missing_folder_is_refused(folder):
-    with listening(folder / SOCKET_NAME), pytest.raises(GpubusError, match="one on each node"):
+    with (
+        listening(folder / PluginService.socket_name),
+        pytest.raises(GpubusError, match="one on each node"),
+    ):
         await plugin(folder).run()
     with pytest.raises(GpubusError, match="--kubelet-dir"):
         await plugin(folder / "missing").run()

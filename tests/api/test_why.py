@@ -5,8 +5,8 @@ import json
 from aiohttp.test_utils import make_mocked_request
 
 from consumers.api.why import Why
-from consumers.placement.kubelet_units import OUT_OF_UNITS
 from consumers.placement.preemption.nomination import claim, search
+from consumers.state.refusals import Refusal
 from tests.support.cluster import PODS
 from tests.support.manifests import pod
 from tests.support.world import World
@@ -39,4 +39,4 @@ async def test_a_node_whose_kubelet_would_fail_the_pod_is_no_fit(api):
     await api.call("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
     await api.call("POST", PODS, pod(gpushare="4Gi", spec={"schedulerName": "gpubus"}))
     answer = await Why(world.view, api).answer(make_mocked_request("GET", "/?pod=default/p"))
-    assert (answer.state, [node.reason for node in answer.nodes]) == ("waiting", [OUT_OF_UNITS])
+    assert (answer.state, [node.reason for node in answer.nodes]) == ("waiting", [Refusal.UNITS])

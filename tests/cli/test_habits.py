@@ -14,7 +14,6 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from consumers.api.models import list_nodes, list_pods
 from gpubus.cli._examples import EXAMPLES
 from gpubus.cli._picking import read_selector
 from gpubus.cli.main import app
@@ -23,6 +22,7 @@ from pipeline.events import encode
 from pipeline.kube.objects import NodeSpec
 from pipeline.kube.webhooks import REGISTRATION, SERVER_ANNOTATION
 from tests.support.command import Command
+from tests.support.lists import list_nodes, list_pods
 from tests.support.manifests import waiter
 from tests.support.world import World, kube_node
 

@@ -10,7 +10,8 @@ import typer
 from consumers.api.models import PodItem
 from gpubus.cli.main import app
 from gpubus.local.process import HOST, free_port
-from gpubus.render.nodes import print_nodes
+from gpubus.render.grid import Page
+from gpubus.render.nodes import draw_nodes, text_console
 
 CLOSED = f"{HOST}:{free_port()}"
 SERVE = f"serve --kafka {CLOSED}"
@@ -73,5 +74,7 @@ def test_every_flag_has_its_variable():
 def test_users_text_stays_text_in_a_table(capsys):
     fields = {"uid": "u", "state": "waiting", "node": None, "containers": {}, "whole_cards": 0}
     reason = "[red]x[/red] :smile: \x1b[2J"
-    print_nodes([], [PodItem(namespace="ns", name="p", reason=reason, refusals={}, **fields)])
+    page = Page(text_console())
+    draw_nodes(page, [], [PodItem(namespace="ns", name="p", reason=reason, refusals={}, **fields)])
+    page.print()
     assert r"[red]x[/red] :smile: \x1b[2J" in capsys.readouterr().out

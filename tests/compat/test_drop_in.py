@@ -7,7 +7,7 @@ import pytest
 
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND
 from consumers.compat.gpu_scheduler_verbs import NEEDS_BIND
-from consumers.placement.kubelet_units import OUT_OF_UNITS
+from consumers.state.refusals import Refusal
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.scheduler_config import stock_config
 from tests.support.cluster import assignment
@@ -82,7 +82,7 @@ async def test_gpushares_entry_schedules_through_us_and_its_clients_find_their_m
         reply = await cluster.verb("filter", {"Pod": sized, "NodeNames": ["a"]})
         assert (reply["NodeNames"], reply["FailedAndUnresolvableNodes"]) == (
             [],
-            {"a": OUT_OF_UNITS},
+            {"a": Refusal.UNITS},
         )
 
         gone = {"PodName": "pair", "PodNamespace": "default", "PodUID": "old", "Node": "a"}

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from consumers.api._snapshots import snapshot_of
-from consumers.api.models import list_pods
 from consumers.explain.queue import QueueReport
 from consumers.placement.defrag.scatter import scatter
+from tests.support.lists import list_pods
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, typed
 from tests.support.reclaiming import MOVABLE, ReclaimingRig, movable, owned

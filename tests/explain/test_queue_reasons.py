@@ -7,7 +7,6 @@ from aiohttp.test_utils import make_mocked_request
 from prometheus_client import CollectorRegistry
 
 from consumers.api.lists import PodItems
-from consumers.api.models import list_pods
 from consumers.api.why import Why
 from consumers.explain.queue import QueueReport
 from consumers.exporter.cluster import ClusterCollector
@@ -19,6 +18,7 @@ from pipeline.events import encode
 from tests.placement.test_gangs import cluster
 from tests.render.test_tables import drawn
 from tests.support.gangs import commit, gather, members
+from tests.support.lists import list_pods
 
 INCOMPLETE, ROOM = Refusal.GANG_INCOMPLETE, Refusal.GANG_ROOM
 

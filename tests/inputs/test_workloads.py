@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from gpubus.inputs._yaml import kubectl_documents
-from gpubus.inputs.workloads import load_manifests, load_objects, load_workloads
+from gpubus.inputs.workloads import load_manifests, load_objects
 from gpubus.local import install
 from pipeline.errors import UsageError
 from pipeline.kube.objects import Node
@@ -21,7 +21,8 @@ TEMPLATE = "template: {spec: {containers: [{name: c, resources: {limits: {cpu: 1
 
 def load(tmp_path, text):
     (tmp_path / "m.yaml").write_text(text)
-    return load_workloads(tmp_path / "m.yaml", 10)
+    found = load_manifests(tmp_path / "m.yaml", 10)
+    return found.pods, found.left_out
 
 
 def test_each_kind_gives_its_pods(tmp_path):

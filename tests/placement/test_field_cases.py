@@ -81,7 +81,7 @@ def test_the_next_list_frees_a_pod_whose_deletion_was_missed():
     world.schedule(pod("x", gpu=8))
     assert world.schedule(pod("y", gpu=8)) == {Refusal.NO_WHOLE_CARD}
     world.view.pods_listed({"uid-y"}, started_at=1)
-    assert (world.charged("a"), world.worth_nudging()) == ([0] * 8, ["y"])
+    assert (world.charged("a"), world.due()) == ([0] * 8, ["y"])
 
 
 def test_a_terminating_pod_keeps_its_share():
@@ -90,7 +90,7 @@ def test_a_terminating_pod_keeps_its_share():
     world.update("x", metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
     assert world.schedule(pod("y", mem=8192)) == {Refusal.MEMORY}
     world.view.pod_gone("uid-x")
-    assert world.worth_nudging() == ["y"]
+    assert world.due() == ["y"]
 
 
 @pytest.mark.parametrize("phase", ["Succeeded", "Failed"])
@@ -99,6 +99,6 @@ def test_a_pod_that_ends_just_after_the_schedulers_retry_wakes_the_waiter(phase)
     world.schedule(pod("x", gpu=1))
     assert world.schedule(pod("y", mem=1)) == {Refusal.MEMORY}
     assert world.schedule(pod("huge", mem=99999)) == {Refusal.TOO_SMALL}
-    assert world.worth_nudging() == []
+    assert world.due() == []
     world.update("x", status={"phase": phase})
-    assert world.worth_nudging() == ["y"]
+    assert world.due() == ["y"]

@@ -79,7 +79,7 @@ def test_prioritize_holds_the_best_and_bind_moves_the_hold():
     assert world.filter(pod("other", mem=100), ["b"]).refused == {"b": Refusal.MEMORY}
     world.bind("p", "d")
     assert [world.charged(name) for name in "abcd"] == [[0], [0], [0], [100]]
-    assert world.worth_nudging() == ["other"]
+    assert world.due() == ["other"]
 
 
 def test_a_pods_own_hold_is_not_in_its_way():

@@ -5,7 +5,7 @@ import pytest
 
 from consumers.placement.placer import Placer
 from consumers.placement.policy import Binpack
-from consumers.placement.preemption.nomination import nominate, search
+from consumers.placement.preemption.nomination import nominate_all, search
 from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import H100
 from pipeline.gangs import PodGroup, read_marker
@@ -112,7 +112,7 @@ def test_a_preemption_on_its_node_does_not_abort_a_gang_that_is_gathering(option
     world.schedule(waiter("victim", gpu=1, **asks))
     gather(world, gang := members("g", 2, priority=5, gpu=1, **asks))
     urgent = world.offer(waiter("urgent", priority=5, gpu=1, **asks))
-    nominate(world.view, urgent, search(world.view, urgent, ["a"]).on("a"))
+    nominate_all(world.view, urgent.uid, [(urgent, search(world.view, urgent, ["a"]).on("a"))])
     assert commit(world, gang) == ["a", "a"]
     assert world.view.ledger.claims == {"uid-urgent"}
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from consumers.placement._drawbacks import beyond_arrays
 from consumers.placement.fit import containers, fit
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Index, cache
@@ -112,17 +113,20 @@ def test_filter_gives_the_answers_of_fit(nodes, pods, policy):
 @given(st.lists(CARDS, min_size=2, max_size=5), st.lists(LIMITS, min_size=2, max_size=6))
 def test_a_node_is_priced_with_the_cards_that_bind_then_takes(cards, pods):
     world, twin = World(policy="binpack"), World()
-    index = Index(twin.view)
+    index = Index(twin.view.reader(twin))
     for each in (world, twin):
         each.add_node("a", *cards)
     for number, limits in enumerate(pods):
         manifest = pod(f"p{number}", **limits)
         index.catch_up()
         nodes = index.take(index.rows(["a"]))
-        gaps, sure = leftover(nodes, index.kinds, twin.offer(manifest).request, Binpack())
+        request = twin.offer(manifest).request
+        gaps, sure = leftover(nodes, index.kinds, request, Binpack())
         assert sure[0] == isinstance(world.schedule(manifest), dict)
-        if sure[0]:
+        # Several whole cards of a mixed node are priced by `fit` itself.
+        if sure[0] and not beyond_arrays(nodes, np.array([False]), request)[0]:
             assert gaps[:, 0].tolist() == [gap(c, Load()) for c in world.view.node("a").cards]
+        if sure[0]:
             twin.offer(world.manifests[f"p{number}"])
 
 
@@ -148,7 +152,7 @@ def test_a_node_on_which_bind_gives_up_is_not_offered_again(monkeypatch):
 
 def test_a_node_that_leaves_gives_its_row_to_the_next():
     world = World()
-    index = Index(world.view)
+    index = Index(world.view.reader(world))
     for number in range(20):
         world.add_node(f"n{number}", *[100] * (1 + number % 3), host=HOST)
         index.catch_up()
@@ -161,7 +165,7 @@ def test_a_node_that_leaves_gives_its_row_to_the_next():
 
 def test_a_node_with_many_cards_widens_only_its_own_reads():
     world = World()
-    index = Index(world.view)
+    index = Index(world.view.reader(world))
     world.add_node("small", 100, 100)
     index.catch_up()
     world.add_node("large", *[100] * 64)
@@ -172,7 +176,7 @@ def test_a_node_with_many_cards_widens_only_its_own_reads():
 
 def test_catching_up_can_be_cut_into_slices():
     world = World()
-    index = Index(world.view)
+    index = Index(world.view.reader(world))
     for name in "abcde":
         world.add_node(name, 100)
     assert [(index.catch_up(2), index.card_count) for _ in range(3)] == [(1, 2), (1, 4), (0, 5)]
@@ -182,7 +186,7 @@ def test_catching_up_can_be_cut_into_slices():
 def asked():
     """Asks a memo about nodes a, b and c, and returns those that it had to work out."""
     world = World()
-    index = Index(world.view)
+    index = Index(world.view.reader(world))
     kept = RowCache(index, np.int8)
     for name in "abc":
         world.add_node(name, 100)

@@ -223,7 +223,7 @@ def test_alike_nodes_get_the_verdict_and_the_cost_of_their_own_fit(nodes, load, 
     index, policy = Index(Everything(world)), Binpack()
     index.catch_up()
     policy.node_cost = lambda move: (move.gaps**2).sum(axis=0) / 1e6
-    evaluator, rows = Evaluator(world.view, index, policy), index.rows(list(world.agents))
+    evaluator, rows = Evaluator(Everything(world), index, policy), index.rows(list(world.agents))
     with mock.patch.object(cache, "_WORTH_GROUPING", 1):
         verdicts = evaluator.verdicts(request, rows)
         costs = iter(evaluator.costs(request, known.host, rows[verdicts == FITS]))
@@ -251,5 +251,5 @@ def test_links_that_arrive_later_reach_the_caches():
     assert got(world, manifest) == {Refusal.NUMA}
     agent.cards = [card(100, links=each) for each in DGX_1]
     world.tick(*agent.everything())
-    assert world.worth_nudging() == ["p"]
+    assert world.due() == ["p"]
     assert got(world, manifest) == on("a", 2, 3)

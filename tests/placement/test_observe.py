@@ -55,7 +55,7 @@ def test_a_card_is_free_only_when_the_kubelet_agrees():
     world.view.pod_gone("uid-x")
     assert world.schedule(pod("y", gpu=1)) == {Refusal.NO_WHOLE_CARD}
     kubelet_lists(world)
-    assert world.worth_nudging() == ["y"]
+    assert world.due() == ["y"]
 
 
 def test_an_init_container_that_the_kubelet_never_lists_stays_counted():
@@ -71,9 +71,9 @@ def test_a_model_is_promised_only_if_the_kubelet_cannot_pick_another():
     assert world.schedule(pod(gpu=1, annotations=A100_ONLY)) == {Refusal.NO_WHOLE_CARD}
     kubelet_lists(world, x=0)
     assert world.schedule(pod(gpu=1, annotations=A100_ONLY)) == {Refusal.KUBELET_PICKS}
-    world.view.take_roomier()
+    assert world.due() == []
     world.update("x", status=STARTED)
-    assert world.worth_nudging() == ["p"]
+    assert world.due() == ["p"]
     world.update("x", metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
     assert world.schedule(pod(gpu=1, annotations=A100_ONLY)) == {Refusal.KUBELET_PICKS}
 
@@ -124,7 +124,7 @@ def test_other_devices_are_counted_as_the_kubelet_counts_them(cards, ids):
     assert world.schedule(pod("y", gpu=1)) == 1
     assert world.schedule(pod("z", gpu=1)) == {Refusal.NO_WHOLE_CARD}
     world.view.pod_gone("uid-y")
-    assert world.worth_nudging() == ["z"]
+    assert world.due() == ["z"]
     assert world.schedule(pod("share", gpu=1, mem=10)) == {Refusal.WHOLE_ONLY}
 
 

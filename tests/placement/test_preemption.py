@@ -2,7 +2,7 @@
 
 import pytest
 
-from consumers.placement.preemption.nomination import nominate, outranks_someone, search
+from consumers.placement.preemption.nomination import nominate_all, outranks_someone, search
 from consumers.placement.preemption.victims import Budget, VictimSearch
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
@@ -99,7 +99,7 @@ def test_never_means_never():
 
 def claimed(world, name="urgent", priority=10):
     known = world.offer(ranked(name, priority, mem=80))
-    nominate(world.view, known, search(world.view, known, "a").on("a"))
+    nominate_all(world.view, known.uid, [(known, search(world.view, known, "a").on("a"))])
 
 
 def test_a_claim_keeps_the_room_from_small_pods_and_for_its_owner():
@@ -129,7 +129,7 @@ def test_a_claim_ends_with_its_pod_or_when_room_appears_elsewhere():
     claimed(world)
     world.filter(ranked("urgent", 10, mem=80))
     world.add_node("b", 100)
-    assert world.worth_nudging() == ["urgent"]
+    assert world.due() == ["urgent"]
     assert world.schedule(ranked("urgent", 10, mem=80)) == {"main": [("b-0", 80)]}
     claimed(world, "other")
     world.view.pod_gone("uid-other")

@@ -280,7 +280,9 @@ def test_no_pod_starts_where_a_higher_or_an_older_like_one_could_and_in_the_end_
         pods = sorted(world.view.unbound.values(), key=lambda p: -p.priority)
         top = [p for p in pods if p.priority == pods[0].priority]
         if not any(h.from_equals for h in world.placer.dispatcher.holds(world.now)):
-            assert not any(world.placer.worth_retrying(p, "ab") for p in top)
+            evaluation = world.placer.evaluation
+            unserved = (p for p in top if world.view.ledger.get(p.uid) is None)
+            assert not any(len(evaluation.fitting(p, evaluation.rows("ab"))) for p in unserved)
 
     for number, step in enumerate(steps):
         if isinstance(step, int):

@@ -65,5 +65,4 @@ def test_neither_package_harms_the_other(order, wheels, tmp_path, monkeypatch):
     if order[0] == "other":
         assert says(theirs) == ["other", "other"]
     else:
-        released = "import agents.agent, consumers.warden as w; print(w.Warden.__name__)"
-        assert says(released) == ["DriftController"]
+        assert says("import pipeline.routing as r; print(r.review.__name__)") == ["review"]

@@ -7,13 +7,13 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from consumers.api.models import list_nodes, list_pods
 from gpubus.cli.showing import Report, watch
 from gpubus.client.scope import Scope
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import draw_details, draw_nodes
 from gpubus.render.pods import draw_pods
 from pipeline.errors import GpubusError
+from tests.support.lists import list_nodes, list_pods
 from tests.support.manifests import pod
 from tests.support.matrices import MACHINES
 from tests.support.usage import sample

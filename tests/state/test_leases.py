@@ -26,9 +26,9 @@ def test_a_silent_node_expires_after_one_lease_and_returns_by_itself(world):
     world.wait(1)
     assert world.schedule(pod(mem=1)) == {Refusal.AGENT_SILENT}
     assert world.charged("a") == [4096]
-    assert world.worth_nudging() == []
+    assert world.due() == []
     world.wait(1, beating="a")
-    assert world.worth_nudging() == ["p"]
+    assert world.due() == ["p"]
     kinds = [d.kind for d in world.view.decisions.take(9) if d.kind.startswith("node")]
     assert kinds == ["node-alive", "node-silent", "node-alive"]
 
@@ -103,7 +103,7 @@ def test_a_long_outage_refuses_new_pods_and_says_why(world):
     world.wait(2, current=BLIND)
     assert world.schedule(pod("late", mem=1)) == {Refusal.BUS_OUTAGE}
     world.wait(1, beating="a")
-    assert world.worth_nudging() == ["late"]
+    assert world.due() == ["late"]
 
 
 def test_node_readiness_still_counts_in_an_outage(world):

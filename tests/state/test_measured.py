@@ -51,9 +51,9 @@ def test_an_outside_process_is_not_sold_and_its_end_wakes_the_waiter():
     sample(world, foreign=8192)
     assert world.schedule(pod(mem=12288)) == {Refusal.UNBOOKED_USE}
     assert world.schedule(pod("whole", gpu=1)) == {Refusal.UNBOOKED_USE}
-    assert world.worth_nudging() == []
+    assert world.due() == []
     sample(world, more=3)
-    assert world.worth_nudging() == ["p", "whole"]
+    assert world.due() == ["p"]
 
 
 def test_a_stopped_pods_sample_is_left_out_but_the_second_after_it_is_a_leak(world):

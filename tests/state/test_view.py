@@ -14,6 +14,7 @@ from pipeline.bus.base import Record
 from pipeline.events import GpuSnapshot
 from pipeline.topics import COMPACTED, Topic
 from tests.support.manifests import container, decoded, pod
+from tests.support.preempting import Rig
 from tests.support.world import EPOCH_MS, FakeAgent, World, card, kube_node
 
 
@@ -45,10 +46,10 @@ def test_a_restarted_agent_is_believed_and_its_old_run_is_not(world):
 
 def test_a_repeated_snapshot_spoils_no_cache_and_wakes_nobody(world):
     before = world.view.node("a")
-    world.view.take_roomier()
+    reader = world.view.reader(world)
     world.tick(*world.agents["a"].everything())
     assert world.view.node("a") is before
-    assert world.view.take_roomier() == set()
+    assert reader.take_roomier() == set()
 
 
 def spoiled(**changes):
@@ -89,12 +90,14 @@ def test_a_new_log_drops_the_reports_but_no_booking(world):
     assert world.charged("a") == [4096]
 
 
-def test_a_pod_refused_while_loading_gets_its_true_reason_even_if_it_does_not_fit(world):
-    world.tick(replayed=False)
-    assert world.schedule(pod(mem=99999)) == {Refusal.LOADING}
-    assert world.worth_nudging() == []
-    world.tick()
-    assert world.worth_nudging() == ["p"]
+async def test_a_pod_refused_while_loading_is_tried_again_even_if_it_does_not_fit():
+    rig = Rig()
+    rig.node("a", [16384])
+    rig.world.tick(replayed=False)
+    assert rig.world.schedule(pod(mem=99999)) == {Refusal.LOADING}
+    assert not await rig.requeuer.step(0)
+    rig.world.tick()
+    assert await rig.requeuer.step(0)
 
 
 def test_a_removed_node_is_hidden_at_once_and_erased_once_its_agent_has_stopped(world):
@@ -139,7 +142,7 @@ def test_a_pod_with_no_readable_booking_closes_its_node_while_it_lives(world, an
     world.offer(pod("stray", mem=1, annotations=annotations, spec={"nodeName": "a"}))
     assert world.schedule(pod(mem=1)) == {Refusal.UNBOOKED_POD}
     world.update("stray", status={"phase": "Failed"})
-    assert world.worth_nudging() == ["p"]
+    assert world.due() == ["p"]
 
 
 def test_a_stale_copy_neither_unbinds_nor_revives_a_pod(world):
@@ -163,12 +166,12 @@ def test_a_hold_expires_and_a_bind_of_unknown_outcome_does_not(world):
     world.placer.begin_bind(world.offer(pod("doubt", mem=4096)), "a", now=0)
     assert world.schedule(pod("waits", mem=8192)) == {Refusal.MEMORY}
     world.wait(31, beating="a")
-    assert (world.charged("a"), world.worth_nudging()) == ([4096], ["waits"])
+    assert (world.charged("a"), world.due()) == ([4096], ["waits"])
     assert world.filter(pod("doubt", mem=4096)).refused == {"a": Refusal.BIND_PENDING}
-    assert world.charged("a") == [4096]
+    assert world.charged("a") == [4096 + 8192]
     world.view.release("uid-doubt", Stage.BINDING)
-    assert world.charged("a") == [0]
-    assert "doubt" in world.worth_nudging()
+    assert world.charged("a") == [8192]
+    assert "doubt" in world.due()
 
 
 def test_a_full_outbox_sheds_the_oldest_and_counts_it():
@@ -183,11 +186,11 @@ def test_only_real_room_on_an_offered_node_wakes_a_waiter(world):
     world.offer(pod("full", gpu=1))
     world.bind("full", "a")
     world.schedule(pod("elsewhere", mem=1))
-    world.view.take_roomier()
+    reader = world.view.reader(world)
     assert world.filter(pod("pinned", mem=1), ["a"]).passed == []
     world.schedule(pod("another", mem=1))
-    assert world.view.take_roomier() == set()
+    assert reader.take_roomier() == set()
     world.view.pod_gone("uid-elsewhere")
-    assert world.worth_nudging() == []
+    assert world.due() == []
     world.view.pod_gone("uid-full")
-    assert world.worth_nudging() == ["pinned"]
+    assert world.due() == ["pinned"]

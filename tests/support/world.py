@@ -167,12 +167,6 @@ class World:
     def charged(self, node):
         return [state.load.memory_mib for state in self.view.node(node).cards]
 
-    def worth_nudging(self):
-        roomier = self.view.take_roomier()
-        return [
-            p.name for p in self.view.unbound.values() if self.placer.worth_retrying(p, roomier)
-        ]
-
     def due(self):
         """Give out the free room, and return the names of the pods that would be requeued."""
         self.idle()

@@ -9,7 +9,6 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from consumers.api.lists import watch_routes
-from consumers.api.models import list_nodes, list_pods
 from consumers.api.probes import probe_routes
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND, model_reads
 from consumers.compat.gpushare_routes import gpushare_reads
@@ -17,6 +16,7 @@ from consumers.metrics import Metrics
 from consumers.watch.hub import Hub
 from pipeline import slices
 from pipeline.events import encode
+from tests.support.lists import list_nodes, list_pods
 from tests.support.manifests import pod
 from tests.support.world import World, card
 

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from consumers.api.lists import NodeItems, PodItems
-from consumers.api.models import list_nodes, list_pods
 from consumers.compat.resources import GpuNodes, GpuPods
 from consumers.state.ledger import Stage
 from consumers.watch.stream import Dialect, Stream
@@ -16,6 +15,7 @@ from pipeline.bus.base import Record
 from pipeline.events import encode
 from pipeline.topics import Topic
 from tests.support.inherited import by_gpushare
+from tests.support.lists import list_nodes, list_pods, listing
 from tests.support.manifests import pod
 from tests.support.servers import background
 from tests.support.usage import sample
@@ -24,8 +24,8 @@ from tests.support.world import World, card, kube_node
 SOURCES = {
     NodeItems: (lambda item: item["name"], lambda view: list_nodes(view).items),
     PodItems: (lambda item: item["uid"], lambda view: list_pods(view).items),
-    GpuNodes: (lambda item: item[1], lambda view: GpuNodes(view).listing()),
-    GpuPods: (lambda item: item[1], lambda view: GpuPods(view).listing()),
+    GpuNodes: (lambda item: item[1], lambda view: listing(GpuNodes(view))),
+    GpuPods: (lambda item: item[1], lambda view: listing(GpuPods(view))),
 }
 KEYS = [("a-b", "c"), ("a", "b-c"), ("default", "web"), ("default", "job")]
 
@@ -170,7 +170,7 @@ def test_a_replayed_watch_equals_the_list(rounds):
                 stream.watchers.remove(late.watcher)
 
     async def follow_each():
-        for source, (key, listing) in SOURCES.items():
-            await follow(source, key, listing)
+        for source, (key, listed) in SOURCES.items():
+            await follow(source, key, listed)
 
     asyncio.run(follow_each())

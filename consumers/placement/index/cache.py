@@ -55,7 +55,3 @@ class RowCache:
 
     def clear(self) -> None:
         self._kept.clear()
-
-
-# The released name.
-Memo = RowCache

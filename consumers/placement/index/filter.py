@@ -116,7 +116,3 @@ def _count_whole_cards(nodes: Nodes, kinds: Kinds, request: GpuRequest) -> Ints 
     too_few = (ranks == FITS).sum(axis=0) - nodes.unplaced < count
     np.putmask(verdicts, too_few, RANK[Refusal.NO_WHOLE_CARD])
     return np.where(short < FITS, short, verdicts)
-
-
-# The released name.
-screen = filter_nodes

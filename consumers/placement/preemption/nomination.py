@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from consumers.placement.evaluation import Held, charged, fit_pod
 from consumers.placement.preemption.reclaim import settle
 from consumers.placement.preemption.scene import Choice, Scene
-from consumers.placement.preemption.victims import Budget, Preemption, VictimSearch
+from consumers.placement.preemption.victims import Budget, VictimSearch
 from consumers.state.hosts import HostCharge
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.nodes import join
@@ -41,10 +41,6 @@ def search(
 ) -> VictimSearch:
     """A search of these nodes as they are now. It holds copies, so it may run in a thread."""
     return Scene(view, [pod], nodes, budgets, immovable).search(pod)
-
-
-def nominate(view: View, pod: GpuPod, preemption: Preemption, doomed: Sequence[str] = ()) -> None:
-    nominate_all(view, pod.uid, [(pod, preemption)], doomed)
 
 
 def nominate_all(view: View, owner: str, choice: Choice, doomed: Sequence[str] = ()) -> None:
@@ -92,9 +88,3 @@ def nomination_of(view: View, uid: str) -> Charge | None:
 
 def remaining_victims(view: View, claim: Charge) -> dict[str, HostCharge]:
     return {uid: tenant for uid in claim.victims if (tenant := view.tenant(uid))}
-
-
-# The released names.
-claim = nominate
-claim_of = nomination_of
-restore_claims = restore_nominations

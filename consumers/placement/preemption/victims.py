@@ -28,15 +28,10 @@ class Budget(NamedTuple):
     namespace: str
     selector: LabelSelector
     allowed: int
+    name: str = ""
 
     def covers(self, pod: GpuPod) -> bool:
         return pod.namespace == self.namespace and self.selector.matches(pod.labels or {})
-
-
-class NamedBudget(Budget):
-    """For messages. The released tuple cannot grow a field."""
-
-    name = ""
 
 
 def over_budget(pods: Iterable[GpuPod], budgets: Sequence[Budget]) -> bool:
