@@ -99,7 +99,7 @@ class Evaluator:
             return self._policy.node_cost(Move(nodes, nodes.cards.gap, need))
         gaps, sure = leftover(nodes, self._index.kinds, request, self._for_cards(request))
         sure &= ~nodes.cards.layout.any(axis=0)
-        surcharge = np.zeros(len(rows))
+        surcharge, sliced = np.zeros(len(rows)), np.zeros(gaps.shape, np.bool_)
         if request.topology_aware or any(ask.count > 1 for ask in request.asks):
             wirings = self._index.wirings(rows)
             wired = np.array([bool(wiring.scores) for wiring in wirings], np.bool_)
@@ -118,8 +118,9 @@ class Evaluator:
                     gaps[position, alike] = gap(card, load)
                     if load.instances:  # A MIG card has no gap, so the policy sees no cost in it.
                         surcharge[alike] += instance_cost(card, load.instances)
+                        sliced[position, alike] = True
         policy = _PACKINGS.get(request.node_packing, self._policy)
-        return policy.node_cost(Move(nodes, gaps, need)) + surcharge
+        return policy.node_cost(Move(nodes, gaps, need, sliced)) + surcharge
 
     def _search(
         self, request: GpuRequest, rows: Ints, nodes: Nodes, doubtful: Flags

@@ -358,8 +358,7 @@ class Placer:
             others = list(compress(names, failed.tobytes()))
             verdict = Verdict(passed, self._reasons(others, rows[failed], ranks[failed]))
         # A low score would not do, since the scheduler favours a node that has the pod's image.
-        free_to_choose = len(verdict.passed) > 1 and not pod.has_preferences
-        if free_to_choose and (crowded := self.evaluation.crowded(pod, rows)):
+        if len(verdict.passed) > 1 and (crowded := self.evaluation.crowded(pod, rows)):
             verdict = Verdict([n for n in verdict.passed if n not in crowded], verdict.refused)
         # With one node left the scheduler will skip prioritize.
         if own or len(verdict.passed) == 1:

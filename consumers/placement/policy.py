@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from consumers.placement.index import Floats, Index, Ints, Nodes
+from consumers.placement.index import Flags, Floats, Index, Ints, Nodes
 from consumers.state.pods import Arrival
 from pipeline.host import Host
 from pipeline.request import ALL
@@ -18,6 +18,8 @@ class Move(NamedTuple):
     gaps: Ints
     """What each card would have left."""
     need: Host
+    sliced: Flags | bool = False
+    """The MIG cards on which it would get an instance, which their gaps do not show."""
 
 
 class Policy(Protocol):

@@ -11,6 +11,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from consumers.security.authority import Data, client_data, server_data
 from consumers.security.sources import settle_secret
+from gpubus.broker.pods import ReleasePods
 from pipeline.bus.kafka_client import admin_call
 from pipeline.bus.settings import KafkaSettings
 from pipeline.kube.client import KubeClient
@@ -18,7 +19,6 @@ from pipeline.kube.client import KubeClient
 log = logging.getLogger(__name__)
 
 BROKER_SECRET, LOGIN_SECRET = "gpubus-broker-tls", "gpubus-broker-login"
-_BROKER_PODS = "app.kubernetes.io/name=gpubus,app.kubernetes.io/component=broker"
 _BROKER_ID = "1"
 _KEY_FILES = {
     "listener.name.ssl.ssl.keystore.location": "/etc/gpubus/tls/keystore.pem",
@@ -71,8 +71,7 @@ class Certificates:
         except ssl.SSLCertVerificationError as error:
             # Nobody can log in to ask for a reload, as after the authority was replaced.
             log.warning("restarting the broker, whose certificate is not valid: %s", error)
-            pods = f"/api/v1/namespaces/{self._namespace}/pods"
-            await self._client.call("DELETE", pods, params={"labelSelector": _BROKER_PODS})
+            await ReleasePods(self._client, self._namespace).restart_broker()
             return
         except OSError:  # It is down, and reads its files when it starts.
             return

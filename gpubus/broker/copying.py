@@ -17,7 +17,7 @@ from aiokafka.errors import for_code
 from pipeline.bus.kafka_client import admin_call, kafka_call, shut_down
 from pipeline.bus.kafka_topics import partition_counts
 from pipeline.bus.settings import KafkaSettings
-from pipeline.topics import Topic
+from pipeline.topics import Topic, initial_config
 
 _GROUP = "gpubus-migration"
 _STAMPS = "message.timestamp.type"
@@ -33,6 +33,16 @@ async def copy_history(source: KafkaSettings, target: KafkaSettings) -> None:
         await copier.configure({_STAMPS: "CreateTime"})
         await copier.catch_up()
         await copier.configure({})
+
+
+async def restore_stamps(target: KafkaSettings) -> None:
+    """After a copy that was abandoned, have the broker date our records again."""
+    ours = tuple(f".{topic}" for topic in Topic)
+    async with admin_call(target, _CALL_S) as admin:
+        names = [name for name in await partition_counts(admin) if name.endswith(ours)]
+        found = await _own_settings(admin, names)
+        left = {name: own for name, own in found.items() if own.get(_STAMPS) == "CreateTime"}
+        await _alter(admin, {name: own | {_STAMPS: "LogAppendTime"} for name, own in left.items()})
 
 
 async def relay(source: KafkaSettings, target: KafkaSettings, done: Callable[[], bool]) -> None:
@@ -69,6 +79,9 @@ class _Copier:
             counts = await partition_counts(admin)
             counts = {name: count for name, count in counts.items() if not name.startswith("__")}
             self._configs = await _own_settings(admin, counts)
+            for name, own in self._configs.items():
+                if name.endswith(f".{Topic.ACCOUNTS}"):  # It gets the settings that are new.
+                    self._configs[name] = initial_config(Topic.ACCOUNTS) | own
             self._partitions = [TopicPartition(t, n) for t in counts for n in range(counts[t])]
             await self._consumer.start()
             if self._partitions:
@@ -89,9 +102,7 @@ class _Copier:
         """Give the target's topics the source's settings, with these changes."""
         wanted = {name: {**own, **changes} for name, own in self._configs.items()}
         async with admin_call(self._target, _CALL_S) as admin:
-            topics = [ConfigResource(ConfigResourceType.TOPIC, *each) for each in wanted.items()]
-            for reply in await admin.alter_configs(topics):
-                _check(code for code, *_ in reply.resources)
+            await _alter(admin, wanted)
             await asyncio.sleep(1)  # The broker applies them a moment after it has answered.
 
     async def has_every_topic(self) -> bool:
@@ -153,6 +164,13 @@ async def _own_settings(admin: Any, topics: Iterable[str]) -> dict[str, dict[str
         name: {key: value for key, value, _, origin, *_ in entries if origin == _SET_ON_THE_TOPIC}
         for *_, name, entries in found
     }
+
+
+async def _alter(admin: Any, settings: Mapping[str, Mapping[str, str]]) -> None:
+    """Replace all of each topic's own settings."""
+    topics = [ConfigResource(ConfigResourceType.TOPIC, *each) for each in settings.items()]
+    for reply in await admin.alter_configs(topics):
+        _check(code for code, *_ in reply.resources)
 
 
 def _check(codes: Iterable[int]) -> None:

@@ -6,34 +6,28 @@ So the old broker runs until the operator says that it is ready, whatever tool a
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from gpubus.broker.certificates import Certificates
 from gpubus.broker.copying import copy_history, relay
+from gpubus.broker.pods import ReleasePods, is_lost
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError
-from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Pod
-from pipeline.kube.stamps import seconds
-from pipeline.kube.watch import LIVE_PODS, list_of
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
 
 _PERIOD_S = 3.0
-_LOST_AFTER_S = 60
-"""A pod that is so long past its grace period is on a node that has died."""
 
 
 class Migration:
     def __init__(
-        self, client: KubeClient, namespace: str, old: KafkaSettings, certificates: Certificates
+        self, release: ReleasePods, old: KafkaSettings, certificates: Certificates
     ) -> None:
-        self._client = client
-        self._namespace = namespace
+        self._release = release
         self._old = old
         self._certificates = certificates
 
@@ -75,15 +69,7 @@ class Migration:
             await asyncio.sleep(_PERIOD_S)
 
     async def _pods(self, components: str) -> list[Pod]:
-        labels = f"app.kubernetes.io/name=gpubus,app.kubernetes.io/component in ({components})"
-        selector = {"labelSelector": labels, "fieldSelector": LIVE_PODS}
-        path = f"/api/v1/namespaces/{self._namespace}/pods"
-        return [
-            pod
-            for pod in await list_of(self._client, path, Pod, selector)
-            if not (end := pod.metadata.deletion_timestamp)
-            or time.time() < seconds(end) + _LOST_AFTER_S
-        ]
+        return [pod for pod in await self._release.list(components) if not is_lost(pod)]
 
 
 async def retried(what: str, step: Callable[[], Awaitable[None]]) -> None:

@@ -1,10 +1,13 @@
 """Wires up `gpubus broker-operator`."""
 
 import asyncio
+from functools import partial
 from pathlib import Path
 
 from gpubus.broker.certificates import Certificates
+from gpubus.broker.copying import restore_stamps
 from gpubus.broker.migration import Migration, retried
+from gpubus.broker.pods import ReleasePods
 from pipeline.bus.settings import KafkaSettings
 from pipeline.kube.client import KubeClient
 from pipeline.tasks import supervise
@@ -17,22 +20,24 @@ async def operate(
 ) -> None:
     """Run until cancelled. `folder` gets our key, and the file `ready` for the pod's probe."""
     async with KubeClient.connect(kubeconfig) as client:
+        pods = ReleasePods(client, namespace)
         certificates = Certificates(client, namespace, broker, folder)
         await retried("making the broker's certificate", certificates.renew)
 
-        async def renew() -> None:
+        async def tend() -> None:
             await certificates.renew()
+            await pods.remove_lost_broker()
             await certificates.reload_broker()
 
-        async def keep_renewing() -> None:
+        async def keep_tending() -> None:
             while True:
                 await asyncio.sleep(_PERIOD_S)
-                await retried("renewing the broker's certificates", renew)
+                await retried("looking after the broker", tend)
 
         async def migrate() -> None:
-            old = KafkaSettings(address=old_broker)
-            await Migration(client, namespace, old, certificates).run()
+            await Migration(pods, KafkaSettings(address=old_broker), certificates).run()
             (folder / "ready").touch()
+            await retried("checking the topics", partial(restore_stamps, certificates.settings))
             await asyncio.Event().wait()
 
-        await supervise({"certificates": keep_renewing, "migration": migrate})
+        await supervise({"upkeep": keep_tending, "migration": migrate})

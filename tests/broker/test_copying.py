@@ -12,7 +12,9 @@ from gpubus.local.broker import Broker
 from pipeline.bus.base import BusError
 from pipeline.bus.kafka import KafkaBus
 from pipeline.bus.kafka_client import admin_call
+from pipeline.bus.kafka_topics import ensure_topics
 from pipeline.bus.settings import KafkaSettings
+from pipeline.errors import UsageError
 from pipeline.topics import Topic
 from tests.support.kafka import native
 from tests.support.servers import background, until
@@ -57,6 +59,10 @@ async def test_a_broker_without_topics_has_nothing_to_give(ends):
 async def test_a_copy_that_is_cut_short_ends_up_whole_with_every_time(ends, monkeypatch):
     old, new = ends
     await publish(old, Topic.ACCOUNTS, *(b"%d" % n for n in range(20)), b"x" * 999_000)
+    accounts = old.topic_name(Topic.ACCOUNTS)
+    async with admin_call(old, 30) as admin:  # An operator's choice, on an earlier release's topic.
+        own = {"message.timestamp.type": "LogAppendTime", "retention.ms": "-1"}
+        await copying._alter(admin, {accounts: own})
     await publish(old, Topic.GPUS, b"a", b"b", None)
     monkeypatch.setattr(copying, "_RECORDS_A_BATCH", 7)
     copy_batch = copying._Copier.copy_batch
@@ -69,12 +75,18 @@ async def test_a_copy_that_is_cut_short_ends_up_whole_with_every_time(ends, monk
         patch.setattr(copying._Copier, "copy_batch", cut_short)
         with pytest.raises(BusError, match="cut short"):
             await copying.copy_history(old, new)
+    with pytest.raises(UsageError, match="CreateTime"):
+        await ensure_topics(new)
+    await copying.restore_stamps(new)  # As if the old broker had gone for good.
+    await ensure_topics(new)
     await copying.copy_history(old, new)
     for topic in (Topic.ACCOUNTS, Topic.GPUS):
         assert await stored(new, topic) == await stored(old, topic) != []
 
-    async with admin_call(new, 30) as admin:  # As when the new volume is replaced meanwhile.
-        await admin.delete_topics([new.topic_name(Topic.ACCOUNTS)])
+    async with admin_call(new, 30) as admin:
+        settings = (await copying._own_settings(admin, [accounts]))[accounts]
+        assert (settings["retention.ms"], settings["flush.messages"]) == ("-1", "1")
+        await admin.delete_topics([accounts])  # As when the new volume is replaced meanwhile.
     await copying.copy_history(old, new)
     assert await stored(new, Topic.ACCOUNTS) == await stored(old, Topic.ACCOUNTS)
 

@@ -146,8 +146,8 @@ async def test_a_node_gets_one_agent_and_mps_only_if_it_shares(default):
 async def test_options_that_are_off_leave_no_rights_behind():
     selector = {"nvidia.com/gpu.present": None, "pool": "gpu"}
     objects = await render({"mirror": {"enabled": False}, "agent": {"nodeSelector": selector}})
-    rights = json.dumps([each["rules"] for each in objects.values() if "rules" in each])
-    assert [word for word in ("gpunodes", '"delete"', "*") if word in rights] == []
+    rights = json.dumps([each["rules"] for (_, name), each in objects.items() if "rules" in each and name != "gpubus-kafka"])  # fmt: skip
+    assert [word for word in ("gpunodes", "delete", "*") if word in rights] == []
     nodes = pod_of(objects, "DaemonSet", "agent-share")["spec"]["nodeSelector"]
     assert nodes == {"kubernetes.io/os": "linux", "pool": "gpu"}
 

@@ -82,10 +82,14 @@ def test_a_replica_that_is_stopping_or_gone_does_not_count():
     assert got(world, replica("r3")) != [first]
 
 
-def test_the_scheduler_is_not_offered_the_crowded_node_and_a_hold_counts():
+SOFT_SPREAD = {"topologySpreadConstraints": [{"topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}]}  # fmt: skip
+
+
+@pytest.mark.parametrize("spec", [{}, SOFT_SPREAD], ids=["plain", "with a preference"])
+def test_the_scheduler_is_not_offered_the_crowded_node_and_a_hold_counts(spec):
     world = cluster(a=[T4], b=[T4], c=[T4])
     assert world.filter(replica("r0"), ["b"]).passed == ["b"]
-    assert world.filter(replica("r1")).passed == ["a", "c"]
+    assert world.filter(replica("r1", spec=spec)).passed == ["a", "c"]
 
 
 def test_replicas_that_waited_are_parted_too():

@@ -88,6 +88,11 @@ def test_they_go_to_the_smallest_cards_that_nobody_has_named(named, count):
     assert {got(world, pod(f"p{n}", mem=6000))[0][:2] for n in range(8)} == {"t4"}
 
 
+def test_nor_do_they_open_one_in_mig_mode():
+    world = cluster(mig=[MIG] * 2, t4=[T4] * 8)
+    assert {got(world, pod(f"p{n}", mem=6000))[0][:2] for n in range(9)} == {"t4"}
+
+
 def test_a_share_opens_the_h100_of_a_mixed_node_last():
     world = cluster(a=[H100, T4])
     teach(world, 3, mem=4000, annotations={"nvidia.com/use-gputype": "T4"})

@@ -10,7 +10,7 @@ from consumers.placement.policy import Move
 from consumers.placement.priced.demand import Demand, Sliced, tabulate
 from consumers.placement.priced.gaps import FACE_VALUES, value_gaps
 from consumers.placement.priced.mix import Mix
-from consumers.placement.priced.prior import Prior
+from consumers.placement.priced.prior import Prior, opens
 from consumers.placement.priced.reserve import Reserve, tabulate_reserve
 from consumers.placement.priced.scarcity import pressure, surcharge
 from consumers.placement.priced.stranding import COLUMNS, Stranding, tabulate_stranding
@@ -78,12 +78,13 @@ class Priced:
 
     def card_cost(self, kind: Ints | int, before: Ints | int, after: Ints | int) -> Floats | float:
         cost = self._card_price(kind, before, after)
-        return cost + self._prior.opening_cost(kind, before, after) if self._young else cost
+        return cost + self._prior.opening_cost(kind, opens(before, after)) if self._young else cost
 
     def node_cost(self, move: Move) -> Floats:
         costs, cards = self._node_price(move), move.nodes.cards
         if self._young:
-            costs += self._prior.opening_cost(cards.kind, cards.gap, move.gaps).sum(axis=0)
+            opened = opens(cards.gap, move.gaps) | (move.sliced & (cards.shares == 0))
+            costs += self._prior.opening_cost(cards.kind, opened).sum(axis=0)
         return costs
 
     def _card_price(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from consumers.placement.index import Floats, Ints, Kinds
+from consumers.placement.index import Flags, Floats, Ints, Kinds
 from consumers.placement.policy import Move
 from pipeline.request import ALL
 
@@ -39,10 +39,10 @@ class Prior:
         found: Floats | float = self.values.take(kind * (kind < len(self.values)))
         return found
 
-    def opening_cost(self, kind: Ints | int, before: Ints | int, after: Ints | int) -> Floats:
-        """Of taking part of a large card that is empty."""
+    def opening_cost(self, kind: Ints | int, opened: Flags | bool) -> Floats:
+        """Of taking part of a card that is empty."""
         large = self._large.take(kind * (kind < len(self._large)))
-        costs: Floats = _OPENING_LARGE * (large & (before == ALL) & (after > 0) & (after < ALL))
+        costs: Floats = _OPENING_LARGE * (large & opened)
         return costs
 
     def card_cost(self, kind: Ints | int, before: Ints | int, after: Ints | int) -> Floats | float:
@@ -66,6 +66,11 @@ class Prior:
         values = self.value(cards.kind) * (move.gaps != cards.gap)
         costs: Floats = values.sum(axis=0) + _breaking_in(move)
         return costs
+
+
+def opens(before: Ints | int, after: Ints | int) -> Flags | bool:
+    """Whether a pod takes part of an empty card, given the card's gaps."""
+    return (before == ALL) & (after > 0) & (after < ALL)
 
 
 def _breaking_in(move: Move) -> Floats:

@@ -63,8 +63,8 @@ rules:
     resources: [secrets]
     resourceNames: [gpubus-broker-tls, gpubus-broker-login]
     verbs: [get, update]
-  # It restarts the broker after its authority was replaced.
-  - {apiGroups: [""], resources: [pods], verbs: [list, deletecollection]}
+  # It deletes the broker's pod after its authority was replaced, or its node has died.
+  - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
 ---
 {{ include "gpubus.binding" (list . "kafka" "gpubus-kafka" "Role" "gpubus-kafka") }}
 {{- range list "gpubus-broker-tls" "gpubus-broker-login" }}

@@ -27,17 +27,22 @@ annotations:
 {{- end }}
 {{- else }}
 {{- $found := false }}
+{{- $wanted := $class }}
+{{- $cause := ternary "this cluster has no default StorageClass" (printf "the StorageClass %s does not exist" $class) (not $class) }}
 {{- range (lookup "storage.k8s.io/v1" "StorageClass" "" "").items }}
 {{- $default := eq (dig "metadata" "annotations" "storageclass.kubernetes.io/is-default-class" "" .) "true" }}
-{{- $found = or $found (eq .metadata.name $class) (and $default (not $class)) }}
+{{- if or (eq .metadata.name $class) (and $default (not $class)) }}
+{{- $wanted = .metadata.name }}
+{{- $found = ne .provisioner "kubernetes.io/no-provisioner" }}
+{{- $cause = printf "the StorageClass %s makes no volumes and has no free one" $wanted }}
+{{- end }}
 {{- end }}
 {{- if not $found }}
 {{- range (lookup "v1" "PersistentVolume" "" "").items }}
-{{- $found = or $found (and (eq (dig "status" "phase" "" .) "Available") (eq (dig "spec" "storageClassName" "" .) $class)) }}
+{{- $found = or $found (and (eq (dig "status" "phase" "" .) "Available") (eq (dig "spec" "storageClassName" "" .) $wanted)) }}
 {{- end }}
 {{- end }}
 {{- if not $found }}
-{{- $cause := ternary "this cluster has no default StorageClass" (printf "the StorageClass %s does not exist" $class) (not $class) }}
 {{- fail (printf "the broker needs a volume for the accounts, but %s; name one from `kubectl get storageclass` in kafka.persistence.storageClass, or a claim in kafka.persistence.existingClaim, or use your own Kafka. To do without lasting accounts, set kafka.persistence.enabled=false, in an upgrade with --reset-then-reuse-values" $cause) }}
 {{- end }}
 {{- end }}
@@ -59,5 +64,10 @@ spec:
     {{- /* A claim cannot shrink, so the default size leaves that of an existing one alone. */}}
     {{- $size := dig "spec" "resources" "requests" "storage" $persistence.size $live }}
     requests: {storage: {{ ternary $size $persistence.size (eq $persistence.size "20Gi") | quote }}}
+{{- end }}
+{{- else if .Values.kafka.enabled }}
+{{- $left := lookup "v1" "PersistentVolumeClaim" .Release.Namespace "gpubus-broker" }}
+{{- if and $left (not $left.metadata.deletionTimestamp) }}
+{{- fail "kafka.persistence.enabled=false would start the broker without the accounts, which are on the claim gpubus-broker; set it to true, or erase them by deleting that claim first" }}
 {{- end }}
 {{- end }}

@@ -3,15 +3,20 @@
 gpubus-kafka.{{ .Release.Namespace }}.svc:9092
 {{- end }}
 
-{{- /* Empty if it is gone, or there is no cluster to ask. Takes the root. */}}
+{{- /* "up" or "down". Empty if it is gone, or there is no cluster to ask. Takes the root. */}}
 {{- define "gpubus.hasOldBroker" -}}
 {{- range (lookup "apps/v1" "ReplicaSet" .Release.Namespace "").items }}
 {{- $ours := hasPrefix "gpubus-kafka-" .metadata.name }}
-{{- if and $ours .spec.replicas (eq (first .spec.template.spec.containers).name "kafka") }}true{{ end }}
+{{- if and $ours .spec.replicas (eq (first .spec.template.spec.containers).name "kafka") }}
+{{- ternary "up" "down" (not (empty .status.readyReplicas)) }}
+{{- end }}
 {{- end }}
 {{- end }}
 
 {{- if .Values.kafka.enabled }}
+{{- if eq (include "gpubus.hasOldBroker" .) "down" }}
+{{- fail "the broker gpubus-kafka is not ready, so its records cannot be copied; bring it back first, or give them up with `kubectl delete deployment gpubus-kafka`" }}
+{{- end }}
 apiVersion: v1
 kind: Service
 {{ include "gpubus.metadata" (list . "kafka" "gpubus-kafka") }}

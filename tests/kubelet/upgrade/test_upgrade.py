@@ -9,7 +9,7 @@ import yaml
 
 from tests.chart.helm import HelmError, render
 from tests.kubelet.chart.cluster import cluster_for_charts, one_release
-from tests.kubelet.chart.release import APPS, CORE, SANDBOX
+from tests.kubelet.chart.release import APPS, CLASSES, CORE, SANDBOX
 from tests.kubelet.chart.stream import stream_of_pods
 from tests.kubelet.chart.test_release import run
 from tests.kubelet.rig.images import RELEASED
@@ -110,10 +110,12 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     assert before.keys() == {"ended", "stays"}
     assert "bound" in [each["kind"] for each in history]
 
+    await release.call("POST", CLASSES, {"metadata": {"name": "local"}, "provisioner": "kubernetes.io/no-provisioner"})  # fmt: skip
     workloads = (await release.call("GET", f"{APPS}/deployments"))["items"]
     for flags, words in {
         NEW_IMAGE: "this cluster has no default StorageClass; name one",
         (*NEW_IMAGE, "--set=kafka.persistence.storageClass=fast"): "StorageClass fast does not exist",
+        (*NEW_IMAGE, "--set=kafka.persistence.storageClass=local"): "makes no volumes and has no free one",
         (*NEW_IMAGE, "--set=kafka.enabled=false,kafka.external.brokers={a:1}"): "the only copy of the accounts",
     }.items():  # fmt: skip
         with pytest.raises(HelmError, match=words):
@@ -161,7 +163,11 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     # The volume is lost all the same, while the servers run on.
     backup, admin = str(release.rig.folder / "accounts.gz"), release.rig.plane.kubeconfig
     assert (await release.gpubus(admin, "accounts", "export", backup))[0] == 0
-    await release.helm("upgrade", values=AUDITED | {"kafka": {"persistence": {"enabled": False}}})
+    no_volume = AUDITED | {"kafka": {"persistence": {"enabled": False}}}
+    with pytest.raises(HelmError, match="would start the broker without the accounts"):
+        await release.helm("upgrade", values=no_volume)
+    await release.call("DELETE", f"{CORE}/persistentvolumeclaims/gpubus-broker")
+    await release.helm("upgrade", values=no_volume)
     await release.until_rolled_out()
 
     async def noticed():
