@@ -174,8 +174,11 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
         return any("were lost" in text for text in await doubts(release))
 
     await until(noticed, timeout=120, every=1)
-    status, text = await release.gpubus(admin, "accounts", "import", backup)
-    assert status == 0, text
+
+    async def imported():  # A server refuses until it has read the new broker.
+        return (await release.gpubus(admin, "accounts", "import", backup))[0] == 0
+
+    await until(imported, every=1)
     assert (await bill(release, *span), await bill(release, *whole)) == (before, everything)
     assert not await noticed()
 
