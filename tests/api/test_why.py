@@ -5,7 +5,7 @@ import json
 from aiohttp.test_utils import make_mocked_request
 
 from consumers.api.why import Why
-from consumers.placement.preemption.nomination import claim, search
+from consumers.placement.preemption.nomination import nominate_all, search
 from consumers.state.refusals import Refusal
 from tests.support.cluster import PODS
 from tests.support.manifests import pod
@@ -23,7 +23,7 @@ async def test_a_pod_that_preempts_is_held_and_is_being_bound(api):
     async def why():
         return await Why(world.view, api).answer(make_mocked_request("GET", "/?pod=default/p"))
 
-    claim(world.view, known, search(world.view, known, ["a"]).on("a"))
+    nominate_all(world.view, known.uid, [(known, search(world.view, known, ["a"]).on("a"))])
     assert (await why()).summary.endswith("on a. It waits for default/victim to stop.")
     world.view.pod_gone("uid-victim")
     world.placer.filter(known, ["a"], now=0)
