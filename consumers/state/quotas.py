@@ -201,7 +201,8 @@ class Quotas:
         return self._table.by_namespace.get(namespace, ())
 
     def cost(self, charge: Charge) -> Amounts:
-        largest = self._largest_on(charge.node) if charge.whole_cards else 0
+        booked = charge.assignment.card_mib if charge.assignment else 0
+        largest = (self._largest_on(charge.node) or booked) if charge.whole_cards else 0
         return self.cost_of(charge.loads.values(), charge.whole_cards, largest)
 
     def cost_of(self, loads: Iterable[Load], whole_cards: int, largest_mib: int) -> Amounts:

@@ -123,7 +123,8 @@ async def test_whole_cards_by_model_on_an_observed_node(cluster):
     a10 = {"nvidia-gpu-scheduler/gpu.model": "nvidia a10"}
     await cluster.create(pod("x", gpu=2, annotations=a10))
     await cluster.bound("x")
-    assert assignment(await cluster.pod("x")) == {"version": 1, "containers": {}, "whole_cards": 2}
+    booked = assignment(await cluster.pod("x"))
+    assert (booked["containers"], booked["whole_cards"]) == ({}, 2)
     await cluster.until_booked("watched", [23028, 23028])
     await cluster.create(pod("y", gpu=1, annotations=a10))
     await cluster.refused("y", "1 not enough unused GPUs")

@@ -24,6 +24,7 @@ KINDS = {
     "accounts": AccountRecord,
     "assignment": Assignment,
     "assignment-observe": Assignment,
+    "assignment-observe-sized": Assignment,
 }
 
 

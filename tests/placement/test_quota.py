@@ -283,3 +283,14 @@ async def test_a_large_instance_is_won_only_from_borrowed_neighbours(least, want
     assert sorted(slots.values()) == list(range(7))
     assert sorted(slots[f"a/{name}"] for name in await rig.settle()) == [4, 5, 6][:want]
     assert ("b1" in rig.bound()) == bool(want)
+
+
+def test_whole_cards_count_after_a_restart_although_the_bus_has_lost_their_node():
+    before = Teams(capped("a", mem=20 * GIB))
+    before.world.add_node("observed", card(16 * GIB), mode="observe")
+    assert before.submit(member("a1", gpu=1)) == set()
+    after = Teams(capped("a", mem=20 * GIB))
+    after.world.offer(before.world.manifests["a1"])
+    after.node("shared", [16 * GIB])
+    assert after.submit(member("a2", mem=8 * GIB)) == OVER
+    assert after.submit(member("a3", mem=4 * GIB)) == set()

@@ -127,7 +127,12 @@ def _count_whole_cards(node: NodeState, request: GpuRequest) -> Assignment | Ref
             return Refusal.KUBELET_PICKS
     if _may_cross_numa_nodes(node, request):
         return Refusal.KUBELET_PICKS
-    return Assignment(version=1, containers={}, whole_cards=count)
+    return _whole_cards(node, count)
+
+
+def _whole_cards(node: NodeState, count: int) -> Assignment:
+    largest = max(card.usable_mib for card in node.cards)
+    return Assignment(version=1, containers={}, whole_cards=count, card_mib=largest)
 
 
 def _may_cross_numa_nodes(node: NodeState, request: GpuRequest) -> bool:
@@ -149,4 +154,4 @@ def _count_units(node: NodeState, free: int, request: GpuRequest) -> Assignment 
         return Refusal.NO_WHOLE_CARD
     if any(obstacles) or _may_cross_numa_nodes(node, request):
         return Refusal.KUBELET_PICKS
-    return Assignment(version=1, containers={}, whole_cards=request.peak_count)
+    return _whole_cards(node, request.peak_count)
