@@ -24,3 +24,4 @@ async def test_only_a_broker_long_past_its_grace_period_is_removed(api, namespac
     later = time.time() + 100
     monkeypatch.setattr(pods.time, "time", lambda: later)
     assert await left() == ["agent", "next"]
+    await api.call("DELETE", path, {"gracePeriodSeconds": 0})  # Or `doctor` would find them.
