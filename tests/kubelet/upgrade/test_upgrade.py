@@ -1,5 +1,6 @@
 """Real upgrades from the last release's chart and code, under a stream of pods."""
 
+import gzip
 import json
 import time
 from datetime import UTC, datetime
@@ -146,7 +147,15 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     whole, ended = (span[0], f"--to={now(-1)}"), time.time()
     await until(lambda: time.time() > ended + 12)
     everything = await bill(release, *whole)
-    assert set(streamed[:-2]) <= everything.keys()
+    # A pod that is dated by its stamps, and began and ended in one second, has no row.
+    backup, admin = release.rig.folder / "accounts.gz", release.rig.plane.kubeconfig
+    assert (await release.gpubus(admin, "accounts", "export", backup))[0] == 0
+    lines = map(json.loads, gzip.decompress(backup.read_bytes()).splitlines())
+    ends = [t for line in lines for t in line.get("record", {}).get("tenures", ()) if t.get("ended")]  # fmt: skip
+    assert {f"default/{name}" for name in streamed} <= {each["pod"] for each in ends}
+    unbilled = [each for each in ends if each["pod"].removeprefix("default/") not in everything]
+    print("without a row:", unbilled)
+    assert [each for each in unbilled if each["until"] - each["start"] > 2] == []
 
     (broker,) = await release.own_pods("broker")
     await release.call("DELETE", f"{CORE}/pods/{broker['metadata']['name']}")
@@ -161,7 +170,6 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     assert await doubts(release) == []
 
     # The volume is lost all the same, while the servers run on.
-    backup, admin = str(release.rig.folder / "accounts.gz"), release.rig.plane.kubeconfig
     assert (await release.gpubus(admin, "accounts", "export", backup))[0] == 0
     no_volume = AUDITED | {"kafka": {"persistence": {"enabled": False}}}
     with pytest.raises(HelmError, match="would start the broker without the accounts"):
