@@ -144,7 +144,7 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
         await release.until_rolled_out()
     assert await names(release, "kafka") == ["operator"]
     assert (await bill(release, *span), await past(release)) == (before, history)
-    whole, ended = (span[0], f"--to={now(-1)}"), time.time()
+    whole, ended = (span[0], f"--to={now(1)}"), time.time()
     await until(lambda: time.time() > ended + 12)
     everything = await bill(release, *whole)
     # A pod that is dated by its stamps, and began and ended in one second, has no row.
@@ -153,9 +153,8 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     lines = map(json.loads, gzip.decompress(backup.read_bytes()).splitlines())
     ends = [t for line in lines for t in line.get("record", {}).get("tenures", ()) if t.get("ended")]  # fmt: skip
     assert {f"default/{name}" for name in streamed} <= {each["pod"] for each in ends}
-    unbilled = [each for each in ends if each["pod"].removeprefix("default/") not in everything]
-    print("without a row:", unbilled)
-    assert [each for each in unbilled if each["until"] - each["start"] > 2] == []
+    instant = {each["pod"].removeprefix("default/") for each in ends if each["until"] == each["start"]}  # fmt: skip
+    assert set(streamed) - instant <= everything.keys()
 
     (broker,) = await release.own_pods("broker")
     await release.call("DELETE", f"{CORE}/pods/{broker['metadata']['name']}")
