@@ -8,13 +8,13 @@ import contextlib
 import hashlib
 from pathlib import Path
 
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import NewTopic
 
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.nvml import cards_of
 from pipeline.bus.base import BusError
 from pipeline.bus.kafka import KafkaBus
-from pipeline.bus.kafka_client import kafka_call, shut_down
+from pipeline.bus.kafka_client import admin_call
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
 from pipeline.events import MAX_CARDS, Card, GpuSnapshot, MalformedError, decode
@@ -30,17 +30,12 @@ async def claim_topics(kafka: KafkaSettings, folder: Path) -> None:
     # Nobody chose the default prefix, so it is ours only if this folder's stack had it first.
     digest = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:12]
     mark = f"{kafka.topic_prefix}.local-stack-{digest}"
-    admin = AIOKafkaAdminClient(**kafka.client_options())
-    try:
-        async with kafka_call(kafka, 15):
-            await admin.start()
-            names = set(await admin.list_topics())
-            used = names & set(map(kafka.topic_name, Topic))
-            unmarked = kafka.topic_prefix == KafkaSettings.topic_prefix and mark not in names
-            if unmarked and not used:
-                await admin.create_topics([NewTopic(mark, 1, 1)])
-    finally:
-        await shut_down(admin.close())
+    async with admin_call(kafka, 15) as admin:
+        names = set(await admin.list_topics())
+        used = names & set(map(kafka.topic_name, Topic))
+        unmarked = kafka.topic_prefix == KafkaSettings.topic_prefix and mark not in names
+        if unmarked and not used:
+            await admin.create_topics([NewTopic(mark, 1, 1)])
     if unmarked and used:
         raise UsageError(f"{where} were not made by the stack of {folder}; {cure}")
     if kafka.topic_name(Topic.GPUS) in used and (node := await _real_node(kafka)):
