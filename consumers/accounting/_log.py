@@ -49,9 +49,14 @@ def parsed(record: Record) -> AccountRecord | None:
     return None
 
 
+def own_account(record: Record) -> AccountRecord | None:
+    """None if it is malformed, or a piece of an import."""
+    return None if is_imported(record) else parsed(record)
+
+
 async def stored_accounts(bus: Bus, history_s: float | None) -> AsyncGenerator[AccountRecord]:
     """Those that the servers wrote themselves."""
     async with contextlib.aclosing(replayed(bus, Topic.ACCOUNTS, history_s)) as stored:
         async for record in stored:
-            if not is_imported(record) and (found := parsed(record)):
+            if found := own_account(record):
                 yield found

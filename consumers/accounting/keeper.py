@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 
 from msgspec import Raw
 
-from consumers.accounting._log import is_imported, parsed, replayed, stored_accounts
+from consumers.accounting._log import own_account, replayed, stored_accounts
 from consumers.accounting.books import Books
 from consumers.accounting.finished import FinishedPod
 from consumers.state.view import View
@@ -145,7 +145,7 @@ class Keeper:
             self._view.pod_breaks.doubt(0)
             self._last = None
         async for record in sliced(batch.records):
-            if not is_imported(record) and (found := parsed(record)):
+            if found := own_account(record):
                 self._found(found)
 
     async def restore(self) -> None:

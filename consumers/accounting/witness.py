@@ -14,7 +14,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.accounting._log import is_imported, parsed, stored_accounts
+from consumers.accounting._log import own_account, stored_accounts
 from consumers.accounting.spans import Spans
 from pipeline.accounts import Seconds
 from pipeline.bus.base import Bus
@@ -149,7 +149,7 @@ class Witness:
         async with contextlib.aclosing(batches):
             async for batch in batches:
                 async for record in sliced(batch.records):
-                    if not is_imported(record) and (found := parsed(record)):
+                    if found := own_account(record):
                         until = max(until, found.watched.until if found.watched else 0)
                         last_end = max([last_end, *(t.until for t in found.tenures if t.ended)])
                 now = self._clock()
