@@ -30,7 +30,8 @@ from benchmarks.chaos.teams import set_up
 from benchmarks.chaos.watch import read_json
 from benchmarks.chaos.wire import Wire
 from benchmarks.progress import until
-from consumers.leadership.lease import LEASE_NAME, URL_ANNOTATION, leases_path
+from consumers.leadership.home import LEASE_NAME, leases_path
+from consumers.leadership.lease import URL_ANNOTATION
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.local import install
 from gpubus.local.broker import Broker

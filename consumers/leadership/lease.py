@@ -30,8 +30,6 @@ from pipeline.kube.objects import KubeStruct, Metadata
 from pipeline.kube.times import micro_timestamp
 from pipeline.tasks import Outage
 
-__all__ = ["LEASE_NAME", "URL_ANNOTATION", "ElectionSettings", "Lease", "leases_path"]
-
 log = logging.getLogger(__name__)
 
 URL_ANNOTATION = "gpubus.io/url"

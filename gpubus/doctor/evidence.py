@@ -12,7 +12,8 @@ from msgspec import Struct, field
 
 from consumers.api.models import NodeItem, PodItem
 from consumers.api.status import Status
-from consumers.leadership.lease import LeaseObject, leases_path
+from consumers.leadership.home import leases_path
+from consumers.leadership.lease import LeaseObject
 from gpubus.client.discovery import Access
 from gpubus.client.server import ServerClient
 from gpubus.inputs.text import read_text

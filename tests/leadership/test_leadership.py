@@ -9,7 +9,8 @@ from aiohttp import web
 
 from consumers.leadership import fence
 from consumers.leadership.forwarding import NO_LEADER
-from consumers.leadership.lease import ElectionSettings, leases_path
+from consumers.leadership.home import leases_path
+from consumers.leadership.lease import ElectionSettings
 from consumers.state.view import ViewSettings
 from gpubus.local.process import HOST, free_port
 from gpubus.server import ServerSettings, serve
