@@ -175,6 +175,10 @@ async def test_a_lost_topic_is_noticed_and_a_backup_restores_it(
             found = json.loads(await cluster.api.call("GET", WITNESS))["data"]
             return topic in found and json.loads(found[topic])["last_end"] >= after
 
+    async def an_end_is_stored():
+        records = await events(cluster.bus, Topic.ACCOUNTS)
+        return any(each.get("ended") for record in records for each in record.get("tenures", ()))
+
     async def lose():
         await admin.delete_topics([topic])
         (finding,) = await until(lost)
@@ -188,6 +192,8 @@ async def test_a_lost_topic_is_noticed_and_a_backup_restores_it(
         await until(lambda: use_of(cluster, "goes"))
         deleted_at = time.time()
         await cluster.delete("goes", gracePeriodSeconds=0)
+        # Until then the server holds the end itself, and a lost topic would not lose it.
+        await until(an_end_is_stored)
         await until(lambda: witnessed(deleted_at))
         assert await lost() == []
         then = datetime.now(UTC).isoformat()
