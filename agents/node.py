@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from agents._closing import close_node
-from agents._delivery.routes import Delivery, DeliverySettings
-from agents._dra import DraGuard
 from agents.agent import Agent, AgentSettings
 from agents.clearances import Clearances
+from agents.closing import close_node
+from agents.delivery.routes import Delivery, DeliverySettings
+from agents.dra import DraGuard
 from agents.errors import ReadError
 from agents.fault_file import BOOT_ID, FaultFile
 from agents.health import QUIET_S, Health

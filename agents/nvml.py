@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import pynvml
 from msgspec.structs import replace
 
-from agents._links import LinkReader, ReadFile
 from agents.cache import TtlCache
 from agents.errors import ReadError
 from agents.health import Check, Health
+from agents.links import LinkReader, ReadFile
 from agents.mig import Partitioner
 from agents.nvml_calls import memory_info, mib_up, reading, supported
 from agents.processes import Proc, ProcFs

@@ -16,7 +16,7 @@ finally:
     sys.path.remove(_LIBRARY)
 
 if TYPE_CHECKING:
-    from gpubus._api import *  # noqa: F403
+    from gpubus.api import *  # noqa: F403
 
 __all__ = [  # noqa: F405
     "Assignment",
@@ -52,4 +52,4 @@ def __getattr__(name: str) -> object:
     """The API is loaded on first use, so that the command starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'gpubus' has no attribute {name!r}")
-    return getattr(importlib.import_module("gpubus._api"), name)
+    return getattr(importlib.import_module("gpubus.api"), name)

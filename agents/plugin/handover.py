@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from agents._delivery.routes import Delivery
 from agents.admission import added_up, check_booking, peak_loads
+from agents.delivery.routes import Delivery
 from agents.errors import HandoverError, ReadError
 from agents.kubelet import Channel
 from agents.mig import Partitioner

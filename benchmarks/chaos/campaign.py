@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks.chaos._bill import Differences, Stored
 from benchmarks.chaos.auditor import Auditor
+from benchmarks.chaos.bill import Differences, Stored
 from benchmarks.chaos.cluster import CARDS_A_NODE, Cluster, Fleet, Server
 from benchmarks.chaos.faults.scene import Scene, once
 from benchmarks.chaos.large import LargePreemptions

@@ -7,10 +7,10 @@ from itertools import chain
 from msgspec import UNSET, Raw, Struct
 from msgspec.structs import replace
 
-from consumers.accounting._log import is_imported, parsed, replayed
 from consumers.accounting.books import Books
 from consumers.accounting.imports import Imports
 from consumers.accounting.keeper import records
+from consumers.accounting.log import is_imported, parsed, replayed
 from consumers.accounting.spans import Span, Spans
 from pipeline.accounts import KEY, AccountRecord, Imported, Watched
 from pipeline.backup import FORMAT, VERSION, Header, Line, Trailer

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator
 from itertools import pairwise
 from typing import NamedTuple
 
-from consumers.accounting._log import is_imported, parsed, replayed
+from consumers.accounting.log import is_imported, parsed, replayed
 from consumers.accounting.spans import Span, Spans
 from pipeline.accounts import Imported
 from pipeline.bus.base import Bus, BusError, Record

@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 
 from msgspec import Raw
 
-from consumers.accounting._log import own_account, replayed, stored_accounts
 from consumers.accounting.books import Books
 from consumers.accounting.finished import FinishedPod
+from consumers.accounting.log import own_account, replayed, stored_accounts
 from consumers.state.view import View
 from pipeline.accounts import CLOSING_EVERY_S, KEY, AccountRecord, Tenure, Watched
 from pipeline.bus.base import Batch, Bus, BusError

@@ -14,10 +14,10 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from consumers.accounting._log import is_imported, replayed
 from consumers.accounting.books import Books
 from consumers.accounting.imports import Import, Imports
 from consumers.accounting.keeper import records
+from consumers.accounting.log import is_imported, replayed
 from consumers.accounting.spans import SEEN_LATE_S, Span, Spans
 from consumers.state.use import GAP_S
 from pipeline.accounts import CLOSING_EVERY_S, HeldGpu, Seconds, Tenure, Watched

@@ -14,7 +14,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.accounting._log import own_account, stored_accounts
+from consumers.accounting.log import own_account, stored_accounts
 from consumers.accounting.spans import Spans
 from pipeline.accounts import Seconds
 from pipeline.bus.base import Bus

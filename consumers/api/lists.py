@@ -6,8 +6,8 @@ from operator import attrgetter
 from aiohttp import web
 
 from consumers.api.models import NodeItem, PodItem, node_item, pod_item
-from consumers.state._musters import Musters
 from consumers.state.changes import Changes
+from consumers.state.musters import Musters
 from consumers.state.view import View
 from consumers.watch.hub import Hub
 from consumers.watch.ready import LongList

@@ -11,8 +11,7 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
-from consumers.api._snapshots import snapshot_of
-from consumers.explain._unjudged import unjudged
+from consumers.api.snapshots import snapshot_of
 from consumers.explain.admission import (
     Admission,
     Admitted,
@@ -22,6 +21,7 @@ from consumers.explain.admission import (
     other_resources,
 )
 from consumers.explain.planner import Candidate, LeftOut, Plan, PlannedPod, Planner
+from consumers.explain.unjudged import unjudged
 from consumers.placement.order import Key
 from consumers.placement.placer import Placer
 from consumers.placement.policy import Policy

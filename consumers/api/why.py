@@ -10,10 +10,10 @@ from aiohttp import web
 from msgspec import Raw, Struct, field
 from msgspec.structs import asdict
 
-from consumers.api._gang_room import removals_for_gang
-from consumers.api._snapshots import snapshot_of
+from consumers.api.gang_room import removals_for_gang
 from consumers.api.models import scheduler_says
 from consumers.api.queue import QueueReads
+from consumers.api.snapshots import snapshot_of
 from consumers.api.throttle import NotFoundError, whole_number
 from consumers.explain.diagnosis import Diagnoser, Diagnosis
 from consumers.explain.obstacles import describe_links
@@ -23,7 +23,7 @@ from consumers.explain.quotas import quota_sentences
 from consumers.explain.remedies import Remedy, Step
 from consumers.placement.evaluation import Held
 from consumers.placement.preemption.nomination import nomination_of, remaining_victims
-from consumers.state._musters import Musters
+from consumers.state.musters import Musters
 from consumers.state.pods import GpuPod, summarize
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError

@@ -11,12 +11,12 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import NamedTuple
 
-from consumers.controllers._claiming import Claimer, takes_heads
-from consumers.controllers._nominees import Nominees
-from consumers.controllers._vetting import Vetter
+from consumers.controllers.claiming import Claimer, takes_heads
 from consumers.controllers.evictor import Evictor, Grounds
+from consumers.controllers.nominees import Nominees
 from consumers.controllers.pdbs import read_budgets
 from consumers.controllers.requeue import Requeuer
+from consumers.controllers.vetting import Vetter
 from consumers.metrics import Metrics
 from consumers.placement.domains import needs_domain
 from consumers.placement.evaluation import Held

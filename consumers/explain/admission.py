@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct, field
 
-from consumers.explain._unjudged import unjudged
+from consumers.explain.unjudged import unjudged
 from pipeline.kube.objects import KubeStruct, Metadata, Pod, Resources
 from pipeline.quantity import parse_quantity
 from pipeline.request import container_spans

@@ -6,14 +6,14 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain._evaluating import (
+from consumers.explain.evaluating import (
     being_removed,
     evaluation_of,
     reasons_of,
     untolerated,
     with_rules,
 )
-from consumers.explain._misses import model_miss, selection
+from consumers.explain.misses import model_miss, selection
 from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles, numa_obstacle
 from consumers.explain.remedies import Remedy, Step, lacks_host, remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests

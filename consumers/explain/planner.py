@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain._evaluating import evaluation_of, reasons_of, with_rules
+from consumers.explain.evaluating import evaluation_of, reasons_of, with_rules
 from consumers.explain.queue import gang_reason
 from consumers.placement.domains import Domains, domain_key
 from consumers.placement.evaluation import Held, Placed

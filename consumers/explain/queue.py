@@ -8,9 +8,9 @@ from consumers.placement.gates import Muster
 from consumers.placement.holding import Hold
 from consumers.placement.placer import Placer
 from consumers.placement.queue import Job
-from consumers.state._musters import Musters
 from consumers.state.gangs import Gang
 from consumers.state.ledger import Charge, Stage
+from consumers.state.musters import Musters
 from consumers.state.pods import GpuPod, scheduler_says
 from consumers.state.refusals import QUOTA_REFUSALS, Refusal
 from consumers.state.view import View

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain._evaluating import untolerated
+from consumers.explain.evaluating import untolerated
 from consumers.placement.evaluation import charged, fit_pod
 from consumers.placement.preemption.victims import VictimSearch
 from consumers.state.facts import NodeFacts

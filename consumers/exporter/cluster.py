@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from consumers.exporter.fleet import Fleet
 from consumers.exporter.stranded import Stranded
 from consumers.exporter.waiting import REASONS, reason_for
-from consumers.state._musters import Musters
+from consumers.state.musters import Musters
 from consumers.state.view import View
 
 _TOTALS = {

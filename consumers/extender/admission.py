@@ -8,8 +8,8 @@ from typing import Any
 from aiohttp import web
 from msgspec import Raw, Struct
 
-from consumers.extender._over_quota import quota_review
-from consumers.extender._workloads import workload_route
+from consumers.extender.over_quota import quota_review
+from consumers.extender.workloads import workload_route
 from consumers.metrics import Metrics
 from consumers.placement.evaluation import Evaluation
 from pipeline.events import MalformedError, decode, encode

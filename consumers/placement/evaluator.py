@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from cachetools import LRUCache
 
-from consumers.placement._drawbacks import beyond_arrays, drawbacks, link_losses
+from consumers.placement.drawbacks import beyond_arrays, drawbacks, link_losses
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
 from consumers.placement.fit.containers import CardCost

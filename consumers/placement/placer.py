@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from consumers.placement._guarded import Guarded
 from consumers.placement.dispatch import Dispatcher
 from consumers.placement.evaluation import Evaluation, Held, best_first, charged, rule_refusal
 from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.gang_plans import GangPlan
 from consumers.placement.gates import obstacle
+from consumers.placement.guarded import Guarded
 from consumers.placement.index import NO_ROW, Floats, Ints
 from consumers.placement.order import RESERVE_AFTER_S
 from consumers.placement.policy import Policy

@@ -8,8 +8,8 @@ the bills of one card would add up to more than the card.
 from collections.abc import Sequence
 from functools import lru_cache
 
-from consumers.state._units import count_units, on_other_resources
 from consumers.state.ledger import Charge
+from consumers.state.units import count_units, on_other_resources
 from consumers.state.use import kubelets_choice
 from consumers.state.view import View
 from pipeline.accounts import HeldGpu

@@ -6,11 +6,11 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from consumers.state._units import count_units, on_other_resources
 from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Charge, Stage
 from consumers.state.measured import Drift, DriftKind, Measured, reconcile
 from consumers.state.refusals import Refusal
+from consumers.state.units import count_units, on_other_resources
 from pipeline.assignment import Load
 from pipeline.events import STOPPING, Card, GpuSnapshot, Mode, PodResourcesSnapshot
 from pipeline.host import Host

@@ -14,8 +14,8 @@ from typing import Protocol
 from cachetools import FIFOCache
 from msgspec.structs import replace
 
-from consumers.state._breaks import Breaks
 from consumers.state.agents import AgentReports, Skipped
+from consumers.state.breaks import Breaks
 from consumers.state.changes import Changes
 from consumers.state.consents import Consents
 from consumers.state.facts import Advertised, KubeNode, NodeFacts, summarize_node

@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 
 import typer
 
-from gpubus.cli._picking import Picking, read_selector, with_picking
 from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
+from gpubus.cli.picking import Picking, read_selector, with_picking
 from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
 from gpubus.client.scope import Scope
 from gpubus.stack_file import DEFAULT_DIR
@@ -58,7 +58,7 @@ def report(
     from consumers.accounting.report import LABEL, Item, Report, check_keys
     from consumers.api.accounts import MOST_S
     from gpubus.cli import showing
-    from gpubus.cli._columns import bill_columns
+    from gpubus.cli.columns import bill_columns
     from gpubus.client.bill import Bill, make_bill, totals
     from gpubus.inputs.prices import Prices
     from gpubus.inputs.times import read_zone
@@ -160,7 +160,7 @@ def idle(
 ) -> None:
     """Rank running pods by the GPU-hours that they have left idle, in all namespaces unless -n."""
     from consumers.api.idle import MAX_LIMIT, IdleNamespaces, IdlePods
-    from gpubus.cli._columns import IDLE_NAMESPACES, IDLE_PODS
+    from gpubus.cli.columns import IDLE_NAMESPACES, IDLE_PODS
     from gpubus.cli.showing import Report
     from gpubus.render.idle import draw_idle_namespaces, draw_idle_pods
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpubus.cli._habits import Group, add
+from gpubus.cli.habits import Group, add
 from gpubus.cli.options import ClusterConfig, Server, StackDir
 from gpubus.stack_file import DEFAULT_DIR
 

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 import typer
 
-from gpubus.cli._history import history
+from gpubus.cli.history import history
 from gpubus.cli.options import flag
 from gpubus.cli.viewing import Viewing, with_view_flags
 from pipeline.errors import GpubusError, UsageError

@@ -7,15 +7,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpubus.cli._routing import (
-    SHARE_NODES,
-    LeaveScheduler,
-    MapResource,
-    RoutingFlag,
-    ShareNodeSelector,
-    routing_settings,
-)
-from gpubus.cli._scheduling import scheduling_flags
 from gpubus.cli.accounts import AccountLabel
 from gpubus.cli.options import (
     GpushareCompat,
@@ -28,7 +19,16 @@ from gpubus.cli.options import (
     with_flags,
     with_kafka_flags,
 )
+from gpubus.cli.routing import (
+    SHARE_NODES,
+    LeaveScheduler,
+    MapResource,
+    RoutingFlag,
+    ShareNodeSelector,
+    routing_settings,
+)
 from gpubus.cli.running import run_on_kafka, run_until_signal
+from gpubus.cli.scheduling import scheduling_flags
 from gpubus.scheduling_flags import SchedulingFlags
 from gpubus.stack_file import DEFAULT_DIR, StackInfo, read_stack_file
 from pipeline.bus.settings import KafkaSettings

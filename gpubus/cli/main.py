@@ -7,12 +7,12 @@ from pathlib import Path
 import typer
 
 from gpubus.cli import (
-    _emptying,
     accounts,
     backup,
     broker,
     cordon,
     doctor,
+    emptying,
     explain,
     local,
     node,
@@ -24,8 +24,8 @@ from gpubus.cli import (
     top,
     workloads,
 )
-from gpubus.cli._habits import Group, add
-from gpubus.cli._shell import completion, root
+from gpubus.cli.habits import Group, add
+from gpubus.cli.shell import completion, root
 from pipeline.errors import GpubusError, UsageError
 
 app = typer.Typer(
@@ -51,8 +51,8 @@ add(app, replay.replay)
 add(app, local.simulate, hidden=True)
 add(app, cordon.cordon)
 add(app, cordon.uncordon)
-add(app, _emptying.drain)
-add(app, _emptying.defrag)
+add(app, emptying.drain)
+add(app, emptying.defrag)
 add(app, plan.plan)
 add(app, queue.queue)
 add(app, quota.quota)

@@ -37,7 +37,7 @@ def plan(
     """Show where pods would go and what is lacking, without changing anything."""
     from consumers.api.plan import MAX_PODS
     from consumers.explain.planner import LeftOut, Plan
-    from gpubus.cli._dry_run import dry_runs
+    from gpubus.cli.dry_run import dry_runs
     from gpubus.client.discovery import Access
     from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.workloads import Manifests, load_manifests

@@ -1,6 +1,6 @@
 """`gpubus queue`."""
 
-from gpubus.cli._picking import Picking, with_picking
+from gpubus.cli.picking import Picking, with_picking
 from gpubus.cli.viewing import Viewing, with_view_flags
 
 
@@ -10,7 +10,7 @@ def queue(viewing: Viewing, *, picking: Picking) -> None:
     """Show what waits for GPUs, in order, and the room that is held for it."""
     from consumers.api.models import Listing
     from consumers.explain.queue import QueueItem
-    from gpubus.cli._columns import QUEUE
+    from gpubus.cli.columns import QUEUE
     from gpubus.cli.showing import Report
     from gpubus.render.queue import draw_queue
 

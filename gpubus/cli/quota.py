@@ -1,6 +1,6 @@
 """`gpubus quota`."""
 
-from gpubus.cli._picking import Picking, SortBy
+from gpubus.cli.picking import Picking, SortBy
 from gpubus.cli.viewing import Viewing, with_view_flags
 
 
@@ -9,7 +9,7 @@ def quota(viewing: Viewing, sort_by: SortBy = "") -> None:
     """Show each GPU quota: its limits and use, what it borrows or lends, and what waits on it."""
     from consumers.api.models import Listing
     from consumers.explain.quotas import QuotaItem
-    from gpubus.cli._columns import QUOTAS
+    from gpubus.cli.columns import QUOTAS
     from gpubus.cli.showing import Report
     from gpubus.render.quotas import draw_quotas
 

@@ -5,15 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from gpubus.cli._routing import (
-    SHARE_NODES,
-    LeaveScheduler,
-    MapResource,
-    RoutingFlag,
-    ShareNodeSelector,
-    routing_settings,
-)
-from gpubus.cli._scheduling import scheduling_flags
 from gpubus.cli.accounts import AccountLabel
 from gpubus.cli.options import (
     GpushareCompat,
@@ -25,7 +16,16 @@ from gpubus.cli.options import (
     with_flags,
     with_kafka_flags,
 )
+from gpubus.cli.routing import (
+    SHARE_NODES,
+    LeaveScheduler,
+    MapResource,
+    RoutingFlag,
+    ShareNodeSelector,
+    routing_settings,
+)
 from gpubus.cli.running import run_on_kafka, tune_collector
+from gpubus.cli.scheduling import scheduling_flags
 from gpubus.scheduling_flags import SchedulingFlags
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from gpubus.cli._picking import Picking, with_picking
 from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
 from gpubus.cli.output import Output
+from gpubus.cli.picking import Picking, with_picking
 from gpubus.cli.viewing import INTERVAL_S, Interval, Viewing, Watch, with_view_flags
 from gpubus.cli.workloads import JobName, JobType
 from gpubus.stack_file import DEFAULT_DIR
@@ -31,7 +31,7 @@ def node(
     wide: bool = False,
 ) -> None:
     """Show each node's cards and pods, and the pods that wait with their reasons."""
-    from gpubus.cli._columns import NODES
+    from gpubus.cli.columns import NODES
     from gpubus.cli.showing import Report, show
     from gpubus.client.discovery import Access
     from gpubus.render.nodes import draw_details, draw_nodes
@@ -70,7 +70,7 @@ def pod(
     wide: bool = False,
 ) -> None:
     """Show what each GPU pod has booked beside what it uses, the most idle first."""
-    from gpubus.cli._columns import PODS
+    from gpubus.cli.columns import PODS
     from gpubus.cli.showing import Report
     from gpubus.render.pods import aged, draw_pods
 
@@ -105,7 +105,7 @@ def job(
     wide: bool = False,
 ) -> None:
     """Show what each job has booked beside what it uses. With a name, by pod."""
-    from gpubus.cli._columns import JOB_USES, PODS
+    from gpubus.cli.columns import JOB_USES, PODS
     from gpubus.cli.showing import Report
     from gpubus.render.grid import Page
     from gpubus.render.pods import draw_job_pods, draw_job_uses, job_uses

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from gpubus.cli._picking import Picking, with_picking
 from gpubus.cli.options import flag
+from gpubus.cli.picking import Picking, with_picking
 from gpubus.cli.viewing import Viewing, with_view_flags
 
 JobName = Annotated[str | None, typer.Argument(help="Show this job with its pods.")]
@@ -23,7 +23,7 @@ def jobs(
     wide: bool = False,
 ) -> None:
     """Show training jobs and plain Jobs, with their GPUs."""
-    from gpubus.cli._columns import JOBS
+    from gpubus.cli.columns import JOBS
     from gpubus.cli.showing import Report
     from gpubus.render.workloads import draw_job, draw_jobs
     from gpubus.workloads.choosing import choose_jobs
@@ -55,7 +55,7 @@ def serving(
     wide: bool = False,
 ) -> None:
     """Show model servers, such as vLLM's or KServe's, with their addresses and GPUs."""
-    from gpubus.cli._columns import SERVINGS
+    from gpubus.cli.columns import SERVINGS
     from gpubus.cli.showing import Report
     from gpubus.render.workloads import draw_serving, draw_servings
     from gpubus.workloads.choosing import choose_servings

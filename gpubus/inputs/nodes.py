@@ -11,8 +11,8 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
-from gpubus.inputs._yaml import parsing
 from gpubus.inputs.boards import links_of
+from gpubus.inputs.documents import parsing
 from gpubus.inputs.models import KNOWN_MODELS, Size, known_size
 from gpubus.inputs.table import Row, read_rows
 from gpubus.inputs.text import read_text

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from gpubus.inputs._yaml import kubectl_documents, parsing
+from gpubus.inputs.documents import kubectl_documents, parsing
 from gpubus.inputs.text import read_text
 from gpubus.inputs.unread import refuse_mistakes
 from pipeline.errors import UsageError

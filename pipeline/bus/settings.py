@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pipeline._tls import trusting
 from pipeline.errors import UsageError, describe
+from pipeline.tls import trusting
 from pipeline.topics import Topic
 
 SaslMechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]

@@ -12,9 +12,9 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from pipeline._tls import trusting
 from pipeline.errors import UsageError
 from pipeline.kube.kubeconfig import current_context, unusable
+from pipeline.tls import trusting
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TOKEN_REREAD_S = 60
@@ -39,7 +39,7 @@ async def load_credentials(kubeconfig: Path | None, context_name: str | None = N
     if kubeconfig is None:
         return in_cluster_credentials(SERVICE_ACCOUNT)
     # Imported here because its library costs 40 MB, which an agent in a cluster need not pay.
-    from pipeline.kube._login import Login
+    from pipeline.kube.login import Login
 
     context = current_context(kubeconfig, context_name)
     try:

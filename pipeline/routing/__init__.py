@@ -1,8 +1,7 @@
 """Which GPU pods are gpubus's, and what the webhook does to them. It has no I/O and no clock."""
 
-from pipeline.routing._resources import BOOKED_RESOURCES
-from pipeline.routing._review import Outcome, Review, review
-from pipeline.routing._settings import (
+from pipeline.routing.resources import BOOKED_RESOURCES
+from pipeline.routing.settings import (
     CPU_TAINT,
     HAMI_ROUTING_LABEL,
     MODE_LABEL,
@@ -11,6 +10,7 @@ from pipeline.routing._settings import (
     Routing,
     RoutingSettings,
 )
+from pipeline.routing.verdict import Outcome, Review, review
 
 __all__ = [
     "BOOKED_RESOURCES",

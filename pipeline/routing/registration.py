@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.events import encode
 from pipeline.manifests import GPU_PREFIXES, KAI_FRACTION, KAI_MEMORY, KAI_MEMORY_PATTERN
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
-from pipeline.routing._settings import (
+from pipeline.routing.settings import (
     HAMI_ROUTING_LABEL,
     ROUTING_LABEL,
     SHARE_TAINT,

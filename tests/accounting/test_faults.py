@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from benchmarks.chaos._bill import Stored
+from benchmarks.chaos.bill import Stored
 from consumers.accounting.reading import Reading
 from gpubus.sim import lifecycle
 from pipeline.accounts import KEY, AccountRecord, HeldGpu, Tenure, Watched

@@ -11,10 +11,10 @@ import grpc
 import pynvml
 import pytest
 
-from agents._delivery import spec
-from agents._delivery.host import Host
-from agents._delivery.routes import Delivery, DeliverySettings
-from agents._delivery.runtime import cri
+from agents.delivery import spec
+from agents.delivery.host import Host
+from agents.delivery.routes import Delivery, DeliverySettings
+from agents.delivery.runtime import cri
 from agents.errors import HandoverError
 from agents.mig import Partitioner
 from agents.mps import Mps

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from agents import _dra
+from agents import dra
 from agents.agent import AgentSettings
 from agents.node import NodeSettings, run_node
 from gpubus.sim.mig_nvml import SimulatedMigNvml
@@ -34,13 +34,13 @@ async def publish(api):
 async def test_only_cards_of_this_node_stop_the_agent_also_if_they_come_later(
     api, publish, monkeypatch, caplog
 ):
-    monkeypatch.setattr(_dra, "_RECHECK_S", 0.05)
-    monkeypatch.setattr(_dra, "_TIMEOUT_S", 60)
-    monkeypatch.setattr(_dra, "_VERSIONS", ("v0", *_dra._VERSIONS))
+    monkeypatch.setattr(dra, "_RECHECK_S", 0.05)
+    monkeypatch.setattr(dra, "_TIMEOUT_S", 60)
+    monkeypatch.setattr(dra, "_VERSIONS", ("v0", *dra._VERSIONS))
     await publish("b", "gpu.nvidia.com", "gpu-0")
     await publish("a", "compute-domain.nvidia.com", "channel-0")
     await publish("a", "gpu.nvidia.com")
-    guard = _dra.DraGuard(api, "a")
+    guard = dra.DraGuard(api, "a")
     await guard.check()
     assert not caplog.records
     await publish("a", "gpu.nvidia.com", "gpu-0")
@@ -49,7 +49,7 @@ async def test_only_cards_of_this_node_stop_the_agent_also_if_they_come_later(
 
 
 async def test_share_mode_is_refused(plane, publish, tmp_path, monkeypatch):
-    monkeypatch.setattr(_dra, "_RECHECK_S", 0.05)
+    monkeypatch.setattr(dra, "_RECHECK_S", 0.05)
     await publish("a", "gpu.nvidia.com", "gpu-0")
     (tmp_path / "device-plugins").mkdir()
     settings = NodeSettings(

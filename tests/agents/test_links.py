@@ -5,7 +5,7 @@ import threading
 import pynvml
 import pytest
 
-from agents import _links
+from agents import links as link_reading
 from agents.nvml import NvmlReader
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.nvml import SimulatedNvml, cards_of
@@ -20,7 +20,7 @@ DGX_1 = MACHINES["DGX-1"]
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(_links, "_PATIENCE_S", 60)
+    monkeypatch.setattr(link_reading, "_PATIENCE_S", 60)
 
 
 def driver(machine):
@@ -80,7 +80,7 @@ def test_links_are_read_again_only_when_the_cards_change():
 
 
 async def test_a_slow_answer_holds_up_no_inventory(monkeypatch):
-    monkeypatch.setattr(_links, "_PATIENCE_S", 0)
+    monkeypatch.setattr(link_reading, "_PATIENCE_S", 0)
     (nvml, reader), answered = driver(DGX_1), threading.Event()
     ask = nvml.nvmlDeviceGetTopologyCommonAncestor
     nvml.nvmlDeviceGetTopologyCommonAncestor = lambda *cards: answered.wait() and ask(*cards)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from benchmarks.audit import BOOKING
-from benchmarks.chaos._bill import Differences
 from benchmarks.chaos.auditor import Auditor
+from benchmarks.chaos.bill import Differences
 from benchmarks.chaos.facts import Violation
 from benchmarks.chaos.quotas import misreported
 from benchmarks.chaos.timeline import Span, Timeline

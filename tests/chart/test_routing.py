@@ -5,7 +5,7 @@ import yaml
 
 from consumers.extender.admission import webhook_configuration
 from deploy.chart_files import CHART
-from gpubus.cli._routing import routing_settings
+from gpubus.cli.routing import routing_settings
 from pipeline.events import decode
 from pipeline.routing import RoutingSettings
 from tests.chart.helm import HelmError, render

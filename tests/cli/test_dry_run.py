@@ -6,7 +6,7 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gpubus.cli import _dry_run
+from gpubus.cli import dry_run
 from gpubus.client.discovery import Access
 from gpubus.inputs.workloads import load_manifests
 from tests.support.manifests import pod
@@ -24,7 +24,7 @@ async def test_failures_and_silence(tmp_path, monkeypatch):
     async def tried(*names):
         (tmp_path / "m.yaml").write_text(yaml.safe_dump_all(pod(name, gpu=1) for name in names))
         given = load_manifests(tmp_path / "m.yaml", 10)
-        found = await _dry_run.dry_runs(Access(None, tmp_path / "config", tmp_path), given)
+        found = await dry_run.dry_runs(Access(None, tmp_path / "config", tmp_path), given)
         return [(each.stored, each.refused, each.unjudged) for each in found]
 
     routes = web.Application()
@@ -41,5 +41,5 @@ async def test_failures_and_silence(tmp_path, monkeypatch):
             (None, "it denied the request", None),
         ]
         assert asked == ["All", "All"]
-        monkeypatch.setattr(_dry_run, "_MOST_S", 0.1)
+        monkeypatch.setattr(dry_run, "_MOST_S", 0.1)
         assert await tried("silent") == [(None, None, "they took over 0.1 s")]

@@ -14,9 +14,9 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gpubus.cli._examples import EXAMPLES
-from gpubus.cli._picking import read_selector
+from gpubus.cli.examples import EXAMPLES
 from gpubus.cli.main import app
+from gpubus.cli.picking import read_selector
 from pipeline.errors import UsageError
 from pipeline.events import encode
 from pipeline.kube.objects import NodeSpec

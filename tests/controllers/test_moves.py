@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from consumers.api._snapshots import snapshot_of
+from consumers.api.snapshots import snapshot_of
 from consumers.explain.queue import QueueReport
 from consumers.placement.defrag.scatter import scatter
 from tests.support.lists import list_pods

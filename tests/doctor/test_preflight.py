@@ -9,10 +9,10 @@ import yaml
 
 from consumers.compat.crds import GROUP
 from deploy.chart_files import CHART
-from gpubus.doctor.preflight._checks import OLDEST_MINOR, examine
-from gpubus.doctor.preflight._survey import Cluster, ClusterPolicy, Node
-from gpubus.doctor.preflight._values import chart_values
-from gpubus.doctor.preflight._workloads import differences
+from gpubus.doctor.preflight.checks import OLDEST_MINOR, examine
+from gpubus.doctor.preflight.survey import Cluster, ClusterPolicy, Node
+from gpubus.doctor.preflight.values import chart_values
+from gpubus.doctor.preflight.workloads import differences
 from pipeline.kube.client import ApiError
 from tests.chart.helm import render
 from tests.chart.test_chart import flags_of, pod_of

@@ -12,9 +12,9 @@ from pathlib import Path, PurePosixPath
 import pynvml
 import pytest
 
-from agents._delivery.devices import DeviceNodes
-from agents._delivery.host import Host
-from agents._delivery.limits import driver_obstacle
+from agents.delivery.devices import DeviceNodes
+from agents.delivery.host import Host
+from agents.delivery.limits import driver_obstacle
 from agents.mps import PIPE_VARIABLE, Mps, _uses_dev_shm
 from agents.mps_daemon import supervise_daemon
 from agents.nvml import NvmlReader

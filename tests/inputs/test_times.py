@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from gpubus.cli import _history, accounts
+from gpubus.cli import accounts, history
 from gpubus.inputs.times import read_period, read_zone
 from pipeline.errors import UsageError
 
@@ -81,8 +81,8 @@ SPANS = [
 @pytest.mark.parametrize(("since", "until", "end"), SPANS)
 def test_the_end_of_a_span_may_be_later_this_day_or_year(since, until, end):
     assert dict(accounts._span(None, since, until, NOW))["to"] == end
-    with mock.patch.object(_history, "datetime", **{"now.return_value": NOW}):
-        assert _history._span(since, until, NOW.tzinfo)[0]["until"] == end
+    with mock.patch.object(history, "datetime", **{"now.return_value": NOW}):
+        assert history._span(since, until, NOW.tzinfo)[0]["until"] == end
 
 
 def test_the_hour_that_comes_twice_is_not_taken_for_the_future():

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 import yaml
 
-from gpubus.inputs._yaml import kubectl_documents
+from gpubus.inputs.documents import kubectl_documents
 from gpubus.inputs.workloads import load_manifests, load_objects
 from gpubus.local import install
 from pipeline.errors import UsageError

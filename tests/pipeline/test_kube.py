@@ -7,7 +7,7 @@ import pytest
 import yaml
 from aiohttp import web
 
-from consumers.state._breaks import Breaks
+from consumers.state.breaks import Breaks
 from pipeline.kube import watch
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.credentials import in_cluster_credentials

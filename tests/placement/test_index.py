@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from consumers.placement._drawbacks import beyond_arrays
+from consumers.placement.drawbacks import beyond_arrays
 from consumers.placement.fit import containers, fit
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Index, cache

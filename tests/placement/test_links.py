@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from consumers.placement._drawbacks import drawbacks
-from consumers.placement._wiring import best_set, score, wiring_of
+from consumers.placement.drawbacks import drawbacks
 from consumers.placement.evaluator import Evaluator
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
 from consumers.placement.index import Index, cache
 from consumers.placement.policy import Binpack
+from consumers.placement.wiring import best_set, score, wiring_of
 from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import mig_table
 from pipeline.assignment import Assignment, Load

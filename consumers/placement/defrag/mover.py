@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from consumers.placement.defrag._site import Offer, Site
 from consumers.placement.defrag.moves import (
     Zones,
     age_s,
@@ -18,6 +17,7 @@ from consumers.placement.defrag.moves import (
     rehouse,
     why_stuck,
 )
+from consumers.placement.defrag.site import Offer, Site
 from consumers.placement.evaluation import Placed
 from consumers.placement.placer import Placer
 from consumers.placement.preemption.reclaim import settle

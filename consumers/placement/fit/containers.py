@@ -7,8 +7,8 @@ arrangement found is the policy's favourite, and one is found whenever one exist
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from consumers.placement.fit._sets import Priced, Sets
 from consumers.placement.fit.card import need, no_room
+from consumers.placement.fit.sets import Priced, Sets
 from consumers.state.nodes import CardState
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Load

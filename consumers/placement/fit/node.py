@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from consumers.placement.fit._sets import Sets
 from consumers.placement.fit.card import RANK, need, no_room, shortfall, unsuitable
 from consumers.placement.fit.containers import CardCost, arrange
 from consumers.placement.fit.mig import choose_instances
+from consumers.placement.fit.sets import Sets
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Assignment, Share

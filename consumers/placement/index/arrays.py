@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from consumers.placement._wiring import Wiring, wiring_of
 from consumers.placement.fit.card import FITS, RANK, gap
+from consumers.placement.wiring import Wiring, wiring_of
 from consumers.state.nodes import CardState, NodeSource, NodeState
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Load

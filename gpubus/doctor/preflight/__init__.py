@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from gpubus.client.discovery import Access
 from gpubus.doctor.findings import Finding
-from gpubus.doctor.preflight._checks import examine
-from gpubus.doctor.preflight._survey import survey
-from gpubus.doctor.preflight._values import chart_values
-from gpubus.doctor.preflight._workloads import Difference, differences
+from gpubus.doctor.preflight.checks import examine
+from gpubus.doctor.preflight.survey import survey
+from gpubus.doctor.preflight.values import chart_values
+from gpubus.doctor.preflight.workloads import Difference, differences
 
 
 class Preflight(Struct):

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from agents._delivery.host import Host
-from agents._delivery.runtime import read_runtime
+from agents.delivery.host import Host
+from agents.delivery.runtime import read_runtime
 from agents.errors import ReadError
 from gpubus.local.process import Child
 from tests.kubelet.rig.network import add_address

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from gpubus.doctor.preflight._survey import Cluster
-from gpubus.doctor.preflight._values import gpushare_unit, ignored_namespaces, left_schedulers
+from gpubus.doctor.preflight.survey import Cluster
+from gpubus.doctor.preflight.values import gpushare_unit, ignored_namespaces, left_schedulers
 from pipeline.events import decode, encode
 from pipeline.kube.objects import Pod
 from pipeline.manifests import read_request

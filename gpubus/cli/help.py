@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from typing import Any
 
-from gpubus.cli._examples import EXAMPLES, JOBS
+from gpubus.cli.examples import EXAMPLES, JOBS
 
 _WIDEST = 100
 _TYPES = {

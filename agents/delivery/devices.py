@@ -9,7 +9,7 @@ from typing import Any
 
 import pynvml
 
-from agents._delivery.host import Host
+from agents.delivery.host import Host
 from agents.errors import ReadError
 
 _CONTROL = ("/dev/nvidiactl", "/dev/nvidia-uvm")

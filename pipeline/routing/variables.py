@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pipeline.request import RequestError
-from pipeline.routing._manifest import Json
+from pipeline.routing.manifest import Json
 
 _DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _NO_DEVICES = ("none", "void")

@@ -20,10 +20,10 @@ from pipeline.manifests import (
 )
 from pipeline.quantity import parse_quantity
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME, Ask, RequestError, container_spans
-from pipeline.routing._manifest import Json, checked, containers, inside
-from pipeline.routing._resources import BOOKED_RESOURCES
-from pipeline.routing._settings import SHARE_TAINT, RoutingSettings
-from pipeline.routing._variables import check_variables
+from pipeline.routing.manifest import Json, checked, containers, inside
+from pipeline.routing.resources import BOOKED_RESOURCES
+from pipeline.routing.settings import SHARE_TAINT, RoutingSettings
+from pipeline.routing.variables import check_variables
 
 _GROUPS = ("nvidia.com/", "aliyun.com/")
 _KINDS = ("limits", "requests")

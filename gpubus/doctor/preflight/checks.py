@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from gpubus.doctor.evidence import minor_of
 from gpubus.doctor.findings import Finding, some
-from gpubus.doctor.preflight import _values
-from gpubus.doctor.preflight._survey import OPERATOR_LABEL, PLUGIN, Cluster
-from gpubus.doctor.preflight._workloads import Difference
+from gpubus.doctor.preflight import values as chart_values
+from gpubus.doctor.preflight.survey import OPERATOR_LABEL, PLUGIN, Cluster
+from gpubus.doctor.preflight.workloads import Difference
 
 OLDEST_MINOR = 31
 
@@ -42,7 +42,7 @@ def _cluster(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _nodes(cluster: Cluster) -> Iterator[Finding]:
-    nodes, label = cluster.gpu_nodes, _values.gpu_label(cluster)
+    nodes, label = cluster.gpu_nodes, chart_values.gpu_label(cluster)
     if not nodes:
         cure = f"add one, or label yours {OPERATOR_LABEL}=true, and run this again"
         yield Finding("problem", "no node offers a GPU or has the label of one", cure)
@@ -64,7 +64,7 @@ def _nodes(cluster: Cluster) -> Iterator[Finding]:
 
 def _runtime(cluster: Cluster) -> Iterator[Finding]:
     runtimes = {node.status.node_info.container_runtime_version for node in cluster.gpu_nodes}
-    name, policy = _values.runtime_class(cluster), cluster.policy
+    name, policy = chart_values.runtime_class(cluster), cluster.policy
     parts = sorted(filter(None, runtimes))
     if policy:
         parts.append(f"the GPU Operator with CDI {'on' if policy.spec.cdi.enabled else 'off'}")
@@ -119,11 +119,11 @@ def _plugins(cluster: Cluster) -> Iterator[Finding]:
 
 
 def _schedulers(cluster: Cluster) -> Iterator[Finding]:
-    left = _values.left_schedulers(cluster)
-    for name in _values.other_schedulers(cluster):
+    left = chart_values.left_schedulers(cluster)
+    for name in chart_values.other_schedulers(cluster):
         fate = "keeps its whole-card pods" if name in left else "loses the pods that are routed"
         yield Finding("ok", f"{name} places GPU pods, and {fate}")
-    if not _values.other_schedulers(cluster):
+    if not chart_values.other_schedulers(cluster):
         yield Finding("ok", "no GPU pod names another scheduler")
 
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from consumers.compat.crds import GROUP
-from gpubus.doctor.preflight._survey import GPU_LABELS, OPERATOR_LABEL, Cluster
+from gpubus.doctor.preflight.survey import GPU_LABELS, OPERATOR_LABEL, Cluster
 from pipeline.manifests import GpushareUnit
 from pipeline.request import SCHEDULER_NAME
 

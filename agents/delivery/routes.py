@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
-from agents._delivery import limits
-from agents._delivery.devices import DeviceNodes
-from agents._delivery.host import Host
-from agents._delivery.runtime import SOCKETS, Runtime, read_runtime
-from agents._delivery.spec import KIND, SpecFile
-from agents._delivery.toolkit import Toolkit, find_toolkit
 from agents.blocking import BlockingCalls
+from agents.delivery import limits
+from agents.delivery.devices import DeviceNodes
+from agents.delivery.host import Host
+from agents.delivery.runtime import SOCKETS, Runtime, read_runtime
+from agents.delivery.spec import KIND, SpecFile
+from agents.delivery.toolkit import Toolkit, find_toolkit
 from agents.errors import HandoverError, ReadError
 from pipeline.assignment import Share
 from pipeline.errors import describe

@@ -4,8 +4,8 @@ from datetime import datetime, tzinfo
 from typing import Annotated
 from urllib.parse import urlencode
 
-from gpubus.cli._picking import Picking, SortBy
 from gpubus.cli.options import flag
+from gpubus.cli.picking import Picking, SortBy
 from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
 from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
@@ -34,7 +34,7 @@ def history(
     """Show past binds, refusals, preemptions and health changes, or who held a card."""
     from consumers.api.accounts import Holders
     from consumers.api.history import History
-    from gpubus.cli._columns import DECISIONS, HOLDERS
+    from gpubus.cli.columns import DECISIONS, HOLDERS
     from gpubus.cli.showing import Report
     from gpubus.inputs.times import read_zone
     from gpubus.render.history import draw_history, draw_holders

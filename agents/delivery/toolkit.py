@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct, field
 
-from agents._delivery.host import Host
-from agents._delivery.runtime import Runtime
+from agents.delivery.host import Host
+from agents.delivery.runtime import Runtime
 from agents.errors import ReadError
 
 # The GPU Operator's, the same on GKE, and those of packages.

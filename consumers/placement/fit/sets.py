@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
-from consumers.placement._wiring import best_set, score, wiring_of
+from consumers.placement.wiring import best_set, score, wiring_of
 from consumers.state.nodes import CardState
 from pipeline.request import Ask
 

@@ -15,10 +15,10 @@ import msgspec
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.config.kube_config import KubeConfigLoader
 
-from pipeline._tls import trusting
 from pipeline.errors import describe
 from pipeline.kube.kubeconfig import Context
 from pipeline.kube.objects import KubeStruct
+from pipeline.tls import trusting
 
 _REREAD_S = 60
 _EARLY_S = 10

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from gpubus.cli._help import command_help, group_help
+from gpubus.cli.help import command_help, group_help
 from gpubus.cli.options import flag
 from gpubus.client.context import chosen_context
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
-from consumers.controllers._claiming import Claimer
+from consumers.controllers.claiming import Claimer
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.pdbs import read_budgets
 from consumers.placement.placer import Placer

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct, field
 
-from agents._delivery.host import Host
-from agents._delivery.toolkit import Toolkit
+from agents.delivery.host import Host
+from agents.delivery.toolkit import Toolkit
 from agents.errors import ReadError
 from pipeline.events import MalformedError, decode
 

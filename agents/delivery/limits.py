@@ -4,7 +4,7 @@ from typing import Any
 
 import pynvml
 
-from agents._delivery.host import Host
+from agents.delivery.host import Host
 
 VARIABLES = ("NVIDIA_GPU_MEMORY_REQUEST", "NVIDIA_GPU_MEMORY_LIMIT")
 """In MiB. A hook of NVIDIA's toolkit passes them to the driver, and fails if that refuses."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
-from agents._delivery.host import Host
+from agents.delivery.host import Host
 from agents.errors import ReadError
 from agents.kubelet import KubeletChannel
 from agents.protos import define

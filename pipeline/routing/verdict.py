@@ -15,9 +15,9 @@ from pipeline.manifests import (
     has_kai_share,
 )
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME, RequestError, container_spans
-from pipeline.routing._manifest import REQUIRED, Json, checked, inside, json_patch
-from pipeline.routing._routed import is_zero, route
-from pipeline.routing._settings import HAMI_ROUTING_LABEL, ROUTING_LABEL, RoutingSettings
+from pipeline.routing.manifest import REQUIRED, Json, checked, inside, json_patch
+from pipeline.routing.routed import is_zero, route
+from pipeline.routing.settings import HAMI_ROUTING_LABEL, ROUTING_LABEL, RoutingSettings
 
 Outcome = Literal["untouched", "left-out", "routed", "denied"]
 
