@@ -75,7 +75,7 @@ def _manifest(agent: _Manifest, node: str) -> _Manifest:
         "name": "main",
         "image": agent["spec"]["containers"][0]["image"],
         "imagePullPolicy": "IfNotPresent",
-        "command": ["python", "-c", files(__package__).joinpath("_smoke_pod.py").read_text()],
+        "command": ["python", "-c", files(__package__).joinpath("smoke_pod.py").read_text()],
         # As in CUDA's images. With no toolkit, as on GKE, the driver is mounted there.
         "env": [{"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"}],
         "resources": {"limits": {GPU_RESOURCE: 1, HAMI_MEMORY: _SHARE_MIB}},
