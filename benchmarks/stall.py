@@ -26,7 +26,6 @@ from benchmarks.beacons import CARDS, Beacon, Tenants, node_name
 from benchmarks.canned_api import CannedApi, write_kubeconfig
 from benchmarks.growth import PODS_PER_NODE, booked_pod, decide, places
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND
-from consumers.state.view import ViewSettings
 from gpubus.cli.running import tune_collector
 from gpubus.local.process import HOST, free_port
 from gpubus.server import ServerSettings, serve
@@ -189,7 +188,7 @@ async def served(nodes: int) -> AsyncIterator[tuple[str, CannedApi]]:
             host=HOST,
             port=port,
             election=None,
-            view=ViewSettings(lease_s=3600),
+            node_lease_s=3600,
         )
         async with listening(api.app, HOST, api_port):
             server = asyncio.create_task(serve(settings, await _filled_bus(nodes)))

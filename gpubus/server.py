@@ -57,12 +57,12 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         leading, forwarder = await _leading(
             settings, core, renewing, partial(supervise, duties), tls
         )
-        accounts, keeper = accounting(core, settings.account_labels)
+        accounts, keeper = accounting(core, settings.account_labels or ())
         has_leader = forwarder.has_leader if forwarder else lambda: True
         readiness = WebhookReadiness(
             core.view, forwarder.leader_reads_bus if forwarder else lambda: False
         )
-        routing = replace(settings.routing, gpushare_unit=settings.view.gpushare_unit)
+        routing = replace(settings.routing, gpushare_unit=settings.gpushare_unit)
         parts = [
             main,
             explaining(core, settings.policy, routing),

@@ -1,24 +1,34 @@
-"""The settings of `gpubus serve`."""
+"""The settings of a server, each with its flag.
+
+Every command imports this file at its start, so heavy modules are imported only where used.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from consumers.accounting.report import check_label_keys
-from consumers.explain.scale_up import Pool
-from consumers.leadership.lease import ElectionSettings
-from consumers.placement.defrag.mover import MOVES_AN_HOUR
-from consumers.placement.order import RESERVE_AFTER_S
-from consumers.security.local import is_loopback
-from consumers.security.sources import FileSource, SecretSource
-from consumers.state.view import ViewSettings
+from typer.models import OptionInfo
+
+from consumers.leadership.settings import ElectionSettings
+from gpubus.cli.options import Flags, GpushareUnitFlag, Kubeconfig, flag
+from gpubus.cli.routing import routing_settings
+from pipeline.assignment import LONGEST_BIND_S
 from pipeline.errors import UsageError
 from pipeline.request import DEFAULT_POLICY, PolicyName
 from pipeline.routing import RoutingSettings
 
+if TYPE_CHECKING:
+    from consumers.explain.scale_up import Pool
+    from consumers.security.sources import FileSource, SecretSource
+    from consumers.state.view import ViewSettings
+
 _RENEWAL_MARGIN_S = 3
 EVERY_ADDRESS = ("", "0.0.0.0", "::")
+_SCHEDULING = "Scheduling"
+_flag = partial(flag, rich_help_panel=_SCHEDULING)
 
 
 @dataclass(frozen=True)
@@ -35,39 +45,101 @@ class SecuritySettings:
     """All but the probes and loopback's metrics moves to this port, where callers are checked."""
 
     port: int
-    certificates: FileSource | SecretSource
+    certificates: "FileSource | SecretSource"
     scheduler_name: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    kubeconfig: Path | None = None
-    host: str = "127.0.0.1"
-    port: int = 8080
-    bind_deadline_s: float = 10.0
-    evict_over_share_s: float | None = None
+    kubeconfig: Kubeconfig = None
+    host: Annotated[str, flag("host", "Address to listen on; empty for all.")] = "127.0.0.1"
+    port: Annotated[int, flag("port", "Port to listen on.", min=1, max=65535)] = 8080
+    policy: Annotated[PolicyName, flag("policy", "How nodes and cards are chosen.")] = (
+        DEFAULT_POLICY
+    )
+    gpushare_unit: GpushareUnitFlag = "GiB"
+    gpushare_compat: Annotated[
+        bool, flag("gpushare-compat", "Also write gpushare's pod annotations and node capacity.")
+    ] = False
+    mirror_namespace: Annotated[
+        str | None, flag("mirror-namespace", "Keep GpuNodes, GpuPods and node Leases here.")
+    ] = None
+    allow_scale_down: Annotated[
+        bool, flag("allow-scale-down", "Let autoscalers remove share nodes that hold bookings.")
+    ] = False
+    account_labels: Annotated[
+        list[str] | None,
+        flag("account-label", "A pod label to keep in the accounts. Repeatable.", metavar="KEY"),
+    ] = None
+    routing: Annotated[RoutingSettings, Flags(routing_settings)] = field(
+        default_factory=RoutingSettings
+    )
+
+    reserve_after_s: Annotated[
+        float,
+        _flag("reserve-after-seconds", "Hold room for the first waiting pod after so long.", min=0),
+    ] = 12 * 3600.0
+    moves_per_hour: Annotated[
+        int, _flag("moves-per-hour", "Move so many movable pods at most; 0 is none.", min=0)
+    ] = 60
+    steer_plain_pods: Annotated[
+        bool, _flag("steer-plain-pods", "Taint GPU nodes that are short of CPU, softly.")
+    ] = False
+    enqueue_volcano_groups: Annotated[
+        bool, _flag("enqueue-volcano-groups", "Move Volcano's PodGroups to Inqueue.")
+    ] = False
+    pool_file: Annotated[
+        Path | None,
+        _flag(
+            "node-pools",
+            "Ask an autoscaler for nodes of these pools. Experimental.",
+            resolve_path=True,
+        ),
+    ] = None
+    lend_unguaranteed: Annotated[
+        bool, _flag("lend-unguaranteed", "Let teams borrow cards that no quota guarantees.")
+    ] = False
+    quota_card_gb: Annotated[
+        int | None,
+        _flag(
+            "quota-card-gb", "Charge quotas this for a whole card, as nos does.", min=1, max=4096
+        ),
+    ] = None
+    shortlist_over: Annotated[
+        int, _flag("shortlist-over", "If more nodes fit, pass only the best; 0 is never.", min=0)
+    ] = 100
+    shortlist_size: Annotated[
+        int, _flag("shortlist-size", "How many are then passed.", min=1, max=32)
+    ] = 1
+    evict_over_share_s: Annotated[
+        float | None,
+        _flag("evict-over-share-seconds", "Evict a pod that is over its share for so long.", min=1),
+    ] = None
+    node_lease_s: Annotated[
+        float, _flag("lease-seconds", "Silence after which a node is refused.", min=1, max=3600)
+    ] = 8.0
+    bus_outage_s: Annotated[
+        float, _flag("bus-outage-seconds", "How long to go on without the bus.", min=1)
+    ] = 300.0
+    bind_deadline_s: Annotated[
+        float,
+        _flag(
+            "bind-deadline-seconds", "The API server's time for a bind.", min=1, max=LONGEST_BIND_S
+        ),
+    ] = 10.0
+
+    # `gpubus serve` works these out from several flags.
     webhook: WebhookSettings | None = None
     security: SecuritySettings | None = None
     election: ElectionSettings | None = field(default_factory=ElectionSettings)
     """None is safe only where no second server can exist."""
-    policy: PolicyName = DEFAULT_POLICY
-    shortlist_over: int = 100
-    shortlist_size: int = 1
-    reserve_after_s: float = RESERVE_AFTER_S
-    node_pools: Sequence[Pool] = ()
     placeholder_namespace: str = "default"
-    moves_per_hour: int = MOVES_AN_HOUR
-    steer_plain_pods: bool = False
-    enqueue_volcano_groups: bool = False
-    mirror_namespace: str | None = None
-    gpushare_compat: bool = False
-    allow_scale_down: bool = False
-    account_labels: tuple[str, ...] = ()
-    routing: RoutingSettings = field(default_factory=RoutingSettings)
-    view: ViewSettings = field(default_factory=ViewSettings)
 
     def __post_init__(self) -> None:
-        check_label_keys(self.account_labels, "--account-label")
+        from consumers.accounting.report import check_label_keys
+        from consumers.security.local import is_loopback
+
+        check_label_keys(self.account_labels or (), "--account-label")
         if self.lease_s < self.bind_deadline_s + _RENEWAL_MARGIN_S:
             raise UsageError(
                 "the leader stops binding one bind deadline before its Lease ends; make "
@@ -83,6 +155,39 @@ class ServerSettings:
             )
 
     @property
+    def view(self) -> "ViewSettings":
+        from consumers.state.view import ViewSettings
+
+        return ViewSettings(
+            lease_s=self.node_lease_s,
+            bus_outage_s=self.bus_outage_s,
+            gpushare_unit=self.gpushare_unit,
+            lend_unguaranteed=self.lend_unguaranteed,
+            quota_card_gb=self.quota_card_gb,
+        )
+
+    @cached_property
+    def node_pools(self) -> Sequence["Pool"]:
+        from gpubus.inputs.pools import load_pools, pools_of
+
+        return pools_of(load_pools(self.pool_file)) if self.pool_file else ()
+
+    def arguments(self) -> list[str]:
+        """The scheduling settings that differ from their defaults, as flags of `gpubus serve`."""
+        words = []
+        for each in fields(self):
+            option = getattr(each.type, "__metadata__", [None])[0]
+            value = getattr(self, each.name)
+            if (
+                isinstance(option, OptionInfo)
+                and option.rich_help_panel == _SCHEDULING
+                and value != each.default
+            ):
+                name = str(option.default)  # In `Annotated`, Typer keeps a flag's name there.
+                words.append(name if value is True else f"{name}={value}")
+        return words
+
+    @property
     def lease_s(self) -> int:
         given = self.election.lease_s if self.election else None
         return given or max(15, math.ceil(self.bind_deadline_s) + _RENEWAL_MARGIN_S)
@@ -90,6 +195,8 @@ class ServerSettings:
     @property
     def loopback(self) -> str:
         """Where a server with no authority takes the scheduling verbs."""
+        from consumers.security.local import is_loopback
+
         return self.host if is_loopback(self.host) else "::1" if self.host == "::" else "127.0.0.1"
 
     def peer_url(self, host: str) -> str:

@@ -7,13 +7,13 @@ from http import HTTPStatus
 
 from msgspec import Struct
 
+from consumers.leadership.settings import DEFAULT_NAMESPACE
 from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Metadata
 from pipeline.kube.webhooks import REGISTRATION, Registration
 
 LEASE_NAME = "gpubus"
-DEFAULT_NAMESPACE = "kube-system"
 CALL_S = 3.0
 _POINTER = "gpubus-namespace"
 """A Lease in the default namespace that nobody holds. Its annotation names the one in use."""

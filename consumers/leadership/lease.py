@@ -7,7 +7,6 @@ import math
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,14 +14,8 @@ from urllib.parse import urlsplit
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from consumers.leadership.home import (
-    CALL_S,
-    DEFAULT_NAMESPACE,
-    LEASE_NAME,
-    find_home,
-    leases_path,
-    point_to,
-)
+from consumers.leadership.home import CALL_S, LEASE_NAME, find_home, leases_path, point_to
+from consumers.leadership.settings import DEFAULT_NAMESPACE, ElectionSettings
 from consumers.security.local import is_loopback
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
@@ -39,15 +32,6 @@ _POLL_S = 0.5
 _RENEW_S = 1.0
 _RELEASED_S = 1
 """The duration of a Lease that its holder gave up. One that someone else blanked must run out."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ElectionSettings:
-    namespace: str = DEFAULT_NAMESPACE
-    """With the default, the server goes wherever the others have their Lease."""
-    advertise_host: str | None = None
-    lease_s: int | None = None
-    """By default 15, or as long as the bind deadline needs."""
 
 
 class LeaseSpec(KubeStruct):

@@ -10,25 +10,19 @@ from urllib.parse import urlencode
 
 import typer
 
-from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
-from gpubus.cli.picking import Picking, read_selector, with_picking
-from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
+from gpubus.cli.options import AccessFlags, flag
+from gpubus.cli.picking import Picking, read_selector
+from gpubus.cli.viewing import TimeZone, Viewing
 from gpubus.client.scope import Scope
-from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import UsageError
 
 if TYPE_CHECKING:
     from consumers.accounting.report import Item
 
-AccountLabel = Annotated[
-    list[str] | None,
-    flag("account-label", "A pod label to keep in the accounts. Repeatable.", metavar="KEY"),
-]
 
-
-@with_picking
 def report(
-    *,
+    access: AccessFlags,
+    picking: Picking,
     month: Annotated[str | None, flag("month", "Such as 2026-11, nov or last.")] = None,
     since: Annotated[
         str | None, flag("from", "A month, date, time or duration. By default this month.")
@@ -49,29 +43,20 @@ def report(
     output: Annotated[
         Literal["table", "json", "yaml", "csv"], flag("output", "Format.", "-o")
     ] = "table",
-    server: Server = None,
-    kubeconfig: ClusterConfig = None,
-    folder: StackDir = DEFAULT_DIR,
-    picking: Picking,
 ) -> None:
     """Add up booked and used GPU-hours, for a month or any other span."""
-    from consumers.accounting.report import LABEL, Item, Report, check_keys
+    from consumers.accounting.report import LABEL, Item, check_keys
+    from consumers.accounting.report import Report as Hours
     from consumers.api.accounts import MOST_S
-    from gpubus.cli import showing
     from gpubus.cli.columns import bill_columns
+    from gpubus.cli.showing import Report, print_report
     from gpubus.client.bill import Bill, make_bill, totals
     from gpubus.inputs.prices import Prices
     from gpubus.inputs.times import read_zone
     from gpubus.render.grid import printable
     from gpubus.render.report import csv_text, draw_bill, warnings
 
-    viewing = Viewing(
-        namespace=namespace,
-        everywhere=everywhere or not namespace,
-        server=server,
-        kubeconfig=kubeconfig,
-        folder=folder,
-    )
+    viewing = Viewing(access=access, namespace=namespace, everywhere=everywhere or not namespace)
     keys = list(dict.fromkeys(k.strip() for each in by or ["namespace"] for k in each.split(",")))
     check_keys(keys)
     picking.check(columns := bill_columns(keys, priced=bool(prices)))
@@ -84,8 +69,8 @@ def report(
         query.append(("namespace", only))
 
     async def fetch() -> Bill:
-        client = await viewing.access.server()
-        found = await client.fetch(f"/v1/report?{urlencode(query)}", Report, timeout_s=MOST_S + 10)
+        client = await access.server()
+        found = await client.fetch(f"/v1/report?{urlencode(query)}", Hours, timeout_s=MOST_S + 10)
         if labels:  # The server has split the rows by them, and those that match are joined again.
             groups: dict[tuple[object, ...], list[Item]] = {}
             for item in picking.matching(found.items, partial(_labels_of, keys=labels)):
@@ -103,16 +88,12 @@ def report(
         made.items = picking.sorted(made.items, columns)
         return made
 
-    async def read() -> showing.Report:
-        return showing.Report(
-            bill, lambda page: draw_bill(page, bill, keys, picking.selector, only)
-        )
-
     bill = asyncio.run(fetch())
     if output == "csv":
         typer.echo(csv_text(bill, keys), nl=False)
     else:
-        showing.show(read, output, None)
+        draw = partial(draw_bill, bill=bill, by=keys, selector=picking.selector, namespace=only)
+        print_report(Report(bill, draw), output)
     for text in warnings(bill) if output != "table" else ():
         typer.echo(f"gpubus: {text}", err=True)
 
@@ -149,14 +130,11 @@ def _span(
     return [(key, each.isoformat()) for key, each in (("from", start), ("to", end)) if each]
 
 
-@with_picking
-@with_view_flags
 def idle(
     viewing: Viewing,
+    picking: Picking,
     by: Annotated[Literal["pod", "namespace"], flag("by", "What a row is.")] = "pod",
     limit: Annotated[int, flag("limit", "Show the worst so many.", min=1, max=10_000)] = 50,
-    *,
-    picking: Picking,
 ) -> None:
     """Rank running pods by the GPU-hours that they have left idle, in all namespaces unless -n."""
     from consumers.api.idle import MAX_LIMIT, IdleNamespaces, IdlePods

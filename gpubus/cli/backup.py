@@ -8,25 +8,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpubus.cli.habits import Group, add
-from gpubus.cli.options import ClusterConfig, Server, StackDir
-from gpubus.stack_file import DEFAULT_DIR
+from gpubus.cli.options import AccessFlags
 
 if TYPE_CHECKING:
     from consumers.accounting.spans import Span
 
 
 def export(
+    access: AccessFlags,
     file: Annotated[Path, typer.Argument(help="The backup to write, such as accounts.gz.")],
-    server: Server = None,
-    kubeconfig: ClusterConfig = None,
-    folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Write all of the accounts to a file."""
     from gpubus.client import backup
-    from gpubus.client.discovery import Access
 
     async def run() -> backup.Contents:
-        return await backup.export(await Access(server, kubeconfig, folder).server(), file)
+        return await backup.export(await access.server(), file)
 
     contents = asyncio.run(run())
     typer.echo(f"Exported {contents.trailer.records:,} record(s){_extent(contents.extents)}.")
@@ -35,19 +31,16 @@ def export(
 
 
 def import_(
+    access: AccessFlags,
     file: Annotated[Path, typer.Argument(help="A backup that `accounts export` wrote.")],
-    server: Server = None,
-    kubeconfig: ClusterConfig = None,
-    folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Restore the time that the accounts lack from a backup. Importing twice changes nothing."""
     from gpubus.client import backup
-    from gpubus.client.discovery import Access
     from gpubus.render.report import utc_span
 
     async def run() -> None:
         with backup.opened(file) as (source, contents):
-            client = await Access(server, kubeconfig, folder).server(to_write=True)
+            client = await access.server(to_write=True)
             gained, lost = await backup.restore(client, source, contents)
         nothing = "Nothing to import: the accounts already cover all of the backup's time."
         typer.echo(f"Imported the accounts{_extent(gained)}." if gained else nothing)
@@ -57,16 +50,13 @@ def import_(
     asyncio.run(run())
 
 
-def accept_loss(
-    server: Server = None, kubeconfig: ClusterConfig = None, folder: StackDir = DEFAULT_DIR
-) -> None:
+def accept_loss(access: AccessFlags) -> None:
     """Stop doctor from reporting the records that were lost. The report still names their time."""
     from consumers.api.backup import LostSpans
-    from gpubus.client.discovery import Access
     from gpubus.render.report import utc_span
 
     async def run() -> LostSpans:
-        client = await Access(server, kubeconfig, folder).server(to_write=True)
+        client = await access.server(to_write=True)
         return await client.fetch("/v1/accounts/accept-loss", LostSpans, {})
 
     spans = [utc_span(each.since, each.until) for each in asyncio.run(run()).items]

@@ -7,8 +7,7 @@ from urllib.parse import quote
 
 import typer
 
-from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
-from gpubus.stack_file import DEFAULT_DIR
+from gpubus.cli.options import AccessFlags, flag
 from pipeline.cordon import CLEAR_PREFIX, CORDON_PREFIX, EMPTY_PREFIX
 from pipeline.errors import GpubusError, UsageError
 
@@ -21,33 +20,26 @@ Gpu = Annotated[str, flag("gpu", "The card's index or UUID.")]
 
 
 def cordon(
+    access: AccessFlags,
     node: NodeName,
     gpu: Gpu,
     reason: Annotated[str, flag("reason", "Shown by gpubus top.")] = "",
-    server: Server = None,
-    kubeconfig: ClusterConfig = None,
-    folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Place no more pods on one card. Those that are on it stay."""
-    from gpubus.client.discovery import Access
 
-    access = Access(server, kubeconfig, folder)
     [card] = asyncio.run(cards_named(access, node, gpu))
     asyncio.run(edit_node(access, node, {CORDON_PREFIX + card.uuid: reason}))
     typer.echo(f"cordoned GPU {card.index} of {node}; {len(card.pods)} pod(s) stay on it")
 
 
 def uncordon(
+    access: AccessFlags,
     node: NodeName,
     gpu: Annotated[str | None, flag("gpu", "A card's index or UUID; by default all.")] = None,
-    server: Server = None,
-    kubeconfig: ClusterConfig = None,
-    folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Return cards to service, end their drain, and clear the fault of one that is named."""
-    from gpubus.client.discovery import Access
 
-    access, edit = Access(server, kubeconfig, folder), dict[str, str | None]()
+    edit: dict[str, str | None] = {}
     cards = asyncio.run(cards_named(access, node, gpu))
     for card in cards:
         edit |= {CORDON_PREFIX + card.uuid: None, EMPTY_PREFIX + card.uuid: None}

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
+from gpubus.cli.options import AccessFlags, flag
 from gpubus.cli.output import Output, print_data
-from gpubus.stack_file import DEFAULT_DIR, RUN_DIR
+from gpubus.stack_file import RUN_DIR
 from pipeline.errors import GpubusError, UsageError, describe
 
 if TYPE_CHECKING:
@@ -17,12 +17,10 @@ if TYPE_CHECKING:
 
 
 def doctor(
-    server: Server = None,
-    kubeconfig: ClusterConfig = None,
+    access: AccessFlags,
     scheduler_config: Annotated[
         Path | None, flag("scheduler-config", "If the scheduler is not the chart's.")
     ] = None,
-    folder: StackDir = DEFAULT_DIR,
     output: Output = "table",
     preflight: Annotated[
         bool, flag("preflight", "Before an install: read the cluster, and print its values.")
@@ -36,7 +34,6 @@ def doctor(
     node: Annotated[str | None, flag("node", "With --smoke, the node to try.")] = None,
 ) -> None:
     """Check a live install, or a cluster before one, and name the cure for each finding."""
-    from gpubus.client.discovery import Access
     from gpubus.doctor import report
     from gpubus.doctor.smoke import smoke as try_a_pod
 
@@ -46,7 +43,6 @@ def doctor(
         raise UsageError("--write-values saves what --preflight finds; add that flag")
     if node and not smoke:
         raise UsageError("--node says where --smoke runs its pod; add that flag")
-    access = Access(server, kubeconfig, folder)
     if preflight:
         findings = _preflight(access, write_values, output)
     else:

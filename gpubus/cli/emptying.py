@@ -8,9 +8,8 @@ from urllib.parse import urlencode
 import typer
 
 from gpubus.cli.cordon import NodeName, cards_named, edit_node
-from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
+from gpubus.cli.options import AccessFlags, flag
 from gpubus.cli.output import Output, print_data
-from gpubus.stack_file import DEFAULT_DIR
 from pipeline.cordon import BEING_EMPTIED, CORDON_PREFIX, DRAIN, EMPTY_PREFIX, FORCED
 from pipeline.errors import GpubusError
 
@@ -25,6 +24,7 @@ _Timeout = Annotated[float, flag("timeout-seconds", "Stop waiting after so long.
 
 
 def drain(
+    access: AccessFlags,
     node: NodeName,
     gpu: Annotated[str | None, flag("gpu", "A card's index or UUID; by default all.")] = None,
     reason: Annotated[str, flag("reason", "Shown by gpubus top.")] = "",
@@ -32,18 +32,13 @@ def drain(
     dry_run: Annotated[bool, flag("dry-run", "Only show who would go, and who not.")] = False,
     timeout_s: _Timeout = 600,
     output: Output = "table",
-    server: Server = None,
-    kubeconfig: ClusterConfig = None,
-    folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Cordon a node's cards, or one, and evict their pods within the disruption budgets."""
     from consumers.api.emptying import DrainItem
     from consumers.api.models import Listing
-    from gpubus.cli.showing import Report, show
-    from gpubus.client.discovery import Access
+    from gpubus.cli.showing import Report, print_report
     from gpubus.render.emptying import draw_drain, place
 
-    access = Access(server, kubeconfig, folder)
     cards = asyncio.run(cards_named(access, node, gpu))
     name = place(node, [card.index for card in cards])
     asked = {"node": node, "gpu": [card.uuid for card in cards], "force": str(force).lower()}
@@ -51,10 +46,6 @@ def drain(
     async def tenants() -> list[DrainItem]:
         path = f"/v1/drain?{urlencode(asked, doseq=True)}"
         return (await (await access.server()).fetch(path, Listing[DrainItem])).items
-
-    async def preview() -> Report:
-        items = await tenants()
-        return Report(Listing(items), lambda page: draw_drain(page, items))
 
     async def carry_out() -> list[DrainItem]:
         marks: dict[str, str | None] = {}
@@ -77,7 +68,8 @@ def drain(
             await asyncio.sleep(_EVERY_S)
 
     if dry_run:
-        show(preview, output, None)
+        items = asyncio.run(tenants())
+        print_report(Report(Listing(items), lambda page: draw_drain(page, items)), output)
         return
     left = asyncio.run(carry_out())
     if output != "table":
@@ -101,6 +93,7 @@ def _progress(before: "list[DrainItem]", items: "list[DrainItem]", output: str) 
 
 
 def defrag(
+    access: AccessFlags,
     apply: Annotated[bool, flag("apply", "Make the moves, and wait for them.")] = False,
     goal: Annotated[
         Literal["cards", "nodes"], flag("goal", "What to empty; an autoscaler needs nodes.")
@@ -108,27 +101,18 @@ def defrag(
     force: Annotated[bool, flag("force", "Move pods that are not marked movable, too.")] = False,
     timeout_s: _Timeout = 600,
     output: Output = "table",
-    server: Server = None,
-    kubeconfig: ClusterConfig = None,
-    folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Show the moves of pods that would empty whole cards or nodes, or make them."""
     from consumers.api.emptying import DefragPlan
-    from gpubus.cli.showing import Report, show
-    from gpubus.client.discovery import Access
+    from gpubus.cli.showing import Report, print_report
     from gpubus.render.emptying import draw_defrag
-
-    access = Access(server, kubeconfig, folder)
 
     async def read() -> DefragPlan:
         path = f"/v1/defrag?goal={goal}&force={str(force).lower()}"
         return await (await access.server()).fetch(path, DefragPlan, timeout_s=120)
 
-    async def report() -> Report:
-        return Report(plan, lambda page: draw_defrag(page, plan, goal, applying=apply))
-
     plan = asyncio.run(read())
-    show(report, output, None)
+    print_report(Report(plan, lambda page: draw_defrag(page, plan, goal, applying=apply)), output)
     if apply and plan.frees:
         asyncio.run(_apply(access, plan, goal + FORCED * force, timeout_s, output))
 

@@ -8,15 +8,13 @@ from urllib.parse import urlencode
 
 import typer
 
-from gpubus.cli.history import history
 from gpubus.cli.options import flag
-from gpubus.cli.viewing import Viewing, with_view_flags
+from gpubus.cli.viewing import Viewing
 from pipeline.errors import GpubusError, UsageError
 
 if TYPE_CHECKING:
     from gpubus.client.server import ServerClient
 
-__all__ = ["history", "why"]
 
 _TIMEOUT_S = 120
 _KINDS = ("gang", "deployment", "job", "statefulset", "daemonset", "replicaset")
@@ -24,7 +22,6 @@ _POD = ("pod", "pods", "po")
 _NAME = r"[\w.-]{1,253}"
 
 
-@with_view_flags
 def why(
     viewing: Viewing,
     pod: Annotated[

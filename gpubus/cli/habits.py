@@ -9,11 +9,9 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from gpubus.cli.help import command_help, group_help
-from gpubus.cli.options import flag
-from gpubus.client.context import chosen_context
+from gpubus.cli.help import write_sections
+from gpubus.cli.options import call_with, flags_of
 
-_Context = Annotated[str | None, flag("context", "The kubeconfig's context to use.")]
 _SPELLINGS = {
     "node": ("nodes", "no"),
     "pod": ("pods", "po"),
@@ -26,8 +24,8 @@ _SPELLINGS = {
 
 
 class Command(TyperCommand):
-    def get_help(self, ctx: Any) -> str:
-        return command_help(self, ctx)
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        write_sections(self, ctx, formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """kubectl reads `-o=json` as `-o json`."""
@@ -36,8 +34,8 @@ class Command(TyperCommand):
 
 
 class Group(TyperGroup):
-    def get_help(self, ctx: Any) -> str:
-        return group_help(self, ctx)
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        write_sections(self, ctx, formatter)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         meant = (name for name in self.commands if cmd_name in (name, *_SPELLINGS.get(name, ())))
@@ -74,16 +72,11 @@ def add(
     name: str | None = None,
     hidden: bool = False,
 ) -> None:
-    """A command that looks for a cluster's server gains `--context`, and `-o` gains `wide`.
+    """Add the command with all of its flags. `-o` gains `wide`, which it sees as `table`.
 
-    To the command, `-o wide` is a table. If it has more columns to show, it takes `wide`.
+    A command that has more columns to show takes the parameter `wide`.
     """
-    parameters = dict(inspect.signature(command).parameters)
-    has_wide = parameters.pop("wide", None) is not None
-    if {"server", "kubeconfig"} <= parameters.keys():
-        parameters["context"] = inspect.Parameter(
-            "context", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Context
-        )
+    parameters = {each.name: each for each in flags_of(command)}
     if output := parameters.get("output"):
         formats, option = get_args(output.annotation)
         widened: Any = Literal[(*get_args(formats), "wide")]
@@ -92,12 +85,8 @@ def add(
     @functools.wraps(command)
     def run(**values: Any) -> None:
         if values.get("output") == "wide":
-            values |= {"output": "table"} | ({"wide": True} if has_wide else {})
-        before = chosen_context.set(values.pop("context", None) or None)
-        try:
-            command(**values)
-        finally:
-            chosen_context.reset(before)
+            values |= {"output": "table", "wide": True}
+        call_with(command, values)
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     run.__annotations__ = {name: each.annotation for name, each in parameters.items()}

@@ -6,14 +6,13 @@ from urllib.parse import urlencode
 
 from gpubus.cli.options import flag
 from gpubus.cli.picking import Picking, SortBy
-from gpubus.cli.viewing import TimeZone, Viewing, with_view_flags
+from gpubus.cli.viewing import TimeZone, Viewing
 from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
 
 _TIMEOUT_S = 120
 
 
-@with_view_flags
 def history(
     viewing: Viewing,
     node: Annotated[str | None, flag("node", "Only about this node.")] = None,

@@ -7,40 +7,28 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpubus.cli.accounts import AccountLabel
 from gpubus.cli.options import (
-    GpushareCompat,
+    Flags,
     GpushareUnitFlag,
+    KafkaFlags,
     Level,
-    Policy,
     StackDir,
     TopicPrefix,
     flag,
-    with_flags,
-    with_kafka_flags,
-)
-from gpubus.cli.routing import (
-    SHARE_NODES,
-    LeaveScheduler,
-    MapResource,
-    RoutingFlag,
-    ShareNodeSelector,
-    routing_settings,
 )
 from gpubus.cli.running import run_on_kafka, run_until_signal
-from gpubus.cli.scheduling import scheduling_flags
-from gpubus.scheduling_flags import SchedulingFlags
+from gpubus.server_settings import ServerSettings
 from gpubus.stack_file import DEFAULT_DIR, StackInfo, read_stack_file
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import decode
-from pipeline.request import DEFAULT_POLICY
 
 _DEFAULT_NODES = Path(__file__).parent.parent / "local" / "nodes.yaml"
+_NOT_LOCAL = ("kubeconfig", "host", "port", "mirror_namespace", "allow_scale_down")
 
 
-@with_flags(scheduling_flags, "scheduling")
 def up(
+    server: Annotated[ServerSettings, Flags(ServerSettings, without=_NOT_LOCAL)],
     nodes: Annotated[
         Path | None, flag("nodes", "Node YAML, or an openb node CSV. Three nodes by default.")
     ] = None,
@@ -49,10 +37,8 @@ def up(
     ] = None,
     kafka: Annotated[str | None, flag("kafka", "Use this broker instead of starting one.")] = None,
     topic_prefix: TopicPrefix = KafkaSettings.topic_prefix,
-    policy: Policy = DEFAULT_POLICY,
     folder: StackDir = DEFAULT_DIR,
     log_level: Level = "warning",
-    gpushare_compat: GpushareCompat = False,
     apply: Annotated[
         list[Path] | None, flag("apply", "A manifest to apply before it is ready.", exists=True)
     ] = None,
@@ -64,29 +50,19 @@ def up(
             metavar="SERVER,WEBHOOK,FAULTS",
         ),
     ] = None,
-    routing: RoutingFlag = "all",
-    leave_scheduler: LeaveScheduler = None,
-    map_resource: MapResource = None,
-    share_node_selector: ShareNodeSelector = SHARE_NODES,
-    gpushare_unit: GpushareUnitFlag = "GiB",
-    account_label: AccountLabel = None,
-    *,
-    scheduling: SchedulingFlags,
 ) -> None:
     """Run a real control plane with simulated GPU nodes, until Ctrl-C."""
-    from consumers.accounting.report import check_label_keys
     from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.pools import load_pools
 
-    check_label_keys(account_label or (), "--account-label")
     if external_ports is not None and kafka is None:
         raise UsageError("--external-ports: those processes need a known broker; add --kafka")
     if kafka is not None and bus == "memory":
         raise UsageError("--kafka and --bus memory exclude each other; drop one")
     topics = KafkaSettings(address=kafka or "localhost:9092", topic_prefix=topic_prefix)
-    if scheduling.node_pools:
-        load_pools(scheduling.node_pools)  # Refuse early.
-    specs = [] if scheduling.node_pools and not nodes else load_nodes(nodes or _DEFAULT_NODES)
+    if server.pool_file:
+        load_pools(server.pool_file)  # Refuse early.
+    specs = [] if server.pool_file and not nodes else load_nodes(nodes or _DEFAULT_NODES)
     try:
         from gpubus.local.claim import claim_topics
         from gpubus.local.commands import read_ports
@@ -101,14 +77,14 @@ def up(
         over_kafka=bus == "kafka" or kafka is not None,
         kafka_address=kafka,
         topic_prefix=topic_prefix,
-        policy=policy,
-        gpushare_compat=gpushare_compat,
-        gpushare_unit=gpushare_unit,
-        routing=routing_settings(routing, leave_scheduler, map_resource, share_node_selector),
+        policy=server.policy,
+        gpushare_compat=server.gpushare_compat,
+        gpushare_unit=server.gpushare_unit,
+        routing=server.routing,
         external=None if external_ports is None else read_ports(external_ports),
         manifests=apply or (),
-        scheduling=scheduling,
-        account_labels=tuple(account_label or ()),
+        scheduling=server,
+        account_labels=tuple(server.account_labels or ()),
     )
 
     def announce(info: StackInfo) -> None:
@@ -150,9 +126,8 @@ def fault(
     typer.echo(asyncio.run(fetch(url, dict[str, str], body))["done"])
 
 
-@with_kafka_flags
 def simulate(
-    kafka: KafkaSettings,
+    kafka: KafkaFlags,
     *,
     nodes: Annotated[Path, typer.Argument(help="Checked nodes, as JSON.")],
     kubeconfig: Annotated[Path, flag("kubeconfig", "The local stack's.")],

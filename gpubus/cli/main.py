@@ -14,6 +14,7 @@ from gpubus.cli import (
     doctor,
     emptying,
     explain,
+    history,
     local,
     node,
     plan,
@@ -31,6 +32,7 @@ from pipeline.errors import GpubusError, UsageError
 app = typer.Typer(
     cls=Group,
     callback=root,
+    epilog="For a command's flags and examples, add -h after its name.",
     context_settings={"help_option_names": ["-h", "--help"]},
     rich_markup_mode=None,
     add_completion=False,
@@ -57,7 +59,7 @@ add(app, plan.plan)
 add(app, queue.queue)
 add(app, quota.quota)
 add(app, explain.why)
-add(app, explain.history)
+add(app, history.history)
 add(app, accounts.report)
 add(app, accounts.idle)
 add(app, workloads.jobs)

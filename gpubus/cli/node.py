@@ -5,10 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from gpubus.cli.options import Kubeconfig, Level, flag, with_kafka_flags
+from gpubus.cli.options import KafkaFlags, Kubeconfig, Level, flag
 from gpubus.cli.running import run_on_kafka, run_until_signal
 from pipeline.assignment import LONGEST_BIND_S
-from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
 from pipeline.events import DEFAULT_SLOTS, Mode
 from pipeline.manifests import GpushareUnit
@@ -19,9 +18,8 @@ _MPS_DIR = Path("/run/gpubus/mps")
 _MPS_CONTROL = "nvidia-cuda-mps-control"
 
 
-@with_kafka_flags
 def agent(
-    kafka: KafkaSettings,
+    kafka: KafkaFlags,
     *,
     node: Annotated[str, flag("node", "This node's name in Kubernetes.")],
     mode: Annotated[

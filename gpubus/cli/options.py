@@ -1,21 +1,22 @@
 """Flags that several commands share. Every flag is also the variable `GPUBUS_<FLAG>`."""
 
-import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from gpubus.cli.running import LogLevel
+from gpubus.stack_file import DEFAULT_DIR
 from pipeline.bus.settings import KafkaSettings, SaslMechanism
 from pipeline.manifests import GpushareUnit
-from pipeline.request import PolicyName
 
-_KAFKA = "Kafka"
-_Command = Callable[..., None]
+if TYPE_CHECKING:
+    from gpubus.client.discovery import Access
 
 
 def flag(name: str, text: str, *short: str, **settings: Any) -> Any:
@@ -32,27 +33,71 @@ def _a_number(value: float | None) -> float | None:
     return value
 
 
-def _kafka_flag(name: str, text: str, **settings: Any) -> Any:
-    return flag(name, text, rich_help_panel=_KAFKA, **settings)
+class Flags(NamedTuple):
+    """In `Annotated`: the parameter stands for the flags of `make`, and gets what that returns.
+
+    A parameter whose type is a dataclass needs none. It stands for the flags of its fields.
+    """
+
+    make: Callable[..., object]
+    without: Collection[str] = ()
+
+
+def flags_of(make: Callable[..., object]) -> Iterator[inspect.Parameter]:
+    """Its own flags and arguments, and then the flags that its other parameters stand for."""
+    parameters = inspect.signature(make).parameters.values()
+    for each in parameters:
+        if hasattr(each.annotation, "__metadata__") and not _group(each):
+            yield each.replace(kind=each.KEYWORD_ONLY)
+    for group in filter(None, map(_group, parameters)):
+        yield from (each for each in flags_of(group.make) if each.name not in group.without)
+
+
+def call_with(make: Callable[..., object], values: Mapping[str, object]) -> object:
+    """`values` are those of `flags_of(make)`, by name."""
+    arguments = {}
+    for name, each in inspect.signature(make).parameters.items():
+        if group := _group(each):
+            arguments[name] = call_with(group.make, values)
+        elif name in values:
+            arguments[name] = values[name]
+    return make(**arguments)
+
+
+def _group(parameter: inspect.Parameter) -> Flags | None:
+    if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+        return Flags(parameter.annotation)
+    notes = getattr(parameter.annotation, "__metadata__", ())
+    return next((note for note in notes if isinstance(note, Flags)), None)
+
+
+_kafka_flag = partial(flag, rich_help_panel="Kafka")
 
 
 Level = Annotated[LogLevel, flag("log-level", "How much to log.")]
 Kubeconfig = Annotated[
     Path | None, flag("kubeconfig", "Without it, the pod's service account is used.")
 ]
-Policy = Annotated[PolicyName, flag("policy", "How nodes and cards are chosen.")]
-GpushareCompat = Annotated[
-    bool, flag("gpushare-compat", "Also write gpushare's pod annotations and node capacity.")
-]
 GpushareUnitFlag = Annotated[GpushareUnit, flag("gpushare-unit", "What aliyun.com/gpu-mem counts.")]
-ClusterConfig = Annotated[
-    Path | None, flag("kubeconfig", "The cluster; by default the local stack, or else kubectl's.")
-]
 StackDir = Annotated[Path, flag("dir", "The local stack's folder.")]
 TopicPrefix = Annotated[str, _kafka_flag("topic-prefix", "Start of the topics' names.")]
-Server = Annotated[
-    str | None, flag("server", "The server's URL; by default the local stack's or the cluster's.")
-]
+
+
+def _access(
+    server: Annotated[
+        str | None,
+        flag("server", "The server's URL; by default the local stack's or the cluster's."),
+    ] = None,
+    kubeconfig: Annotated[
+        Path | None,
+        flag("kubeconfig", "The cluster; by default the local stack, or else kubectl's."),
+    ] = None,
+    context: Annotated[str | None, flag("context", "The kubeconfig's context to use.")] = None,
+    folder: StackDir = DEFAULT_DIR,
+) -> "Access":
+    from gpubus.client.discovery import Access
+
+    return Access(server, kubeconfig, folder, context or None)
 
 
 def _kafka_settings(
@@ -92,27 +137,5 @@ def _kafka_settings(
     )
 
 
-def with_flags(make: Callable[..., object], into: str = "") -> Callable[[_Command], _Command]:
-    """Show a command's parameter `into`, or its first, as the flags from which `make` makes it."""
-    added = inspect.signature(make).parameters
-
-    def decorate(command: _Command) -> _Command:
-        own = dict(inspect.signature(command).parameters)
-        target = own.pop(into or next(iter(own))).name
-
-        @functools.wraps(command)
-        def run(*arguments: Any, **values: Any) -> None:
-            made = make(**{name: values.pop(name) for name in added if name in values})
-            command(*arguments, **{target: made}, **values)
-
-        parameters = [*own.values(), *added.values()]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return run
-
-    return decorate
-
-
-def with_kafka_flags(command: _Command) -> _Command:
-    """Show a command's first parameter, a KafkaSettings, as the flags that make one."""
-    return with_flags(_kafka_settings)(command)
+AccessFlags = Annotated["Access", Flags(_access)]
+KafkaFlags = Annotated[KafkaSettings, Flags(_kafka_settings)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from gpubus.cli.options import flag, with_flags
+from gpubus.cli.options import flag
 from pipeline.errors import UsageError
 
 if TYPE_CHECKING:
@@ -105,6 +105,3 @@ class Picking:
         if self.selector and not shown:
             return Report(data, lambda page: page.say(f"Nothing matches -l {self.selector}."))
         return Report(data, draw)
-
-
-with_picking = with_flags(Picking, "picking")

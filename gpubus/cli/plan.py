@@ -6,15 +6,15 @@ from typing import Annotated
 
 from msgspec.structs import asdict
 
-from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
+from gpubus.cli.options import AccessFlags, flag
 from gpubus.cli.output import Output, print_data
-from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import UsageError
 
 _UNKNOWN_KIND = "plan does not know what this kind would do"
 
 
 def plan(
+    access: AccessFlags,
     file: Annotated[
         list[Path] | None,
         flag("file", "Plan the pods of this file, folder or - instead. May be repeated.", "-f"),
@@ -23,10 +23,7 @@ def plan(
     without: Annotated[
         list[str] | None, flag("without", "As if this node were drained. May be repeated.")
     ] = None,
-    server: Server = None,
-    folder: StackDir = DEFAULT_DIR,
     output: Output = "table",
-    kubeconfig: ClusterConfig = None,
     namespace: Annotated[
         str | None, flag("namespace", "For the file's objects that name none.", "-n")
     ] = None,
@@ -38,13 +35,12 @@ def plan(
     from consumers.api.plan import MAX_PODS
     from consumers.explain.planner import LeftOut, Plan
     from gpubus.cli.dry_run import dry_runs
-    from gpubus.client.discovery import Access
     from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.workloads import Manifests, load_manifests
     from gpubus.render.plan import print_plan
     from gpubus.replay.nodes import PlayedNode
 
-    access, given = Access(server, kubeconfig, folder), Manifests()
+    given = Manifests()
     if file:
         given = load_manifests(file, MAX_PODS, namespace or access.namespace(), recursive=recursive)
         if not given.pods:

@@ -1,12 +1,10 @@
 """`gpubus queue`."""
 
-from gpubus.cli.picking import Picking, with_picking
-from gpubus.cli.viewing import Viewing, with_view_flags
+from gpubus.cli.picking import Picking
+from gpubus.cli.viewing import Viewing
 
 
-@with_picking
-@with_view_flags
-def queue(viewing: Viewing, *, picking: Picking) -> None:
+def queue(viewing: Viewing, picking: Picking) -> None:
     """Show what waits for GPUs, in order, and the room that is held for it."""
     from consumers.api.models import Listing
     from consumers.explain.queue import QueueItem

@@ -1,10 +1,9 @@
 """`gpubus quota`."""
 
 from gpubus.cli.picking import Picking, SortBy
-from gpubus.cli.viewing import Viewing, with_view_flags
+from gpubus.cli.viewing import Viewing
 
 
-@with_view_flags
 def quota(viewing: Viewing, sort_by: SortBy = "") -> None:
     """Show each GPU quota: its limits and use, what it borrows or lends, and what waits on it."""
     from consumers.api.models import Listing

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpubus.cli.options import flag
 from gpubus.cli.output import Output, print_data
-from gpubus.scheduling_flags import SchedulingFlags
+from gpubus.server_settings import ServerSettings
 from pipeline.errors import UsageError
 from pipeline.manifests import GpushareUnit
 from pipeline.request import DEFAULT_POLICY, PolicyName
@@ -72,7 +72,7 @@ def replay(
     ] = None,
     reserve_after_seconds: Annotated[
         float, flag("reserve-after-seconds", "For --jobs, as for `gpubus serve`.", min=0)
-    ] = SchedulingFlags.reserve_after_seconds,
+    ] = ServerSettings.reserve_after_s,
     quotas: Annotated[
         Path | None, flag("quotas", "For --jobs: quota manifests. A job's team is its namespace.")
     ] = None,
@@ -104,7 +104,7 @@ def replay(
     for name, value in (with_pods if jobs else with_jobs).items():
         if value is not None:
             raise UsageError(f"{name} goes with {'--pods' if jobs else '--jobs'}; leave it out")
-    reserving = reserve_after_seconds != SchedulingFlags.reserve_after_seconds
+    reserving = reserve_after_seconds != ServerSettings.reserve_after_s
     for name, given, needs, met in (
         ("--seed", seed != _SEED, "--inflate", inflate),
         ("--reserve-after-seconds", reserving, "--jobs", jobs),

@@ -1,116 +1,72 @@
 """`gpubus serve`."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from gpubus.cli.accounts import AccountLabel
-from gpubus.cli.options import (
-    GpushareCompat,
-    GpushareUnitFlag,
-    Kubeconfig,
-    Level,
-    Policy,
-    flag,
-    with_flags,
-    with_kafka_flags,
-)
-from gpubus.cli.routing import (
-    SHARE_NODES,
-    LeaveScheduler,
-    MapResource,
-    RoutingFlag,
-    ShareNodeSelector,
-    routing_settings,
-)
+from consumers.leadership.settings import DEFAULT_NAMESPACE, ElectionSettings
+from gpubus.cli.options import KafkaFlags, Level, flag
 from gpubus.cli.running import run_on_kafka, tune_collector
-from gpubus.cli.scheduling import scheduling_flags
-from gpubus.scheduling_flags import SchedulingFlags
-from pipeline.bus.settings import KafkaSettings
+from gpubus.server_settings import SecuritySettings, ServerSettings, WebhookSettings
 from pipeline.errors import UsageError
-from pipeline.request import DEFAULT_POLICY
 
-_CLUSTER = {"rich_help_panel": "High availability"}
-_TLS = {"rich_help_panel": "TLS"}
+_election_flag = partial(flag, rich_help_panel="High availability")
+_tls_flag = partial(flag, rich_help_panel="TLS")
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,241}[a-z0-9])?")
 
 
-@with_kafka_flags
-@with_flags(scheduling_flags, "scheduling")
 def serve(
-    kafka: KafkaSettings,
-    *,
-    scheduling: SchedulingFlags,
-    kubeconfig: Kubeconfig = None,
-    host: Annotated[str, flag("host", "Address to listen on; empty for all.")] = "127.0.0.1",
-    port: Annotated[int, flag("port", "Port to listen on.", min=1, max=65535)] = 8080,
-    policy: Policy = DEFAULT_POLICY,
-    gpushare_unit: GpushareUnitFlag = "GiB",
-    mirror_namespace: Annotated[
-        str | None, flag("mirror-namespace", "Keep GpuNodes, GpuPods and node Leases here.")
-    ] = None,
-    gpushare_compat: GpushareCompat = False,
+    settings: ServerSettings,
+    kafka: KafkaFlags,
     namespace: Annotated[
-        str | None, flag("namespace", "Where the Lease and the Secrets are.", **_CLUSTER)
+        str | None, _election_flag("namespace", "Where the Lease and the Secrets are.")
     ] = None,
     leader_elect: Annotated[
         bool,
-        flag(
-            "leader-elect", "Without it, two servers over-book.", " /--no-leader-elect", **_CLUSTER
-        ),
+        _election_flag("leader-elect", "Without it, two servers over-book.", " /--no-leader-elect"),
     ] = True,
     advertise_host: Annotated[
-        str | None, flag("advertise-host", "Where other servers reach this one.", **_CLUSTER)
+        str | None, _election_flag("advertise-host", "Where other servers reach this one.")
     ] = None,
     leader_lease_seconds: Annotated[
         int | None,
-        flag(
+        _election_flag(
             "leader-lease-seconds",
             "Silence that ends a lead; 15, or more for a long bind deadline.",
             min=4,
             max=600,
-            **_CLUSTER,
         ),
     ] = None,
     tls_secret: Annotated[
-        str | None, flag("tls-secret", "Make and renew certificates here.", **_TLS)
+        str | None, _tls_flag("tls-secret", "Make and renew certificates here.")
     ] = None,
     tls_name: Annotated[
-        list[str] | None, flag("tls-name", "A host for them; gpubus.NAMESPACE.svc if none.", **_TLS)
+        list[str] | None, _tls_flag("tls-name", "A host for them; gpubus.NAMESPACE.svc if none.")
     ] = None,
     tls_cert_file: Annotated[
-        Path | None, flag("tls-cert-file", "Or serve TLS with this certificate.", **_TLS)
+        Path | None, _tls_flag("tls-cert-file", "Or serve TLS with this certificate.")
     ] = None,
-    tls_key_file: Annotated[Path | None, flag("tls-key-file", "Its key.", **_TLS)] = None,
+    tls_key_file: Annotated[Path | None, _tls_flag("tls-key-file", "Its key.")] = None,
     tls_ca_file: Annotated[
-        Path | None, flag("tls-ca-file", "Its authority, and the scheduler's.", **_TLS)
+        Path | None, _tls_flag("tls-ca-file", "Its authority, and the scheduler's.")
     ] = None,
     scheduler_common_name: Annotated[
-        str, flag("scheduler-common-name", "In the scheduler's client certificate.", **_TLS)
+        str, _tls_flag("scheduler-common-name", "In the scheduler's client certificate.")
     ] = "gpubus-scheduler",
     webhook_port: Annotated[
-        int, flag("webhook-port", "The port that has TLS.", min=1, max=65535, **_TLS)
+        int, _tls_flag("webhook-port", "The port that has TLS.", min=1, max=65535)
     ] = 8443,
     log_level: Level = "info",
-    allow_scale_down: Annotated[
-        bool, flag("allow-scale-down", "Let autoscalers remove share nodes that hold bookings.")
-    ] = False,
-    account_label: AccountLabel = None,
-    routing: RoutingFlag = "all",
-    leave_scheduler: LeaveScheduler = None,
-    map_resource: MapResource = None,
-    share_node_selector: ShareNodeSelector = SHARE_NODES,
 ) -> None:
     """Answer kube-scheduler from the live view of the cluster."""
-    from consumers.leadership.home import DEFAULT_NAMESPACE
-    from consumers.leadership.lease import ElectionSettings
     from consumers.security.sources import FileSource, SecretSource
-    from consumers.state.view import ViewSettings
     from gpubus import server
-    from gpubus.server_settings import SecuritySettings
 
-    _check_names(namespace=namespace, mirror_namespace=mirror_namespace, tls_secret=tls_secret)
+    _check_names(
+        namespace=namespace, mirror_namespace=settings.mirror_namespace, tls_secret=tls_secret
+    )
     webhook = security = election = None
     if tls_secret:
         if tls_cert_file or tls_key_file or tls_ca_file:
@@ -130,7 +86,7 @@ def serve(
         files = FileSource(tls_cert_file, tls_key_file, tls_ca_file)
         security = SecuritySettings(webhook_port, files, scheduler_common_name)
     elif tls_cert_file and tls_key_file:
-        webhook = server.WebhookSettings(webhook_port, tls_cert_file, tls_key_file)
+        webhook = WebhookSettings(webhook_port, tls_cert_file, tls_key_file)
     elif tls_cert_file or tls_key_file or tls_ca_file:
         raise UsageError("the webhook needs a pair; give --tls-cert-file and --tls-key-file")
     if leader_elect:
@@ -139,21 +95,12 @@ def serve(
             advertise_host=advertise_host or None,
             lease_s=leader_lease_seconds,
         )
-    settings = server.ServerSettings(
-        kubeconfig=kubeconfig,
-        host=host,
-        port=port,
-        policy=policy,
-        mirror_namespace=mirror_namespace,
-        gpushare_compat=gpushare_compat,
-        routing=routing_settings(routing, leave_scheduler, map_resource, share_node_selector),
-        allow_scale_down=allow_scale_down,
-        account_labels=tuple(account_label or ()),
+    settings = replace(
+        settings,
         webhook=webhook,
         security=security,
         election=election,
         placeholder_namespace=namespace or "default",
-        **scheduling.settings(ViewSettings(gpushare_unit=gpushare_unit)),
     )
     tune_collector()
     run_on_kafka(kafka, partial(server.serve, settings), log_level)

@@ -1,7 +1,7 @@
 """Prints what a command has read: once, or again whenever it changes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -25,18 +25,17 @@ class Report(NamedTuple):
     draw: Callable[[Page], None]
 
 
-Read = Callable[[], Awaitable[Report]]
+Read = Callable[[], Coroutine[Any, Any, Report]]
 
 
 def show(read: Read, output: Format, every_s: float | None) -> None:
     if every_s is not None:
         run_until_signal(lambda: watch(read, output, every_s, text_console()), "warning")
-        return
+    else:
+        print_report(asyncio.run(read()), output)
 
-    async def once() -> Report:
-        return await read()
 
-    report = asyncio.run(once())
+def print_report(report: Report, output: Format) -> None:
     if output == "table":
         _page(report, text_console()).print()
     else:

@@ -4,40 +4,33 @@ from typing import Annotated
 
 import typer
 
-from gpubus.cli.options import ClusterConfig, Server, StackDir, flag
+from gpubus.cli.options import AccessFlags, flag
 from gpubus.cli.output import Output
-from gpubus.cli.picking import Picking, with_picking
-from gpubus.cli.viewing import INTERVAL_S, Interval, Viewing, Watch, with_view_flags
+from gpubus.cli.picking import Picking
+from gpubus.cli.viewing import INTERVAL_S, Interval, Viewing, Watch
 from gpubus.cli.workloads import JobName, JobType
-from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import GpubusError
 
 
-@with_picking
 def node(
+    access: AccessFlags,
+    picking: Picking,
     name: Annotated[str | None, typer.Argument(help="Show this node alone.")] = None,
-    server: Server = None,
-    folder: StackDir = DEFAULT_DIR,
     output: Output = "table",
-    kubeconfig: ClusterConfig = None,
     details: Annotated[bool, flag("details", "Each card's and pod's use.", "-d")] = False,
     watch: Watch = False,
     interval_s: Interval = INTERVAL_S,
-    *,
     namespace: Annotated[
         str | None, flag("namespace", "Ignored, as a node is in no namespace.", "-n")
     ] = None,
-    picking: Picking,
     wide: bool = False,
 ) -> None:
     """Show each node's cards and pods, and the pods that wait with their reasons."""
     from gpubus.cli.columns import NODES
     from gpubus.cli.showing import Report, show
-    from gpubus.client.discovery import Access
     from gpubus.render.nodes import draw_details, draw_nodes
 
     picking.check(NODES, name)
-    access = Access(server, kubeconfig, folder)
 
     async def read() -> Report:
         client = await access.server()
@@ -60,13 +53,10 @@ def node(
     show(read, output, interval_s if watch else None)
 
 
-@with_picking
-@with_view_flags
 def pod(
     viewing: Viewing,
-    name: Annotated[str | None, typer.Argument(help="Show this pod alone.")] = None,
-    *,
     picking: Picking,
+    name: Annotated[str | None, typer.Argument(help="Show this pod alone.")] = None,
     wide: bool = False,
 ) -> None:
     """Show what each GPU pod has booked beside what it uses, the most idle first."""
@@ -94,14 +84,11 @@ def pod(
     viewing.show(read)
 
 
-@with_picking
-@with_view_flags
 def job(
     viewing: Viewing,
+    picking: Picking,
     name: JobName = None,
     kind: JobType = None,
-    *,
-    picking: Picking,
     wide: bool = False,
 ) -> None:
     """Show what each job has booked beside what it uses. With a name, by pod."""

@@ -4,15 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
-from gpubus.cli.options import ClusterConfig, Server, StackDir, flag, with_flags
+from gpubus.cli.options import AccessFlags, flag
 from gpubus.cli.output import Output
 from gpubus.client.scope import Scope
-from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import UsageError
 
 if TYPE_CHECKING:
     from gpubus.cli.showing import Read
-    from gpubus.client.discovery import Access
 
 INTERVAL_S = 2.0
 
@@ -23,6 +21,7 @@ Interval = Annotated[float, flag("interval", "Seconds between the reads of --wat
 
 @dataclass(frozen=True, kw_only=True)
 class Viewing:
+    access: AccessFlags
     namespace: Annotated[
         str | None, flag("namespace", "By default the kubeconfig context's.", "-n")
     ] = None
@@ -30,15 +29,6 @@ class Viewing:
     output: Output = "table"
     watch: Watch = False
     interval_s: Interval = INTERVAL_S
-    server: Server = None
-    kubeconfig: ClusterConfig = None
-    folder: StackDir = DEFAULT_DIR
-
-    @property
-    def access(self) -> "Access":
-        from gpubus.client.discovery import Access
-
-        return Access(self.server, self.kubeconfig, self.folder)
 
     def scope(self, namespace: str | None = None) -> Scope:
         """A name's own namespace comes first, then -A, as with kubectl, and then -n."""
@@ -62,6 +52,3 @@ class Viewing:
         from gpubus.cli.showing import show
 
         show(read, self.output, self.interval_s if self.watch else None)
-
-
-with_view_flags = with_flags(Viewing)

@@ -5,21 +5,18 @@ from typing import Annotated
 import typer
 
 from gpubus.cli.options import flag
-from gpubus.cli.picking import Picking, with_picking
-from gpubus.cli.viewing import Viewing, with_view_flags
+from gpubus.cli.picking import Picking
+from gpubus.cli.viewing import Viewing
 
 JobName = Annotated[str | None, typer.Argument(help="Show this job with its pods.")]
 JobType = Annotated[str | None, flag("type", "Only this trainer, such as tfjob or job.", "-T")]
 
 
-@with_picking
-@with_view_flags
 def jobs(
     viewing: Viewing,
+    picking: Picking,
     name: JobName = None,
     kind: JobType = None,
-    *,
-    picking: Picking,
     wide: bool = False,
 ) -> None:
     """Show training jobs and plain Jobs, with their GPUs."""
@@ -43,15 +40,12 @@ def jobs(
     viewing.show(read)
 
 
-@with_picking
-@with_view_flags
 def serving(
     viewing: Viewing,
+    picking: Picking,
     name: Annotated[str | None, typer.Argument(help="Show this one with its pods.")] = None,
     kind: Annotated[str | None, flag("type", "Only this type, such as triton.", "-T")] = None,
     version: Annotated[str | None, flag("version", "Only this version.", "-v")] = None,
-    *,
-    picking: Picking,
     wide: bool = False,
 ) -> None:
     """Show model servers, such as vLLM's or KServe's, with their addresses and GPUs."""

@@ -10,14 +10,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpubus.client.context import chosen_context
-from gpubus.client.kubeconfig import context_namespace
 from gpubus.client.server import ServerClient
 from gpubus.stack_file import STACK_FILE, StackInfo, read_stack_file
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.credentials import Credentials, load_credentials
+from pipeline.kube.kubeconfig import current_context
 from pipeline.kube.webhooks import SERVER_ANNOTATION, ServiceReference, read_registration
 from pipeline.tokens import AUDIENCE, TOKEN_HEADER, VIEWER_ACCOUNT
 
@@ -33,7 +32,7 @@ class Access:
     server_url: str | None
     kubeconfig: Path | None
     folder: Path
-    context: str | None = field(default_factory=chosen_context.get)
+    context: str | None = None
     _found: dict[str, ServerClient] = field(default_factory=dict, init=False)
 
     async def server(self, *, to_write: bool = False) -> ServerClient:
@@ -68,7 +67,7 @@ class Access:
     def namespace(self) -> str:
         """That of the kubeconfig's context."""
         file = self._config_file()
-        return (context_namespace(file, self.context) if file else None) or "default"
+        return (current_context(file, self.context).namespace if file else None) or "default"
 
     def _named_file(self) -> Path | None:
         if self.kubeconfig is not None:

@@ -8,7 +8,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,6 @@ import msgspec
 
 from consumers.api.models import Listing, NodeItem
 from consumers.api.status import Status
-from consumers.state.view import ViewSettings
 from gpubus.client.server import fetch
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.inputs.pools import load_pools
@@ -27,7 +26,6 @@ from gpubus.local.control_plane import ControlPlane
 from gpubus.local.custom_resources import NAMESPACE, install_custom_resources
 from gpubus.local.process import HOST, Child, free_port
 from gpubus.local.webhook import register_webhook
-from gpubus.scheduling_flags import SchedulingFlags
 from gpubus.server import ServerSettings, WebhookSettings, serve
 from gpubus.sim.fleet import run_fleet
 from gpubus.stack_file import RUN_DIR, STACK_FILE, StackInfo
@@ -62,7 +60,7 @@ class StackSettings:
     manifests: Sequence[Path] = ()
     routing: RoutingSettings = field(default_factory=RoutingSettings)
     gpushare_unit: GpushareUnit = "GiB"
-    scheduling: SchedulingFlags = field(default_factory=SchedulingFlags)
+    scheduling: ServerSettings = field(default_factory=ServerSettings)
     account_labels: tuple[str, ...] = ()
 
 
@@ -145,10 +143,11 @@ class _Stack:
         self._launch(plane.scheduler(f"http://{HOST}:{port}"))
         self._launch(plane.controllers())
         loops: dict[str, Loop] = {}
-        pool_file = settings.scheduling.node_pools
+        pool_file = settings.scheduling.pool_file
         if kafka is None:
             bus = MemoryBus()
-            server = ServerSettings(
+            server = replace(
+                settings.scheduling,
                 kubeconfig=plane.kubeconfig,
                 host=HOST,
                 port=port,
@@ -158,8 +157,8 @@ class _Stack:
                 mirror_namespace=NAMESPACE,
                 gpushare_compat=settings.gpushare_compat,
                 routing=settings.routing,
-                account_labels=settings.account_labels,
-                **settings.scheduling.settings(ViewSettings(gpushare_unit=settings.gpushare_unit)),
+                account_labels=list(settings.account_labels),
+                gpushare_unit=settings.gpushare_unit,
             )
             loops["server"] = partial(serve, server, bus)
             loops["nodes"] = partial(

@@ -1,4 +1,7 @@
-"""The context that kubectl would use. Reading it runs no credential plugin."""
+"""The context that kubectl would use. Reading it runs no credential plugin.
+
+kubernetes-asyncio's merger takes 0.4 s to import, and lets the last file choose the context.
+"""
 
 import os
 from collections.abc import Iterable
@@ -42,7 +45,7 @@ class _Config(Struct, rename="kebab"):
     users: list[_Entry] | None = None
 
 
-def current_context(files: Path, name: str | None = None) -> Context:
+def current_context(files: Path, name: str | None) -> Context:
     """`files` may be a list, as in KUBECONFIG. The first to give a name or a setting wins.
 
     `name` is kubectl's `--context`.

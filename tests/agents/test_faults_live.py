@@ -5,7 +5,6 @@ import contextlib
 
 import pytest
 
-from consumers.state.view import ViewSettings
 from gpubus.client.server import fetch
 from gpubus.local.process import HOST, free_port
 from gpubus.server import ServerSettings, serve
@@ -45,8 +44,7 @@ class OneMoreBeat(KafkaBus):
 
 async def test_a_fatal_xid_stops_placement_within_one_heartbeat(plane, api, kafka_settings):
     # The lease outlasts the test, so it is not the agent's silence that stops placement.
-    view = ViewSettings(lease_s=3600)
-    settings = ServerSettings(kubeconfig=plane.kubeconfig, port=free_port(), view=view)
+    settings = ServerSettings(kubeconfig=plane.kubeconfig, port=free_port(), node_lease_s=3600)
     cluster = Cluster(api, f"http://{HOST}:{settings.port}")
     async with (
         contextlib.aclosing(OneMoreBeat(kafka_settings, free_port())) as agents,

@@ -6,7 +6,7 @@ import json
 import signal
 
 from consumers.leadership import readiness
-from consumers.leadership.lease import ElectionSettings
+from consumers.leadership.settings import ElectionSettings
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from gpubus.local.broker import Broker

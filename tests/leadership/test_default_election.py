@@ -6,8 +6,8 @@ import contextlib
 import pytest
 
 from consumers.extender.admission import webhook_configuration
-from consumers.leadership.home import DEFAULT_NAMESPACE, find_home, leases_path
-from consumers.leadership.lease import ElectionSettings
+from consumers.leadership.home import find_home, leases_path
+from consumers.leadership.settings import DEFAULT_NAMESPACE, ElectionSettings
 from gpubus.cli import serve as command_module
 from gpubus.local.process import HOST, free_port
 from gpubus.server import ServerSettings, serve

@@ -10,8 +10,7 @@ from aiohttp import web
 from consumers.leadership import fence
 from consumers.leadership.forwarding import NO_LEADER
 from consumers.leadership.home import leases_path
-from consumers.leadership.lease import ElectionSettings
-from consumers.state.view import ViewSettings
+from consumers.leadership.settings import ElectionSettings
 from gpubus.local.process import HOST, free_port
 from gpubus.server import ServerSettings, serve
 from gpubus.sim.fleet import run_fleet
@@ -89,7 +88,7 @@ async def start(plane, api, namespace, tmp_path_factory):
                 kubeconfig=proxy.kubeconfig,
                 port=port or free_port(),
                 bind_deadline_s=deadline_s or min(10, lease_s - 3),
-                view=ViewSettings(bus_outage_s=10 if own_bus else 300),
+                bus_outage_s=10 if own_bus else 300,
                 election=ElectionSettings(
                     namespace=namespace, advertise_host=HOST, lease_s=lease_s
                 ),

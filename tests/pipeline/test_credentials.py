@@ -19,13 +19,13 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from gpubus.client.kubeconfig import context_namespace
 from gpubus.local import install
 from gpubus.local.process import HOST, free_port
 from pipeline.errors import UsageError
 from pipeline.http import listening
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.credentials import load_credentials
+from pipeline.kube.kubeconfig import current_context
 from tests.support.cluster import PODS
 
 
@@ -60,7 +60,11 @@ LISTS = {
 async def test_a_list_of_files_names_the_cluster_that_kubectl_would(tmp_path, configs, want):
     files = written(tmp_path, *configs)
     credentials = await load_credentials(files)
-    ours = credentials.server, await credentials.authorization(), context_namespace(files)
+    ours = (
+        credentials.server,
+        await credentials.authorization(),
+        current_context(files, None).namespace,
+    )
     assert ours == (f"https://{want}.invalid", f"Bearer {want}", want)
     kubectl = [await install.kubernetes_bin() / "kubectl", "config", "view", "--minify", "-ojson"]
     theirs = subprocess.check_output(kubectl, env={"KUBECONFIG": str(files)}, timeout=60)

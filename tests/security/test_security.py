@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from consumers.extender.admission import webhook_configuration
-from consumers.leadership.lease import ElectionSettings
+from consumers.leadership.settings import ElectionSettings
 from consumers.security import tls
 from consumers.security.authority import client_data, server_data
 from consumers.security.sources import FileSource, SecretSource

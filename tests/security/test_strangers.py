@@ -10,7 +10,7 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 
 import gpubus.server
-from consumers.leadership.lease import ElectionSettings
+from consumers.leadership.settings import ElectionSettings
 from consumers.security.local import is_local
 from gpubus.local.process import HOST, free_port
 from gpubus.server import ServerSettings, WebhookSettings
