@@ -1,34 +1,37 @@
-"""Months, dates, times and durations, as people type them."""
+"""Months, dates, times and durations, as people type them. dateutil reads the calendar's forms."""
 
 import contextlib
 import re
-from collections.abc import Iterator
-from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, time, timedelta, timezone, tzinfo
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
+from dateutil import parser
+from dateutil.relativedelta import relativedelta
+
 from pipeline.errors import UsageError
 
+# pytimeparse2 would also read `03:00`, `11` and `1M` as durations.
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"([0-9]{1,9}) ?([smhdw]) ?"
 _UNIT_WORD = re.compile(r"(?:sec(?:ond)?|min(?:ute)?|h(?:ou)?r|day|week)s?", re.I | re.A)
-_OFFSET = r"(?:utc|gmt)?([+-])(\d\d?)(?::?(\d\d))?"
-_CLOCK = re.compile(
-    r"(?:(.*?)(?: at | |(?<=\d)t))??(\d\d?(?::\d\d(?::\d\d(?:\.\d+)?)?)? ?[ap]m"
-    rf"|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?) ?(z|utc|gmt|{_OFFSET})?",
-    re.ASCII,
-)
-_CLOCKS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I%p", "%I:%M%p", "%I:%M:%S%p")
-_MONTHS = ("%Y %m", "%m %Y", "%b %Y", "%B %Y", "%Y %b", "%Y %B")
-_DAYS = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_OFFSET = re.compile(r"(?:utc|gmt)?([+-])(\d\d?)(?::?(\d\d))?", re.ASCII)
+_CLOCK = re.compile(r"\d:\d\d|\d ?[ap]m\b")
 _FORMS = "write it as 90s, 7d, 03:00, 2026-11-03, '2026-11-03 14:30', 2026-11 or 'last month'"
 
 
 class Period(NamedTuple):
-    """A month or a day. A moment starts and ends at once."""
+    """A month, a day, or a moment, which starts and ends at once."""
 
     start: datetime
     end: datetime
+
+
+class _Vocabulary(parser.parserinfo):
+    """Without these, dateutil would read `1.5h` as 01:30 and `monday` as a day to come."""
+
+    HMS = []  # noqa: RUF012 (dateutil's own class attributes)
+    WEEKDAYS = []  # noqa: RUF012
 
 
 def duration_s(text: str) -> int | None:
@@ -40,9 +43,12 @@ def duration_s(text: str) -> int | None:
 
 def read_zone(name: str) -> tzinfo:
     text = name.strip().lower().replace(" ", "_")
-    with contextlib.suppress(ValueError):
-        if zone := _fixed_zone(text):
-            return zone
+    if text in ("z", "utc", "gmt"):
+        return UTC
+    if match := _OFFSET.fullmatch(text):
+        offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
+        with contextlib.suppress(ValueError):
+            return timezone(-offset if match[1] == "-" else offset)
     for known in available_timezones():
         if known.lower() == text:
             return ZoneInfo(known)
@@ -53,110 +59,91 @@ def read_zone(name: str) -> tzinfo:
 
 def read_period(flag: str, text: str, now: datetime) -> Period:
     """In the time zone of `now`. A date or time that lacks its year or day is the latest past."""
-    words = " ".join(text[:100].lower().split())
     try:
-        period = _period(words, now, duration_s(text[:100]))
-        if period and not 1970 < period.start.year < 3000:
+        period = _period(text[:100], now)
+        if not 1970 < period.start.year < 3000:
             raise UsageError("is out of range; write the year in four digits, after 1970")
     except UsageError as error:
         raise UsageError(f"{flag}: {text[:60]!r} {error}") from None
-    except (ValueError, OverflowError):
-        period = None
-    if period is None:
-        raise UsageError(f"{flag}: {text[:60]!r} is no duration, date or time; {_FORMS}")
+    except (ValueError, ArithmeticError):
+        raise UsageError(f"{flag}: {text[:60]!r} is no duration, date or time; {_FORMS}") from None
     return period
 
 
 def read_end(flag: str, text: str, now: datetime, start: datetime) -> datetime:
-    """`1 Mar` to `31 Mar`, asked on the 20th, ends this March and not last year's."""
-    end, words = read_period(flag, text, now).end, " ".join(text.lower().split())
-    if end.timestamp() > start.timestamp() or duration_s(text) or re.search("day|month|now", words):
+    """The end of a span. From `1 Mar` to `31 Mar`, asked on the 20th, ends this March."""
+    end = read_period(flag, text, now).end
+    relative = duration_s(text) or re.search("day|month|now", text.lower())
+    if relative or end.timestamp() > start.timestamp():
         return end
-    clock, tonight = _CLOCK.fullmatch(words), datetime.combine(now, time.max, now.tzinfo)
-    latest = tonight if clock and not clock[1] else tonight.replace(month=12, day=31)
-    return read_period(flag, text, latest).end
+    tonight = datetime.combine(now, time.max, now.tzinfo)
+    has_date = "month" in _parse(_spelt_out(text, now))[1]
+    return read_period(flag, text, tonight.replace(month=12, day=31) if has_date else tonight).end
 
 
-def _period(words: str, now: datetime, ago_s: int | None) -> Period | None:
-    if ago_s or words == "now":
+def _period(text: str, now: datetime) -> Period:
+    if (ago_s := duration_s(text)) or text.strip().lower() == "now":
         moment = (now.astimezone(UTC) - timedelta(seconds=ago_s or 0)).astimezone(now.tzinfo)
         return Period(moment, moment)
-    # kubectl describe writes a weekday, and kubectl logs writes nanoseconds.
-    words = re.sub(r"^(?:mon|tue|wed|thu|fri|sat|sun),? (?=\d\d? [a-z]{3} )", "", words)
-    if match := _CLOCK.fullmatch(re.sub(r"(:\d\d\.\d{6})\d+", r"\1", words)):
-        at = _moment(match[1], match[2], match[3], now)
-        return Period(at, at) if at else None
-    if first := _month(words, now.date()):
-        after = (first + timedelta(days=31)).replace(day=1)
-    elif first := _day(words, now.date()):
-        after = first + timedelta(days=1)
-    else:
-        return None
-    return Period(*(datetime.combine(day, time(), now.tzinfo) for day in (first, after)))
-
-
-def _moment(day_text: str | None, clock: str, zone: str | None, now: datetime) -> datetime | None:
-    now = now.astimezone(_fixed_zone(zone)) if zone else now
-    at = next(_parsed(clock.replace(" ", ""), _CLOCKS), None)
-    day = _day(day_text, now.date()) if day_text else now.date()
-    if at is None or day is None:
-        return None
-    if not day_text and at.time() > now.time():
-        day -= timedelta(days=1)
-    moment = datetime.combine(day, at.time(), now.tzinfo)
-    if moment.utcoffset() != moment.replace(fold=1).utcoffset():
+    if zone := _parse(_spelt_out(text, now))[0].tzinfo:
+        now = now.astimezone(timezone(zone.utcoffset(None) or timedelta()))
+    at, given = _parse(_spelt_out(text, now))
+    if "month" not in given:
+        at = datetime.combine(now.date() - timedelta(days=at.time() > now.time()), at.time())
+    elif "year" not in given:
+        at = at.replace(year=now.year - ((at.month, at.day) > (now.month, now.day)))
+    at = at.replace(tzinfo=now.tzinfo)
+    if "hour" not in given:
+        return Period(
+            at, at + (relativedelta(days=1) if "day" in given else relativedelta(months=1))
+        )
+    if at.utcoffset() != at.replace(fold=1).utcoffset():
         raise UsageError(
             f"came twice or never in {now.tzinfo}, as the clocks changed; "
-            f"add its offset, as in {moment.isoformat(timespec='minutes')}"
+            f"add its offset, as in {at.isoformat(timespec='minutes')}"
         )
-    return moment
+    return Period(at, at)
 
 
-def _month(words: str, today: date) -> date | None:
-    first, parts = today.replace(day=1), _parts(words)
-    if parts in ("this month", "last month"):
-        return first if parts == "this month" else (first - timedelta(days=1)).replace(day=1)
-    found = next(_parsed(parts, _MONTHS), None)
-    return found.date() if found else _latest(parts, ("%b %Y", "%B %Y"), today)
+def _spelt_out(text: str, now: datetime) -> str:
+    """The text in the forms that dateutil reads."""
+    words = " ".join(text.lower().replace("_", " ").split())
+    for pattern, plain in (
+        (r"^today\b", f"{now:%F}"),
+        (r"^yesterday\b", f"{now - timedelta(days=1):%F}"),
+        (r"^this\Wmonth$", f"{now:%Y-%m}"),
+        (r"^last\Wmonth$", f"{now - relativedelta(months=1):%Y-%m}"),
+        (r"^(mon|tue|wed|thu|fri|sat|sun),? (?=\d\d? [a-z]{3} )", ""),  # From kubectl describe.
+        (r"^(\d+)\.(\d+)$", r"\1-\2"),  # A month such as 2026.02 is no decimal number.
+        (r"(utc|gmt)(?=[+-])", ""),  # dateutil takes UTC+5 to be west of Greenwich.
+        (r"(z|utc|gmt)$", "+00:00"),
+    ):
+        words = re.sub(pattern, plain, words)
+    return words
 
 
-def _day(words: str, today: date) -> date | None:
-    if words in ("today", "yesterday"):
-        return today - timedelta(days=words == "yesterday")
-    parts = _parts(words)
-    if re.fullmatch(r"\d\d? \d\d? \d{4}", parts):
-        orders = ("%d %m %Y",) if "." in words else ("%d %m %Y", "%m %d %Y")
-        days = sorted({each.date() for each in _parsed(parts, orders)})
-        if len(days) > 1:
-            raise UsageError(f"can be read in two ways; write {days[0]} or {days[1]}")
-        return days[0] if days else None
-    if parts.isdigit() and len(parts) != 8:  # strptime would make a day of 202611.
-        return None
-    found = next(_parsed(parts, _DAYS), None)
-    return found.date() if found else _latest(parts, _DAYS[2:], today)
+def _parse(words: str) -> tuple[datetime, set[str]]:
+    """With the names of the fields that are given. Raises ValueError where dateutil would guess."""
+    read = parser.parser(_Vocabulary()).parse
+    numeric = re.match(r"\d\d?(\W+)\d\d?\W+\d{4}", words)
+    at = read(words, datetime(2000, 1, 1), dayfirst=bool(numeric))
+    if numeric and "." not in numeric[1] and (other := read(words, at)).date() != at.date():
+        first, second = sorted((at.date(), other.date()))
+        raise UsageError(f"can be read in two ways; write {first} or {second}")
+    # A field that is given does not change with the default.
+    again = read(words, datetime(2004, 3, 3, 3), dayfirst=bool(numeric))
+    given = {
+        key for key in ("year", "month", "day", "hour") if getattr(at, key) == getattr(again, key)
+    }
+    if not _is_plain(words, at, given):
+        raise ValueError(words)
+    return at, given
 
 
-def _latest(parts: str, forms: tuple[str, ...], today: date) -> date | None:
-    years = (today.year, today.year - 1)
-    days = (each.date() for year in years for each in _parsed(f"{parts} {year}", forms))
-    return next((day for day in days if day <= today), None)
-
-
-def _parts(words: str) -> str:
-    words = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", re.sub(r"\bsept\b", "sep", words))
-    return " ".join(re.sub(r"[-/.,_]", " ", words).split())
-
-
-def _parsed(text: str, forms: tuple[str, ...]) -> Iterator[datetime]:
-    for form in forms:
-        with contextlib.suppress(ValueError):
-            yield datetime.strptime(text, form)
-
-
-def _fixed_zone(text: str) -> tzinfo | None:
-    if text in ("z", "utc", "gmt"):
-        return UTC
-    if match := re.fullmatch(_OFFSET, text, re.ASCII):
-        offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
-        return timezone(-offset if match[1] == "-" else offset)
-    return None
+def _is_plain(words: str, at: datetime, given: set[str]) -> bool:
+    """A clock has a colon or am, a year four digits, and a month without a year its name."""
+    if "hour" in given and not (_CLOCK.search(words) and ("day" in given) == ("month" in given)):
+        return False
+    if "year" in given:
+        return "month" in given and bool(re.search(rf"(?<!\d){at.year}(\d{{4}})?(?!\d)", words))
+    return given == {"hour"} or ("month" in given and f"{at:%b}".lower() in words)

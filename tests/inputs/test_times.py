@@ -13,7 +13,7 @@ NOW = datetime(2026, 3, 29, 12, 0, tzinfo=read_zone("europe/berlin"))
 FEBRUARY = "2026-02-01T00:00+01:00", "2026-03-01T00:00+01:00"
 THE_13TH = "2026-02-13T00:00+01:00", "2026-02-14T00:00+01:00"
 PERIODS = {
-    FEBRUARY: ["2026-02", "2026-2", "2026/02", "02/2026", "feb", "February", "Feb 2026", "last month", " Last-Month "],
+    FEBRUARY: ["2026-02", "2026-2", "2026/02", "2026.02", "02/2026", "feb", "February", "Feb 2026", "last month", " Last-Month "],
     ("2025-09-01T00:00+02:00", "2025-10-01T00:00+02:00"): ["Sept", "september"],
     THE_13TH: ["2026-02-13", "20260213", "13.2.2026", "13/02/2026", "2/13/2026", "13 Feb", "February 13th, 2026", "13-Feb-2026"],
     ("2026-03-29T00:00+01:00", "2026-03-30T00:00+02:00"): ["today"],
@@ -21,7 +21,7 @@ PERIODS = {
     ("2026-03-28T15:30+01:00",): ["15:30", "3:30 pm", "yesterday 15:30", "28 Mar 15:30", "19h30m ago"],
     ("2026-03-28T11:00+01:00",): ["1d", "24h", "1 day ago", "24 Hours", "23hrs 60min"],
     ("2026-02-13T03:00+00:00",): ["2026-02-13T03:00:00Z", "2026-02-13 03:00 UTC", "2026-02-13T03:00:00.000+00:00", "2026-02-13T03:00:00.000000001Z", "Fri, 13 Feb 2026 03:00:00 +0000"],
-    ("2026-02-13T03:00-05:00",): ["2026-02-13T03:00-05:00", "2026-02-13 03:00 -0500"],
+    ("2026-02-13T03:00-05:00",): ["2026-02-13T03:00-05:00", "2026-02-13 03:00 -0500", "2026-02-13 03:00 UTC-5"],
 }  # fmt: skip
 REFUSED = {
     "03/02/2026": "write 2026-02-03 or 2026-03-02",
@@ -34,6 +34,16 @@ REFUSED = {
     "500ms": "is no duration, date or time",
     "1M": "is no duration, date or time",
     "999999999w": "is no duration, date or time",
+    "1.5h": "is no duration, date or time",
+    "11": "is no duration, date or time",
+    "5/5": "is no duration, date or time",
+    "1/2/26": "is no duration, date or time",
+    "Nov 32": "is no duration, date or time",
+    "2026": "is no duration, date or time",
+    "monday": "is no duration, date or time",
+    "2026-02-03 3": "is no duration, date or time",
+    "2026-02 03:00": "is no duration, date or time",
+    "03:00 EST": "is no duration, date or time",
     "1960-01": "out of range",
     "": "is no duration, date or time",
 }
