@@ -46,7 +46,7 @@ def added_up(loads: Iterable[Loads]) -> Loads:
 
 
 def check_booking(
-    pod: Pod, cards: Mapping[str, Card], served: Iterable[Loads], unit: GpushareUnit = "GiB"
+    pod: Pod, cards: Mapping[str, Card], served: Iterable[Loads], unit: GpushareUnit
 ) -> Booking:
     """The pod's booking, if it is what the pod asks for and fits beside the pods being served.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agents.fault_file import Damage, Fault, MemoryStorage, Storage, StoredFaults
+from agents.fault_file import Damage, Fault, Storage, StoredFaults
 from pipeline.errors import describe
 from pipeline.events import Card, MalformedError, decode, encode
 from pipeline.tasks import Outage
@@ -42,9 +42,9 @@ class Health:
     """`review` blocks on the storage."""
 
     def __init__(
-        self, storage: Storage | None = None, kernel_boot_id: str = "", quiet_s: float = QUIET_S
+        self, storage: Storage, kernel_boot_id: str = "", quiet_s: float = QUIET_S
     ) -> None:
-        self._storage = storage or MemoryStorage()
+        self._storage = storage
         self._boot_id = kernel_boot_id
         self._quiet_s = quiet_s
         self._faults: dict[str, Fault] = {}

@@ -28,7 +28,7 @@ ReadFile = Callable[[Path], str]
 class LinkReader:
     """It reads once for each set of cards, in a thread that the heartbeat never waits out."""
 
-    def __init__(self, nvml: Any, read_sysfs: ReadFile | None) -> None:
+    def __init__(self, nvml: Any, read_sysfs: ReadFile) -> None:
         self._nvml = nvml
         self._read_sysfs = read_sysfs
         self._latest: _Reading | None = None
@@ -58,7 +58,7 @@ class _Reading(threading.Thread):
     def __init__(
         self,
         nvml: Any,
-        read_sysfs: ReadFile | None,
+        read_sysfs: ReadFile,
         cards: Sequence[Card],
         handles: Mapping[str, Any],
         now: float,
@@ -109,7 +109,7 @@ class _Reading(threading.Thread):
         return direct, switched
 
     def _numa(self, card: Card) -> int | None:
-        if card.bus_id is None or self._read_sysfs is None:
+        if card.bus_id is None:
             return None
         try:
             # NVML writes 00000000:3B:00.0 where Linux writes 0000:3b:00.0.

@@ -14,7 +14,7 @@ from pipeline.request import ALL
 
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 _PIPES_IN_CONTAINER = "/run/gpubus-mps"
-_DEV_SHM = "/dev/shm"
+DEV_SHM = "/dev/shm"
 _ANONYMOUS_MEMORY_FROM = 580
 """The oldest driver whose MPS server was seen to need no file in /dev/shm."""
 
@@ -43,9 +43,10 @@ class Mps:
         own = {PIPE_VARIABLE: str(self.pipes), "CUDA_MPS_LOG_DIRECTORY": str(self.logs)}
         return dict(os.environ) | own
 
-    def client_mounts(self) -> dict[str, str]:
+    def client_mounts(self, driver: str | None) -> dict[str, str]:
         """Host paths, by their path in the container."""
-        return {_PIPES_IN_CONTAINER: str(self.pipes), _DEV_SHM: str(self.shared_memory)}
+        shared = {DEV_SHM: str(self.shared_memory)} if uses_dev_shm(driver) else {}
+        return {_PIPES_IN_CONTAINER: str(self.pipes)} | shared
 
     def client_variables(self, shares: Sequence[Share]) -> dict[str, str]:
         limits = ",".join(f"{share.uuid}={share.memory_mib}M" for share in shares)
@@ -81,7 +82,7 @@ class Mps:
         return _one_line(result.stdout)
 
 
-def _uses_dev_shm(driver: str | None) -> bool:
+def uses_dev_shm(driver: str | None) -> bool:
     branch = (driver or "").partition(".")[0]
     return not (branch.isdecimal() and int(branch) >= _ANONYMOUS_MEMORY_FROM)
 

@@ -51,11 +51,8 @@ class NodeSettings:
     quiet_s: float = QUIET_S
     answers: AnswerSettings = field(default_factory=AnswerSettings)
     plugin_dir: Path | None = None
-    host_root: Path | None = None
+    delivery: DeliverySettings | None = None
     """Without it the agent cannot see how the runtime is set up, and takes it on trust."""
-    runtime_socket: str | None = None
-    driver_root: str | None = None
-    driver_limits: bool = False
     bind_deadline_s: float = LONGEST_BIND_S
     gpushare_unit: GpushareUnit | None = None
     """By default that of the gpushare plugin which the kubelet remembers."""
@@ -99,10 +96,16 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
         else:
             agent.clearances = Clearances(api, name)
         if sharing:
-            if delivery := _delivery(settings, library, agent):
+            delivery = None
+            if settings.delivery:
+                delivery = Delivery(settings.delivery, library, lambda: agent.cards)
                 await delivery.review()
                 agent.obstacle = lambda: delivery.trouble
                 loops["delivery"] = delivery.run
+            else:
+                log.warning(
+                    "nothing checks that containers get their cards; give the agent --host-root"
+                )
             unit = settings.gpushare_unit or gpushare_unit(plugins)
             # A channel of its own, since a failed call closes one under its other callers.
             handover = Handover(
@@ -146,17 +149,3 @@ def _plugin_dir(settings: NodeSettings) -> Path:
     beside = settings.kubelet_dir / FOLDER
     unmoved = not beside.is_dir() and (_KUBELET_DIR / FOLDER).is_dir()
     return settings.plugin_dir or (_KUBELET_DIR / FOLDER if unmoved else beside)
-
-
-def _delivery(settings: NodeSettings, library: Any, agent: Agent) -> Delivery | None:
-    if settings.host_root is None:
-        log.warning("nothing checks that containers get their cards; give the agent --host-root")
-        return None
-    own = DeliverySettings(
-        host_root=settings.host_root,
-        runtime_socket=settings.runtime_socket,
-        cdi_kind=settings.answers.cdi_kind,
-        driver_root=settings.driver_root,
-        driver_limits=settings.driver_limits,
-    )
-    return Delivery(own, library, lambda: agent.cards)

@@ -14,7 +14,7 @@ from agents.health import Check, Health
 from agents.links import LinkReader, ReadFile
 from agents.mig import Partitioner
 from agents.nvml_calls import memory_info, mib_up, reading, supported
-from agents.processes import Proc, ProcFs
+from agents.processes import Proc
 from agents.usage import Meter
 from pipeline.errors import GpubusError
 from pipeline.events import Card, CardUsage
@@ -38,21 +38,20 @@ class NvmlReader:
         library: Any,
         *,
         assumed_memory_mib: int | None = None,
-        proc: Proc | None = None,
-        health: Health | None = None,
+        proc: Proc,
+        health: Health,
         partitioner: Partitioner | None = None,
-        read_sysfs: ReadFile | None = None,
+        read_sysfs: ReadFile,
         excluded_models: Sequence[str] = (),
     ) -> None:
-        """Without `read_sysfs`, the cards' NUMA nodes stay unknown."""
         self._links = LinkReader(library, read_sysfs)
         self._excluded = [_words(model) for model in excluded_models if model.strip()]
         self.partitioner = partitioner or Partitioner(library)
         self._nvml = library
         self._assumed_memory_mib = assumed_memory_mib
         self._facts: TtlCache[Card] = TtlCache(FACTS_TTL_S, pynvml.NVMLError)
-        self._meter = Meter(library, proc or ProcFs())
-        self._health = health or Health()
+        self._meter = Meter(library, proc)
+        self._health = health
         self._known = self._health.faulty_cards
         self._handles: dict[str, Any] = {}
         self._open = False
@@ -60,7 +59,7 @@ class NvmlReader:
         self._events: Any = None
         self._registered: dict[str, int | None] = {}
 
-    def inventory(self, now: float, cleared: Mapping[str, str] | None = None) -> Inventory:
+    def inventory(self, now: float, cleared: Mapping[str, str]) -> Inventory:
         """Every card ever seen. One that has stopped answering is listed with a fault.
 
         `cleared` has the ids of the faults that an operator has cleared, by UUID.
@@ -93,7 +92,7 @@ class NvmlReader:
         self._handles = handles
         self._drain_xids()
         checks = {uuid: self._check(handle) for uuid, handle in handles.items()}
-        cards = self._health.review(self._known, checks, cleared or {}, now)
+        cards = self._health.review(self._known, checks, cleared, now)
         described = (self.partitioner.described(c) if c.uuid in handles else c for c in cards)
         in_order = sorted(described, key=lambda card: card.index)
         return Inventory(self._driver, tuple(self._links.described(in_order, handles, now)))

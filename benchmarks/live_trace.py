@@ -17,7 +17,7 @@ from rich.progress import track
 from benchmarks.audit import Json, audit
 from benchmarks.meters import peak_mib
 from benchmarks.progress import PODS, until, watched
-from gpubus.inputs.trace import load_trace_pods
+from gpubus.inputs.trace import trace_manifest, trace_rows
 from gpubus.local.launch import LaunchedStack, launched_stack
 from pipeline.errors import GpubusError
 from pipeline.kube.client import KubeClient
@@ -115,7 +115,7 @@ def main() -> None:
     args = parser.parse_args()
     flags = ["--bus=kafka", f"--nodes={args.trace / args.nodes}"]
     flags += ["--steer-plain-pods"] * args.steer_plain_pods
-    pods = load_trace_pods(args.trace / args.pods)
+    pods = [trace_manifest(row) for row in trace_rows(args.trace / args.pods)]
     for pod in pods:
         pod["spec"]["schedulerName"] = args.plain_pods  # The webhook reroutes the GPU pods.
     with (

@@ -23,8 +23,9 @@ from gpubus.inputs.pods import ListedPod
 from gpubus.replay.cluster import Cluster
 from pipeline.kube.objects import Pod
 from pipeline.manifests import MIG_PREFIX
-from pipeline.mig import MigProfile, MigSlot, full_layouts, open_starts
+from pipeline.mig import MigProfile, MigSlot, open_starts
 from pipeline.request import DEFAULT_POLICY
+from tests.support.layouts import full_layouts
 
 PROFILES = tuple(p for p in H100 if p.plain and p.name != "1g.20gb")
 MIXES: dict[str, list[tuple[float, ...]]] = {

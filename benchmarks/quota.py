@@ -19,7 +19,7 @@ from benchmarks import rig
 from benchmarks.audit import Json
 from benchmarks.beacons import CARDS, node_name
 from benchmarks.meters import cpu_seconds
-from consumers.compat.quota_crds import quota_definitions
+from consumers.compat.crds import quota_definitions
 from consumers.placement.policies import make_policy
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.inputs.pods import ListedPod

@@ -28,7 +28,8 @@ from benchmarks.growth import PODS_PER_NODE, booked_pod, decide, places
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND
 from gpubus.cli.running import tune_collector
 from gpubus.local.process import HOST, free_port
-from gpubus.server import ServerSettings, serve
+from gpubus.server import serve
+from gpubus.server_settings import ServerSettings
 from pipeline.bus.memory import MemoryBus
 from pipeline.errors import GpubusError
 from pipeline.events import Decision, encode

@@ -5,9 +5,7 @@ from typing import Any
 
 import yaml
 
-from consumers.compat.crds import definitions
-from consumers.compat.pod_group_crds import pod_group_definitions
-from consumers.compat.quota_crds import quota_definitions
+from consumers.compat.crds import definitions, pod_group_definitions, quota_definitions
 from consumers.extender.admission import PATH
 from gpubus.scheduler_config import in_cluster_config
 from pipeline.routing.registration import registration_template

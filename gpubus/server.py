@@ -28,14 +28,12 @@ from gpubus.parts.checking import checking
 from gpubus.parts.explaining import explaining
 from gpubus.parts.scheduling import scheduling
 from gpubus.parts.showing import showing
-from gpubus.server_settings import EVERY_ADDRESS, ServerSettings, WebhookSettings
+from gpubus.server_settings import EVERY_ADDRESS, ServerSettings
 from pipeline.bus.base import Bus
 from pipeline.errors import UsageError, describe
 from pipeline.http import MAX_BODY_BYTES, json_refusals, limited, listening
 from pipeline.kube.client import KubeClient
 from pipeline.tasks import Loop, restarting, supervise
-
-__all__ = ["ServerSettings", "WebhookSettings", "serve"]
 
 log = logging.getLogger(__name__)
 

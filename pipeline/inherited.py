@@ -59,7 +59,7 @@ class Inherited(NamedTuple):
         return Assignment(version=1, containers=containers) if containers else None
 
 
-def read_inherited(pod: Pod, unit: GpushareUnit = "GiB") -> Inherited | None:
+def read_inherited(pod: Pod, unit: GpushareUnit) -> Inherited | None:
     """None if the pod has our own assignment, or no mark of theirs.
 
     Marks that cannot be read give a placement that holds on no cards.

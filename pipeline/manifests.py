@@ -117,6 +117,12 @@ def usual_name(resource: str) -> str:
     return resource.removesuffix(SHARED_SUFFIX) if resource.startswith(GPU_PREFIXES) else resource
 
 
+def mig_profile(resource: str) -> str | None:
+    """The profile that a resource names. Its name has a dot for the plus sign of `1g.10gb+me`."""
+    match = _MIG_RESOURCE.fullmatch(resource)
+    return match[1] + (match[2] or "").replace(".", "+", 1) if match else None
+
+
 def names_device(resource: str) -> bool:
     """To its own system this resource is a device apart from any `nvidia.com/gpu`, not a size."""
     return resource.startswith(MIG_PREFIX) or bool(_NOS_SLICE.fullmatch(resource))
@@ -232,13 +238,11 @@ def _read_mig_ask(name: str, span: Span, given: dict[str, Quantity], counted: bo
     if len(given) > 1:
         raise RequestError(f"{' and '.join(sorted(given))} each give the size; keep one")
     ((resource, quantity),) = given.items()
-    if not (match := _MIG_RESOURCE.fullmatch(resource)):
+    if not (profile := mig_profile(resource)):
         raise RequestError(f"{resource} names no MIG profile; write it as {MIG_PREFIX}1g.10gb")
     count = _whole(resource, quantity, MAX_CARDS)
     if devices and count not in (1, devices):
         raise RequestError(f"{GPU_RESOURCE} and {resource} give different counts; keep the second")
-    # A resource's name cannot hold the plus sign of `1g.10gb+me`.
-    profile = match[1] + (match[2] or "").replace(".", "+", 1)
     count = devices or count
     return Ask(container=name, span=span, count=count, cores=0, counted=counted, profile=profile)
 

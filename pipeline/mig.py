@@ -4,7 +4,7 @@ An instance is a run of memory slices from a legal start. A layout is valid when
 overlap and no profile has more instances than it allows.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Annotated
 
@@ -93,20 +93,6 @@ def _open_starts(
         return ()
     taken = taken_slices(table, slots)
     return tuple(start for start in profile.starts if not profile.mask(start) & taken)
-
-
-def full_layouts(table: MigTable) -> Iterator[frozenset[MigSlot]]:
-    """Every valid layout to which no instance can be added."""
-
-    def grow(slots: frozenset[MigSlot], least: int) -> Iterator[frozenset[MigSlot]]:
-        options = [MigSlot(p.name, start) for p in table for start in open_starts(table, slots, p)]
-        if not options:
-            yield slots
-        for option in options:
-            if option.start >= least:  # Left to right, so that each layout is built once.
-                yield from grow(slots | {option}, option.start)
-
-    return grow(frozenset(), 0)
 
 
 def describe_layout(slots: Iterable[MigSlot]) -> str:

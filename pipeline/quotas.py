@@ -3,7 +3,6 @@
 docs/quota.md is the user's side of this file.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from pipeline.manifests import (
     HAMI_CORES,
     HAMI_MEMORY,
     GpushareUnit,
+    mig_profile,
     usual_name,
 )
 from pipeline.quantity import MIB, parse_quantity
@@ -27,7 +27,6 @@ Amounts = Mapping[str, int]
 """By unit: one of the three above, or a MIG profile's name."""
 
 _NOS_MEMORY = "nos.nebuly.com/gpu-memory"
-_PROFILE = re.compile(r"nvidia\.com/mig-(\d{1,2}g\.\d{1,4}gb)([-.][a-z.]{1,20})?")
 _MOST = 2**50
 _FEWEST_BYTES = 10**8
 
@@ -114,7 +113,7 @@ class Quota(Struct, frozen=True, kw_only=True):
         return self.kind != RESOURCE_QUOTA
 
 
-def read_quota(kind: QuotaKind, item: QuotaObject, unit: GpushareUnit = "GiB") -> Quota | None:
+def read_quota(kind: QuotaKind, item: QuotaObject, unit: GpushareUnit) -> Quota | None:
     """None for a ResourceQuota that says nothing of GPUs."""
     spec, where = item.spec if isinstance(item.spec, dict) else {}, item.metadata
     reading, namespaces = _Reading(unit), [where.namespace]
@@ -145,8 +144,8 @@ def read_quota(kind: QuotaKind, item: QuotaObject, unit: GpushareUnit = "GiB") -
 
 def key_of(resource: str, unit: GpushareUnit = "GiB") -> Key | None:
     name = usual_name(resource)
-    if match := _PROFILE.fullmatch(name):
-        return Key(match[1] + (match[2] or "").replace(".", "+", 1))
+    if profile := mig_profile(name):
+        return Key(profile)
     return {
         _NOS_MEMORY: Key(MEMORY, 1024),
         HAMI_MEMORY: Key(MEMORY),

@@ -48,7 +48,7 @@ class Route(StrEnum):
     """There is no toolkit, so the answer itself has the nodes and the driver's folder."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DeliverySettings:
     host_root: Path
     runtime_socket: str | None = None

@@ -64,7 +64,7 @@ class SpecFile:
         folder: str,
         toolkit: Toolkit,
         nodes: Mapping[str, Sequence[str]],
-        only: Collection[str] = (),
+        only: Collection[str],
     ) -> None:
         """Write it anew unless it is there and gives each device, by UUID, these nodes.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agents.admission import Booking
-from agents.mps import _DEV_SHM, Mps, _uses_dev_shm
+from agents.mps import DEV_SHM, Mps
 from agents.plugin.wire import wire
 from pipeline.assignment import Share
 from pipeline.events import Card, encode
@@ -20,7 +20,7 @@ SHARES = "GPUBUS_SHARES"
 """What it gave. The kubelet stores both, which makes its checkpoint our ledger."""
 MIG_DEVICES = "GPUBUS_MIG_DEVICES"
 """If the shares are MIG instances, the UUID of each one's device."""
-_OWN_SHM = "GPUBUS_OWN_SHM"
+OWN_SHM = "GPUBUS_OWN_SHM"
 """Set if the container mounts something over the /dev/shm that MPS needs."""
 
 
@@ -43,7 +43,7 @@ def build_answer(
     uuids: Sequence[str],
     cards: Mapping[str, Card],
     settings: AnswerSettings,
-    driver: str | None = None,
+    driver: str | None,
 ) -> Any:
     """`uuids` names the device of each of the container's shares."""
     ask = next(ask for ask in booking.request.asks if ask.container == container)
@@ -62,11 +62,9 @@ def build_answer(
         env[MIG_DEVICES] = ",".join(uuids)
     elif settings.mps and not ask.whole:
         env |= settings.mps.client_variables(shares)
-        mounts = settings.mps.client_mounts()
-        if not _uses_dev_shm(driver):
-            del mounts[_DEV_SHM]
-        elif _mounts_dev_shm(pod, container):
-            env[_OWN_SHM] = "1"
+        mounts = settings.mps.client_mounts(driver)
+        if DEV_SHM in mounts and _mounts_dev_shm(pod, container):
+            env[OWN_SHM] = "1"
         for inside, outside in mounts.items():
             answer.mounts.add(container_path=inside, host_path=outside)
     env |= _gpushare_variables(pod, ask, booking, shares, cards)
@@ -77,7 +75,7 @@ def build_answer(
 
 def _mounts_dev_shm(pod: Pod, container: str) -> bool:
     own = next(each for each, _ in container_spans(pod) if each.name == container)
-    return any(posixpath.normpath(mount.mount_path) == _DEV_SHM for mount in own.volume_mounts)
+    return any(posixpath.normpath(mount.mount_path) == DEV_SHM for mount in own.volume_mounts)
 
 
 def _gpushare_variables(

@@ -13,10 +13,10 @@ from agents.errors import HandoverError, ReadError
 from agents.kubelet import Channel
 from agents.mig import Partitioner
 from agents.mps import PIPE_VARIABLE
-from agents.plugin.answer import _OWN_SHM, STAMP, AnswerSettings, build_answer, stamp
+from agents.plugin.answer import OWN_SHM, STAMP, AnswerSettings, build_answer, stamp
 from agents.plugin.checkpoint import Entry, read_checkpoint
 from agents.plugin.identify import Candidate, awaiting_admission, candidates, without_slot
-from agents.plugin.served import _devices, is_inherited, mig_devices, served_pods
+from agents.plugin.served import devices_given, is_inherited, mig_devices, served_pods
 from agents.pod_resources import listed_pods
 from pipeline.events import Card, MalformedError
 from pipeline.kube.client import ApiError, KubeClient
@@ -45,8 +45,8 @@ class Handover:
         partitioner: Partitioner,
         settings: AnswerSettings,
         *,
-        delivery: Delivery | None = None,
-        driver: Callable[[], str | None] = lambda: None,
+        delivery: Delivery | None,
+        driver: Callable[[], str | None],
     ) -> None:
         self._delivery = delivery
         self._driver = driver
@@ -135,7 +135,7 @@ class Handover:
             raise HandoverError(
                 "the GPU handed over was not booked for this container; delete the pod"
             )
-        if any(_OWN_SHM in entry.env for entry in entries):
+        if any(OWN_SHM in entry.env for entry in entries):
             raise HandoverError(
                 "the container's own /dev/shm would hide the one through which this driver's MPS "
                 "sets its limit; remove that volume mount, ask for a whole card, or use driver 580 "
@@ -156,7 +156,7 @@ class Handover:
             # Another container with these ids may have ended, and its MIG instance be gone.
             for entry in entries:
                 if await self._partitioner.intact(mig_devices([entry])):
-                    await self._delivery.verify(entry.env, _devices(entry))
+                    await self._delivery.verify(entry.env, devices_given(entry))
 
     async def _restore(self, own: list[Entry]) -> None:
         """Recreate MIG instances, as is needed after a reboot. Those of ended pods stay away."""

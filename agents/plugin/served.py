@@ -18,10 +18,7 @@ _UNKNOWN = Assignment(version=1, containers={}, whole_cards=1)
 
 
 def served_pods(
-    entries: Iterable[Entry],
-    pods: Iterable[Pod],
-    cards: Mapping[str, Card],
-    unit: GpushareUnit = "GiB",
+    entries: Iterable[Entry], pods: Iterable[Pod], cards: Mapping[str, Card], unit: GpushareUnit
 ) -> list[tuple[Pod, Assignment]]:
     """A pod holds its share until the API server shows it ended or gone, as it does for the server.
 
@@ -72,7 +69,7 @@ def mig_devices(entries: Iterable[Entry]) -> dict[Share, str]:
     }
 
 
-def _devices(entry: Entry) -> dict[str, str]:
+def devices_given(entry: Entry) -> dict[str, str]:
     """The card of each device that was given out, by UUID."""
     instances = mig_devices([entry])
     return {instances.get(share, share.uuid): share.uuid for share in _shares(entry, {})}

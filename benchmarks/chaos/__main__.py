@@ -32,7 +32,7 @@ def main() -> None:
         status = int(bool(report.unsafe() or report.missed()))
 
     try:
-        run_until_signal(run)
+        run_until_signal(run, "info")
     finally:
         for data in ("etcd", "kafka") if status else ("",):
             shutil.rmtree(folder / data, ignore_errors=True)

@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator
 from msgspec import field
 
 from pipeline.kube.client import KubeClient
-from pipeline.kube.objects import KubeStruct, Metadata, Pod, PodStatus
+from pipeline.kube.objects import KubeStruct, Metadata, Pod
 from pipeline.kube.stamps import seconds
+from pipeline.kube.statuses import FullPodStatus
 from pipeline.kube.watch import pages
 from pipeline.slices import sliced
 
@@ -22,26 +23,9 @@ class _Metadata(Metadata):
     managed_fields: tuple[_Writer, ...] = ()
 
 
-class _Terminated(KubeStruct):
-    finished_at: str | None = None
-
-
-class _State(KubeStruct):
-    terminated: _Terminated | None = None
-
-
-class _ContainerStatus(KubeStruct):
-    state: _State = field(default_factory=_State)
-
-
-class _Status(PodStatus):
-    init_container_statuses: tuple[_ContainerStatus, ...] = ()
-    container_statuses: tuple[_ContainerStatus, ...] = ()
-
-
 class FinishedPod(Pod):
     metadata: _Metadata
-    status: _Status = field(default_factory=_Status)
+    status: FullPodStatus = field(default_factory=FullPodStatus)
 
     @property
     def ended_at(self) -> float:

@@ -73,7 +73,7 @@ def check_keys(by: Sequence[str]) -> None:
 class Tally:
     """Adds up what a `Reading` finds."""
 
-    def __init__(self, by: Sequence[str], namespace: str | None = None) -> None:
+    def __init__(self, by: Sequence[str], namespace: str | None) -> None:
         check_keys(by)
         self._by = list(dict.fromkeys(by))
         self._others = [key for key in self._by if key != "model"]
@@ -143,7 +143,7 @@ async def read_report(
     bus: Bus,
     since: float,
     until: float,
-    by: Sequence[str] = ("namespace",),
+    by: Sequence[str],
     *,
     now: float,
     namespace: str | None = None,

@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState, NodeState
-from consumers.state.pods import GpuPod
-from consumers.state.pods import scheduler_says as scheduler_says
+from consumers.state.pods import GpuPod, scheduler_says
 from consumers.state.view import View
 from pipeline.assignment import Load, Share
 from pipeline.events import CardUsage, Links

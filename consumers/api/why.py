@@ -11,7 +11,6 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import asdict
 
 from consumers.api.gang_room import removals_for_gang
-from consumers.api.models import scheduler_says
 from consumers.api.queue import QueueReads
 from consumers.api.snapshots import snapshot_of
 from consumers.api.throttle import NotFoundError, whole_number
@@ -24,7 +23,7 @@ from consumers.explain.remedies import Remedy, Step
 from consumers.placement.evaluation import Held
 from consumers.placement.preemption.nomination import nomination_of, remaining_victims
 from consumers.state.musters import Musters
-from consumers.state.pods import GpuPod, summarize
+from consumers.state.pods import GpuPod, scheduler_says, summarize
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import decode

@@ -1,16 +1,47 @@
-"""The definitions of GpuNode and GpuPod, in nvidia-gpu-scheduler's group and shape."""
+"""The peers' CustomResourceDefinitions, for clusters that lack them."""
 
 from typing import Any
 
+from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind
+from pipeline.quotas import NOS_COMPOSITE, NOS_QUOTA, PLUGINS_QUOTA
+
 GROUP = "resources.scheduler.caden2016.github.io"
-VERSION = "v1"
+"""That of nvidia-gpu-scheduler's GpuNode and GpuPod."""
+API_VERSION = f"{GROUP}/v1"
+_POD_GROUPS: tuple[GroupKind, ...] = ("scheduling.x-k8s.io", "scheduling.volcano.sh")
 
 _Json = dict[str, Any]
 
 
 def definitions() -> list[dict[str, Any]]:
-    """Both CustomResourceDefinitions. No two parts are one object, so YAML needs no anchors."""
+    """GpuNode and GpuPod. No two parts are one object, so YAML needs no anchors."""
     return [_gpu_node(), _gpu_pod()]
+
+
+def pod_group_definitions() -> list[dict[str, Any]]:
+    """They check the fields that gpubus reads, and keep all others."""
+    count = {"type": "integer", "minimum": 0, "format": "int32"}
+    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    read = {"minMember": count, "minTaskMember": _map(count), "scheduleTimeoutSeconds": count}
+    schema = _object(spec=anything | {"properties": read}, status=anything)
+    versions = (f"{group}/{POD_GROUP_VERSIONS[group]}" for group in _POD_GROUPS)
+    return [_definition(each, "PodGroup", schema, {"singular": "podgroup"}) for each in versions]
+
+
+def quota_definitions() -> list[dict[str, Any]]:
+    def amounts() -> _Json:
+        return _map({"x-kubernetes-int-or-string": True})
+
+    def schema(**more: _Json) -> _Json:
+        spec = _object(min=amounts(), max=amounts(), **more)
+        return _object(spec=spec, status=_object(used=amounts()))
+
+    namespaces = {"type": "array", "minItems": 1, "items": _text()}
+    return [
+        _definition(*NOS_QUOTA, schema(), {"shortNames": ["eq", "eqs"]}),
+        _definition(*NOS_COMPOSITE, schema(namespaces=namespaces), {"shortNames": ["ceq", "ceqs"]}),
+        _definition(*PLUGINS_QUOTA, schema(), {}),
+    ]
 
 
 def _gpu_node() -> _Json:
@@ -35,7 +66,7 @@ def _gpu_node() -> _Json:
         _column("AGE", ".metadata.creationTimestamp") | {"type": "date"},
         _column("BUSY", ".spec.device_busy") | {"priority": 1},
     ]
-    return _definition("GpuNode", spec | {"required": ["device_busy"]}, status, columns)
+    return _mirrored("GpuNode", spec | {"required": ["device_busy"]}, status, columns)
 
 
 def _gpu_pod() -> _Json:
@@ -56,37 +87,35 @@ def _gpu_pod() -> _Json:
         _column("UPDATE", ".status.last_changed_time"),
         _column("GPU", ".spec.containers_device[0].device_info[0].device_id") | {"priority": 1},
     ]
-    return _definition("GpuPod", spec, status, columns)
+    return _mirrored("GpuPod", spec, status, columns)
 
 
-def _definition(kind: str, spec: _Json, status: _Json, columns: list[_Json]) -> _Json:
-    singular = kind.lower()
+def _mirrored(kind: str, spec: _Json, status: _Json, columns: list[_Json]) -> _Json:
     schema = _object(
         apiVersion=_text(), kind=_text(), metadata={"type": "object"}, spec=spec, status=status
     )
+    names = {"listKind": f"{kind}List", "singular": kind.lower()}
+    return _definition(API_VERSION, kind, schema, names, additionalPrinterColumns=columns)
+
+
+def _definition(api_version: str, kind: str, schema: _Json, names: _Json, **more: object) -> _Json:
+    (group, name), plural = api_version.split("/"), f"{kind.lower()}s"
+    version = {
+        "name": name,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "schema": {"openAPIV3Schema": schema},
+    }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{singular}s.{GROUP}"},
+        "metadata": {"name": f"{plural}.{group}"},
         "spec": {
-            "group": GROUP,
+            "group": group,
             "scope": "Namespaced",
-            "names": {
-                "kind": kind,
-                "listKind": f"{kind}List",
-                "plural": f"{singular}s",
-                "singular": singular,
-            },
-            "versions": [
-                {
-                    "name": VERSION,
-                    "served": True,
-                    "storage": True,
-                    "subresources": {"status": {}},
-                    "schema": {"openAPIV3Schema": schema},
-                    "additionalPrinterColumns": columns,
-                }
-            ],
+            "names": {"kind": kind, "plural": plural} | names,
+            "versions": [version | more],
         },
     }
 
@@ -109,8 +138,8 @@ def _object(**properties: _Json) -> _Json:
     return {"type": "object", "properties": properties}
 
 
-def _map(values: _Json, description: str) -> _Json:
-    return {"type": "object", "additionalProperties": values, "description": description}
+def _map(values: _Json, description: str = "") -> _Json:
+    return _text(description) | {"type": "object", "additionalProperties": values}
 
 
 def _list(items: _Json, description: str) -> _Json:

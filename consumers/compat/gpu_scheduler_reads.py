@@ -5,7 +5,8 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from consumers.compat.resources import API_VERSION, GpuNodes, GpuPods, Json, Resource
+from consumers.compat.crds import API_VERSION
+from consumers.compat.resources import GpuNodes, GpuPods, Json, Resource
 from consumers.state.view import View
 from consumers.watch.hub import Hub
 from consumers.watch.ready import LongList, once_ready

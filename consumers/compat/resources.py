@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from consumers.compat.crds import GROUP, VERSION
+from consumers.compat.crds import API_VERSION
 from consumers.state.changes import Changes
 from consumers.state.ledger import Charge, Stage
 from consumers.state.refusals import Refusal
@@ -14,7 +14,6 @@ from pipeline.events import Card
 from pipeline.request import GPU_RESOURCE
 from pipeline.slices import batches, sliced
 
-API_VERSION = f"{GROUP}/{VERSION}"
 NODE_LABEL = "nvidia-gpu-scheduler.node"
 _LONGEST_NAME, _LONGEST_LABEL = 253, 63
 

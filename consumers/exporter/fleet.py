@@ -59,9 +59,6 @@ class Fleet:
             if self._update(name):
                 yield
 
-    def text(self, family: str) -> list[bytes]:
-        return list(self.pieces(family))
-
     def pieces(self, family: str) -> Iterator[bytes]:
         """The family's exposition as of the last refresh. Another may come between two pieces."""
         yield f"# HELP gpubus_{family} {FAMILIES[family]}\n# TYPE gpubus_{family} gauge\n".encode()

@@ -5,12 +5,10 @@ Only objects that administrators write are believed, since a standby sends its c
 
 from http import HTTPStatus
 
-from msgspec import Struct
-
 from consumers.leadership.settings import DEFAULT_NAMESPACE
 from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.objects import Metadata
+from pipeline.kube.objects import Named
 from pipeline.kube.webhooks import REGISTRATION, Registration
 
 LEASE_NAME = "gpubus"
@@ -18,10 +16,6 @@ CALL_S = 3.0
 _POINTER = "gpubus-namespace"
 """A Lease in the default namespace that nobody holds. Its annotation names the one in use."""
 _ANNOTATION = "gpubus.io/namespace"
-
-
-class _Pointer(Struct):
-    metadata: Metadata
 
 
 def leases_path(namespace: str) -> str:
@@ -35,7 +29,7 @@ async def find_home(client: KubeClient) -> str:
             if hook.client_config.service:
                 return hook.client_config.service.namespace
     if body := await _visible(client, f"{leases_path(DEFAULT_NAMESPACE)}/{_POINTER}"):
-        named = (decode(body, _Pointer).metadata.annotations or {}).get(_ANNOTATION)
+        named = (decode(body, Named).metadata.annotations or {}).get(_ANNOTATION)
         if named and await _visible(client, f"{leases_path(named)}/{LEASE_NAME}"):
             return named
     return DEFAULT_NAMESPACE

@@ -2,7 +2,8 @@
 
 from datetime import UTC, datetime
 
-from consumers.compat.resources import API_VERSION, Json, spare_name
+from consumers.compat.crds import API_VERSION
+from consumers.compat.resources import Json, spare_name
 from consumers.mirror.store import Store
 from pipeline.kube.times import micro_timestamp
 

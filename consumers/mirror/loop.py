@@ -6,7 +6,8 @@ import time
 from http import HTTPStatus
 from urllib.parse import quote
 
-from consumers.compat.resources import API_VERSION, GpuNodes, GpuPods, Json, Resource
+from consumers.compat.crds import API_VERSION
+from consumers.compat.resources import GpuNodes, GpuPods, Json, Resource
 from consumers.metrics import Metrics
 from consumers.mirror.leases import NodeLeases
 from consumers.mirror.pace import Pace

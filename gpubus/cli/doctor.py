@@ -50,7 +50,7 @@ def doctor(
             [asyncio.run(try_a_pod(access, node))] if smoke else _check(access, scheduler_config)
         )
         if output == "table":
-            report.print_findings(findings)
+            report.findings_page(findings).print()
         else:
             print_data({"items": findings}, output)
     if problems := sum(finding.level == "problem" for finding in findings):

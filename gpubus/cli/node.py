@@ -89,6 +89,7 @@ def agent(
     import pynvml
 
     from agents.agent import AgentSettings
+    from agents.delivery.routes import DeliverySettings
     from agents.mps import Mps
     from agents.node import NodeSettings, run_node
     from agents.plugin.answer import AnswerSettings
@@ -112,6 +113,9 @@ def agent(
         )
     if cdi_kind and driver_root:
         raise UsageError("--cdi-kind and --driver-root are two ways to hand cards over; give one")
+    delivery = None
+    if host_root:
+        delivery = DeliverySettings(host_root, runtime_socket, cdi_kind, driver_root, driver_limits)
     settings = NodeSettings(
         agent=AgentSettings(
             node=node, mode=mode, slots_per_card=slots, heartbeat_s=heartbeat_seconds
@@ -123,10 +127,7 @@ def agent(
         excluded_models=tuple(exclude_model or ()),
         quiet_s=quiet_seconds,
         plugin_dir=device_plugin_dir,
-        host_root=host_root,
-        runtime_socket=runtime_socket,
-        driver_root=driver_root,
-        driver_limits=driver_limits,
+        delivery=delivery,
         bind_deadline_s=bind_deadline_seconds,
         gpushare_unit=gpushare_unit,
         answers=AnswerSettings(

@@ -25,7 +25,7 @@ def tune_collector() -> None:
     gc.set_threshold(10_000, 2, 1000)
 
 
-def run_until_signal(work: Callable[[], Awaitable[None]], level: LogLevel = "info") -> None:
+def run_until_signal(work: Callable[[], Awaitable[None]], level: LogLevel) -> None:
     """SIGINT, SIGTERM and SIGHUP cancel the work, which is then no failure."""
     logging.basicConfig(level=level.upper(), format="%(asctime)s %(levelname)s %(message)s")
     if level != "debug":

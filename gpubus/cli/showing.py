@@ -12,8 +12,7 @@ from rich.live import Live
 
 from gpubus.cli.output import print_data
 from gpubus.cli.running import run_until_signal
-from gpubus.render.grid import Line, Page, printable, segments
-from gpubus.render.nodes import text_console
+from gpubus.render.grid import Line, Page, printable, segments, text_console
 from pipeline.errors import GpubusError
 
 Format = Literal["table", "json", "yaml"]

@@ -112,5 +112,5 @@ class ServerClient:
         return GpubusError(f"{self.url}: {text}; {self.cure}")
 
 
-async def fetch(url: str, kind: type[T], body: object = None, *, timeout_s: float = 30) -> T:
-    return await ServerClient(url).fetch("", kind, body, timeout_s=timeout_s)
+async def fetch(url: str, kind: type[T], body: object = None) -> T:
+    return await ServerClient(url).fetch("", kind, body)

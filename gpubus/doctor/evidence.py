@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from consumers.api.models import NodeItem, PodItem
 from consumers.api.status import Status
@@ -21,7 +21,8 @@ from pipeline.device_classes import DEVICE_CLASSES, DeviceClass
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.objects import Condition, KubeStruct, Metadata, Named, Node, PodSpec
+from pipeline.kube.objects import KubeStruct, Metadata, Named, Node, PodSpec
+from pipeline.kube.statuses import FullPodStatus
 from pipeline.kube.watch import LIVE_PODS, list_of, pages
 from pipeline.kube.webhooks import WEBHOOKS, Registration, probe_webhook
 
@@ -33,26 +34,6 @@ SCHEDULER = "gpubus-scheduler"
 _POLICY_BINDINGS = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
 _POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
 _RENEWED_WITHIN_S = 8
-
-
-class _Stopped(Struct):
-    reason: str = ""
-    message: str = ""
-
-
-class _State(Struct):
-    waiting: _Stopped | None = None
-    terminated: _Stopped | None = None
-
-
-class ContainerStatus(KubeStruct):
-    state: _State = field(default_factory=_State)
-    last_state: _State = field(default_factory=_State)
-
-
-class _PodStatus(KubeStruct):
-    conditions: tuple[Condition, ...] = ()
-    container_statuses: tuple[ContainerStatus, ...] = ()
 
 
 class _Volume(KubeStruct):
@@ -69,7 +50,7 @@ class Workload(Struct):
 
     metadata: Metadata
     spec: _Spec
-    status: _PodStatus
+    status: FullPodStatus
 
 
 class _Version(KubeStruct):
@@ -111,9 +92,9 @@ class Evidence:
     """None if nothing says where it is."""
     scheduler_alive: Read[bool] | None
     scheduler_certificate: Read[bytes] | None
-    version: Read[str] = ""
+    version: Read[str]
     """The API server's."""
-    device_classes: Read[Sequence[DeviceClass]] = ()
+    device_classes: Read[Sequence[DeviceClass]]
 
 
 async def gather(access: Access, scheduler_config: Path | None) -> Evidence:

@@ -5,21 +5,20 @@ from collections.abc import Callable, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from gpubus.doctor import accounts, nodes, quotas, scheduler, service
+from gpubus.doctor import nodes, scheduler, service
 from gpubus.doctor.evidence import Evidence
 from gpubus.doctor.findings import Finding, UncheckedError
 from gpubus.doctor.preflight import Preflight
-from gpubus.render.grid import Grid, Line, Page
-from gpubus.render.nodes import text_console
+from gpubus.render.grid import Grid, Line, Page, text_console
 
 _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
     "server": service.server,
     "topics": service.topics,
-    "accounts": accounts.accounts,
+    "accounts": service.accounts,
     "leases": nodes.leases,
     "plugins": nodes.plugins,
     "plain pods": nodes.plain_pods,
-    "quotas": quotas.quotas,
+    "quotas": service.quotas,
     "scheduler": scheduler.scheduler,
     "webhook": service.webhook,
     "certificates": service.certificates,
@@ -43,12 +42,11 @@ def examine(evidence: Evidence) -> list[Finding]:
     return findings
 
 
-def print_findings(findings: list[Finding]) -> None:
-    _page(findings).print()
-
-
 def print_preflight(found: Preflight) -> None:
-    page, grid = _page(found.items), Grid("WORKLOAD", "PODS", "IF ROUTED", "WHY", right=["PODS"])
+    page, grid = (
+        findings_page(found.items),
+        Grid("WORKLOAD", "PODS", "IF ROUTED", "WHY", right=["PODS"]),
+    )
     for row in found.workloads:
         style = "red" if row.outcome == "refused" else ""
         name = f"{row.namespace}/{row.workload}"
@@ -60,7 +58,7 @@ def print_preflight(found: Preflight) -> None:
     page.print()
 
 
-def _page(findings: list[Finding]) -> Page:
+def findings_page(findings: list[Finding]) -> Page:
     page, grid = Page(text_console()), Grid("CHECK", "RESULT", "FINDING")
     for finding in findings:
         lines = [finding.text, *([f"Cure: {finding.cure}"] if finding.cure else [])]

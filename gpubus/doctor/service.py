@@ -1,4 +1,4 @@
-"""Checks of the server, its bus, its webhook and its certificates."""
+"""Checks of the server: its bus, accounts, quotas, webhook and certificates."""
 
 import contextlib
 from collections import defaultdict
@@ -10,6 +10,7 @@ from cryptography.exceptions import InvalidSignature
 
 from gpubus.doctor.evidence import Evidence, Workload, component
 from gpubus.doctor.findings import Finding, UncheckedError, known, missing, some
+from gpubus.render.report import utc_span
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError
 from pipeline.kube.webhooks import Webhook
@@ -43,8 +44,7 @@ def server(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _ready(pod: Workload) -> bool:
-    ready = any((c.type, c.status) == ("Ready", "True") for c in pod.status.conditions)
-    return ready or pod.metadata.deletion_timestamp is not None
+    return pod.status.holds("Ready") or pod.metadata.deletion_timestamp is not None
 
 
 def _cause(pod: Workload) -> str:
@@ -79,6 +79,28 @@ def topics(evidence: Evidence) -> Iterator[Finding]:
             text = "the old broker, which has no login, still runs"
             logs = f"kubectl -n {pod.metadata.namespace} logs -l app.kubernetes.io/component=kafka"
             yield Finding("warning", text, f"finish the upgrade; `{logs}` says what it waits for")
+
+
+def accounts(evidence: Evidence) -> Iterator[Finding]:
+    """It has a row only when records were lost, or when a loss could not be noticed."""
+    if isinstance(status := evidence.status, GpubusError):
+        return
+    cure = (
+        "restore a backup with gpubus accounts import FILE; "
+        "if there is none, run gpubus accounts accept-loss"
+    )
+    for each in status.lost_accounts:
+        text = f"the records {utc_span(each.since, each.until)} were lost, so bills are too low"
+        yield Finding("problem", text, cure)
+    if status.witness_problem:
+        raise UncheckedError(f"a loss of records would not be noticed: {status.witness_problem}")
+
+
+def quotas(evidence: Evidence) -> Iterator[Finding]:
+    """It has a row only when a quota is not enforced as it is written."""
+    if not isinstance(evidence.status, GpubusError) and (found := evidence.status.quota_problems):
+        text = f"{some(found)}: not all of the quota is enforced"
+        yield Finding("warning", text, f"see gpubus quota. In {min(found)}, {found[min(found)]}")
 
 
 def _own_hook(evidence: Evidence) -> Webhook | None:

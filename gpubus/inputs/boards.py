@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from gpubus.inputs.models import _CUBE_MESH, _board
+from gpubus.inputs.models import CUBE_MESH, board_of
 from pipeline.errors import UsageError
 from pipeline.events import Links
 
@@ -27,10 +27,10 @@ def links_of(gpus: Sequence["GpuSpec"]) -> list[Links | None]:
     """For each card. Raises UsageError if the links that are written cannot be."""
     if any(gpu.numa is not None or gpu.nvlinks is not None for gpu in gpus):
         return _as_written(gpus)
-    count, boards = len(gpus), {_board(gpu.model) for gpu in gpus}
+    count, boards = len(gpus), {board_of(gpu.model) for gpu in gpus}
     if len(boards) != 1 or (board := boards.pop()) is None:
         return [None] * count
-    if board == _CUBE_MESH and count <= 8:
+    if board == CUBE_MESH and count <= 8:
         pairs = {pair: links for links, each in _MESH.items() for pair in each}
         return _joined([index // 4 for index in range(count)], pairs, 0, paired=True)
     numa = [index * 2 // count if count > 2 else 0 for index in range(count)]

@@ -32,9 +32,9 @@ KNOWN_MODELS = tuple(name for names in _MODELS for name in names)
 
 # A board is the number of links that each card has to the NVSwitches, or the DGX-1's mesh. The
 # other known models are PCIe cards. G2 and G3 get the board on which the choice matters most.
-_CUBE_MESH = -1
+CUBE_MESH = -1
 _NVLINKED = {
-    ("Tesla V100-SXM2-16GB", "V100M16", "Tesla V100-SXM2-32GB", "V100M32", "G2", "G3"): _CUBE_MESH,
+    ("Tesla V100-SXM2-16GB", "V100M16", "Tesla V100-SXM2-32GB", "V100M32", "G2", "G3"): CUBE_MESH,
     ("NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-80GB"): 12,
     ("NVIDIA H100 80GB HBM3", "H100", "NVIDIA H200", "H200"): 18,
 }
@@ -43,7 +43,7 @@ _BOARDS = dict.fromkeys(_SIZES, 0) | {
 }
 
 
-def _board(model: str) -> int | None:
+def board_of(model: str) -> int | None:
     return _BOARDS.get(model.strip().lower())
 
 

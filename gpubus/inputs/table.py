@@ -98,6 +98,7 @@ def _open_quote(text: str, delimiter: str) -> int | None:
 
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
+    """The delimiter, the line and the columns. csv.Sniffer fails on a title above the header."""
     nearest: list[str] = list(required)
     for number, line in zip(range(1, _HEADER_WITHIN + 1), _lines(text), strict=False):
         for delimiter in _DELIMITERS:

@@ -15,10 +15,6 @@ from pipeline.request import GPU_RESOURCE
 _COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 
 
-def load_trace_pods(path: Path) -> list[dict[str, Any]]:
-    return [trace_manifest(row) for row in trace_rows(path)]
-
-
 def trace_rows(path: Path) -> Iterator[Row]:
     return read_rows(path, read_text(path), _COLUMNS, ("gpu_spec",))
 

@@ -4,9 +4,7 @@ import asyncio
 from http import HTTPStatus
 from pathlib import Path
 
-from consumers.compat.crds import definitions
-from consumers.compat.pod_group_crds import pod_group_definitions
-from consumers.compat.quota_crds import quota_definitions
+from consumers.compat.crds import definitions, pod_group_definitions, quota_definitions
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient
 

@@ -26,7 +26,8 @@ from gpubus.local.control_plane import ControlPlane
 from gpubus.local.custom_resources import NAMESPACE, install_custom_resources
 from gpubus.local.process import HOST, Child, free_port
 from gpubus.local.webhook import register_webhook
-from gpubus.server import ServerSettings, WebhookSettings, serve
+from gpubus.server import serve
+from gpubus.server_settings import ServerSettings, WebhookSettings
 from gpubus.sim.fleet import run_fleet
 from gpubus.stack_file import RUN_DIR, STACK_FILE, StackInfo
 from pipeline.bus.kafka_topics import ensure_topics

@@ -40,7 +40,7 @@ def checking(
     settings: ServerSettings,
     tls: Tls | None,
     has_leader: Callable[[], bool],
-    accounts_failure: Callable[[], str | None] = lambda: None,
+    accounts_failure: Callable[[], str | None],
 ) -> Part:
     checks: list[asyncio.Task[_Problems]] = []
     witness = None

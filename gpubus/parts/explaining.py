@@ -17,7 +17,7 @@ from pipeline.routing import RoutingSettings
 from pipeline.tasks import restarting
 
 
-def explaining(core: Core, policy: PolicyName, routing: RoutingSettings | None = None) -> Part:
+def explaining(core: Core, policy: PolicyName, routing: RoutingSettings) -> Part:
     planning = Planning(core.view, core.client, partial(make_policy, policy), core.placer, routing)
     queue = QueueReads(core.view, core.placer)
     quotas = QuotaReads(core.view, core.placer, core.metrics)

@@ -1,6 +1,6 @@
 """Lays out tables and sentences as lines of a given width.
 
-Rich's own Table takes 2 s for 3,000 rows, thirty times as long, and splits names even in a pipe.
+Rich's Table takes 1.1 s for 3,000 rows, PrettyTable splits names, and tabulate fits no width.
 """
 
 import textwrap
@@ -161,6 +161,11 @@ class Page:
 
     def print(self) -> None:
         self._console.print(segments(self.text()), crop=False, end="")
+
+
+def text_console() -> Console:
+    """Names and reasons come from users, so nothing is read as markup."""
+    return Console(markup=False, emoji=False, highlight=False)
 
 
 def segments(lines: Iterable[Line]) -> Segments:

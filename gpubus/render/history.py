@@ -1,6 +1,6 @@
 """What `gpubus history` prints."""
 
-from datetime import UTC, date, tzinfo
+from datetime import date, tzinfo
 from itertools import groupby
 
 from consumers.api.accounts import Holders
@@ -10,7 +10,7 @@ from gpubus.render.grid import Grid, Page
 from gpubus.render.report import clock
 
 
-def draw_history(page: Page, history: History, since: str, zone: tzinfo = UTC) -> None:
+def draw_history(page: Page, history: History, since: str, zone: tzinfo) -> None:
     """`since` is a duration, or the span in words that begin with `from`."""
     if not history.items:
         when = since if since.startswith("from") else f"in the last {since.removesuffix(' ago')}"

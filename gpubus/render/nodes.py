@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from rich.console import Console
-
 from consumers.api.models import GpuItem, NodeItem, PodGpu, PodItem
 from gpubus.render.format import figure, ranges, short_model, total
 from gpubus.render.grid import Grid, Page
@@ -20,7 +18,7 @@ _Tenants = dict[tuple[str | None, str], dict[str, PodGpu]]
 
 
 def draw_nodes(
-    page: Page, nodes: Sequence[NodeItem], waiting: Sequence[PodItem], *, wide: bool = False
+    page: Page, nodes: Sequence[NodeItem], waiting: Sequence[PodItem], *, wide: bool
 ) -> None:
     """A line a node, and in a small cluster each card with its pods."""
     small = sum(len(node.gpus) for node in nodes) <= MAX_CARDS_LISTED
@@ -226,8 +224,3 @@ def _totals(nodes: Sequence[NodeItem]) -> str:
         some = f" on the {len(measured)} measured" if len(measured) < len(gpus) else ""
         text += f" Used: {sum(measured)} MiB{some}."
     return text + (f" {len(out)} GPU(s) take no new pods." if out else "")
-
-
-def text_console() -> Console:
-    # Names and reasons come from users, so nothing is read as markup.
-    return Console(markup=False, emoji=False, highlight=False)

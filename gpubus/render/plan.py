@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from consumers.explain.planner import Plan
-from gpubus.render.grid import Grid, Page
-from gpubus.render.nodes import counted, text_console
+from gpubus.render.grid import Grid, Page, text_console
+from gpubus.render.nodes import counted
 from pipeline.assignment import Share
 from pipeline.manifests import HAMI_MEMORY
 from pipeline.mig import describe_layout

@@ -52,7 +52,7 @@ def job_uses(jobs: Iterable[Job], pods: Iterable[PodItem]) -> list[JobUse]:
 
 
 def draw_pods(
-    page: Page, pods: Sequence[PodItem], scope: Scope, *, wide: bool = False, in_order: bool = False
+    page: Page, pods: Sequence[PodItem], scope: Scope, *, wide: bool, in_order: bool
 ) -> None:
     """`in_order` keeps the order that is given."""
     if not pods:
@@ -82,7 +82,7 @@ def draw_pods(
         page.say(f"{len(unplaced)} pod(s) have no GPU yet; ask `gpubus why POD`.")
 
 
-def draw_job_uses(page: Page, jobs: Sequence[JobUse], scope: Scope, *, wide: bool = False) -> None:
+def draw_job_uses(page: Page, jobs: Sequence[JobUse], scope: Scope, *, wide: bool) -> None:
     if not jobs:
         page.say(scope.none_of("unfinished GPU job"))
         return
@@ -105,7 +105,7 @@ def draw_job_uses(page: Page, jobs: Sequence[JobUse], scope: Scope, *, wide: boo
     page.say(describe_total((each.use for each in jobs if each.use), "job"))
 
 
-def draw_job_pods(page: Page, job: JobUse, *, wide: bool = False, in_order: bool = False) -> None:
+def draw_job_pods(page: Page, job: JobUse, *, wide: bool, in_order: bool) -> None:
     page.say(f"{job.job.namespace}/{job.job.name} ({job.job.trainer}) is {job.job.status}.")
     if job.pods:
         draw_pods(page, job.pods, Scope(job.job.namespace), wide=wide, in_order=in_order)

@@ -26,7 +26,7 @@ _NOT_TEXT = re.compile(
 
 
 def draw_bill(
-    page: Page, bill: Bill, by: Sequence[str], selector: str = "", namespace: str | None = None
+    page: Page, bill: Bill, by: Sequence[str], selector: str, namespace: str | None
 ) -> None:
     only = f", only namespace {namespace}" if namespace else ""
     only += f", only pods with {selector}" if selector else ""

@@ -10,7 +10,7 @@ from gpubus.workloads.pods import INVALID, WHOLE
 from gpubus.workloads.serving import Endpoint, Serving
 
 
-def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope, *, wide: bool = False) -> None:
+def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope, *, wide: bool) -> None:
     if not jobs:
         page.say(scope.none_of("job"))
     more = ("PRIORITY", "NODES") if wide else ()
@@ -51,9 +51,7 @@ def draw_job(page: Page, job: Job) -> None:
     _instances(page, grid)
 
 
-def draw_servings(
-    page: Page, servings: Sequence[Serving], scope: Scope, *, wide: bool = False
-) -> None:
+def draw_servings(page: Page, servings: Sequence[Serving], scope: Scope, *, wide: bool) -> None:
     if not servings:
         page.say(scope.none_of("serving job"))
     more = ("STATUS", "AGE", "NODES") if wide else ()

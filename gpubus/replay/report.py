@@ -4,8 +4,7 @@ import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpubus.render.grid import Grid, Page
-from gpubus.render.nodes import text_console
+from gpubus.render.grid import Grid, Page, text_console
 from gpubus.replay.cluster import Placement
 from gpubus.replay.run import Summary
 from gpubus.replay.timeline import History

@@ -2,66 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from datetime import datetime
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from gpubus.workloads.reading import Meta
-from pipeline.kube.objects import KubeStruct, Metadata, Pod, PodSpec
+from pipeline.kube.objects import Metadata, Pod, PodSpec
+from pipeline.kube.statuses import ContainerStatus, FullPodStatus
 from pipeline.manifests import GPUSHARE_MEMORY, gpu_resources, read_request
 from pipeline.request import Ask, RequestError, container_spans
 
 WHOLE, INVALID = "whole", "invalid"
-
-
-class _Waiting(Struct):
-    reason: str = ""
-
-
-class _Terminated(KubeStruct):
-    reason: str = ""
-    signal: int = 0
-    exit_code: int = 0
-
-    @property
-    def cause(self) -> str:
-        code = f"Signal:{self.signal}" if self.signal else f"ExitCode:{self.exit_code}"
-        return self.reason or code
-
-
-class _State(Struct):
-    waiting: _Waiting | None = None
-    running: dict[str, object] | None = None
-    terminated: _Terminated | None = None
-
-
-class _ContainerStatus(KubeStruct):
-    name: str = ""
-    ready: bool = False
-    started: bool | None = None
-    restart_count: int = 0
-    state: _State = field(default_factory=_State)
-
-
-class Condition(KubeStruct):
-    type: str = ""
-    status: str = ""
-    reason: str = ""
-    last_transition_time: datetime | None = None
-
-
-class _Status(KubeStruct):
-    phase: str = "Pending"
-    reason: str = ""
-    host_ip: str = field(default="", name="hostIP")
-    pod_ip: str = field(default="", name="podIP")
-    conditions: tuple[Condition, ...] = ()
-    init_container_statuses: tuple[_ContainerStatus, ...] = ()
-    container_statuses: tuple[_ContainerStatus, ...] = ()
-
-    def holds(self, kind: str) -> bool:
-        return any((each.type, each.status) == (kind, "True") for each in self.conditions)
 
 
 class MemberSpec(PodSpec):
@@ -71,7 +22,7 @@ class MemberSpec(PodSpec):
 class Member(Struct):
     metadata: Meta
     spec: MemberSpec = field(default_factory=MemberSpec)
-    status: _Status = field(default_factory=_Status)
+    status: FullPodStatus = field(default_factory=FullPodStatus)
 
     @property
     def finished(self) -> bool:
@@ -129,7 +80,7 @@ def _initializing(pod: Member, sidecars: set[str]) -> tuple[str | None, int]:
     return None, restarts
 
 
-def _trouble(container: _ContainerStatus) -> str:
+def _trouble(container: ContainerStatus) -> str:
     state = container.state
     if state.waiting and state.waiting.reason:
         return state.waiting.reason

@@ -10,14 +10,10 @@ from gpubus.client.scope import Scope
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.objects import KubeStruct
+from pipeline.kube.objects import KubeStruct, Owner
 from pipeline.kube.watch import list_of
 
 T = TypeVar("T")
-
-
-class Owner(KubeStruct):
-    uid: str = ""
 
 
 class Meta(KubeStruct):
@@ -61,24 +57,30 @@ class _Resources(Struct):
     resources: list[_Resource]
 
 
+async def api_groups(client: KubeClient) -> dict[str, list[str]]:
+    """The versions of each API group that the cluster serves, such as `apps/v1`."""
+    groups = decode(await client.call("GET", "/apis"), _Groups).groups
+    return {each.name: [version.group_version for version in each.versions] for each in groups}
+
+
 class Reader:
     """Asks discovery first, since a missing CRD answers 403 to a user with no rights on it."""
 
     def __init__(self, client: KubeClient, scope: Scope) -> None:
         self._client = client
-        self.scope = scope
-        self._groups: dict[str, list[_Version]] | None = None
+        self._scope = scope
+        self._groups: dict[str, list[str]] | None = None
         self._served: dict[str, set[str]] = {}
 
-    async def list(self, resource: str, kind: type[T], labels: str = "") -> list[T]:
+    async def list(self, resource: str, kind: type[T]) -> list[T]:
         """`resource` is such as `pods` or `tfjobs.kubeflow.org`. One not installed has no items."""
         plural, _, group = resource.partition(".")
         try:
             api = await self._api(plural, group) if group else "/api/v1"
             if api is None:
                 return []
-            path = self.scope.path(api, plural)
-            return await list_of(self._client, path, kind, {"labelSelector": labels})
+            path = self._scope.path(api, plural)
+            return await list_of(self._client, path, kind)
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND and group and self._groups:
                 return []  # Discovery goes on naming a CRD for a moment after it is removed.
@@ -93,10 +95,9 @@ class Reader:
 
     async def _api(self, plural: str, group: str) -> str | None:
         if self._groups is None:
-            groups = decode(await self._client.call("GET", "/apis"), _Groups).groups
-            self._groups = {each.name: each.versions for each in groups}
+            self._groups = await api_groups(self._client)
         for version in self._groups.get(group, ()):
-            api = f"/apis/{version.group_version}"
+            api = f"/apis/{version}"
             if api not in self._served:
                 listed = decode(await self._client.call("GET", api), _Resources).resources
                 self._served[api] = {each.name for each in listed}

@@ -26,14 +26,10 @@ _SETTINGS_REFUSED = (PolicyViolationError.errno, InvalidConfigurationError.errno
 _STEPS = 3
 
 
-async def ensure_topics(settings: KafkaSettings, wanted: Iterable[Topic] = ESSENTIAL) -> None:
-    await _ensured(settings, wanted)
-
-
 async def check_accounts_topic(settings: KafkaSettings) -> None:
     """Like `ensure_topics`, but it is an error too if the broker would drop accounts early."""
     name = settings.topic_name(Topic.ACCOUNTS)
-    config = (await _ensured(settings, [Topic.ACCOUNTS]))[name]
+    config = (await ensure_topics(settings, [Topic.ACCOUNTS]))[name]
     wanted_ms = initial_config(Topic.ACCOUNTS)["retention.ms"]
     if 0 <= (kept_ms := int(config.get("retention.ms") or -1)) < int(wanted_ms):
         raise UsageError(
@@ -47,10 +43,10 @@ async def check_accounts_topic(settings: KafkaSettings) -> None:
         )
 
 
-async def _ensured(
-    settings: KafkaSettings, wanted: Iterable[Topic]
+async def ensure_topics(
+    settings: KafkaSettings, wanted: Iterable[Topic] = ESSENTIAL
 ) -> Mapping[str, Mapping[str, str]]:
-    """Returns each topic's settings, by its name."""
+    """Create those that are missing, and check all. Returns each one's settings, by name."""
     topics = {settings.topic_name(topic): topic for topic in wanted}
     async with admin_call(settings, 15) as admin:
         counts = await partition_counts(admin)

@@ -15,7 +15,7 @@ async def annotate(
     await client.call("PATCH", pod_path(*key.split("/", 1)), patch)
 
 
-async def evict(client: KubeClient, key: str, uid: str, *, dry_run: bool = False) -> None:
+async def evict(client: KubeClient, key: str, uid: str, *, dry_run: bool) -> None:
     """A disruption budget refuses with 429, and a namesake with 409."""
     namespace, name = key.split("/", 1)
     eviction = {

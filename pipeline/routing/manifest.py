@@ -71,7 +71,10 @@ def inside(parent: Json, *keys: str) -> Json:
 
 
 def json_patch(old: Any, new: Any, path: str = "") -> Iterator[Json]:
-    """The operations of RFC 6902 that turn one into the other."""
+    """The operations of RFC 6902 that turn one into the other.
+
+    The jsonpatch library takes seconds over a long list, and anyone may call the webhook.
+    """
     if old == new:
         return
     if isinstance(old, dict) and isinstance(new, dict):

@@ -15,13 +15,13 @@ from agents.agent import Agent, AgentSettings
 from agents.blocking import MAX_STUCK_THREADS, BlockingCalls
 from agents.errors import ReadError
 from agents.kubelet import KubeletChannel
-from agents.nvml import NvmlReader
 from agents.pod_resources import wire
 from gpubus.sim.nvml import SimulatedNvml, cards_of
 from pipeline.bus.base import BusError
 from pipeline.bus.memory import MemoryBus
 from pipeline.topics import Topic
 from tests.support.bus import events
+from tests.support.nvml import nvml_reader
 from tests.support.servers import background, until
 from tests.support.service import node
 
@@ -72,7 +72,7 @@ async def rig(monkeypatch):
         await kubelet.start()
         async with (
             contextlib.aclosing(KubeletChannel(kubelet.socket)) as channel,
-            background(Agent(settings, bus, NvmlReader(nvml), channel).run()),
+            background(Agent(settings, bus, nvml_reader(nvml), channel).run()),
         ):
             rig = SimpleNamespace(kubelet=kubelet, bus=bus, nvml=nvml)
             await more_beats(rig)

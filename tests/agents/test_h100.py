@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from agents.nvml import NvmlReader
 from pipeline.events import Card, CardUsage, PodUsage
 from pipeline.quantity import MIB
+from tests.support.nvml import nvml_reader
 
 UUID = "GPU-3b9d5f70-6a21-4c88-b1e4-92f0d7c6a5e3"
 POD = "0f8e6c1a-52b7-4d0e-9a41-7c3d2b6e90ff"
@@ -94,13 +94,13 @@ def h100():
 @pytest.fixture
 def reader(h100):
     proc = SimpleNamespace(sees_host=True, read=lambda pid, name: f"0::/kubepods/pod{POD}/c")
-    return NvmlReader(h100, proc=proc)
+    return nvml_reader(h100, proc=proc)
 
 
 def test_idle(reader):
     facts = {"memory_mib": 81559, "reserved_mib": 480, "bus_id": "00000000:3B:00.0"}
     card = Card(index=0, uuid=UUID, model="NVIDIA H100 80GB HBM3", **facts)
-    assert reader.inventory(0) == ("580.95.05", (card,))
+    assert reader.inventory(0, {}) == ("580.95.05", (card,))
     readings = {"utilization_percent": 97, "temperature_c": 61, "power_w": 432}
     assert reader.usage() == (CardUsage(uuid=UUID, memory_used_mib=0, pods=(), **readings),)
 
@@ -108,7 +108,7 @@ def test_idle(reader):
 def test_busy_and_then_holding_memory_without_a_sample(h100, reader):
     h100.processes = {901: 3700, 900: 6800}
     h100.samples = [(900, 10, 40), (900, 11, 50), (901, 12, 30)]
-    reader.inventory(0)
+    reader.inventory(0, {})
     (usage,) = reader.usage()
     assert usage.memory_used_mib == 10514
     assert usage.pods == (PodUsage(uid=POD, memory_mib=10500, processes=2, utilization_percent=75),)
@@ -116,16 +116,16 @@ def test_busy_and_then_holding_memory_without_a_sample(h100, reader):
 
 
 def test_an_xid_is_traced_to_a_card_that_no_longer_tells_its_uuid(h100, reader):
-    reader.inventory(0)
+    reader.inventory(0, {})
     h100.xids = [79]
     h100.answers["DeviceGetUUID"] = failing(pynvml.NVML_ERROR_GPU_IS_LOST)
-    assert reader.inventory(1).cards[0].fault == "Xid 79, not responding"
+    assert reader.inventory(1, {}).cards[0].fault == "Xid 79, not responding"
 
 
 def test_with_mig_on_utilization_is_unknown_and_the_card_is_published(h100, reader):
     h100.answers["DeviceGetMigMode"] = lambda card: [1, 1]
     del h100.answers["DeviceGetUtilizationRates"]
-    (card,) = reader.inventory(0).cards
+    (card,) = reader.inventory(0, {}).cards
     assert (card.mig, card.fault, reader.usage()[0].utilization_percent) == (True, None, None)
 
 
@@ -138,5 +138,5 @@ def test_a_virtual_gpu_that_reports_only_memory_is_healthy(h100, reader):
         "RemappedRows",
     ):
         del h100.answers[f"DeviceGet{query}"]
-    assert reader.inventory(0).cards[0].fault is None
+    assert reader.inventory(0, {}).cards[0].fault is None
     assert reader.usage() == (CardUsage(uuid=UUID, memory_used_mib=0, pods=()),)

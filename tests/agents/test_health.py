@@ -8,8 +8,8 @@ import pytest
 
 from agents.fault_file import FaultFile
 from agents.health import APPLICATION_XIDS, QUIET_S, Health
-from agents.nvml import NvmlReader
 from gpubus.sim.nvml import SimulatedNvml, cards_of
+from tests.support.nvml import nvml_reader
 from tests.support.service import node
 
 LATER = 100 * QUIET_S
@@ -23,7 +23,7 @@ class Machine:
         self.start_agent()
 
     def start_agent(self, boot_id="boot-1"):
-        self.reader = NvmlReader(self.nvml, health=Health(FaultFile(self.folder), boot_id))
+        self.reader = nvml_reader(self.nvml, health=Health(FaultFile(self.folder), boot_id))
         return self.card()
 
     def cards(self, now=0, clear=None):

@@ -6,12 +6,12 @@ import pynvml
 import pytest
 
 from agents import links as link_reading
-from agents.nvml import NvmlReader
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.nvml import SimulatedNvml, cards_of
 from pipeline.events import Links
 from pipeline.links import link_name
 from tests.support.matrices import MACHINES
+from tests.support.nvml import nvml_reader
 from tests.support.servers import until
 from tests.support.service import node
 
@@ -27,11 +27,11 @@ def driver(machine):
     nvml = SimulatedNvml(cards_of(node("a", *[100] * len(machine))))
     for card, links in zip(nvml.cards, machine, strict=True):
         card.links = links
-    return nvml, NvmlReader(nvml, read_sysfs=nvml.read_sysfs)
+    return nvml, nvml_reader(nvml, read_sysfs=nvml.read_sysfs)
 
 
 def read(reader, now=0):
-    return [card.links for card in reader.inventory(now).cards]
+    return [card.links for card in reader.inventory(now, {}).cards]
 
 
 @pytest.mark.parametrize("machine", MACHINES.values(), ids=list(MACHINES))
@@ -40,7 +40,7 @@ def test_each_machine_is_read_as_it_is(machine):
 
 
 def test_a_machine_that_tells_nothing_is_healthy():
-    cards = driver([Links()] * 2)[1].inventory(0).cards
+    cards = driver([Links()] * 2)[1].inventory(0, {}).cards
     assert [(card.links, card.fault) for card in cards] == [(None, None)] * 2
 
 
@@ -61,7 +61,7 @@ def test_a_link_to_a_card_of_another_virtual_machine_counts_for_nothing():
 def test_an_error_is_no_fault_and_is_tried_again_later():
     nvml, reader = driver(DGX_1)
     nvml.cards[2].errors = {"NvLinkState": pynvml.NVML_ERROR_UNKNOWN}
-    cards = reader.inventory(0).cards
+    cards = reader.inventory(0, {}).cards
     assert not any(card.fault for card in cards)
     assert link_name((2, cards[2].links), (3, cards[3].links)) == "PIX"
     nvml.cards[2].errors = {}
@@ -106,8 +106,8 @@ EXCLUDED = {
 def test_a_card_of_an_excluded_model_is_neither_listed_nor_measured(models, want):
     names = ("NVIDIA A100-SXM4-80GB", "NVIDIA A10", "NVIDIA T400 4GB")
     spec = NodeSpec(name="a", gpus=tuple(GpuSpec(model=name, memory_mib=100) for name in names))
-    reader = NvmlReader(SimulatedNvml(cards_of(spec)), excluded_models=models)
+    reader = nvml_reader(SimulatedNvml(cards_of(spec)), excluded_models=models)
     for now in (0, 2):
-        cards = reader.inventory(now).cards
+        cards = reader.inventory(now, {}).cards
         assert [card.index for card in cards] == want
         assert [each.uuid for each in reader.usage()] == [card.uuid for card in cards]

@@ -4,7 +4,6 @@ import pynvml
 import pytest
 
 from agents.agent import AgentSettings
-from agents.nvml import NvmlReader
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.sim import node as simulated
 from gpubus.sim.devices import AdmissionError
@@ -14,6 +13,7 @@ from pipeline.topics import Topic
 from tests.support.bus import events
 from tests.support.manifests import decoded
 from tests.support.mig_card import Bench, pod_on
+from tests.support.nvml import nvml_reader
 from tests.support.servers import until
 
 UID = "0f8e6c1a-52b7-4d0e-9a41-7c3d2b6e90ff"
@@ -58,8 +58,8 @@ async def test_memory_is_attributed_and_utilization_stays_absent():
     node.end_pod("ended")
     node.use(0, 30000, UID)
     node.use(0, 100)
-    reader = NvmlReader(node.nvml, proc=node.processes)
-    [card], [usage] = reader.inventory(0).cards, reader.usage()
+    reader = nvml_reader(node.nvml, proc=node.processes)
+    [card], [usage] = reader.inventory(0, {}).cards, reader.usage()
     assert {i.start: i.in_use for i in card.mig_instances} == {0: True, 1: False, 4: True}
     assert [(p.uid, p.memory_mib, p.utilization_percent) for p in usage.pods] == [
         (UID, 30000, None)
@@ -81,5 +81,5 @@ def test_without_privileges_the_card_is_listed_but_offers_nothing():
     bench = Bench()
     denied = ("MemoryInfo", "GpuInstances", "ComputeRunningProcesses")
     bench.card.errors = dict.fromkeys(denied, pynvml.NVML_ERROR_NO_PERMISSION)
-    [card] = NvmlReader(bench.nvml).inventory(0).cards
+    [card] = nvml_reader(bench.nvml).inventory(0, {}).cards
     assert (card.mig, card.mig_profiles, card.fault) == (True, (), None)

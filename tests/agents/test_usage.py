@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from agents.nvml import NvmlReader
 from agents.processes import ProcFs, owner_of
 from agents.usage import Meter
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.nvml import SimulatedNvml, cards_of
 from pipeline.events import ForeignProcess, PodUsage
+from tests.support.nvml import nvml_reader
 from tests.support.service import node
 
 UID = "0f8e6c1a-52b7-4d0e-9a41-7c3d2b6e90ff"
@@ -28,8 +28,8 @@ class Host:
         (root / "self/ns/pid").symlink_to(namespace)
         self.nvml = SimulatedNvml(cards_of(node("a", 16384)))
         self.card = self.nvml.cards[0]
-        self.reader = NvmlReader(self.nvml, proc=ProcFs(root))
-        self.reader.inventory(0)
+        self.reader = nvml_reader(self.nvml, proc=ProcFs(root))
+        self.reader.inventory(0, {})
 
     def run(self, pid, mib, cgroup=f"0::/kubepods/pod{UID}/c1", name="python3"):
         (self.root / str(pid)).mkdir()

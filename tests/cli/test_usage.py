@@ -10,8 +10,8 @@ import typer
 from consumers.api.models import PodItem
 from gpubus.cli.main import app
 from gpubus.local.process import HOST, free_port
-from gpubus.render.grid import Page
-from gpubus.render.nodes import draw_nodes, text_console
+from gpubus.render.grid import Page, text_console
+from gpubus.render.nodes import draw_nodes
 
 CLOSED = f"{HOST}:{free_port()}"
 SERVE = f"serve --kafka {CLOSED}"
@@ -75,6 +75,11 @@ def test_users_text_stays_text_in_a_table(capsys):
     fields = {"uid": "u", "state": "waiting", "node": None, "containers": {}, "whole_cards": 0}
     reason = "[red]x[/red] :smile: \x1b[2J"
     page = Page(text_console())
-    draw_nodes(page, [], [PodItem(namespace="ns", name="p", reason=reason, refusals={}, **fields)])
+    draw_nodes(
+        page,
+        [],
+        [PodItem(namespace="ns", name="p", reason=reason, refusals={}, **fields)],
+        wide=False,
+    )
     page.print()
     assert r"[red]x[/red] :smile: \x1b[2J" in capsys.readouterr().out

@@ -15,10 +15,11 @@ from consumers.extender.admission import webhook_configuration
 from consumers.security.authority import client_data, server_data
 from gpubus.client.discovery import Access
 from gpubus.doctor.evidence import Workload, gather
-from gpubus.doctor.report import examine, print_findings
+from gpubus.doctor.report import examine, findings_page
 from gpubus.local.process import HOST, free_port
 from gpubus.scheduler_config import scheduler_config
-from gpubus.server import ServerSettings, WebhookSettings, serve
+from gpubus.server import serve
+from gpubus.server_settings import ServerSettings, WebhookSettings
 from pipeline.bus.kafka import KafkaBus
 from pipeline.device_classes import DeviceClass
 from pipeline.errors import GpubusError
@@ -106,7 +107,7 @@ async def test_faults_in_the_cluster(install, api, capsys):
     )
     assert "no GPU pod can be created" in found["webhook"]
     assert "no agent has reported for b" in problems(evidence, "warning")["leases"]
-    print_findings(examine(evidence))
+    findings_page(examine(evidence)).print()
     printed = capsys.readouterr().out
     assert "[bold]" in printed
     assert max(map(len, printed.splitlines())) <= 80

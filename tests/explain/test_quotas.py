@@ -11,8 +11,7 @@ from consumers.explain.quotas import quota_items, quota_sentences
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
-from gpubus.render.grid import Page
-from gpubus.render.nodes import text_console
+from gpubus.render.grid import Page, text_console
 from gpubus.render.quotas import draw_quotas
 from gpubus.render.why import draw_answer
 from pipeline.kube.selectors import NodeRules

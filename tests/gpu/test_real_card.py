@@ -15,11 +15,11 @@ import pytest
 from agents.delivery.devices import DeviceNodes
 from agents.delivery.host import Host
 from agents.delivery.limits import driver_obstacle
-from agents.mps import PIPE_VARIABLE, Mps, _uses_dev_shm
+from agents.mps import PIPE_VARIABLE, Mps, uses_dev_shm
 from agents.mps_daemon import supervise_daemon
-from agents.nvml import NvmlReader
 from agents.processes import ProcFs
 from pipeline.assignment import Share
+from tests.support.nvml import nvml_reader
 from tests.support.servers import background, until
 
 # With a /dev/shm, and process, IPC and network namespaces, of its own.
@@ -30,12 +30,12 @@ AS_IN_A_POD = ["unshare", "-minpf", "sh", "-c", 'mount -t tmpfs shm /dev/shm && 
 def reader():
     proc = ProcFs()
     proc.sees_host = True  # Only sizes are compared, so this also works in a container.
-    return NvmlReader(pynvml, proc=proc)
+    return nvml_reader(pynvml, proc=proc)
 
 
 @pytest.fixture
 def card(reader):
-    return reader.inventory(0).cards[0]
+    return reader.inventory(0, {}).cards[0]
 
 
 @contextlib.asynccontextmanager
@@ -58,7 +58,7 @@ def test_the_inventory_agrees_with_nvidia_smi(reader):
     query = ["nvidia-smi", "--query-gpu=uuid,name,memory.total", "--format=csv,noheader,nounits"]
     lines = subprocess.check_output(query, text=True, timeout=60).splitlines()
     expected = [[*row, None] for row in csv.reader(lines, skipinitialspace=True)]
-    cards = reader.inventory(0).cards
+    cards = reader.inventory(0, {}).cards
     assert [[c.uuid, c.model, str(c.memory_mib), c.fault] for c in cards] == expected
 
 
@@ -90,7 +90,7 @@ async def test_mps_stops_a_share_at_its_limit(reader, card):
             await until(answers)
             async with client(card, 5, 1024, **limits) as taken:
                 assert taken == 2  # The CUDA context counts toward the limit.
-            if not _uses_dev_shm(reader.inventory(0).driver):
+            if not uses_dev_shm(reader.inventory(0, {}).driver):
                 async with client(card, 5, 1024, *AS_IN_A_POD, **limits) as taken:
                     assert taken == 2
 

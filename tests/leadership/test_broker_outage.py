@@ -12,7 +12,8 @@ from consumers.state.view import View
 from gpubus.local.broker import Broker
 from gpubus.local.process import HOST, free_port
 from gpubus.local.webhook import register_webhook
-from gpubus.server import ServerSettings, WebhookSettings, serve
+from gpubus.server import serve
+from gpubus.server_settings import ServerSettings, WebhookSettings
 from gpubus.sim.fleet import run_fleet
 from pipeline.bus.base import Batch
 from pipeline.bus.kafka import KafkaBus

@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from gpubus.inputs.mig_tables import A30, A100_40, A100_80, H100, H200, mig_table
-from pipeline.mig import MigSlot, full_layouts, open_starts, profile_named
+from pipeline.mig import MigSlot, open_starts, profile_named
+from tests.support.layouts import full_layouts
 
 
 def without(table, *names):

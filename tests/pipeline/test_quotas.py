@@ -32,10 +32,10 @@ READINGS = {
 
 @pytest.mark.parametrize(("manifest", "most", "problem"), READINGS.values(), ids=list(READINGS))
 def test_a_limit_is_read_or_its_problem_is_named(manifest, most, problem):
-    quota = read_quota(*typed(manifest))
+    quota = read_quota(*typed(manifest), "GiB")
     assert quota.max == most
     assert problem in quota.problems[0] if problem else not quota.problems
 
 
 def test_a_resource_quota_without_gpus_is_none_of_ours():
-    assert read_quota(*typed(hard(hard={"limits.cpu": 4, "pods": 9}))) is None
+    assert read_quota(*typed(hard(hard={"limits.cpu": 4, "pods": 9})), "GiB") is None

@@ -241,7 +241,7 @@ def test_hamis_mig_mode_gets_instances_while_plain_cards_are_idle(limits, want):
     world.schedule(in_mode("mig", **limits))
     assert layouts(world) == ["empty", want]
     cards = {each.uuid: each for each in world.view.cards("a")}
-    check_booking(decoded(world.manifests["p"]), cards, [])
+    check_booking(decoded(world.manifests["p"]), cards, [], "GiB")
 
 
 def test_a_mode_waits_rather_than_take_the_other_kind_of_card():

@@ -13,6 +13,7 @@ async def routes(folder):
     """Those of the server's two ports and of the simulated nodes. Nothing listens or connects."""
     from gpubus import server
     from gpubus.local.certificate import write_certificate
+    from gpubus.server_settings import WebhookSettings
     from gpubus.sim.faults import fault_app
     from pipeline.bus.memory import MemoryBus
 
@@ -28,7 +29,7 @@ async def routes(folder):
         apps["webhook" if tls else "server"] = app
         return contextlib.nullcontext()
 
-    webhook = server.WebhookSettings(8443, cert, key)
+    webhook = WebhookSettings(8443, cert, key)
     settings = server.ServerSettings(kubeconfig=kubeconfig, webhook=webhook)
     with mock.patch.multiple(server, listening=listening, supervise=mock.AsyncMock()):
         await server.serve(settings, MemoryBus())

@@ -32,7 +32,11 @@ def test_a_table_states_its_span_its_costs_and_what_it_lacks(tmp_path):
     report = Report(since=FIRST, until=LAST, items=items, unknown=unknown)
     page = Page(Console(width=80))
     draw_bill(
-        page, make_bill(report, BY, read_zone("Europe/Berlin"), Prices(tmp_path / "p.csv")), BY
+        page,
+        make_bill(report, BY, read_zone("Europe/Berlin"), Prices(tmp_path / "p.csv")),
+        BY,
+        "",
+        None,
     )
     assert [line.text for line in page.text()] == [
         "2026-11-01 00:00 to 2026-12-01 00:00, Europe/Berlin",

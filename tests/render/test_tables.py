@@ -27,9 +27,9 @@ def console(*, terminal=False, height=25):
     return Console(file=io.StringIO(), _environ={"TERM": "xterm"}, **options)
 
 
-def drawn(draw, *content):
+def drawn(draw, *content, **options):
     page = Page(console())
-    draw(page, *content)
+    draw(page, *content, **options)
     return [" ".join(line.text.split()) for line in page.text()]
 
 
@@ -43,7 +43,9 @@ def running(*cards, mode="share", **pods):
 
 
 def top_pod(world):
-    return drawn(draw_pods, list_pods(world.view).items, Scope("default"))[1:]
+    return drawn(
+        draw_pods, list_pods(world.view).items, Scope("default"), wide=False, in_order=False
+    )[1:]
 
 
 def test_idle_shares_come_first_and_unknown_use_is_not_zero():
@@ -104,7 +106,7 @@ def test_a_large_cluster_gets_a_line_a_node():
     for number in range(30):
         world.add_node(f"n{number:02}", *[100] * 8)
     world.wait(10)
-    lines = drawn(draw_nodes, list_nodes(world.view).items, [])
+    lines = drawn(draw_nodes, list_nodes(world.view).items, [], wide=False)
     assert lines[1] == "n00 silent Tesla T4 0/8 0/800 ?"
     assert (len(lines), lines[-3]) == (55, "... and 10 more, which -d shows.")
 

@@ -13,7 +13,7 @@ import gpubus.server
 from consumers.leadership.settings import ElectionSettings
 from consumers.security.local import is_local
 from gpubus.local.process import HOST, free_port
-from gpubus.server import ServerSettings, WebhookSettings
+from gpubus.server_settings import ServerSettings, WebhookSettings
 from pipeline.errors import UsageError
 from pipeline.http import listening
 from pipeline.routing import RoutingSettings

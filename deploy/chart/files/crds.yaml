@@ -9,8 +9,8 @@ items:
     scope: Namespaced
     names:
       kind: GpuNode
-      listKind: GpuNodeList
       plural: gpunodes
+      listKind: GpuNodeList
       singular: gpunode
     versions:
     - name: v1
@@ -33,6 +33,7 @@ items:
               properties:
                 device_infos:
                   type: object
+                  description: The node's cards, by UUID.
                   additionalProperties:
                     type: object
                     properties:
@@ -49,15 +50,14 @@ items:
                         description: The PCI bus id.
                       device_node:
                         type: string
-                  description: The node's cards, by UUID.
                 device_models:
                   type: object
+                  description: The cards of each model, in lower case.
                   additionalProperties:
                     type: array
                     items:
                       type: string
                     description: UUIDs.
-                  description: The cards of each model, in lower case.
                 device_busy:
                   type: array
                   items:
@@ -118,8 +118,8 @@ items:
     scope: Namespaced
     names:
       kind: GpuPod
-      listKind: GpuPodList
       plural: gpupods
+      listKind: GpuPodList
       singular: gpupod
     versions:
     - name: v1

@@ -18,9 +18,9 @@ items:
       subresources:
         status: {}
       schema:
-        openAPIV3Schema:
+        openAPIV3Schema: &id002
           type: object
-          properties: &id002
+          properties:
             spec:
               type: object
               x-kubernetes-preserve-unknown-fields: true
@@ -54,6 +54,4 @@ items:
       subresources:
         status: {}
       schema:
-        openAPIV3Schema:
-          type: object
-          properties: *id002
+        openAPIV3Schema: *id002

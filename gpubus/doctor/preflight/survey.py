@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from gpubus.doctor.evidence import read_version
+from gpubus.workloads.reading import api_groups
 from pipeline.errors import GpubusError
-from pipeline.events import MalformedError, decode
+from pipeline.events import MalformedError
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import KubeStruct, Metadata, Named, Pod, Resources
 from pipeline.kube.watch import LIVE_PODS, list_of, pages
@@ -95,14 +95,6 @@ class ClusterPolicy(KubeStruct):
     status: _PolicyStatus = msgspec.field(default_factory=_PolicyStatus)
 
 
-class _Group(Struct):
-    name: str
-
-
-class _Groups(Struct):
-    groups: list[_Group]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
     version: str
@@ -153,12 +145,11 @@ async def _read(client: KubeClient) -> Cluster:
         return frozenset(each.metadata.name for each in await list_of(client, path, Named))
 
     version = await read_version(client)
-    groups = decode(await client.call("GET", "/apis"), _Groups).groups
     namespaces = await list_of(client, "/api/v1/namespaces", Named)
     classes = await list_of(client, "/apis/storage.k8s.io/v1/storageclasses", Named)
     cluster = Cluster(
         version=version,
-        api_groups=frozenset(group.name for group in groups),
+        api_groups=frozenset(await api_groups(client)),
         nodes=await list_of(client, "/api/v1/nodes", Node),
         policy=await _policy(client),
         runtime_classes=await names("/apis/node.k8s.io/v1/runtimeclasses"),
