@@ -36,10 +36,16 @@ class LaunchedStack:
 
 
 @contextlib.contextmanager
-def launched_stack(folder: Path, *flags: str) -> Iterator[LaunchedStack]:
-    """A stack that is ready, in a folder of its own. It is stopped on the way out."""
+def launched_stack(
+    folder: Path, *flags: str, python: Path | None = None
+) -> Iterator[LaunchedStack]:
+    """A stack that is ready, in a folder of its own. It is stopped on the way out.
+
+    With another `python`, it is the gpubus that is installed there, whatever the current folder.
+    """
+    interpreter = [str(python), "-P"] if python else [sys.executable]
     process = subprocess.Popen(
-        [sys.executable, "-m", "gpubus", "up", f"--dir={folder}", *flags],
+        [*interpreter, "-m", "gpubus", "up", f"--dir={folder}", *flags],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         preexec_fn=die_with_parent,

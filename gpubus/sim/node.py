@@ -127,7 +127,12 @@ class SimulatedNode:
 
     def manifest(self, now: str) -> dict[str, Any]:
         spec = self.spec
-        resources = {"cpu": spec.cpu, "memory": spec.memory, "pods": "250"}
+        resources = {
+            "cpu": spec.cpu,
+            "memory": spec.memory,
+            "ephemeral-storage": "1Ti",
+            "pods": "250",
+        }
         if self.devices.devices:
             resources[GPU_RESOURCE] = str(len(self.devices.devices))
         cards = [
