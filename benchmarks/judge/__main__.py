@@ -1,0 +1,60 @@
+"""python -m benchmarks.judge: see docs/judge.md."""
+
+import argparse
+import sys
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.judge.generator import generate
+from benchmarks.judge.live import PATIENCE_S, run_live
+from benchmarks.judge.named import NAMED
+from benchmarks.judge.player import Outcome
+from benchmarks.judge.show import story, totals
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.judge", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="print this named case; `named` runs them all")
+    add("--seed", type=int, action="append", default=[], help="print this generated case")
+    add("--cases", type=int, default=500, metavar="N", help="generate so many (default: 500)")
+    add("--first", type=int, default=0, metavar="SEED", help="the first of their seeds")
+    add("--live", type=int, nargs="?", const=0, metavar="N", help="on a local stack; N is --cases")
+    add("--server-from", type=Path, metavar="PATH", help="live, with the server of this checkout")
+    add("--patience", type=float, default=PATIENCE_S, metavar="SECONDS", help="of a live run")
+    add("--stories", action="store_true", help="print every case that has a finding")
+    options = parser.parse_args()
+    if unknown := set(options.names) - {*NAMED, "named"}:
+        parser.error(f"no case is named {min(unknown)}; choose among {', '.join(NAMED)}")
+    python = options.server_from and options.server_from.resolve() / ".venv/bin/python"
+    if python and not python.exists():
+        parser.error(f"{python} is missing; run `make .venv/.local` in that checkout")
+
+    cases = [*map(generate, options.seed), *(NAMED[n] for n in options.names if n in NAMED)]
+    chosen = bool(cases)
+    if "named" in options.names:
+        cases += NAMED.values()
+    elif not chosen:
+        cases += map(
+            generate, range(options.first, options.first + (options.live or options.cases))
+        )
+    reached, found = Counter[str](), dict[str, list[str]]()
+
+    def done(outcome: Outcome) -> None:
+        findings = outcome.verdict.findings
+        reached.update(outcome.verdict.seen)
+        if findings:
+            found.setdefault(findings[0].kind, []).append(outcome.case.name)
+        if chosen or (findings and options.stories):
+            print(story(outcome), end="\n\n", flush=True)
+        elif findings:
+            print(f"{outcome.case.name}: {findings[0].kind}: {findings[0].text}", flush=True)
+
+    run_live(cases, done, python=python, patience_s=options.patience)
+    if not chosen:
+        print(totals(reached, found, len(cases)))
+    return int(bool(found))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

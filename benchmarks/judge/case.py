@@ -1,0 +1,91 @@
+"""A case: nodes, the objects that exist from the start, and what users then do, step by step."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Json = dict[str, Any]
+
+T4, H100 = "Tesla T4", "NVIDIA H100 80GB HBM3"
+USABLE_MIB = {T4: 14910, H100: 81079}
+HOSTNAME, ZONE, POOL = "kubernetes.io/hostname", "topology.kubernetes.io/zone", "example.com/pool"
+GPU, GPU_MEMORY, GPU_CORES = "nvidia.com/gpu", "nvidia.com/gpumem", "nvidia.com/gpucores"
+MIG_PREFIX, GPU_TYPE, RDMA = "nvidia.com/mig-", "nvidia.com/use-gputype", "rdma/hca"
+GANG_NAME = "pod-group.scheduling.sigs.k8s.io/name"
+GANG_SIZE = "pod-group.scheduling.sigs.k8s.io/min-available"
+STOPS_AFTER = "example.com/stops-after-steps"
+"""For how many further steps a pod lingers once it is told to stop."""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    labels: dict[str, str]
+    allocatable: dict[str, str]
+    model: str = T4
+    cards: int = 0
+    mig_cards: int = 0
+    """So many of its first cards are in MIG mode."""
+    taint: str = ""
+    """The key of a NoSchedule taint."""
+
+
+@dataclass(frozen=True)
+class Create:
+    pods: tuple[Json, ...]
+
+
+@dataclass(frozen=True)
+class Delete:
+    key: str
+    replaced: bool = False
+    """Its controller makes another."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A merge patch for each of these pods. A status is written only if all of them run."""
+
+    keys: tuple[str, ...]
+    patch: Json
+
+
+@dataclass(frozen=True)
+class Wait:
+    seconds: float
+
+
+Step = Create | Delete | Edit | Wait
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    nodes: list[Node] = field(default_factory=list)
+    objects: list[Json] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+
+    def of_kind(self, kind: str) -> list[Json]:
+        return [each for each in self.objects if each["kind"] == kind]
+
+    def without_waits(self) -> "Case":
+        return replace(self, steps=[step for step in self.steps if not isinstance(step, Wait)])
+
+
+def key_of(manifest: Json) -> str:
+    return f"{manifest['metadata']['namespace']}/{manifest['metadata']['name']}"
+
+
+def original(key: str) -> str:
+    """The pod that this one descends from: `ml/web-0.2` is the second to replace `ml/web-0`."""
+    return key.partition(".")[0]
+
+
+def merged(base: Json, patch: Json) -> Json:
+    """A JSON merge patch, applied to a copy."""
+    result = dict(base)
+    for name, value in patch.items():
+        if value is None:
+            result.pop(name, None)
+        else:
+            result[name] = merged(base.get(name, {}), value) if isinstance(value, dict) else value
+    return result

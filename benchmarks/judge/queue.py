@@ -1,0 +1,226 @@
+"""Who is ahead and who may hold room, by docs/queue.md.
+
+Where the manual leaves a choice, `may` is true for every reading and `must` for none. So the
+oracle demands only what all readings demand.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import product
+
+from benchmarks.judge.fit import (
+    Placed,
+    attracts,
+    distinct_choices,
+    loads,
+    selects,
+    shares_on,
+    whole_card,
+)
+from benchmarks.judge.quotas import Use
+from benchmarks.judge.world import AGED_S, OVERDUE_S, REPLACEMENT_S, Job, World
+
+_REPLACING, _OVERDUE, _AGED_LARGE, _AGED, _OTHER = range(5)
+_TIMESTAMP_S = 1.0
+
+
+class Queue:
+    def __init__(self, world: World, claimants: Collection[str] = ()) -> None:
+        """`claimants` names the jobs that have evicted, and have not started since."""
+        self.world = world
+        self.jobs = world.jobs()
+        self.claimants = claimants
+        self._usable: dict[str, bool] = {}
+
+    def lasting(self, job: Job) -> list[Placed]:
+        """The pods whose end the job cannot wait for."""
+        gang = job.pods[0].gang if job.gang else None
+        return [e for e in self.world.running() if e.pod.permanent or e.pod.gang == gang]
+
+    def homes(self, job: Job) -> Iterator[tuple[Placed, ...]]:
+        """Where the job could run if other pods ended."""
+        site, present = self.world.site, self.world.present()
+        for home in site.arrangements(job.pods, self.lasting(job), loosely=True):
+            if all(
+                attracts(e.pod, e.pod) or site.has_company(e.pod, site.nodes[e.node], present)
+                for e in home
+            ):
+                yield home
+
+    def room_would_help(self, job: Job) -> bool:
+        if job.name not in self._usable:
+            self._usable[job.name] = next(self.homes(job), None) is not None
+        return self._usable[job.name]
+
+    def _use(self, job: Job, placed: list[Placed]) -> Use:
+        return self.world.quotas.use([*job.pods, *(each.pod for each in placed)])
+
+    def _ranks(self, job: Job) -> set[tuple[bool, int]]:
+        """Whether it is within its guarantee, and its priority. The higher goes first."""
+        quotas, team = self.world.quotas, job.namespace
+        if not quotas.least:
+            return {(False, job.priority)}
+        if team not in quotas.least:
+            return {(False, job.priority), (True, job.priority)}
+        rivals = [p for other in self.jobs if other.name != job.name for p in other.pods]
+        surely = quotas.within(team, self._use(job, self.world.present()) + quotas.use(rivals))
+        perhaps = quotas.within(team, self._use(job, self.world.staying()))
+        return {(surely, job.priority), (perhaps, job.priority)}
+
+    def _rank_pairs(self, job: Job, other: Job) -> list[tuple[tuple[bool, int], tuple[bool, int]]]:
+        pairs = list(product(self._ranks(job), self._ranks(other)))
+        if job.namespace != other.namespace:
+            return pairs
+        # Within one team, the dearer job is within the guarantee only if the cheaper is too.
+        cost, others = (self.world.quotas.use(each.pods).total() for each in (job, other))
+        return [
+            (a, b) for a, b in pairs if a[0] == b[0] or (cost < others if a[0] else others < cost)
+        ]
+
+    def may_outrank(self, job: Job, other: Job) -> bool:
+        return any(a > b for a, b in self._rank_pairs(job, other))
+
+    def must_outrank(self, job: Job, other: Job) -> bool:
+        return all(a > b for a, b in self._rank_pairs(job, other))
+
+    def _classes(self, job: Job) -> set[int]:
+        """Its possible places among the four classes of one priority."""
+        world, waited = self.world, self.world.now - job.since
+        if waited >= OVERDUE_S:
+            classes = {_OVERDUE}
+        elif waited >= AGED_S and job.cards > 1:
+            classes = {_AGED_LARGE if job.cards >= 8 else _AGED} | (
+                set() if job.whole else {_OTHER}
+            )
+        else:
+            classes = {_OTHER}
+        lost = Counter(
+            pod.ask
+            for pod, at in world.ended.values()
+            if job.gang and pod.gang == job.gang and world.now - at < REPLACEMENT_S
+        )
+        members = world.members(job.gang) if job.gang else []
+        if members and Counter(pod.ask for pod in job.pods) <= lost:
+            return {_REPLACING} | (set() if any(pod.ask.cards for pod in members) else classes)
+        return classes
+
+    def must_precede(self, job: Job, other: Job) -> bool:
+        if self.may_outrank(other, job):
+            return False
+        if self.must_outrank(job, other):
+            return True
+        older = job.since + _TIMESTAMP_S <= other.since
+        alike = sorted(p.ask for p in job.pods) == sorted(p.ask for p in other.pods)
+        by_size = (job.cards < other.cards and other.whole) or (alike and older)
+        return all(
+            a < b or (a == b and (by_size if a == _OTHER else a != _REPLACING and older))
+            for a, b in product(self._classes(job), self._classes(other))
+        )
+
+    def may_hold(self, job: Job, against: Job) -> bool:
+        world = self.world
+        if job.name in self.claimants:
+            return True
+        if self.must_outrank(against, job) or not self.room_would_help(job):
+            return False
+        if not world.quotas.allows(job.namespace, self._use(job, world.staying())):
+            return False
+        if self.may_outrank(job, against) or world.site.fits(job.pods, world.staying()):
+            return True
+        first = min(self._classes(job))
+        if self.must_precede(against, job) or first == _OTHER:
+            return False
+        return first in (_REPLACING, _OVERDUE) or not job.whole or self._scattered(job)
+
+    def _scattered(self, job: Job) -> bool:
+        """Twice its cards are free, on nodes that its selector and model allow."""
+        free = sum(
+            not load
+            for node in self.world.site.nodes.values()
+            if any(selects(pod, node) and pod.ask.model in node.model for pod in job.pods)
+            for load in loads(node, self.world.staying())
+        )
+        return free >= 2 * job.cards
+
+    def must_hold(self, job: Job, against: Job) -> bool:
+        """Only the first of all jobs is sure to find room that nobody else holds."""
+        world = self.world
+        entitled = self._classes(job) <= {_REPLACING, _OVERDUE} or (
+            job.priority > against.priority and (job.whole or job.cards > 1)
+        )
+        rivals = [other for other in self.jobs if other.name not in (job.name, against.name)]
+        return (
+            entitled
+            and not any(pod.near or pod.spread for pod in job.pods)
+            and self.must_precede(job, against)
+            and not any(self.may_hold(other, job) for other in rivals)
+            and all(self.must_precede(job, o) for o in rivals if self.room_would_help(o))
+            and self.room_would_help(job)
+            and world.quotas.allows(
+                job.namespace, self._use(job, world.present()) + self.spoken_for(job)
+            )
+        )
+
+    def holders(self, against: Job) -> list[Job]:
+        return [j for j in self.jobs if j.name != against.name and self.may_hold(j, against)]
+
+    def spoken_for(self, job: Job) -> Use:
+        """The most quota that may be kept from this job for others that wait."""
+        quotas = self.world.quotas
+        if job.namespace not in quotas.least:
+            return Use()
+
+        def counts(other: Job) -> bool:
+            if other.namespace == job.namespace:
+                possible = quotas.allows(other.namespace, quotas.use(other.pods))
+                return possible and not self.must_precede(job, other)
+            return quotas.within(other.namespace, self._use(other, self.world.staying()))
+
+        return quotas.use(
+            pod
+            for other in self.jobs
+            if other.name != job.name
+            and (self.may_hold(other, job) or (counts(other) and self.room_would_help(other)))
+            for pod in other.pods
+        )
+
+    def holds(self, against: Job) -> Iterator[list[Placed]]:
+        """Every way in which room may be held from this job, as pods that are not there yet."""
+        choices = [[*self._holds_of(job), []] for job in self.holders(against)]
+        yield []
+        for chosen in product(*choices) if choices else ():
+            yield [each for hold in chosen for each in hold]
+
+    def _holds_of(self, job: Job) -> Iterator[list[Placed]]:
+        seen = set()
+        for home in self.homes(job):
+            if (layout := tuple(sorted((e.node, e.pod.shape) for e in home))) not in seen:
+                seen.add(layout)
+                nodes = sorted({each.node for each in home})
+                parts = [self._on_cards([e for e in home if e.node == name]) for name in nodes]
+                for chosen in product(*parts):
+                    yield [each for part in chosen for each in part]
+
+    def _on_cards(self, members: list[Placed]) -> list[list[Placed]]:
+        """A hold on one node, for each choice of cards. A share may keep others off its card."""
+        node = self.world.site.nodes[members[0].node]
+        here = [each for each in self.world.present() if each.node == node.name]
+        kinds: dict[int, tuple[object, ...]] = {
+            card: (
+                card < node.mig_cards,
+                *sorted(
+                    (each.pod.shape, each.stopping, share[1:])
+                    for each in here
+                    for share in each.shares
+                    if share.card == card
+                ),
+            )
+            for card in range(node.cards)
+            if any(shares_on(each.pod.ask, node, card, ()) for each in members)
+        }
+        count = min(len(kinds), sum(each.pod.ask.cards for each in members))
+        rest = [each._replace(shares=()) for each in members[1:]]
+        return [
+            [members[0]._replace(shares=tuple(whole_card(node, card) for card in cards)), *rest]
+            for cards in distinct_choices(kinds, count)
+        ]

@@ -1,0 +1,183 @@
+"""The cluster as the record shows it at one moment: who runs, who stops and which jobs wait."""
+
+import copy
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchmarks.judge.case import Case, Json
+from benchmarks.judge.fit import Placed, Site
+from benchmarks.judge.pods import Pod, Term, read_pod
+from benchmarks.judge.quotas import Quotas
+from benchmarks.judge.record import Applied, Bound, Deleted, Event, Evicted, Gone
+
+LONGEST_GRACE_S, STUCK_AFTER_S = 300, 30
+AGED_S, OVERDUE_S, REPLACEMENT_S = 600, 12 * 3600, 1800
+
+
+@dataclass(frozen=True)
+class Job:
+    """A lone pod, or the members that a gang needs to reach its size."""
+
+    name: str
+    pods: tuple[Pod, ...]
+    since: float
+    priority: int
+
+    @property
+    def namespace(self) -> str:
+        return self.pods[0].namespace
+
+    @property
+    def gang(self) -> str:
+        return self.name if self.name == self.pods[0].gang else ""
+
+    @property
+    def cards(self) -> int:
+        return sum(pod.ask.cards for pod in self.pods)
+
+    @property
+    def whole(self) -> bool:
+        return all(pod.ask.whole for pod in self.pods)
+
+    @property
+    def shape(self) -> list[str]:
+        return sorted(pod.shape for pod in self.pods)
+
+
+class Budget(NamedTuple):
+    name: str
+    covers: Term
+    available: int
+    always_allows_unready: bool
+
+
+def read_budget(manifest: Json) -> Budget:
+    metadata, spec = manifest["metadata"], manifest["spec"]
+    covers = Term(metadata["namespace"], spec["selector"]["matchLabels"])
+    lenient = spec.get("unhealthyPodEvictionPolicy") == "AlwaysAllow"
+    return Budget(metadata["name"], covers, spec["minAvailable"], lenient)
+
+
+class World:
+    def __init__(self, case: Case) -> None:
+        self.site = Site(case)
+        self.quotas = Quotas(case)
+        self.budgets = [read_budget(each) for each in case.of_kind("PodDisruptionBudget")]
+        self.now = 0.0
+        self.pods: dict[str, Pod] = {}
+        self.placed: dict[str, Placed] = {}
+        self.since: dict[str, float] = {}
+        """When each pod's wait began."""
+        self.ended: dict[str, tuple[Pod, float]] = {}
+        """The pods that ran and were told to stop, and when."""
+
+    def copy(self) -> "World":
+        twin = copy.copy(self)
+        twin.pods, twin.placed = dict(self.pods), dict(self.placed)
+        twin.since, twin.ended = dict(self.since), dict(self.ended)
+        return twin
+
+    def fold(self, at: float, event: Event) -> None:
+        self.now = at
+        match event:
+            case Applied(manifest):
+                pod = read_pod(manifest)
+                self.pods[pod.key] = pod
+                if not pod.gated:
+                    self.since.setdefault(pod.key, at)
+                if pod.phase == "Succeeded":
+                    self.placed.pop(pod.key, None)
+                elif pod.key in self.placed:
+                    self.placed[pod.key] = self.placed[pod.key]._replace(pod=pod)
+            case Bound(key, node, shares):
+                self.placed[key] = Placed(self.pods[key], node, shares)
+            case Evicted(key) | Deleted(key) if key in self.placed:
+                if not self.placed[key].stopping:
+                    self.placed[key] = self.placed[key]._replace(stopping_since=at)
+                    self.ended[key] = self.pods[key], at
+            case Gone(key):
+                self.pods.pop(key, None)
+                self.placed.pop(key, None)
+
+    def stuck_at(self, each: Placed) -> float:
+        assert each.stopping_since is not None
+        return each.stopping_since + min(each.pod.grace, LONGEST_GRACE_S) + STUCK_AFTER_S
+
+    def present(self) -> list[Placed]:
+        return list(self.placed.values())
+
+    def running(self) -> list[Placed]:
+        return [each for each in self.placed.values() if not each.stopping]
+
+    def staying(self, without: Collection[str] = ()) -> list[Placed]:
+        """Those that are left once the pods that can be counted on to stop have done so."""
+        return [
+            each
+            for key, each in self.placed.items()
+            if key not in without and (not each.stopping or self.now >= self.stuck_at(each))
+        ]
+
+    def waiting(self) -> list[Pod]:
+        return [
+            pod
+            for key, pod in self.pods.items()
+            if key not in self.placed and not pod.gated and pod.phase != "Succeeded"
+        ]
+
+    def members(self, gang: str) -> list[Pod]:
+        """Those that run."""
+        return [each.pod for each in self.running() if each.pod.gang == gang]
+
+    def strength(self, gang: str) -> int:
+        """The members that count toward its size."""
+        done = [p for p in self.pods.values() if p.gang == gang and p.phase == "Succeeded"]
+        return len(self.members(gang)) + len(done)
+
+    def jobs(self) -> list[Job]:
+        """What waits for GPUs, without the gangs that lack members."""
+        jobs, gangs = [], dict[str, list[Pod]]()
+        for pod in self.waiting():
+            if pod.ask.cards and pod.gang and self.strength(pod.gang) < pod.gang_size:
+                gangs.setdefault(pod.gang, []).append(pod)
+            elif pod.ask.cards:
+                jobs.append(Job(pod.key, (pod,), self.since[pod.key], pod.priority))
+        for name, pods in gangs.items():
+            if len(pods) >= (lacking := pods[0].gang_size - self.strength(name)):
+                since = min(self.since[pod.key] for pod in pods)
+                priority = min(pod.priority for pod in (*pods, *self.members(name)))
+                jobs.append(Job(name, tuple(pods[:lacking]), since, priority))
+        return jobs
+
+    def job_of(self, key: str) -> Job | None:
+        names = (key, self.pods[key].gang) if key in self.pods else ()
+        return next((job for job in self.jobs() if job.name in names), None)
+
+    def healthy(self, budget: Budget) -> int:
+        return sum(budget.covers.matches(each.pod) and each.pod.ready for each in self.running())
+
+    def refusal(self, victims: Iterable[Pod]) -> str:
+        """Why the Eviction API would refuse one of these pods, if the unready go first."""
+        taken = dict.fromkeys((budget.name for budget in self.budgets), 0)
+        for pod in sorted(victims, key=lambda pod: pod.ready):
+            budgets = [budget for budget in self.budgets if budget.covers.matches(pod)]
+            if not budgets or pod.phase == "Pending":
+                continue
+            if len(budgets) > 1:
+                return f"{pod.key} is under two budgets"
+            (budget,) = budgets
+            healthy = self.healthy(budget) - taken[budget.name]
+            if not pod.ready and (budget.always_allows_unready or healthy >= budget.available > 0):
+                continue
+            if healthy <= budget.available:
+                return f"{budget.name} does not allow {pod.key} to go"
+            taken[budget.name] += 1
+        return ""
+
+    def deadlines(self) -> list[float]:
+        """The moments at which time alone changes what the rules say."""
+        return [
+            *(self.stuck_at(each) for each in self.placed.values() if each.stopping),
+            *(self.since[pod.key] + s for pod in self.waiting() for s in (AGED_S, OVERDUE_S)),
+            *(at + REPLACEMENT_S for _, at in self.ended.values()),
+        ]
