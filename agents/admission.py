@@ -1,4 +1,4 @@
-"""The last check of a booking, made on the node: first served wins."""
+"""The node's own check of a booking. Of two pods that conflict, the first admitted wins."""
 
 import contextlib
 from collections import defaultdict
@@ -24,9 +24,9 @@ class Booking(NamedTuple):
     assignment: Assignment
     loads: Loads
     with_others: Loads
-    """Those of the pods being served and its own, added up."""
+    """The pod's loads plus those of the pods that already have their cards."""
     unit: GpushareUnit
-    """That in which the server read `aliyun.com/gpu-mem`."""
+    """The unit in which the server read `aliyun.com/gpu-mem`."""
 
 
 class _WrongSizeError(HandoverError):

@@ -1,4 +1,4 @@
-"""The agent's loop: read the node, publish what changed, then vouch for it."""
+"""The agent's loop: read the node, publish what changed, then send a heartbeat."""
 
 import asyncio
 import contextlib
@@ -54,9 +54,9 @@ class Agent:
         self.cards: tuple[Card, ...] = ()
         self.clearances: Clearances | None = None
         self.precondition: Callable[[], None] = lambda: None
-        """Withholds the heartbeat by raising ReadError."""
+        """Called before each heartbeat. If it raises ReadError, none is sent."""
         self.obstacle: Callable[[], str | None] = lambda: None
-        """Closes the node by saying why a container would not get its card."""
+        """Returns why a container would not get its card, if so. That closes the node."""
         self.status_file: Path | None = None
         """For probes: written with every report, and empty unless there is an obstacle."""
         self.driver: str | None = None

@@ -16,9 +16,9 @@ from pipeline.tasks import Outage
 log = logging.getLogger(__name__)
 
 PATIENCE_S = 40.0
-"""Beyond the bind deadline. The pod's grace period must be longer than both."""
+"""How long to wait after the bind deadline. The agent's grace period must exceed their sum."""
 _ON_THE_BUS_S = 2.0
-"""For the servers to read that the node is closed."""
+"""How long the servers get to read that the node is closed."""
 _POLL_S = 0.2
 
 

@@ -41,7 +41,7 @@ class DraGuard:
         self._outage = Outage(log, "cannot tell whether NVIDIA's DRA driver has this node's GPUs")
 
     async def check(self) -> None:
-        """Raises GpubusError if the driver publishes a card here. No answer stops no agent."""
+        """Raises GpubusError if the driver publishes a card here. A failed call is only logged."""
         try:
             slices = await self._slices()
         except (ApiError, MalformedError) as error:

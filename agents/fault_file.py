@@ -16,7 +16,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     causes: tuple[str, ...]
     fatal: bool
     card: Card
-    """So that a card which has vanished can still be listed."""
+    """The card's facts, kept so that it can still be listed if it vanishes."""
 
 
 class Damage(Struct, frozen=True, kw_only=True):

@@ -30,7 +30,7 @@ _MAX_CAUSES = 8
 
 
 class Check(NamedTuple):
-    """What a card that answers says of itself. None is a query that failed or that it lacks."""
+    """A responding card's health counters. None means a failed or unsupported query."""
 
     ecc_errors: int | None = None
     remapping_failed: bool | None = None
@@ -39,7 +39,7 @@ class Check(NamedTuple):
 
 
 class Health:
-    """`review` blocks on the storage."""
+    """The faults of a node's cards. `review` writes them to the storage, and so blocks."""
 
     def __init__(
         self, storage: Storage, kernel_boot_id: str = "", quiet_s: float = QUIET_S

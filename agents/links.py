@@ -26,7 +26,7 @@ ReadFile = Callable[[Path], str]
 
 
 class LinkReader:
-    """It reads once for each set of cards, in a thread that the heartbeat never waits out."""
+    """Reads the links once for each set of cards, in a thread, so that no heartbeat is late."""
 
     def __init__(self, nvml: Any, read_sysfs: ReadFile) -> None:
         self._nvml = nvml

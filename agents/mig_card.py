@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 class MigCard:
-    """Never switches MIG mode.
+    """Creates and removes one card's instances. It never switches MIG mode.
 
     The lock is a thread's, so a call that has outlived its caller's deadline still keeps the next
     one out. `abandoned` tells such a call to start nothing more: its bookings are out of date.
@@ -51,7 +51,7 @@ class MigCard:
         self._outage = Outage(log, f"reading the MIG layout of {uuid}")
 
     def layout(self) -> Layout:
-        """The last one while a change is under way. Empty if unreadable, so nothing is placed."""
+        """The layout, or during a change the previous one. It is empty if it cannot be read."""
         if self._lock.acquire(timeout=_LOCK_POLL_S):
             try:
                 with self._doing("read the layout") as driver:
@@ -121,12 +121,12 @@ class MigCard:
         steps = plan(driver.table, (one.facts for one in existing.values()), wanted, booked)
         uuids = {slot: one.facts.uuid for slot, one in existing.items() if one.facts.uuid}
         for slot in steps.remove:
-            _unless(abandoned)
+            _raise_if(abandoned)
             with self._doing(f"remove {describe_slot(slot)}") as driver:
                 driver.destroy(existing[slot])
             log.info("removed the idle %s from %s", describe_slot(slot), self._uuid)
         for slot in steps.create:
-            _unless(abandoned)
+            _raise_if(abandoned)
             with self._doing(f"create {describe_slot(slot)}") as driver:
                 uuids[slot] = driver.create(slot)
             log.info("created %s on %s as %s", describe_slot(slot), self._uuid, uuids[slot])
@@ -140,7 +140,7 @@ class MigCard:
     @contextlib.contextmanager
     def _locked(self, abandoned: threading.Event) -> Iterator[None]:
         while not self._lock.acquire(timeout=_LOCK_POLL_S):
-            _unless(abandoned)
+            _raise_if(abandoned)
         try:
             yield
         finally:
@@ -161,6 +161,6 @@ class MigCard:
             raise kind(f"NVML cannot {what} on {self._uuid} ({cause}); {cure}") from error
 
 
-def _unless(abandoned: threading.Event) -> None:
+def _raise_if(abandoned: threading.Event) -> None:
     if abandoned.is_set():
         raise HandoverError("the deadline for changing the card has passed; create the pod again")

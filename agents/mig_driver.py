@@ -17,7 +17,7 @@ _PROFILE_INDEXES = range(32)
 
 class _Row(NamedTuple):
     id: int
-    """What the other calls take. It is not the index by which the profile was found."""
+    """The id that NVML's other calls take. It differs from the profile's index."""
     profile: MigProfile
 
 
@@ -46,7 +46,7 @@ class MigDriver:
         self.table: MigTable = tuple(row.profile for row in self._rows.values())
 
     def instances(self) -> dict[MigSlot, Existing]:
-        """From left to right."""
+        """The card's instances, in the order of their first slices."""
         nvml, found = self._nvml, []
         devices, busy = self._devices(), self._busy_ids()
         for profile_id, profile in self._rows.values():

@@ -39,7 +39,7 @@ class Mps:
         return self.folder / "log"
 
     def environment(self) -> dict[str, str]:
-        """For the daemon and its control program."""
+        """The environment of the daemon and of its control program."""
         own = {PIPE_VARIABLE: str(self.pipes), "CUDA_MPS_LOG_DIRECTORY": str(self.logs)}
         return dict(os.environ) | own
 

@@ -20,7 +20,7 @@ from pipeline.errors import GpubusError, UsageError
 log = logging.getLogger(__name__)
 
 _MISSES = 3
-"""So many failures in a row are no accident, be they probes or starts."""
+"""After so many failures in a row, of probes or of starts, the daemon counts as down."""
 _PROBE_LINE = re.compile(
     rb"\] (Accepting connection\.\.\.|NEW UI|UI closed|Cmd:get_default_active\w+|[\d.]+)$"
 )
@@ -106,7 +106,7 @@ def _prepare(mps: Mps) -> None:
         for shared in (mps.pipes, mps.shared_memory):
             shared.mkdir(exist_ok=True)
             shared.chmod(0o1777)  # Containers run as any user.
-            if _SELINUX.exists():  # And each under a label of its own.
+            if _SELINUX.exists():  # Each container has an SELinux label of its own.
                 os.setxattr(shared, "security.selinux", _SHARED_LABEL)
     except OSError as error:
         raise UsageError(

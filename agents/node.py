@@ -21,7 +21,7 @@ from agents.nvml import NvmlReader
 from agents.plugin.answer import AnswerSettings
 from agents.plugin.checkpoint import gpushare_unit, knows_resource
 from agents.plugin.handover import Handover
-from agents.plugin.registration import Registration, refuse_rivals
+from agents.plugin.registration import Registration, refuse_other_plugins
 from agents.plugin.service import PluginService
 from agents.plugin.stand_in import GpushareStandIn
 from agents.plugin.wire import FOLDER
@@ -55,7 +55,7 @@ class NodeSettings:
     """Without it the agent cannot see how the runtime is set up, and takes it on trust."""
     bind_deadline_s: float = LONGEST_BIND_S
     gpushare_unit: GpushareUnit | None = None
-    """By default that of the gpushare plugin which the kubelet remembers."""
+    """By default, the unit of the gpushare plugin in the kubelet's checkpoint."""
 
 
 async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
@@ -63,7 +63,7 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
     name, sharing = settings.agent.node, settings.agent.mode == "share"
     plugins, socket = _plugin_dir(settings), settings.kubelet_dir / SOCKET
     if sharing:
-        refuse_rivals(plugins)
+        refuse_other_plugins(plugins)
     health = Health(FaultFile(settings.state_dir), BOOT_ID.read_text().strip(), settings.quiet_s)
     proc = ProcFs()
     nvml = NvmlReader(
@@ -145,7 +145,7 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
 
 
 def _plugin_dir(settings: NodeSettings) -> Path:
-    """A kubelet's --root-dir does not move it, but a mount into the agent's container can."""
+    """The plugins' folder. A kubelet's --root-dir does not move it, but a mount can."""
     beside = settings.kubelet_dir / FOLDER
     unmoved = not beside.is_dir() and (_KUBELET_DIR / FOLDER).is_dir()
     return settings.plugin_dir or (_KUBELET_DIR / FOLDER if unmoved else beside)

@@ -182,7 +182,7 @@ class NvmlReader:
                 self._health.record_xid(source, event.eventData)
 
     def _uuid_of(self, handle: Any) -> str | None:
-        """A card that has fallen off the bus no longer tells its UUID, so its handle must."""
+        """Look the handle up first, since a card that has fallen off the bus reports no UUID."""
         address = _address(handle)
         known = (uuid for uuid, registered in self._registered.items() if registered == address)
         return next(known, None) or reading(self._nvml.nvmlDeviceGetUUID, handle)

@@ -1,4 +1,4 @@
-"""Whose a process is, from its cgroup."""
+"""Finds the pod of a process from its cgroup."""
 
 import re
 from pathlib import Path

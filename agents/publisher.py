@@ -8,7 +8,7 @@ from pipeline.events import NodeEvent, encode
 from pipeline.topics import Topic
 
 REPUBLISH_S = 15.0
-"""No writer is told that a topic was recreated, so this is how long its nodes are out of use."""
+"""Unchanged snapshots are sent again so often, since no writer hears of a recreated topic."""
 
 
 class Publisher:

@@ -1,4 +1,4 @@
-"""Measures a card, and says whose its memory is. Every call blocks."""
+"""Measures a card, and attributes its memory to pods. Every call blocks."""
 
 from collections import defaultdict
 from statistics import fmean
@@ -60,7 +60,7 @@ class Meter:
             if sizes is None:
                 return used, None
             found = [_Process(pid, size, owner_of(self._proc, pid)) for pid, size in sizes.items()]
-            # A process that has just exited is not listed again. One that is has leaked.
+            # A process without an owner has just exited, so read again. If it stays, it leaked.
             if all(process.owner is not None for process in found):
                 break
         return used, found

@@ -180,7 +180,7 @@ async def _own_host(settings: ServerSettings, client: KubeClient) -> str:
 
 
 def _known(request: web.Request) -> bool:
-    """An API server shows webhooks no certificate unless it is set up to."""
+    """Whether the caller is local or showed a certificate, which few API servers do."""
     return is_local(request) or bool(request.get_extra_info("peercert"))
 
 

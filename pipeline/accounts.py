@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 KEY = "cluster"
-"""Of every record, so that all are in one order."""
+"""The key of every record, so that all are in one partition and one order."""
 CLOSING_EVERY_S = 3600
 
 Seconds = Annotated[float, Meta(ge=0, le=1e11)]

@@ -66,7 +66,7 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     whole_cards: Count = 0
     """On an `observe` node the kubelet picks the cards, so only their number is booked."""
     card_mib: Count = 0
-    """Of that node's largest card, so that a quota counts them while the node is unheard of."""
+    """The size of that node's largest card, for quotas to use while its agent is silent."""
 
     def to_json(self) -> str:
         return encode(self).decode()

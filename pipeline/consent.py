@@ -16,7 +16,7 @@ _YES_OR_NO = {"true": True, "false": False}
 
 
 class Consent(NamedTuple):
-    """None leaves it to the namespace. What cannot be read counts as a no."""
+    """What a pod agrees to. None defers to its namespace, and an unreadable value means no."""
 
     idle_s: float | None = None
     movable: bool | None = None

@@ -1,4 +1,4 @@
-"""An operator's word on one card, kept as annotations of its Node.
+"""The annotations of a Node by which an operator cordons, drains or clears one card.
 
 Each card has keys of its own, so that one merge patch changes it and cannot race with another's.
 """

@@ -12,7 +12,7 @@ UNIT_MIB: dict[GpushareUnit, int] = {"GiB": 1024, "MiB": 1}
 
 
 def card_units(card: Card, unit: GpushareUnit) -> int:
-    """All of the card, as gpushare counts it. With less, a kubelet could turn out its pods."""
+    """The card's total memory in units. With fewer, a kubelet could reject running pods."""
     return (card.memory_mib or 0) // UNIT_MIB[unit]
 
 

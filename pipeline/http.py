@@ -42,7 +42,7 @@ async def streamed_reply(
 
 
 async def joined(parts: AsyncIterable[bytes], least: int = _PIECE_BYTES) -> AsyncIterator[bytes]:
-    """Whole parts, joined so that a write is worth its cost, yet a stalled one holds little."""
+    """Join whole parts into pieces of `least` bytes or more, each for one write."""
     piece, size = [], 0
     async for part in parts:
         piece.append(part)

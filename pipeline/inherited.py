@@ -42,7 +42,7 @@ class Inherited(NamedTuple):
     """The size that gpushare took a card to have, in the unit that we were told it used."""
 
     def on(self, cards: Iterable[Card]) -> Assignment | None:
-        """None if it cannot be believed of these cards."""
+        """The assignment on these cards, or None if the marks do not agree with them."""
         known = {key: card for card in cards for key in (card.uuid, card.index)}
         containers: dict[str, tuple[Share, ...]] = {}
         for ask, key, memory_mib, cores in self.parts:

@@ -124,7 +124,7 @@ def mig_profile(resource: str) -> str | None:
 
 
 def names_device(resource: str) -> bool:
-    """To its own system this resource is a device apart from any `nvidia.com/gpu`, not a size."""
+    """Whether it names a MIG instance or a nos slice, which their plugins count as devices."""
     return resource.startswith(MIG_PREFIX) or bool(_NOS_SLICE.fullmatch(resource))
 
 

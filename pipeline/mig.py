@@ -30,7 +30,7 @@ class MigProfile(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def plain(self) -> bool:
-        """It is no variant, such as `+me`, that differs only in its media engines."""
+        """False for a variant, such as `+me`, that differs only in its media engines."""
         return self.name.endswith("gb")
 
     def mask(self, start: int) -> int:
@@ -72,7 +72,7 @@ def compute_percent(table: MigTable, profile: MigProfile) -> int:
 
 
 def taken_slices(table: MigTable, slots: Iterable[MigSlot]) -> int:
-    """As bits. An instance of a profile that the table lacks could be anywhere, so it takes all."""
+    """The memory slices in use, as bits. An instance of an unknown profile takes all."""
     taken = 0
     for slot in slots:
         profile = profile_named(table, slot.profile)

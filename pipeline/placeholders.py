@@ -19,7 +19,7 @@ UNSCHEDULABLE = {
 def placeholder(
     name: str, pool: str, labels: Mapping[str, str], taints: Sequence[Taint]
 ) -> dict[str, Any]:
-    """It requests nothing, or it would count on top of a pod that the autoscaler understands."""
+    """Its manifest. It requests nothing, so the autoscaler does not add it to real requests."""
     apart = {
         "labelSelector": {"matchExpressions": [{"key": OCCUPIES_LABEL, "operator": "Exists"}]},
         "namespaceSelector": {},

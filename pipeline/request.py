@@ -61,7 +61,7 @@ class Ask(Struct, frozen=True, kw_only=True):
     count: int = 1
     memory_mib: int | None = None
     memory_percent: int = ALL
-    """Of the chosen card's usable memory. It applies when `memory_mib` is None."""
+    """A percentage of the chosen card's usable memory. It applies when `memory_mib` is None."""
     cores: int = ALL
     counted: bool = True
     """The container names `nvidia.com/gpu`, so NVIDIA's plugin would be asked for its cards."""

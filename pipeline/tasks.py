@@ -18,7 +18,7 @@ async def supervise(loops: Mapping[str, Loop]) -> None:
 
 
 def restarting(loops: Mapping[str, Loop], pause_s: float = 5) -> dict[str, Loop]:
-    """For loops that scheduling can do without: what breaks one would break every server."""
+    """Restart these loops when they fail, so that a fault in one does not stop scheduling."""
 
     async def keep(name: str, loop: Loop) -> None:
         while True:

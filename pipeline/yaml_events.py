@@ -21,7 +21,7 @@ class _Size(NamedTuple):
 
 
 _ENDLESS = _Size(_MAX_VALUES, 0)
-"""Of an anchor that is still open, since an alias of it makes a loop."""
+"""The size of an anchor that is still open, since an alias of it makes a loop."""
 
 
 class LimitError(yaml.YAMLError):
@@ -29,7 +29,7 @@ class LimitError(yaml.YAMLError):
 
 
 def events(text: str) -> Iterator[tuple[int, yaml.Event]]:
-    """Each with how many collections are around it. Raises YAMLError."""
+    """Each event, with how many collections are around it. Raises YAMLError."""
     anchors: dict[str | None, _Size] = {}
     around: list[tuple[str | None, _Size]] = []
     deepest = [0]  # The greatest depth so far, in the document and in each open collection.
@@ -51,7 +51,7 @@ def events(text: str) -> Iterator[tuple[int, yaml.Event]]:
             deepest.append(reach)
         elif isinstance(event, yaml.CollectionEndEvent):
             (anchor, before), depth, reach = around.pop(), depth - 1, deepest.pop()
-            if anchor and anchors[anchor] is _ENDLESS:  # Or something in it has taken the name.
+            if anchor and anchors[anchor] is _ENDLESS:  # Unless an inner anchor took its name.
                 inside = values - before.values, characters - before.characters
                 anchors[anchor] = _Size(*inside, reach - depth)
         elif isinstance(event, yaml.DocumentStartEvent):

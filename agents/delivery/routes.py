@@ -53,7 +53,7 @@ class DeliverySettings:
     host_root: Path
     runtime_socket: str | None = None
     cdi_kind: str | None = None
-    """Of a spec that somebody else keeps."""
+    """The kind in a CDI spec that something other than the agent maintains."""
     driver_root: str | None = None
     driver_limits: bool = False
 
@@ -142,7 +142,7 @@ class Delivery:
             if env.get(NODES, ",".join(nodes)) != ",".join(nodes):
                 raise ReadError("the driver has renumbered the container's GPU; delete the pod")
 
-        if ROUTE in env:  # An answer of an agent that checked nothing goes on as it was.
+        if ROUTE in env:  # Without it the answer came from an agent that had no --host-root.
             await self._with_setup(check)
 
     async def _with_setup(self, work: Callable[[_Setup], T]) -> T:

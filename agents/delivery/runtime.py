@@ -66,7 +66,7 @@ class _Docker(Struct, rename="kebab"):
 
 
 async def read_runtime(host: Host, sockets: Sequence[str]) -> Runtime:
-    """Of the first socket that speaks the kubelet's protocol. Raises ReadError."""
+    """The settings of the runtime at the first socket that speaks CRI. Raises ReadError."""
     for path in await asyncio.to_thread(_existing, host, sockets):
         with contextlib.suppress(ReadError, MalformedError, OSError):
             async with contextlib.aclosing(KubeletChannel(path)) as channel:

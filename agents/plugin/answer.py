@@ -15,9 +15,9 @@ from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit, gpu_resources
 from pipeline.request import Ask, container_spans
 
 STAMP = "GPUBUS_CONTAINER"
-"""Whom the answer was meant for."""
+"""The variable that names the pod and container that the answer was made for."""
 SHARES = "GPUBUS_SHARES"
-"""What it gave. The kubelet stores both, which makes its checkpoint our ledger."""
+"""The variable that lists the shares. The kubelet's checkpoint keeps both for us."""
 MIG_DEVICES = "GPUBUS_MIG_DEVICES"
 """If the shares are MIG instances, the UUID of each one's device."""
 OWN_SHM = "GPUBUS_OWN_SHM"
@@ -27,7 +27,7 @@ OWN_SHM = "GPUBUS_OWN_SHM"
 @dataclass(frozen=True, kw_only=True)
 class AnswerSettings:
     gpushare_unit: GpushareUnit = "GiB"
-    """For a pod whose booking does not show it."""
+    """The unit to assume where a pod's booking does not show it."""
     cdi_kind: str | None = None
     mps: Mps | None = None
 

@@ -53,7 +53,7 @@ def knows_resource(folder: Path, resource: str) -> bool:
 
 
 def gpushare_unit(folder: Path) -> GpushareUnit:
-    """That of the plugin which the kubelet remembers. No card has a device 1023 in GiB."""
+    """The unit of gpushare's plugin in the checkpoint. Only MiB gives a card 1,024 devices."""
     with contextlib.suppress(OSError, MalformedError):
         registered = decode((folder / FILE_NAME).read_bytes(), _File).data.registered_devices or {}
         if any(each.endswith("-_-1023") for each in registered.get(GPUSHARE_MEMORY) or ()):

@@ -1,4 +1,4 @@
-"""The hand-over: identify in Allocate, verify in PreStartContainer, and never pick."""
+"""Gives a container its booked cards in Allocate, and checks them in PreStartContainer."""
 
 import asyncio
 import contextlib
@@ -130,7 +130,7 @@ class Handover:
         if not entries:
             raise HandoverError("the kubelet has no record of this container's GPU; delete the pod")
         if all(map(is_inherited, entries)):
-            return  # It goes on with what it had, which `served_pods` keeps from all others.
+            return  # It keeps the earlier plugin's cards, which `served_pods` counts as taken.
         if any(entry.env.get(STAMP) != stamp(entry.pod_uid, entry.container) for entry in entries):
             raise HandoverError(
                 "the GPU handed over was not booked for this container; delete the pod"

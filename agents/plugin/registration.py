@@ -18,19 +18,25 @@ from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
 
-_RIVALS = ("nvidia.sock", "nvidia-gpu*.sock", "nvidia-mig*.sock", "nvidiaGPU*.sock", "aliyungpu*")
+_OTHER_PLUGINS = (
+    "nvidia.sock",
+    "nvidia-gpu*.sock",
+    "nvidia-mig*.sock",
+    "nvidiaGPU*.sock",
+    "aliyungpu*",
+)
 """The sockets of NVIDIA's plugin, whose name HAMi shares, of GKE's and of gpushare's."""
 # A restarted kubelet rejects waiting pods unless the plugin is back within about a second.
 _POLL_S = 0.1
 _RECHECK_S = 5.0
 _GRACE_S = 2.0
-"""For a call in flight, whose failure would be its pod's."""
+"""How long a call in flight gets to finish, since cutting it off would fail its pod."""
 _CALLS_AT_ONCE = 1024
 
 
-def refuse_rivals(folder: Path) -> None:
+def refuse_other_plugins(folder: Path) -> None:
     """Two plugins would give out the same cards. A socket that nobody answers is a leftover."""
-    for path in (path for pattern in _RIVALS for path in folder.glob(pattern)):
+    for path in (path for pattern in _OTHER_PLUGINS for path in folder.glob(pattern)):
         if _answers(path):
             raise GpubusError(
                 f"another GPU device plugin is running at {path}; remove it from this node, "
@@ -53,7 +59,7 @@ class Registration:
 
     async def run(self) -> None:
         while True:
-            refuse_rivals(self._folder)
+            refuse_other_plugins(self._folder)
             if _answers(self._socket):
                 raise GpubusError(f"another agent is serving {self._socket}; run one on each node")
             server = grpc.aio.server(
@@ -80,7 +86,7 @@ class Registration:
             kubelet = _identity(self._kubelet)
             if time.monotonic() >= recheck_at:
                 recheck_at = time.monotonic() + _RECHECK_S
-                refuse_rivals(self._folder)
+                refuse_other_plugins(self._folder)
                 if not self._service.watched:
                     registered_with = None
             if kubelet is not None and kubelet != registered_with and await self._register():
@@ -107,7 +113,7 @@ class Registration:
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """Tells a file from its successor, which may get the same inode."""
+    """The inode and the time, since a recreated file may get the same inode."""
     try:
         status = path.stat()
     except OSError:

@@ -44,7 +44,7 @@ def served_pods(
 
 
 def is_inherited(entry: Entry) -> bool:
-    """An earlier plugin served it. Our own ids are bare numbers."""
+    """Whether an earlier plugin served it. Our own device ids are bare numbers."""
     return STAMP not in entry.env and not any(map(str.isdecimal, entry.device_ids))
 
 

@@ -44,8 +44,8 @@ class BasePlugin(ABC):
         self._streams: set[asyncio.Event] = set()
 
     @abstractmethod
-    def stock(self) -> object:
-        """Cheap to get, and different whenever the devices are."""
+    def revision(self) -> object:
+        """A cheap value that changes whenever the list of devices does."""
 
     @abstractmethod
     def devices(self) -> bytes: ...
@@ -82,8 +82,8 @@ class BasePlugin(ABC):
         self._streams.add(ended)
         try:
             while not ended.is_set():
-                if offered != (stock := self.stock()):
-                    offered = stock
+                if offered != (revision := self.revision()):
+                    offered = revision
                     yield self.devices()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_RECOUNT_S):
@@ -118,7 +118,7 @@ class PluginService(BasePlugin):
         self._handover = handover
         self._slots = slots
 
-    def stock(self) -> int:
+    def revision(self) -> int:
         return self._slots()
 
     def devices(self) -> bytes:

@@ -30,12 +30,12 @@ class GpushareStandIn(BasePlugin):
         self._unit = unit
         self._require_slot = require_slot
 
-    def stock(self) -> tuple[tuple[str, int], ...]:
+    def revision(self) -> tuple[tuple[str, int], ...]:
         return tuple((card.uuid, card_units(card, self._unit)) for card in self._cards())
 
     def devices(self) -> bytes:
         """gpushare's ids, since a kubelet that restarts looks for those that its pods hold."""
-        ids = (f"{uuid}-_-{unit}" for uuid, units in self.stock() for unit in range(units))
+        ids = (f"{uuid}-_-{unit}" for uuid, units in self.revision() for unit in range(units))
         devices = [wire.Device(id=each, health="Healthy") for each in ids]
         message: bytes = wire.DeviceList(devices=devices).SerializeToString()
         return message

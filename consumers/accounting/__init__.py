@@ -15,14 +15,14 @@ from pipeline.kube.times import timestamp
 
 
 def record_tenures(view: View) -> None:
-    """From now on. Calling it again changes nothing."""
+    """Start recording these decisions. Calling it again changes nothing."""
     view.ledger.listeners["tenures"] = partial(_changed, view)
 
 
 def _changed(view: View, old: Charge | None, new: Charge | None) -> None:
     if old and new is None:
         _note(view, old, timestamp())
-    elif new and view.ready and not (old and old.started_at):  # The first list is no news.
+    elif new and view.ready and not (old and old.started_at):  # Pods of the first list are not new.
         _note(view, new, None)
 
 
@@ -46,7 +46,7 @@ def _note(view: View, charge: Charge, stopped_at: str | None) -> None:
 
 
 def _share(view: View, charge: Charge) -> float | None:
-    """As in the accounts. None if it is unknown."""
+    """The pod's GPUs, counted as the accounts count them, or None if that is unknown."""
     if charge.loads and all(load.exclusive for load in charge.loads.values()):
         return float(len(charge.loads))
     held = held_gpus(view, charge)

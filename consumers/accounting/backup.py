@@ -94,7 +94,7 @@ async def store(bus: Bus, piece: Imported) -> None:
 
 
 def own_record(text: Raw) -> AccountRecord:
-    """One that a server has written. Raises MalformedError."""
+    """Decode a record that a server wrote, and not an import. Raises MalformedError."""
     record = decode(text, AccountRecord, deep=False)
     if record.imported is not UNSET:
         raise MalformedError("it is itself a piece of an import")

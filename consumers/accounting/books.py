@@ -66,16 +66,16 @@ class Books:
         self.clock = clock
         self._starts: dict[str, float] = {}
         self._unwritten: dict[str, float] = {}
-        """Running pods, each until a draft that was begun after this time has been stored."""
+        """Running pods to be written. Each stays until a draft begun after its time is stored."""
         self._sizes: dict[str, tuple[HeldGpu, ...]] = {}
-        """What those had at their start, in case their cards are unknown when they are written."""
+        """Their cards at their start, in case those are unknown when they are written."""
         self._awaiting_cards: set[str] = set()
         """Running pods that began on cards that we did not know."""
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        """An end's key is its pod's UID."""
+        """Unstored entries in the order of their serials. An end's key is its pod's UID."""
         self._serial = 0
         self._last_sight: tuple[str, float, bool] | None = None
-        """Of the pod that is ending: until when it ran, and whether that was its end."""
+        """The UID of the pod that is ending, when it last ran, and whether it ended then."""
         self._unsized: FIFOCache[str, tuple[Charge, GpuRequest | None, Tenure]] = FIFOCache(
             _UNSIZED_KEPT
         )
@@ -85,13 +85,13 @@ class Books:
         self._since: float | None = None
         """From when on we hold every end that is not stored, but for the gaps in our watch."""
         self._passed_over = False
-        """The topic has gone on without a span that we have watched."""
+        """Whether the topic has skipped a span of time that we watched."""
         self._readers: dict[int, list[Raw | Watched]] = {}
         view.ledger.listeners["accounts"] = self._changed
         view.bookkeeper = self
 
     def open(self) -> None:
-        """The pods have been listed, so from now on the view misses none."""
+        """Begin the watched span. Call it once the pods have been listed."""
         if self.opened_at is None:
             self.opened_at = self._since = self.clock()
 
@@ -101,7 +101,7 @@ class Books:
     # What is to be stored.
 
     def find_sizes(self) -> None:
-        """Tenures that lacked a size are news again once their cards are known."""
+        """Mark tenures that lacked a size for writing again, if their cards are now known."""
         view, now = self._view, self.clock()
         for uid, (charge, request, tenure) in list(self._unsized.items()):
             if gpus := held_gpus(view, charge, request):
@@ -134,7 +134,7 @@ class Books:
 
     @contextlib.contextmanager
     def stored_meanwhile(self) -> Iterator[list[Raw | Watched]]:
-        """For one who reads the bus and then a draft: what the books let go of in between."""
+        """Collect what is dropped as stored, for a caller that reads the bus and then a draft."""
         gone: list[Raw | Watched] = []
         self._readers[id(gone)] = gone
         try:
@@ -151,7 +151,7 @@ class Books:
         return 2 * len(self._entries) >= ENDS_KEPT
 
     def overdue(self, news_s: float, quiet_s: float) -> bool:
-        """Whether the leader has left some news unstored for so long, or all else for so long."""
+        """Whether a change has waited over `news_s` to be stored, or a span over `quiet_s`."""
         now = self.clock()
         noted = (each.noted_at for each in itertools.islice(self._entries.values(), 1))
         oldest = min((*noted, *self._unwritten.values()), default=now)
@@ -161,7 +161,7 @@ class Books:
     # What is stored.
 
     def written(self, mark: Mark, watched: Watched | None) -> None:
-        """A draft of ours has been stored, with its spans up to this one."""
+        """Drop what a stored draft of ours covers. `watched` is its last span."""
         gone: list[Raw | Watched] = []
         while self._entries and next(iter(self._entries.values())).serial <= mark.serial:
             gone.append(self._entries.popitem(last=False)[1].text)
@@ -173,7 +173,7 @@ class Books:
             self._move_on(watched.until)
 
     def found_stored(self, tenure: Tenure) -> None:
-        """Let go of what this says as well as we could."""
+        """Drop our own copy of a tenure that is on the topic, unless ours is more exact."""
         if tenure.gpus:
             self._unwritten.pop(tenure.uid, None)
             self._sizes.pop(tenure.uid, None)
@@ -197,7 +197,7 @@ class Books:
             self._passed_over = True
 
     def forget_what_is_stored(self) -> None:
-        """The topic has been replaced."""
+        """Call this when the topic has been replaced."""
         self._stored_ends.clear()
 
     def restore(self, tenure: Tenure) -> None:
@@ -222,7 +222,7 @@ class Books:
                 self._due(charge)
 
     def ending(self, uid: str, last: Pod | None) -> None:
-        """An end that a broken watch has kept from us did not happen now."""
+        """Date the pod's end earlier if a broken watch has delayed the news of it."""
         breaks, now = self._view.pod_breaks, self.clock()
         broken_at = breaks.since
         if broken_at is None and last and breaks.last and now - breaks.last[1] < _REPORTED_WITHIN_S:
@@ -253,7 +253,7 @@ class Books:
         if new is not None:
             if new.stage is Stage.BOOKED and new.uid not in self._starts:
                 self._starts[new.uid] = self._start(new, self._view.pods.get(new.uid))
-                if self.opened_at is not None:  # The first list is no news.
+                if self.opened_at is not None:  # Pods of the first list are not new.
                     self._due(new)
                     if not self._view.cards(new.node):
                         self._awaiting_cards.add(new.uid)
@@ -297,12 +297,12 @@ class Books:
         return [each.text for each in newer][::-1]
 
     def _seen_until(self) -> float:
-        """Now, unless the watch is broken."""
+        """The time up to which pods were watched: now, unless the watch is broken."""
         now, broken_at = self.clock(), self._view.pod_breaks.since
         return now if broken_at is None else min(now, max(broken_at, self.opened_at or 0))
 
     def _spans(self, until: float, *, closing: bool) -> list[Watched]:
-        """Those in which we missed no pod. The last ends at `until`, and may be empty."""
+        """The spans with no pod missed. The last ends at `until`, and may be empty."""
         edges = [min(self._since or until, until)]
         for broken_at, mended_at in self._view.pod_breaks.gaps:
             if edges[-1] < mended_at and broken_at < until:

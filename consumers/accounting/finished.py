@@ -42,7 +42,7 @@ class FinishedPod(Pod):
         return min(stamps, default=_latest(self.metadata.creation_timestamp, *changes)) + 0.5
 
     def _containers_ended_at(self) -> float:
-        """0 unless the kubelet has seen them all end."""
+        """When the last container ended, or 0 unless the kubelet has seen them all end."""
         status = self.status
         apps = [each.state.terminated for each in status.container_statuses]
         if not (apps and all(each and each.finished_at for each in apps)):
@@ -60,7 +60,7 @@ def _latest(*stamps: str | None) -> float:
 
 
 async def finished_pods(client: KubeClient) -> AsyncGenerator[FinishedPod]:
-    """Those that had a node, a page at a time."""
+    """The finished pods that had a node, read a page at a time."""
     async for page in pages(client, "/api/v1/pods", FinishedPod, {"fieldSelector": _FINISHED}):
         async for pod in sliced(page.items or ()):
             yield pod

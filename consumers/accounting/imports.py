@@ -41,7 +41,7 @@ class Import(NamedTuple):
 
 
 class Imports:
-    """Those that were finished, among the records that a reader has passed."""
+    """The finished imports among the records that have been read so far."""
 
     def __init__(self) -> None:
         self.finished: dict[str, Import] = {}
@@ -70,7 +70,7 @@ class Imports:
 def _rank(watched: Spans, at: float, *, imported: bool) -> tuple[float, bool, float]:
     """The log that watched this moment comes first, or else the one that watched soonest after.
 
-    That one knows most of the pods that ran then. Of two alike, the newer has all of the older.
+    That log knows most of the pods that ran then. On a tie, the log that reaches furthest wins.
     """
     parts = watched.parts
     place = bisect.bisect(parts, at, key=lambda part: part.until)

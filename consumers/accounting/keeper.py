@@ -27,7 +27,7 @@ ROUND_S = 10.0
 _ROUND_S_A_POD = 0.002
 """A round takes from 1 s to `ROUND_S`, so that a large cluster has fewer and fuller records."""
 _STANDBY_WAITS_S = 2.0
-"""Beyond a round, before a standby stores what the leader has not."""
+"""How long after a round a standby stores what the leader has not."""
 _QUIET_S = 60.0
 _REFUSED_S = 60.0
 _STALLED_S = 10.0
@@ -58,14 +58,14 @@ class Keeper:
         """The last span that we stored in this term."""
         self.leading = False
         self.restored = asyncio.Event()
-        view.use.rewind()  # No answer may rest on the few samples that come before the replay.
+        view.use.rewind()  # Report no use until the past samples have been replayed.
 
     def failure(self) -> str | None:
         """If it leads, why its last try to store the accounts has failed."""
         return self._outage.cause if self.leading else None
 
     async def run(self) -> None:
-        """For every server."""
+        """Restore the books, follow the topic, and store what is due. Every server runs this."""
         while not self._view.knows_pods:
             await asyncio.sleep(0.05)
         self._books.open()
@@ -79,7 +79,7 @@ class Keeper:
                     await self.stop()
 
     async def lead(self) -> None:
-        """For the leader. It lists every pod at first and then on the hour, and else only news."""
+        """Lead until cancelled. A leader writes every pod at first and then on the hour."""
         self.take_over()
         try:
             await asyncio.Future()
@@ -111,7 +111,7 @@ class Keeper:
                 await self.write(closing=False)
             return
         now, last, breaks = books.clock(), self._last, self._view.pod_breaks
-        if last and breaks.since is not None:  # We know no more than we did.
+        if last and breaks.since is not None:  # The pod watch is broken.
             closing, due = False, books.has_news
         elif last:
             relisted = bool(breaks.gaps) and last.until < round(breaks.gaps[-1][1], 3)
@@ -139,7 +139,7 @@ class Keeper:
         return watched
 
     async def hear(self, batch: Batch) -> None:
-        """Of the accounts topic."""
+        """Take in a batch of the accounts topic."""
         if batch.reset:
             self._books.forget_what_is_stored()
             self._view.pod_breaks.doubt(0)
@@ -149,7 +149,7 @@ class Keeper:
                 self._found(found)
 
     async def restore(self) -> None:
-        """The stored totals, and on top of them the samples since the last closing."""
+        """Load the stored totals of use, and add the samples since the last closing."""
         use, closed_at, stored_until = self._view.use, -math.inf, 0.0
         use.rewind()
         try:

@@ -38,7 +38,7 @@ async def replayed(bus: Bus, topic: Topic, history_s: float | None) -> AsyncGene
 
 
 def is_imported(record: Record) -> bool:
-    """Such records are large, and most readers need not parse them."""
+    """Whether it is a piece of an import. Those are large, so this does not parse it."""
     return (record.value or b"").startswith(_IMPORTED)
 
 
@@ -50,12 +50,12 @@ def parsed(record: Record) -> AccountRecord | None:
 
 
 def own_account(record: Record) -> AccountRecord | None:
-    """None if it is malformed, or a piece of an import."""
+    """The decoded record, or None if it is malformed or a piece of an import."""
     return None if is_imported(record) else parsed(record)
 
 
 async def stored_accounts(bus: Bus, history_s: float | None) -> AsyncGenerator[AccountRecord]:
-    """Those that the servers wrote themselves."""
+    """The records that servers wrote, without the imports."""
     async with contextlib.aclosing(replayed(bus, Topic.ACCOUNTS, history_s)) as stored:
         async for record in stored:
             if found := own_account(record):

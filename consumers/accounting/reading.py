@@ -27,13 +27,13 @@ from pipeline.slices import run_sliced, sliced
 from pipeline.topics import Topic
 
 _LATE_S = 3600
-"""Of a pod that we do not know, though its start was watched, a tenure that is so much behind the
-log is a duplicate."""
+"""A tenure this far behind the log is a duplicate, if its start was watched and its pod is no
+longer remembered."""
 _SLACK_S = 600
 LOOK_BACK_S = CLOSING_EVERY_S + _SLACK_S
 """The records from so long before a span on name every pod that ran in it."""
 _STARTS_DIFFER_S = 2
-"""Between two servers' records of one pod."""
+"""By how much two servers' records of one pod's start may differ."""
 
 Sink = Callable[[Tenure, float, float, float], None]
 """Is given a pod, and for a stretch of it: seconds held, seconds measured and GPU-seconds used.
@@ -88,7 +88,7 @@ class _Run:
 
     def __init__(self, first: _Entry, *, inside: bool) -> None:
         self.inside = inside
-        """`since` is not before the reading's span."""
+        """Whether `since` is at or after the start of the reading's span."""
         self.pod, self.node, self.start = first.pod, first.node, first.start
         self.gpus_text, self.gpus = _gpus(bytes(first.gpus))
         self.labels_text, self.labels = _labels(bytes(first.labels))
@@ -112,7 +112,7 @@ class Reading:
         """When each of these labels was being recorded."""
         self.malformed = 0
         self.closed = False
-        """No later record can have more of the span."""
+        """True once no later record can add to the span."""
 
     def part(self, span: Span) -> "Reading":
         """A reading of a part of the span, with the same sink."""
@@ -156,7 +156,7 @@ class Reading:
         await run_sliced(self.finish())
 
     def fold(self, value: bytes) -> Iterator[None] | None:
-        """After a closing there is more to do, in steps, before the next record."""
+        """Count one record. For a closing it returns steps to run before the next record."""
         find, until = self._runs.get, self.until
         try:
             record = decode(value, _Record, deep=False)
@@ -291,7 +291,7 @@ class Reading:
             yield
 
     def _extend(self, uid: str, run: _Run) -> None:
-        """For as long as it was watched, unless a closing in that time lacks it."""
+        """Extend the run to the end of its watched span, unless a closing in between lacks it."""
         if (end := self.watched.end_of(run.until)) < self._closing_after(run.until):
             self._count(uid, run)
             run.until = end

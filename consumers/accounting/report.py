@@ -19,7 +19,7 @@ MAX_ROWS = 100_000
 MAX_LABELS = 16
 LABEL = "label:"
 _NOTHING_S = 1e-6
-"""What rounding leaves of a row whose time was all taken back."""
+"""A row with less time than this is only a rounding error, and is left out."""
 _LABEL_KEY = re.compile(
     r"(?:[a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?", re.ASCII
 )
@@ -47,7 +47,7 @@ class Report(Struct, kw_only=True):
     items: list[Item]
     unknown: list[Unknown]
     unsized_pod_hours: float = 0.0
-    """Of pods whose cards the server never knew. They are in no item."""
+    """Hours of pods whose cards the server never knew. They are in no item."""
     malformed: int = 0
 
 
@@ -84,7 +84,7 @@ class Tally:
         self._unsized_s = 0.0
 
     def reading(self, since: float, until: float) -> Reading:
-        """It starts from nothing."""
+        """Empty the tally, and return a reading that fills it."""
         self._rows.clear()
         self._unsized_s = 0.0
         return Reading(since, until, self._add, _labels(self._by))

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 NAME = "gpubus-accounts"
 _KEPT_S = (ACCOUNTS_KEPT_DAYS - 1) * 86400
 _BUSY_S, _QUIET_S = 5.0, 300.0
-"""Between two writes of the note: while pods end, and while none does."""
+"""The time between two writes of the note, while pods end and while none does."""
 _CHECK_EVERY_S = 3600.0
 _AGAIN_S = 30.0
 _SEEK_EARLIER_S = 600
@@ -82,7 +82,7 @@ class Witness:
         self._outage = Outage(log, "noting which time the accounts cover")
 
     async def losses(self) -> list[Loss]:
-        """As they are now. It writes nothing."""
+        """The spans that are lost now. It writes nothing."""
         _, note = await self._read()
         return self._recent(note and self._compared(note, await self._head()))
 
@@ -111,7 +111,7 @@ class Witness:
         return found
 
     async def run(self) -> None:
-        """For the leader."""
+        """Keep the note up to date. Only the leader runs this."""
         while True:
             try:
                 note = await self.check()
@@ -142,7 +142,7 @@ class Witness:
         )
 
     async def _follow(self, note: Note) -> None:
-        """Until the next check is due."""
+        """Advance the note with the topic, until the next check is due."""
         until, last_end, begun_at = note.until, note.last_end, self._clock()
         saved_at = 0.0
         batches = self._bus.follow([Topic.ACCOUNTS], history_s=begun_at - until + _SEEK_EARLIER_S)
@@ -185,7 +185,7 @@ class Witness:
         return replace(note, head=head, lost=(loss, *later))
 
     def _recent(self, note: Note | None) -> list[Loss]:
-        """The broker drops what is older, as it should."""
+        """The losses within the topic's retention. Older records have only expired."""
         oldest = self._clock() - _KEPT_S
         lost = (each for each in (note.lost if note else ()) if each.until > oldest)
         return [replace(each, since=max(each.since, oldest)) for each in lost]

@@ -29,7 +29,7 @@ class Entry(Decision, frozen=True, kw_only=True):
     time: datetime
     """When the bus stored it."""
     gpu_indexes: tuple[int | None, ...] = ()
-    """Of `gpus` as they are numbered now; null for a card that is gone."""
+    """The present index of each of `gpus`, or null for a card that is gone."""
 
 
 class History(Struct, kw_only=True):
@@ -127,7 +127,9 @@ class Historian:
             async for batch in batches:
                 if batch.reset:
                     newest = empty()
-                await pause()  # A batch that was fetched already comes without one.
+                await (
+                    pause()
+                )  # A batch that was already fetched comes without yielding to the loop.
                 async for record in sliced(batch.records):
                     newest.offer(record)
                 if batch.replayed:

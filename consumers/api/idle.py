@@ -17,7 +17,7 @@ LIMIT, MAX_LIMIT = 50, 10_000
 class Idle(Struct, kw_only=True):
     matched: int
     unknown_pods: int
-    """Of those that match: how many have a load that is not known now."""
+    """How many of the matching pods have a load that is not known now."""
 
 
 class IdlePods(Idle, kw_only=True):

@@ -11,7 +11,7 @@ from consumers.state.musters import Musters
 from consumers.state.view import View
 from consumers.watch.hub import Hub
 from consumers.watch.ready import LongList
-from consumers.watch.stream import Dialect
+from consumers.watch.stream import WatchFormat
 from consumers.watch.table import Source, pods_on
 from pipeline.slices import sliced_in_order
 
@@ -63,6 +63,6 @@ def _pods(view: View) -> LongList:
 def watch_routes(hub: Hub) -> list[web.RouteDef]:
     """The two lists, which can also be watched while the hub runs."""
     return [
-        web.get("/v1/nodes", hub.handler(_nodes, NodeItems, Dialect())),
-        web.get("/v1/pods", hub.handler(_pods, PodItems, Dialect())),
+        web.get("/v1/nodes", hub.handler(_nodes, NodeItems, WatchFormat())),
+        web.get("/v1/pods", hub.handler(_pods, PodItems, WatchFormat())),
     ]

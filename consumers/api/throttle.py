@@ -46,7 +46,7 @@ def whole_number(request: web.Request, key: str, default: int, most: int, least:
 
 
 def moment_in(request: web.Request, key: str) -> float | None:
-    """In seconds since 1970."""
+    """The query parameter's time, in seconds since 1970."""
     if (text := request.query.get(key)) is None:
         return None
     with contextlib.suppress(ValueError):

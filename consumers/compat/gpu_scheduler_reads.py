@@ -10,7 +10,7 @@ from consumers.compat.resources import GpuNodes, GpuPods, Json, Resource
 from consumers.state.view import View
 from consumers.watch.hub import Hub
 from consumers.watch.ready import LongList, once_ready
-from consumers.watch.stream import Dialect, Kind
+from consumers.watch.stream import Kind, WatchFormat
 from consumers.watch.table import SourceOf
 from pipeline.events import encode
 from pipeline.http import json_reply
@@ -22,18 +22,18 @@ SECOND = "/apis/nvidia-gpu-scheduler/v1"
 _Shape = Callable[[Resource], Json]
 
 
-class _Synced(Dialect):
+class _Synced(WatchFormat):
     """Objects are only ever SYNCED or DELETED, and there is no keep-alive."""
 
-    def __init__(self, field: str, shape: _Shape, remains: _Shape) -> None:
+    def __init__(self, field: str, shape: _Shape, deleted_body: _Shape) -> None:
         self._field = field.encode()
         self._shape = shape
-        self._remains = remains
+        self._remains = deleted_body
 
     def body(self, item: Resource) -> bytes:
         return encode(self._shape(item))
 
-    def remains(self, item: Resource) -> bytes:
+    def deleted_body(self, item: Resource) -> bytes:
         return encode(self._remains(item))
 
     def line(self, kind: Kind, body: bytes) -> bytes:
@@ -73,7 +73,7 @@ def model_reads(view: View, hub: Hub, namespace: str) -> list[web.RouteDef]:
 
 
 def model_probes() -> list[web.RouteDef]:
-    """In release 0.1 a call of it was a node's heartbeat. Here it changes nothing."""
+    """`/health`, which in release 0.1 took a node's heartbeat. Here it changes nothing."""
 
     async def health(_: web.Request) -> web.Response:
         return web.Response()

@@ -72,5 +72,5 @@ class ModelVerbs:
 
     def _suits_any_card(self, uid: str) -> bool:
         request = self._view.pods[uid].request
-        assert request is not None  # Or its problem would have been the reason on every node.
+        assert request is not None  # An invalid request is refused on every node before this.
         return request.cards == CardFilter() and all(a.whole and a.counted for a in request.asks)

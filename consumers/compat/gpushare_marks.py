@@ -48,7 +48,7 @@ def pod_annotations(view: View, pod: GpuPod, node: str, assignment: Assignment) 
 
 
 async def advertise_capacity(view: View, client: KubeClient) -> None:
-    """Only on `share` nodes. On the others, gpushare's own plugin may still be doing so."""
+    """Write gpushare's capacity on `share` nodes. On others its own plugin may still do so."""
     outage = Outage(log, "writing gpushare's node capacity")
     tried: dict[tuple[str, int, int], float] = {}
     with view.followed() as changes:

@@ -32,7 +32,7 @@ class Resource(NamedTuple):
         return self.status.get("health") == "True"
 
     def manifest(self, namespace: str, now: str) -> Json:
-        """With every timestamp at `now`."""
+        """The object to store, with every timestamp at `now`."""
         spec, status = self.spec, self.status
         if self.kind == "GpuPod":
             status = {"last_changed_time": now}
@@ -51,7 +51,7 @@ class Resource(NamedTuple):
 
 
 def spare_name(prefix: str, key: str) -> str:
-    """For an object whose usual name is taken or too long."""
+    """A name for an object whose usual one is taken or too long."""
     return f"{prefix}.{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 

@@ -50,7 +50,7 @@ def quoted(value: str) -> str:
 
 
 def card_labels(node: NodeState) -> dict[str, str]:
-    """By UUID. The index alone would not do: a lost card keeps one that another may take."""
+    """Each card's labels by UUID. They include it, since a lost card's index may be reused."""
     name = quoted(node.name)
     return {
         card.uuid: f'node={name},gpu="{card.index}",uuid={quoted(card.uuid)}'
@@ -59,7 +59,7 @@ def card_labels(node: NodeState) -> dict[str, str]:
 
 
 def bookings(node: NodeState, labels: dict[str, str], charges: Iterable[Charge]) -> Series:
-    """What follows from the node's state alone."""
+    """The series that follow from the node's state, without its measurements."""
     lines: dict[str, list[tuple[str, int]]] = defaultdict(list)
     totals = Totals({("nodes", ""): 1, ("nodes_alive", ""): node.alive})
     name = f"node={quoted(node.name)}"

@@ -15,7 +15,7 @@ _BUSY = _ALL[_ALL.index(Refusal.CORDONED) : _ALL.index(Refusal.WHOLE_ONLY)]
 _OUT = [Refusal.AGENT_SILENT, Refusal.NOT_READY, Refusal.NO_PLUGIN, Refusal.UNBOOKED_POD]
 _OUT += [Refusal.AGENT_STOPPING, Refusal.NO_HANDOVER]
 _UNSUITABLE = _ALL[_ALL.index(Refusal.TOO_FEW) : _ALL.index(Refusal.CORDONED)]
-# Nodes give different reasons. What may pass says more than what never will, and every node
+# Nodes give different reasons. A temporary one says more than a permanent one. Every node
 # without GPUs gives one of those that come last.
 _MOST_TELLING_FIRST = [*_SERVICE, *_BUSY[::-1], Refusal.KUBELET_PICKS, *_OUT]
 _THEN = list(dict.fromkeys([*_UNSUITABLE[::-1], Refusal.WHOLE_ONLY, *_ALL]))
@@ -23,7 +23,7 @@ _SHORT_OF_HOST = re.compile(r"Insufficient (cpu|memory)|Too many pods")
 
 
 def reason_for(pod: GpuPod) -> str:
-    """The scheduler's message comes first, since a standby has that too, and so agrees."""
+    """The pod's reason. It prefers the scheduler's message, which a standby sees too."""
     if pod.problem:
         return _INVALID
     return _reason_in(pod.message or "; ".join(pod.refusals or ()))

@@ -79,7 +79,7 @@ class Forwarder:
         return handle
 
     def preferring_leader(self, handler: Handler) -> Handler:
-        """For a read that turns on holds and claims. If the leader fails, our view has to do."""
+        """Forward a read that needs the leader's state, and answer it here if that fails."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
             if (url := self._lease.leader_url) and _FORWARDED not in request.headers:

@@ -1,4 +1,4 @@
-"""Where the Lease is, so that a server with no --namespace joins the election of the others.
+"""Finds the Lease's namespace, so that a server with no --namespace joins the others' election.
 
 Only objects that administrators write are believed, since a standby sends its calls to the holder.
 """
@@ -22,7 +22,7 @@ def leases_path(namespace: str) -> str:
     return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
 
 
-async def find_home(client: KubeClient) -> str:
+async def find_namespace(client: KubeClient) -> str:
     """The namespace of the webhook's Service, or else that of the last leader to be given one."""
     if body := await _visible(client, REGISTRATION):
         for hook in decode(body, Registration).webhooks:

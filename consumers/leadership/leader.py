@@ -43,7 +43,7 @@ class Leader:
         self._leading = False
 
     def term(self) -> int | None:
-        """Numbers this spell as the leader. None unless a bind sent now would end within it."""
+        """The number of this term as leader, or None unless a bind sent now would end in it."""
         safe = time.monotonic() + self._bind_deadline_s < self._lease.held_until
         return self._terms if self._leading and safe else None
 
@@ -57,7 +57,9 @@ class Leader:
             while True:
                 self._step_down()
                 await until_first(self._campaign(), self._drop_decisions())
-                if await until_first(self._lease.keep(), self._lead(duties), self._go_blind()):
+                if await until_first(
+                    self._lease.keep(), self._lead(duties), self._until_bus_is_lost()
+                ):
                     log.warning("cannot read the bus; offering the lead to a server that can")
                     await self._hand_over(wind_up)
                     self._step_down()
@@ -73,8 +75,11 @@ class Leader:
             await wind_up()
         await self._lease.release()
 
-    async def _go_blind(self) -> None:
-        """A server that took over blind stays, or in an outage the lead would go round for ever."""
+    async def _until_bus_is_lost(self) -> None:
+        """Return once the bus has been readable, and then unreadable for too long.
+
+        So a server that took over in an outage keeps the lead, and does not pass it round.
+        """
         agents, limit_s = self._view.agents, self._view.settings.bus_outage_s / 5
         while agents.blind_for >= limit_s / 2:
             await asyncio.sleep(0.2)
@@ -87,7 +92,7 @@ class Leader:
         self._placer.stand_by()
 
     async def _campaign(self) -> None:
-        """Only a server with a view stands."""
+        """Wait until the view is loaded, and then acquire the Lease."""
         await until_first(self._loaded(), self._lease.follow())
         await self._lease.acquire()
 

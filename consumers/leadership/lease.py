@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from consumers.leadership.home import CALL_S, LEASE_NAME, find_home, leases_path, point_to
+from consumers.leadership.home import CALL_S, LEASE_NAME, find_namespace, leases_path, point_to
 from consumers.leadership.settings import DEFAULT_NAMESPACE, ElectionSettings
 from consumers.security.local import is_loopback
 from pipeline.events import MalformedError, decode
@@ -48,7 +48,7 @@ class LeaseObject(Struct):
 
 
 def _network(url: str) -> str:
-    """Every machine and container has a loopback of its own, and their names may be the same."""
+    """The host name, and for a loopback URL also the ids of the boot and the network namespace."""
     name = socket.gethostname()
     if is_loopback(urlsplit(url).hostname):
         with contextlib.suppress(OSError):
@@ -72,17 +72,17 @@ class Lease:
         self._url = url
         self._lease_s = lease_s
         self._reads_bus = reads_bus
-        # No two live processes listen on one address, so a namesake holder is our dead forerunner.
+        # No two live processes listen on one address, so a holder with our identity is dead.
         self.identity = f"{_network(url)}_{url.partition('//')[2]}"
         self._namespace = settings.namespace
         self._stored: LeaseObject | None = None
         self._spec = LeaseSpec()
-        """The last that was seen. It outlasts a deleted Lease, whose holder may not know yet."""
+        """The last spec seen. It outlasts a deleted Lease, whose holder may not know yet."""
         self._changed_at = -math.inf
         self.held_until = -math.inf
         """No other server takes the Lease before this."""
         self._alone_from: float | None = None
-        """By then a holder whose Lease was deleted before we ever saw it has found that out."""
+        """If there was no Lease at first: when any holder of a deleted one will have noticed."""
         self._outage = Outage(log, f"keeping the Lease {LEASE_NAME}")
 
     @property
@@ -121,10 +121,10 @@ class Lease:
             await asyncio.sleep(_POLL_S)
 
     async def until_alone(self) -> None:
-        """Call over the servers that were given no namespace, and let any leader hear of us."""
+        """Point servers without --namespace to our Lease, and wait for any other leader to stop."""
         with contextlib.suppress(ApiError, MalformedError):  # We may lack the right.
             named = self._settings.namespace != DEFAULT_NAMESPACE
-            if named and (theirs := await find_home(self._client)) != self._namespace:
+            if named and (theirs := await find_namespace(self._client)) != self._namespace:
                 await point_to(self._client, self._namespace)
                 if (
                     await self._call("GET", f"/{LEASE_NAME}", namespace=theirs)
@@ -165,7 +165,7 @@ class Lease:
     async def _moved(self) -> bool:
         if self._settings.namespace != DEFAULT_NAMESPACE:
             return False
-        if (home := await find_home(self._client)) == self._namespace:
+        if (home := await find_namespace(self._client)) == self._namespace:
             return False
         log.info("joining the election in the namespace %s", home)
         self._namespace, self._stored, self._spec, self._alone_from = home, None, LeaseSpec(), None

@@ -57,7 +57,7 @@ class NodeLeases:
             await self._store.remove(name)
 
     def _name(self, node: str) -> str | None:
-        """The node's own, unless another Lease has it or a leader's Lease may come to want it."""
+        """The Lease's name: the node's, unless that is taken or an election might need it."""
         stored = self._store.objects
         names = [*([] if "gpubus" in node else [node]), spare_name("gpunode", node)]
         ours = (name for name in names if name in stored and _is_ours(stored[name]))

@@ -10,7 +10,7 @@ from consumers.compat.crds import API_VERSION
 from consumers.compat.resources import GpuNodes, GpuPods, Json, Resource
 from consumers.metrics import Metrics
 from consumers.mirror.leases import NodeLeases
-from consumers.mirror.pace import Pace
+from consumers.mirror.rate_limit import RateLimiter
 from consumers.mirror.store import OvertakenError, Store
 from consumers.state.view import View
 from consumers.watch.table import Table
@@ -49,9 +49,9 @@ async def mirror(view: View, client: KubeClient, metrics: Metrics, namespace: st
                 Table.following(GpuNodes(view)) as nodes,
                 Table.following(GpuPods(view)) as pods,
             ):
-                await _Mirror(view, client, metrics, namespace, Pace(changes), nodes, pods).run(
-                    outage
-                )
+                await _Mirror(
+                    view, client, metrics, namespace, RateLimiter(changes), nodes, pods
+                ).run(outage)
         except (ApiError, MalformedError) as error:
             pause_s = min(2 * pause_s, _LONGEST_RETRY_S) if outage.cause else RETRY_S
             outage.failed(_CURES.get(getattr(error, "status", None), str(error)))
@@ -65,17 +65,17 @@ class _Mirror:
         client: KubeClient,
         metrics: Metrics,
         namespace: str,
-        pace: Pace,
+        limiter: RateLimiter,
         nodes: Table[Resource],
         pods: Table[Resource],
     ) -> None:
         def store(group: str, plural: str) -> Store:
             path = f"/apis/{group}/namespaces/{quote(namespace, safe='')}/{plural}"
-            return Store(client, path, pace, metrics)
+            return Store(client, path, limiter, metrics)
 
         self._view = view
         self._namespace = namespace
-        self._pace = pace
+        self._limiter = limiter
         self._wanted = {"GpuNode": nodes, "GpuPod": pods}
         self._stores = {kind: store(API_VERSION, f"{kind.lower()}s") for kind in self._wanted}
         self._lease_store = store("coordination.k8s.io/v1", "leases")
@@ -89,7 +89,7 @@ class _Mirror:
         relist_at = lease_check_at = 0.0
         while True:
             now = time.monotonic()
-            self._pace.tick()
+            self._limiter.tick()
             await self._notice_changes()
             if now >= relist_at:
                 relist_at = now + RELIST_S
@@ -100,7 +100,7 @@ class _Mirror:
                     if name in nodes and nodes[name].healthy:
                         self._urgent["GpuNode", name] = None
             round_ends = time.monotonic() + _PERIOD_S
-            while self._sure and time.monotonic() < round_ends and (job := self._next()):
+            while self._complete and time.monotonic() < round_ends and (job := self._next()):
                 if await self._carry_out(job):
                     outage.over()
                 await asyncio.sleep(0)
@@ -109,8 +109,8 @@ class _Mirror:
             await asyncio.sleep(max(0, round_ends - time.monotonic()))
 
     @property
-    def _sure(self) -> bool:
-        """What is not wanted is really gone, and not just unread."""
+    def _complete(self) -> bool:
+        """Whether the view is complete, so that an object which it lacks is really gone."""
         return self._view.ready and all(table.whole for table in self._wanted.values())
 
     async def _notice_changes(self) -> None:
@@ -140,7 +140,7 @@ class _Mirror:
         return job
 
     async def _carry_out(self, job: _Job) -> bool:
-        """Says whether it wrote something."""
+        """Bring one object in step with the view. Returns whether it wrote something."""
         kind, name = job
         store, wanted = self._stores[kind], self._wanted[kind].items.get(name)
         before = store.objects.get(name)

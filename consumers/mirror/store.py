@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from consumers.compat.resources import Json
 from consumers.metrics import Metrics
-from consumers.mirror.pace import Pace
+from consumers.mirror.rate_limit import RateLimiter
 from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.watch import pages
@@ -20,11 +20,13 @@ class OvertakenError(Exception):
 class Store:
     """Every write names the version that it replaces, so it never lands on another's object."""
 
-    def __init__(self, client: KubeClient, path: str, pace: Pace, metrics: Metrics) -> None:
+    def __init__(
+        self, client: KubeClient, path: str, limiter: RateLimiter, metrics: Metrics
+    ) -> None:
         self.objects: dict[str, Json] = {}
         self._client = client
         self._path = path
-        self._pace = pace
+        self._limiter = limiter
         self._writes = metrics.mirror_writes
 
     async def load(self) -> None:
@@ -50,7 +52,7 @@ class Store:
             del self.objects[name]
 
     async def _write(self, method: str, name: str, path: str, body: Json) -> bytes:
-        await self._pace.turn()
+        await self._limiter.turn()
         try:
             reply = await self._client.call(method, path, body)
         except ApiError as error:

@@ -75,7 +75,7 @@ def alternative_names(certificate: x509.Certificate) -> list[x509.GeneralName]:
 
 
 def _good(pem: bytes | None, key: bytes | None, issuer: bytes | None, now: datetime) -> bool:
-    """It matches its key and its issuer, and has a third of its life left."""
+    """Whether the certificate matches its key and issuer, and has a third of its life left."""
     with contextlib.suppress(ValueError, TypeError, InvalidSignature):
         certificate = x509.load_pem_x509_certificate(pem or b"")
         certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(issuer or b""))

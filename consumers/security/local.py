@@ -20,7 +20,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def is_local(request: web.Request) -> bool:
-    """The peer's address alone proves nothing.
+    """Whether a program on this machine calls directly. The peer's address alone does not tell.
 
     A mesh's sidecar calls from loopback too, but to the pod's address. An HTTP proxy, such as the
     API server's, adds a header. A web page sends its own name as the Origin, or as the Host.
@@ -35,7 +35,7 @@ def is_local(request: web.Request) -> bool:
 
 
 class LocalOnly:
-    """For the port without TLS, which takes no token, so that nobody sets one up to go there."""
+    """Guards the port without TLS. It takes no tokens, so that none is sent in plain text."""
 
     def __init__(self, metrics: Metrics, routes: str, cure: str) -> None:
         self._denied = metrics.denied.labels(routes)

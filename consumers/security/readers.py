@@ -22,7 +22,7 @@ SCRAPE = {"verb": "get", "path": "/metrics"}
 _ALLOWED_S, _DENIED_S = 30.0, 2.0
 _VERDICTS_KEPT = 1024
 _REVIEWS_AT_ONCE, _REVIEWS_A_PEER = 32, 8
-"""Strangers' tokens must leave connections for the binds, and one stranger room for readers."""
+"""Limits on token reviews, so that unknown callers cannot crowd out binds or other readers."""
 _REVIEW_S = 5.0
 
 

@@ -61,15 +61,15 @@ class SecretSource:
     async def read(self, client: KubeClient) -> Pems:
         """Create or renew whatever is due. The scheduler's pair goes in a Secret of its own."""
         now = datetime.now(UTC)
-        settle = partial(settle_secret, client, self.namespace)
-        own = await settle(self.name, lambda old: server_data(old, self.hosts, now))
-        await settle(
+        reconcile = partial(reconcile_secret, client, self.namespace)
+        own = await reconcile(self.name, lambda old: server_data(old, self.hosts, now))
+        await reconcile(
             f"{self.name}-scheduler", lambda old: client_data(old, own, self.scheduler_name, now)
         )
         return Pems(own["tls.crt"], own["tls.key"], own["ca.crt"])
 
 
-async def settle_secret(
+async def reconcile_secret(
     client: KubeClient, namespace: str, name: str, wanted: Callable[[Data], Data]
 ) -> Data:
     """Every write is conditional, so of two servers one wins and the other reads its work."""

@@ -29,7 +29,7 @@ class Contexts:
     pems: Pems
     serving: ssl.SSLContext
     calling: ssl.SSLContext
-    """For a standby's calls to the leader."""
+    """The context for a standby's calls to the leader."""
     name: str
     """A host that the certificate names. All servers share it, so they know each other by it."""
     ends: dict[str, float]

@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 from consumers.metrics import Metrics
 from consumers.state.view import View
 from consumers.watch.ready import once_ready
-from consumers.watch.stream import Dialect, Stream
+from consumers.watch.stream import Stream, WatchFormat
 from consumers.watch.table import SourceOf
 from consumers.watch.watcher import Watcher
 from pipeline.http import json_reply
@@ -48,10 +48,10 @@ class Hub:
         self._stopped = False
 
     def handler(
-        self, listing: Callable[[View], object], source: SourceOf[Any], dialect: Dialect
+        self, listing: Callable[[View], object], source: SourceOf[Any], wire_format: WatchFormat
     ) -> Handler:
         """Answers with the list or, given `?watch=true`, with a watch of it."""
-        stream, answer = Stream(self._view, source, dialect), once_ready(self._view, listing)
+        stream, answer = Stream(self._view, source, wire_format), once_ready(self._view, listing)
         self._streams.append(stream)
 
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -71,13 +71,15 @@ class Hub:
             while True:
                 period_s = self._count() * _PERIOD_S_PER_WATCHER
                 await asyncio.sleep(min(max(_PERIOD_S, period_s), _LONGEST_PERIOD_S))
-                self._weed(time.monotonic())
+                self._drop_stalled(time.monotonic())
                 for stream in self._streams:
                     await stream.publish(self._limits.keep_alive_s)
         finally:
             self._stopped = True
             for stream, watcher in self._everyone():
-                watcher.end(stream.dialect.farewell("Stopping", "the server stops; watch again"))
+                watcher.end(
+                    stream.wire_format.farewell("Stopping", "the server stops; watch again")
+                )
                 if watcher.blocked:
                     watcher.transport.abort()
             for stream in self._streams:
@@ -105,7 +107,7 @@ class Hub:
             stream.watchers.remove(watcher)
         return response
 
-    def _weed(self, now: float) -> None:
+    def _drop_stalled(self, now: float) -> None:
         limits = self._limits
         for stream, watcher in self._everyone():
             if watcher.ended_at is not None:
@@ -119,7 +121,7 @@ class Hub:
                 or watcher.backlog_bytes > limits.backlog_bytes
             ):
                 text = "this reader fell too far behind and has missed changes; watch again"
-                watcher.end(stream.dialect.farewell("TooSlow", text))
+                watcher.end(stream.wire_format.farewell("TooSlow", text))
                 self._metrics.dropped_watchers.inc()
                 peer = watcher.transport.get_extra_info("peername")
                 log.warning("cut off the watcher at %s, which reads too slowly", peer)

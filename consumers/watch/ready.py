@@ -38,6 +38,6 @@ async def _text(view: View, listing: LongList) -> AsyncIterator[bytes]:
     async for item in listing.items:
         yield comma + encode(item)
         comma = b","
-    if view.agents.resets != resets:  # What it lacks would be taken for gone.
+    if view.agents.resets != resets:  # A client would take missing items for deleted.
         raise ConnectionAbortedError("the bus was replaced during the list")
     yield b"]}"

@@ -15,14 +15,14 @@ Kind = Literal["ADDED", "MODIFIED", "DELETED"]
 _PIECE_BYTES = 2**18
 
 
-class Dialect:
+class WatchFormat:
     """How the lines of a watch are written. This one is gpubus's own."""
 
     def body(self, item: Any) -> bytes:
         return encode(item)
 
-    def remains(self, item: Any) -> bytes:
-        """What is told of an object that is gone."""
+    def deleted_body(self, item: Any) -> bytes:
+        """The body of the line that reports a deleted object."""
         return encode(item)
 
     def line(self, kind: Kind, body: bytes) -> bytes:
@@ -36,10 +36,10 @@ class Dialect:
 
 
 class Stream:
-    """It follows the view only while someone watches."""
+    """A list and its watchers. It follows the view only while it has any."""
 
-    def __init__(self, view: View, source: SourceOf[Any], dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, view: View, source: SourceOf[Any], wire_format: WatchFormat) -> None:
+        self.wire_format = wire_format
         self.watchers: set[Watcher] = set()
         self._view = view
         self._source = source
@@ -53,11 +53,11 @@ class Stream:
         if not self.watchers:
             items = self._table.items if self._table else {}
             self.close()
-            await run_sliced(items.popitem() for _ in range(len(items)))  # Freeing is work too.
+            await run_sliced(items.popitem() for _ in range(len(items)))  # Free them in slices.
             return
         if self._table is None:
             self._table = self._following.enter_context(Table.following(self._source(self._view)))
-        # One who comes during the catch-up waits for the next, so nothing older than it is sent.
+        # A watcher that joins during the catch-up waits for the next, so it gets no stale state.
         newcomers = [watcher for watcher in self.watchers if not watcher.begun]
         async for piece in sliced(_pieces(self._news(await self._table.catch_up(), keep_alive_s))):
             now = time.monotonic()
@@ -77,23 +77,23 @@ class Stream:
         yield from map(self._fold, changes)
         if (now := time.monotonic()) - self._bookmarked_at >= keep_alive_s:
             self._bookmarked_at = now
-            yield self.dialect.bookmark(len(self._bodies))
+            yield self.wire_format.bookmark(len(self._bodies))
 
     def _fold(self, change: Change[Any]) -> bytes:
         if change.new is None:
             del self._bodies[change.key]
-            return self.dialect.line("DELETED", self.dialect.remains(change.old))
-        body = self._bodies[change.key] = self.dialect.body(change.new)
-        return self.dialect.line("ADDED" if change.old is None else "MODIFIED", body)
+            return self.wire_format.line("DELETED", self.wire_format.deleted_body(change.old))
+        body = self._bodies[change.key] = self.wire_format.body(change.new)
+        return self.wire_format.line("ADDED" if change.old is None else "MODIFIED", body)
 
     def _present(self, bodies: list[bytes]) -> Iterator[bytes]:
         for body in bodies:
-            yield self.dialect.line("ADDED", body)
-        yield self.dialect.bookmark(len(bodies))
+            yield self.wire_format.line("ADDED", body)
+        yield self.wire_format.bookmark(len(bodies))
 
 
 def _pieces(lines: Iterable[bytes]) -> Iterator[bytes]:
-    """Whole lines, joined so that a write is worth its cost, yet a stalled one holds little."""
+    """Join whole lines into pieces of about `_PIECE_BYTES`, each for one write."""
     piece, size = [], 0
     for line in lines:
         piece.append(line)

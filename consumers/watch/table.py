@@ -73,7 +73,7 @@ class Table(Generic[T]):
 
     @property
     def whole(self) -> bool:
-        """The last catch-up was not cut short."""
+        """Whether the last catch-up ran to its end."""
         return self._begun and not self._due
 
     async def catch_up(self) -> list[Change[T]]:
@@ -109,7 +109,7 @@ class Table(Generic[T]):
 
 
 def _in_parts(changes: Changes) -> Iterator[Changes]:
-    """After an outage of the bus, every node has changed at once."""
+    """Split the changes into batches, since after an outage every node has changed at once."""
     for kind in Changes.__slots__:
         for batch in batches(getattr(changes, kind), _TOUCHES_A_PART):
             part = Changes()

@@ -35,7 +35,7 @@ class Watcher:
         self._news.set()
 
     def put(self, piece: bytes, now: float) -> None:
-        """Never waits. Whoever puts has to end a reader whose backlog grows too long."""
+        """Queue a piece without waiting. The hub ends a reader whose backlog grows too long."""
         if self.begun and self.ended_at is None:
             self._backlog.append(piece)
             self._due_since.append(now)

@@ -10,7 +10,7 @@ from pathlib import Path
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from consumers.security.authority import Data, client_data, server_data
-from consumers.security.sources import settle_secret
+from consumers.security.sources import reconcile_secret
 from gpubus.broker.pods import ReleasePods
 from pipeline.bus.kafka_client import admin_call
 from pipeline.bus.settings import KafkaSettings
@@ -51,7 +51,7 @@ class Certificates:
     async def renew(self, *, issue_login: bool = False) -> None:
         """Make or renew what is due. The login is made only when asked for, and then kept up."""
         now, host = datetime.now(UTC), self._address.rpartition(":")[0]
-        self._data = await settle_secret(
+        self._data = await reconcile_secret(
             self._client, self._namespace, BROKER_SECRET, lambda old: broker_data(old, host, now)
         )
         for name in ("ca.crt", "keystore.pem"):
@@ -61,7 +61,7 @@ class Certificates:
             wanted = old or issue_login or self.login_issued
             return client_data(old, self._data, "gpubus-client", now) if wanted else old
 
-        if await settle_secret(self._client, self._namespace, LOGIN_SECRET, login):
+        if await reconcile_secret(self._client, self._namespace, LOGIN_SECRET, login):
             self.login_issued = True
 
     async def reload_broker(self) -> None:

@@ -10,9 +10,9 @@ from urllib.parse import urlencode
 
 import typer
 
+from gpubus.cli.listing import ListFlags, read_selector
 from gpubus.cli.options import AccessFlags, flag
-from gpubus.cli.picking import Picking, read_selector
-from gpubus.cli.viewing import TimeZone, Viewing
+from gpubus.cli.viewing import TimeZone, ViewFlags
 from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def report(
     access: AccessFlags,
-    picking: Picking,
+    listing: ListFlags,
     month: Annotated[str | None, flag("month", "Such as 2026-11, nov or last.")] = None,
     since: Annotated[
         str | None, flag("from", "A month, date, time or duration. By default this month.")
@@ -56,11 +56,11 @@ def report(
     from gpubus.render.grid import printable
     from gpubus.render.report import csv_text, draw_bill, warnings
 
-    viewing = Viewing(access=access, namespace=namespace, everywhere=everywhere or not namespace)
+    viewing = ViewFlags(access=access, namespace=namespace, everywhere=everywhere or not namespace)
     keys = list(dict.fromkeys(k.strip() for each in by or ["namespace"] for k in each.split(",")))
     check_keys(keys)
-    picking.check(columns := bill_columns(keys, priced=bool(prices)))
-    labels = [term.key for term in read_selector(picking.selector).match_expressions]
+    listing.check(columns := bill_columns(keys, priced=bool(prices)))
+    labels = [term.key for term in read_selector(listing.selector).match_expressions]
     kept = list(dict.fromkeys([*keys, "model"] if prices else keys))
     zone, priced = read_zone(timezone), Prices(prices) if prices else None
     query = _span(month, since, until, datetime.now(zone))
@@ -73,7 +73,7 @@ def report(
         found = await client.fetch(f"/v1/report?{urlencode(query)}", Hours, timeout_s=MOST_S + 10)
         if labels:  # The server has split the rows by them, and those that match are joined again.
             groups: dict[tuple[object, ...], list[Item]] = {}
-            for item in picking.matching(found.items, partial(_labels_of, keys=labels)):
+            for item in listing.matching(found.items, partial(_labels_of, keys=labels)):
                 groups.setdefault(tuple(item[key] for key in kept), []).append(item)
             found.items = [{k: rows[0][k] for k in kept} | totals(rows) for rows in groups.values()]
         if priced:
@@ -85,14 +85,14 @@ def report(
                 )
                 typer.echo(printable(text), err=True)
         made = make_bill(found, keys, zone, priced)
-        made.items = picking.sorted(made.items, columns)
+        made.items = listing.sorted(made.items, columns)
         return made
 
     bill = asyncio.run(fetch())
     if output == "csv":
         typer.echo(csv_text(bill, keys), nl=False)
     else:
-        draw = partial(draw_bill, bill=bill, by=keys, selector=picking.selector, namespace=only)
+        draw = partial(draw_bill, bill=bill, by=keys, selector=listing.selector, namespace=only)
         print_report(Report(bill, draw), output)
     for text in warnings(bill) if output != "table" else ():
         typer.echo(f"gpubus: {text}", err=True)
@@ -131,8 +131,8 @@ def _span(
 
 
 def idle(
-    viewing: Viewing,
-    picking: Picking,
+    viewing: ViewFlags,
+    listing: ListFlags,
     by: Annotated[Literal["pod", "namespace"], flag("by", "What a row is.")] = "pod",
     limit: Annotated[int, flag("limit", "Show the worst so many.", min=1, max=10_000)] = 50,
 ) -> None:
@@ -142,11 +142,11 @@ def idle(
     from gpubus.cli.showing import Report
     from gpubus.render.idle import draw_idle_namespaces, draw_idle_pods
 
-    picking.check(IDLE_PODS if by == "pod" else IDLE_NAMESPACES)
-    if picking.selector and by != "pod":
+    listing.check(IDLE_PODS if by == "pod" else IDLE_NAMESPACES)
+    if listing.selector and by != "pod":
         raise UsageError("-l chooses pods, and the sums of namespaces have no labels; drop --by")
     scope = viewing.scope() if viewing.namespace else Scope(None)
-    fetched = MAX_LIMIT if picking.selector or picking.sort_by else limit
+    fetched = MAX_LIMIT if listing.selector or listing.sort_by else limit
     query = {"by": by, "limit": fetched} | (
         {"namespace": scope.namespace} if scope.namespace else {}
     )
@@ -156,18 +156,18 @@ def idle(
         client = await viewing.access.server()
         if by == "pod":
             pods = await client.fetch(path, IdlePods)
-            if picking.selector:
-                chosen = picking.matching(await client.pods(), lambda pod: pod.labels)
+            if listing.selector:
+                chosen = listing.matching(await client.pods(), lambda pod: pod.labels)
                 names = {(pod.namespace, pod.name) for pod in chosen}
                 pods.items = [each for each in pods.items if (each.namespace, each.pod) in names]
                 pods.matched = len(pods.items)
                 pods.unknown_pods = sum(each.idle_seconds is None for each in pods.items)
-            pods.items = picking.sorted(pods.items, IDLE_PODS)[:limit]
-            return picking.report(
+            pods.items = listing.sorted(pods.items, IDLE_PODS)[:limit]
+            return listing.report(
                 pods, pods.matched, lambda page: draw_idle_pods(page, pods, scope)
             )
         spaces = await client.fetch(path, IdleNamespaces)
-        spaces.items = picking.sorted(spaces.items, IDLE_NAMESPACES)[:limit]
+        spaces.items = listing.sorted(spaces.items, IDLE_NAMESPACES)[:limit]
         return Report(spaces, lambda page: draw_idle_namespaces(page, spaces, scope))
 
     viewing.show(read)

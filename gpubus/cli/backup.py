@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpubus.cli.habits import Group, add
+from gpubus.cli.commands import Group, add
 from gpubus.cli.options import AccessFlags
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from consumers.api.models import NodeItem, PodItem
 from consumers.explain.queue import QueueItem
 from consumers.explain.quotas import QuotaItem
 from consumers.explain.waste import NamespaceWaste, PodWaste
-from gpubus.cli.picking import Columns
+from gpubus.cli.listing import Columns
 from gpubus.render.format import total
 from gpubus.render.nodes import node_status
 from gpubus.render.pods import JobUse, pod_age_s

@@ -63,7 +63,7 @@ async def _try(
             return outer
     metadata = dict(pod["metadata"])
     metadata.pop("ownerReferences", None)  # Its owner does not exist.
-    metadata["generateName"] = f"{metadata.pop('name')[:200]}-"  # A namesake may be running.
+    metadata["generateName"] = f"{metadata.pop('name')[:200]}-"  # One of that name may be running.
     inner = await _create(client, pod | {"kind": "Pod", "metadata": metadata}, names)
     return replace(inner, unjudged=inner.unjudged or outer.unjudged)
 
@@ -79,7 +79,7 @@ async def _create(client: KubeClient, item: Json, names: Collection[tuple[str, s
     except ApiError as error:
         text = _PREAMBLE.sub("", str(error))
         if error.status == HTTPStatus.CONFLICT and text.endswith("already exists"):
-            return DryRun()  # That is checked last.
+            return DryRun()  # The API server checks the name last, so all else has passed.
         if f'cannot create resource "{plural}"' in text:
             return DryRun(unjudged=f"you may not create {plural} in {namespace}")
         if needed := _not_yet_made(text, names):

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import typer
 
 from gpubus.cli.options import flag
-from gpubus.cli.viewing import Viewing
+from gpubus.cli.viewing import ViewFlags
 from pipeline.errors import GpubusError, UsageError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _NAME = r"[\w.-]{1,253}"
 
 
 def why(
-    viewing: Viewing,
+    viewing: ViewFlags,
     pod: Annotated[
         str,
         typer.Argument(

@@ -4,9 +4,9 @@ from datetime import datetime, tzinfo
 from typing import Annotated
 from urllib.parse import urlencode
 
+from gpubus.cli.listing import ListFlags, SortBy
 from gpubus.cli.options import flag
-from gpubus.cli.picking import Picking, SortBy
-from gpubus.cli.viewing import TimeZone, Viewing
+from gpubus.cli.viewing import TimeZone, ViewFlags
 from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
 
@@ -14,7 +14,7 @@ _TIMEOUT_S = 120
 
 
 def history(
-    viewing: Viewing,
+    viewing: ViewFlags,
     node: Annotated[str | None, flag("node", "Only about this node.")] = None,
     pod: Annotated[str | None, flag("pod", "Only about this pod: NAME, or NAMESPACE/NAME.")] = None,
     since: Annotated[
@@ -42,8 +42,8 @@ def history(
         raise UsageError(f"{'--at' if at else '--gpu'} asks about one node; add --node")
     if at and (since or until or pod or viewing.namespace):
         raise UsageError("--at shows all pods at one moment; drop --since, --until, --pod and -n")
-    picking = Picking(sort_by=sort_by)  # A decision keeps no labels, so there is no -l.
-    picking.check(HOLDERS if at else DECISIONS)
+    listing = ListFlags(sort_by=sort_by)  # A decision keeps no labels, so there is no -l.
+    listing.check(HOLDERS if at else DECISIONS)
     # A node's events are in no namespace, so the context's applies only to --pod.
     scope, name = viewing.locate(pod) if pod or viewing.namespace else (Scope(None), None)
     filters = {"node": node, "namespace": scope.namespace, "pod": name, "gpu": gpu}
@@ -53,14 +53,14 @@ def history(
     async def holders() -> Report:
         path = "/v1/holders?" + urlencode(query | {"at": _moment(str(at), zone)})
         found = await (await viewing.access.server()).fetch(path, Holders, timeout_s=_TIMEOUT_S)
-        found.items = picking.sorted(found.items, HOLDERS)
+        found.items = listing.sorted(found.items, HOLDERS)
         return Report(found, lambda page: draw_holders(page, found, zone))
 
     async def decisions() -> Report:
         span, words = _span(since, until, zone)
         path = "/v1/history?" + urlencode(query | span | {"limit": limit})
         found = await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
-        found.items = picking.sorted(found.items, DECISIONS)
+        found.items = listing.sorted(found.items, DECISIONS)
         return Report(found, lambda page: draw_history(page, found, words, zone))
 
     viewing.show(holders if at else decisions)

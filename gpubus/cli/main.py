@@ -25,7 +25,7 @@ from gpubus.cli import (
     top,
     workloads,
 )
-from gpubus.cli.habits import Group, add
+from gpubus.cli.commands import Group, add
 from gpubus.cli.shell import completion, root
 from pipeline.errors import GpubusError, UsageError
 

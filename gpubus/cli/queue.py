@@ -1,10 +1,10 @@
 """`gpubus queue`."""
 
-from gpubus.cli.picking import Picking
-from gpubus.cli.viewing import Viewing
+from gpubus.cli.listing import ListFlags
+from gpubus.cli.viewing import ViewFlags
 
 
-def queue(viewing: Viewing, picking: Picking) -> None:
+def queue(viewing: ViewFlags, listing: ListFlags) -> None:
     """Show what waits for GPUs, in order, and the room that is held for it."""
     from consumers.api.models import Listing
     from consumers.explain.queue import QueueItem
@@ -12,7 +12,7 @@ def queue(viewing: Viewing, picking: Picking) -> None:
     from gpubus.cli.showing import Report
     from gpubus.render.queue import draw_queue
 
-    picking.check(QUEUE)
+    listing.check(QUEUE)
     # A place in the queue means little without the other teams', so only -n narrows it.
     namespace = viewing.scope().namespace if viewing.namespace else None
 
@@ -21,13 +21,13 @@ def queue(viewing: Viewing, picking: Picking) -> None:
         found = await client.fetch("/v1/queue", Listing[QueueItem])
         items = [item for item in found.items if namespace in (None, item.namespace)]
         elsewhere = len(found.items) - len(items)
-        if picking.selector:  # A gang is shown if any of its members matches.
-            pods = picking.matching(await client.pods(), lambda pod: pod.labels)
+        if listing.selector:  # A gang is shown if any of its members matches.
+            pods = listing.matching(await client.pods(), lambda pod: pod.labels)
             names = {(pod.namespace, "pod", pod.name) for pod in pods}
             names |= {(pod.namespace, "gang", pod.gang) for pod in pods if pod.gang}
             items = [item for item in items if (item.namespace, item.kind, item.name) in names]
-        items = picking.sorted(items, QUEUE)
-        return picking.report(
+        items = listing.sorted(items, QUEUE)
+        return listing.report(
             Listing(items), len(items), lambda page: draw_queue(page, items, namespace, elsewhere)
         )
 

@@ -1,10 +1,10 @@
 """`gpubus quota`."""
 
-from gpubus.cli.picking import Picking, SortBy
-from gpubus.cli.viewing import Viewing
+from gpubus.cli.listing import ListFlags, SortBy
+from gpubus.cli.viewing import ViewFlags
 
 
-def quota(viewing: Viewing, sort_by: SortBy = "") -> None:
+def quota(viewing: ViewFlags, sort_by: SortBy = "") -> None:
     """Show each GPU quota: its limits and use, what it borrows or lends, and what waits on it."""
     from consumers.api.models import Listing
     from consumers.explain.quotas import QuotaItem
@@ -12,8 +12,8 @@ def quota(viewing: Viewing, sort_by: SortBy = "") -> None:
     from gpubus.cli.showing import Report
     from gpubus.render.quotas import draw_quotas
 
-    picking = Picking(sort_by=sort_by)
-    picking.check(QUOTAS)
+    listing = ListFlags(sort_by=sort_by)
+    listing.check(QUOTAS)
     # What one team lends another borrows, so only -n narrows it.
     namespace = viewing.scope().namespace if viewing.namespace else None
 
@@ -21,7 +21,7 @@ def quota(viewing: Viewing, sort_by: SortBy = "") -> None:
         client = await viewing.access.server()
         found = await client.fetch("/v1/quotas", Listing[QuotaItem])
         items = [q for q in found.items if namespace in (None, q.namespace, *q.namespaces)]
-        items = picking.sorted(items, QUOTAS)
+        items = listing.sorted(items, QUOTAS)
         return Report(Listing(items), lambda page: draw_quotas(page, items, namespace))
 
     viewing.show(read)

@@ -235,7 +235,7 @@ def _policies(given: Sequence[str]) -> list[PolicyName]:
 
 
 def _check_target(path: Path, inputs: Sequence[Path]) -> None:
-    """Before the run, which can be long."""
+    """Refuse an output that cannot be written before the run, which can be long."""
     if path.is_dir() or not path.parent.is_dir():
         raise UsageError(f"cannot write {path}; name a file in a folder that exists")
     if path.resolve() in map(Path.resolve, inputs):

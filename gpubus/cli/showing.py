@@ -16,7 +16,7 @@ from gpubus.render.grid import Line, Page, printable, segments, text_console
 from pipeline.errors import GpubusError
 
 Format = Literal["table", "json", "yaml"]
-_TICKING = ("age", "duration")
+_AGES = ("age", "duration")
 
 
 class Report(NamedTuple):
@@ -78,7 +78,9 @@ async def _append(reports: AsyncIterator[Report | str], output: Format, console:
     last: object = None
     last_lines: list[Line] = []
     async for report in reports:
-        state = report if isinstance(report, str) else _timeless(msgspec.to_builtins(report.data))
+        state = (
+            report if isinstance(report, str) else _without_ages(msgspec.to_builtins(report.data))
+        )
         if state == last:
             continue
         last = state
@@ -96,11 +98,11 @@ async def _append(reports: AsyncIterator[Report | str], output: Format, console:
             console.print()
 
 
-def _timeless(content: Any) -> Any:
-    """Growing older is no change."""
+def _without_ages(content: Any) -> Any:
+    """The content without its ages and durations, whose growth is no change."""
     if isinstance(content, dict):
-        return {key: _timeless(value) for key, value in content.items() if key not in _TICKING}
-    return list(map(_timeless, content)) if isinstance(content, list | tuple) else content
+        return {key: _without_ages(value) for key, value in content.items() if key not in _AGES}
+    return list(map(_without_ages, content)) if isinstance(content, list | tuple) else content
 
 
 def _page(report: Report, console: Console) -> Page:

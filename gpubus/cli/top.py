@@ -4,17 +4,17 @@ from typing import Annotated
 
 import typer
 
+from gpubus.cli.listing import ListFlags
 from gpubus.cli.options import AccessFlags, flag
 from gpubus.cli.output import Output
-from gpubus.cli.picking import Picking
-from gpubus.cli.viewing import INTERVAL_S, Interval, Viewing, Watch
+from gpubus.cli.viewing import INTERVAL_S, Interval, ViewFlags, Watch
 from gpubus.cli.workloads import JobName, JobType
 from pipeline.errors import GpubusError
 
 
 def node(
     access: AccessFlags,
-    picking: Picking,
+    listing: ListFlags,
     name: Annotated[str | None, typer.Argument(help="Show this node alone.")] = None,
     output: Output = "table",
     details: Annotated[bool, flag("details", "Each card's and pod's use.", "-d")] = False,
@@ -30,23 +30,23 @@ def node(
     from gpubus.cli.showing import Report, show
     from gpubus.render.nodes import draw_details, draw_nodes
 
-    picking.check(NODES, name)
+    listing.check(NODES, name)
 
     async def read() -> Report:
         client = await access.server()
         nodes = await client.nodes() if name is None else [await client.node(name)]
-        nodes = picking.sorted(picking.matching(nodes, lambda each: each.labels), NODES)
-        names, whole = {each.name for each in nodes}, name is None and not picking.selector
+        nodes = listing.sorted(listing.matching(nodes, lambda each: each.labels), NODES)
+        names, whole = {each.name for each in nodes}, name is None and not listing.selector
         listed = await client.pods() if whole or details else []
         pods = [each for each in listed if whole or each.node in names]
         waiting = [each for each in pods if each.state == "waiting"]
         data = {"items": nodes, "waiting": waiting}
         if details:
             placed = [each for each in pods if each.node]
-            return picking.report(
+            return listing.report(
                 data | {"pods": placed}, len(nodes), lambda page: draw_details(page, nodes, pods)
             )
-        return picking.report(
+        return listing.report(
             data, len(nodes), lambda page: draw_nodes(page, nodes, waiting, wide=wide)
         )
 
@@ -54,8 +54,8 @@ def node(
 
 
 def pod(
-    viewing: Viewing,
-    picking: Picking,
+    viewing: ViewFlags,
+    listing: ListFlags,
     name: Annotated[str | None, typer.Argument(help="Show this pod alone.")] = None,
     wide: bool = False,
 ) -> None:
@@ -64,7 +64,7 @@ def pod(
     from gpubus.cli.showing import Report
     from gpubus.render.pods import aged, draw_pods
 
-    picking.check(PODS, name)
+    listing.check(PODS, name)
     access, (scope, name) = viewing.access, viewing.locate(name)
 
     async def read() -> Report:
@@ -74,19 +74,19 @@ def pod(
         ]
         if name and not pods:
             raise GpubusError(scope.missing(f"GPU pod named {name}"))
-        pods = picking.sorted(picking.matching(pods, lambda each: each.labels), PODS)
-        return picking.report(
+        pods = listing.sorted(listing.matching(pods, lambda each: each.labels), PODS)
+        return listing.report(
             {"items": list(map(aged, pods))},
             len(pods),
-            lambda page: draw_pods(page, pods, scope, wide=wide, in_order=bool(picking.sort_by)),
+            lambda page: draw_pods(page, pods, scope, wide=wide, in_order=bool(listing.sort_by)),
         )
 
     viewing.show(read)
 
 
 def job(
-    viewing: Viewing,
-    picking: Picking,
+    viewing: ViewFlags,
+    listing: ListFlags,
     name: JobName = None,
     kind: JobType = None,
     wide: bool = False,
@@ -98,25 +98,25 @@ def job(
     from gpubus.render.pods import draw_job_pods, draw_job_uses, job_uses
     from gpubus.workloads.choosing import choose_jobs
 
-    picking.check(PODS if name else JOB_USES, name)
+    listing.check(PODS if name else JOB_USES, name)
     access, (scope, name) = viewing.access, viewing.locate(name)
 
     async def read() -> Report:
         jobs = await choose_jobs(access, scope, name, kind)
-        jobs = picking.matching(jobs, lambda each: each.labels)
+        jobs = listing.matching(jobs, lambda each: each.labels)
         uses = job_uses(jobs, await (await access.server()).pods())
         uses = [u for u in uses if name or u.pods or (u.job.gpus and not u.job.ended)]
         if name:
-            uses[0].pods = picking.sorted(uses[0].pods, PODS)
+            uses[0].pods = listing.sorted(uses[0].pods, PODS)
         else:
-            uses = picking.sorted(uses, JOB_USES)
+            uses = listing.sorted(uses, JOB_USES)
 
         def draw(page: Page) -> None:
             if name:
-                draw_job_pods(page, uses[0], wide=wide, in_order=bool(picking.sort_by))
+                draw_job_pods(page, uses[0], wide=wide, in_order=bool(listing.sort_by))
             else:
                 draw_job_uses(page, uses, scope, wide=wide)
 
-        return picking.report({"items": uses}, len(uses), draw)
+        return listing.report({"items": uses}, len(uses), draw)
 
     viewing.show(read)

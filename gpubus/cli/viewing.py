@@ -20,7 +20,7 @@ Interval = Annotated[float, flag("interval", "Seconds between the reads of --wat
 
 
 @dataclass(frozen=True, kw_only=True)
-class Viewing:
+class ViewFlags:
     access: AccessFlags
     namespace: Annotated[
         str | None, flag("namespace", "By default the kubeconfig context's.", "-n")

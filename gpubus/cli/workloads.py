@@ -4,17 +4,17 @@ from typing import Annotated
 
 import typer
 
+from gpubus.cli.listing import ListFlags
 from gpubus.cli.options import flag
-from gpubus.cli.picking import Picking
-from gpubus.cli.viewing import Viewing
+from gpubus.cli.viewing import ViewFlags
 
 JobName = Annotated[str | None, typer.Argument(help="Show this job with its pods.")]
 JobType = Annotated[str | None, flag("type", "Only this trainer, such as tfjob or job.", "-T")]
 
 
 def jobs(
-    viewing: Viewing,
-    picking: Picking,
+    viewing: ViewFlags,
+    listing: ListFlags,
     name: JobName = None,
     kind: JobType = None,
     wide: bool = False,
@@ -25,15 +25,15 @@ def jobs(
     from gpubus.render.workloads import draw_job, draw_jobs
     from gpubus.workloads.choosing import choose_jobs
 
-    picking.check(JOBS, name)
+    listing.check(JOBS, name)
     scope, name = viewing.locate(name)
 
     async def read() -> Report:
         found = await choose_jobs(viewing.access, scope, name, kind)
         if name:
             return Report({"items": found}, lambda page: draw_job(page, found[0]))
-        found = picking.sorted(picking.matching(found, lambda job: job.labels), JOBS)
-        return picking.report(
+        found = listing.sorted(listing.matching(found, lambda job: job.labels), JOBS)
+        return listing.report(
             {"items": found}, len(found), lambda page: draw_jobs(page, found, scope, wide=wide)
         )
 
@@ -41,8 +41,8 @@ def jobs(
 
 
 def serving(
-    viewing: Viewing,
-    picking: Picking,
+    viewing: ViewFlags,
+    listing: ListFlags,
     name: Annotated[str | None, typer.Argument(help="Show this one with its pods.")] = None,
     kind: Annotated[str | None, flag("type", "Only this type, such as triton.", "-T")] = None,
     version: Annotated[str | None, flag("version", "Only this version.", "-v")] = None,
@@ -54,15 +54,15 @@ def serving(
     from gpubus.render.workloads import draw_serving, draw_servings
     from gpubus.workloads.choosing import choose_servings
 
-    picking.check(SERVINGS, name)
+    listing.check(SERVINGS, name)
     scope, name = viewing.locate(name)
 
     async def read() -> Report:
         found = await choose_servings(viewing.access, scope, name, kind, version)
         if name:
             return Report({"items": found}, lambda page: draw_serving(page, found[0]))
-        found = picking.sorted(picking.matching(found, lambda each: each.labels), SERVINGS)
-        return picking.report(
+        found = listing.sorted(listing.matching(found, lambda each: each.labels), SERVINGS)
+        return listing.report(
             {"items": found}, len(found), lambda page: draw_servings(page, found, scope, wide=wide)
         )
 

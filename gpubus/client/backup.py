@@ -32,10 +32,10 @@ _GZIP = b"\x1f\x8b"
 
 @dataclass
 class Contents:
-    """What a whole backup has."""
+    """A summary of a backup that was read to its end."""
 
     logs: dict[int, Spans] = field(default_factory=dict)
-    """The time that each covers."""
+    """The time that each log covers."""
     trailer: Trailer = field(default_factory=lambda: Trailer(0))
 
     @property
@@ -133,7 +133,7 @@ def _checked(file: IO[bytes], name: str) -> Contents:
 
 
 def _lines(file: IO[bytes], name: str) -> Iterator[Line | Trailer]:
-    """All after the header. A file that someone has unpacked will do too."""
+    """The lines after the header. The file may be compressed or not."""
     file.seek(0)
     packed = file.read(len(_GZIP)) == _GZIP
     file.seek(0)

@@ -47,7 +47,7 @@ def make_bill(report: Report, by: list[str], zone: tzinfo, prices: Prices | None
 
 
 def totals(items: list[Item]) -> Item:
-    """A cost is unknown if any part's is. Use is of the hours that were measured."""
+    """Add up the items. The cost is unknown if any item's is, and use only if all are."""
     sums: Item = {}
     for key in (*HOURS, "cost") if "cost" in items[0] else HOURS:
         known = [float(value) for item in items if (value := item[key]) is not None]

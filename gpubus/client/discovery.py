@@ -65,7 +65,7 @@ class Access:
         return file
 
     def namespace(self) -> str:
-        """That of the kubeconfig's context."""
+        """The namespace of the kubeconfig's context."""
         file = self._config_file()
         return (current_context(file, self.context).namespace if file else None) or "default"
 

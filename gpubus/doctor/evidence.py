@@ -1,4 +1,4 @@
-"""Reads all that the checks need. What cannot be read is evidence too."""
+"""Reads all that the checks need. A read that fails is kept as its error."""
 
 import asyncio
 import re
@@ -135,7 +135,7 @@ async def read_version(client: KubeClient) -> str:
 
 
 def minor_of(version: str) -> int | None:
-    """Of Kubernetes, from a version or an image's name."""
+    """The minor version of Kubernetes in a version or an image's name."""
     match = re.search(r"(?:^|:)v1\.(\d+)", version)
     return int(match[1]) if match else None
 
@@ -189,7 +189,7 @@ async def _certificate(client: KubeClient, namespace: str) -> bytes:
 
 
 async def _renewed(client: KubeClient, path: str) -> bool:
-    """Seen to change, since its holder's clock may differ from ours."""
+    """Whether the Lease changes while we watch. Its holder's clock may differ from ours."""
     first = decode(await client.call("GET", path), LeaseObject).spec
     deadline = time.monotonic() + _RENEWED_WITHIN_S
     while time.monotonic() < deadline:

@@ -45,7 +45,7 @@ async def smoke(access: Access, node: str | None) -> Finding:
 
 
 def _choose(nodes: list[NodeItem], wanted: str | None) -> str:
-    """One with room, so that the pod neither waits nor preempts."""
+    """A share node with room, so that the pod neither waits nor preempts."""
     for node in nodes:
         if wanted in (None, node.name) and node.mode == "share" and not node.refusal:
             usable = (gpu for gpu in node.gpus if gpu.healthy and gpu.cordon is None)

@@ -8,7 +8,7 @@ import pynvml
 
 
 def cards() -> list[str]:
-    """Those whose device opens. A variable that names a card proves nothing."""
+    """The UUIDs of the cards whose device files open, whatever the variables say."""
     pynvml.nvmlInit()
     opened = []
     for index in range(pynvml.nvmlDeviceGetCount()):

@@ -51,7 +51,7 @@ def kubectl_documents(text: str) -> list[Any]:
 
 
 def _json_objects(text: str) -> Iterator[tuple[Any, int]]:
-    """Each with its end. What is no JSON may yet be YAML in braces."""
+    """The JSON objects at the start of the text, each with the offset of its end."""
     decoder, end = json.JSONDecoder(object_pairs_hook=_mapping, parse_float=_number), 0
     while (space := _SPACE.match(text, end)) and text.startswith("{", space.end()):
         try:
@@ -85,7 +85,7 @@ class _Builder:
             value = [self._value(each) for each in iter(self._next, None)]
         else:
             value = _mapping(self._pairs())
-        if self._anchors[event.anchor] is event:  # Or something in it has taken the name.
+        if self._anchors[event.anchor] is event:  # Unless an inner anchor took its name.
             self._anchors[event.anchor] = value
         return value
 
@@ -110,12 +110,12 @@ class _Builder:
 
 
 def _mapping(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """A key with nothing after it is a key that is not there."""
+    """Leave out the keys whose value is null, as kubectl does."""
     return {key: value for key, value in dict(pairs).items() if value is not None}
 
 
 def _scalar(event: yaml.ScalarEvent) -> Any:
-    """Quotes make it text, and so does a tag that is not known."""
+    """The scalar's value. Quotes make it text, and so does a tag that is not known."""
     text, typed = event.value, event.tag in _TYPED
     try:
         if event.tag == _TAG + "binary":

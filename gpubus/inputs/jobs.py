@@ -31,7 +31,7 @@ class TraceJob(NamedTuple):
     template: ListedPod
     """What each of its pods asks for."""
     gpus: float
-    """Of all of its pods together."""
+    """The GPUs of all of its pods together."""
 
 
 def load_jobs(path: Path) -> list[TraceJob]:

@@ -27,7 +27,7 @@ MAX_NODES = 10_000
 _MAX_BYTES = 8 * 2**20
 _MAX_MIB, _LONGEST_MODEL = 4 * 2**20, 96
 _NOMINAL_MIB = 32768
-"""For a card of which only fractions are asked, so that any size would do."""
+"""The size given to an unknown card of which only fractions are asked."""
 _ENTRIES = (yaml.CollectionStartEvent, yaml.AliasEvent)
 _OPENB_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _SIZE_COLUMN = "gpu_memory_mib"
@@ -77,7 +77,7 @@ class NodeSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def node_labels(self) -> dict[str, str]:
-        """With those that a kubelet adds, and the one that picks the agent's mode."""
+        """Its labels, with those that a kubelet adds and the one that picks the agent's mode."""
         usual = {"kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
         return usual | ({MODE_LABEL: self.mode} if self.gpus else {}) | self.labels
 

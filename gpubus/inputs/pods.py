@@ -83,7 +83,7 @@ def _from_json(path: Path) -> list[tuple[Pod, list[str]]]:
 
 
 def _pod(where: str, text: Raw | bytes | str) -> tuple[Pod, list[str]]:
-    """With the resources that it asks for and a replay does not count."""
+    """The pod, and the resources that it asks for and a replay does not count."""
     try:
         if (kind := decode(text, _Object).kind) not in ("", "Pod"):
             raise UsageError(f"{where} is a {kind[:40]!r}, not a pod; {_CURE}")
@@ -113,7 +113,7 @@ def _pod(where: str, text: Raw | bytes | str) -> tuple[Pod, list[str]]:
 
 
 def _check_keys(where: str, pod: dict[str, Any]) -> None:
-    """Kubernetes has many more keys than these, and adds some in each release."""
+    """Refuse only likely misspellings, since Kubernetes adds keys in each release."""
     spec = pod.get("spec", {})
     refuse_mistakes(where, pod, ("spec", "status"))
     refuse_mistakes(where, pod["metadata"], ("annotations",))

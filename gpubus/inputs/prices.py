@@ -44,7 +44,7 @@ class Prices:
                 raise UsageError(f"{where}: {model[:60]} has a second price; keep one")
 
     def of(self, model: str | None) -> float | None:
-        """From the row that has only words of the model's name, and all that any such row has."""
+        """The price in the most specific row whose words are all in the model's name."""
         name = _words(model or "")
         fitting = [words for words in self._prices if words <= name]
         closest = [self._prices[a] for a in fitting if not any(a < b for b in fitting)]
@@ -107,7 +107,7 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _likeness(row: frozenset[str], model: str) -> float:
-    """Word by word, since a row may leave out most of a name."""
+    """How alike they are, word by word, since a row may leave out most of a name."""
     name = _words(model)
     return sum(max((SequenceMatcher(None, a, b).ratio() for b in name), default=0) for a in row)
 

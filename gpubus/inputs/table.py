@@ -83,7 +83,7 @@ def read_rows(
 
 
 def _open_quote(text: str, delimiter: str) -> int | None:
-    """The line on which one begins. A flaw within one line, such as a space after it, passes."""
+    """The line on which an unclosed quote begins. A flaw within one line is ignored."""
     reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     while '"' in text:
         first = reader.line_num + 1

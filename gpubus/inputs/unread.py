@@ -52,7 +52,7 @@ def refuse_mistakes(where: str, given: Collection[str], known: tuple[str, ...]) 
 
 
 def refuse_misspelt_resources(where: str, names: Collection[str]) -> None:
-    """Of resources that are not read as GPUs."""
+    """Raises UsageError for a resource that seems to be a misspelt CPU, memory or GPU."""
     refuse_mistakes(where, names, ("cpu", "memory"))
     for name in names:
         # Other vendors' names differ from NVIDIA's by little, so this match is a closer one.
@@ -88,7 +88,7 @@ def say_unused(path: Path, what: str, names: Iterable[str]) -> None:
 
 
 def say(path: Path, text: str) -> None:
-    """On standard error, and once, however often the file is read."""
+    """Print a remark on standard error, only once however often the file is read."""
     _say(path.absolute(), printable(f"gpubus: {path}: {text}"))
 
 

@@ -51,7 +51,7 @@ class Manifests:
 
 
 def _files(path: Path, *, recursive: bool = False) -> list[Path]:
-    """Those that `kubectl -f` reads for it."""
+    """The files that `kubectl -f` reads for this path."""
     if path == Path("-"):
         return [Path("/dev/stdin")]
     if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a path that is too long.)
@@ -65,7 +65,7 @@ def _files(path: Path, *, recursive: bool = False) -> list[Path]:
 
 
 def _documents(paths: Iterable[Path]) -> Iterator[tuple[str, Any]]:
-    """Each with its place for a message."""
+    """Each document, with its place for a message."""
     for path in paths:
         with parsing(path):
             # kubectl, too, reads past a byte that is no text, such as a comment's in Latin-1.

@@ -7,7 +7,7 @@ _UNITS = (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60))
 
 
 def total(readings: Iterable[int | None]) -> int | None:
-    """Unknown if any part is."""
+    """Their sum, or None if any is unknown."""
     parts = list(readings)
     return None if None in parts else sum(filter(None, parts))
 

@@ -27,7 +27,7 @@ class Line(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Names and reasons come from users, so none may steer the terminal."""
+    """Escape control characters, since names and reasons come from users."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

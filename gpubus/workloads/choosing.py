@@ -16,7 +16,7 @@ _LISTED = 8
 async def choose_jobs(
     access: Access, scope: Scope, name: str | None, kind: str | None
 ) -> list[Job]:
-    """With a name, exactly one."""
+    """The jobs that match. With a name, there must be exactly one."""
     if kind is not None:
         spelt = [each for each in TYPES if kind.lower() in (each, each.removesuffix("job"))]
         if not kind or not spelt:
@@ -34,7 +34,7 @@ async def choose_jobs(
 async def choose_servings(
     access: Access, scope: Scope, name: str | None, kind: str | None, version: str | None
 ) -> list[Serving]:
-    """With a name, exactly one."""
+    """The model servers that match. With a name, there must be exactly one."""
     async with access.cluster() as client:
         servings = await read_servings(Reader(client, scope), time.time())
     kind = None if kind is None else serving_type(kind, servings)

@@ -64,7 +64,7 @@ class Job(KubeStruct, kw_only=True):
         return self.status in _ENDED
 
 
-class _Kin:
+class _PodIndex:
     """Finds a job's pods without a pass over all of them."""
 
     def __init__(self, pods: Iterable[Member], batch_jobs: Iterable[Workload]) -> None:
@@ -104,7 +104,7 @@ async def read_jobs(reader: Reader, now: float) -> list[Job]:
     batch = next(jobs for trainer, jobs in listed if trainer is BATCH)
     if not custom and not batch:
         return []
-    kin = _Kin(await reader.list("pods", Member), batch)
+    index = _PodIndex(await reader.list("pods", Member), batch)
     # A launcher is a Job too, but it is shown as a part of the job that it launches.
     uids = {job.metadata.uid for _, job in custom}
     releases = {_release(job) for trainer, job in custom if _app(job, trainer)}
@@ -114,7 +114,7 @@ async def read_jobs(reader: Reader, now: float) -> list[Job]:
         if _release(job) not in releases
         and uids.isdisjoint(owner.uid for owner in job.metadata.owner_references)
     ]
-    jobs = [_job(job, trainer, kin.of(job, trainer), now) for trainer, job in (*custom, *plain)]
+    jobs = [_job(job, trainer, index.of(job, trainer), now) for trainer, job in (*custom, *plain)]
     return sorted(jobs, key=lambda job: (-job.creation_timestamp, job.namespace, job.name))
 
 

@@ -134,7 +134,7 @@ def _key(meta: Meta) -> _Key | None:
 
 
 def _plain_key(server: _Server, fronts: dict[tuple[str, str], _Key]) -> _Key | None:
-    """Of a workload that KServe made, or that runs a known engine on a GPU."""
+    """The key of a workload that KServe made, or that runs a known engine on a GPU."""
     meta, template = server.metadata, server.spec.template
     if name := meta.labels.get(_KSERVE_LABEL):
         return fronts.get((meta.namespace, name), _Key(meta.namespace, name, "KServe", ""))

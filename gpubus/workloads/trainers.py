@@ -74,7 +74,7 @@ def _reported(*keys: str, **renamed: str) -> Callable[[Workload, Member | None],
 
 
 def _batch(job: Workload, chief: Member | None) -> str:
-    """By its conditions: the counts would call a Job failed while it waits to retry."""
+    """A Job's status, from its conditions. Its counts say failed while it waits to retry."""
     ended = _by_conditions(job, Complete=SUCCEEDED, Failed=FAILED, Suspended="SUSPENDED")
     return ended or (_by_chief(chief) if chief and not chief.finished else PENDING)
 

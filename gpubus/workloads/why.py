@@ -33,7 +33,7 @@ _SHORT_NAMES = {
     "gang": "podgroup",
 }
 _EXPLAINED = 3
-"""Of pods that wait alike one is explained, and of those so many."""
+"""The most pods to explain. Of several that ask for the same, only one is."""
 _FAILED_CREATE = "FailedCreate"
 _REVISION = "controller-revision-hash"
 _PREAMBLE = re.compile(

@@ -47,7 +47,7 @@ class KafkaBus:
         return self._settings.topic_name(topic)
 
     async def check_topics(self) -> None:
-        """What `start` does to the topics, once more: someone may have changed them since."""
+        """Create and check the topics again, since someone may have changed them."""
         await ensure_topics(self._settings)
 
     async def check_accounts_topic(self) -> None:

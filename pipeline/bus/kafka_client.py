@@ -44,7 +44,7 @@ async def admin_call(settings: KafkaSettings, seconds: float) -> AsyncIterator[A
 async def shut_down(stopping: Coroutine[Any, Any, None]) -> None:
     """Run a client's `stop()`, which in an outage may hang or end as if cancelled.
 
-    One that is slow goes on behind us, so that it still closes its connections.
+    A slow one continues in the background, so that it still closes its connections.
     """
     task = asyncio.ensure_future(asyncio.wait_for(stopping, 30))
     task.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -1,4 +1,4 @@
-"""Reading every partition of some topics, and knowing when we cannot."""
+"""Reads every partition of some topics, and tells an outage from silence."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _RECORDS_A_BATCH, _COMPACTED_A_BATCH = 2000, 20_000
 """Making a batch holds the loop and takes memory. In a larger one, though, a replay can skip more
 of the records that compaction has yet to drop."""
 _ACCOUNTS_A_BATCH = 40
-"""Each lists up to a hundred pods, and has to be unpacked."""
+"""Fewer of these, since each lists up to a hundred pods and has to be decompressed."""
 
 
 class KafkaReader:

@@ -22,7 +22,7 @@ class KafkaSettings:
     topic_prefix: str = "gpubus"
     partitions: int = 4
     replication: int | None = None
-    """For new topics. By default three, or as many brokers as there are."""
+    """The replicas of new topics. By default three, or as many brokers as there are."""
     tls: bool = False
     ca_file: Path | None = None
     cert_file: Path | None = None

@@ -78,7 +78,7 @@ class KubeClient:
                 yield line
 
     async def own_address(self) -> str:
-        """The one from which this machine reaches the API server. Nothing is sent."""
+        """The address from which this machine reaches the API server. Nothing is sent."""
         peer = urlsplit(self._credentials.server).hostname or "", 443
         async with asyncio.timeout(TIMEOUT_S):
             route, _ = await asyncio.get_running_loop().create_datagram_endpoint(
@@ -88,7 +88,7 @@ class KubeClient:
             return str(route.get_extra_info("sockname")[0])
 
     async def read_pod(self, namespace: str, name: str, uid: str) -> Pod | None:
-        """The pod as it is now, or None if it is gone, even if a namesake has its place."""
+        """The pod as it is now, or None if it is gone, even if another has its name."""
         try:
             pod = decode(await self.call("GET", pod_path(namespace, name)), Pod)
         except ApiError as error:

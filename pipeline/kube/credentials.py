@@ -65,7 +65,7 @@ async def load_credentials(kubeconfig: Path | None, context_name: str | None = N
 
 
 def _proxy_of_the_environment(server: str) -> str | None:
-    """By kubectl's rules: never for this machine, and NO_PROXY may list networks."""
+    """The proxy by kubectl's rules: none for loopback, and NO_PROXY may list networks."""
     url, proxies = urlsplit(server), getproxies()
     if url.hostname == "localhost" or proxy_bypass(url.netloc):
         return None

@@ -83,15 +83,15 @@ def _read(path: Path) -> _Config:
         folder = path.absolute().parent
         for entry in [*(config.clusters or ()), *(config.users or ())]:
             entry.cluster, entry.user = (
-                _settled(entry.cluster, folder),
-                _settled(entry.user, folder),
+                _absolute(entry.cluster, folder),
+                _absolute(entry.user, folder),
             )
     except (OSError, msgspec.DecodeError) as error:
         raise unusable(path, error) from error
     return config
 
 
-def _settled(settings: _Settings | None, folder: Path) -> _Settings:
+def _absolute(settings: _Settings | None, folder: Path) -> _Settings:
     """A relative path starts at the folder of the file that holds it."""
     given = {key: value for key, value in (settings or {}).items() if value}
     given |= {key: str(folder / str(given[key])) for key in _FILES if key in given}

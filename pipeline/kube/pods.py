@@ -1,4 +1,4 @@
-"""Writes to a pod that must not reach a recreated namesake."""
+"""Writes to a pod. They name its UID, so they never reach a new pod of the same name."""
 
 from collections.abc import Mapping
 from urllib.parse import quote
@@ -16,7 +16,7 @@ async def annotate(
 
 
 async def evict(client: KubeClient, key: str, uid: str, *, dry_run: bool) -> None:
-    """A disruption budget refuses with 429, and a namesake with 409."""
+    """Raises ApiError: 429 if a disruption budget refuses, and 409 for another UID."""
     namespace, name = key.split("/", 1)
     eviction = {
         "apiVersion": "policy/v1",

@@ -9,7 +9,7 @@ from pipeline.kube.watch import list_of
 
 
 def pod_of(workload: dict[str, Any]) -> dict[str, Any]:
-    """Of a Pod, a CronJob or anything with `spec.template`, as the API server would default it.
+    """The pod of a Pod, a CronJob or anything with `spec.template`, with the API's defaults.
 
     Raises KeyError, TypeError or AttributeError for an object of another shape.
     """

@@ -49,7 +49,7 @@ class _Breaks(Protocol):
         """From this time of day on, the sink is behind."""
 
     def mended(self, at: float, *, listed: bool) -> None:
-        """It follows again. A watch that resumes has missed nothing, unlike a list."""
+        """The watch works again. If it had to list, it may have missed changes."""
 
 
 class _ListMeta(Struct, rename="camel"):
@@ -142,7 +142,7 @@ class Watcher(Generic[T]):
                 self._broken = True
                 if self._breaks:
                     self._breaks.broke(time.time())
-                # After a lost connection the watch resumes. After an answer, it may never.
+                # After a lost connection or a 429 the watch resumes. Other errors need a list.
                 if not isinstance(error, ApiError) or error.status not in (None, 429):
                     self._version = ""
                     pause = 0.1 if resuming else pause  # No list has failed yet.

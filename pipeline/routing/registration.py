@@ -55,7 +55,7 @@ def registration_template(
     gpu = {"wants-gpu": wants_gpu}
     ignored = " || ".join(f"{_label(k)} == 'ignore'" for k in (ROUTING_LABEL, HAMI_ROUTING_LABEL))
     ours = gpu | {
-        # Or a pod's owner could have a card booked and yet skip the webhook's checks.
+        # A pod that names our scheduler cannot opt out, or it would be booked unchecked.
         "not-opted-out": f"!({ignored}) || {_NAMES_US}",
         "not-left-to-its-scheduler": (
             f"!(object.spec.?schedulerName.orValue('') in {left_schedulers}) || {wants_share}"

@@ -29,7 +29,7 @@ def check_variables(container: Json, *, has_gpu: bool) -> Iterator[str]:
             container["env"].remove(variable)
             yield f"{_DEVICES}=all was removed from {container.get('name')}: it gets its own GPUs"
         elif not has_gpu and devices == "":
-            variable["value"] = "void"  # What it means, in the word that every runtime reads so.
+            variable["value"] = "void"  # Every runtime reads this as no GPU.
         elif name.startswith(_OUR_VARIABLES) and (has_gpu or devices not in _NO_DEVICES):
             raise RequestError(
                 f"container {container.get('name')} sets {name}, which would override its "

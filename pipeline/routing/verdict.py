@@ -86,7 +86,7 @@ def _why_left_out(
     namespace_labels: Mapping[str, str],
     advertised: Container[str],
 ) -> str:
-    """The registration has the API server make the same choice, but for the last reason."""
+    """Why the pod is left out, or "". The registration repeats all reasons but the last."""
     own, scheduler = pod.metadata.labels or {}, pod.spec.scheduler_name
     for key in (ROUTING_LABEL, HAMI_ROUTING_LABEL):
         if own.get(key) == "ignore":

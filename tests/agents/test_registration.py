@@ -10,7 +10,7 @@ import pytest
 
 from agents.errors import ReadError
 from agents.plugin import registration
-from agents.plugin.registration import Registration, refuse_rivals
+from agents.plugin.registration import Registration, refuse_other_plugins
 from agents.plugin.service import PluginService
 from agents.plugin.wire import SERVICE, wire
 from pipeline.errors import GpubusError
@@ -66,7 +66,7 @@ async def test_it_registers_until_the_kubelet_watches_and_only_then_vouches_for_
 async def test_a_dead_rival_is_ignored_and_one_that_comes_later_ends_the_agent(folder):
     with listening(folder / "nvidia-gpu.sock"):
         pass
-    refuse_rivals(folder)
+    refuse_other_plugins(folder)
     with pytest.raises(GpubusError, match=r"aliyungpushare\.sock; remove it"):  # noqa: PT012
         async with background(plugin(folder).run()) as task:
             await until((folder / PluginService.socket_name).exists)

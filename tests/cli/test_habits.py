@@ -15,8 +15,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from gpubus.cli.examples import EXAMPLES
+from gpubus.cli.listing import read_selector
 from gpubus.cli.main import app
-from gpubus.cli.picking import read_selector
 from pipeline.errors import UsageError
 from pipeline.events import encode
 from pipeline.kube.objects import NodeSpec

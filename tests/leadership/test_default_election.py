@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from consumers.extender.admission import webhook_configuration
-from consumers.leadership.home import find_home, leases_path
+from consumers.leadership.home import find_namespace, leases_path
 from consumers.leadership.settings import DEFAULT_NAMESPACE, ElectionSettings
 from gpubus.cli import serve as command_module
 from gpubus.local.process import HOST, free_port
@@ -66,7 +66,7 @@ async def test_a_server_joins_the_charts_election(api, namespace):
         hook["objectSelector"] = {"matchLabels": {"only": namespace}}
     await api.call("POST", WEBHOOKS, registration)
     try:
-        assert await find_home(api) == namespace
+        assert await find_namespace(api) == namespace
     finally:
         await api.call("DELETE", REGISTRATION)
 

@@ -8,7 +8,7 @@ import pytest
 
 from consumers.compat.crds import GROUP, definitions
 from consumers.metrics import Metrics
-from consumers.mirror import loop, pace
+from consumers.mirror import loop, rate_limit
 from consumers.state.changes import Changes
 from gpubus.local import install
 from gpubus.local.custom_resources import DEFINITIONS, NAMESPACE, install_custom_resources
@@ -217,9 +217,9 @@ async def test_writes_keep_to_their_rate(monkeypatch, pods_a_turn, rate):
             self.now += seconds
 
     clock, changes, turns = Clock(), Changes(), []
-    monkeypatch.setattr(pace, "time", clock)
-    monkeypatch.setattr(pace, "asyncio", clock)
-    limit = pace.Pace(changes)
+    monkeypatch.setattr(rate_limit, "time", clock)
+    monkeypatch.setattr(rate_limit, "asyncio", clock)
+    limit = rate_limit.RateLimiter(changes)
     for turn in range(300):
         changes.pods.update(f"{turn}-{number}" for number in range(pods_a_turn))
         await limit.turn()

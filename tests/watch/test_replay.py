@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from consumers.api.lists import NodeItems, PodItems
 from consumers.compat.resources import GpuNodes, GpuPods
 from consumers.state.ledger import Stage
-from consumers.watch.stream import Dialect, Stream
+from consumers.watch.stream import Stream, WatchFormat
 from consumers.watch.watcher import Watcher
 from pipeline.bus.base import Record
 from pipeline.events import encode
@@ -146,7 +146,7 @@ STEPS = st.tuples(
 def test_a_replayed_watch_equals_the_list(rounds):
     async def follow(source, key, listing):
         play = Play()
-        stream = Stream(play.view, source, Dialect())
+        stream = Stream(play.view, source, WatchFormat())
         early = Reader(stream, key)
         async with background(early.read()) as reading:
             for steps in rounds:

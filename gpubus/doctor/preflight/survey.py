@@ -63,7 +63,7 @@ class Node(KubeStruct):
 
     @property
     def time_sliced(self) -> bool:
-        """Or divided by MPS: either way, its plugin offers each card several times."""
+        """Whether its plugin offers each card several times, by time-slicing or by MPS."""
         replicas = self.labels.get("nvidia.com/gpu.replicas", "1")
         return (
             replicas not in ("0", "1") or "cloud.google.com/gke-gpu-sharing-strategy" in self.labels
@@ -131,7 +131,7 @@ class Cluster:
 
 
 async def survey(client: KubeClient) -> Cluster:
-    """All or nothing: values that rest on a part would be a guess."""
+    """Read the cluster. Any failure is an error, since values from a part would be a guess."""
     try:
         return await _read(client)
     except (ApiError, MalformedError) as error:

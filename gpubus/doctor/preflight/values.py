@@ -14,7 +14,7 @@ _REPLACED = re.compile(r"hami|gpushare|nos-|gpu-scheduler")
 
 
 def chart_values(cluster: Cluster) -> dict[str, Any]:
-    """Only those that differ from the chart's defaults."""
+    """The values that must differ from the chart's defaults."""
     agent: dict[str, Any] = {"mode": "observe"}
     webhook: dict[str, Any] = {"routing": "opt-in"}
     values: dict[str, Any] = {"agent": agent, "webhook": webhook}
@@ -40,14 +40,14 @@ def chart_values(cluster: Cluster) -> dict[str, Any]:
 
 
 def gpu_label(cluster: Cluster) -> str | None:
-    """One that every GPU node has."""
+    """A label that every GPU node has."""
     nodes = cluster.gpu_nodes
     shared = (k for k, v in GPU_LABELS.items() if all(node.labels.get(k) == v for node in nodes))
     return next(shared, None)
 
 
 def runtime_class(cluster: Cluster) -> str:
-    """That which brings the driver into the agent, or "" for the default runtime."""
+    """The RuntimeClass that brings the driver into the agent, or "" for the default runtime."""
     spec = cluster.policy.spec if cluster.policy else None
     runtimes = [node.status.node_info.container_runtime_version for node in cluster.gpu_nodes]
     # Then the Operator installs a hook and no handler, though the class exists.
@@ -72,7 +72,7 @@ def left_schedulers(cluster: Cluster) -> list[str]:
 
 
 def gpushare_unit(cluster: Cluster) -> GpushareUnit | None:
-    """That of gpushare's plugin, if it runs."""
+    """The memory unit of gpushare's plugin, if it runs."""
     for pod in cluster.system_pods:
         if "gpushare" in pod.metadata.name:
             line = " ".join(w for each in pod.spec.containers for w in (*each.command, *each.args))

@@ -57,7 +57,7 @@ def differences(cluster: Cluster) -> list[Difference]:
 
 
 def _as_created(pod: dict[str, Any]) -> dict[str, Any]:
-    """A node that the scheduler chose has no manager; one that the pod's author wrote has."""
+    """The pod without its nodeName, unless managedFields shows that its author set that."""
     managers = pod["metadata"].get("managedFields", ())
     if any("f:nodeName" in each.get("fieldsV1", {}).get("f:spec", ()) for each in managers):
         return pod

@@ -64,7 +64,7 @@ SortBy = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class Picking:
+class ListFlags:
     selector: Annotated[
         str, flag("selector", "Only those with these labels, such as app=llm.", "-l")
     ] = ""

@@ -1,4 +1,4 @@
-"""kubectl's habits, which every command gets by being added here."""
+"""The classes of commands and groups, which take flags and plurals as kubectl does."""
 
 import functools
 import inspect

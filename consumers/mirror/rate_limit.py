@@ -11,7 +11,7 @@ _BURST = 50.0
 _RUSH_PODS_PER_S = 20
 
 
-class Pace:
+class RateLimiter:
     """A token bucket that fills slowly in a rush of pods: binds need the API server more."""
 
     def __init__(self, changes: Changes) -> None:
