@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from agents.nvml_calls import reading, supported
+from agents.nvml_calls import mig_handles, reading, running_processes, supported
 from pipeline.mig import MAX_SLICES, MigInstance, MigProfile, MigSlot, MigTable
 
 # More than any driver has, so that one which is newer than pynvml is read in full.
@@ -48,7 +48,8 @@ class MigDriver:
     def instances(self) -> dict[MigSlot, Existing]:
         """The card's instances, in the order of their first slices."""
         nvml, found = self._nvml, []
-        devices, busy = self._devices(), self._busy_ids()
+        devices = self._devices()
+        busy = {process.gpuInstanceId for process in running_processes(nvml, self._card)}
         for profile_id, profile in self._rows.values():
             query, kind = nvml.nvmlDeviceGetGpuInstances, pynvml.c_nvmlGpuInstance_t
             for handle in self._listed(query, profile_id, kind):
@@ -118,11 +119,7 @@ class MigDriver:
     def _devices(self) -> defaultdict[int, list[_Device]]:
         """By the id of their GPU instance."""
         nvml, devices = self._nvml, defaultdict(list)
-        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(self._card)):
-            try:
-                handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(self._card, index)
-            except pynvml.NVMLError_NotFound:
-                continue
+        for handle in mig_handles(nvml, self._card):
             device = _Device(
                 nvml.nvmlDeviceGetComputeInstanceId(handle),
                 nvml.nvmlDeviceGetUUID(handle),
@@ -130,15 +127,6 @@ class MigDriver:
             )
             devices[nvml.nvmlDeviceGetGpuInstanceId(handle)].append(device)
         return devices
-
-    def _busy_ids(self) -> set[int]:
-        nvml = self._nvml
-        processes = [
-            *nvml.nvmlDeviceGetComputeRunningProcesses(self._card),
-            *(supported(nvml.nvmlDeviceGetGraphicsRunningProcesses, self._card) or ()),
-            *(supported(nvml.nvmlDeviceGetMPSComputeRunningProcesses, self._card) or ()),
-        ]
-        return {process.gpuInstanceId for process in processes}
 
     def _whole_compute_profile(self, instance: Any, profile: MigProfile) -> int:
         """Two profiles can have all of its slices, and only one all of its multiprocessors."""

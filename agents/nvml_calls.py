@@ -1,6 +1,7 @@
 """How NVML's answers and errors are taken."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pynvml
@@ -29,6 +30,21 @@ def reading(call: Callable[..., Any], *args: Any) -> Any:
 def memory_info(nvml: Any, handle: Any) -> Any:
     # Version 1 counts the driver's reserve as used, so every idle card would look occupied.
     return nvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+
+
+def running_processes(nvml: Any, card: Any) -> list[Any]:
+    return [
+        *nvml.nvmlDeviceGetComputeRunningProcesses(card),
+        *(supported(nvml.nvmlDeviceGetGraphicsRunningProcesses, card) or ()),
+        *(supported(nvml.nvmlDeviceGetMPSComputeRunningProcesses, card) or ()),
+    ]
+
+
+def mig_handles(nvml: Any, card: Any) -> Iterator[Any]:
+    """The handle of each MIG device on the card."""
+    for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+        with contextlib.suppress(pynvml.NVMLError_NotFound):
+            yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
 
 
 def mib_up(size: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pynvml
 from msgspec.structs import replace
 
-from agents.nvml_calls import memory_info, mib_up, reading, supported
+from agents.nvml_calls import memory_info, mib_up, reading, running_processes
 from agents.processes import Owner, Proc, owner_of
 from pipeline.events import CardUsage, ForeignProcess, PodUsage
 
@@ -69,13 +69,8 @@ class Meter:
         """Bytes by process id, or None unless all are known."""
         if not self._proc.sees_host:
             return None
-        nvml = self._nvml
         try:
-            listed = [
-                *nvml.nvmlDeviceGetComputeRunningProcesses(handle),
-                *(supported(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()),
-                *(supported(nvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
-            ]
+            listed = running_processes(self._nvml, handle)
         except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # An old driver's lists.
             return None
         if any(entry.usedGpuMemory is None for entry in listed):

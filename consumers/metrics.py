@@ -1,6 +1,6 @@
 """Prometheus metrics. docs/monitoring.md lists them."""
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from itertools import chain
 
 from prometheus_client import (
@@ -40,24 +40,19 @@ class Metrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"gpubus_{name}", text, labels, registry=registry)
 
-        self.verb_seconds = Histogram(
-            "gpubus_verb_seconds",
-            "Time to answer kube-scheduler",
-            ["verb"],
-            buckets=_LATENCY_BUCKETS,
-            registry=registry,
+        def histogram(name: str, text: str, buckets: Sequence[float], *labels: str) -> Histogram:
+            return Histogram(f"gpubus_{name}", text, labels, buckets=buckets, registry=registry)
+
+        self.verb_seconds = histogram(
+            "verb_seconds", "Time to answer kube-scheduler", _LATENCY_BUCKETS, "verb"
         )
-        self.bus_lag_seconds = Histogram(
-            "gpubus_bus_lag_seconds",
+        self.bus_lag_seconds = histogram(
+            "bus_lag_seconds",
             "Time from the broker's stamp to the view, for each batch's oldest record",
-            buckets=_LAG_BUCKETS,
-            registry=registry,
+            _LAG_BUCKETS,
         )
-        self.wait_seconds = Histogram(
-            "gpubus_wait_seconds",
-            "Time from a pod's creation to its bind",
-            buckets=_WAIT_BUCKETS,
-            registry=registry,
+        self.wait_seconds = histogram(
+            "wait_seconds", "Time from a pod's creation to its bind", _WAIT_BUCKETS
         )
         self.binds = counter("binds", "Binds: bound, refused, failed or unknown", "result")
         self.admissions = counter("admissions", "GPU pods allowed or rejected", "result")

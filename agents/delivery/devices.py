@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-import pynvml
-
 from agents.delivery.host import Host
 from agents.errors import ReadError
+from agents.nvml_calls import mig_handles
 
 _CONTROL = ("/dev/nvidiactl", "/dev/nvidia-uvm")
 _OPTIONAL = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
@@ -56,11 +55,7 @@ class DeviceNodes:
     def _capabilities(self, card: Any, minor: int, uuid: str) -> Iterator[str]:
         """The files that describe the nodes of a GPU instance and of its compute instance."""
         nvml = self._nvml
-        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
-            try:
-                device = nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
-            except pynvml.NVMLError_NotFound:
-                continue
+        for device in mig_handles(nvml, card):
             if nvml.nvmlDeviceGetUUID(device) == uuid:
                 folder = (
                     f"{_CAPABILITIES}/gpu{minor}/mig/gi{nvml.nvmlDeviceGetGpuInstanceId(device)}"

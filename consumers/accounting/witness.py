@@ -20,7 +20,7 @@ from pipeline.accounts import Seconds
 from pipeline.bus.base import Bus
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode, encode
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.client import ApiError, KubeClient, read_object
 from pipeline.kube.objects import Metadata
 from pipeline.slices import sliced
 from pipeline.tasks import Outage
@@ -199,13 +199,9 @@ class Witness:
 
     async def _read(self) -> tuple[_ConfigMap | None, Note | None]:
         try:
-            found = decode(await self._client.call("GET", f"{self._path}/{NAME}"), _ConfigMap)
-            text = found.data.get(self._topic)
+            found = await read_object(self._client, f"{self._path}/{NAME}", _ConfigMap)
+            text = found.data.get(self._topic) if found else None
             return found, decode(text, Note) if text else None
-        except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None, None
-            raise
         except MalformedError as error:
             raise GpubusError(
                 f"the ConfigMap {NAME} cannot be read ({error}); delete it, and it is made again"

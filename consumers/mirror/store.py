@@ -7,7 +7,7 @@ from consumers.compat.resources import Json
 from consumers.metrics import Metrics
 from consumers.mirror.rate_limit import RateLimiter
 from pipeline.events import decode
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.client import ApiError, KubeClient, read_object
 from pipeline.kube.watch import pages
 
 _OVERTAKEN = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
@@ -67,11 +67,9 @@ class Store:
         return reply
 
     async def _reread(self, name: str) -> None:
-        try:
-            self._keep(decode(await self._client.call("GET", self._path_of(name)), Json))
-        except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
+        if found := await read_object(self._client, self._path_of(name), Json):
+            self._keep(found)
+        else:
             self.objects.pop(name, None)
 
     def _keep(self, item: Json) -> Json:

@@ -8,12 +8,12 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from consumers.security.authority import Data, client_data, server_data
 from pipeline.errors import UsageError
 from pipeline.events import decode
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.client import ApiError, KubeClient, read_object
 
 _TRIES = 5
 
@@ -75,12 +75,7 @@ async def reconcile_secret(
     """Every write is conditional, so of two servers one wins and the other reads its work."""
     secrets = f"/api/v1/namespaces/{namespace}/secrets"
     for _ in range(_TRIES):
-        try:
-            body = await client.call("GET", f"{secrets}/{name}")
-        except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            body = b""
+        body = await read_object(client, f"{secrets}/{name}", Raw)
         old = (decode(body, _Secret).data or {}) if body else {}
         try:
             if (new := wanted(old)) == old:

@@ -1,7 +1,7 @@
 """YAML and JSON as kubectl reads them.
 
-kubectl's YAML library is a port of libyaml's parser, under other rules than PyYAML's for tags,
-anchors and merges. So values are built here from libyaml's events.
+PyYAML and ruamel.yaml refuse JSON objects in a row and unknown tags, and type scalars by other
+rules than kubectl's. So values are built here from libyaml's events.
 """
 
 import base64

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 from urllib.parse import quote, urlsplit
 
 import aiohttp
@@ -15,6 +15,8 @@ from pipeline.errors import GpubusError, describe
 from pipeline.events import MalformedError, decode, encode
 from pipeline.kube.credentials import Credentials, load_credentials
 from pipeline.kube.objects import Pod
+
+T = TypeVar("T")
 
 TIMEOUT_S = 15.0
 
@@ -90,14 +92,10 @@ class KubeClient:
     async def read_pod(self, namespace: str, name: str, uid: str) -> Pod | None:
         """The pod as it is now, or None if it is gone, even if another has its name."""
         try:
-            pod = decode(await self.call("GET", pod_path(namespace, name)), Pod)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+            pod = await read_object(self, pod_path(namespace, name), Pod)
         except MalformedError as error:
             raise ApiError(f"the API server's reply is not a pod: {error}") from error
-        return pod if pod.metadata.uid == uid else None
+        return pod if pod and pod.metadata.uid == uid else None
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -133,6 +131,16 @@ class KubeClient:
             raise ApiError(
                 f"no answer from the API server at {credentials.server} ({describe(error)})"
             ) from error
+
+
+async def read_object(client: KubeClient, path: str, kind: type[T]) -> T | None:
+    """The object, or None if there is none. Raises ApiError or MalformedError."""
+    try:
+        return decode(await client.call("GET", path), kind)
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        return None
 
 
 def _refusal(response: aiohttp.ClientResponse, body: bytes) -> str:

@@ -1,6 +1,6 @@
 """The context that kubectl would use. Reading it runs no credential plugin.
 
-kubernetes-asyncio's merger takes 0.4 s to import, and lets the last file choose the context.
+kubernetes-asyncio's merger takes 0.2 s to import, and lets the last file choose the context.
 """
 
 import os

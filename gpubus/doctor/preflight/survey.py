@@ -10,9 +10,9 @@ from gpubus.doctor.evidence import read_version
 from gpubus.workloads.reading import api_groups
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.client import ApiError, KubeClient, read_object
 from pipeline.kube.objects import KubeStruct, Metadata, Named, Pod, Resources
-from pipeline.kube.watch import LIVE_PODS, list_of, pages
+from pipeline.kube.watch import LIVE_PODS, Page, list_of, pages
 from pipeline.kube.webhooks import WEBHOOKS
 from pipeline.manifests import GPU_PREFIXES
 from pipeline.routing import review
@@ -170,10 +170,5 @@ async def _read(client: KubeClient) -> Cluster:
 
 
 async def _policy(client: KubeClient) -> ClusterPolicy | None:
-    try:
-        policies = await list_of(client, "/apis/nvidia.com/v1/clusterpolicies", ClusterPolicy)
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        return None
-    return next(iter(policies), None)
+    found = await read_object(client, "/apis/nvidia.com/v1/clusterpolicies", Page[ClusterPolicy])
+    return found.items[0] if found and found.items else None
