@@ -3,6 +3,7 @@
 They share no code with gpubus's placement, and know only what the openb trace can say.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Shape(NamedTuple):
 def shape_of(listed: ListedPod) -> Shape:
     host, request = host_need(listed.pod), read_request(listed.pod)
     count, milli = (request.asks[0].count, request.asks[0].cores * 10) if request else (0, 0)
-    return Shape(host.cpu_milli, host.memory_mib, count, milli, listed.models)
+    return Shape(host.cpu_milli, math.ceil(host.memory_mib), count, milli, listed.models)
 
 
 class Baseline:

@@ -11,8 +11,7 @@ from benchmarks.baselines import Baseline
 from benchmarks.packing import COMPARED, arguments, contender, load
 from benchmarks.retrying import Retrying
 from consumers.placement.policies import make_policy
-from gpubus.replay.cluster import Placement
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster, Placement
 from gpubus.replay.workload import Workload
 from pipeline.errors import GpubusError
 from pipeline.request import PolicyName
@@ -75,7 +74,7 @@ def measure_waiting(original: Workload, policy: str, load_percent: float, seed: 
                 cluster.remove(ended)
                 allocated -= ended.gpus
             else:
-                cluster.withdraw(uid)
+                cluster.end(uid)
         job = original.jobs[int(random.integers(len(original.jobs)))]
         (uid,) = cluster.submit(f"{step + lifetime:08}", "default", job.listed)
         heapq.heappush(ends, (max(step, 0) + random.exponential(lifetime), uid))
@@ -95,10 +94,10 @@ def _lifetime(original: Workload, load_percent: float) -> int:
     return round(load_percent / 100 * original.capacity / fmean(job.gpus for job in original.jobs))
 
 
-def _with_waiting(policy: str, workload: Workload, original: Workload) -> Retrying | QueuedCluster:
+def _with_waiting(policy: str, workload: Workload, original: Workload) -> Retrying | Cluster:
     for name in get_args(PolicyName):
         if policy == name:
-            return QueuedCluster(workload.nodes, make_policy(name))
+            return Cluster(workload.nodes, make_policy(name))
     baseline = contender(policy, workload, original)
     assert isinstance(baseline, Baseline)
     return Retrying(baseline)

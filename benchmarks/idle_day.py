@@ -1,7 +1,6 @@
 """A made-up day of notebooks and batch jobs, with and without reclaim. See docs/benchmarks.md."""
 
 import argparse
-import asyncio
 import random
 import sys
 from dataclasses import dataclass, field
@@ -9,13 +8,11 @@ from statistics import fmean
 
 import msgspec
 
-from benchmarks.evicting import PlayedLeader, opted_in
-from benchmarks.waiting import print_header, print_row
+from benchmarks.waiting import opted_in, print_header, print_row
 from consumers.placement.policies import make_policy
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.inputs.pods import ListedPod
-from gpubus.replay.cluster import Placement
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster, Placement
 from pipeline.consent import RECLAIM_ANNOTATION
 from pipeline.events import CardUsage, UsageSnapshot
 from pipeline.kube.objects import Pod
@@ -62,24 +59,23 @@ class Day:
     def __init__(self, seed: int, idle_for: str) -> None:
         cards = (GpuSpec(model="A100", memory_mib=40960, reserved_mib=0),) * WIDTH
         nodes = [NodeSpec(name=f"n{number}", gpus=cards) for number in range(NODES)]
-        self.cluster = QueuedCluster(nodes, make_policy(DEFAULT_POLICY))
+        self.cluster = Cluster(nodes, make_policy(DEFAULT_POLICY))
         self.works, self._count = make_day(seed), 0
         self._notebook = opted_in(_ONE_CARD, {RECLAIM_ANNOTATION: idle_for})
         self.busy_s = self.evictions = self.of_busy_pods = self.in_vain = 0
 
-    def play(self, leader: PlayedLeader) -> None:
+    def play(self) -> None:
         for now in range(_STEP_S, _DAY_S, _STEP_S):
             self.cluster.advance(now)
             for work in self.works:
                 if not work.uid and work.comes_s <= now:
                     self._submit(work)
                 elif work.restarted and not work.place and work.wants_card(now):
-                    self.cluster.withdraw(work.uid)
+                    self.cluster.end(work.uid)
                     self._submit(work)
+            self._sample(now)
             self._settle()
             self._work(now)
-            while leader.step(self._evict):
-                self._settle()
 
     def _submit(self, work: Work, *, restarted: bool = False) -> None:
         self._count += 1
@@ -90,6 +86,11 @@ class Day:
     def _settle(self) -> None:
         for placement in self.cluster.settle():
             next(work for work in self.works if work.uid == placement.uid).place = placement
+        evicted, self.cluster.evicted = self.cluster.evicted, []
+        for each in evicted:
+            self._evict(each.uid)
+        if evicted:
+            self._settle()
 
     def _work(self, now: int) -> None:
         busy = set()
@@ -102,7 +103,11 @@ class Day:
             if not work.bursts and work.left_s <= 0:
                 self.cluster.remove(work.place)
         self.busy_s += _STEP_S * len(busy)
+
+    def _sample(self, now: int) -> None:
         view = self.cluster.view
+        places = (work.place for work in self.works if work.wants_card(now))
+        busy = {(place.node, *place.cards) for place in places if place}
         for name in view.names():
             cards = tuple(
                 CardUsage(uuid=card.uuid, utilization_percent=90 * ((name, card.index) in busy))
@@ -139,8 +144,7 @@ def main() -> None:
     wrong = 0
     for idle_for in args.idle_for:
         day = Day(args.seed, idle_for)
-        with asyncio.Runner() as runner:
-            day.play(PlayedLeader(day.cluster, runner))
+        day.play()
         kinds = (day.works[NOTEBOOKS:], day.works[:NOTEBOOKS])
         waits = (f"{fmean(work.waited_s for work in kind) / _HOUR_S:.2f}" for kind in kinds)
         counts = (day.evictions, day.of_busy_pods, day.in_vain)

@@ -1,7 +1,6 @@
 """Waits when small jobs may be moved: on job traces, and on openb with departures."""
 
 import argparse
-import asyncio
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,7 +8,6 @@ from math import inf
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from benchmarks.evicting import PlayedLeader, opted_in
 from benchmarks.oldest_first import play_oldest_first
 from benchmarks.packing import load
 from benchmarks.queue_shares import arrivals, lifetimes
@@ -19,15 +17,16 @@ from benchmarks.waiting import (
     add_options,
     judge,
     kept_summary,
+    opted_in,
     print_header,
     print_row,
     ratio,
 )
-from consumers.placement.defrag.mover import MOVES_AN_HOUR
 from consumers.placement.policies import make_policy
+from consumers.scheduler.eviction.moves import MOVES_AN_HOUR
 from gpubus.inputs.jobs import TraceJob, load_jobs
 from gpubus.inputs.nodes import NodeSpec
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster
 from gpubus.replay.timeline import Checkpoints, Timeline
 from gpubus.replay.waits import TraceSummary, summarize
 from pipeline.consent import MOVABLE_ANNOTATION
@@ -42,15 +41,9 @@ Goals = dict[str, tuple[float, float]]
 def _play(
     nodes: Sequence[NodeSpec], jobs: Sequence[TraceJob], args: argparse.Namespace
 ) -> TraceSummary:
-    cluster = QueuedCluster(nodes, make_policy(args.policy))
-    with asyncio.Runner() as runner:
-        leader = PlayedLeader(cluster, runner, args.moves_per_hour)
-        histories = Timeline(
-            cluster,
-            list(_small_ones_movable(jobs)),
-            checkpoints=None if args.no_checkpoints else _CHECKPOINTS,
-            controllers=[lambda timeline: bool(leader.step(timeline.evict))],
-        ).play()
+    cluster = Cluster(nodes, make_policy(args.policy), moves_per_hour=args.moves_per_hour)
+    checkpoints = None if args.no_checkpoints else _CHECKPOINTS
+    histories = Timeline(cluster, list(_small_ones_movable(jobs)), checkpoints=checkpoints).play()
     return summarize(args.policy, histories, sum(len(node.gpus) for node in nodes))
 
 

@@ -30,9 +30,9 @@ class TwoSchedulers(Cluster):
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload.nodes, make_policy(DEFAULT_POLICY))
-        self._total = np.array([self._free_cpu, self._free_memory])
+        self._total = self.stock.free[:2].copy()
         self._chance, self._next_node = np.random.default_rng(1), 0
-        self.tainted = np.zeros(len(self._names), bool)
+        self.tainted = np.zeros(len(self.stock.names), bool)
 
     def retaint(self) -> None:
         rounds = scarcity(self.view)
@@ -40,8 +40,8 @@ class TwoSchedulers(Cluster):
             while True:
                 next(rounds)
         except StopIteration as end:
-            self.tainted = np.isin(self._names, list(end.value.short))
-        for (name, node), wanted in zip(self._nodes.items(), self.tainted, strict=True):
+            self.tainted = np.isin(self.stock.names, list(end.value.short))
+        for (name, node), wanted in zip(self.nodes.items(), self.tainted, strict=True):
             if is_tainted(self.view, name) != wanted:
                 manifest = node.manifest()
                 manifest.spec = replace(manifest.spec, taints=(CPU_TAINT,) * int(wanted))
@@ -49,8 +49,8 @@ class TwoSchedulers(Cluster):
 
     def place_plain(self, listed: ListedPod) -> Placement:
         self._count += 1
-        uid, need, count = str(self._count), host_need(listed.pod), len(self._names)
-        left = np.array([self._free_cpu - need.cpu_milli, self._free_memory - need.memory_mib])
+        uid, need, count = str(self._count), host_need(listed.pod), len(self.stock.names)
+        left = self.stock.free[:2] - [[need.cpu_milli], [need.memory_mib]]
         in_turn = np.roll(np.arange(count), -self._next_node)
         enough = max(100, count * max(5, 50 - count // 125) // 100)
         if not len(found := in_turn[(left[:, in_turn] >= 0).all(axis=0)][:enough]):
@@ -59,10 +59,9 @@ class TwoSchedulers(Cluster):
         cpu, memory = left[:, found] / self._total[:, found]
         scores = (50 * (cpu + memory)) // 1 + (100 - 50 * abs(cpu - memory)) // 1
         scores -= 100 * _TAINT_WEIGHT * self.tainted[found]
-        node = str(self._names[self._chance.choice(found[scores == scores.max()])])
+        node = str(self.stock.names[self._chance.choice(found[scores == scores.max()])])
         pod = Pod(Metadata(name=uid, uid=uid), replace(listed.pod.spec, node_name=node))
-        self.view.pod_seen(pod, now=0)
-        self._take(node, need)
+        self._apply_pod(pod)
         return Placement(uid, node)
 
 

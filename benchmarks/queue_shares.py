@@ -16,8 +16,7 @@ from consumers.state.pods import GpuPod
 from consumers.state.reader import Reader
 from gpubus.inputs.jobs import TraceJob
 from gpubus.inputs.trace import trace_rows
-from gpubus.replay.cluster import Placement
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster, Placement
 from gpubus.replay.timeline import Timeline
 from gpubus.replay.waits import TraceSummary, summarize
 from gpubus.replay.workload import Workload
@@ -29,10 +28,10 @@ _EVERY = 10
 _JUDGED_LOAD = 95
 
 
-class WithoutQueue(QueuedCluster):
+class WithoutQueue(Cluster):
     """The same policy, but freed room goes to the oldest pod that fits, and none is held.
 
-    Filter is never called, so the service's queue never learns of a pod.
+    Filter is never called and no step is run, so the service's queue has no say.
     """
 
     @cached_property
@@ -40,21 +39,29 @@ class WithoutQueue(QueuedCluster):
         return self.view.reader(self)
 
     def settle(self) -> list[Placement]:
-        evaluation, refused = self.placer.evaluation, set()
-        roomier = self._reader.take_roomier()
+        evaluation, refused = self.scheduler.evaluation, set()
+        roomier, new, self._active = self._reader.take_roomier(), self._active, {}
         for pod in list(self.view.unbound.values()) if roomier else ():
-            if pod.uid not in self._new and (shape := (pod.request, pod.host)) not in refused:
+            if pod.uid not in new and (shape := (pod.request, pod.host)) not in refused:
                 if len(evaluation.fitting(pod, evaluation.rows(sorted(roomier)))):
-                    self._attempt(pod)
+                    self._place(pod)
                 else:
                     refused.add(shape)
-        return super().settle()
+        if new:
+            self._tend()
+        for uid in (*self._parked, *new):
+            self._parked.pop(uid, None)
+            self._place(self.view.unbound[uid]) if uid in self.view.unbound else self._attempt(uid)
+        started, self._started = self._started, []
+        return started
 
-    def _attempt(self, pod: GpuPod) -> None:
-        evaluation = self.placer.evaluation
-        rows = evaluation.fitting(pod, evaluation.rows(list(self._nodes)))
+    def _place(self, pod: GpuPod) -> None:
+        evaluation = self.scheduler.evaluation
+        rows = evaluation.fitting(pod, evaluation.rows(list(self.nodes)))
         for node in evaluation.ranked(pod, rows, 1):
-            self._bind(pod, node)
+            found = self.scheduler.placer.begin_bind(pod, node, now=self.view.now)
+            if not isinstance(found, str):
+                self._bind(pod.uid, node, found)
 
 
 def lifetimes(path: Path) -> list[int]:
@@ -78,7 +85,7 @@ def arrivals(pods: Workload, lives: Sequence[int], load_percent: int, seed: int)
 
 
 def measure(
-    kind: type[QueuedCluster], pods: Workload, jobs: Sequence[TraceJob], policy: PolicyName
+    kind: type[Cluster], pods: Workload, jobs: Sequence[TraceJob], policy: PolicyName
 ) -> TraceSummary:
     histories = Timeline(kind(pods.nodes, make_policy(policy)), jobs).play()
     return summarize(policy, histories, pods.capacity)
@@ -105,7 +112,7 @@ def main() -> None:
                     f"openb-{percent}-{seed}-{args.policy}-{kind.__name__}",
                     partial(measure, kind, pods, jobs, args.policy),
                 )
-                for kind in (WithoutQueue, QueuedCluster)
+                for kind in (WithoutQueue, Cluster)
             ]
             print_row(f"{percent}%", seed, *row)
             rows.append(row)

@@ -12,7 +12,7 @@ from benchmarks.waiting import Figures, add_options, judge, kept, print_header, 
 from consumers.placement.policies import make_policy
 from gpubus.inputs.jobs import TraceJob, load_jobs
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster
 from gpubus.replay.timeline import Timeline
 from gpubus.replay.waits import TraceSummary, summarize
 from pipeline.errors import GpubusError, UsageError
@@ -40,7 +40,7 @@ def nodes_for(jobs: Sequence[TraceJob], load_percent: int) -> list[NodeSpec]:
 
 
 def measure(jobs: Sequence[TraceJob], nodes: list[NodeSpec], policy: PolicyName) -> TraceSummary:
-    histories = Timeline(QueuedCluster(nodes, make_policy(policy)), jobs).play()
+    histories = Timeline(Cluster(nodes, make_policy(policy)), jobs).play()
     return summarize(policy, histories, WIDTH * len(nodes))
 
 

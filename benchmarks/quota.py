@@ -24,7 +24,7 @@ from consumers.placement.policies import make_policy
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.inputs.pods import ListedPod
 from gpubus.local.custom_resources import DEFINITIONS
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster
 from gpubus.scheduler_config import scheduler_config
 from pipeline.kube.objects import Pod
 from pipeline.kube.watch import list_of
@@ -54,7 +54,7 @@ def fold(nodes: int, pods: int, quotas: int) -> Json:
     """The two arms take turns every few pods, so that a noisy machine slows both alike."""
     cards = (GpuSpec(model="A100", memory_mib=81920),) * CARDS
     specs = [NodeSpec(name=node_name(number), gpus=cards) for number in range(nodes)]
-    arms = {arm: QueuedCluster(specs, make_policy(DEFAULT_POLICY)) for arm in ("none", "quotas")}
+    arms = {arm: Cluster(specs, make_policy(DEFAULT_POLICY)) for arm in ("none", "quotas")}
     for kind, manifest in _quotas(quotas):
         arms["quotas"].view.quota_seen(kind, msgspec.convert(manifest, QuotaObject))
     templates = [ListedPod("", msgspec.convert(each, Pod)) for each in rig.mixed_pods(pods)]

@@ -6,7 +6,7 @@ from gpubus.replay.cluster import Placement
 
 
 class Retrying:
-    """It is driven as a `QueuedCluster` is, with names that rise."""
+    """It is driven as a `Cluster` is, with names that rise."""
 
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
@@ -25,7 +25,7 @@ class Retrying:
         self._new.append(name)
         return [name]
 
-    def withdraw(self, uid: str) -> None:
+    def end(self, uid: str) -> None:
         shape = self._shapes.pop(uid)
         del self._lines[shape][uid]
         if not self._lines[shape]:
@@ -49,6 +49,6 @@ class Retrying:
         placement = self._baseline.place(self._lines[self._shapes[uid]][uid])
         if not placement.node:
             return None
-        self.withdraw(uid)
+        self.end(uid)
         self._running[uid] = placement
         return placement._replace(uid=uid)

@@ -11,7 +11,7 @@ from benchmarks.queue_waits import WIDTH, nodes_for
 from benchmarks.waiting import add_options, judge, kept_summary, print_header, print_row, ratio
 from consumers.placement.policies import make_policy
 from gpubus.inputs.jobs import TraceJob, load_jobs
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster
 from gpubus.replay.teams import Manifests, play_teams
 from gpubus.replay.timeline import Checkpoints
 from gpubus.replay.waits import TraceSummary, summarize
@@ -48,7 +48,7 @@ def quotas_of(jobs: Sequence[TraceJob], gpus: int, *, fixed: bool) -> Manifests:
 
 def measure(jobs: Sequence[TraceJob], percent: int, policy: PolicyName, arm: str) -> TraceSummary:
     nodes = nodes_for(jobs, percent)
-    cluster, gpus = QueuedCluster(nodes, make_policy(policy)), WIDTH * len(nodes)
+    cluster, gpus = Cluster(nodes, make_policy(policy)), WIDTH * len(nodes)
     quotas = quotas_of(jobs, gpus, fixed=arm == "caps")
     return summarize(policy, play_teams(cluster, jobs, quotas, _ARMS[arm]), gpus)
 

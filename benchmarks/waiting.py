@@ -7,8 +7,11 @@ from statistics import fmean
 from typing import NamedTuple, get_args
 
 import msgspec
+from msgspec.structs import replace
 
+from gpubus.inputs.pods import ListedPod
 from gpubus.replay.waits import TraceSummary
+from pipeline.kube.objects import Owner
 from pipeline.request import DEFAULT_POLICY, PolicyName
 
 
@@ -83,3 +86,10 @@ def judge(goals: Mapping[str, tuple[float, float]]) -> bool:
     for name, (figure, most) in goals.items():
         print_row(name, f"{figure:.3f}", most, "met" if figure <= most else "MISSED")
     return any(figure > most for figure, most in goals.values())
+
+
+def opted_in(template: ListedPod, annotations: Mapping[str, str]) -> ListedPod:
+    """With a controller. One will do for all, as each replacement comes before any other pod."""
+    pod, owner = template.pod, Owner(kind="Job", uid="owner", controller=True)
+    metadata = replace(pod.metadata, annotations={**annotations}, owner_references=[owner])
+    return template._replace(pod=replace(pod, metadata=metadata))

@@ -4,20 +4,29 @@ import contextlib
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, TypeVar
 
 from consumers.accounting import record_tenures
 from consumers.metrics import Metrics
 from consumers.state.agents import FOLDED_TOPICS, Skipped
+from consumers.state.budgets import Budget
 from consumers.state.view import View
+from consumers.state.volumes import Volume, VolumeClaim
 from pipeline.bus.base import Batch, Bus
+from pipeline.consent import consent_warnings
 from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, PodGroup
 from pipeline.kube.client import KubeClient
-from pipeline.kube.objects import Node, Pod
+from pipeline.kube.objects import Named, Node, Pod
 from pipeline.kube.watch import LIVE_PODS, Watcher
+from pipeline.tasks import Loop
 
 log = logging.getLogger(__name__)
 
 USAGE_HISTORY_S = 30
+
+T = TypeVar("T", Budget, Named, PodGroup, Volume, VolumeClaim)
 
 
 async def follow_bus(bus: Bus, view: View, metrics: Metrics) -> None:
@@ -66,24 +75,63 @@ def node_watcher(client: KubeClient, view: View) -> Watcher[Node]:
 
 def pod_group_watcher(client: KubeClient, view: View, kind: GroupKind) -> Watcher[PodGroup]:
     path = f"/apis/{kind}/{POD_GROUP_VERSIONS[kind]}/podgroups"
-    return Watcher(client, path, PodGroup, _PodGroups(view, kind), optional=True)
+    return Watcher(client, path, PodGroup, _ByName(partial(view.group_seen, kind)), optional=True)
 
 
-class _PodGroups:
-    def __init__(self, view: View, kind: GroupKind) -> None:
-        self._view = view
-        self._kind = kind
+def other_watchers(client: KubeClient, view: View) -> dict[str, Loop]:
+    """Of what else decides where a pod may run, and who may be evicted."""
+    view.await_list("disruption budget")
+    budgets = _ByName[Budget](view.budgets.put, partial(view.listed, "disruption budget"))
+    claims, volumes = (
+        _ByName[VolumeClaim](view.volumes.claim_seen),
+        _ByName[Volume](view.volumes.volume_seen, scoped=False),
+    )
+    namespaces = _ByName(partial(_namespace_seen, view), scoped=False)
+    return {
+        "budgets": Watcher(client, "/apis/policy/v1/poddisruptionbudgets", Budget, budgets).run,
+        "claims": Watcher(client, "/api/v1/persistentvolumeclaims", VolumeClaim, claims).run,
+        "volumes": Watcher(client, "/api/v1/persistentvolumes", Volume, volumes).run,
+        "namespaces": Watcher(client, "/api/v1/namespaces", Named, namespaces).run,
+    }
 
-    def seen(self, group: PodGroup) -> None:
-        self._view.group_seen(self._kind, group.key, group)
 
-    def gone(self, group: PodGroup) -> None:
-        self._view.group_seen(self._kind, group.key, None)
+def _namespace_seen(view: View, name: str, namespace: Named | None) -> None:
+    view.namespace_seen(name, namespace)
+    for warning in consent_warnings((namespace and namespace.metadata.annotations) or {}):
+        log.warning("namespace %s: %s", name, warning)
+
+
+class _ByName(Generic[T]):
+    """Passes on each object with its name, or None in its place once it is gone."""
+
+    def __init__(
+        self,
+        put: Callable[[str, T | None], None],
+        on_list: Callable[[], None] = lambda: None,
+        *,
+        scoped: bool = True,
+    ) -> None:
+        """The names of a `scoped` kind begin with the namespace."""
+        self._put: Callable[[str, T | None], None] = put
+        self._on_list, self._scoped = on_list, scoped
+        self._uids: dict[str, str] = {}
+
+    def seen(self, item: T) -> None:
+        self._uids[name := self._name(item)] = item.metadata.uid
+        self._put(name, item)
+
+    def gone(self, item: T) -> None:
+        self._uids.pop(name := self._name(item), None)
+        self._put(name, None)
 
     def listed(self, uids: set[str], started_at: float) -> None:
-        for (kind, _), group in list(self._view.gangs.groups.items()):
-            if kind == self._kind and group.metadata.uid not in uids:
-                self.gone(group)
+        for name in [name for name, uid in self._uids.items() if uid not in uids]:
+            del self._uids[name]
+            self._put(name, None)
+        self._on_list()
+
+    def _name(self, item: T) -> str:
+        return f"{item.metadata.namespace}/" * self._scoped + item.metadata.name
 
 
 class _Pods:

@@ -88,7 +88,12 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         admission = _around(
             limited(MAX_REVIEW_BYTES),
             admission_routes(
-                routing, core.metrics, core.view.advertised, client, core.placer.evaluation, _known
+                routing,
+                core.metrics,
+                core.view.advertised,
+                client,
+                core.scheduler.evaluation,
+                _known,
             ),
         )
         if forwarder:
@@ -149,7 +154,7 @@ async def _leading(
     deadline_s = settings.bind_deadline_s
     url = settings.peer_url(election.advertise_host or await _own_host(settings, renewing))
     lease = Lease(renewing, election, url, settings.lease_s, partial(reads_bus, core.view))
-    leader = Leader(lease, core.view, core.placer, core.client, core.metrics, deadline_s)
+    leader = Leader(lease, core.view, core.scheduler, core.client, core.metrics, deadline_s)
     core.binder.term = leader.term
 
     async def wind_up() -> None:

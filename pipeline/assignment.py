@@ -14,6 +14,8 @@ from pipeline.request import ALL, Span
 ASSIGNMENT_ANNOTATION = "gpubus.io/assignment"
 CLAIM_ANNOTATION = "gpubus.io/claim"
 """On a pod that is preempting others: the node on which room is being made for it."""
+UNGATED_ANNOTATION = "gpubus.io/ungated-at"
+"""When a pod's last scheduling gate was removed, in seconds since 1970. Its wait begins then."""
 LONGEST_BIND_S = 25.0
 """No server's --bind-deadline-seconds is longer."""
 _NO_INSTANCES: frozenset[MigSlot] = frozenset()

@@ -13,7 +13,7 @@ from pipeline.kube.objects import KubeStruct, Metadata, Pod
 PLAN_ANNOTATION = "gpubus.io/gang-plan"
 """On the first member to be bound: the node of each member, by UID. A stored format."""
 EVICTION_ANNOTATION = "gpubus.io/gang-eviction"
-"""On the last member to be evicted: a `GangEviction`, for a leader that has to finish it."""
+"""On the members that are being evicted: a `GangEviction`, for a leader that has to finish it."""
 
 GroupKind = Literal["scheduling.x-k8s.io", "scheduling.volcano.sh", "scheduling.run.ai"]
 POD_GROUP_VERSIONS: dict[GroupKind, str] = {
@@ -140,7 +140,7 @@ def _read_group(pod: Pod) -> GangMarker | None:
 
 
 class GangEviction(Struct, frozen=True):
-    """The victims in their order, and what their events say. A stored format."""
+    """Some of the victims, and what their events say. A stored format."""
 
     event: str
     text: str

@@ -9,14 +9,12 @@ from msgspec import Struct
 from consumers.api.models import Listing
 from consumers.api.throttle import NotFoundError
 from consumers.controllers.emptying import EmptyingController
-from consumers.controllers.pdbs import read_budgets
 from consumers.placement.defrag.emptying import Emptied, Goal, charges_on
 from consumers.placement.defrag.scatter import scatter
-from consumers.placement.drain import Leaving, leaving, tenants_of
-from consumers.placement.placer import Placer
+from consumers.scheduler.eviction.drain import Leaving, leaving, tenants_of
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
-from pipeline.kube.client import KubeClient
 
 
 class MoveItem(Struct, kw_only=True):
@@ -53,12 +51,9 @@ class DrainItem(Struct, kw_only=True):
 
 
 class EmptyingReads:
-    def __init__(
-        self, view: View, placer: Placer, client: KubeClient, controller: EmptyingController
-    ) -> None:
+    def __init__(self, view: View, scheduler: Scheduler, controller: EmptyingController) -> None:
         self._view = view
-        self._index = placer.evaluation.index
-        self._client = client
+        self._index = scheduler.evaluation.index
         self._controller = controller
 
     async def defrag(self, request: web.Request) -> DefragPlan:
@@ -87,14 +82,13 @@ class EmptyingReads:
     async def drain(self, request: web.Request) -> Listing[DrainItem]:
         self._require_ready()
         view, node = self._view, request.query.get("node", "")
-        budgets = await read_budgets(self._client)
         known = [card.uuid for card in view.cards(node)]
         uuids = request.query.getall("gpu", known)
         if not (uuids and set(uuids) <= set(known)):
             raise NotFoundError(
                 f"no agent reports such a GPU on {node[:253]!r}; see gpubus top node"
             )
-        found = leaving(view, tenants_of(view, node, uuids), budgets, force=_forced(request))
+        found = leaving(view, tenants_of(view, node, uuids), force=_forced(request))
         return Listing([item for each in found for item in self._items(each)])
 
     def _items(self, each: Leaving) -> Iterator[DrainItem]:

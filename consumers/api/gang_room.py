@@ -1,48 +1,38 @@
 """Who is in the way of a gang whose members would each fit alone."""
 
 import asyncio
-import time
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+import contextlib
+from collections.abc import Sequence
 
 from consumers.explain.remedies import Step, removal
 from consumers.placement.domains import needs_domain
-from consumers.placement.placer import Placer
-from consumers.placement.preemption.scene import Scene
-from consumers.state.ledger import Charge, Stage
+from consumers.placement.evaluation import Earmarked
+from consumers.scheduler.eviction.rules import VictimRule
+from consumers.scheduler.eviction.search import Search
+from consumers.scheduler.scheduler import Scheduler
+from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod
-from consumers.state.view import View
-from pipeline.slices import sliced
+from pipeline.slices import result_of
 
 
-class _AnyBound(NamedTuple):
-    """Any bound pod may go, until the search has run out of time."""
-
-    end: float
-
+class _AnyPod(VictimRule):
     def allows(self, victims: Sequence[Charge]) -> bool:
-        return time.monotonic() < self.end and all(c.stage is Stage.BOOKED for c in victims)
+        return True
 
 
 async def removals_for_gang(
-    view: View, placer: Placer, pod: GpuPod, held: Container[str], limit_s: float
+    scheduler: Scheduler, pod: GpuPod, held: Earmarked, limit_s: float
 ) -> list[Step]:
-    """The victim search finds them, on the nodes where no room is `held` for another job."""
-    queue, evaluation = placer.queue, placer.evaluation
+    """The victim search finds them, outside the room that is `held` for other jobs."""
+    view, queue = scheduler.view, scheduler.queue
     members = queue.job_of(pod).pods
     if not pod.gang or needs_domain(members) or any(m.uid not in queue.entries for m in members):
         return []
-    evaluation.index.catch_up()
-    nodes = {}
-    for member in members:
-        names = evaluation.names(evaluation.curable(member, queue.reach(member)))
-        nodes[member.uid] = [name for name in names if name not in held]
-    everywhere = sorted({name for names in nodes.values() for name in names})
-    fellows, rule = view.gangs.get(pod.gang.gang).bound, _AnyBound(time.monotonic() + limit_s)
-    scene = Scene(view, members, immovable=fellows, rule=rule)
-    async for name in sliced(everywhere):
-        scene.add(name)
-    choice = await asyncio.to_thread(scene.best, nodes, everywhere) or ()
-    charges = (c for _, found in choice for c in (*found.evicted, *found.leaving))
-    gone = {c.pod: c for c in charges if c.stage is Stage.BOOKED}
-    return [removal(c, view.pods) for _, c in sorted(gone.items()) if c.uid in view.pods]
+    scheduler.evaluation.index.catch_up()
+    rows, choice = {member.uid: queue.reach(member) for member in members}, None
+    search = Search(view, scheduler.evaluation, members, _AnyPod(), held=held, keep_budgets=False)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(limit_s):
+            choice = await result_of(search.run(lambda member: rows[member.uid]))
+    gone = sorted((*choice.victims, *choice.leaving) if choice else (), key=lambda c: c.pod)
+    return [removal(charge, view.pods) for charge in gone if charge.uid in view.pods]

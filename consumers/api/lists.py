@@ -7,7 +7,7 @@ from aiohttp import web
 
 from consumers.api.models import NodeItem, PodItem, node_item, pod_item
 from consumers.state.changes import Changes
-from consumers.state.musters import Musters
+from consumers.state.gang_reasons import GangReasons
 from consumers.state.view import View
 from consumers.watch.hub import Hub
 from consumers.watch.ready import LongList
@@ -31,19 +31,19 @@ class NodeItems(Source[NodeItem]):
 class PodItems(Source[PodItem]):
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        self._musters = Musters(view)
+        self._gang_reasons = GangReasons(view)
 
     def everything(self) -> Iterable[str]:
         return self.view.pods
 
     def touched(self, changes: Changes) -> Iterable[str]:
         gangs = changes.gangs.union(filter(None, map(self.view.gangs.name_of, changes.pods)))
-        fellows = self._musters.recount(gangs)
+        fellows = self._gang_reasons.recount(gangs)
         return changes.pods.union(fellows, pods_on(self.view, changes.nodes | changes.sampled))
 
     def render(self, group: str) -> dict[str, PodItem]:
         pod = self.view.pods.get(group)
-        return {group: pod_item(self.view, self._musters.current(pod))} if pod else {}
+        return {group: pod_item(self.view, self._gang_reasons.current(pod))} if pod else {}
 
 
 def _nodes(view: View) -> LongList:
@@ -52,7 +52,7 @@ def _nodes(view: View) -> LongList:
 
 def _pods(view: View) -> LongList:
     async def items() -> AsyncIterator[PodItem]:
-        musters = Musters(view)
+        musters = GangReasons(view)
         async for listed in sliced_in_order(view.pods.values(), attrgetter("namespace", "name")):
             if pod := view.pods.get(listed.uid):
                 yield pod_item(view, musters.current(pod))

@@ -22,10 +22,10 @@ from consumers.explain.admission import (
 )
 from consumers.explain.planner import Candidate, LeftOut, Plan, PlannedPod, Planner
 from consumers.explain.unjudged import unjudged
-from consumers.placement.order import Key
-from consumers.placement.placer import Placer
 from consumers.placement.policy import Policy
-from consumers.placement.queue import Job
+from consumers.scheduler.order import Key
+from consumers.scheduler.queue import Job
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.facts import empty_node
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, queue_order, summarize
@@ -82,11 +82,11 @@ class Planning:
         view: View,
         client: KubeClient,
         new_policy: Callable[[], Policy],
-        placer: Placer | None = None,
+        scheduler: Scheduler | None = None,
         routing: RoutingSettings | None = None,
     ) -> None:
         self._routing = routing or RoutingSettings(gpushare_unit=view.settings.gpushare_unit)
-        self._placer = placer
+        self._scheduler = scheduler
         self._view = view
         self._client = client
         self._new_policy = new_policy
@@ -151,7 +151,7 @@ class Planning:
         admitted = await self._admit(question, traits)
         candidates += [self._given(*each, wants) async for each in sliced(enumerate(admitted))]
         others = await self._others(traits, moving) if any(wants.values()) else None
-        studied = list(self._placer.studied if self._placer else ())
+        studied = list(self._scheduler.studied if self._scheduler else ())
         pods = dict(view.pods)
 
         def work() -> Plan:
@@ -178,18 +178,20 @@ class Planning:
 
     def _queue(self) -> tuple[Callable[[GpuPod], Any], Callable[[GpuPod], Sequence[Charge]]]:
         """A pod's place in the queue as it is now, and the room that is held from it."""
-        if self._placer is None:
+        if self._scheduler is None:
             return queue_order, lambda pod: ()
-        dispatcher, now = self._placer.dispatcher, time.monotonic()
-        dispatcher.sync(now)
-        order, jobs = dispatcher.order(now), dict(dispatcher.queue.jobs)
-        holds = dispatcher.all_holds(now)
+        allocator, now = self._scheduler.allocator, time.monotonic()
+        allocator.sync(now)
+        order, jobs = allocator.order(now), dict(allocator.queue.jobs)
+        earmarks = allocator.all_earmarks(now)
 
         def key(pod: GpuPod) -> Key:
             job = jobs.get(pod.uid) or jobs.get(pod.gang.gang if pod.gang else "")
             return order.key(job or Job(pod.uid, (pod,)))
 
-        return key, lambda pod: [c for hold in holds if hold.binds(key(pod)) for c in hold.charges]
+        return key, lambda pod: [
+            c for earmark in earmarks if earmark.binds(key(pod)) for c in earmark.charges
+        ]
 
     def _existing(self, raw: Raw, wants: dict[str, Counter[str]]) -> Candidate | None:
         pod = decode(raw, Pod)

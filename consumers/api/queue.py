@@ -9,7 +9,7 @@ from aiohttp import web
 from consumers.api.models import Listing
 from consumers.explain.queue import QueueItem, QueueReport, Turn
 from consumers.metrics import Metrics
-from consumers.placement.placer import Placer
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.errors import GpubusError
@@ -20,9 +20,9 @@ _MEASURE_EVERY_S = 5.0
 
 
 class QueueReads:
-    def __init__(self, view: View, placer: Placer) -> None:
+    def __init__(self, view: View, scheduler: Scheduler) -> None:
         self._view = view
-        self.placer = placer
+        self.scheduler = scheduler
 
     async def answer(self, _: web.Request) -> Listing[QueueItem]:
         if waits := self._view.waiting_for:
@@ -46,7 +46,7 @@ class QueueReads:
             _set(metrics, Counter(), 0)
 
     def _report(self) -> QueueReport:
-        return QueueReport(self._view, self.placer, time.monotonic())
+        return QueueReport(self._view, self.scheduler, time.monotonic())
 
 
 def _set(metrics: Metrics, counts: Counter[tuple[str, str]], idle_gpus: int) -> None:

@@ -8,7 +8,7 @@ from aiohttp import web
 from consumers.api.models import Listing
 from consumers.explain.quotas import QuotaItem, quota_items
 from consumers.metrics import Metrics
-from consumers.placement.placer import Placer
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.view import View
 from pipeline.errors import GpubusError
 from pipeline.slices import sliced
@@ -19,10 +19,10 @@ _FEW = 50
 
 
 class QuotaReads:
-    def __init__(self, view: View, placer: Placer, metrics: Metrics) -> None:
+    def __init__(self, view: View, scheduler: Scheduler, metrics: Metrics) -> None:
         self._series = metrics.quotas
         self._view = view
-        self._placer = placer
+        self._scheduler = scheduler
 
     async def answer(self, _: web.Request) -> Listing[QuotaItem]:
         if waits := self._view.waiting_for:
@@ -41,5 +41,5 @@ class QuotaReads:
             self._series.items = []
 
     async def _items(self) -> list[QuotaItem]:
-        self._placer.dispatcher.sync(time.monotonic())
-        return [item async for item in sliced(quota_items(self._placer)) if item]
+        self._scheduler.allocator.sync(time.monotonic())
+        return [item async for item in sliced(quota_items(self._scheduler)) if item]

@@ -12,7 +12,9 @@ async def snapshot_of(
     view: View, names: Iterable[str], less: Collection[str]
 ) -> tuple[ClusterSnapshot, dict[str, GpuPod]]:
     """These nodes without the charges of the pods in `less`, and the pods that they charge."""
-    snapshot, pods = ClusterSnapshot(), {}
+    snapshot, pods = ClusterSnapshot(view=view), {}
+    for uid in less:
+        snapshot.residents.put(uid, None)
     async for name in sliced(names):
         if facts := view.facts(name):
             gone = [charge for charge in facts.charges if charge.uid in less]

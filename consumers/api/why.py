@@ -20,9 +20,9 @@ from consumers.explain.outside import outside
 from consumers.explain.queue import Turn
 from consumers.explain.quotas import quota_sentences
 from consumers.explain.remedies import Remedy, Step
-from consumers.placement.evaluation import Held
-from consumers.placement.preemption.nomination import nomination_of, remaining_victims
-from consumers.state.musters import Musters
+from consumers.placement.evaluation import Earmarked
+from consumers.scheduler.eviction.claims import claim_of, remaining_victims
+from consumers.state.gang_reasons import GangReasons
 from consumers.state.pods import GpuPod, scheduler_says, summarize
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
@@ -117,7 +117,7 @@ class Why:
                 found.remedies.append(Remedy("", [Step("raise-quota", _RAISE_QUOTA)]))
             elif outcome[0] == "gang-waiting" and found.fitting_nodes and not found.cause:
                 await self._add_gang_room(found, pod)
-        outdated = Musters(self._view).current(pod).message != pod.message
+        outdated = GangReasons(self._view).current(pod).message != pod.message
         return Answer(
             pod=pod.key,
             state=outcome[0],
@@ -163,7 +163,7 @@ class Why:
             return "gated", f"is not scheduled until its gates are removed: {gates}."
         if (charge := self._view.ledger.get(pod.uid)) and not charge.stage.tentative:
             return "binding", f"is being bound to {charge.node}."
-        if claim := nomination_of(self._view, pod.uid):
+        if claim := claim_of(self._view, pod.uid):
             victims = sorted(each.key for each in remaining_victims(self._view, claim).values())
             more = f" It waits for {', '.join(victims)} to stop." if victims else ""
             return "preempting", f"is preempting, and room is kept for it on {claim.node}.{more}"
@@ -173,9 +173,9 @@ class Why:
         """Why a quota stops its job, if one does, and the figures."""
         if self._queue is None:
             return None, []
-        placer = self._queue.placer
-        pods, pricing = placer.queue.job_of(pod).pods, placer.evaluation.pricing
-        return pricing.stops(pods), quota_sentences(pricing, pods)
+        scheduler = self._queue.scheduler
+        pods, quota_cost = scheduler.queue.job_of(pod).pods, scheduler.evaluation.quota_cost
+        return quota_cost.stops(pods), quota_sentences(quota_cost, pods)
 
     async def _left_out(self, raw: bytes, pod: GpuPod) -> tuple[str, str] | None:
         """The state and its sentence, if the webhook leaves the pod to another scheduler."""
@@ -190,17 +190,17 @@ class Why:
         text = f"is left out by gpubus, and gets no share node: {found.reason}."
         return "left-out", f"{text} Its scheduler is {manifest['spec']['schedulerName']}."
 
-    def _held(self, pod: GpuPod) -> Held:
+    def _held(self, pod: GpuPod) -> Earmarked:
         if self._queue is None:
             return {}
-        placer = self._queue.placer
-        placer.evaluation.index.catch_up()
-        return placer.dispatcher.held_against(placer.queue.job_of(pod), time.monotonic())()
+        scheduler = self._queue.scheduler
+        scheduler.evaluation.index.catch_up()
+        return scheduler.allocator.earmarks_against(scheduler.queue.job_of(pod), time.monotonic())()
 
     async def _add_gang_room(self, found: Diagnosis, pod: GpuPod) -> None:
         assert self._queue is not None
-        placer, held = self._queue.placer, self._held(pod)
-        if steps := await removals_for_gang(self._view, placer, pod, held, _SEARCH_S):
+        scheduler, held = self._queue.scheduler, self._held(pod)
+        if steps := await removals_for_gang(scheduler, pod, held, _SEARCH_S):
             found.cause = f"{len(steps)} other pod(s) have room that the whole gang needs"
             found.remedies = [Remedy("", steps)]
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND
 from consumers.extender import wire
 from consumers.extender.verbs import Verbs
-from consumers.placement.placer import Verdict
+from consumers.scheduler.placer import Verdict
 from consumers.state.pods import wants_gpu
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
@@ -62,9 +62,7 @@ class ModelVerbs:
     async def _preempt(self, body: bytes) -> bytes:
         pod, victims = wire.read_preempt_args(body)
         sharing = self._sharing(victims) if wants_gpu(pod) else set()
-        return await self._verbs.preempt(
-            pod, {n: v for n, v in victims.items() if n not in sharing}
-        )
+        return self._verbs.preempt(pod, {n: v for n, v in victims.items() if n not in sharing})
 
     def _sharing(self, names: Iterable[str]) -> set[str]:
         nodes = map(self._view.node, names)

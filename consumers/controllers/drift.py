@@ -5,9 +5,10 @@ import logging
 import time
 from typing import NamedTuple
 
-from consumers.controllers.evictor import Evictor, Grounds
+from consumers.controllers.evictor import Evictor
 from consumers.controllers.findings import OVER_SHARE, Finding, Subject, findings
 from consumers.metrics import Metrics
+from consumers.scheduler.actions import Cause, Evict
 from consumers.state.view import View
 from pipeline.events import Decision
 from pipeline.kube.client import ApiError, KubeClient
@@ -35,13 +36,13 @@ class DriftController:
         client: KubeClient,
         metrics: Metrics,
         evict_after_s: float | None,
-        evictor: Evictor | None = None,
+        evictor: Evictor,
     ) -> None:
         self._view = view
         self._client = client
         self._metrics = metrics
         self._evict_after_s = evict_after_s
-        self._evictor = evictor or Evictor(view, client)
+        self._evictor = evictor
         self._told: dict[Subject, float] = {}
         self._overruns: dict[Subject, _Overrun] = {}
         self._events = Outage(log, "writing events")
@@ -62,7 +63,7 @@ class DriftController:
             if await self._tell(finding):
                 self._told[finding.subject] = now
         for finding in overdue:
-            await self._evict(finding, now)
+            await self._evict(finding)
 
     def _overdue(self, found: list[Finding], now: float) -> list[Finding]:
         """Only a new sample can convict: time alone also passes while we are blind."""
@@ -81,19 +82,19 @@ class DriftController:
         self._overruns = overruns
         return overdue
 
-    async def _evict(self, finding: Finding, now: float) -> None:
+    async def _evict(self, finding: Finding) -> None:
         subject, text = finding.subject, f"Evicted. {finding.message}"
-        grounds = Grounds("GPUEvicted", text, self._metrics.evictions, "warning", "Warning")
+
+        def needed() -> bool:
+            return any(
+                drift.pod_uid == subject.pod_uid
+                for card in self._view.node(subject.node).cards
+                for drift in card.drift
+            )
+
         try:
             await self._evictor.evict(
-                [subject.pod_uid or ""],
-                grounds,
-                now=now,
-                still_needed=lambda: any(
-                    drift.pod_uid == subject.pod_uid
-                    for card in self._view.node(subject.node).cards
-                    for drift in card.drift
-                ),
+                Evict([subject.pod_uid or ""], Cause.OVER_SHARE, text, needed=needed)
             )
         except ApiError as error:  # A disruption budget answers 429; the next sample tries again.
             self._evictions.failed(f"{finding.pod}: {error}")

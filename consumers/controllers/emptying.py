@@ -7,13 +7,17 @@ from collections.abc import Collection, Mapping
 from typing import get_args
 from urllib.parse import quote
 
-from consumers.controllers.evictor import Evictor, Grounds
-from consumers.controllers.pdbs import read_budgets
-from consumers.metrics import Metrics
+from consumers.controllers.evictor import Evictor
 from consumers.placement.defrag.emptying import Emptied, Emptying, Goal
-from consumers.placement.defrag.moves import fills_its_quota, holding, rehouse
-from consumers.placement.drain import leaving, tenants_of
-from consumers.placement.placer import Placer
+from consumers.placement.defrag.moves import (
+    fills_its_quota,
+    forget_spared,
+    hold_for_replacements,
+    rehouse,
+)
+from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.eviction.drain import leaving, tenants_of
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
@@ -35,13 +39,12 @@ _Cards = dict[str, list[str]]
 
 class EmptyingController:
     def __init__(
-        self, view: View, placer: Placer, client: KubeClient, evictor: Evictor, metrics: Metrics
+        self, view: View, scheduler: Scheduler, client: KubeClient, evictor: Evictor
     ) -> None:
         self._view = view
-        self._placer = placer
+        self._scheduler = scheduler
         self._client = client
         self._evictor = evictor
-        self._evictions = metrics.waste_evictions
         self._outage = Outage(log, "emptying cards")
         self._timing = Outage(log, "timing a defragmentation")
         self._asked: dict[str, Mapping[str, str]] = {}
@@ -77,9 +80,9 @@ class EmptyingController:
         for text, cards in by_text.items():
             what, force = text.removesuffix(FORCED), text.endswith(FORCED)
             if what == DRAIN:
-                await self._drain(cards, now, force=force)
+                await self._drain(cards, force=force)
             elif what in _GOALS and settled:
-                await self._defragment(cards, _GOALS[what], now, force=force)
+                await self._defragment(cards, _GOALS[what], force=force)
 
     async def _keep_time(self, now: float) -> _Cards:
         """Opens and returns the overdue cards. The others' start is written for the next leader."""
@@ -109,28 +112,27 @@ class EmptyingController:
         self, goal: Goal, *, force: bool, only: Collection[str] | None = None
     ) -> tuple[list[Emptied], dict[str, int]]:
         """What could be emptied, and how many cards or nodes could not, by the reason."""
-        view, snapshot, pods = self._view, ClusterSnapshot(), dict[str, GpuPod]()
-        budgets = await read_budgets(self._client)
+        view, snapshot, pods = self._view, ClusterSnapshot(view=self._view), dict[str, GpuPod]()
         async for name in sliced(view.names()):
             if facts := view.facts(name):
                 snapshot.set_node(facts)
                 pods |= {charge.uid: view.pods[charge.uid] for charge in facts.charges}
         limited = [pod for pod in pods.values() if view.quotas.of(pod.namespace)]
-        evaluation = self._placer.evaluation
+        evaluation = self._scheduler.evaluation
         cramped = {pod.uid async for pod in sliced(limited) if fills_its_quota(evaluation, pod)}
-        holds = self._placer.dispatcher.holds(view.now)
+        earmarks = self._scheduler.allocator.earmarks(view.now)
         emptying = Emptying(
             snapshot,
             pods,
             goal,
             movable=None if force else frozenset(view.consents.movable),
             cramped=cramped,
-            budgets=budgets,
-            held={charge.node for hold in holds for charge in hold.charges},
+            budgets=view.budgets.copy(),
+            held={charge.node for earmark in earmarks for charge in earmark.charges},
         )
         return await asyncio.to_thread(emptying.plan, view.wall_s(view.now), only), emptying.left
 
-    async def _drain(self, cards: _Cards, now: float, *, force: bool) -> None:
+    async def _drain(self, cards: _Cards, *, force: bool) -> None:
         view = self._view
         for node, uuids in cards.items():
             if not view.cards(node):  # Without the agent's report, who is on which is unknown.
@@ -138,19 +140,17 @@ class EmptyingController:
             if not tenants_of(view, node, uuids):
                 await self._unmark(node, uuids)
                 continue
-            budgets = await read_budgets(self._client)
             text = f"Evicted as an operator drains GPUs of {node}"
-            grounds = Grounds("Drained", text, self._evictions.labels("drain"))
-            for each in list(leaving(view, tenants_of(view, node, uuids), budgets, force=force)):
+            for each in list(leaving(view, tenants_of(view, node, uuids), force=force)):
                 if view.emptying.get(node) != self._asked[node]:
                     break
-                if self._evictor.immovable(now).isdisjoint(each.victims):
+                if each.victims and not any(map(view.stopping.immovable, each.victims)):
                     try:
-                        await self._evictor.evict(each.victims, grounds, now=now)
+                        await self._evictor.evict(Evict(each.victims, Cause.DRAIN, text))
                     except ApiError as error:
                         self.refusals |= dict.fromkeys(each.victims, str(error))
 
-    async def _defragment(self, cards: _Cards, goal: Goal, now: float, *, force: bool) -> None:
+    async def _defragment(self, cards: _Cards, goal: Goal, *, force: bool) -> None:
         view = self._view
         if new := {uuid for uuids in cards.values() for uuid in uuids} - self._moved.keys():
             found, _ = await self.plan(goal, force=force, only=new)
@@ -158,7 +158,7 @@ class EmptyingController:
             for emptied in found:
                 own = self._moved[emptied.source.cards[0].card.uuid]
                 own.update(each.pod.controller for each in emptied.places)
-                await self._move(emptied, goal, now)
+                await self._move(emptied, goal)
         # A card opens again only once the replacements have their places, or they might come back.
         reserved = (view.pods[uid] for uid in view.ledger.tentative)
         coming = {pod.controller for pod in reserved}
@@ -167,9 +167,9 @@ class EmptyingController:
             if not (stopping or any(self._moved[uuid] & coming for uuid in uuids)):
                 await self._unmark(node, uuids)
 
-    async def _move(self, emptied: Emptied, goal: Goal, now: float) -> None:
+    async def _move(self, emptied: Emptied, goal: Goal) -> None:
         """The view has moved on since the plan, so the places are found once more."""
-        view, evaluation, source = self._view, self._placer.evaluation, emptied.source
+        view, evaluation, source = self._view, self._scheduler.evaluation, emptied.source
         homes = {each.pod.uid: each.node for each in emptied.places}
         pods = [pod for pod in map(view.pods.get, homes) if pod and not pod.terminating]
         places = rehouse(evaluation, pods, lambda p: evaluation.index.rows_of([homes[p.uid]]), {})
@@ -179,12 +179,14 @@ class EmptyingController:
             source.node if goal == "nodes" else f"GPU {source.cards[0].card.index} of {source.node}"
         )
         text = f"Moved as an operator asked to empty {what}"
-        with holding(view, places):
-            try:
-                grounds = Grounds("Moved", text, self._evictions.labels("moved"))
-                await self._evictor.evict([pod.uid for pod in pods], grounds, now=now)
-            except ApiError as error:
-                log.warning("%s was not emptied: %s", what, error)
+        victims = [pod.uid for pod in pods]
+        hold_for_replacements(view, places)
+        try:
+            await self._evictor.evict(Evict(victims, Cause.MOVE, text))
+        except ApiError as error:
+            log.warning("%s was not emptied: %s", what, error)
+        finally:
+            forget_spared(view, victims)
 
     async def _unmark(self, node: str, uuids: Collection[str]) -> None:
         if self._view.emptying.get(node) != self._asked[node]:

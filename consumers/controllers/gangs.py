@@ -1,4 +1,4 @@
-"""What gangs need from outside a scheduling cycle: events, roll-backs and a look at the past."""
+"""What gangs need from outside a scheduling cycle: events, and a look at the past."""
 
 import asyncio
 import contextlib
@@ -10,34 +10,27 @@ from collections import Counter
 from http import HTTPStatus
 from urllib.parse import quote
 
-from consumers.controllers.evictor import Evictor, Grounds
 from consumers.metrics import Metrics
-from consumers.placement.placer import Placer
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.events import Decision, MalformedError
 from pipeline.gangs import (
-    EVICTION_ANNOTATION,
     POD_GROUP_VERSIONS,
     SLICE_PREFIX,
-    GangEviction,
     GroupKind,
     read_marker,
 )
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Pod
-from pipeline.kube.pods import annotate, pod_reference, record_event
+from pipeline.kube.pods import pod_reference, record_event
 from pipeline.kube.watch import pages
-from pipeline.slices import sliced
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
 
-ROLL_BACK_S = 60.0
-"""A gang that is partial for so long is evicted."""
 _PERIOD_S = 0.5
 _LOOK_BACK_AFTER_S, _LOOK_BACK_EVERY_S = 5.0, 30.0
-_ROLL_BACK_RETRY_S = _FINISH_AFTER_S = 5.0
 _VOLCANO: GroupKind = "scheduling.volcano.sh"
 
 
@@ -45,21 +38,17 @@ class GangController:
     def __init__(
         self,
         view: View,
-        placer: Placer,
+        scheduler: Scheduler,
         client: KubeClient,
-        evictor: Evictor,
         metrics: Metrics,
         *,
         enqueue_volcano: bool = False,
     ) -> None:
         self._view = view
-        self._placer = placer
+        self._scheduler = scheduler
         self._client = client
-        self._evictor = evictor
         self._metrics = metrics
         self._enqueue_volcano = enqueue_volcano
-        self._roll_back_at: dict[str, float] = {}
-        self._finish_at: dict[tuple[str, str], float] = {}
         self._look_back_at: dict[str, float] = {}
         self._told_of_slices: set[str] = set()
         self._outage = Outage(log, "looking after gangs")
@@ -73,7 +62,7 @@ class GangController:
     async def step(self, now: float) -> None:
         await self._tell_aborts()
         causes = []
-        works = self._roll_back, self._finish, self._look_back, self._enqueue, self._tell_slices
+        works = self._look_back, self._enqueue, self._tell_slices
         for work in works:
             try:
                 await work(now)
@@ -82,7 +71,7 @@ class GangController:
         self._outage.failed(causes[0]) if causes else self._outage.over()
 
     async def _tell_aborts(self) -> None:
-        for abort in self._placer.dispatcher.gangs.aborts.take(sys.maxsize):
+        for abort in self._scheduler.plans.aborts.take(sys.maxsize):
             text = f"No member of the gang {abort.gang} was bound, since {abort.cause}"
             self._metrics.gang_aborts.inc()
             self._view.decisions.put(
@@ -103,63 +92,13 @@ class GangController:
                 about = pod_reference(key, uid)
                 await record_event(self._client, about, "Warning", "GangSlicesIgnored", text)
 
-    async def _roll_back(self, now: float) -> None:
-        gangs = self._view.gangs
-        waiting = {pod.gang.gang for pod in self._view.unbound.values() if pod.gang}
-        short = [name async for name in sliced(waiting) if gangs.get(name).unfinished]
-        self._roll_back_at = {n: self._roll_back_at.get(n, now + ROLL_BACK_S) for n in short}
-        for name in [name for name, at in self._roll_back_at.items() if at <= now]:
-            self._roll_back_at[name] = now + _ROLL_BACK_RETRY_S
-            gang = gangs.get(name)
-            text = (
-                f"Evicted because the gang {name} still lacked {len(gang.unfinished)} of its "
-                f"members {ROLL_BACK_S:g} s after the first was bound"
-            )
-            grounds = Grounds(
-                "GangRolledBack", text, self._metrics.gang_evictions, severity="Warning"
-            )
-            # The member that carries the plan goes last, or a failure would hide what is left.
-            bound = sorted(gang.bound, key=lambda uid: bool(gang.members[uid].plan))
-            await self._evictor.evict(
-                [uid for uid in bound if uid in self._view.pods],
-                grounds,
-                now=now,
-                still_needed=lambda name=name: bool(gangs.get(name).unfinished),  # type: ignore[misc]
-            )
-
-    async def _finish(self, now: float) -> None:
-        """Go on with a gang's eviction that was cut short, and unmark one that never began."""
-        view, gangs, later = self._view, self._view.gangs, now + _FINISH_AFTER_S
-        idle = gangs.evictions.keys() - self._evictor.at_work
-        marks = [(name, carrier) for name in idle for carrier in gangs.evictions[name]]
-        self._finish_at = {mark: self._finish_at.get(mark, later) for mark in marks}
-        for name, carrier in [mark for mark, at in self._finish_at.items() if at <= now]:
-            self._finish_at[name, carrier] = later
-            eviction = gangs.evictions.get(name, {}).get(carrier)
-            if eviction is None or name in self._evictor.at_work:
-                continue
-            if rest := gangs.unevicted(name, eviction):
-                await self._evictor.evict(rest, self._grounds(eviction), now=now)
-                continue
-            if (tenant := view.tenant(carrier)) and not tenant.terminating:
-                await annotate(self._client, tenant.key, carrier, {EVICTION_ANNOTATION: None})
-            gangs.note_eviction(name, carrier, None)
-
-    def _grounds(self, eviction: GangEviction) -> Grounds:
-        metrics, event, text = self._metrics, eviction.event, eviction.text[:1000]
-        if counter := {"Preempted": metrics.preemptions, "Reclaimed": metrics.reclaims}.get(event):
-            return Grounds(event, text, counter, "preempted")
-        if cause := {"ReclaimedIdle": "idle", "Drained": "drain"}.get(event):
-            return Grounds(event, text, metrics.waste_evictions.labels(cause))
-        return Grounds("GangRolledBack", text, metrics.gang_evictions, severity="Warning")
-
     async def _look_back(self, now: float) -> None:
         """Members that have succeeded count, and the pod watch does not show them."""
-        queue = self._placer.queue
+        queue = self._scheduler.queue
         short = [
             name
-            for name, muster in queue.musters.items()
-            if muster.refusal is Refusal.GANG_INCOMPLETE
+            for name, readiness in queue.readiness.items()
+            if readiness.refusal is Refusal.GANG_INCOMPLETE
             and any(uid in queue.entries for uid in self._view.gangs.members.get(name, ()))
         ]
         first_look = now + _LOOK_BACK_AFTER_S

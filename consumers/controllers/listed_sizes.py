@@ -13,12 +13,12 @@ from functools import partial
 from http import HTTPStatus
 from urllib.parse import quote
 
-from consumers.controllers.requeue import touch
 from consumers.state.changes import Changes
 from consumers.state.pods import GpuPod, lacks_listed_size
 from consumers.state.view import View
 from pipeline.device_classes import DEVICE_CLASSES, RIGHTS, UNLIMITED, DeviceClass, sizes_to_list
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.pods import touch
 from pipeline.kube.watch import Watcher
 from pipeline.manifests import GPUSHARE_MEMORY, HAMI_CORES, HAMI_MEMORY, HAMI_PERCENTAGE
 from pipeline.request import GPU_RESOURCE

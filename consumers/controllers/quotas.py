@@ -55,7 +55,7 @@ class QuotaController:
     def watchers(self) -> dict[str, Loop]:
         loops: dict[str, Loop] = {}
         for kind in QUOTA_KINDS:
-            self._view.expect_quotas(kind)
+            self._view.await_list(kind.resource)
             sink = _Sink(self, self._view, kind)
             watcher = Watcher(self._client, kind.path(), QuotaObject, sink, optional=True)
             loops[kind.resource] = watcher.run

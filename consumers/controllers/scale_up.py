@@ -14,7 +14,7 @@ from msgspec import convert
 from consumers.explain.planner import Planner
 from consumers.explain.scale_up import Pool, nodes_needed
 from consumers.metrics import Metrics
-from consumers.placement.placer import Placer
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.facts import NodeFacts
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
@@ -42,14 +42,14 @@ class ScaleUp:
     def __init__(
         self,
         view: View,
-        placer: Placer,
+        scheduler: Scheduler,
         client: KubeClient,
         metrics: Metrics,
         pools: Sequence[Pool],
         namespace: str,
     ) -> None:
         self._view = view
-        self._placer = placer
+        self._scheduler = scheduler
         self._client = client
         self._metrics = metrics
         self._pools = pools
@@ -66,7 +66,7 @@ class ScaleUp:
                 await asyncio.sleep(pause_s)
                 started, cpu = time.monotonic(), time.process_time()
                 try:
-                    if self._view.ready and not self._placer.dispatch(now=started):
+                    if self._view.ready and not self._scheduler.allocator.allocate(started):
                         await self.step(started)
                         self._outage.over()
                 except (ApiError, MalformedError) as error:
@@ -104,13 +104,13 @@ class ScaleUp:
         return members
 
     async def _needed(self, members: dict[str, list[str]], now: float) -> Counter[str]:
-        view, evaluation = self._view, self._placer.evaluation
+        view, evaluation = self._view, self._scheduler.evaluation
         starting = self._starting(members, now)
         waiting = await self._waiting(now)
         if not waiting:
             return Counter()
         # Room that is free, but held for a job or too little for a gang, needs no new node.
-        shapes = {(pod.request, pod.host, pod.rules): pod for pod in waiting}
+        shapes = {evaluation.shape(pod): pod for pod in waiting}
         roomy = set()
         async for pod in sliced(shapes.values()):
             evaluation.index.catch_up()
@@ -122,13 +122,13 @@ class ScaleUp:
         )
 
     async def _waiting(self, now: float) -> list[GpuPod]:
-        view, dispatcher = self._view, self._placer.dispatcher
+        view, allocator = self._view, self._scheduler.allocator
         pods: list[GpuPod] = []
-        async for job in sliced_in_order(dispatcher.queue.jobs.values(), dispatcher.order(now).key):
+        async for job in sliced_in_order(allocator.queue.jobs.values(), allocator.order(now).key):
             claims = any(pod.uid in view.ledger.claims for pod in job.pods)
             volume = any("persistentvolumeclaim" in (pod.message or "").lower() for pod in job.pods)
-            stopped = self._placer.evaluation.pricing.stops(job.pods)
-            if not (claims or volume or stopped or dispatcher.gangs.paused(job, now)):
+            stopped = self._scheduler.evaluation.quota_cost.stops(job.pods)
+            if not (claims or volume or stopped or allocator.plans.paused(job, now)):
                 pods += job.pods
             if len(pods) >= _MOST_PODS:
                 break

@@ -17,7 +17,7 @@ from consumers.explain.misses import model_miss, selection
 from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles, numa_obstacle
 from consumers.explain.remedies import Remedy, Step, lacks_host, remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests
-from consumers.placement.evaluation import Held, rule_refusal
+from consumers.placement.evaluation import Earmarked
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Ints
@@ -99,7 +99,7 @@ class Diagnoser:
         rules: NodeRules,
         may_go_on: Callable[[], bool] = lambda: True,
         barred: Mapping[str, str] | None = None,
-        held: Held | None = None,
+        held: Earmarked | None = None,
         quotas: Quotas | None = None,
     ) -> None:
         """The snapshot must not charge the pod itself. No remedy opens a `barred` node."""
@@ -112,9 +112,7 @@ class Diagnoser:
         self._nodes = [node for node in snapshot.nodes() if node.name in traits]
         self._evaluation = evaluation_of(snapshot, traits, Binpack(), quotas)
         self._rows = self._evaluation.rows([node.name for node in self._nodes])
-        ruled = {
-            n.name: rule_refusal(self._evaluation.kube(n.name), self._pod) for n in self._nodes
-        }
+        ruled = {n.name: self._evaluation.refusal(self._pod, n.name) for n in self._nodes}
         self._barred = {n: why for n, why in ruled.items() if why is Refusal.UNITS} | dict(
             barred or {}
         )
@@ -126,7 +124,7 @@ class Diagnoser:
 
     def diagnose(self, pods: Mapping[str, GpuPod], nearest: int) -> Diagnosis:
         """`pods` has those that the snapshot charges, by UID."""
-        refusals = self._by_name(self._evaluation.evaluator.verdicts(self._request, self._rows))
+        refusals = self._by_name(self._evaluation.cards.verdicts(self._request, self._rows))
         reasons = self._reasons(self._pod)
         if fitting := [name for name, reason in reasons.items() if reason is None]:
             return Diagnosis(fitting_nodes=len(fitting), fits_on=fitting[:nearest])
@@ -176,9 +174,9 @@ class Diagnoser:
 
     def _host_obstacles(self, node: NodeState) -> Iterator[Obstacle]:
         lacking = self._pod.host.shortfall(node.spare)
-        if short := lacking.cpu_milli:
+        if short := lacking.get("cpu"):
             yield Obstacle(Refusal.CPU, f"{short}m of CPU short", short, "millicores")
-        if short := lacking.memory_mib:
+        if short := lacking.get("memory"):
             yield Obstacle(Refusal.HOST_MEMORY, f"{short} MiB of RAM short", short, "MiB")
 
     def _distance(self, node: NodeState, refusal: Refusal | None) -> tuple[float, ...]:
@@ -266,7 +264,7 @@ class Diagnoser:
     ) -> Iterator[Remedy]:
         profiles = {p for node in ranked for card in node.cards for p in card.card.mig_profiles}
         searched: Counter[object] = Counter()
-        evaluation, room = self._evaluation, self._evaluation.pricing.room([self._pod])
+        evaluation, room = self._evaluation, self._evaluation.quota_cost.room([self._pod])
         paid = evaluation.affordable(self._pod, self._rows, room)
         unpaid = set(evaluation.names(self._rows)) - set(evaluation.names(paid))
         unpaid.update(name for name, why in reasons.items() if why in QUOTA_REFUSALS)

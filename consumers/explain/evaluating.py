@@ -8,7 +8,6 @@ from consumers.placement.evaluation import REFUSALS, Evaluation
 from consumers.placement.fit.card import FITS
 from consumers.placement.index import NO_ROW, Ints
 from consumers.placement.policy import Policy
-from consumers.state.facts import KubeNode
 from consumers.state.nodes import NodeState
 from consumers.state.pods import GpuPod
 from consumers.state.quotas import Quotas
@@ -34,12 +33,8 @@ def evaluation_of(
     quotas: Quotas | None = None,
 ) -> Evaluation:
     """`traits` has each node's labels and taints, which may be newer than the snapshot's."""
-
-    def kube(name: str) -> KubeNode | None:
-        facts = snapshot.get_node(name)
-        return replace(facts.kube, traits=traits.get(name)) if facts else None
-
-    return Evaluation(snapshot, policy, kube, quotas=quotas)
+    snapshot.set_traits(traits)
+    return Evaluation(snapshot, snapshot, policy, quotas)
 
 
 def with_rules(pod: GpuPod, rules: NodeRules) -> GpuPod:

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from consumers.explain.evaluating import evaluation_of, reasons_of, with_rules
 from consumers.explain.queue import gang_reason
 from consumers.placement.domains import Domains, domain_key
-from consumers.placement.evaluation import Held, Placed
+from consumers.placement.evaluation import Earmarked, Placed
 from consumers.placement.fit.card import FITS
-from consumers.placement.gates import muster
 from consumers.placement.index import Ints
-from consumers.placement.placer import sizable
 from consumers.placement.policy import Policy
+from consumers.placement.priced.mix import sizable
 from consumers.placement.quota import cost_on
+from consumers.placement.trial import place
+from consumers.scheduler.gates import gang_readiness
 from consumers.state.gangs import Gangs, Member, describe_gang
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import CardState
@@ -132,14 +133,11 @@ class Planner:
                 done |= self._place_gang(pod.gang.gang, members)
             misses = misses if count == len(self._placed) else {}
             shape = (
-                pod.request,
+                self._evaluation.shape(pod),
                 pod.problem,
-                pod.host,
-                pod.rules,
                 pod.priority,
                 pod.namespace,
                 pod.gang,
-                pod.gpushare_units,
                 tuple(self._wants.get(pod.uid, Counter()).items()),
             )
             if pod.uid in done:
@@ -177,7 +175,7 @@ class Planner:
         for uid in live.bound:
             if (key := live.members[uid].marker.domain) and (node := self._snapshot.home_of(uid)):
                 self._homes.setdefault(name, {})[key] = node
-        found = muster(gang, sorted(placed), ready)
+        found = gang_readiness(gang, sorted(placed), ready)
         done = self._place([by_uid[pod.uid] for pod in found.core]) if found.core else {}
         if found.refusal or not all(each.node for each in done.values()):
             reason = gang_reason(gang, found) if found.refusal else Refusal.GANG_ROOM.value
@@ -198,10 +196,10 @@ class Planner:
             return rows.compress([not self._short_of(pod, name) for name in self._names])
 
         for reach in self._domains.narrowed(pods, supplied):
-            placed = evaluation.place(pods, reach, lambda: held)
+            placed = place(evaluation, pods, reach, lambda: held)
             if placed and self._take_others(placed):
                 return {each.pod.uid: self._book(each) for each in placed}
-        if refusal := evaluation.pricing.stops(pods):
+        if refusal := evaluation.quota_cost.stops(pods):
             return {pod.uid: _unplaced(pod, {refusal.value: len(self._names)}) for pod in pods}
         return {pod.uid: self._miss(pod, held) for pod in pods}
 
@@ -220,7 +218,7 @@ class Planner:
             self._others[node].subtract(amounts)
         return True
 
-    def _held_from(self, pods: Sequence[GpuPod]) -> Held:
+    def _held_from(self, pods: Sequence[GpuPod]) -> Earmarked:
         held: dict[str, list[Charge]] = {}
         for charge in self._held(pods[0]):
             if charge.uid not in self._placed and all(charge.uid != pod.uid for pod in pods):
@@ -232,7 +230,7 @@ class Planner:
         self._snapshot.add_pod(pod, node, assignment)
         self._evaluation.replicas.add(pod, charge_for(*placed, Stage.BOOKED))
         self._placed.add(pod.uid)
-        if (quotas := self._evaluation.pricing.quotas).objects and pod.request:
+        if (quotas := self._evaluation.quota_cost.quotas).objects and pod.request:
             cost = cost_on(quotas, self._snapshot.node(node), pod.request, assignment)
             quotas.book(pod.namespace, pod.uid, cost)
         if pod.gang and domain_key(pod):
@@ -245,14 +243,19 @@ class Planner:
             whole_cards=assignment.whole_cards,
         )
 
-    def _miss(self, pod: GpuPod, held: Held) -> PlannedPod:
+    def _miss(self, pod: GpuPod, held: Earmarked) -> PlannedPod:
         evaluation, rows = self._evaluation, self._evaluation.rows(self._names)
         # A node that passes has room for this member, though not for its whole gang.
         otherwise = Refusal.GANG_ROOM if pod.gang else Refusal.TOO_COMPLEX
         nodes = [self._snapshot.node(name) for name in self._names]
         found = reasons_of(nodes, rows, evaluation.judge(pod, rows, lambda: held))
         reasons = Counter(
-            str(why or self._short_of(pod, name) or otherwise)
+            str(
+                (why is Refusal.RESOURCE and self._short_of(pod, name))
+                or why
+                or self._short_of(pod, name)
+                or otherwise
+            )
             for name, why in zip(self._names, found, strict=True)
         )
         planned = _unplaced(pod, dict(reasons))

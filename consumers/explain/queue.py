@@ -1,17 +1,18 @@
 """What waits, in order, and for whom room is held. A public format: see docs/queue.md."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from consumers.placement.gates import Muster
-from consumers.placement.holding import Hold
-from consumers.placement.placer import Placer
-from consumers.placement.queue import Job
+from consumers.scheduler.earmarks import Earmark
+from consumers.scheduler.gates import GangReadiness
+from consumers.scheduler.queue import Job
+from consumers.scheduler.scheduler import Scheduler
+from consumers.state.gang_reasons import GangReasons
 from consumers.state.gangs import Gang
 from consumers.state.ledger import Charge, Stage
-from consumers.state.musters import Musters
-from consumers.state.pods import GpuPod, scheduler_says
+from consumers.state.pods import GpuPod, reached_us, scheduler_says
 from consumers.state.refusals import QUOTA_REFUSALS, Refusal
 from consumers.state.view import View
 
@@ -82,15 +83,15 @@ class Turn(Struct, kw_only=True):
 class QueueReport:
     """It reads the live queue, and puts up with changes between the items."""
 
-    def __init__(self, view: View, placer: Placer, now: float) -> None:
+    def __init__(self, view: View, scheduler: Scheduler, now: float) -> None:
         self._view = view
         self._now = now
-        self._musters = Musters(view)
-        self._dispatcher, self._queue = placer.dispatcher, placer.queue
-        self._pricing = placer.evaluation.pricing
-        self._dispatcher.sync(now)
-        self._holds = {hold.job.name: hold for hold in self._dispatcher.holds(now)}
-        self._order = self._dispatcher.order(now)
+        self._gang_reasons = GangReasons(view)
+        self._allocator, self._queue = scheduler.allocator, scheduler.queue
+        self._quota_cost = scheduler.evaluation.quota_cost
+        self._allocator.sync(now)
+        self._earmarks = {earmark.job.name: earmark for earmark in self._allocator.earmarks(now)}
+        self._order = self._allocator.order(now)
 
     def items(self) -> Iterator[tuple[Job, QueueItem]]:
         for job, position, state, reason in self._walk():
@@ -122,14 +123,14 @@ class QueueReport:
             yield job, None, "stopped", None
         gangs: dict[str, list[GpuPod]] = {}
         for pod in [entry.pod for uid, entry in queue.entries.items() if uid not in listed]:
-            muster = queue.muster_of(pod)
-            if muster and muster.refusal and pod.gang:
+            readiness = queue.readiness_of(pod)
+            if readiness and readiness.refusal and pod.gang:
                 gangs.setdefault(pod.gang.gang, []).append(pod)
-            elif not muster and pod.waiting and view.ledger.get(pod.uid) is None:
+            elif not readiness and pod.waiting and view.ledger.get(pod.uid) is None:
                 yield Job(pod.uid, (pod,)), None, "stopped", None
         for name, pods in sorted(gangs.items()):
-            if muster := queue.musters.get(name):
-                reason = gang_reason(view.gangs.get(name), muster)
+            if readiness := queue.readiness.get(name):
+                reason = gang_reason(view.gangs.get(name), readiness)
                 yield Job(name, tuple(pods), name), None, "incomplete", reason
 
     def turn(self, pod: GpuPod, items: Sequence[tuple[Job, QueueItem]]) -> Turn | None:
@@ -139,8 +140,8 @@ class QueueReport:
             return None
         ahead = [each.key for _, each in items[: (item.position or 1) - 1]]
         held = {
-            self._name(hold.job): sorted({charge.node for charge in hold.charges})
-            for hold in self._dispatcher.holds(self._now, job)
+            self._name(earmark.job): sorted({charge.node for charge in earmark.charges})
+            for earmark in self._allocator.earmarks(self._now, job)
         }
         return Turn(
             item=item,
@@ -152,7 +153,9 @@ class QueueReport:
         )
 
     def idle_gpus(self) -> int:
-        return sum(room.idle_gpus for hold in self._holds.values() for room in self._rooms(hold))
+        return sum(
+            room.idle_gpus for earmark in self._earmarks.values() for room in self._rooms(earmark)
+        )
 
     def _job(self, owner: str, pods: Sequence[GpuPod]) -> Job:
         return Job(owner, tuple(pods), None if owner == pods[0].uid else owner)
@@ -160,26 +163,28 @@ class QueueReport:
     def _over_quota(self, job: Job) -> Refusal | None:
         """A job with a claim is having its quota opened."""
         claims = job.pods[0].uid in self._view.ledger.claims
-        return None if claims else self._pricing.stops(job.pods)
+        return None if claims else self._quota_cost.stops(job.pods)
 
     def _could_run(self, job: Job) -> bool:
         line = self._queue.lines.get(job.shape)
-        return line is None or self._dispatcher.holding.possible(line, self._view.wall_s(self._now))
+        return line is None or self._allocator.earmark_finder.possible(
+            line, self._view.wall_s(self._now)
+        )
 
     def _standing(self, job: Job, placing: bool) -> tuple[str, str | None]:
         if placing:
             return "placing", "it has its room, and is on its way there"
         if job.pods[0].uid in self._view.ledger.claims:
             return "preempting", Refusal.PREEMPTING
-        if self._dispatcher.gangs.paused(job, self._now):
+        if self._allocator.plans.paused(job, self._now):
             return (
                 "paused",
-                f"its last try failed: {self._dispatcher.gangs.setbacks[job.name].cause}",
+                f"its last try failed: {self._allocator.plans.setbacks[job.name].cause}",
             )
         return "waiting", None
 
     def _reason(self, job: Job) -> str:
-        pod = self._musters.current(job.pods[0])
+        pod = self._gang_reasons.current(job.pods[0])
         if len(job.pods) > 1 and not self._could_run(job):
             return "its members would not fit even if every GPU pod were gone"
         if self._queue.budget_blocks(job):
@@ -189,7 +194,7 @@ class QueueReport:
         refusals = pod.refusals or {}
         nearest = next((refusal for refusal in _NEAREST_FIRST if refusal in refusals), None)
         entry = self._queue.entries.get(pod.uid)
-        theirs = entry and (entry.stopped or entry.short_of_host) and scheduler_says(pod)
+        theirs = entry and not reached_us(pod.message or "") and scheduler_says(pod)
         commonest = max(refusals, key=refusals.__getitem__, default="")
         return pod.problem or nearest or theirs or commonest or scheduler_says(pod)
 
@@ -198,7 +203,7 @@ class QueueReport:
 
     def _item(self, job: Job, position: int | None, state: str, reason: str) -> QueueItem:
         namespace, _, name = self._name(job).partition("/")
-        waited = self._view.wall_s(self._now) - job.created_s
+        waited = self._view.wall_s(self._now) - job.since_s
         own = [charge for pod in job.pods if (charge := self._view.ledger.tentative.get(pod.uid))]
         return QueueItem(
             position=position,
@@ -208,14 +213,16 @@ class QueueReport:
             priority=job.priority,
             pods=len(job.pods),
             gpus=job.cards,
-            waited_seconds=max(0, int(waited)) if job.age[0] else None,
+            waited_seconds=max(0, int(waited)) if waited > -math.inf else None,
             state=state,
             reason=str(reason),
-            held=self._rooms(self._holds[job.name]) if job.name in self._holds else self._on(own),
+            held=self._rooms(self._earmarks[job.name])
+            if job.name in self._earmarks
+            else self._on(own),
         )
 
-    def _rooms(self, hold: Hold) -> list[HeldRoom]:
-        return self._on(hold.charges)
+    def _rooms(self, earmark: Earmark) -> list[HeldRoom]:
+        return self._on(earmark.charges)
 
     def _on(self, charges: Sequence[Charge]) -> list[HeldRoom]:
         rooms = []
@@ -231,7 +238,7 @@ class QueueReport:
 
     def _nearest_domain(self, job: Job) -> str | None:
         job = self._queue.jobs[job.name]
-        held = self._dispatcher.held_against(job, self._now)
+        held = self._allocator.earmarks_against(job, self._now)
         if (miss := self._queue.domains.nearest(job.pods, self._queue.reach, held)) is None:
             return None
         if miss.domain is None:
@@ -242,7 +249,7 @@ class QueueReport:
         )
 
     def _gang_state(self, pod: GpuPod) -> GangState | None:
-        if pod.gang is None or (muster := self._queue.muster_of(pod)) is None:
+        if pod.gang is None or (readiness := self._queue.readiness_of(pod)) is None:
             return None
         gang, entries = self._view.gangs.get(pod.gang.gang), self._queue.entries
         others = [uid for uid, m in gang.members.items() if not m.bound and uid not in entries]
@@ -251,15 +258,17 @@ class QueueReport:
             size=gang.size,
             bound=len(gang.bound),
             waiting=sum(uid in entries for uid in gang.members),
-            lacking=muster.lacking,
+            lacking=readiness.lacking,
             not_ready=sorted(filter(None, map(self._view.pod_key, others)))[:10],
         )
 
 
-def gang_reason(gang: Gang, muster: Muster) -> str:
+def gang_reason(gang: Gang, readiness: GangReadiness) -> str:
     if gang.problem:
         return f"{gang.problem}: {gang.cure}"
-    return f"the gang lacks {_members(muster.lacking)}, of the {gang.size} that must start together"
+    return (
+        f"the gang lacks {_members(readiness.lacking)}, of the {gang.size} that must start together"
+    )
 
 
 def _kind(job: Job) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from consumers.placement.placer import Placer
-from consumers.placement.quota import Pricing
+from consumers.placement.quota import QuotaCost
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.quotas import Account, Quotas, exceeds
 from pipeline.quotas import CORES, DEVICES, MEMORY, Amounts
@@ -45,15 +45,15 @@ class QuotaItem(Struct, kw_only=True):
         return f"{self.namespace}/{self.name}"
 
 
-def quota_items(placer: Placer) -> Iterator[QuotaItem | None]:
+def quota_items(scheduler: Scheduler) -> Iterator[QuotaItem | None]:
     """The Nones are pauses for a caller that works in slices."""
-    queue, pricing = placer.queue, placer.evaluation.pricing
-    quotas, stopped, blocked = pricing.quotas, Counter[str](), Counter[str]()
+    queue, quota_cost = scheduler.queue, scheduler.evaluation.quota_cost
+    quotas, stopped, blocked = quota_cost.quotas, Counter[str](), Counter[str]()
     waiting = Counter(e.pod.namespace for e in queue.entries.values() if not e.asleep)
     for line in list(queue.lines.values()):
         if line.jobs:
             pods, count = line.jobs[0].pods, len(line.jobs) * len(line.jobs[0].pods)
-            stopped[pods[0].namespace] += count * bool(pricing.stops(pods))
+            stopped[pods[0].namespace] += count * bool(quota_cost.stops(pods))
             blocked[pods[0].namespace] += len(pods) * queue.budget_blocks(line.jobs[0])
         yield None
     idle, borrowed = Counter[str](), Counter[str]()
@@ -88,16 +88,16 @@ def quota_items(placer: Placer) -> Iterator[QuotaItem | None]:
         )
 
 
-def quota_sentences(pricing: Pricing, pods: Sequence[GpuPod]) -> list[str]:
+def quota_sentences(quota_cost: QuotaCost, pods: Sequence[GpuPod]) -> list[str]:
     """How each of their quotas stands, in figures, and what would let them past it."""
-    quotas, namespace = pricing.quotas, pods[0].namespace
-    if (room := pricing.room(pods)) is None:
+    quotas, namespace = quota_cost.quotas, pods[0].namespace
+    if (room := quota_cost.room(pods)) is None:
         return []
-    least = pricing.least(pods)
+    least = quota_cost.least(pods)
     own = quotas.charge_of(namespace, [pod.uid for pod in pods])
     found = [text for account in quotas.of(namespace) for text in _maxima(account, least, own)]
     if (team := quotas.teams.get(namespace)) and team.min:
-        where = "is within" if pricing.guaranteed(pods) else "would borrow beyond"
+        where = "is within" if quota_cost.guaranteed(pods) else "would borrow beyond"
         uses = ", ".join(
             f"{team.used.get(unit, 0) - own.get(unit, 0)} of {_amount(amount, unit)}"
             for unit, amount in team.min.items()
@@ -112,13 +112,13 @@ def quota_sentences(pricing: Pricing, pods: Sequence[GpuPod]) -> list[str]:
     return found
 
 
-def beyond_max(pricing: Pricing, pod: GpuPod) -> list[str]:
+def beyond_max(quota_cost: QuotaCost, pod: GpuPod) -> list[str]:
     """For each quota whose maximum the pod alone exceeds, even on the cheapest cards."""
-    least = pricing.least([pod])
+    least = quota_cost.least([pod])
     return [
         f"the request is at least {_amount(least[unit], unit)}, and {_name(account)} allows "
         f"{most} in all, so it will wait for ever; ask for less, or raise the quota"
-        for account in pricing.quotas.of(pod.namespace)
+        for account in quota_cost.quotas.of(pod.namespace)
         for unit, most in account.quota.max.items()
         if least.get(unit, 0) > most
     ]

@@ -12,10 +12,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from consumers.explain.evaluating import untolerated
-from consumers.placement.evaluation import charged, fit_pod
-from consumers.placement.preemption.victims import VictimSearch
+from consumers.placement.evaluation import Evaluation, charged, fit_pod, no_earmarks
+from consumers.placement.policy import Binpack
+from consumers.placement.trial import Trial, finish
+from consumers.scheduler.eviction.on_node import NodeSearch
+from consumers.scheduler.eviction.rules import Cost, VictimRule
 from consumers.state.facts import NodeFacts
-from consumers.state.ledger import Charge
+from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import NodeState, join
 from consumers.state.pods import GpuPod
 from consumers.state.snapshot import ClusterSnapshot
@@ -26,7 +29,7 @@ from pipeline.kube.objects import Node, NodeSpec
 from pipeline.kube.selectors import NodeRules
 from pipeline.request import CardFilter
 
-_ABOVE_ALL = 2**31
+_REMOVABLE = (Stage.BOOKED, Stage.CLAIMED)
 _TROUBLE = re.compile(
     r"node\.kubernetes\.io/(not-ready|unreachable|network-unavailable|\w+-pressure):"
 )
@@ -162,23 +165,25 @@ def _fewest(case: _Case, fixes: Sequence[_Fix]) -> list[Step]:
     return [fix.step for fix in fixes]
 
 
-class _Checked(ClusterSnapshot):
-    """The search for victims forks its snapshot for each try."""
-
-    def __init__(self, node: NodeFacts, check: Callable[[], None]) -> None:
-        super().__init__([node])
-        self._check = check
-
-    def fork(self) -> None:
-        self._check()
-        super().fork()
-
-
 def _in_the_way(case: _Case, pods: Mapping[str, GpuPod], check: Callable[[], None]) -> list[Charge]:
     """The pods that the most important pod there could be would preempt."""
-    search = VictimSearch(_Checked(case.facts, check), replace(case.pod, priority=_ABOVE_ALL), pods)
-    found = search.on(case.facts.name)
-    return sorted((*found.evicted, *found.leaving), key=lambda c: c.pod) if found else []
+
+    def running(charges: Sequence[Charge]) -> list[Charge]:
+        return [c for c in charges if c.stage is Stage.BOOKED and not pods[c.uid].terminating]
+
+    def may_go(charges: Sequence[Charge]) -> bool:
+        return all(c.stage in _REMOVABLE and not pods[c.uid].static for c in charges)
+
+    def cost(charges: Sequence[Charge]) -> Cost:
+        check()
+        return *VictimRule().cost(running(charges)), len(charges)
+
+    snapshot = ClusterSnapshot([case.facts])
+    evaluation = Evaluation(snapshot, snapshot, Binpack())
+    trial = Trial(evaluation, [case.pod], lambda _: evaluation.index.occupied(), no_earmarks, None)
+    search = NodeSearch(trial, case.pod, case.facts.name, may_go, cost)
+    found = finish(search.run(case.facts.charges, lambda _: False))
+    return sorted(found[0], key=lambda charge: charge.pod) if found else []
 
 
 def removal(charge: Charge, pods: Mapping[str, GpuPod]) -> Step:

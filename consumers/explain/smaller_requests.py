@@ -1,5 +1,6 @@
 """The most that a waiting pod could ask for and still be placed now."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -69,7 +70,7 @@ def _dials(pod: GpuPod, profiles: Collection[MigProfile]) -> Iterator[_Dial]:
     for ask in pod.request.asks:
         yield from _ask_dials(ask, profiles, named=len(pod.request.asks) > 1)
     yield _host_dial("cpu_milli", pod.host.cpu_milli, "cpu", "m")
-    yield _host_dial("memory_mib", pod.host.memory_mib, "memory", "Mi")
+    yield _host_dial("memory_mib", math.ceil(pod.host.memory_mib), "memory", "Mi")
 
 
 def _part(amount: int) -> int:

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from consumers.exporter.fleet import Fleet
 from consumers.exporter.stranded import Stranded
 from consumers.exporter.waiting import REASONS, reason_for
-from consumers.state.musters import Musters
+from consumers.state.gang_reasons import GangReasons
 from consumers.state.view import View
 
 _TOTALS = {
@@ -73,7 +73,7 @@ class ClusterCollector(Collector):
 
     def _waiting(self) -> Iterator[Metric]:
         pods = [pod for pod in self._view.unbound.values() if pod.waiting]
-        counts = Counter(map(reason_for, map(Musters(self._view).current, pods)))
+        counts = Counter(map(reason_for, map(GangReasons(self._view).current, pods)))
         yield _gauge("waiting_pods", "GPU pods turned away", len(pods))
         yield _labelled(
             "pods_waiting",

@@ -7,17 +7,18 @@ import time
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
-from consumers.controllers.requeue import passing, touch
 from consumers.extender.gang_binder import GangBinder, Sender
 from consumers.extender.wire import BindArgs
 from consumers.metrics import Metrics
-from consumers.placement.placer import Placer
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod, wants_gpu
 from consumers.state.view import View
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.events import Decision
+from pipeline.gangs import PLAN_ANNOTATION
 from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.pods import passing, touch
 from pipeline.kube.stamps import seconds
 
 log = logging.getLogger(__name__)
@@ -37,13 +38,18 @@ Annotator = Callable[[GpuPod, str, Assignment], Mapping[str, str]]
 
 class Binder:
     def __init__(
-        self, view: View, placer: Placer, client: KubeClient, metrics: Metrics, deadline_s: float
+        self,
+        view: View,
+        scheduler: Scheduler,
+        client: KubeClient,
+        metrics: Metrics,
+        deadline_s: float,
     ) -> None:
         self.annotators: list[Annotator] = []
         self.term: Callable[[], int | None] | None = None
         """Set where servers elect a leader. A lone server has one endless term."""
         self._view = view
-        self._placer = placer
+        self._scheduler = scheduler
         self._client = client
         self._metrics = metrics
         self._deadline_s = deadline_s
@@ -51,7 +57,9 @@ class Binder:
         # One task for each charge in doubt, so the ledger bounds this.
         self._settling: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
-        self._gangs = GangBinder(view, placer, Sender(self._term, self._try_out, self._send_member))
+        self._gangs = GangBinder(
+            view, scheduler, Sender(self._term, self._try_out, self._send_member)
+        )
 
     async def bind(self, args: BindArgs, hung_up: Callable[[], bool] = bool) -> str:
         """Returns why the pod was not bound, or nothing. A gang's member waits for the others."""
@@ -67,7 +75,7 @@ class Binder:
             pod = self._view.pod_seen(found, now=time.monotonic()) if found else None
         if pod is None or (pod.namespace, pod.name) != (args.namespace, args.name):
             return self._conclude(args, "refused", _GONE)
-        if (plan := self._placer.dispatcher.gangs.of(args.uid)) and not plan.committed:
+        if (plan := self._scheduler.plans.of(args.uid)) and not plan.committed:
             why = await self._gangs.wait(plan, args, hung_up)
             return why if args.uid in plan.sent else self._conclude(args, "refused", why)
         # A bind that cannot be sent yet must not be charged yet.
@@ -83,7 +91,7 @@ class Binder:
 
     def refiltered(self, uid: str) -> None:
         """The scheduler asks about this pod again, so it has left any bind call of it."""
-        if plan := self._placer.dispatcher.gangs.of(uid):
+        if plan := self._scheduler.plans.of(uid):
             self._gangs.leave(plan, uid)
 
     async def _bind_alone(self, args: BindArgs) -> str:
@@ -95,7 +103,7 @@ class Binder:
         if (term := self._term()) is None:
             return self._conclude(args, "refused", _NOT_LEADING)
         # No await may come between this check and its charge, which is why they are one call.
-        assignment = self._placer.begin_bind(pod, args.node, now=time.monotonic())
+        assignment = self._scheduler.placer.begin_bind(pod, args.node, now=time.monotonic())
         if isinstance(assignment, str):
             return self._conclude(args, "refused", assignment)
         return await self._send_charged(args, pod, assignment, {}, term)
@@ -110,7 +118,9 @@ class Binder:
     ) -> str:
         self._sending += 1
         try:
-            annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json(), **more}
+            # A plan that the tenant has written must not pass for ours.
+            unplanned = {PLAN_ANNOTATION: ""} if pod.has_plan else {}
+            annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json(), **unplanned, **more}
             for annotator in self.annotators:
                 annotations |= annotator(pod, args.node, assignment)
             await self._send_fenced(args, annotations, pod.resource_version, term)

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 from consumers.extender.wire import BindArgs
-from consumers.placement.gang_plans import GangPlan
-from consumers.placement.placer import Placer
+from consumers.scheduler.gang_plans import GangPlan
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.ledger import Stage
 from consumers.state.view import View
 from pipeline.assignment import Assignment
@@ -36,9 +36,9 @@ class Sender(NamedTuple):
 
 
 class GangBinder:
-    def __init__(self, view: View, placer: Placer, sender: Sender) -> None:
+    def __init__(self, view: View, scheduler: Scheduler, sender: Sender) -> None:
         self._view = view
-        self._placer = placer
+        self._scheduler = scheduler
         self._sender = sender
         self._waiting: dict[GangPlan, dict[str, Member]] = {}
         self.tasks: set[asyncio.Task[None]] = set()
@@ -67,10 +67,10 @@ class GangBinder:
     def abort_all(self, cause: str) -> None:
         for plan in self._waiting:
             if not plan.committed:
-                self._placer.dispatcher.gangs.abort(plan, cause, None)
+                self._scheduler.plans.abort(plan, cause)
 
     async def _assemble(self, plan: GangPlan) -> None:
-        members, gangs = self._waiting[plan], self._placer.dispatcher.gangs
+        members, gangs = self._waiting[plan], self._scheduler.plans
         try:
             while not plan.failure:
                 for uid in [uid for uid, member in members.items() if member.hung_up()]:
@@ -79,9 +79,9 @@ class GangBinder:
                     await self._commit(plan, [members[uid] for uid in sorted(plan.awaited)])
                     break
                 await asyncio.sleep(_POLL_S)
-                self._placer.dispatcher.sync(time.monotonic())
+                self._scheduler.allocator.sync(time.monotonic())
         finally:
-            gangs.abort(plan, "the server could not go on", None)  # Unless it has ended already.
+            gangs.abort(plan, "the server could not go on")  # Unless it has ended already.
             for uid, member in self._waiting.pop(plan).items():
                 if not member.outcome.done():
                     if uid not in plan.sent and plan.committed:
@@ -91,10 +91,10 @@ class GangBinder:
                     )
 
     async def _commit(self, plan: GangPlan, members: list[Member]) -> None:
-        gangs, sender = self._placer.dispatcher.gangs, self._sender
+        gangs, sender = self._scheduler.plans, self._sender
         if (term := sender.term()) is None:
-            return gangs.abort(plan, "this server is no longer the leader", None)
-        cards = self._placer.begin_gang_bind(plan, now=time.monotonic())
+            return gangs.abort(plan, "this server is no longer the leader")
+        cards = self._scheduler.placer.begin_gang_bind(plan, now=time.monotonic())
         if isinstance(cards, str):
             return None
 
@@ -110,7 +110,7 @@ class GangBinder:
         if not error:
             error = await send(members[0], {PLAN_ANNOTATION: encode(plan.nodes).decode()})
         if error and not await self._landed(plan, members[0].args.uid):
-            return gangs.abort(plan, error, time.monotonic())
+            return gangs.abort(plan, error, pause_from=time.monotonic())
         await asyncio.gather(*(send(member, {}) for member in members[1:]))
         return gangs.finish(plan)
 

@@ -19,8 +19,10 @@ def quota_review(
     found = review(manifest, settings, **known)
     if evaluation is None or found.outcome != "routed":
         return found
-    if not evaluation.pricing.quotas.of(found.pod.get("metadata", {}).get("namespace", "default")):
+    if not evaluation.quota_cost.quotas.of(
+        found.pod.get("metadata", {}).get("namespace", "default")
+    ):
         return found
     pod = summarize(msgspec.convert(found.pod, Pod), settings.gpushare_unit)
     evaluation.index.catch_up()  # What a pod costs depends on the cards that there are.
-    return replace(found, warnings=(*found.warnings, *beyond_max(evaluation.pricing, pod)))
+    return replace(found, warnings=(*found.warnings, *beyond_max(evaluation.quota_cost, pod)))

@@ -9,12 +9,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from cachetools import LRUCache
 
-from consumers.controllers.preemption import Preemptor
 from consumers.extender import wire
 from consumers.extender.binder import Binder
 from consumers.metrics import Metrics
-from consumers.placement.kubelet_units import out_of_units
-from consumers.placement.placer import Placer, Verdict
+from consumers.scheduler.placer import Verdict
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import wants_gpu
 from consumers.state.view import View
 from pipeline.events import MalformedError
@@ -31,13 +30,10 @@ Answer = Callable[[bytes], Awaitable[bytes | web.Response]]
 
 
 class Verbs:
-    def __init__(
-        self, view: View, placer: Placer, binder: Binder, preemptor: Preemptor, metrics: Metrics
-    ) -> None:
+    def __init__(self, view: View, scheduler: Scheduler, binder: Binder, metrics: Metrics) -> None:
         self._view = view
-        self._placer = placer
+        self._scheduler = scheduler
         self._binder = binder
-        self._preemptor = preemptor
         self._metrics = metrics
         self._refusals: LRUCache[int, tuple[Verdict, bytes]] = LRUCache(16)
 
@@ -55,31 +51,27 @@ class Verbs:
         """`barred` has the nodes that the caller rules out for a GPU pod, with the reasons."""
         now = time.monotonic()
         if (pod := self._view.pod_offered(args.pod, now=now)) is None:
-            return Verdict(args.names, {})
+            return self._scheduler.placer.filter_plain(args.pod.metadata.uid, args.names)
         if pod.gang:
             self._binder.refiltered(pod.uid)
-        return self._placer.filter(pod, args.names, now=now, barred=barred)
+        return self._scheduler.placer.filter(pod, args.names, now=now, barred=barred)
 
     def passed(self, uid: str) -> None:
         """The caller lets a pod go on that `filter` has refused."""
-        self._placer.queue.passed(self._view.pods[uid])
+        self._scheduler.queue.passed(self._view.pods[uid])
 
     def prioritize(self, args: wire.ExtenderArgs) -> dict[str, int]:
         now = time.monotonic()
         if (pod := self._view.pod_offered(args.pod, now=now)) is None:
-            return self._placer.prioritize_plain(args.pod.metadata.uid, args.names)
-        return self._placer.prioritize(pod, args.names, now=now)
+            return self._scheduler.placer.prioritize_plain(args.pod.metadata.uid, args.names)
+        return self._scheduler.placer.prioritize(pod, args.names, now=now)
 
-    async def preempt(self, manifest: Pod, victims: Mapping[str, wire.Victims]) -> bytes:
+    def preempt(self, manifest: Pod, victims: Mapping[str, wire.Victims]) -> bytes:
+        """kube-scheduler evicts nobody for a GPU pod, since it knows neither cards nor gangs."""
         if pod := self._view.pod_offered(manifest, now=time.monotonic()):
-            barred = out_of_units(self._view, manifest, list(victims))
-            offered = {node: each.uids for node, each in victims.items() if node not in barred}
-            broken = [node for node, each in victims.items() if each.budgets_broken]
-            kept = await self._preemptor.vet(pod, offered, broken)
-            victims = {node: victims[node]._replace(uids=uids) for node, uids in kept.items()}
-        elif wants_gpu(manifest):  # It has been deleted, and the scheduler has yet to hear of it.
-            victims = {}
-        return wire.preempt_reply({node: each for node, each in victims.items() if each.uids})
+            self._scheduler.placer.preempt(pod, {node: each.uids for node, each in victims.items()})
+        kept = {} if wants_gpu(manifest) else victims
+        return wire.preempt_reply({node: each for node, each in kept.items() if each.uids})
 
     async def _filter(self, body: bytes) -> bytes:
         args = wire.read_args(body)
@@ -96,7 +88,7 @@ class Verbs:
         return wire.prioritize_reply(self.prioritize(wire.read_args(body)))
 
     async def _preempt(self, body: bytes) -> bytes:
-        return await self.preempt(*wire.read_preempt_args(body))
+        return self.preempt(*wire.read_preempt_args(body))
 
     async def _bind(self, request: web.Request) -> web.StreamResponse:
         def hung_up() -> bool:
@@ -104,7 +96,7 @@ class Verbs:
 
         async def answer(body: bytes) -> bytes:
             args = wire.read_bind_args(body)
-            _WAITS.set(self._placer.dispatcher.gangs.of(args.uid) is not None)
+            _WAITS.set(self._scheduler.plans.of(args.uid) is not None)
             return wire.error_reply(await self._binder.bind(args, hung_up))
 
         return await self.handler("bind", answer, 200)(request)

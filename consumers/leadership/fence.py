@@ -11,10 +11,10 @@ import time
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from consumers.controllers.requeue import passing, touch
 from consumers.state.pods import wants_gpu
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Pod
+from pipeline.kube.pods import passing, touch
 from pipeline.kube.watch import pages
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from consumers.extender.wire import error_reply
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
 from consumers.metrics import Metrics
-from consumers.placement.gang_plans import ASSEMBLE_S
+from consumers.scheduler.gang_plans import ASSEMBLE_S
 from pipeline.events import MalformedError
 from pipeline.http import read_body
 from pipeline.tokens import TOKEN_HEADER

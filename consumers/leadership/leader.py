@@ -10,7 +10,7 @@ from consumers.feed import pod_watcher
 from consumers.leadership.fence import fence
 from consumers.leadership.lease import Lease
 from consumers.metrics import Metrics
-from consumers.placement.placer import Placer
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.view import View
 from pipeline.events import MalformedError
 from pipeline.kube.client import ApiError, KubeClient
@@ -28,14 +28,14 @@ class Leader:
         self,
         lease: Lease,
         view: View,
-        placer: Placer,
+        scheduler: Scheduler,
         client: KubeClient,
         metrics: Metrics,
         bind_deadline_s: float,
     ) -> None:
         self._lease = lease
         self._view = view
-        self._placer = placer
+        self._scheduler = scheduler
         self._client = client
         self._metrics = metrics
         self._bind_deadline_s = bind_deadline_s
@@ -89,7 +89,7 @@ class Leader:
     def _step_down(self) -> None:
         self._leading = False
         self._metrics.leader.set(0)
-        self._placer.stand_by()
+        self._scheduler.stand_by()
 
     async def _campaign(self) -> None:
         """Wait until the view is loaded, and then acquire the Lease."""
@@ -116,7 +116,7 @@ class Leader:
 
     async def _lead(self, duties: Loop) -> None:
         await self._catch_up()
-        self._placer.take_over()
+        self._scheduler.take_over()
         self._terms += 1
         self._leading = True
         self._metrics.leader.set(1)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from consumers.placement.evaluation import Evaluation, Held
+from consumers.placement.evaluation import Earmarked, Evaluation
 from consumers.placement.index import Ints
+from consumers.placement.trial import Reach, place
 from consumers.state.pods import GpuPod
 from pipeline.request import ALL
 
-Reach = Callable[[GpuPod], Ints]
 _COMBINATIONS = 256
 _MEASURED = 5
 _NONE: Ints = np.zeros(0, np.int64)
@@ -74,7 +74,7 @@ class Domains:
                 return
 
     def nearest(
-        self, pods: Sequence[GpuPod], reach: Reach, held: Callable[[], Held]
+        self, pods: Sequence[GpuPod], reach: Reach, held: Callable[[], Earmarked]
     ) -> Miss | None:
         """For the members that require a domain: the one with room for most of them."""
         if not (group := [pod for pod in pods if needs_domain([pod])]):
@@ -90,7 +90,7 @@ class Domains:
             )
             while too_many - fitting > 1:
                 middle = (fitting + too_many) // 2
-                if self._evaluation.place(group[:middle], inside, held):
+                if place(self._evaluation, group[:middle], inside, held):
                     fitting = middle
                 else:
                     too_many = middle
@@ -113,8 +113,7 @@ class Domains:
         return domains if fixed is None else {fixed: domains.get(fixed, _NONE)}
 
     def _label(self, node: str, key: str) -> str | None:
-        kube = self._evaluation.kube(node)
-        return (kube.traits.metadata.labels or {}).get(key) if kube and kube.traits else None
+        return self._evaluation.cluster.residents.labels_of(node).get(key)
 
     def _ranked(self, group: Sequence[GpuPod], reach: Reach, now: bool) -> list[tuple[str, Ints]]:
         evaluation, index = self._evaluation, self._evaluation.index

@@ -3,29 +3,32 @@
 It reads the view or a snapshot of it, and changes neither.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from consumers.placement.evaluator import Evaluator
+from consumers.placement.card_fits import CardFits
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
 from consumers.placement.index import Floats, Index, Ints
+from consumers.placement.neighbours import Census
 from consumers.placement.policy import Policy
-from consumers.placement.quota import Pricing, cost_on, fit_within
+from consumers.placement.quota import QuotaCost, fit_within
 from consumers.placement.replicas import Replicas, avoiding
-from consumers.state.facts import KubeNode
-from consumers.state.ledger import Charge, Ledger, Stage
+from consumers.placement.rules import Demands, demands_of, rule_refusal
+from consumers.state.facts import KubeNode, NodeFacts
+from consumers.state.ledger import Charge, Ledger
 from consumers.state.nodes import NodeSource, NodeState
-from consumers.state.pods import GpuPod, charge_for
+from consumers.state.pods import GpuPod
 from consumers.state.quotas import Quotas, Room
-from consumers.state.refusals import Refusal
+from consumers.state.refusals import BESIDE_CARDS, Refusal
+from consumers.state.residents import Residents
+from consumers.state.volumes import Volumes
 from pipeline.assignment import Assignment
-from pipeline.kube.selectors import rules_of
 from pipeline.request import GpuRequest
 
 REFUSALS = list(Refusal)
@@ -33,15 +36,16 @@ REFUSALS = list(Refusal)
 _CURABLE = np.arange(FITS + 1) >= RANK[Refusal.NO_WHOLE_CARD]
 _CURABLE[RANK[Refusal.WHOLE_ONLY]] = False
 _ROOM_ALONE = _CURABLE.copy()
-_ROOM_ALONE[[RANK[Refusal.RESERVED], RANK[Refusal.CPU], RANK[Refusal.HOST_MEMORY]]] = True
+_ROOM_ALONE[[RANK[Refusal.RESERVED], *(RANK[refusal] for refusal in BESIDE_CARDS)]] = True
 _RULES_KEPT = 128
 _UNKNOWN = -1
+_SHORT_OF = {"cpu": Refusal.CPU, "memory": Refusal.HOST_MEMORY, "pods": Refusal.PODS}
 
-Held = Mapping[str, Sequence[Charge]]
+Earmarked = Mapping[str, Sequence[Charge]]
 """By node, the room that is held for pods that are ahead in the queue."""
 
 
-def nothing_held() -> Held:
+def no_earmarks() -> Earmarked:
     return {}
 
 
@@ -51,26 +55,29 @@ class Placed(NamedTuple):
     assignment: Assignment
 
 
+class Cluster(Protocol):
+    """The view, or a snapshot of it."""
+
+    residents: Residents
+    volumes: Volumes
+    traits_edition: int
+
+    def node(self, name: str) -> NodeState: ...
+
+    def facts(self, name: str) -> NodeFacts | None: ...
+
+    def kube_node(self, name: str) -> KubeNode | None: ...
+
+
 def host_refusal(node: NodeState, pod: GpuPod) -> Refusal | None:
-    cpu, memory = pod.host.short_of(node.spare.cpu_milli, node.spare.memory_mib)
-    return Refusal.CPU if cpu else Refusal.HOST_MEMORY if memory else None
+    lacking = pod.host.shortfall(node.spare)
+    return _SHORT_OF.get(next(iter(lacking)), Refusal.RESOURCE) if lacking else None
 
 
 def fit_pod(node: NodeState, pod: GpuPod) -> Assignment | Refusal:
-    """CPU, memory and cards on one node, for a what-if that needs no policy."""
+    """The cards and other resources of one node, for a what-if that needs no policy."""
     assert pod.request is not None
     return host_refusal(node, pod) or fit(node, pod.request, gap)
-
-
-def rule_refusal(kube: KubeNode | None, pod: GpuPod, *, vetted: bool = False) -> Refusal | None:
-    """What no room would cure. A `vetted` node has passed the scheduler's own filters."""
-    if kube is None:
-        return None
-    if not vetted and kube.traits and (obstacle := rules_of(pod.rules).obstacle(kube.traits)):
-        return Refusal(obstacle)
-    # The kubelet would fail the pod for good. To it, `4Gi` is four billion units.
-    counted = kube.gpushare_units is not None and kube.gpushare_units < pod.gpushare_units
-    return Refusal.UNITS if counted else None
 
 
 def charged(node: NodeState, charges: Sequence[Charge]) -> NodeState:
@@ -93,26 +100,25 @@ def charged(node: NodeState, charges: Sequence[Charge]) -> NodeState:
 class Evaluation:
     def __init__(
         self,
+        cluster: Cluster,
         source: NodeSource,
         policy: Policy,
-        kube: Callable[[str], KubeNode | None],
-        traits_edition: Callable[[], int] = int,
         quotas: Quotas | None = None,
         replicas: Replicas | None = None,
     ) -> None:
+        """`source` tells the index which of the cluster's nodes have changed."""
+        self.cluster = cluster
         self.replicas = replicas or Replicas()
         self.index = Index(source)
-        self.pricing = Pricing(quotas or Quotas(Ledger(), lambda name: ()), self.index)
-        self.evaluator = Evaluator(source, self.index, policy)
+        self.quota_cost = QuotaCost(quotas or Quotas(Ledger(), lambda name: ()), self.index)
+        self.cards = CardFits(source, self.index, policy)
         self._source = source
-        self.kube = kube
-        self._traits_edition = traits_edition
         self._by_rules: LRUCache[object, Ints] = LRUCache(_RULES_KEPT)
 
     @property
     def epoch(self) -> int:
         """The same for as long as the index has the same nodes, with the same labels and taints."""
-        return self.index.roster + self._traits_edition()
+        return self.index.roster + self.cluster.traits_edition
 
     def rows(self, names: Sequence[str]) -> Ints:
         self.index.catch_up()
@@ -121,27 +127,64 @@ class Evaluation:
     def names(self, rows: Ints) -> list[str]:
         return [self.index.names[row] for row in rows.tolist()]
 
+    def census(self, pod: GpuPod) -> Census:
+        """The pod's neighbours, among which it does not count itself."""
+        census = Census(self.cluster.residents)
+        census.put(pod.uid, None)
+        return census
+
+    def demands(self, pod: GpuPod, *, offered: bool = False) -> Demands:
+        return demands_of(pod, self.cluster.volumes, offered=offered)
+
+    def shape(self, pod: GpuPod, census: Census | None = None) -> Hashable:
+        """Equal for pods that every node would take or refuse alike, quotas aside."""
+        census = census or Census(self.cluster.residents)
+        neighbours = census.matters(pod) and census.signature(pod)
+        return pod.request, pod.host, self.demands(pod), neighbours
+
+    def refusal(self, pod: GpuPod, name: str, *, offered: bool = False) -> Refusal | None:
+        """`by_rules`, for one node."""
+        return rule_refusal(self.demands(pod, offered=offered), self.cluster.kube_node(name))
+
+    def before_cards(self, pod: GpuPod, rows: Ints) -> Ints:
+        """For each row FITS, or the rank of an obstacle that is no matter of cards or quota.
+
+        With the stock rules alone, this is what kube-scheduler's own filters would say.
+        """
+        ranks = self.by_rules(pod, rows).astype(np.int64)
+        ranks = np.where(ranks == FITS, self.index.host_ranks(pod.host, rows), ranks)
+        if (census := self.census(pod)).matters(pod):
+            for at in np.flatnonzero(ranks == FITS).tolist():
+                if refusal := census.refusal(pod, self.index.names[rows[at]]):
+                    ranks[at] = RANK[refusal]
+        return ranks
+
+    def unseen_neighbour(self, pod: GpuPod, name: str, census: Census) -> Refusal | None:
+        """A conflict with a pod that we have promised room, of which kube-scheduler is unaware."""
+        others = map(self.cluster.residents.all.__getitem__, census.in_the_way(pod, name))
+        return None if all(other.bound for other in others) else census.refusal(pod, name)
+
     def judge(
         self,
         pod: GpuPod,
         rows: Ints,
-        held: Callable[[], Held] = nothing_held,
+        held: Callable[[], Earmarked] = no_earmarks,
         contested: Callable[[str], bool] | None = None,
     ) -> Ints:
         """For each row FITS, or the rank of the first obstacle that the scheduler would meet.
 
-        Give `contested` for nodes that the scheduler has offered. Its word on selectors, taints,
-        CPU and memory then holds, except where we have promised room that it does not know of.
+        Give `contested` for nodes that the scheduler has offered. Its word on all but cards then
+        holds, except where we have promised room that it does not know of.
         """
         ranks = self._judge_nodes(pod, rows, held, contested)
-        if room := self.pricing.bound([pod]):
+        if room := self.quota_cost.bound([pod]):
             ranks = self._judge_quota(pod, rows, ranks, room)
         return ranks
 
     def _judge_quota(self, pod: GpuPod, rows: Ints, ranks: Ints, room: Room) -> Ints:
         """Where room would not help the pod past its quota, the quota is the obstacle."""
         assert pod.request is not None
-        if (screened := self.pricing.screen(pod.request, rows, room)) is None:
+        if (screened := self.quota_cost.screen(pod.request, rows, room)) is None:
             return ranks
         exact: dict[int, int] = {}
         by_uuid = pod.request.cards.uuids or pod.request.cards.excluded_uuids
@@ -149,7 +192,7 @@ class Evaluation:
             row = rows[at]
             if (alike := row if by_uuid else self.index.likeness[row]) not in exact:
                 node = self._source.node(self.index.names[row])
-                found = self._fit(pod, node, room, with_host=False)
+                found = self.fit_within(pod, node, room, with_host=False)
                 exact[alike] = RANK[found] if isinstance(found, Refusal) else FITS
             screened[at] = exact[alike]
         return np.where((screened >= 0) & (screened < FITS) & _ROOM_ALONE[ranks], screened, ranks)
@@ -157,65 +200,80 @@ class Evaluation:
     def affordable(self, pod: GpuPod, rows: Ints, room: Room | None) -> Ints:
         """The rows on which some cards may cost no more than this."""
         assert pod.request is not None
-        screened = self.pricing.screen(pod.request, rows, room) if room else None
+        screened = self.quota_cost.screen(pod.request, rows, room) if room else None
         return rows if screened is None else rows.compress((screened < 0) | (screened == FITS))
 
     def _judge_nodes(
         self,
         pod: GpuPod,
         rows: Ints,
-        held: Callable[[], Held] = nothing_held,
+        held: Callable[[], Earmarked] = no_earmarks,
         contested: Callable[[str], bool] | None = None,
     ) -> Ints:
         assert pod.request is not None
-        ranks = self.evaluator.verdicts(pod.request, rows)
-        cpu, memory = pod.host.short_of(*self.index.spare(rows))
-        if (short := cpu | memory).any():
-            if contested:
-                short[short] = [contested(name) for name in self.names(rows[short])]
-            ranks[short] = np.where(cpu, RANK[Refusal.CPU], RANK[Refusal.HOST_MEMORY])[short]
-        if contested is None or pod.gpushare_units:
-            ruled = self.by_rules(pod, rows, vetted=contested is not None)
-            ranks = np.where(ruled == FITS, ranks, ruled)
+        ranks = self.cards.verdicts(pod.request, rows)
+        if contested is None:
+            others = self.before_cards(pod, rows)
+        else:
+            others = self._despite_offer(pod, rows, ranks, contested)
+        ranks = np.where(others == FITS, ranks, others)
         if (fits := ranks == FITS).any() and (ahead := held()):
             for at in np.flatnonzero(fits & np.isin(rows, self.index.rows_of(ahead))).tolist():
                 name = self.index.names[rows[at]]
-                if isinstance(
-                    self.fit(pod, charged(self._source.node(name), ahead[name])), Refusal
-                ):
+                found = self.fit(pod, charged(self._source.node(name), ahead[name]))
+                if isinstance(found, Refusal) or self.census(pod).clashes(pod, name, ahead):
                     ranks[at] = RANK[Refusal.RESERVED]
         return ranks
 
-    def by_rules(self, pod: GpuPod, rows: Ints, *, vetted: bool = False) -> Ints:
-        key = (self.epoch, vetted or pod.rules, pod.gpushare_units)
+    def _despite_offer(
+        self, pod: GpuPod, rows: Ints, by_cards: Ints, contested: Callable[[str], bool]
+    ) -> Ints:
+        ranks = self.index.host_ranks(pod.host, rows)
+        if (short := ranks != FITS).any():
+            short[short] = [not contested(name) for name in self.names(rows[short])]
+            ranks[short] = FITS
+        if (census := self.census(pod)).matters(pod):
+            for at in np.flatnonzero((ranks == FITS) & (by_cards == FITS)).tolist():
+                if refusal := self.unseen_neighbour(pod, self.index.names[rows[at]], census):
+                    ranks[at] = RANK[refusal]
+        if self.demands(pod, offered=True):
+            ruled = self.by_rules(pod, rows, offered=True)
+            ranks = np.where(ruled == FITS, ranks, ruled)
+        return ranks
+
+    def by_rules(self, pod: GpuPod, rows: Ints, *, offered: bool = False) -> Ints:
+        """For each row FITS, or the rank of a refusal that no room would cure."""
+        key = self.epoch, (demands := self.demands(pod, offered=offered))
         if (ranks := self._by_rules.get(key)) is None:
             ranks = self._by_rules[key] = np.full(len(self.index.names), _UNKNOWN, np.int8)
         for row in rows[ranks.take(rows) == _UNKNOWN].tolist():
-            refusal = rule_refusal(self.kube(self.index.names[row]), pod, vetted=vetted)
+            refusal = rule_refusal(demands, self.cluster.kube_node(self.index.names[row]))
             ranks[row] = RANK[refusal] if refusal else FITS
         return ranks.take(rows)
 
     def fitting(self, pod: GpuPod, rows: Ints) -> Ints:
-        """The rows that `judge` would pass, quota aside, with no work spent on reasons."""
+        """The rows that have the room and satisfy the rules. Neighbours and quota are left out."""
         assert pod.request is not None
-        rows = rows[self.evaluator.verdicts(pod.request, rows) == FITS]
-        found: Ints = rows[self._judge_nodes(pod, rows) == FITS] if len(rows) else rows
+        rows = rows[self.cards.verdicts(pod.request, rows) == FITS]
+        if len(rows):
+            rows = rows[self.index.host_ranks(pod.host, rows) == FITS]
+        found: Ints = rows[self.by_rules(pod, rows) == FITS] if len(rows) else rows
         return found
 
     def curable(self, pod: GpuPod, rows: Ints) -> Ints:
         """The rows that the pod accepts, and whose cards would do if they had the room."""
         assert pod.request is not None
-        rows = rows[_CURABLE[self.evaluator.verdicts(pod.request, rows)]]
+        rows = rows[_CURABLE[self.cards.verdicts(pod.request, rows)]]
         return rows.compress(self.by_rules(pod, rows) == FITS)
 
     def ranked(self, pod: GpuPod, rows: Ints, most: int) -> list[str]:
         """The best of these rows, which all fit."""
         if len(rows) > 1:
-            costs = self.evaluator.costs(pod.request, pod.host, rows)
+            costs = self.cards.costs(pod.request, pod.host, rows)
             if beside := self._beside_replicas(pod, rows):
                 at, request = beside
-                crowded = self.evaluator.verdicts(request, rows[at])[0] != FITS
-                costs[at] = np.inf if crowded else self.evaluator.costs(request, pod.host, rows[at])
+                crowded = self.cards.verdicts(request, rows[at])[0] != FITS
+                costs[at] = np.inf if crowded else self.cards.costs(request, pod.host, rows[at])
             rows = rows[best_first(costs, rows, most)]
         return self.names(rows)
 
@@ -223,7 +281,7 @@ class Evaluation:
         """The node among these where the pod fits only on the card that has all of its replicas."""
         if beside := self._beside_replicas(pod, rows):
             at, request = beside
-            return self.names(rows[at][self.evaluator.verdicts(request, rows[at]) != FITS])
+            return self.names(rows[at][self.cards.verdicts(request, rows[at]) != FITS])
         return []
 
     def _beside_replicas(self, pod: GpuPod, rows: Ints) -> tuple[Ints, GpuRequest] | None:
@@ -235,9 +293,9 @@ class Evaluation:
 
     def fit(self, pod: GpuPod, node: NodeState, *, with_host: bool = True) -> Assignment | Refusal:
         """The exact answer for one node, with the cards that the pod's policy prefers."""
-        return self._fit(pod, node, self.pricing.bound([pod], node), with_host=with_host)
+        return self.fit_within(pod, node, self.quota_cost.bound([pod], node), with_host=with_host)
 
-    def _fit(
+    def fit_within(
         self, pod: GpuPod, node: NodeState, room: Room | None, *, with_host: bool = True
     ) -> Assignment | Refusal:
         assert pod.request is not None
@@ -253,64 +311,9 @@ class Evaluation:
         self, request: GpuRequest, node: NodeState, room: Room | None
     ) -> Assignment | Refusal:
         if room is None:
-            return self.evaluator.fit(node, request)
-        on = partial(self.evaluator.fit, request=request)
-        return fit_within(self.pricing.quotas, room, node, request, on)
-
-    def place(
-        self,
-        pods: Sequence[GpuPod],
-        reach: Callable[[GpuPod], Ints],
-        held: Callable[[], Held] = nothing_held,
-        freed: Mapping[str, NodeState] | None = None,
-    ) -> list[Placed] | None:
-        """A place for all of the pods at once, each within its reach, or for none.
-
-        A node is filled before the next is begun. `freed` has nodes as they would be without some
-        of their charges, and those are tried first.
-        """
-        states, placed = dict(freed or {}), []
-        options: dict[object, tuple[Iterator[str], str | None]] = {}
-        pricing = self.pricing
-        if room := pricing.room(pods) if pods else None:
-            if room.refusal(least := pricing.least(pods)):
-                return None
-            room = room.less(least)  # So that the first members leave enough for the last.
-        for pod in sorted(pods, key=_size, reverse=True):
-            rows = reach(pod)
-            room = room and room.plus(pricing.least([pod]))
-            shape = (pod.request, pod.host, pod.rules, pod.gpushare_units, rows.tobytes())
-            if shape not in options:
-                names = self._options(
-                    pod, self.affordable(pod, rows, room), list(states), len(pods)
-                )
-                options[shape] = names, next(names, None)
-            names, name = options[shape]
-            while name is not None:
-                state = states.get(name) or self._source.node(name)
-                result = self._fit(pod, charged(state, held().get(name, ())), room)
-                if isinstance(result, Assignment):
-                    break
-                name = next(names, None)
-            else:
-                return None
-            options[shape] = names, name
-            placed.append(Placed(pod, name, result))
-            if len(placed) < len(pods):
-                assert pod.request is not None
-                room = room and room.less(cost_on(pricing.quotas, state, pod.request, result))
-                states[name] = charged(state, [charge_for(pod, name, result, Stage.HELD)])
-        return placed
-
-    def _options(self, pod: GpuPod, rows: Ints, first: list[str], count: int) -> Iterator[str]:
-        if first:
-            begun = self.index.rows_of(first)
-            begun = begun[np.isin(begun, rows)]
-            yield from self.names(begun[self.by_rules(pod, begun) == FITS])
-        rows = self.fitting(pod, rows)
-        yield from (best := self.ranked(pod, rows, count))
-        if len(best) < len(rows):  # The best were held for others.
-            yield from self.ranked(pod, rows, len(rows))[len(best) :]
+            return self.cards.fit(node, request)
+        on = partial(self.cards.fit, request=request)
+        return fit_within(self.quota_cost.quotas, room, node, request, on)
 
 
 def best_first(costs: Floats, rows: Ints, most: int) -> Ints:
@@ -319,9 +322,3 @@ def best_first(costs: Floats, rows: Ints, most: int) -> Ints:
     if len(costs) > most:
         near = np.flatnonzero(costs <= np.partition(costs, most - 1)[most - 1])
     return near[np.lexsort((rows[near], costs[near]))[:most]]
-
-
-def _size(pod: GpuPod) -> tuple[int, int, int]:
-    assert pod.request is not None
-    largest = max((ask.whole, ask.memory_mib or ask.memory_percent) for ask in pod.request.asks)
-    return pod.request.peak_count, *largest

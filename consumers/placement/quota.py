@@ -33,7 +33,7 @@ class _Build(NamedTuple):
     """It has MIG, or a plugin that divides its cards."""
 
 
-class Pricing:
+class QuotaCost:
     def __init__(self, quotas: Quotas, index: Index) -> None:
         self.quotas = quotas
         self._index = index

@@ -1,13 +1,15 @@
 """Who belongs to which gang, and how many members it needs. Nothing of it is stored."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Container, Mapping
 
 from msgspec import Struct
 
+from consumers.state.pods import GpuPod
 from consumers.state.refusals import Refusal
 from pipeline.gangs import GangEviction, GangMarker, GroupKind, PodGroup
 from pipeline.kube.objects import Pod
+from pipeline.request import GpuRequest
 
 MAX_MEMBERS = 900
 """So many may wait in bind at once: a standby forwards each over a connection of its own."""
@@ -22,6 +24,8 @@ class Member(Struct, frozen=True):
     plan: Mapping[str, str] = {}
     owner: str = ""
     eviction: GangEviction | None = None
+    founder: GpuRequest | None = None
+    """Its request, if it was a member when it was bound. A label can be added at any time."""
 
 
 class Gang(Struct, frozen=True, kw_only=True):
@@ -72,6 +76,10 @@ class Gangs:
         self.succeeded: dict[str, Mapping[str, int]] = {}
         self.evictions: dict[str, dict[str, GangEviction]] = {}
         """By gang, and by the member that carries each. One outlasts that member."""
+        self.being_evicted: list[str] = []
+        """The gangs whose members this server is evicting at this moment."""
+        self.vacancies: dict[str, Counter[GpuRequest]] = {}
+        """By gang, the requests of the founders that have left, and have not been replaced."""
         self._gang_of: dict[str, str] = {}
 
     def copy(self) -> "Gangs":
@@ -94,6 +102,9 @@ class Gangs:
             return set()
         if member and member.eviction != (old and old.eviction):
             self.note_eviction(member.marker.gang, uid, member.eviction)
+        if not (old and member and _post(old) == _post(member)):
+            self._count_vacancy(old, 1)
+            self._count_vacancy(member, -1)
         changed = set()
         if name := self._gang_of.pop(uid, None):
             changed.add(name)
@@ -106,7 +117,20 @@ class Gangs:
             del self.members[name]
             self.succeeded.pop(name, None)
             self.evictions.pop(name, None)
+            self.vacancies.pop(name, None)
         return changed
+
+    def assume_vacancies(self, waiting: Mapping[str, GpuPod]) -> None:
+        """At a start nobody is known to have left, so a pod that is like a founder is believed."""
+        for name, members in self.members.items():
+            founders = {member.founder for member in members.values()}
+            requests = (waiting[uid].request for uid in members if uid in waiting)
+            self.vacancies[name] = Counter(r for r in requests if r and r in founders)
+
+    def _count_vacancy(self, member: Member | None, change: int) -> None:
+        if member and (post := _post(member)):
+            vacancies = self.vacancies.setdefault(post[0], Counter())
+            vacancies[post[1]] = max(0, vacancies[post[1]] + change)
 
     def note_eviction(self, name: str, carrier: str, eviction: GangEviction | None) -> None:
         noted = self.evictions.pop(name, {})
@@ -114,11 +138,13 @@ class Gangs:
         if noted := noted | ({carrier: eviction} if eviction else {}):
             self.evictions[name] = noted
 
-    def unevicted(self, name: str, eviction: GangEviction) -> list[str]:
-        """The victims that still run, if others have gone and left the gang too small."""
-        bound = set(self.get(name).bound)
-        rest = [uid for uid in eviction.uids if uid in bound]
-        return rest if len(rest) < len(eviction.uids) and self.too_small(name) else []
+    def unevicted(self, name: str) -> list[str]:
+        """The marked victims that still run, if others have gone and left the gang too small."""
+        marked = {
+            uid for eviction in self.evictions.get(name, {}).values() for uid in eviction.uids
+        }
+        rest = [uid for uid in self.get(name).bound if uid in marked]
+        return rest if self.too_small(name) else []
 
     def too_small(self, name: str, without: Container[str] = ()) -> bool:
         gang = self.get(name)
@@ -129,18 +155,16 @@ class Gangs:
         owners = {member.owner for member in self.members.get(name, {}).values()}
         return succeeded.owner in owners
 
-    def left_behind(self, victims: Collection[str], with_gpus: Container[str]) -> list[str]:
-        """The members without GPUs of gangs that would be too small, and have no other left."""
-        rest = []
-        for name in sorted(set(filter(None, map(self.name_of, victims)))):
-            others = [uid for uid in self.get(name).bound if uid not in victims]
-            enough = not self.too_small(name, victims)
-            rest += [] if enough or any(uid in with_gpus for uid in others) else others
-        return rest
-
     def get(self, name: str) -> Gang:
         live = {uid: m for uid, m in self.members.get(name, {}).items() if not m.terminating}
         return describe_gang(name, live, self.groups, self.succeeded.get(name, {}))
+
+
+def _post(member: Member) -> tuple[str, GpuRequest] | None:
+    """The gang and request of a founder that runs."""
+    return (
+        (member.marker.gang, member.founder) if member.founder and not member.terminating else None
+    )
 
 
 def describe_gang(

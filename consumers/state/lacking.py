@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
+from pipeline.host import Host
 from pipeline.manifests import HAMI_CORES, HAMI_MEMORY, MIG_PREFIX
 from pipeline.mig import MigSlot, open_starts
 from pipeline.request import ALL, GPU_RESOURCE, Ask, CardFilter
 
-_NO_NODE = NodeState(name="")
+_NO_NODE = NodeState(name="", host_total=Host(cpu_milli=1))
 
 
 def shortfall(pod: GpuPod, nodes: Iterable[NodeState]) -> dict[str, int]:
@@ -25,8 +26,7 @@ def shortfall(pod: GpuPod, nodes: Iterable[NodeState]) -> dict[str, int]:
 
 
 def _on(pod: GpuPod, node: NodeState) -> Counter[str]:
-    gap = pod.host.shortfall(node.host_free if node is _NO_NODE else node.spare)
-    lacking = +Counter(cpu=gap.cpu_milli, memory=gap.memory_mib)
+    lacking = Counter(pod.host.shortfall(node.spare))
     if pod.request is not None:
         asks = pod.request.asks
         if node.units is not None and all(ask.whole for ask in asks):

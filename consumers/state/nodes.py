@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Charge, Stage
@@ -17,7 +18,7 @@ from pipeline.host import Host
 from pipeline.mig import MigSlot
 from pipeline.request import ALL, GPU_RESOURCE
 
-_UNSTATED, _BOUNDLESS = Host(), Host(2**53, 2**53)
+_BOUNDLESS = 2**53
 _NO_LOAD = Load()
 _AS_BOOKED = Measured()
 
@@ -79,8 +80,11 @@ class NodeState(Struct, frozen=True, kw_only=True):
 
     @property
     def spare(self) -> Host:
-        """What a pod may take. A node that states neither CPU nor memory limits nobody."""
-        return _BOUNDLESS if self.host_total == _UNSTATED else self.host_free
+        """What a pod may take. A node that states no CPU, memory or pod limit has none."""
+        total, free = self.host_total, self.host_free
+        if not (total.cpu_milli or total.memory_mib):
+            free = replace(free, cpu_milli=_BOUNDLESS, memory_mib=_BOUNDLESS)
+        return free if total.pods else replace(free, pods=_BOUNDLESS)
 
 
 class NodeSource(Protocol):

@@ -3,17 +3,20 @@
 import re
 import sys
 from functools import lru_cache
+from math import inf
 
 from msgspec import Struct
 
 from consumers.state.ledger import Charge, Stage
 from consumers.state.refusals import Refusal
-from pipeline.assignment import CLAIM_ANNOTATION, Assignment, read_assignment
+from consumers.state.residents import Readiness, Resident
+from pipeline.assignment import CLAIM_ANNOTATION, UNGATED_ANNOTATION, Assignment, read_assignment
 from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
 from pipeline.device_classes import UNLISTED
 from pipeline.events import MalformedError
-from pipeline.gangs import GangMarker, read_marker
+from pipeline.gangs import PLAN_ANNOTATION, GangMarker, read_marker
 from pipeline.host import Host, host_need
+from pipeline.kube.constraints import UNCONSTRAINED, Constraints, read_constraints
 from pipeline.kube.objects import Pod
 from pipeline.kube.selectors import rules_text
 from pipeline.kube.stamps import seconds
@@ -22,6 +25,7 @@ from pipeline.request import SCHEDULER_NAME, GpuRequest, RequestError, container
 
 # The scheduler's message has our reasons and its own, and then remarks that explain nothing.
 _REMARKS = re.compile(r" (?:no new claims to deallocate|still not schedulable|preemption: )")
+_NO_LABELS: dict[str, str] = {}
 _PASSING = frozenset({Refusal.LOADING, Refusal.BIND_PENDING})
 
 
@@ -30,6 +34,8 @@ class GpuPod(Struct, kw_only=True, gc=False):
     namespace: str
     name: str
     created: str
+    waits_since: float
+    """In seconds since 1970: its creation, or the removal of its last scheduling gate."""
     priority: int
     has_preferences: bool
     may_preempt: bool
@@ -50,9 +56,6 @@ class GpuPod(Struct, kw_only=True, gc=False):
     """The scheduler's last word on why the pod waits."""
     refusals: dict[str, int] | None = None
     """Our last refusal of it: how many nodes gave each reason. Only the queue writes it."""
-
-    offered: tuple[int, bytes] | None = None
-    """The nodes of that refusal, in placement's own code."""
     resource_version: str = ""
     containers: tuple[str, ...] = ()
     """Until it is bound, the names of its app containers, with or without GPUs."""
@@ -61,7 +64,14 @@ class GpuPod(Struct, kw_only=True, gc=False):
     gpushare_units: int = 0
     ours: bool = False
     """It names our scheduler."""
-    needs_neighbours: bool = False
+    gated: bool = False
+    has_plan: bool = False
+    """It carries the annotation of a gang's plan."""
+    constraints: Constraints = UNCONSTRAINED
+    volume_claims: tuple[str, ...] = ()
+    uncounted: frozenset[str] = frozenset()
+    """Resources that are left out of `host`, as kube-scheduler does not look for them on nodes."""
+    readiness: Readiness = Readiness.PENDING
     gang: GangMarker | None = None
     owner: str = ""
     """The UID of what made it."""
@@ -70,7 +80,6 @@ class GpuPod(Struct, kw_only=True, gc=False):
     """Such as `Job/train`."""
     consent: Consent = UNSAID
     controller: str = ""
-    minds_neighbours: bool = False
     replaces: str | None = None
     """Why gpubus evicted the pod that this one replaces."""
     resources: frozenset[str] = frozenset()
@@ -79,6 +88,23 @@ class GpuPod(Struct, kw_only=True, gc=False):
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    @property
+    def resident(self) -> Resident:
+        return Resident(
+            namespace=self.namespace,
+            name=self.name,
+            node=self.node,
+            need=self.host,
+            labels=self.labels or _NO_LABELS,
+            constraints=self.constraints,
+            priority=self.priority,
+            bound=bool(self.node),
+            terminating=self.terminating,
+            grace_s=self.grace_s,
+            readiness=self.readiness,
+            pinned=self.static or self.daemon,
+        )
 
     @property
     def running(self) -> bool:
@@ -114,6 +140,11 @@ def _shared(request: GpuRequest) -> GpuRequest:
 
 
 @lru_cache(maxsize=4096)
+def _shared_labels(labels: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    return {sys.intern(key): sys.intern(value) for key, value in labels}
+
+
+@lru_cache(maxsize=4096)
 def _extended(names: tuple[str, ...]) -> frozenset[str]:
     return frozenset(name for name in names if "/" in name)
 
@@ -139,21 +170,27 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         if (condition.type, condition.status) == ("PodScheduled", "False")
         and condition.reason != "SchedulingGated"
     )
+    created, labels = pod.metadata.creation_timestamp or "", pod.metadata.labels
+    # A tenant can write this annotation too, but only to go further back in the queue.
+    ungated = pod.annotations.get(UNGATED_ANNOTATION, "")
+    ungated_s = int(ungated) if ungated.isdecimal() and len(ungated) < 12 else 0
+    readiness = Readiness.READY if pod.ready else Readiness.UNREADY
     return GpuPod(
         uid=pod.metadata.uid,
-        namespace=pod.metadata.namespace,
+        namespace=sys.intern(pod.metadata.namespace),
         name=pod.metadata.name,
-        created=pod.metadata.creation_timestamp or "",
+        created=created,
+        waits_since=max(seconds(created), ungated_s) if created else inf,
         priority=pod.spec.priority,
         has_preferences=pod.has_preferences,
         may_preempt=pod.spec.preemption_policy != "Never",
         static=pod.static,
-        labels=pod.metadata.labels,
+        labels=labels and _shared_labels(tuple(labels.items())),
         claim=pod.annotations.get(CLAIM_ANNOTATION),
         request=request and _shared(request),
         host=host_need(pod),
         problem=problem,
-        node=pod.spec.node_name,
+        node=sys.intern(pod.spec.node_name),
         started=pod.status.start_time is not None,
         terminating=pod.metadata.deletion_timestamp is not None,
         grace_s=pod.metadata.deletion_grace_period_seconds
@@ -164,22 +201,25 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         rules=rules_text(pod) if request or not pod.spec.node_name else b"{}",
         gpushare_units=0 if pod.spec.node_name else gpushare_units(pod),
         ours=pod.spec.scheduler_name == SCHEDULER_NAME,
-        needs_neighbours=pod.needs_neighbours,
+        has_plan=PLAN_ANNOTATION in pod.annotations,
+        gated=bool(pod.spec.scheduling_gates),
+        constraints=read_constraints(pod),
+        volume_claims=pod.volume_claims,
+        readiness=Readiness.PENDING if pod.status.phase == "Pending" else readiness,
         gang=gang,
         owner=sys.intern(pod.owner),
         owner_name=sys.intern(f"{owners[0].kind}/{owners[0].name}") if owners else "",
         daemon=any(owner.kind == "DaemonSet" for owner in owners),
         consent=read_consent(pod.annotations),
         controller=pod.controller if request or gang else "",
-        minds_neighbours=bool(request) and pod.minds_neighbours,
         replaces=pod.annotations.get(REPLACES_ANNOTATION),
         resources=_extended(tuple(name for c in containers for name in c.resources.limits or ())),
     )
 
 
-def queue_order(pod: GpuPod) -> tuple[int, str, str, str]:
+def queue_order(pod: GpuPod) -> tuple[int, float, str, str]:
     """Among like pods, the lowest goes first. It rests on nothing that a new leader would lack."""
-    return -pod.priority, pod.created, pod.namespace, pod.name
+    return -pod.priority, pod.waits_since, pod.namespace, pod.name
 
 
 def scheduler_says(pod: GpuPod) -> str:
@@ -209,6 +249,20 @@ def charge_for(pod: GpuPod, node: str, assignment: Assignment, stage: Stage) -> 
         host=pod.host,
         priority=pod.priority,
         whole_cards=assignment.whole_cards,
+    )
+
+
+def plain_charge(uid: str, pod: Resident) -> Charge:
+    """What a bound pod without GPUs takes of its node."""
+    return Charge(
+        uid=uid,
+        pod=pod.key,
+        node=pod.node,
+        stage=Stage.BOOKED,
+        assignment=None,
+        loads={},
+        host=pod.need,
+        priority=pod.priority,
     )
 
 

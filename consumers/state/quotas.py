@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from consumers.state.ledger import Charge, Ledger
+from consumers.state.ledger import Charge, Ledger, Reason
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Load
 from pipeline.events import Card
@@ -223,25 +223,41 @@ class Quotas:
         costs = self.costs.get(namespace, {})
         return total(costs[uid] for uid in uids if uid in costs)
 
-    def room(self, namespace: str, own: Collection[str] = ()) -> Room | None:
-        """For the pods whose UIDs are `own`, as if they were not charged. None is no limit."""
+    def room(
+        self, namespace: str, own: Collection[str] = (), gone: Iterable[Charge] = ()
+    ) -> Room | None:
+        """For the pods whose UIDs are `own`, once their charges and these others have ended.
+
+        None is no limit.
+        """
         if not self.of(namespace):
             return None
         costs = self.costs.get(namespace, {})
-        gone = [(namespace, costs[uid]) for uid in own if uid in costs]
-        room = self.room_without(namespace, gone)
-        if self._ledger.claims:
+        ended = {uid: (namespace, costs[uid]) for uid in own if uid in costs} | self.priced(gone)
+        room = self._room_without(namespace, ended.values())
+        if claims := [self._ledger.tentative[u] for u in self._ledger.claims if u not in ended]:
             # A claim is charged on top of its victims, but the two never run together.
-            one, other = (self.room_without(namespace, gone + each) for each in self._claims(own))
+            victims = filter(None, map(self._ledger.get, {u for c in claims for u in c.victims}))
+            one, other = (
+                self._room_without(namespace, (ended | self.priced(each)).values())
+                for each in (claims, victims)
+            )
             room = Room(tightest(one.own, other.own), tightest(one.pool, other.pool))
-        if self.spoken_for and room.pool:
-            owed = self.guarantee(namespace, own)
-            lent = less(room.pool, self.spoken_for)
+        # Pods that have been given their turn are not sent back for an owner who came later.
+        turn = own and all(self._has_turn(uid) for uid in own)
+        if self.spoken_for and room.pool and not turn:
+            team = self.teams[namespace]
+            back = (cost for name, cost in ended.values() if self.teams.get(name) is team)
+            owed, lent = total([team.unused(), *back]), less(room.pool, self.spoken_for)
             pool = {u: max(lent[u], min(left, owed[u])) for u, left in room.pool.items()}
             room = Room(room.own, pool)
         return room
 
-    def room_without(self, namespace: str, gone: Sequence[tuple[str, Amounts]]) -> Room:
+    def _has_turn(self, uid: str) -> bool:
+        reservation = self._ledger.reservations.get(uid)
+        return reservation is not None and reservation.reason is Reason.TURN
+
+    def _room_without(self, namespace: str, gone: Collection[tuple[str, Amounts]]) -> Room:
         """Once these charges have ended, each given with its namespace."""
         table, own = self._table, dict[str, int]()
         for account in table.by_namespace.get(namespace, ()):
@@ -288,15 +304,15 @@ class Quotas:
         borrows = other is not None and min(other.unused().values(), default=0) <= 0
         return borrows or min(team.unused().values(), default=-1) >= 0
 
-    def priced(self, charges: Iterable[Charge]) -> list[tuple[str, Amounts]]:
-        """For `room_without`."""
-        return [(name := namespace_of(c), self.charge_of(name, [c.uid])) for c in charges]
+    def borrows(self, charge: Charge, namespace: str) -> bool:
+        """Whether the charge is of a team that is over its guarantee, and not this namespace's."""
+        team = self.teams.get(namespace_of(charge))
+        other = team is not None and team is not self.teams.get(namespace)
+        return bool(team and other and min(team.unused().values(), default=0) < 0)
 
-    def _claims(self, own: Collection[str]) -> list[list[tuple[str, Amounts]]]:
-        ledger = self._ledger
-        claims = [ledger.tentative[uid] for uid in ledger.claims if uid not in own]
-        victims = {uid for claim in claims for uid in claim.victims}
-        return [self.priced(claims), self.priced(filter(None, map(ledger.get, victims)))]
+    def priced(self, charges: Iterable[Charge]) -> dict[str, tuple[str, Amounts]]:
+        """The namespace and cost of each, by UID."""
+        return {c.uid: (name := namespace_of(c), self.charge_of(name, [c.uid])) for c in charges}
 
     def _largest_on(self, node: str) -> int:
         known = self._largest.get(node, 0)

@@ -38,8 +38,15 @@ class Refusal(StrEnum):
     SELECTOR = "node does not match the pod's selector or affinity"
     DOMAIN = "node is outside the topology domain of the pod's gang"
     UNITS = "the kubelet counts aliyun.com/gpu-mem in plain units and has too few"
+    VOLUME = "a volume of the pod cannot be used on the node"
+    PORT = "a host port of the pod is taken"
+    SPREAD = "the pod's topology spread rules the node out"
+    AFFINITY = "no pod that its affinity requires is near"
+    ANTI_AFFINITY = "anti-affinity keeps it from a pod that is near"
     CPU = "not enough CPU"
     HOST_MEMORY = "not enough memory"
+    PODS = "node has as many pods as it allows"
+    RESOURCE = "not enough storage, huge pages or other devices"
     # About its cards, from the furthest from a fit to the nearest.
     TOO_FEW = "node has too few GPUs"
     MODEL = "too few GPUs of the requested model"
@@ -66,3 +73,12 @@ class Refusal(StrEnum):
 
 
 QUOTA_REFUSALS = (Refusal.QUOTA, Refusal.NOTHING_TO_BORROW)
+NEIGHBOUR_REFUSALS = (Refusal.PORT, Refusal.SPREAD, Refusal.AFFINITY, Refusal.ANTI_AFFINITY)
+BESIDE_CARDS = (
+    *NEIGHBOUR_REFUSALS,
+    Refusal.CPU,
+    Refusal.HOST_MEMORY,
+    Refusal.PODS,
+    Refusal.RESOURCE,
+)
+"""Those that other pods cause, though not by taking cards."""

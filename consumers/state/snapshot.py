@@ -5,14 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from consumers.state.facts import NodeFacts
+from consumers.state.facts import KubeNode, NodeFacts
 from consumers.state.lacking import shortfall
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import NodeState, join
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.refusals import Refusal
+from consumers.state.residents import Resident, Residents
 from consumers.state.view import View
+from consumers.state.volumes import Volumes
 from pipeline.assignment import Assignment
+from pipeline.kube.objects import Node
 
 
 class SnapshotError(Exception):
@@ -25,7 +28,14 @@ class ClusterSnapshot:
     A fork is a layer of the nodes and pods that it has touched.
     """
 
-    def __init__(self, nodes: Iterable[NodeFacts] = ()) -> None:
+    traits_edition = 0
+
+    def __init__(self, nodes: Iterable[NodeFacts] = (), view: View | None = None) -> None:
+        """The `view` gives the pods without GPUs, the other nodes and the volumes."""
+        self._kube = dict(view.residents.nodes) if view else {}
+        self.residents = view.residents.copy(self._kube) if view else Residents(self._kube)
+        self.volumes = view.volumes if view else Volumes()
+        self._undo: list[tuple[str, Resident | None]] = []
         self._nodes: ChainMap[str, NodeFacts] = ChainMap()
         self._states: ChainMap[str, NodeState | None] = ChainMap()
         self._homes: ChainMap[str, str | None] = ChainMap()
@@ -36,13 +46,14 @@ class ClusterSnapshot:
     @classmethod
     def of(cls, view: View, names: Iterable[str] | None = None) -> "ClusterSnapshot":
         """The view's GPU nodes as they are now, or those of them that are named."""
-        return cls(filter(None, map(view.facts, view.names() if names is None else names)))
+        return cls(filter(None, map(view.facts, view.names() if names is None else names)), view)
 
     # Forks.
 
     def fork(self) -> None:
         if len(self._nodes.maps) > 1:
             raise SnapshotError("the snapshot is already forked; commit or revert it first")
+        self._undo.clear()
         for layers in (self._nodes, self._states, self._homes):
             layers.maps.insert(0, {})
 
@@ -56,8 +67,12 @@ class ClusterSnapshot:
 
     def revert(self) -> None:
         if len(self._nodes.maps) > 1:
-            self._changed.update(self._nodes.maps[0])
+            self._changed.update(names := self._nodes.maps[0])
             self._drop_layer()
+            for uid, resident in reversed(self._undo):
+                self.residents.put(uid, resident)
+            for name in names:
+                self._set_kube(name, self._nodes[name].kube if name in self._nodes else None)
 
     def _drop_layer(self) -> None:
         for layers in (self._nodes, self._states, self._homes):
@@ -71,6 +86,26 @@ class ClusterSnapshot:
     def get_node(self, name: str) -> NodeFacts | None:
         return self._nodes.get(name)
 
+    facts = get_node
+
+    def kube_node(self, name: str) -> KubeNode | None:
+        return self._kube.get(name)
+
+    def set_traits(self, traits: Mapping[str, Node]) -> None:
+        """Give nodes these labels and taints, which may be newer than the view's."""
+        for name, node in traits.items():
+            if facts := self._nodes.get(name):
+                self._nodes[name] = replace(facts, kube=replace(facts.kube, traits=node))
+            self._set_kube(name, replace(self._kube.get(name, KubeNode()), traits=node))
+
+    def _set_kube(self, name: str, kube: KubeNode | None) -> None:
+        old = self._kube.pop(name, None)
+        if kube:
+            self._kube[name] = kube
+        if (old and old.traits) is not (kube and kube.traits):
+            self.traits_edition += 1
+            self.residents.relabelled()
+
     def set_node(self, node: NodeFacts) -> None:
         """Insert a node, or replace the one of that name together with its pods."""
         if old := self._nodes.get(node.name):
@@ -78,6 +113,7 @@ class ClusterSnapshot:
         self._homes.update({charge.uid: node.name for charge in node.charges})
         self._nodes[node.name], self._states[node.name] = node, None
         self._changed.add(node.name)
+        self._set_kube(node.name, node.kube)
 
     def node(self, name: str) -> NodeState:
         """The node as placement sees it."""
@@ -108,6 +144,7 @@ class ClusterSnapshot:
             raise SnapshotError(f"{pod.key} is on {home} already; remove it first")
         charges = (*node.charges, charge_for(pod, node_name, assignment, Stage.BOOKED))
         self.set_node(replace(node, charges=charges, host_used=node.host_used + pod.host))
+        self._put(pod.uid, replace(pod.resident, node=node_name, bound=True))
 
     def remove_pod(self, uid: str) -> Charge:
         """Free all that a pod takes, as if it had stopped. Returns what it was charged."""
@@ -116,7 +153,12 @@ class ClusterSnapshot:
         node = self._nodes[home]
         charge = next(charge for charge in node.charges if charge.uid == uid)
         self.set_node(node.without([charge]))
+        self._put(uid, None)
         return charge
+
+    def _put(self, uid: str, resident: Resident | None) -> None:
+        self._undo.append((uid, self.residents.all.get(uid)))
+        self.residents.put(uid, resident)
 
     def lacking_resources(
         self, pod: GpuPod, among: Iterable[str] | None = None

@@ -6,7 +6,7 @@ Nothing here reads a clock or does I/O. Callers pass `now`, in seconds of a mono
 import contextlib
 import math
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -16,12 +16,12 @@ from msgspec.structs import replace
 
 from consumers.state.agents import AgentReports, Skipped
 from consumers.state.breaks import Breaks
+from consumers.state.budgets import Budgets
 from consumers.state.changes import Changes
 from consumers.state.consents import Consents
 from consumers.state.facts import Advertised, KubeNode, NodeFacts, summarize_node
 from consumers.state.gangs import Gangs, Member
 from consumers.state.health_log import HealthLog
-from consumers.state.hosts import HostCharge, HostUsage
 from consumers.state.inheritance import Inheritance
 from consumers.state.ledger import Charge, Ledger, Reason, Reservation, Stage
 from consumers.state.nodes import NodeState, join
@@ -30,15 +30,18 @@ from consumers.state.pods import Arrival, GpuPod, booking_of, charge_for, summar
 from consumers.state.quotas import Quotas
 from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
-from consumers.state.successions import Pods, Succession, Successions
+from consumers.state.replacements import ExpectedReplacement, Pods, Replacements
+from consumers.state.residents import Resident, Residents
+from consumers.state.stopping import Stopping
 from consumers.state.use import UseLog
-from pipeline.assignment import Assignment
+from consumers.state.volumes import Volumes
+from pipeline.assignment import UNGATED_ANNOTATION, Assignment
 from pipeline.bus.base import Batch
+from pipeline.consent import REPLACES_ANNOTATION, read_consent
 from pipeline.cordon import EMPTY_PREFIX, SINCE_PREFIX, by_card
 from pipeline.events import Card, Decision
 from pipeline.gangs import GroupKind, PodGroup, read_eviction, read_plan
-from pipeline.host import Host
-from pipeline.kube.objects import Node, Pod
+from pipeline.kube.objects import Named, Node, Pod
 from pipeline.manifests import GpushareUnit
 from pipeline.quotas import QuotaKind, QuotaObject, read_quota
 from pipeline.routing import CPU_TAINT
@@ -46,8 +49,6 @@ from pipeline.routing import CPU_TAINT
 _ENDED_KEPT = 10_000
 _LINGER_S = 10.0
 """An agent reports every 2 s, and a kubelet may take a few more to let a pod's devices go."""
-_STUCK_AFTER_S = 30.0
-"""Beyond a pod's grace period."""
 _UNWATCHED_S = 360.0
 """The scheduler asks again at least every 330 s about a pod that exists."""
 
@@ -84,8 +85,8 @@ class View:
             lend_unguaranteed=self.settings.lend_unguaranteed,
             card_mib=(self.settings.quota_card_gb or 0) * 1024 or None,
         )
-        self.successions = Successions()
-        self.pods: dict[str, GpuPod] = Pods(self.successions)
+        self.replacements = Replacements()
+        self.pods: dict[str, GpuPod] = Pods(self.replacements)
         """Live pods that want or hold a GPU, by UID."""
         self.heads: dict[str, GpuPod] = {}
         """Gangs' members without GPUs, such as a Ray head, by UID."""
@@ -99,9 +100,13 @@ class View:
         """The nodes whose kubelet counts `aliyun.com/gpu-mem`, and how much it has."""
         self._followers: list[Changes] = []
         self.inheritance = Inheritance(self.settings.gpushare_unit)
-        self._hosts = HostUsage()
         self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
         self._kube_nodes: dict[str, KubeNode] = {}
+        self.residents = Residents(self._kube_nodes)
+        self.volumes = Volumes()
+        self.budgets = Budgets()
+        self.unwritten: dict[str, dict[str, str | None]] = {}
+        """By UID, the annotations that are due on a pod, for the next leader. None removes one."""
         self.advertised = Advertised(self._kube_nodes)
         self._unlisted = {"node", "pod"}
         self._states: dict[str, NodeState] = {}
@@ -111,10 +116,7 @@ class View:
         self._wall_offset = self.now = 0.0
         """Of the last tick."""
         self._lingering: dict[str, tuple[float, tuple[Charge, ...]]] = {}
-        self._stopping: dict[str, str] = {}
-        self._stop_by: dict[str, float] = {}
-        self.stuck: set[str] = set()
-        """The stopping GPU pods that should long have stopped, so that nobody counts on them."""
+        self.stopping = Stopping()
         self.unwatched: dict[str, float] = {}
         """Pods that only the scheduler has shown, and when. The watch is behind their creation."""
         self.pod_breaks = Breaks()
@@ -200,14 +202,9 @@ class View:
         """The time of day at this moment of the monotonic clock, in seconds since 1970."""
         return now + self._wall_offset
 
-    @property
-    def stopping(self) -> Collection[str]:
-        """The UIDs of the GPU pods that are bound and terminating."""
-        return self._stopping.keys()
-
-    def clearing_nodes(self) -> set[str]:
-        """Those on which a GPU pod is stopping, or has only just stopped."""
-        return {*self._stopping.values(), *self._lingering}
+    def lingering_nodes(self) -> set[str]:
+        """Those on which a GPU pod has only just stopped, so that the agent may still report it."""
+        return set(self._lingering)
 
     def facts(self, name: str) -> NodeFacts | None:
         reports = self.agents.reports.get(name)
@@ -220,7 +217,7 @@ class View:
             usage=reports.usage.of(reports.run),
             stopped=reports.stopped,
             charges=tuple(self.ledger.on(name)),
-            host_used=self._hosts.used(name),
+            host_used=self.residents.used(name),
             alive=self.agents.alive(name),
             lost=self.agents.lost(name),
             lingering=self._lingering[name][1] if name in self._lingering else (),
@@ -264,18 +261,22 @@ class View:
         """End all that lasts only for a time."""
         for uid in self.ledger.expired_holds(now):
             self.release(uid, Stage.HELD)
-        for uid in [uid for uid, each in self.successions.expected.items() if each.until <= now]:
-            self.end_succession(uid)
+        for uid in [uid for uid, each in self.replacements.expected.items() if each.until <= now]:
+            self.forget_replacement(uid)
         for uid in [uid for uid, end in self._expected.items() if end <= now]:
             self.expect(uid, "")
-        for uid in [uid for uid, end in self._stop_by.items() if end < now]:
-            del self._stop_by[uid]
-            self.stuck.add(uid)
-            self.quotas.changes += 1
+        self.quotas.changes += self.stopping.expire(now)
         for name in [name for name, (end, _) in self._lingering.items() if end <= now]:
             del self._lingering[name]
         for uid in [uid for uid, at in self.unwatched.items() if now - at > _UNWATCHED_S]:
             self._forget(uid)
+
+    def await_list(self, kind: str) -> None:
+        """The view is not ready until these objects have been listed."""
+        self._unlisted.add(kind)
+
+    def listed(self, kind: str) -> None:
+        self._unlisted.discard(kind)
 
     # Nodes.
 
@@ -290,7 +291,9 @@ class View:
                 marks[node.metadata.name] = found
         if (old := self._kube_nodes.get(node.metadata.name)) != summary:
             traits = (summary.traits, summary.gpushare_units)
-            self.traits_edition += old is None or traits != (old.traits, old.gpushare_units)
+            if old is None or traits != (old.traits, old.gpushare_units):
+                self.traits_edition += 1
+                self.residents.relabelled()
             self._kube_nodes[node.metadata.name] = summary
             self.gpushare_offers.pop(node.metadata.name, None)
             if summary.gpushare_units is not None:
@@ -300,6 +303,7 @@ class View:
     def node_gone(self, name: str) -> None:
         self._changed(name, roomier=False)
         self._kube_nodes.pop(name, None)
+        self.residents.relabelled()
         self.gpushare_offers.pop(name, None)
         self.shunned.discard(name)
         self.emptying.pop(name, None)
@@ -309,6 +313,15 @@ class View:
         for name in [name for name, node in self._kube_nodes.items() if node.uid not in uids]:
             self.node_gone(name)
         self._unlisted.discard("node")
+
+    def namespace_seen(self, name: str, namespace: Named | None) -> None:
+        """A namespace is in this state, or gone."""
+        own = namespace.metadata if namespace else None
+        self.consents.namespace_seen(name, read_consent((own and own.annotations) or {}))
+        if self.residents.namespaces.pop(name, None) != (labels := own and own.labels):
+            self.residents.relabelled()
+        if labels:
+            self.residents.namespaces[name] = labels
 
     # Pods.
 
@@ -324,9 +337,9 @@ class View:
         if known and _not_newer(pod.metadata.resource_version, known.resource_version):
             found: GpuPod | None = known
         else:
-            new = uid not in self._hosts.tenants
+            new = uid not in self.residents.all
             found = self._fold_pod(pod, now)
-            if new and uid in self._hosts.tenants:
+            if new and uid in self.residents.all:
                 self.unwatched[uid] = now
         if uid in self.unwatched:
             self.unwatched[uid] = now
@@ -339,22 +352,24 @@ class View:
         if uid in self._ended:
             return None
         known, fresh = self.pods.get(uid), summarize(pod, self.settings.gpushare_unit)
-        if (tenant := self._hosts.tenants.get(uid)) is not None:
-            if tenant.bound and not fresh.node:
+        if (resident := self.residents.all.get(uid)) is not None:
+            if resident.bound and not fresh.node:
                 return known  # A pod is never unbound, so this copy is older.
-            fresh.terminating |= tenant.terminating  # Nor does it come back.
+            fresh.terminating |= resident.terminating  # Nor does it come back.
         if known is not None and not fresh.node:
-            fresh.refusals, fresh.offered = known.refusals, known.offered
+            self._carry_over(known, fresh, now)
             if fresh == known:  # As at each of the scheduler's retries.
                 return known
         self._host_seen(fresh, now)
+        if uid in self.unwritten and self.unwritten[uid].items() <= pod.annotations.items():
+            del self.unwritten[uid]  # The leader has written them.
+        if fresh.terminating and fresh.node:
+            self._note_stopping(uid)
         if fresh.gang or self.gangs.name_of(uid):
-            plan = read_plan(pod) if fresh.node else {}
-            state = (bool(fresh.node), fresh.terminating, plan, pod.owner, read_eviction(pod))
-            member = Member(fresh.gang, *state) if fresh.gang else None
+            member = self._member(pod, fresh, bound_before=bool(resident and resident.bound))
             self._gangs_changed(self.gangs.put(uid, member))
-            self.heads.pop(uid, None)
         if fresh.request is None and fresh.problem is None:
+            self.heads.pop(uid, None)
             if fresh.gang:
                 self.heads[uid] = fresh
             return None
@@ -370,9 +385,41 @@ class View:
         else:
             self.unbound[uid] = fresh
             self._pod_changed(uid)
-        if fresh.terminating:
-            self._note_stopping(fresh)
+        if fresh.terminating and (charge := self.ledger.tentative.get(uid)):
+            self.release(uid, charge.stage)
         return fresh
+
+    def _carry_over(self, known: GpuPod, fresh: GpuPod, now: float) -> None:
+        """Keep what a waiting pod's object does not show."""
+        fresh.refusals = known.refusals
+        fresh.waits_since = max(fresh.waits_since, known.waits_since)
+        if known.gated and not fresh.gated:
+            fresh.waits_since = ungated = int(self.wall_s(now))
+            self.unwritten.setdefault(fresh.uid, {})[UNGATED_ANNOTATION] = str(ungated)
+        _leave_out(fresh, known.uncounted)
+
+    def leave_uncounted(self, pod: GpuPod, node: str) -> None:
+        """kube-scheduler has offered this node, so it does not count what the node has none of.
+
+        That is so for a resource that a DeviceClass stands for, or that it is told to ignore.
+        """
+        kube = self._kube_nodes.get(node)
+        if kube and (absent := dict(pod.host.others).keys() - dict(kube.host.others).keys()):
+            _leave_out(pod, pod.uncounted | absent)
+            self._move(pod.uid, replace(self.residents.all[pod.uid], need=pod.host))
+            self._pod_changed(pod.uid)
+
+    def _member(self, pod: Pod, summary: GpuPod, *, bound_before: bool) -> Member | None:
+        """What it had when it was bound is read once, as later edits must buy it no standing."""
+        if summary.gang is None:
+            return None
+        old, bound = self.gangs.member(summary.uid), bool(summary.node)
+        member = Member(summary.gang, bound, summary.terminating, {}, pod.owner, read_eviction(pod))
+        if bound and not bound_before:
+            return replace(member, plan=read_plan(pod), founder=summary.request)
+        if old and old.marker.gang == summary.gang.gang:
+            return replace(member, plan=old.plan, founder=old.founder)
+        return member
 
     def pod_ended(self, pod: Pod) -> None:
         """`pod_gone`, given the pod's last state, which may be the first to show its start."""
@@ -396,23 +443,21 @@ class View:
     def _forget(self, uid: str) -> None:
         """Drop a pod that seems to be gone. If the watch shows it after all, it comes back."""
         self._end_reservation(uid)
-        tenant, charge = self._hosts.tenants.get(uid), self.ledger.remove(uid)
+        resident, charge = self.residents.all.get(uid), self.ledger.remove(uid)
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
         self.inheritance.forget(uid)
         self.consents.forget(uid)
-        self.successions.unwritten.discard(uid)
-        self.stuck.discard(uid)
-        self._stop_by.pop(uid, None)
-        for by_uid in (self.unbound, self.heads, self.unwatched, self._expected, self._stopping):
+        self.stopping.forget(uid)
+        for by_uid in (self.unbound, self.heads, self.unwatched, self._expected, self.unwritten):
             by_uid.pop(uid, None)
         self._gangs_changed(self.gangs.put(uid, None))
         for reader in self._readers:
             reader.charged(uid, None)
-        if tenant and tenant.bound:
-            self.agents.pod_stopped(tenant.node, uid, charge.loads if charge else {})
-        if tenant and tenant.node:  # Even a pod with no booking may have been using a card.
-            self._changed(tenant.node, roomier=True)
+        if resident and resident.bound:
+            self.agents.pod_stopped(resident.node, uid, charge.loads if charge else {})
+        if resident and resident.node:  # Even a pod with no booking may have been using a card.
+            self._changed(resident.node, roomier=True)
         if charge:
             self.use.forget(uid, charge.node)
             self._changed(charge.node, roomier=True)
@@ -423,61 +468,59 @@ class View:
 
     def pod_evicted(self, uid: str) -> None:
         """The API server has accepted its eviction, which the watch may be slow to show."""
-        if tenant := self._hosts.tenants.get(uid):
-            self._move(uid, replace(tenant, terminating=True))
+        if resident := self.residents.all.get(uid):
+            self._move(uid, replace(resident, terminating=True))
+            self._note_stopping(uid)
         if member := self.gangs.member(uid):
             self._gangs_changed(self.gangs.put(uid, replace(member, terminating=True)))
         if pod := self.pods.get(uid):
             pod.terminating = True
             self._pod_changed(uid)
-            self._note_stopping(pod)
 
-    def _note_stopping(self, pod: GpuPod) -> None:
-        if pod.node:
-            self._stopping[pod.uid] = pod.node
-            if pod.uid not in self.stuck:
-                end = self.now + pod.grace_s + _STUCK_AFTER_S
-                self._stop_by[pod.uid] = min(end, self._stop_by.get(pod.uid, end))
-            self.quotas.changes += 1
-        elif charge := self.ledger.tentative.get(pod.uid):
-            self.release(pod.uid, charge.stage)
+    def _note_stopping(self, uid: str) -> None:
+        self.stopping.began(uid, self.residents.all[uid], self.now)
+        self.quotas.changes += uid in self.pods
 
     def pods_listed(self, uids: set[str], started_at: float) -> None:
         # The scheduler may have shown us a pod that is younger than the list.
-        tenants = self._hosts.tenants
-        for uid in tenants.keys() - uids:
-            if tenants[uid].known_since < started_at:
+        residents = self.residents.all
+        for uid in residents.keys() - uids:
+            if residents[uid].known_since < started_at:
                 if self.bookkeeper:
                     self.bookkeeper.ending(uid, None)
                 self.pod_gone(uid)
+        if not self.knows_pods:
+            self.gangs.assume_vacancies(self.unbound)
         self._unlisted.discard("pod")
 
     # Replacements.
 
-    def begin_succession(self, succession: Succession, room: Charge | None = None) -> None:
+    def expect_replacement(
+        self, replacement: ExpectedReplacement, room: Charge | None = None
+    ) -> None:
         """Expect a replacement, and perhaps hold room for it."""
-        pod = succession.stand_in
-        self.end_succession(pod.uid)
-        self.successions.expected[pod.uid] = succession
+        pod = replacement.stand_in
+        self.forget_replacement(pod.uid)
+        self.replacements.expected[pod.uid] = replacement
         if room:
-            self._move(pod.uid, HostCharge(pod.key, room.node, pod.host, known_since=math.inf))
-            self.reserve(pod.uid, [room], Reason.MOVE, succession.until)
+            self._move(pod.uid, replace(pod.resident, node=room.node, known_since=math.inf))
+            self.reserve(pod.uid, [room], Reason.MOVE, replacement.until)
             self._expected.pop(pod.uid, None)
 
-    def end_succession(self, stand_in: str) -> Charge | None:
+    def forget_replacement(self, stand_in: str) -> Charge | None:
         """Returns the room that was held."""
         room = self.release(stand_in, Stage.HELD)
-        self.successions.expected.pop(stand_in, None)
+        self.replacements.expected.pop(stand_in, None)
         self._move(stand_in, None)
         return room
 
     def _note_replacement(self, pod: GpuPod, known: GpuPod | None, now: float) -> None:
         if known:
             pod.replaces = pod.replaces or known.replaces
-        elif not pod.node and (succession := self.successions.fulfilled_by(pod)):
-            pod.replaces = succession.why
-            self.successions.unwritten.add(pod.uid)
-            if room := self.end_succession(succession.stand_in.uid):
+        elif not pod.node and (replacement := self.replacements.fulfilled_by(pod)):
+            pod.replaces = replacement.why
+            self.unwritten.setdefault(pod.uid, {})[REPLACES_ANNOTATION] = replacement.why
+            if room := self.forget_replacement(replacement.stand_in.uid):
                 room = replace(room, uid=pod.uid, pod=pod.key, host=pod.host)
                 self.reserve(pod.uid, [room], Reason.MOVE, now + self.settings.hold_s)
         # Or each idle pod's replacement would evict the next one.
@@ -498,9 +541,9 @@ class View:
         homes = {}
         for uid, member in self.gangs.members.get(gang, {}).items():
             if member.marker.domain and not member.terminating and uid not in self.ledger.claims:
-                tenant = self._hosts.tenants[uid]
-                if tenant.bound or self.ledger.get(uid):
-                    homes[member.marker.domain] = tenant.node
+                resident = self.residents.all[uid]
+                if resident.bound or self.ledger.get(uid):
+                    homes[member.marker.domain] = resident.node
         return homes
 
     def succeeded_seen(self, gang: str, by_task: Mapping[str, int]) -> None:
@@ -510,10 +553,6 @@ class View:
 
     # Quotas.
 
-    def expect_quotas(self, kind: QuotaKind) -> None:
-        """The view is not ready until these have been listed."""
-        self._unlisted.add(kind.resource)
-
     def quota_seen(self, kind: QuotaKind, item: QuotaObject, *, gone: bool = False) -> None:
         quota = None if gone else read_quota(kind, item, self.settings.gpushare_unit)
         self.quotas.put(kind, f"{item.metadata.namespace}/{item.metadata.name}", quota)
@@ -522,7 +561,7 @@ class View:
         for quota in list(self.quotas.objects.values()):
             if quota.kind == kind and quota.uid not in uids:
                 self.quotas.put(kind, quota.key, None)
-        self._unlisted.discard(kind.resource)
+        self.listed(kind.resource)
 
     # Promises.
 
@@ -556,25 +595,21 @@ class View:
 
     def expect(self, uid: str, node: str) -> None:
         """Count an unbound pod's CPU and memory on the node that it is heading for, or on none."""
-        if (tenant := self._hosts.tenants.get(uid)) and not tenant.bound:
-            self._move(uid, replace(tenant, node=node))
-            if self._expected.pop(uid, None) and tenant.node != node:
-                self._changed(tenant.node, roomier=True)
+        if (resident := self.residents.all.get(uid)) and not resident.bound:
+            self._move(uid, replace(resident, node=node))
+            if self._expected.pop(uid, None) and resident.node != node:
+                self._changed(resident.node, roomier=True)
             if node and uid not in self.pods:  # No charge would end this.
                 self._expected[uid] = self.now + self.settings.hold_s
 
-    def tenant(self, uid: str) -> HostCharge | None:
+    def resident(self, uid: str) -> Resident | None:
         """Any live pod, with or without GPUs."""
-        return self._hosts.tenants.get(uid)
+        return self.residents.all.get(uid)
 
     def pod_key(self, uid: str | None) -> str | None:
         """`namespace/name` of any live pod."""
-        tenant = self._hosts.tenants.get(uid or "")
-        return tenant.key if tenant else None
-
-    def host_need(self, uid: str) -> Host | None:
-        tenant = self._hosts.tenants.get(uid)
-        return tenant.need if tenant else None
+        resident = self.residents.all.get(uid or "")
+        return resident.key if resident else None
 
     def release(self, uid: str, stage: Stage) -> Charge | None:
         """Take back the pod's charge if it is still at this stage, and its reservation with it."""
@@ -631,22 +666,25 @@ class View:
         self._changed(charge.node, roomier=bool(charge.whole_cards) and charge.running)
 
     def _host_seen(self, pod: GpuPod, now: float) -> None:
-        known = self._hosts.tenants.get(pod.uid)
+        known = self.residents.all.get(pod.uid)
         if known is None and pod.problem is None:
             ours = pod.ours or bool(pod.request)
             self.arrivals.put(Arrival(pod.request, pod.host, pod.node, ours))
         since, heading = (known.known_since, known.node) if known else (now, "")
-        node, bound = pod.node or heading, bool(pod.node)
-        self._move(
-            pod.uid, HostCharge(pod.key, node, pod.host, bound, since, pod.terminating, pod.grace_s)
-        )
-        if bound:
+        node = pod.node or heading
+        # A waiting pod that a new anti-affinity term selects is no longer like those beside it.
+        for term in (t for t in pod.constraints.anti_affinity if not self.residents.having(t)):
+            for other in self.unbound.values():
+                if self.residents.selects(term, other.resident):
+                    self._pod_changed(other.uid)
+        self._move(pod.uid, replace(pod.resident, node=node, known_since=since))
+        if pod.node:
             self._expected.pop(pod.uid, None)
         if known and heading and (heading, known.need) != (node, pod.host):
             self._changed(heading, roomier=True)
 
-    def _move(self, uid: str, tenant: HostCharge | None) -> None:
-        for name in self._hosts.put(uid, tenant):
+    def _move(self, uid: str, resident: Resident | None) -> None:
+        for name in self.residents.put(uid, resident):
             self._changed(name, roomier=False)
 
     # Joining.
@@ -684,6 +722,12 @@ class View:
         changes = self._health.note(name, gpus, alive=self.agents.alive(name))
         for change in changes if announce else ():
             self.decisions.put(change)
+
+
+def _leave_out(pod: GpuPod, resources: frozenset[str]) -> None:
+    if resources:
+        others = tuple(each for each in pod.host.others if each[0] not in resources)
+        pod.host, pod.uncounted = replace(pod.host, others=others), resources
 
 
 def _cards(agents: AgentReports, name: str) -> tuple[Card, ...]:

@@ -172,8 +172,8 @@ def _replay_jobs(
     from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.quotas import load_quotas
     from gpubus.inputs.unread import say
+    from gpubus.replay.cluster import Cluster
     from gpubus.replay.plot import save_waits_plot
-    from gpubus.replay.queued import QueuedCluster
     from gpubus.replay.report import print_waits, write_schedule
     from gpubus.replay.teams import counting_memory, play_teams, warnings_for
     from gpubus.replay.timeline import Checkpoints, History
@@ -192,7 +192,7 @@ def _replay_jobs(
     saving = Checkpoints(teams.checkpoint_s) if teams.checkpoint_s else None
 
     def play(policy: PolicyName, advance: Callable[[], None]) -> list[History]:
-        cluster = QueuedCluster(nodes, make_policy(policy), reserve_after_s)
+        cluster = Cluster(nodes, make_policy(policy), reserve_after_s=reserve_after_s)
         cluster.view.quotas.lend_unguaranteed = teams.lend_unguaranteed
         return play_teams(cluster, jobs, quotas, saving, advance, teams.gpushare_unit)
 

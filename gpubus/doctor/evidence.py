@@ -21,7 +21,7 @@ from pipeline.device_classes import DEVICE_CLASSES, DeviceClass
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.objects import KubeStruct, Metadata, Named, Node, PodSpec
+from pipeline.kube.objects import KubeStruct, Metadata, Named, Node, PodSpec, PodVolume
 from pipeline.kube.statuses import FullPodStatus
 from pipeline.kube.watch import LIVE_PODS, list_of, pages
 from pipeline.kube.webhooks import WEBHOOKS, Registration, probe_webhook
@@ -36,8 +36,7 @@ _POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
 _RENEWED_WITHIN_S = 8
 
 
-class _Volume(KubeStruct):
-    name: str = ""
+class _Volume(PodVolume):
     empty_dir: dict[str, object] | None = None
 
 

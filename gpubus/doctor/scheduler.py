@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import field
 
-from consumers.placement.gang_plans import ASSEMBLE_S
+from consumers.scheduler.gang_plans import ASSEMBLE_S
 from gpubus.doctor.evidence import SCHEDULER, Evidence, component, minor_of
 from gpubus.doctor.findings import Finding, UncheckedError, known, missing, some
 from pipeline.device_classes import CLAIMS_ON_1_34, RIGHTS

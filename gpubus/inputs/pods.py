@@ -102,6 +102,9 @@ def _pod(where: str, text: Raw | bytes | str) -> tuple[Pod, list[str]]:
         if not pod.metadata.uid:  # A cluster may well have a resource such as nvidia.com/pgpu.
             refuse_misspelt_resources(where, plain)
         others += plain
+        given.requests = {
+            k: v for k, v in given.requests.items() if k in _COUNTED or k not in plain
+        }
         for resource in _COUNTED:
             try:
                 parse_quantity(given.requests.get(resource, 0))

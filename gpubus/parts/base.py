@@ -8,7 +8,7 @@ from aiohttp import web
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
 from consumers.metrics import Metrics
-from consumers.placement.placer import Placer
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.view import View
 from pipeline.bus.base import Bus
 from pipeline.kube.client import KubeClient
@@ -18,7 +18,7 @@ from pipeline.tasks import Loop
 @dataclass(frozen=True, kw_only=True)
 class Core:
     view: View
-    placer: Placer
+    scheduler: Scheduler
     binder: Binder
     verbs: Verbs
     client: KubeClient

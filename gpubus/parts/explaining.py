@@ -18,9 +18,11 @@ from pipeline.tasks import restarting
 
 
 def explaining(core: Core, policy: PolicyName, routing: RoutingSettings) -> Part:
-    planning = Planning(core.view, core.client, partial(make_policy, policy), core.placer, routing)
-    queue = QueueReads(core.view, core.placer)
-    quotas = QuotaReads(core.view, core.placer, core.metrics)
+    planning = Planning(
+        core.view, core.client, partial(make_policy, policy), core.scheduler, routing
+    )
+    queue = QueueReads(core.view, core.scheduler)
+    quotas = QuotaReads(core.view, core.scheduler, core.metrics)
     return Part(
         reads=[
             web.post("/v1/plan", planning.handle),

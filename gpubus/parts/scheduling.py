@@ -10,17 +10,16 @@ from consumers.controllers.evictor import Evictor
 from consumers.controllers.gangs import GangController
 from consumers.controllers.listed_sizes import ListedSizes
 from consumers.controllers.node_gc import erase_removed_nodes
-from consumers.controllers.preemption import Preemptor
+from consumers.controllers.performer import Performer
 from consumers.controllers.quotas import QuotaController
-from consumers.controllers.requeue import Requeuer
 from consumers.controllers.scale_down import guard_nodes
 from consumers.controllers.scale_up import ScaleUp
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
-from consumers.feed import follow_bus, node_watcher, pod_group_watcher, pod_watcher
+from consumers.feed import follow_bus, node_watcher, other_watchers, pod_group_watcher, pod_watcher
 from consumers.metrics import Metrics
-from consumers.placement.placer import Placer
 from consumers.placement.policies import make_policy
+from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
 from consumers.state.view import View
 from gpubus.parts.base import Core, Part
 from gpubus.parts.reclaiming import reclaiming
@@ -34,22 +33,21 @@ from pipeline.tasks import restarting
 def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[Core, Part]:
     view = View(settings.view)
     metrics = Metrics(view)
-    placer = Placer(
-        view,
-        make_policy(settings.policy),
+    tuning = SchedulerSettings(
         shortlist_over=settings.shortlist_over,
-        shortlist=settings.shortlist_size,
+        shortlist_size=settings.shortlist_size,
         reserve_after_s=settings.reserve_after_s,
+        moves_per_hour=settings.moves_per_hour,
     )
-    binder = Binder(view, placer, client, metrics, settings.bind_deadline_s)
-    requeuer = Requeuer(view, placer, client, metrics)
-    evictor = Evictor(view, client)
-    preemptor = Preemptor(view, client, requeuer, metrics, evictor)
-    verbs = Verbs(view, placer, binder, preemptor, metrics)
+    scheduler = Scheduler(view, make_policy(settings.policy), tuning)
+    binder = Binder(view, scheduler, client, metrics, settings.bind_deadline_s)
+    evictor = Evictor(view, client, metrics)
+    performer = Performer(scheduler, client, evictor, metrics)
+    verbs = Verbs(view, scheduler, binder, metrics)
     quotas = QuotaController(view, client)
     core = Core(
         view=view,
-        placer=placer,
+        scheduler=scheduler,
         binder=binder,
         verbs=verbs,
         client=client,
@@ -57,12 +55,12 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         metrics=metrics,
     )
     pools, home = settings.node_pools, settings.placeholder_namespace
-    scale_up = {"scale-up": lambda: ScaleUp(view, placer, client, metrics, pools, home).run()}
-    waste = reclaiming(core, settings, preemptor, evictor)
+    scale_up = {"scale-up": lambda: ScaleUp(view, scheduler, client, metrics, pools, home).run()}
+    waste = reclaiming(core, settings, evictor)
 
     async def gangs() -> None:
         enqueue = settings.enqueue_volcano_groups
-        await GangController(view, placer, client, evictor, metrics, enqueue_volcano=enqueue).run()
+        await GangController(view, scheduler, client, metrics, enqueue_volcano=enqueue).run()
 
     async def sizes() -> None:
         await ListedSizes(view, client, gpushare_compat=settings.gpushare_compat).run()
@@ -72,24 +70,24 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         verbs=verbs.routes(),
         probes=probe_routes(view, metrics),
         loops={
-            **waste.loops,
+            **other_watchers(client, view),
             "bus": partial(follow_bus, bus, view, metrics),
             "pods": pod_watcher(client, view).run,
             "nodes": node_watcher(client, view).run,
-            "placement": partial(_tend, placer),
+            "placement": partial(_tend, scheduler),
             **{kind: pod_group_watcher(client, view, kind).run for kind in POD_GROUP_VERSIONS},
             **quotas.watchers(),
         },
         leader_loops={
             **waste.leader_loops,
-            "nudges": requeuer.run,
+            **restarting({"scheduler": performer.run}, pause_s=0.5),
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),
             # A new one for each term: what it timed in an earlier one says nothing of the gap.
             "warden": lambda: DriftController(
                 view, client, metrics, settings.evict_over_share_s, evictor
             ).run(),
             # Pods that fit are still placed while one of these fails.
-            **restarting({"quotas": quotas.run, "preemption": preemptor.run, "gangs": gangs}),
+            **restarting({"quotas": quotas.run, "gangs": gangs}),
             **restarting(scale_up if pools else {}),
             **restarting({"sizes": sizes}),
             "janitor": partial(erase_removed_nodes, bus, view),
@@ -98,7 +96,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     )
 
 
-async def _tend(placer: Placer) -> None:
+async def _tend(scheduler: Scheduler) -> None:
     """Placement's upkeep, one slice at a time, with waiting calls answered in between."""
     while True:
-        await asyncio.sleep(0 if placer.tend() else 0.05)
+        await asyncio.sleep(0 if scheduler.tend() else 0.05)

@@ -1,29 +1,41 @@
-"""Plays kube-scheduler, the API server and the nodes around a real view and placer."""
+"""A fake cluster around the real view and scheduler, for replay, the benchmarks and the tests.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+It plays the API server, kube-scheduler and the nodes, and applies the actions of each step.
+Agents never fall silent, and nothing takes any time.
+"""
 
-import numpy as np
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from consumers.placement.placer import Placer
 from consumers.placement.policy import Policy
-from consumers.state.pods import GpuPod
+from consumers.scheduler.actions import Action, Cause, Evict, Wake
+from consumers.scheduler.gang_plans import GangPlan
+from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
+from consumers.state.budgets import Budget
+from consumers.state.pods import GpuPod, summarize
 from consumers.state.view import View, ViewSettings
+from consumers.state.volumes import Volume, VolumeClaim
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.inputs.pods import ListedPod
 from gpubus.replay.nodes import PlayedNode
+from gpubus.replay.stock import StockFilters
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.bus.base import Batch, Record
-from pipeline.host import Host, read_host
-from pipeline.kube.objects import Metadata, Pod, PodStatus
-from pipeline.kube.selectors import rules_of, rules_text
-from pipeline.manifests import GpushareUnit
+from pipeline.kube.objects import Condition, Metadata, Named, Node, Pod, PodStatus
+from pipeline.quotas import QUOTA_KINDS, QuotaObject
 from pipeline.request import ALL, SCHEDULER_NAME
 
 NO_HOST = "no node has enough free CPU and memory"
-_STARTED = PodStatus(phase="Running", start_time="2000-01-01T00:00:00Z")
+_GANG = "pod-group.scheduling.sigs.k8s.io"
+_NO_NODE = Condition("PodScheduled", "False", message="0/1 nodes are available: 1 was ruled out")
+_READY = (Condition("Ready", "True"),)
+_ONLY_THE_BEST = SchedulerSettings(shortlist_over=1, shortlist_size=1)
+"""Filter then passes the node that prioritize would choose, which spares a call."""
 
 
 class Placement(NamedTuple):
@@ -37,116 +49,275 @@ class Placement(NamedTuple):
     """The commonest reason why it did not fit."""
 
 
+class Eviction(NamedTuple):
+    uid: str
+    cause: Cause
+    job: str
+    """The UID of the pod, or the name of the gang, that it makes room for."""
+
+
 class Cluster:
-    """Time stands still here, so no lease and no hold runs out."""
+    """Move the clock, create and end pods, and then `settle`."""
 
     def __init__(
-        self, specs: Sequence[NodeSpec], policy: Policy, gpushare_unit: GpushareUnit = "GiB"
+        self,
+        specs: Sequence[NodeSpec],
+        policy: Policy,
+        view_settings: ViewSettings | None = None,
+        **settings: Any,
     ) -> None:
-        self.view = View(ViewSettings(gpushare_unit=gpushare_unit))
-        self._placer = self._make_placer(policy)
-        self._nodes = {spec.name: PlayedNode(spec) for spec in specs}
-        self._positions = {spec.name: position for position, spec in enumerate(specs)}
-        self._names = np.array(list(self._nodes), dtype=object)
-        hosts = [read_host({"cpu": spec.cpu, "memory": spec.memory}) for spec in specs]
-        self._free_cpu = np.array([host.cpu_milli for host in hosts], np.float64)
-        self._free_memory = np.array([host.memory_mib for host in hosts], np.float64)
-        self._manifests = [node.manifest() for node in self._nodes.values()]
-        self._accepted: dict[bytes, NDArray[np.bool_]] = {}
+        """The further `settings` are those of `SchedulerSettings`."""
+        self.view = View(view_settings)
+        self.settings = dataclasses.replace(_ONLY_THE_BEST, **settings)
+        self.scheduler = Scheduler(self.view, policy, self.settings)
+        self.nodes = {spec.name: PlayedNode(spec) for spec in specs}
+        manifests = [node.manifest() for node in self.nodes.values()]
+        self.stock = StockFilters(manifests, self.view.volumes)
+        self.evicted: list[Eviction] = []
+        """Such a pod is terminating until it is ended."""
+        self._pods: dict[str, Pod] = {}
+        self._models: dict[str, tuple[str, ...]] = {}
+        self._active: dict[str, None] = {}
+        """The pods that kube-scheduler is about to try."""
+        self._parked: dict[str, None] = {}
+        """Pods without GPUs that did not fit. It tries them again whenever anything changes."""
+        self._assumed: dict[str, GangPlan] = {}
+        self._started: list[Placement] = []
         self._count = 0
         self.view.nodes_listed(set())
         self.view.pods_listed(set(), 0)
-        self._publish([record for node in self._nodes.values() for record in node.records()])
-        for manifest in self._manifests:  # One by one, so that ties go to the earlier node.
+        self._publish([record for node in self.nodes.values() for record in node.records()])
+        for manifest in manifests:  # One by one, so that ties go to the earlier node.
             self.view.node_seen(manifest)
-            self._idle()
+            self._tend()
 
-    def place(self, listed: ListedPod) -> Placement:
-        """Schedule a new pod, once."""
-        self._count += 1
-        uid = str(self._count)
-        annotations = dict(listed.pod.annotations)
-        annotations.pop(ASSIGNMENT_ANNOTATION, None)
-        spec = replace(listed.pod.spec, node_name="", scheduler_name=SCHEDULER_NAME)
-        owners = listed.pod.metadata.owner_references
-        pod = Pod(Metadata(uid, uid=uid, annotations=annotations, owner_references=owners), spec)
-        known = self.view.pod_seen(pod, now=0)
-        self._idle()
-        need = self.view.host_need(uid) or Host()
-        names = self._with_host_for(uid, self._accepting(rules_text(pod)))
-        if not names:
-            placement = Placement(uid, reason=NO_HOST)
-        elif known is None:
-            placement = Placement(uid, _best(self._placer.prioritize_plain(uid, names)))
+    # What happens to the cluster.
+
+    def advance(self, now: float) -> None:
+        """The clock counts seconds since 1970."""
+        self.view.now = now
+        self.view.expire(now)
+
+    def apply(self, manifest: Mapping[str, Any]) -> None:
+        """Create or replace an object. A pod that names no UID gets its `namespace/name`."""
+        view, kind = self.view, manifest["kind"]
+        own = msgspec.convert(manifest, Named).metadata
+        key = f"{own.namespace}/{own.name}"
+        if kind == "Pod":
+            self._apply_pod(msgspec.convert(manifest, Pod))
+        elif kind == "Node":
+            view.node_seen(node := msgspec.convert(manifest, Node))
+            self.stock.node_seen(node)
+        elif kind == "Namespace":
+            view.namespace_seen(own.name, Named(own))
+            self.stock.residents.namespaces = view.residents.namespaces
+            self.stock.residents.relabelled()
+        elif kind == "PodDisruptionBudget":
+            view.budgets.put(key, msgspec.convert(manifest, Budget))
+        elif kind == "PersistentVolume":
+            view.volumes.volume_seen(own.name, msgspec.convert(manifest, Volume))
+        elif kind == "PersistentVolumeClaim":
+            view.volumes.claim_seen(key, msgspec.convert(manifest, VolumeClaim))
         else:
-            self._restrict(known, listed.models)
-            placement = self._schedule(known, names, annotations)
-        if placement.node:
-            spec.node_name, pod.status = placement.node, _STARTED
-            self.view.pod_seen(pod, now=0)
-            self._take(placement.node, need)
-        else:
-            self.view.pod_gone(uid)
-        return placement
+            quota_kind = next(k for k in QUOTA_KINDS if (manifest["apiVersion"], kind) == k[:])
+            view.quota_seen(quota_kind, msgspec.convert(manifest, QuotaObject))
+
+    def submit(self, name: str, namespace: str, template: ListedPod, count: int = 1) -> list[str]:
+        """Create a pod, or a gang of them. Returns their UIDs. No name may be used twice."""
+        uids = [f"{name}-{number:03}" for number in range(count)]
+        gang = {f"{_GANG}/name": name, f"{_GANG}/min-available": str(count)} if count > 1 else {}
+        for uid in uids:
+            self._create(uid, namespace, template, (template.pod.metadata.labels or {}) | gang)
+        return uids
+
+    def delete(self, uid: str) -> None:
+        """Begin a pod's grace period."""
+        self._pods[uid].metadata.deletion_timestamp = self._timestamp()
+        self._show(uid)
+
+    def end(self, uid: str) -> None:
+        """A pod is gone, whether it ran or waited."""
+        node = self._pods.pop(uid).spec.node_name
+        for by_uid in (self._models, self._active, self._parked, self._assumed):
+            by_uid.pop(uid, None)
+        self.stock.put(uid, None)
+        self.view.pod_gone(uid)
+        if node and self.nodes[node].take_back(uid):
+            self._publish(self.nodes[node].records())
 
     def remove(self, placement: Placement) -> None:
-        """A pod that was placed has ended."""
-        self._take(placement.node, Host() - (self.view.host_need(placement.uid) or Host()))
-        self.view.pod_gone(placement.uid)
-        if self._nodes[placement.node].take_back(placement.uid):
-            self._publish(self._nodes[placement.node].records())
+        self.end(placement.uid)
 
-    def _make_placer(self, policy: Policy) -> Placer:
-        return Placer(self.view, policy)
+    # Scheduling.
 
-    def _accepting(self, rules: bytes) -> NDArray[np.bool_]:
-        """For each node, whether a pod's selector, affinity and tolerations allow it."""
-        if rules not in self._accepted:
-            self._accepted[rules] = np.array(
-                [not rules_of(rules).obstacle(node) for node in self._manifests], np.bool_
+    def settle(self) -> list[Placement]:
+        """Run the scheduler until it has nothing left to do. Returns the pods that have started."""
+        scheduler, now, tried_at = self.scheduler, self.view.now, -1
+        if self._active:
+            self._tend()
+        while True:
+            for action in (actions := scheduler.step(now)):
+                scheduler.done(action, now, failed=not self._perform(action))
+            if actions or scheduler.busy:
+                continue
+            for uid in [uid for uid, plan in self._assumed.items() if plan.failure]:
+                del self._assumed[uid]
+                self.stock.put(uid, None)
+                self._active[uid] = None
+            if self._parked and tried_at != (tried_at := self.stock.residents.changes):
+                self._active, self._parked = self._active | self._parked, {}
+            if not self._active:
+                started, self._started = self._started, []
+                return started
+            active, self._active = self._active, {}
+            for uid in sorted(active, key=lambda uid: -self._pods[uid].spec.priority):
+                self._attempt(uid)
+
+    def place(self, listed: ListedPod) -> Placement:
+        """Try a new pod once. If it does not fit, it does not wait."""
+        self._count += 1
+        self._create(uid := str(self._count), "default", listed, {})
+        self._active.clear()
+        self._tend()
+        reason = self._attempt(uid)
+        if not self._started:
+            self.end(uid)
+        return self._started.pop() if self._started else Placement(uid, reason=reason)
+
+    def reason(self, uid: str) -> str:
+        """The commonest reason why a waiting pod does not fit now."""
+        pod = self.view.unbound.get(uid)
+        if not (pod and (names := self.stock.passing(pod))):
+            return NO_HOST
+        self.scheduler.placer.filter(pod, names, now=self.view.now)
+        return _best(pod.refusals) if pod.refusals else ""
+
+    def _perform(self, action: Action) -> bool:
+        if isinstance(action, Evict):
+            return self._evict(action)
+        if isinstance(action, Wake):
+            self._active[action.uid] = None
+        elif pod := self._pods.get(action.uid):
+            merged = {**pod.annotations, **action.annotations}
+            pod.metadata.annotations = {k: v for k, v in merged.items() if v is not None}
+            self._show(action.uid)
+        return True
+
+    def _evict(self, action: Evict) -> bool:
+        view = self.view
+        victims = {uid: view.residents.all[uid] for uid in action.victims}
+        if view.budgets.blocking(victims.values()):
+            return False
+        for each in action.claims:
+            self._perform(each)
+        for uid, pod in victims.items() if victims and action.needed() else ():
+            for budget in view.budgets.guarding(pod):
+                budget.status.disruptions_allowed -= 1
+            self.delete(uid)
+            self.evicted.append(Eviction(uid, action.cause, action.job))
+        return True
+
+    def _attempt(self, uid: str) -> str:
+        """One cycle of kube-scheduler. Returns why the pod was not bound, if it knows."""
+        placer, now, manifest = self.scheduler.placer, self.view.now, self._pods[uid]
+        pod = self.view.unbound.get(uid) or summarize(manifest, self.view.settings.gpushare_unit)
+        if pod.node or pod.terminating or pod.gated or uid in self._assumed:
+            return ""
+        names = self.stock.passing(pod)
+        if uid not in self.view.unbound:
+            if names := placer.filter_plain(uid, names).passed:
+                self._start(Placement(uid, _best(placer.prioritize_plain(uid, names))))
+            else:
+                self._parked[uid] = None
+            return NO_HOST
+        if not names:
+            if not manifest.status.conditions:
+                manifest.status = PodStatus(conditions=(_NO_NODE,))
+                self._show(uid)
+            return NO_HOST
+        if not (passed := placer.filter(pod, names, now=now).passed):
+            return _best(pod.refusals or {"": 0})
+        if (plan := self.scheduler.plans.of(uid)) and not plan.committed:
+            self._assume(pod, plan)
+            return ""
+        node = passed[0] if len(passed) == 1 else _best(placer.prioritize(pod, passed, now=now))
+        if isinstance(found := placer.begin_bind(pod, node, now=now), str):
+            return str(found)
+        self._bind(uid, node, found)
+        return ""
+
+    def _assume(self, pod: GpuPod, plan: GangPlan) -> None:
+        """A gang's member waits in bind for the others."""
+        self._assumed[pod.uid] = plan
+        self.stock.put(pod.uid, pod, plan.nodes[pod.uid])
+        if not plan.awaited <= plan.passed:
+            return
+        if not isinstance(
+            found := self.scheduler.placer.begin_gang_bind(plan, now=self.view.now), str
+        ):
+            for uid, assignment in found.items():
+                del self._assumed[uid]
+                self._bind(uid, plan.nodes[uid], assignment)
+            self.scheduler.plans.finish(plan)
+            self._active |= dict.fromkeys(uid for uid in plan.nodes if uid not in found)
+
+    # The API server and the nodes.
+
+    def _create(self, uid: str, namespace: str, listed: ListedPod, labels: dict[str, str]) -> None:
+        given = listed.pod
+        notes = {k: v for k, v in given.annotations.items() if k != ASSIGNMENT_ANNOTATION}
+        metadata = Metadata(uid, namespace, uid, labels=labels, annotations=notes)
+        metadata.owner_references = given.metadata.owner_references
+        if listed.models:
+            self._models[uid] = listed.models
+        spec = replace(given.spec, node_name="", scheduler_name=SCHEDULER_NAME)
+        self._apply_pod(Pod(metadata, spec))
+
+    def _apply_pod(self, pod: Pod) -> None:
+        own = pod.metadata
+        own.uid = own.uid or pod.key
+        if old := self._pods.get(own.uid):
+            pod.spec.node_name, own.annotations = (
+                old.spec.node_name,
+                old.annotations | pod.annotations,
             )
-        return self._accepted[rules]
+            own.creation_timestamp = old.metadata.creation_timestamp
+        own.creation_timestamp = own.creation_timestamp or self._timestamp()
+        self._pods[own.uid], self._active[own.uid] = pod, None
+        self._show(own.uid)
 
-    def _with_host_for(self, uid: str, among: NDArray[np.bool_] | bool = True) -> list[str]:
-        """The nodes that kube-scheduler's own filters would pass."""
-        need = self.view.host_need(uid) or Host()
-        roomy = ~np.logical_or(*need.short_of(self._free_cpu, self._free_memory))
-        names: list[str] = self._names[roomy & among].tolist()
-        return names
+    def _show(self, uid: str) -> None:
+        pod = self._pods[uid]
+        known = self.view.pod_seen(pod, now=self.view.now)
+        if known and known.request and (models := self._models.get(uid)):
+            known.request = replace(
+                known.request, cards=replace(known.request.cards, models=models)
+            )
+        if node := pod.spec.node_name:
+            self.stock.put(uid, known or summarize(pod, self.view.settings.gpushare_unit), node)
 
-    @staticmethod
-    def _restrict(pod: GpuPod | None, models: tuple[str, ...]) -> None:
-        if pod and pod.request and models:
-            pod.request = replace(pod.request, cards=replace(pod.request.cards, models=models))
-
-    def _schedule(self, pod: GpuPod, names: list[str], annotations: dict[str, str]) -> Placement:
-        passed = self._placer.filter(pod, names, now=0).passed
-        if not passed:
-            return Placement(pod.uid, reason=_best(pod.refusals or {}))
-        name = passed[0] if len(passed) == 1 else _best(self._placer.prioritize(pod, passed, now=0))
-        assignment = self._placer.begin_bind(pod, name, now=0)
-        if not isinstance(assignment, Assignment):
-            return Placement(pod.uid, reason=str(assignment))
-        annotations[ASSIGNMENT_ANNOTATION] = assignment.to_json()
-        return self._hand_over(pod, name, assignment)
-
-    def _hand_over(self, pod: GpuPod, name: str, assignment: Assignment) -> Placement:
-        node, charge = self._nodes[name], self.view.ledger.get(pod.uid)
+    def _bind(self, uid: str, name: str, assignment: Assignment) -> None:
+        pod, node, charge = self._pods[uid], self.nodes[name], self.view.ledger.get(uid)
         assert charge is not None
+        pod.metadata.annotations = pod.annotations | {ASSIGNMENT_ANNOTATION: assignment.to_json()}
         if assignment.whole_cards:
-            cards = node.hand_out(pod.uid, assignment.whole_cards, pod.namespace)
+            cards = node.hand_out(uid, pod.metadata, assignment.whole_cards)
             self._publish(node.records())
-            return Placement(pod.uid, name, tuple(card.index for card in cards), len(cards))
+            self._start(Placement(uid, name, tuple(card.index for card in cards), len(cards)))
+            return
         parts = {
             card.index: max(load.memory_mib / card.usable_mib, load.cores / ALL)
             for card in node.cards
             if (load := charge.loads.get(card.uuid))
         }
-        return Placement(pod.uid, name, tuple(parts), sum(parts.values()))
+        self._start(Placement(uid, name, tuple(parts), sum(parts.values())))
 
-    def _take(self, node: str, need: Host) -> None:
-        self._free_cpu[self._positions[node]] -= need.cpu_milli
-        self._free_memory[self._positions[node]] -= need.memory_mib
+    def _start(self, placement: Placement) -> None:
+        pod = self._pods[placement.uid]
+        pod.spec.node_name = placement.node
+        pod.status = PodStatus("Running", self._timestamp(), _READY)
+        self._show(placement.uid)
+        self._started.append(placement)
 
     def _publish(self, records: Sequence[Record]) -> None:
         """For the bus it is always time 0, so no lease runs out."""
@@ -154,10 +325,13 @@ class Cluster:
         self.view.fold(Batch(records, frozenset({0}), replayed=True), now=0, wall_ms=0)
         self.view.now = now
 
-    def _idle(self) -> None:
-        while self._placer.tend():
+    def _tend(self) -> None:
+        while self.scheduler.tend():
             pass
 
+    def _timestamp(self) -> str:
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.view.now))
 
-def _best(scores: dict[str, int]) -> str:
+
+def _best(scores: Mapping[str, int]) -> str:
     return str(max(scores, key=scores.__getitem__))

@@ -16,7 +16,7 @@ from pipeline.events import (
     PodResourcesSnapshot,
     encode,
 )
-from pipeline.kube.objects import Node
+from pipeline.kube.objects import Metadata, Node
 from pipeline.request import GPU_RESOURCE
 from pipeline.topics import Topic
 
@@ -41,7 +41,7 @@ class PlayedNode:
         )
         self._offered = [card for card in self.cards if spec.mode == "observe" and not card.mig]
         self._given: dict[str, list[Card]] = {}
-        self._namespaces: dict[str, str] = {}
+        self._pods: dict[str, Metadata] = {}
         self._seq = 0
 
     def manifest(self) -> Node:
@@ -60,23 +60,25 @@ class PlayedNode:
             node=spec.name, boot_id=_RUN, seq=self._seq, mode=spec.mode, cards=self.cards
         )
 
-    def hand_out(self, pod: str, count: int, namespace: str = "default") -> list[Card]:
+    def hand_out(self, uid: str, pod: Metadata, count: int) -> list[Card]:
         """On an `observe` node the kubelet picks: here, the first cards that are free."""
         taken = {card for cards in self._given.values() for card in cards}
-        self._given[pod] = [card for card in self._offered if card not in taken][:count]
-        self._namespaces[pod] = namespace
-        return self._given[pod]
+        self._given[uid] = [card for card in self._offered if card not in taken][:count]
+        self._pods[uid] = pod
+        return self._given[uid]
 
-    def take_back(self, pod: str) -> bool:
-        self._namespaces.pop(pod, None)
-        return self._given.pop(pod, None) is not None
+    def take_back(self, uid: str) -> bool:
+        self._pods.pop(uid, None)
+        return self._given.pop(uid, None) is not None
 
     def records(self) -> list[Record]:
         self._seq += 1
         name, seq = self.spec.name, self._seq
         pods = tuple(
-            PodDevices(namespace=self._namespaces[pod], name=pod, containers=(_devices(cards),))
-            for pod, cards in self._given.items()
+            PodDevices(
+                namespace=pod.namespace, name=pod.name, containers=(_devices(self._given[uid]),)
+            )
+            for uid, pod in self._pods.items()
         )
         offered = tuple(card.uuid for card in self._offered)
         events: dict[Topic, NodeEvent] = {

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from consumers.placement.index import Floats
 from consumers.placement.policies import make_policy
+from consumers.state.view import ViewSettings
 from gpubus.replay.cluster import Cluster, Placement
 from gpubus.replay.workload import Workload
 from pipeline.request import PolicyName
@@ -55,7 +56,9 @@ def curve_of(workload: Workload, allocated: Sequence[float]) -> Curve:
 
 def run(workload: Workload, policy: PolicyName, advance: Callable[[], None] = lambda: None) -> Run:
     """Pods come one at a time and stay. One that fits nowhere is not tried again."""
-    cluster = Cluster(workload.nodes, make_policy(policy), workload.gpushare_unit)
+    cluster = Cluster(
+        workload.nodes, make_policy(policy), ViewSettings(gpushare_unit=workload.gpushare_unit)
+    )
     placements = []
     for job in workload.jobs:
         placements.append(cluster.place(job.listed))

@@ -1,50 +1,17 @@
-"""Quotas in a replay through time: the service's own preemptor reclaims, and jobs are marked."""
+"""Quotas in a replay through time: the jobs that were within their guarantee are marked."""
 
-import asyncio
 from collections.abc import Callable, Sequence
-from typing import cast
 
-from consumers.controllers.preemption import Preemptor
-from consumers.controllers.requeue import Requeuer
-from consumers.metrics import Metrics
 from consumers.placement.quota import covered
 from consumers.state.ledger import Ledger
 from consumers.state.quotas import Account, Quotas, less, total
 from gpubus.inputs.jobs import TraceJob
-from gpubus.replay.queued import QueuedCluster
-from gpubus.replay.timeline import Checkpoints, Controller, History, Timeline
-from pipeline.kube.client import KubeClient
+from gpubus.replay.cluster import Cluster
+from gpubus.replay.timeline import Checkpoints, History, Timeline
 from pipeline.manifests import GpushareUnit
 from pipeline.quotas import MEMORY, Amounts, QuotaKind, QuotaObject, read_quota
 
 Manifests = Sequence[tuple[QuotaKind, QuotaObject]]
-
-
-class _PlayedApi:
-    """It has no disruption budgets, and takes every write."""
-
-    async def call(self, method: str, path: str, body: object = None, **_: object) -> bytes:
-        return b'{"metadata": {}, "items": []}'
-
-
-class _Reclaiming:
-    """A controller of the timeline. Victims stop at once."""
-
-    def __init__(self, cluster: QueuedCluster, loop: asyncio.AbstractEventLoop) -> None:
-        view, client = cluster.view, cast(KubeClient, _PlayedApi())
-        metrics = Metrics(view)
-        requeuer = Requeuer(view, cluster.placer, client, metrics)
-        self._preemptor, self._loop = Preemptor(view, client, requeuer, metrics), loop
-
-    def __call__(self, timeline: Timeline) -> bool:
-        view = timeline.cluster.view
-        if not (view.unbound and view.quotas.teams):
-            return False
-        self._loop.run_until_complete(self._preemptor.step(timeline.now))
-        victims = sorted(view.stopping)
-        for uid in victims:
-            timeline.evict(uid)
-        return bool(victims or timeline.cluster.placer.dispatcher.due)
 
 
 class _Marking:
@@ -61,7 +28,7 @@ class _Marking:
             if team := cluster.view.quotas.teams.get(history.job.team):
                 live = {h: cost for h, cost in self._live.get(team, {}).items() if not h.ended}
                 pods = filter(None, map(cluster.view.pods.get, history.uids))
-                cost = cluster.placer.evaluation.pricing.least(list(pods))
+                cost = cluster.scheduler.evaluation.quota_cost.least(list(pods))
                 history.guaranteed = covered(cost, less(team.min, total(live.values())))
                 self._live[team] = live | {history: cost}
         return False
@@ -89,7 +56,7 @@ def counting_memory(manifests: Manifests, unit: GpushareUnit) -> str | None:
 
 
 def play_teams(
-    cluster: QueuedCluster,
+    cluster: Cluster,
     jobs: Sequence[TraceJob],
     quotas: Manifests,
     checkpoints: Checkpoints | None = None,
@@ -97,10 +64,6 @@ def play_teams(
     unit: GpushareUnit = "GiB",
 ) -> list[History]:
     """Each job's `team` is its namespace."""
-    if not quotas:
-        return Timeline(cluster, jobs, checkpoints=checkpoints).play(advance)
     _put(cluster.view.quotas, quotas, unit)
-    with asyncio.Runner() as runner:
-        controllers: list[Controller] = [_Marking(), _Reclaiming(cluster, runner.get_loop())]
-        timeline = Timeline(cluster, jobs, checkpoints=checkpoints, controllers=controllers)
-        return timeline.play(advance)
+    controllers = [_Marking()] if quotas else []
+    return Timeline(cluster, jobs, checkpoints=checkpoints, controllers=controllers).play(advance)

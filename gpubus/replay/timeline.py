@@ -7,10 +7,9 @@ from itertools import count
 from math import ceil, inf
 from typing import NamedTuple
 
-from consumers.placement.order import PROMOTE_AFTER_S
+from consumers.scheduler.order import PROMOTE_AFTER_S
 from gpubus.inputs.jobs import TraceJob
-from gpubus.replay.cluster import Placement
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster, Placement
 
 
 class Checkpoints(NamedTuple):
@@ -52,7 +51,7 @@ Controller = Callable[["Timeline"], bool]
 class Timeline:
     def __init__(
         self,
-        cluster: QueuedCluster,
+        cluster: Cluster,
         jobs: Sequence[TraceJob],
         *,
         checkpoints: Checkpoints | None = None,
@@ -121,16 +120,23 @@ class Timeline:
         history.uids = uids
         self.by_uid |= dict.fromkeys(uids, history)
         # Its place in the order changes then, which may let it into room that is held for others.
-        self.wake(self.now + ceil(self.cluster.reserve_after_s), uids[0])
+        self.wake(self.now + ceil(self.cluster.settings.reserve_after_s), uids[0])
         if job.gpus > 1 or job.pods > 1:
             self.wake(self.now + PROMOTE_AFTER_S, uids[0])
 
     def _settle(self) -> None:
-        for placement in self.cluster.settle():
-            history = self.by_uid[placement.uid]
-            self._gathered.setdefault(history, []).append(placement)
-            if len(self._gathered[history]) == history.job.pods:
-                self._begin(history, sorted(self._gathered.pop(history)))
+        """Victims stop at once."""
+        while True:
+            for placement in self.cluster.settle():
+                history = self.by_uid[placement.uid]
+                self._gathered.setdefault(history, []).append(placement)
+                if len(self._gathered[history]) == history.job.pods:
+                    self._begin(history, sorted(self._gathered.pop(history)))
+            evicted, self.cluster.evicted = self.cluster.evicted, []
+            if not evicted:
+                return
+            for each in evicted:
+                self.evict(each.uid)
 
     def _begin(self, history: History, placements: list[Placement]) -> None:
         left_s = history.job.duration_s - sum(run.kept_s for run in history.runs)

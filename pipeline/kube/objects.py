@@ -57,6 +57,31 @@ class _VolumeMount(KubeStruct, gc=False):
     mount_path: str = ""
 
 
+class _Port(KubeStruct, gc=False):
+    container_port: int = 0
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = ""
+
+
+class _ClaimSource(KubeStruct, gc=False):
+    claim_name: str = ""
+
+
+class _Unread(KubeStruct, gc=False):
+    """An object of which only the presence matters."""
+
+
+class PodVolume(KubeStruct, gc=False):
+    name: str = ""
+    persistent_volume_claim: _ClaimSource | None = None
+    ephemeral: _Unread | None = None
+
+
+class _Gate(KubeStruct, gc=False):
+    name: str = ""
+
+
 class Container(KubeStruct):
     name: str = ""
     image: str = ""
@@ -65,25 +90,20 @@ class Container(KubeStruct):
     resources: Requirements = field(default_factory=Requirements)
     restart_policy: str | None = None
     volume_mounts: tuple[_VolumeMount, ...] = ()
+    ports: tuple[_Port, ...] = ()
 
 
-class SpreadRule(KubeStruct):
-    when_unsatisfiable: str = ""
-
-
-class _LaterSpec(KubeStruct, kw_only=True):
-    """New fields of a pod's spec go here, so that those of its subclasses keep their positions."""
-
-    node_selector: dict[str, str] | None = None
-    tolerations: tuple[dict[str, object], ...] = ()
-
-
-class PodSpec(_LaterSpec):
+class PodSpec(KubeStruct):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     node_name: str = ""
     affinity: dict[str, dict[str, object] | None] | None = None
-    topology_spread_constraints: tuple[SpreadRule, ...] = ()
+    topology_spread_constraints: tuple[dict[str, object], ...] = ()
+    node_selector: dict[str, str] | None = None
+    tolerations: tuple[dict[str, object], ...] = ()
+    host_network: bool = False
+    volumes: tuple[PodVolume, ...] = ()
+    scheduling_gates: tuple[_Gate, ...] = ()
     priority: int = 0
     termination_grace_period_seconds: int = 30
     preemption_policy: str = "PreemptLowerPriority"
@@ -119,13 +139,16 @@ class Pod(KubeStruct):
         rules = self.spec.topology_spread_constraints
         return any(
             kind and kind.get("preferredDuringSchedulingIgnoredDuringExecution") for kind in kinds
-        ) or any(rule.when_unsatisfiable == "ScheduleAnyway" for rule in rules)
+        ) or any(rule.get("whenUnsatisfiable") == "ScheduleAnyway" for rule in rules)
 
     @property
-    def needs_neighbours(self) -> bool:
-        """It has required affinity to other pods, so fits nowhere until one of them is bound."""
-        kind = (self.spec.affinity or {}).get("podAffinity") or {}
-        return bool(kind.get("requiredDuringSchedulingIgnoredDuringExecution"))
+    def volume_claims(self) -> tuple[str, ...]:
+        """The names of its PersistentVolumeClaims, with those that are made for it."""
+        return tuple(
+            source.claim_name if source else f"{self.metadata.name}-{volume.name}"
+            for volume in self.spec.volumes
+            if (source := volume.persistent_volume_claim) or volume.ephemeral
+        )
 
     @property
     def owner(self) -> str:
@@ -141,15 +164,8 @@ class Pod(KubeStruct):
         return ""
 
     @property
-    def minds_neighbours(self) -> bool:
-        """Other pods decide where it may go, by required affinity, anti-affinity or spread."""
-        kind = (self.spec.affinity or {}).get("podAntiAffinity") or {}
-        rules = self.spec.topology_spread_constraints
-        return (
-            self.needs_neighbours
-            or bool(kind.get("requiredDuringSchedulingIgnoredDuringExecution"))
-            or any(rule.when_unsatisfiable == "DoNotSchedule" for rule in rules)
-        )
+    def ready(self) -> bool:
+        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
 
     @property
     def scheduled_at(self) -> str | None:

@@ -1,10 +1,13 @@
 """Writes to a pod. They name its UID, so they never reach a new pod of the same name."""
 
+import time
 from collections.abc import Mapping
 from urllib.parse import quote
 
-from pipeline.kube.client import KubeClient, pod_path
+from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.kube.times import timestamp
+
+NUDGE_ANNOTATION = "gpubus.io/nudge"
 
 
 async def annotate(
@@ -13,6 +16,16 @@ async def annotate(
     """`key` is `namespace/name`. None removes an annotation."""
     patch = {"metadata": {"uid": uid, "annotations": annotations}}
     await client.call("PATCH", pod_path(*key.split("/", 1)), patch)
+
+
+async def touch(client: KubeClient, key: str, uid: str) -> None:
+    """Give the pod a new version."""
+    await annotate(client, key, uid, {NUDGE_ANNOTATION: str(time.time_ns())})
+
+
+def passing(error: ApiError) -> bool:
+    """The API server was out of reach or busy, which says nothing of whether it allows an edit."""
+    return error.status in (None, 429, 502, 503, 504)
 
 
 async def evict(client: KubeClient, key: str, uid: str, *, dry_run: bool) -> None:

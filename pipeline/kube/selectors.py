@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from functools import lru_cache
 
-from msgspec import field
+from msgspec import Struct, field
 
 from pipeline.events import MalformedError, decode, encode
 from pipeline.kube.objects import KubeStruct, Metadata, Node, Pod, Taint
 
 
-class Requirement(KubeStruct):
+class Requirement(Struct, frozen=True):
     key: str
     operator: str
     values: tuple[str, ...] = ()
@@ -34,6 +34,11 @@ class Requirement(KubeStruct):
 class LabelSelector(KubeStruct):
     match_labels: dict[str, str] = field(default_factory=dict)
     match_expressions: tuple[Requirement, ...] = ()
+
+    @property
+    def requirements(self) -> tuple[Requirement, ...]:
+        equal = (Requirement(key, "In", (value,)) for key, value in self.match_labels.items())
+        return (*equal, *self.match_expressions)
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         equal = self.match_labels.items() <= labels.items()
@@ -81,15 +86,18 @@ class NodeRules(KubeStruct):
         cordon = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
         if node.spec.unschedulable and not self._tolerates(cordon):
             return "node is unschedulable"
-        if not all(self._tolerates(t) for t in node.spec.taints if t.effect != "PreferNoSchedule"):
+        if not self.tolerates(node):
             return "node has an untolerated taint"
+        return None if self.selects(node) else "node does not match the pod's selector or affinity"
+
+    def tolerates(self, node: Node) -> bool:
+        return all(self._tolerates(t) for t in node.spec.taints if t.effect != "PreferNoSchedule")
+
+    def selects(self, node: Node) -> bool:
         required = self.affinity.node_affinity.required_during_scheduling_ignored_during_execution
-        selected = self.node_selector.items() <= (node.metadata.labels or {}).items()
-        if not selected or (
-            required and not any(t.matches(node.metadata) for t in required.node_selector_terms)
-        ):
-            return "node does not match the pod's selector or affinity"
-        return None
+        return self.node_selector.items() <= (node.metadata.labels or {}).items() and (
+            not required or any(t.matches(node.metadata) for t in required.node_selector_terms)
+        )
 
     def _tolerates(self, taint: Taint) -> bool:
         return any(toleration.covers(taint) for toleration in self.tolerations)

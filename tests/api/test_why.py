@@ -3,9 +3,9 @@
 import json
 
 from aiohttp.test_utils import make_mocked_request
+from consumers.placement.preemption.nomination import nominate_all, search
 
 from consumers.api.why import Why
-from consumers.placement.preemption.nomination import nominate_all, search
 from consumers.state.refusals import Refusal
 from tests.support.cluster import PODS
 from tests.support.manifests import pod

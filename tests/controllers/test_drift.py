@@ -5,6 +5,7 @@ import json
 import pytest
 
 from consumers.controllers.drift import DriftController
+from consumers.controllers.evictor import Evictor
 from consumers.metrics import Metrics
 from tests.support.cluster import PODS, Cluster
 from tests.support.manifests import pod
@@ -33,9 +34,9 @@ class Rig:
         self.world.offer(created)
 
     def warden(self, evict_after_s=None):
-        return DriftController(
-            self.world.view, self.cluster.api, Metrics(self.world.view), evict_after_s
-        )
+        view, api = self.world.view, self.cluster.api
+        metrics = Metrics(view)
+        return DriftController(view, api, metrics, evict_after_s, Evictor(view, api, metrics))
 
     def measure(self, mib, **more):
         sample(self.world, uids={self.uid: mib}, **more)

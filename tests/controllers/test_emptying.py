@@ -1,14 +1,10 @@
 """What the leader does for `gpubus drain` and `gpubus defrag`."""
 
-import contextlib
-
 import pytest
 
 from consumers.controllers.emptying import EmptyingController
-from consumers.controllers.pdbs import read_budgets
-from consumers.placement.drain import leaving, tenants_of
+from consumers.scheduler.eviction.drain import leaving, tenants_of
 from pipeline.cordon import EMPTY_PREFIX
-from pipeline.kube.client import ApiError
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, typed
 from tests.support.reclaiming import ReclaimingRig, movable, owned
@@ -23,7 +19,7 @@ def mark(rig, text, *uuids):
 
 async def obstacles(rig, *uuids):
     charges = tenants_of(rig.view, "a", uuids)
-    found = leaving(rig.view, charges, await read_budgets(rig), force=False)
+    found = leaving(rig.view, charges, force=False)
     return {each.charges[0].pod: each.obstacle for each in found if each.obstacle}
 
 
@@ -31,14 +27,14 @@ async def test_a_drain_evicts_one_cards_pods_as_fast_as_their_budget_allows():
     rig = ReclaimingRig()
     web = [owned(f"web-{n}", owner="web", kind="Job", mem=8000) for n in range(2)]
     rig.node("a", TWO, *web, owned("beside", mem=8000))
-    rig.budgets = {"web": 1}
+    rig.budget("web", 1)
     mark(rig, "drain", "a-0")
     await rig.empty(1)
     assert rig.events == [("web-0", "Drained", "Evicted as an operator drains GPUs of a")]
-    rig.budgets = {"web": 0}
+    rig.budget("web", 0)
     await rig.empty()
     assert "disruption budget" in (await obstacles(rig, "a-0"))["default/web-1"]
-    rig.budgets = {"web": 1}
+    rig.budget("web", 1)
     await rig.empty()
     assert (rig.evicted, list(rig.view.emptying)) == (["web-0", "web-1"], ["a"])
     rig.world.end("web-0", "web-1")
@@ -76,7 +72,7 @@ async def test_a_drain_takes_all_of_a_gang_or_none(allowed, evicted):
     for member in members:
         rig.filter(member)
     rig.place_gang(members)
-    rig.budgets = {"job": allowed}
+    rig.budget("job", allowed)
     mark(rig, "drain", "a-0")
     await rig.empty()
     assert sorted(rig.evicted) == evicted
@@ -117,7 +113,7 @@ async def test_a_plan_says_why_cards_stay():
     rig.view.quota_seen(*(quota := typed(capped("default", mem=30000))))
     assert "quota" in next(iter((await plan(rig, force=True))[1]))
     rig.view.quota_seen(*quota, gone=True)
-    rig.budgets = {"web": 1}
+    rig.budget("web", 1)
     moves, left = await plan(rig, force=True)
     assert (list(moves), left) == (["on-f"], {"a disruption budget forbids it": 4})
 
@@ -157,14 +153,13 @@ async def test_a_drain_that_is_asked_for_during_a_defragmentation_is_not_forgott
     rig = ReclaimingRig()
     rig.node("a", TWO, movable("alone", mem=5000))
     mark(rig, "cards", "a-0")
-    call = rig.call
+    plan = rig.emptying.plan
 
-    async def meanwhile(method, path, *rest, **options):
-        if path.endswith("poddisruptionbudgets"):
-            mark(rig, "drain", "a-0")
-        return await call(method, path, *rest, **options)
+    async def meanwhile(*arguments, **options):
+        mark(rig, "drain", "a-0")
+        return await plan(*arguments, **options)
 
-    rig.call = meanwhile
+    rig.emptying.plan = meanwhile
     await rig.empty(3)
     assert rig.evicted == ["alone"]
 
@@ -177,30 +172,20 @@ def to_be_moved():
 
 
 @pytest.mark.parametrize("failover", [False, True])
-@pytest.mark.parametrize("readable", [True, False], ids=["stuck pod", "unreadable budgets"])
-async def test_a_card_is_closed_for_15_minutes_at_most(readable, failover):
+async def test_a_card_is_closed_for_15_minutes_at_most(failover):
     rig = to_be_moved()
-    call = rig.call
-
-    async def failing(method, path, *rest, **options):
-        if path.endswith("poddisruptionbudgets") and not readable:
-            raise ApiError("forbidden", 403)
-        return await call(method, path, *rest, **options)
 
     async def after(seconds):
         rig.world.tick(after=seconds - 2)
-        for _ in range(2):
-            with contextlib.suppress(ApiError):
-                await rig.empty(1)
+        await rig.empty(2)
         return rig.nodes["b"]["metadata"]["annotations"]
 
-    rig.call = failing
     mark(rig, "cards", "b-0")
     await after(2)
-    assert rig.evicted == ["young"] * readable
+    assert rig.evicted == ["young"]
     await after(600)
     if failover:
-        rig.emptying = EmptyingController(rig.view, rig.world.placer, rig, rig.evictor, rig.metrics)
+        rig.emptying = EmptyingController(rig.view, rig.world.scheduler, rig, rig.evictor)
     assert EMPTY_PREFIX + "b-0" in await after(290)
     assert await after(15) == {}
 

@@ -33,7 +33,9 @@ class Rig:
 
     def lead(self):
         view = self.world.view
-        self.controller = ScaleUp(view, self.world.placer, self, Metrics(view), self.pools, "ops")
+        self.controller = ScaleUp(
+            view, self.world.scheduler, self, Metrics(view), self.pools, "ops"
+        )
 
     async def call(self, method, path, body=None, **_):
         name = path.removesuffix("/status").rpartition("/")[2]

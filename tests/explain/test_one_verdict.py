@@ -68,8 +68,8 @@ def test_one_verdict(nodes, earlier, asked):
     assert world.due() == []
     manifest = waiter("p", **asked)
     pod, rules = world.offer(manifest), msgspec.convert(manifest["spec"], NodeRules)
-    dispatcher = world.placer.dispatcher
-    held = dispatcher.held_against(dispatcher.queue.job_of(pod), world.now)()
+    dispatcher = world.scheduler.allocator
+    held = dispatcher.earmarks_against(dispatcher.queue.job_of(pod), world.now)()
     why = Diagnoser(ClusterSnapshot.of(world.view), traits, pod, rules, lambda: False, held=held).diagnose(world.view.pods, 3)  # fmt: skip
     planner = Planner(ClusterSnapshot.of(world.view), traits, Binpack(), held=lambda _: sum(held.values(), []))  # fmt: skip  # noqa: RUF017
     (planned,) = planner.plan([Candidate(pod, rules)], []).pods

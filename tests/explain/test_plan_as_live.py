@@ -33,7 +33,7 @@ def empty_cluster():
 
 
 async def planned(world, manifests):
-    planning = plan.Planning(world.view, None, lambda: make_policy("priced"), world.placer)
+    planning = plan.Planning(world.view, None, lambda: make_policy("priced"), world.scheduler)
     nodes = [encode(kube_node(name)) for name in NODES]
     question = plan.Question(pods=list(map(encode, manifests)))
     with mock.patch.object(plan, "list_all", return_value=nodes):

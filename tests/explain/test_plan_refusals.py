@@ -35,7 +35,7 @@ async def planned(world, *manifests, quotas=(), running=(), **asked):
     async def list_all(client, path, fields=""):
         return [encode(each) for each in listed[path.rpartition("/")[2]]]
 
-    planning = plan.Planning(world.view, None, lambda: make_policy("binpack"), world.placer)
+    planning = plan.Planning(world.view, None, lambda: make_policy("binpack"), world.scheduler)
     question = plan.Question(pods=[encode(pod_of(m | {"kind": "Pod"})) for m in manifests], **asked)
     with mock.patch.object(plan, "list_all", list_all):
         return await planning._plan(question)

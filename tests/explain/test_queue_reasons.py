@@ -15,8 +15,8 @@ from consumers.state.refusals import Refusal
 from consumers.watch.table import Table
 from gpubus.render.queue import draw_queue
 from pipeline.events import encode
-from tests.placement.test_gangs import cluster
 from tests.render.test_tables import drawn
+from tests.scheduler.test_gangs import cluster
 from tests.support.gangs import commit, gather, members
 from tests.support.lists import list_pods
 
@@ -56,8 +56,8 @@ def waiting(items):
 def test_a_gang_whose_last_member_has_come_no_longer_lacks_members(world, new_leader):
     complete(world)
     if new_leader:
-        world.placer.queue.forget_attempts()
-    ((_, item),) = QueueReport(world.view, world.placer, world.now).items()
+        world.scheduler.queue.forget_attempts()
+    ((_, item),) = QueueReport(world.view, world.scheduler, world.now).items()
     assert (item.state, item.reason) == ("waiting", said(ROOM) if new_leader else ROOM)
 
 
@@ -100,6 +100,6 @@ async def test_why_does_not_quote_what_is_no_longer_so(world):
 
 
 def test_the_members_that_have_come_do_not_pass_for_the_gangs_size(world):
-    items = [item for _, item in QueueReport(world.view, world.placer, world.now).items()]
+    items = [item for _, item in QueueReport(world.view, world.scheduler, world.now).items()]
     row = drawn(draw_queue, items)[1]
     assert row.startswith("default/g (gang) - ")

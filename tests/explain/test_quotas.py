@@ -15,24 +15,24 @@ from gpubus.render.grid import Page, text_console
 from gpubus.render.quotas import draw_quotas
 from gpubus.render.why import draw_answer
 from pipeline.kube.selectors import NodeRules
-from tests.placement.test_quota import shares, teams
+from tests.scheduler.test_quota import shares, teams
 from tests.support.quotas import capped, elastic
 
 
 def queue_of(rig):
-    report = QueueReport(rig.world.view, rig.world.placer, rig.world.now)
+    report = QueueReport(rig.world.view, rig.world.scheduler, rig.world.now)
     return [(item.name, item.state, item.reason) for _, item in report.items()]
 
 
 def test_the_table_and_the_sentences_have_the_figures():
     rig = teams(elastic("a", 8, 12), elastic("b", 8))
     rig.submit(*shares("a1 a2", 6), *shares("a3", 1))
-    a, b = filter(None, quota_items(rig.world.placer))
+    a, b = filter(None, quota_items(rig.world.scheduler))
     assert (a.limits[0].used, a.limits[0].borrowed, b.limits[0].lent) == (12288, 4096, 4096)
     assert (a.waiting_pods, a.stopped_pods, b.waiting_pods) == (1, 1, 0)
     assert queue_of(rig) == [("a3", "stopped", Refusal.QUOTA)]
     pod = rig.world.view.pods["uid-a3"]
-    assert quota_sentences(rig.world.placer.evaluation.pricing, [pod])[0] == (
+    assert quota_sentences(rig.world.scheduler.evaluation.quota_cost, [pod])[0] == (
         "Of the 12288 MiB that the ElasticQuota a/team allows, 12288 are used, and it needs at "
         "least 1024. Raise it, or wait for one of its pods to end."
     )
@@ -41,12 +41,13 @@ def test_the_table_and_the_sentences_have_the_figures():
 async def test_a_budget_that_blocks_a_guarantee_is_named():
     rig = teams(elastic("default", 0), elastic("b", 16))
     (borrower,) = shares("a1", 16, namespace="default")
-    borrower["metadata"]["labels"], rig.budgets["web"] = {"app": "web"}, 0
+    borrower["metadata"]["labels"] = {"app": "web"}
+    rig.budget("web", 0, namespace=borrower["metadata"]["namespace"])
     rig.submit(borrower, *shares("b1", 8))
     assert await rig.settle() == []
     assert "disruption budget" in queue_of(rig)[0][2]
-    assert [item.blocked_pods for item in quota_items(rig.world.placer) if item] == [1, 0]
-    rig.budgets["web"] = 1
+    assert [item.blocked_pods for item in quota_items(rig.world.scheduler) if item] == [1, 0]
+    rig.budget("web", 1)
     assert await rig.settle(9) == ["a1"]
 
 
@@ -70,11 +71,11 @@ async def test_why_blames_the_quota_and_the_table_is_drawn(capsys):
     async def call(method, path, **_):
         return json.dumps(nodes if path.endswith("nodes") else manifest).encode()
 
-    why = Why(view, SimpleNamespace(call=call), QueueReads(view, rig.world.placer))
+    why = Why(view, SimpleNamespace(call=call), QueueReads(view, rig.world.scheduler))
     answer = await why.answer(SimpleNamespace(query={"pod": "a/a2"}))
     page = Page(text_console())
     draw_answer(page, answer)
-    draw_quotas(page, list(filter(None, quota_items(rig.world.placer))))
+    draw_quotas(page, list(filter(None, quota_items(rig.world.scheduler))))
     page.print()
     text = " ".join(capsys.readouterr().out.split())
     assert answer.state == "over-quota"

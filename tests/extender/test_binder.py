@@ -23,7 +23,7 @@ class Rig:
         self.world.add_node("a", *[100] * 4)
         self.open = asyncio.Event()
         self.open.set()
-        self.binder = Binder(self.world.view, self.world.placer, self, Metrics(self.world.view), 0.01)  # fmt: skip
+        self.binder = Binder(self.world.view, self.world.scheduler, self, Metrics(self.world.view), 0.01)  # fmt: skip
 
     async def call(self, method, path, body=None, *, params=(), **_):
         await self.open.wait()

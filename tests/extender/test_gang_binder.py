@@ -27,8 +27,8 @@ async def test_the_rest_of_a_gang_share_the_fate_of_a_first_binding_in_doubt(lan
         sent[args.name] = {ASSIGNMENT_ANNOTATION: assignment.to_json(), **more}
         return "no answer" if more else ""
 
-    binder = GangBinder(world.view, world.placer, Sender(lambda: 0, try_out, send))
-    plan = world.placer.dispatcher.gangs.of("uid-g0")
+    binder = GangBinder(world.view, world.scheduler, Sender(lambda: 0, try_out, send))
+    plan = world.scheduler.plans.of("uid-g0")
     first, second = (
         asyncio.create_task(binder.wait(plan, BindArgs("default", name, f"uid-{name}", "a"), bool))
         for name in ("g0", "g1")

@@ -29,7 +29,7 @@ TABLES = {
 def test_tables(tmp_path, text):
     ((name, manifest, models),) = load(tmp_path, "pods.csv", text)
     (ask,) = read_request(manifest).asks
-    assert (name, host_need(manifest), models) == ("x", Host(6000, 512), ("t4", "p100"))
+    assert (name, host_need(manifest), models) == ("x", Host(6000, 512, 1), ("t4", "p100"))
     assert (ask.count, ask.memory_percent, ask.cores) == (1, 46, 46)
 
 
@@ -38,7 +38,7 @@ def test_tables(tmp_path, text):
 )
 def test_a_limit_stands_for_a_missing_request(tmp_path, wrap):
     (listed,) = load(tmp_path, "pods.json", wrap(pod("x", gpu=1, cpu="500m", memory="1Gi")))
-    assert (listed.name, host_need(listed.pod)) == ("default/x", Host(500, 1024))
+    assert (listed.name, host_need(listed.pod)) == ("default/x", Host(500, 1024, 1))
 
 
 WRONG = {

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from consumers.placement.card_fits import CardFits
 from consumers.placement.drawbacks import drawbacks
-from consumers.placement.evaluator import Evaluator
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
 from consumers.placement.index import Index, cache
@@ -223,7 +223,7 @@ def test_alike_nodes_get_the_verdict_and_the_cost_of_their_own_fit(nodes, load, 
     index, policy = Index(Everything(world)), Binpack()
     index.catch_up()
     policy.node_cost = lambda move: (move.gaps**2).sum(axis=0) / 1e6
-    evaluator, rows = Evaluator(Everything(world), index, policy), index.rows(list(world.agents))
+    evaluator, rows = CardFits(Everything(world), index, policy), index.rows(list(world.agents))
     with mock.patch.object(cache, "_WORTH_GROUPING", 1):
         verdicts = evaluator.verdicts(request, rows)
         costs = iter(evaluator.costs(request, known.host, rows[verdicts == FITS]))

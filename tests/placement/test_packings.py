@@ -2,7 +2,6 @@
 
 import pytest
 
-from pipeline.host import Host
 from tests.support.manifests import container, pod
 from tests.support.world import World
 
@@ -36,9 +35,9 @@ def test_a_pod_without_gpus_is_expected_on_one_node_at_a_time():
 
     def free_after(names):
         world.placer.prioritize_plain("uid-plain", names)
-        return [world.view.node(name).host_free for name in "ab"]
+        return [world.view.node(name).host_free.cpu_milli for name in "ab"]
 
-    assert free_after(["a", "b"]) == [Host(3000), Host(4000)]
-    assert free_after(["b"]) == [Host(4000), Host(3000)]
+    assert free_after(["a", "b"]) == [3000, 4000]
+    assert free_after(["b"]) == [4000, 3000]
     assert world.placer.prioritize_plain("uid-plain", ["a", "no-gpus"]) == {"no-gpus": 10, "a": 5}
     assert world.placer.prioritize_plain("uid-unknown", ["a"]) == {}

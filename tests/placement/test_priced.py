@@ -261,7 +261,7 @@ def test_replies_use_the_old_prices_until_a_refresh_has_ended():
     for _ in range(50):
         world.offer(asking(gpu=1, annotations={"nvidia.com/use-gputype": "T4"}))
     answers = []
-    while world.placer.tend() and "b" not in answers:
+    while world.scheduler.tend() and "b" not in answers:
         answers.append(choice(world, gpu=1))
     assert answers == ["a"] * (len(answers) - 1) + ["b"]
     assert len(answers) > 10
@@ -272,11 +272,11 @@ def test_a_kind_of_card_that_comes_during_a_refresh_can_be_used_at_once():
     world.add_node("a", 1000)
     world.offer(asking(mem=10))
     for _ in range(4):
-        world.placer.tend()
+        world.scheduler.tend()
     world.add_node("b", *[card(4000, "H100")] * 16)
     for _ in range(100):
         assert choice(world, mem=3000) == "b"
-        world.placer.tend()
+        world.scheduler.tend()
     assert world.schedule(asking(gpu=16))["main"][-1] == ("b-15", 4000)
 
 
@@ -324,9 +324,9 @@ def test_the_cluster_may_change_between_any_two_slices_of_a_refresh(change):
             teach(world, 20, mem=100, cpu=1)
         for _ in range(20):
             world.offer(asking(mem=100, cpu=1))
-        unfinished = all(world.placer.tend() for _ in range(slices))
+        unfinished = all(world.scheduler.tend() for _ in range(slices))
         change(world)
-        while world.placer.tend():
+        while world.scheduler.tend():
             assert choice(world, mem=100, cpu=1) in world.agents
         if not unfinished:
             break

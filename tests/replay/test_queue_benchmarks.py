@@ -10,7 +10,7 @@ from benchmarks.queue_waits import nodes_for
 from benchmarks.retrying import Retrying
 from consumers.placement.policy import Binpack
 from gpubus.inputs.jobs import load_jobs
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster
 from gpubus.replay.timeline import Timeline
 from gpubus.replay.workload import in_file_order
 from tests.replay.test_baselines import node, share
@@ -39,10 +39,10 @@ def test_half_a_gang_keeps_its_cards_and_a_small_pod_passes_it(jobs):
 def test_without_a_queue_small_pods_starve_a_large_one(jobs):
     trace = jobs("1,99,1,1", "2,10,1,2", "50,100,1,1", "120,100,1,1", "130,10,1,1")
     found = {
-        kind: starts(Timeline(kind([node("a", 2)], Binpack(), 5), trace).play())
-        for kind in (WithoutQueue, QueuedCluster)
+        kind: starts(Timeline(kind([node("a", 2)], Binpack(), reserve_after_s=5), trace).play())
+        for kind in (WithoutQueue, Cluster)
     }
-    assert found == {WithoutQueue: [1, 220, 50, 120, 150], QueuedCluster: [1, 100, 110, 120, 210]}
+    assert found == {WithoutQueue: [1, 220, 50, 120, 150], Cluster: [1, 100, 110, 120, 210]}
 
 
 def test_the_cluster_is_sized_by_the_work_within_the_window(jobs):
@@ -54,7 +54,7 @@ def test_a_baseline_gives_freed_room_to_the_oldest_that_fits():
     for name, percent in enumerate((50, 40, 90, 55, 30, 20)):
         cluster.submit(str(name), "default", share(percent))
     first, _ = cluster.settle()
-    cluster.withdraw("4")
+    cluster.end("4")
     cluster.remove(first)
     assert [placement.uid for placement in cluster.settle()] == ["3"]
 

@@ -8,7 +8,7 @@ import pytest
 from consumers.placement.policies import make_policy
 from gpubus.inputs.jobs import load_jobs
 from gpubus.inputs.nodes import load_nodes
-from gpubus.replay.queued import QueuedCluster
+from gpubus.replay.cluster import Cluster
 from gpubus.replay.timeline import Checkpoints, Timeline
 from gpubus.replay.waits import summarize
 
@@ -20,7 +20,7 @@ def timeline(tmp_path):
         (tmp_path / "n.csv").write_text("\n".join(["sn,cpu_milli,memory_mib,gpu,model", *table]))
         header = "job,submit_s,duration_s,pods,gpus_per_pod,gpu_milli"
         (tmp_path / "j.csv").write_text("\n".join([header, *rows]))
-        cluster = QueuedCluster(load_nodes(tmp_path / "n.csv"), make_policy(policy))
+        cluster = Cluster(load_nodes(tmp_path / "n.csv"), make_policy(policy))
         return Timeline(cluster, load_jobs(tmp_path / "j.csv"), **options)
 
     return make

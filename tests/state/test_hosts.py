@@ -25,7 +25,7 @@ NEEDS = {
 
 @pytest.mark.parametrize(("manifest", "want"), NEEDS.values(), ids=list(NEEDS))
 def test_needs(manifest, want):
-    assert host_need(decoded(manifest)) == want
+    assert host_need(decoded(manifest)) == want + Host(pods=1)
 
 
 def test_held_bound_and_plain_pods_count_once_and_leave_nothing_behind():

@@ -95,9 +95,11 @@ async def test_a_pod_refused_while_loading_is_tried_again_even_if_it_does_not_fi
     rig.node("a", [16384])
     rig.world.tick(replayed=False)
     assert rig.world.schedule(pod(mem=99999)) == {Refusal.LOADING}
-    assert not await rig.requeuer.step(0)
+    await rig.step()
+    assert rig.patched == []
     rig.world.tick()
-    assert await rig.requeuer.step(0)
+    await rig.step()
+    assert len(rig.patched) == 1
 
 
 def test_a_removed_node_is_hidden_at_once_and_erased_once_its_agent_has_stopped(world):

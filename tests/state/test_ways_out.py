@@ -5,8 +5,8 @@ import gc
 import pytest
 
 from consumers.accounting import record_tenures
-from consumers.placement.placer import Placer
 from consumers.placement.policy import Binpack
+from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
 from consumers.state.ledger import Reason, Stage
 from consumers.state.pods import charge_for
 from pipeline.assignment import Assignment, Share
@@ -92,8 +92,10 @@ def test_a_reservation_ends_as_a_whole(world, end):
 
 def test_a_second_placer_sees_the_same_nodes_and_leaves_nothing_behind(world):
     world.idle()
-    second, known = Placer(world.view, Binpack()), world.offer(pod(gpu=1))
-    assert second.filter(known, ["a"], now=0).passed == world.filter(pod(gpu=1)).passed == ["a"]
+    second, known = Scheduler(world.view, Binpack(), SchedulerSettings()), world.offer(pod(gpu=1))
+    assert (
+        second.placer.filter(known, ["a"], now=0).passed == world.filter(pod(gpu=1)).passed == ["a"]
+    )
     del second
     gc.collect()
     assert len(world.view._readers) == 1
@@ -103,6 +105,6 @@ def test_a_second_placer_sees_the_same_nodes_and_leaves_nothing_behind(world):
 def test_a_policy_that_raises_stops_no_pod(world, method, caplog):
     broken = type("Broken", (Binpack,), {method: lambda *_: 1 / 0})()
     world.add_node("b", 100, 100)
-    world.placer = Placer(world.view, broken)
+    world.restart(broken)
     assert [type(world.schedule(pod(name, mem=10))) for name in "pq"] == [dict, dict]
     assert caplog.text.count(f"the policy's {method} failed") == 1

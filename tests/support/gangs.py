@@ -18,7 +18,7 @@ def gather(world, manifests):
 def commit(world, manifests, bound=None):
     """Filter them all, commit, and let the watch show the first `bound` Bindings."""
     nodes = [world.filter(manifest).passed[0] for manifest in manifests]
-    plan = world.placer.dispatcher.gangs.of(f"uid-{manifests[0]['metadata']['name']}")
+    plan = world.scheduler.plans.of(f"uid-{manifests[0]['metadata']['name']}")
     cards = world.placer.begin_gang_bind(plan, now=world.now)
     for position, (manifest, node) in enumerate(list(zip(manifests, nodes, strict=True))[:bound]):
         name = manifest["metadata"]["name"]
@@ -26,6 +26,6 @@ def commit(world, manifests, bound=None):
         notes[ASSIGNMENT_ANNOTATION] = cards[f"uid-{name}"].to_json()
         notes |= {} if position else {PLAN_ANNOTATION: json.dumps(plan.nodes)}
         world.update(name, spec={"nodeName": node})
-    world.placer.dispatcher.gangs.finish(plan)
+    world.scheduler.plans.finish(plan)
     world.due()
     return nodes

@@ -4,7 +4,7 @@ import msgspec
 
 from pipeline.quotas import QUOTA_KINDS, QuotaObject
 from tests.support.manifests import NAMES, waiter
-from tests.support.preempting import Rig
+from tests.support.preempting import READY, Rig
 
 NOS, PLUGINS = "nos.nebuly.com/v1alpha1", "scheduling.x-k8s.io/v1alpha1"
 GB = "nos.nebuly.com/gpu-memory"
@@ -67,13 +67,16 @@ class Teams(Rig):
         verdict = placer.filter(pod, list(world.agents), now=world.now)
         if not verdict.passed:
             return set(verdict.refused.values())
-        if plan := placer.dispatcher.gangs.of(pod.uid):
+        if plan := world.scheduler.plans.of(pod.uid):
             if plan.passed == plan.awaited:
                 self._commit(plan)
             return set()
         scores = placer.prioritize(pod, verdict.passed, now=world.now)
         result = world.bind(name, max(scores, key=scores.get))
-        return {result} if isinstance(result, str) else set()
+        if isinstance(result, str):
+            return {result}
+        world.update(name, status=READY)
+        return set()
 
     def _commit(self, plan):
         world = self.world
@@ -81,8 +84,8 @@ class Teams(Rig):
         for uid, assignment in {} if isinstance(given, str) else given.items():
             name = uid.removeprefix("uid-")
             annotations = {"gpubus.io/assignment": assignment.to_json()}
-            world.update(name, metadata={"annotations": annotations}, spec={"nodeName": plan.nodes[uid]})  # fmt: skip
-        world.placer.dispatcher.gangs.finish(plan)
+            world.update(name, metadata={"annotations": annotations}, spec={"nodeName": plan.nodes[uid]}, status=READY)  # fmt: skip
+        world.scheduler.plans.finish(plan)
 
     def drain(self):
         while names := self.world.due():

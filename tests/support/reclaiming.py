@@ -3,13 +3,13 @@
 import msgspec
 
 from consumers.controllers.emptying import EmptyingController
-from consumers.controllers.reclaiming import move_cause, reclaim_cause
-from consumers.placement.defrag.mover import Mover
+from consumers.placement.policies import make_policy
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.consent import MOVABLE_ANNOTATION
 from pipeline.kube.objects import Node
+from pipeline.request import DEFAULT_POLICY
 from tests.support.manifests import waiter
-from tests.support.preempting import Rig
+from tests.support.preempting import READY, Rig
 from tests.support.use import start
 from tests.support.world import kube_node
 
@@ -29,15 +29,11 @@ def movable(name, **options):
 
 
 class ReclaimingRig(Rig):
-    def __init__(self, **mover):
+    def __init__(self, **settings):
         super().__init__()
-        self.view, placer = self.world.view, self.world.placer
-        evictor = self.evictor
-        self.preemptor.causes[:0] = [
-            reclaim_cause(self.view, self.metrics),
-            move_cause(Mover(self.view, placer, **mover), self, evictor, self.metrics),
-        ]
-        self.emptying = EmptyingController(self.view, placer, self, evictor, self.metrics)
+        self.view = self.world.view
+        self.world.restart(make_policy(DEFAULT_POLICY), **settings)
+        self.emptying = EmptyingController(self.view, self.world.scheduler, self, self.evictor)
         self.nodes, self.events = {}, []
 
     async def call(self, method, path, body=None, **options):
@@ -59,6 +55,7 @@ class ReclaimingRig(Rig):
         self.world.offer(manifest)
         assert not isinstance(self.world.bind(manifest["metadata"]["name"], node), str)
         start(self.world, manifest["metadata"]["name"])
+        self.world.update(manifest["metadata"]["name"], status=READY)
 
     def edit(self, node, **sections):
         metadata = self.nodes[node]["metadata"]
@@ -79,11 +76,12 @@ class ReclaimingRig(Rig):
     def place_gang(self, members):
         """Members that have all been refused once."""
         self.world.due()
-        plan = self.world.placer.dispatcher.gangs.of(f"uid-{members[0]['metadata']['name']}")
+        plan = self.world.scheduler.plans.of(f"uid-{members[0]['metadata']['name']}")
         for uid, assignment in self.world.placer.begin_gang_bind(plan, now=self.world.now).items():
             name = uid.removeprefix("uid-")
             annotations = self.world.manifests[name]["metadata"]["annotations"]
             annotations[ASSIGNMENT_ANNOTATION] = assignment.to_json()
             self.world.update(name, spec={"nodeName": plan.nodes[uid]})
             start(self.world, name)
-        self.world.placer.dispatcher.gangs.finish(plan)
+            self.world.update(name, status=READY)
+        self.world.scheduler.plans.finish(plan)

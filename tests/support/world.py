@@ -5,8 +5,9 @@ import itertools
 
 import msgspec
 
-from consumers.placement.placer import Placer
 from consumers.placement.policies import make_policy
+from consumers.scheduler.actions import Evict
+from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
 from consumers.state.view import View, ViewSettings
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.bus.base import Batch, Record
@@ -32,12 +33,13 @@ def card(size, model="Tesla T4", **facts):
     return {"memory_mib": size, "model": model} | facts
 
 
-def kube_node(name, *, ready=True, slots=48, host=None):
+def kube_node(name, *, ready=True, slots=48, host=None, labels=None):
     status = {
         "allocatable": {"nvidia.com/gpu": str(slots)} | (host or {}),
         "conditions": [{"type": "Ready", "status": str(ready)}],
     }
-    return msgspec.convert({"metadata": {"name": name, "uid": name}, "status": status}, Node)
+    metadata = {"name": name, "uid": name, "labels": labels}
+    return msgspec.convert({"metadata": metadata, "status": status}, Node)
 
 
 class FakeAgent:
@@ -89,7 +91,7 @@ class FakeAgent:
 class World:
     def __init__(self, *, start=True, policy=DEFAULT_POLICY, **settings):
         self.view = View(ViewSettings(**settings))
-        self.placer = Placer(self.view, make_policy(policy))
+        self.restart(make_policy(policy))
         self.now = 0.0
         self.agents = {}
         self.manifests = {}
@@ -97,6 +99,11 @@ class World:
         self.view.pods_listed(set(), 0)
         if start:
             self.tick()
+
+    def restart(self, policy, **settings):
+        """Give the view a new scheduler."""
+        self.scheduler = Scheduler(self.view, policy, SchedulerSettings(**settings))
+        self.placer = self.scheduler.placer
 
     @property
     def wall_ms(self):
@@ -113,9 +120,9 @@ class World:
             beats = [self.agents[name].heartbeat(self.wall_ms) for name in beating]
             self.tick(*beats, after=1, current=current)
 
-    def add_node(self, name, *cards, host=None, **options):
+    def add_node(self, name, *cards, host=None, labels=None, **options):
         agent = self.agents[name] = FakeAgent(name, cards, **options)
-        self.view.node_seen(kube_node(name, host=host))
+        self.view.node_seen(kube_node(name, host=host, labels=labels))
         self.tick(*agent.everything(self.wall_ms))
         return agent
 
@@ -133,7 +140,7 @@ class World:
 
     def idle(self):
         """Let placement finish its upkeep, as it does between calls."""
-        while self.placer.tend():
+        while self.scheduler.tend():
             pass
 
     def bind(self, name, node):
@@ -170,12 +177,22 @@ class World:
     def due(self):
         """Give out the free room, and return the names of the pods that would be requeued."""
         self.idle()
-        while self.placer.dispatch(now=self.now):
+        while self.scheduler.allocator.allocate(self.now):
             pass
-        due = self.placer.dispatcher.due
+        due = self.scheduler.queue.due
         names = [self.view.unbound[uid].name for uid in due if uid in self.view.unbound]
         due.clear()
         return names
+
+    def search(self):
+        """Step until a job claims room. Returns its victims' names, and evicts nobody."""
+        while (actions := self.scheduler.step(self.now)) or self.scheduler.busy:
+            for action in actions:
+                if isinstance(action, Evict):
+                    self.scheduler.preemptor.stand_by()  # So that the claim stays as it is.
+                    return {uid.removeprefix("uid-") for uid in action.victims}
+                self.scheduler.done(action, self.now)
+        return None
 
     def end(self, *names):
         for name in names:

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from consumers.placement.defrag.moves import Zones, age_s, why_stuck
 from consumers.placement.evaluation import Evaluation, Placed
 from consumers.placement.policy import Binpack
-from consumers.placement.preemption.victims import Budget, over_budget
-from consumers.state.facts import KubeNode
+from consumers.placement.trial import place
+from consumers.state.budgets import Budgets
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod, charge_for
@@ -55,7 +55,7 @@ class Emptying:
         *,
         movable: Collection[str] | None,
         cramped: Collection[str],
-        budgets: Sequence[Budget],
+        budgets: Budgets,
         held: Collection[str],
     ) -> None:
         """With no `movable`, pods need not have opted in. Nothing goes to the `held` nodes.
@@ -69,7 +69,7 @@ class Emptying:
         self._cramped = cramped
         self._budgets = budgets
         self._held = held
-        self._evaluation = Evaluation(snapshot, Binpack(), self._kube)
+        self._evaluation = Evaluation(snapshot, snapshot, Binpack())
         self._replicas = self._evaluation.replicas
         self._zones = Zones(self._evaluation)
         self._filled: set[str] = set()
@@ -137,7 +137,8 @@ class Emptying:
                 return "a pod is not marked as movable"
             if charge.uid in self._cramped:
                 return "a pod's quota has no room for its replacement beside it"
-        return "a disruption budget forbids it" if over_budget(all_moved, self._budgets) else None
+        blocked = self._budgets.blocking(pod.resident for pod in all_moved)
+        return "a disruption budget forbids it" if blocked else None
 
     def _rehouse(self, source: Source, pods: list[GpuPod]) -> list[Placed] | None:
         snapshot, evaluation = self._snapshot, self._evaluation
@@ -147,7 +148,9 @@ class Emptying:
         rows = self._zones.rows_beside(source.node)
         # A node that has taken a pod stays in use anyway.
         staying = np.intersect1d(rows, evaluation.index.rows_of(self._filled))
-        places = evaluation.place(pods, lambda _: staying) or evaluation.place(pods, lambda _: rows)
+        places = place(evaluation, pods, lambda _: staying) or place(
+            evaluation, pods, lambda _: rows
+        )
         for each in places or ():
             self._replicas.add(each.pod, charge_for(*each, Stage.HELD))
         if places is None or any(map(self._gathers, places)):
@@ -175,10 +178,6 @@ class Emptying:
         if cards and (facts := self._snapshot.get_node(name)):
             cordons = {**facts.kube.cordons, **{card.card.uuid: "" for card in cards}}
             self._snapshot.set_node(replace(facts, kube=replace(facts.kube, cordons=cordons)))
-
-    def _kube(self, name: str) -> KubeNode | None:
-        facts = self._snapshot.get_node(name)
-        return facts.kube if facts else None
 
 
 def _booked(source: Source) -> float:

@@ -1,17 +1,16 @@
 """What every move has in common: who can be moved, where to, and holding that room."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from consumers.placement.evaluation import Evaluation, Held, Placed
+from consumers.placement.evaluation import Earmarked, Evaluation, Placed
 from consumers.placement.index import Ints
-from consumers.placement.reclaim import forget_spared
+from consumers.placement.trial import place
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, charge_for
-from consumers.state.successions import Succession, stand_in_for
+from consumers.state.replacements import ExpectedReplacement, stand_in_for
 from consumers.state.view import View
 from pipeline.kube.stamps import seconds
 
@@ -26,7 +25,7 @@ def why_stuck(pod: GpuPod) -> str | None:
         return "no controller would replace it"
     if pod.gang:
         return "it is a member of a gang"
-    if pod.minds_neighbours:
+    if pod.constraints.order_matters or pod.constraints.anti_affinity:
         return "it has required pod affinity or spread"
     if not (pod.ours and pod.request):
         return "gpubus does not place it"
@@ -46,8 +45,7 @@ class Zones:
         self._rows: dict[str | None, Ints] = {}
 
     def of(self, node: str) -> str | None:
-        kube = self._evaluation.kube(node)
-        return (kube.traits.metadata.labels or {}).get(_ZONE) if kube and kube.traits else None
+        return self._evaluation.cluster.residents.labels_of(node).get(_ZONE)
 
     def rows_beside(self, node: str) -> Ints:
         index, zone = self._evaluation.index, self.of(node)
@@ -62,11 +60,11 @@ class Zones:
 
 def fills_its_quota(evaluation: Evaluation, pod: GpuPod) -> bool:
     """The pod counts while it stops, so its replacement would be refused, and lose its room."""
-    return bool(pod.request and evaluation.pricing.stops([stand_in_for(pod)]))
+    return bool(pod.request and evaluation.quota_cost.stops([stand_in_for(pod)]))
 
 
 def rehouse(
-    evaluation: Evaluation, pods: Sequence[GpuPod], reach: Callable[[GpuPod], Ints], held: Held
+    evaluation: Evaluation, pods: Sequence[GpuPod], reach: Callable[[GpuPod], Ints], held: Earmarked
 ) -> list[Placed] | None:
     """Places for all of their replacements, in room and quota that are free already."""
     evaluation.index.catch_up()
@@ -75,8 +73,11 @@ def rehouse(
         stand_ins = [(stand_in_for(pod), pod) for pod in pods if pod.namespace == namespace]
         old = {stand_in.uid: pod for stand_in, pod in stand_ins}
         rows = {uid: reach(pod) for uid, pod in old.items()}
-        found = evaluation.place(
-            [stand_in for stand_in, _ in stand_ins], partial(_rows_of, rows), lambda: taken
+        found = place(
+            evaluation,
+            [stand_in for stand_in, _ in stand_ins],
+            partial(_rows_of, rows),
+            lambda: taken,
         )
         if found is None:
             return None
@@ -90,14 +91,17 @@ def _rows_of(rows: Mapping[str, Ints], pod: GpuPod) -> Ints:
     return rows[pod.uid]
 
 
-@contextlib.contextmanager
-def holding(view: View, places: Sequence[Placed]) -> Iterator[None]:
-    """Hold each pod's new room for its replacement. Evict them inside, or it is given back."""
+def hold_for_replacements(view: View, places: Sequence[Placed]) -> None:
+    """Hold each pod's new room. Evict them next, and then call `forget_spared`."""
     for pod, node, assignment in places:
         stand_in = stand_in_for(pod)
-        succession = Succession(stand_in, "moved", view.now + pod.grace_s + _HELD_FOR_S)
-        view.begin_succession(succession, charge_for(stand_in, node, assignment, Stage.HELD))
-    try:
-        yield
-    finally:
-        forget_spared(view, [each.pod.uid for each in places])
+        replacement = ExpectedReplacement(stand_in, "moved", view.now + pod.grace_s + _HELD_FOR_S)
+        view.expect_replacement(replacement, charge_for(stand_in, node, assignment, Stage.HELD))
+
+
+def forget_spared(view: View, victims: Sequence[str]) -> None:
+    """Those that were not evicted after all get no replacement."""
+    for uid in victims:
+        each, pod = view.replacements.of(uid), view.pods.get(uid)
+        if each and pod and not pod.terminating:
+            view.forget_replacement(each.stand_in.uid)

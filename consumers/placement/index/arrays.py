@@ -12,7 +12,7 @@ from consumers.placement.wiring import Wiring, wiring_of
 from consumers.state.nodes import CardState, NodeSource, NodeState
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Load
-from pipeline.host import Host
+from pipeline.host import Host, Others
 from pipeline.request import ALL
 
 Ints = NDArray[np.int64]
@@ -25,6 +25,7 @@ SPOILT = 2
 """In `Cards.pickable`: the kubelet takes the card for free, but part of it is in use."""
 _NOTHING = Load()
 _UNCOUNTED = 2**32
+_RESOURCES_KEPT = 64
 
 
 class Kind(NamedTuple):
@@ -81,7 +82,10 @@ class Index:
         self._kind_numbers: dict[tuple[str, int], int] = {}
         self._cards: Ints = np.array(_NO_CARD).reshape(-1, 1, 1)
         self._facts: Floats = np.zeros((4, 1))
-        self._spare: Floats = np.full((2, 1), np.inf)
+        self._spare: Floats = np.full((3, 1), np.inf)
+        self._others: list[Others] = [()]
+        self._spare_others: dict[str, Floats] = {}
+        """By resource, from the first time that a pod asks for it."""
         self._widths: Ints = np.zeros(1, np.int64)
         self._digests = [0]
         self._room = [0]
@@ -129,6 +133,26 @@ class Index:
         """`NodeState.spare`: CPU and memory."""
         return self._spare[0].take(rows), self._spare[1].take(rows)
 
+    def host_ranks(self, need: Host, rows: Ints) -> Ints:
+        """`host_refusal` for many nodes: FITS, or the rank of the refusal."""
+        ranks = np.full(len(rows), FITS)
+        for name, amount in need.others:
+            ranks[self._spare_of(name).take(rows) < amount] = RANK[Refusal.RESOURCE]
+        cpu, memory = need.short_of(*self.spare(rows))
+        ranks[self._spare[2].take(rows) < need.pods] = RANK[Refusal.PODS]
+        ranks[memory] = RANK[Refusal.HOST_MEMORY]
+        ranks[cpu] = RANK[Refusal.CPU]
+        return ranks
+
+    def _spare_of(self, resource: str) -> Floats:
+        spare = self._spare_others.get(resource)
+        if spare is None:
+            if len(self._spare_others) >= _RESOURCES_KEPT:
+                self._spare_others.clear()
+            amounts = [dict(others).get(resource, 0) for others in self._others]
+            spare = self._spare_others[resource] = np.array(amounts, np.float64)
+        return spare
+
     def remember(self, names: Sequence[str], rows: Ints) -> None:
         """Spare the look-up of names that are likely to be asked for next."""
         self._looked_up = (list(names), rows)
@@ -166,6 +190,8 @@ class Index:
             self.names.append(name)
             self._digests.append(0)
             self._room.append(0)
+            self._others.append(())
+            self._spare_others.clear()
             self._wirings.append(wiring_of(()))
         row = self._rows[name] = self._vacant.pop()
         self.names[row] = name
@@ -193,7 +219,11 @@ class Index:
         cells = [self._cell(node, *each) for each in zip(node.cards, room, strict=True)]
         free, total = node.host_free, node.host_total
         facts = (free.cpu_milli, free.memory_mib, node.mode == "observe", node.unplaced)
-        self._spare[:, row] = node.spare.cpu_milli, node.spare.memory_mib
+        spare = node.spare
+        self._spare[:, row] = spare.cpu_milli, spare.memory_mib, spare.pods
+        self._others[row] = spare.others
+        for resource, amounts in self._spare_others.items():
+            amounts[row] = dict(spare.others).get(resource, 0)
         wiring = self._wirings[row] = wiring_of(node.cards)
         # A hold that turns into a bind, and then a booking, changes nothing here.
         digest = hash((*cells, facts, wiring))

@@ -1,7 +1,7 @@
 """The mix of requests, learnt from the pods that came last."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from consumers.state.pods import Arrival
 from pipeline.host import Host
@@ -12,11 +12,16 @@ Shape = tuple[GpuRequest | None, Host]
 WINDOW = 4096
 
 
-def _sampled(arrivals: Sequence[Arrival]) -> list[Arrival]:
+def sampled(arrivals: Sequence[Arrival]) -> list[Arrival]:
     """After a restart the pods come sorted by name, so their tail would be one team's."""
     ours = [arrival for arrival in arrivals if arrival.ours]
     kept = min(len(ours), WINDOW)
     return [ours[step * len(ours) // kept] for step in range(kept)]
+
+
+def sizable(arrivals: Iterable[Arrival]) -> list[Arrival]:
+    """Those that a policy should learn from: a MIG profile competes for no plain card."""
+    return [each for each in arrivals if not (each.request and each.request.names_profile)]
 
 
 class Mix:
@@ -34,7 +39,7 @@ class Mix:
 
     def learn(self, arrivals: Sequence[Arrival]) -> None:
         self.seen += sum(arrival.ours for arrival in arrivals)
-        for arrival in _sampled(arrivals):
+        for arrival in sampled(arrivals):
             shape = (arrival.request, arrival.host)
             self.cards_seen += arrival.request.peak_count if arrival.request else 1
             if request := arrival.request:

@@ -10,10 +10,10 @@ rules:
   # To list sizes on share nodes beside a DeviceClass, and to remove what other plugins have left.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
-  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
     resources: [podgroups]
     verbs: [list, watch]

@@ -1,1 +1,0 @@
-"""Whom to evict for a pod, and the room that is kept for it meanwhile."""

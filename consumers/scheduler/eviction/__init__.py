@@ -1,0 +1,1 @@
+"""Making room: whom a job may evict, the search for victims, and its claim on their room."""

@@ -1,0 +1,65 @@
+"""What holds for every eviction: a gang goes whole, and disruption budgets are kept."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from consumers.state.ledger import Charge
+from consumers.state.pods import plain_charge
+from consumers.state.view import View
+
+
+class _RunningGang(NamedTuple):
+    members: list[str]
+    surplus: int
+    """It can lose so many and still have its size."""
+
+
+class Victims:
+    """It counts each gang once, so make a new one for each decision."""
+
+    def __init__(self, view: View, *, heads_stay: bool = False) -> None:
+        """With `heads_stay`, a gang's members without GPUs are not taken along."""
+        self._view = view
+        self._heads_stay = heads_stay
+        self._gangs: dict[str, _RunningGang] = {}
+
+    def whole(self, uids: Iterable[str]) -> list[str]:
+        """These pods, with the rest of each gang that they would take below its size.
+
+        Gangs come first, and in each the given members come last. A drain that is cut short
+        thus still finds the gang on its cards.
+        """
+        by_gang: dict[str | None, dict[str, None]] = {}
+        for uid in uids:
+            by_gang.setdefault(self._view.gangs.name_of(uid), {})[uid] = None
+        found: list[str] = []
+        for name, lost in by_gang.items():
+            if name is not None:
+                gang = self._gang(name)
+                found += (u for u in gang.members if len(lost) > gang.surplus and u not in lost)
+                found += lost
+        return [*found, *by_gang.get(None, ())]
+
+    def budgets_against(self, uids: Iterable[str]) -> list[str]:
+        """The names of disruption budgets that would not let all of them go."""
+        return self._view.budgets.blocking(filter(None, map(self._view.resident, uids)))
+
+    def static(self, uids: Collection[str]) -> bool:
+        """Whether one of them would stay, as the kubelet runs it from a file."""
+        pods = (self._view.pods.get(uid) or self._view.heads.get(uid) for uid in uids)
+        return any(pod and pod.static for pod in pods)
+
+    def charges(self, uids: Iterable[str]) -> list[Charge]:
+        """What each takes of its node. Those that have ended are left out."""
+        view = self._view
+        found = ((uid, view.resident(uid)) for uid in uids)
+        return [view.ledger.get(uid) or plain_charge(uid, pod) for uid, pod in found if pod]
+
+    def _gang(self, name: str) -> _RunningGang:
+        if name not in self._gangs:
+            gang = self._view.gangs.get(name)
+            bound = gang.bound
+            members = [uid for uid in bound if not self._heads_stay or uid in self._view.pods]
+            surplus = 0 if gang.problem else max(0, len(bound) - gang.size)
+            self._gangs[name] = _RunningGang(members, surplus)
+        return self._gangs[name]

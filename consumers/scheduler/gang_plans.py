@@ -1,0 +1,135 @@
+"""A gang on its way: from the plan that holds all of its room, to its commit or its abort."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from consumers.placement.evaluation import Placed
+from consumers.placement.neighbours import Census
+from consumers.scheduler.queue import Job, Queue
+from consumers.state.gangs import MAX_MEMBERS
+from consumers.state.ledger import Reservation, Stage
+from consumers.state.outbox import Outbox
+from consumers.state.view import View
+
+ASSEMBLE_S = 60.0
+"""The longest that members wait for each other."""
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 60.0
+
+
+@dataclass(eq=False)
+class GangPlan:
+    gang: str
+    reservation: Reservation
+    nodes: dict[str, str]
+    """By UID."""
+    awaited: frozenset[str]
+    """The others need a neighbour, so the scheduler lets them come only after the commit."""
+    passed: set[str] = field(default_factory=set)
+    sent: set[str] = field(default_factory=set)
+    committed: bool = False
+    failure: str | None = None
+
+
+class Abort(NamedTuple):
+    gang: str
+    pod: str
+    """One member, as `namespace/name`, for the event."""
+    uid: str
+    cause: str
+
+
+class _Setback(NamedTuple):
+    times: int
+    cause: str
+    until: float
+    nodes: frozenset[str]
+
+
+class GangPlans:
+    def __init__(self, view: View, queue: Queue) -> None:
+        self._view = view
+        self._queue = queue
+        self.plans: dict[str, GangPlan] = {}
+        self.setbacks: dict[str, _Setback] = {}
+        self.aborts: Outbox[Abort] = Outbox(1000)
+
+    def of(self, uid: str) -> GangPlan | None:
+        plan = self.plans.get(self._view.gangs.name_of(uid) or "")
+        return plan if plan and uid in plan.nodes else None
+
+    def paused(self, job: Job, now: float) -> bool:
+        setback = self.setbacks.get(job.name)
+        return setback is not None and now < setback.until
+
+    def crowded(self, job: Job) -> bool:
+        return len(job.pods) + sum(len(plan.nodes) for plan in self.plans.values()) > MAX_MEMBERS
+
+    def seconds_for(self, gang: str) -> float:
+        return min(ASSEMBLE_S, max(0, self._view.gangs.get(gang).timeout_s) or ASSEMBLE_S)
+
+    def begin(self, gang: str, placed: Sequence[Placed]) -> None:
+        """Its room has just been reserved."""
+        nodes = {each.pod.uid: each.node for each in placed}
+        census = Census(self._view.residents)
+        for uid in nodes:
+            census.put(uid, None)
+        awaited = frozenset(pod.uid for pod, node, _ in placed if census.attracted(pod, node))
+        reservation = self._view.ledger.reservations[placed[0].pod.uid]
+        self.plans[gang] = GangPlan(gang, reservation, nodes, awaited)
+
+    def follow(self, now: float) -> None:
+        """Abort the plans that can no longer be carried out."""
+        for plan in list(self.plans.values()):
+            if not plan.committed and (cause := self._trouble(plan, now)):
+                self.abort(plan, cause, pause_from=now)
+        for name in self.setbacks.keys() - self._view.gangs.members.keys():
+            del self.setbacks[name]
+
+    def abort(self, plan: GangPlan, cause: str, *, pause_from: float | None = None) -> None:
+        """Release the gang's room. If the gang is at fault, delay its next try from that time."""
+        if self.plans.get(plan.gang) is not plan:
+            return
+        plan.failure = cause
+        self._end(plan)
+        for uid in plan.nodes:
+            self._view.release(uid, Stage.HELD)
+        if pause_from is not None:
+            count = self.setbacks[plan.gang].times + 1 if plan.gang in self.setbacks else 1
+            pause_s = min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(count - 1, 10))
+            self.setbacks[plan.gang] = _Setback(
+                count, cause, pause_from + pause_s, frozenset(plan.nodes.values())
+            )
+            if pod := next(filter(None, map(self._view.pods.get, plan.nodes)), None):
+                self.aborts.put(Abort(plan.gang, pod.key, pod.uid, cause))
+
+    def finish(self, plan: GangPlan) -> None:
+        """Its Bindings have been sent. From here on the plan that they carry is what counts."""
+        self.setbacks.pop(plan.gang, None)
+        self._end(plan)
+
+    def _end(self, plan: GangPlan) -> None:
+        if self.plans.get(plan.gang) is plan:
+            del self.plans[plan.gang]
+            self._queue.regroup(plan.gang)
+
+    def _trouble(self, plan: GangPlan, now: float) -> str | None:
+        view, entries = self._view, self._queue.entries
+        if view.ledger.reservations.get(next(iter(plan.nodes))) is not plan.reservation:
+            if now < (plan.reservation.until or 0):
+                pods = map(view.unbound.get, plan.nodes)
+                whole = all(pod and not pod.terminating for pod in pods)
+                return (
+                    "a pod of higher priority needs its room" if whole else "a member was deleted"
+                )
+            for uid in plan.awaited - plan.passed:
+                self._queue.let_down(uid, plan.nodes[uid])
+            late = sorted(view.pods[u].name for u in plan.awaited - plan.passed if u in view.pods)
+            return f"{late[0]} did not come in time" if late else "its members did not come in time"
+        for uid in plan.awaited - plan.passed:
+            entry = entries.get(uid)
+            # After an offer of other nodes, the filter call moves the member to one of them.
+            if entry and not entry.offered and self._queue.offers.refuses(entry, plan.nodes[uid]):
+                self._queue.let_down(uid, plan.nodes[uid])
+                return f"the scheduler refused {entry.pod.name}: {entry.message}"
+        return None
