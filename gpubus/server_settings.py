@@ -23,7 +23,7 @@ from pipeline.routing import RoutingSettings
 if TYPE_CHECKING:
     from consumers.explain.scale_up import Pool
     from consumers.security.sources import FileSource, SecretSource
-    from consumers.state.view import ViewSettings
+    from consumers.state.joined import ViewSettings
 
 _RENEWAL_MARGIN_S = 3
 EVERY_ADDRESS = ("", "0.0.0.0", "::")
@@ -156,7 +156,7 @@ class ServerSettings:
 
     @property
     def view(self) -> "ViewSettings":
-        from consumers.state.view import ViewSettings
+        from consumers.state.joined import ViewSettings
 
         return ViewSettings(
             lease_s=self.node_lease_s,

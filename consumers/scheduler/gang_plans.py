@@ -1,6 +1,6 @@
 """A gang on its way: from the plan that holds all of its room, to its commit or its abort."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -122,14 +122,19 @@ class GangPlans:
                 return (
                     "a pod of higher priority needs its room" if whole else "a member was deleted"
                 )
-            for uid in plan.awaited - plan.passed:
-                self._queue.let_down(uid, plan.nodes[uid])
+            self._let_down(plan, plan.awaited - plan.passed)
             late = sorted(view.pods[u].name for u in plan.awaited - plan.passed if u in view.pods)
             return f"{late[0]} did not come in time" if late else "its members did not come in time"
         for uid in plan.awaited - plan.passed:
             entry = entries.get(uid)
             # After an offer of other nodes, the filter call moves the member to one of them.
             if entry and not entry.offered and self._queue.offers.refuses(entry, plan.nodes[uid]):
-                self._queue.let_down(uid, plan.nodes[uid])
+                self._let_down(plan, {uid})
                 return f"the scheduler refused {entry.pod.name}: {entry.message}"
         return None
+
+    def _let_down(self, plan: GangPlan, refused: Collection[str]) -> None:
+        """Like members could trade places, so none of those that have not passed gets these."""
+        nodes = sorted({plan.nodes[uid] for uid in refused})
+        for uid in plan.awaited - plan.passed:
+            self._queue.let_down(uid, *nodes)

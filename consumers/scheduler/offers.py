@@ -94,8 +94,8 @@ class Offers:
     def heard_proposal(self, entry: Entry, victims: Mapping[str, Sequence[str]]) -> None:
         entry.proposed = dict(islice(victims.items(), _PROPOSED_KEPT))
 
-    def decline(self, entry: Entry, node: str) -> None:
-        entry.declined = frozenset([node, *sorted(entry.declined)[: _DECLINED_KEPT - 1]])
+    def decline(self, entry: Entry, nodes: Sequence[str]) -> None:
+        entry.declined = frozenset([*nodes, *sorted(entry.declined)][:_DECLINED_KEPT])
         entry.missed = False
 
     def refuses(self, entry: Entry, node: str) -> bool:

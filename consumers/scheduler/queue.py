@@ -127,10 +127,10 @@ class Queue:
         if (entry := self.entries.get(uid)) and entry.has_evicted:
             entry.has_evicted, entry.barred_until = False, now + _BARRED_S
 
-    def let_down(self, uid: str, node: str) -> None:
-        """It has lost its room on this node without being offered it. Nobody goes twice in vain."""
+    def let_down(self, uid: str, *nodes: str) -> None:
+        """It has lost its room on nodes that it was never offered. Nobody goes twice in vain."""
         if (entry := self.entries.get(uid)) and entry.has_evicted:
-            self.decline(uid, node)
+            self.decline(uid, *nodes)
 
     def _entry(self, pod: GpuPod) -> Entry:
         if (entry := self.entries.get(pod.uid)) is None:
@@ -154,8 +154,8 @@ class Queue:
         elif pod and refusals and pod.refusals == {}:
             self.refused(pod, refusals, None)
 
-    def decline(self, uid: str, node: str) -> None:
-        self.offers.decline(self.entries[uid], node)
+    def decline(self, uid: str, *nodes: str) -> None:
+        self.offers.decline(self.entries[uid], nodes)
         self._reader.waiters.add(uid)
 
     def forget_attempts(self) -> None:

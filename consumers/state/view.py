@@ -1,66 +1,44 @@
-"""The view of the cluster: agents' reports, Node objects, pods and the ledger, joined by node.
+"""The view of the cluster: a fold of the bus, the API server's objects and the clock.
 
 Nothing here reads a clock or does I/O. Callers pass `now`, in seconds of a monotonic clock.
 """
 
-import contextlib
-import math
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from typing import Protocol
 
 from cachetools import FIFOCache
 from msgspec.structs import replace
 
-from consumers.state.agents import AgentReports, Skipped
+from consumers.state.agents import Skipped
 from consumers.state.breaks import Breaks
 from consumers.state.budgets import Budgets
-from consumers.state.changes import Changes
 from consumers.state.consents import Consents
-from consumers.state.facts import Advertised, KubeNode, NodeFacts, summarize_node
 from consumers.state.gangs import Gangs, Member
 from consumers.state.health_log import HealthLog
 from consumers.state.inheritance import Inheritance
-from consumers.state.ledger import Charge, Ledger, Reason, Reservation, Stage
-from consumers.state.nodes import NodeState, join
+from consumers.state.joined import ViewSettings, cards_of
+from consumers.state.ledger import Reason, Stage
 from consumers.state.outbox import Outbox
-from consumers.state.pods import Arrival, GpuPod, booking_of, charge_for, summarize
+from consumers.state.pods import Arrival, GpuPod, booking_of, summarize
+from consumers.state.promises import Promises
 from consumers.state.quotas import Quotas
-from consumers.state.reader import Reader
-from consumers.state.refusals import Refusal
-from consumers.state.replacements import ExpectedReplacement, Pods, Replacements
-from consumers.state.residents import Resident, Residents
 from consumers.state.stopping import Stopping
 from consumers.state.use import UseLog
 from consumers.state.volumes import Volumes
-from pipeline.assignment import UNGATED_ANNOTATION, Assignment
+from pipeline.assignment import UNGATED_ANNOTATION
 from pipeline.bus.base import Batch
 from pipeline.consent import REPLACES_ANNOTATION, read_consent
-from pipeline.cordon import EMPTY_PREFIX, SINCE_PREFIX, by_card
-from pipeline.events import Card, Decision
+from pipeline.events import Decision
 from pipeline.gangs import GroupKind, PodGroup, read_eviction, read_plan
-from pipeline.kube.objects import Named, Node, Pod
-from pipeline.manifests import GpushareUnit
+from pipeline.kube.objects import Named, Pod
 from pipeline.quotas import QuotaKind, QuotaObject, read_quota
-from pipeline.routing import CPU_TAINT
 
 _ENDED_KEPT = 10_000
 _LINGER_S = 10.0
 """An agent reports every 2 s, and a kubelet may take a few more to let a pod's devices go."""
 _UNWATCHED_S = 360.0
 """The scheduler asks again at least every 330 s about a pod that exists."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ViewSettings:
-    lease_s: float = 8.0
-    hold_s: float = 30.0
-    bus_outage_s: float = 300.0
-    gpushare_unit: GpushareUnit = "GiB"
-    lend_unguaranteed: bool = False
-    quota_card_gb: int | None = None
 
 
 class Bookkeeper(Protocol):
@@ -73,62 +51,38 @@ class Bookkeeper(Protocol):
         """The pod has ended in this state, or in none that we saw if a list lacks it."""
 
 
-class View:
+class View(Promises):
     def __init__(self, settings: ViewSettings | None = None) -> None:
-        self.settings = settings or ViewSettings()
-        self.agents = AgentReports(self.settings.lease_s, self.settings.bus_outage_s)
-        self.ledger = Ledger()
+        super().__init__(settings or ViewSettings())
         self.use = UseLog(self.ledger, self.node)
         self.quotas = Quotas(
             self.ledger,
-            partial(_cards, self.agents),
+            partial(cards_of, self.agents),
             lend_unguaranteed=self.settings.lend_unguaranteed,
             card_mib=(self.settings.quota_card_gb or 0) * 1024 or None,
         )
-        self.replacements = Replacements()
-        self.pods: dict[str, GpuPod] = Pods(self.replacements)
-        """Live pods that want or hold a GPU, by UID."""
+        self.gangs = Gangs()
         self.heads: dict[str, GpuPod] = {}
         """Gangs' members without GPUs, such as a Ray head, by UID."""
         self.consents = Consents(self.pods)
-        self.unbound: dict[str, GpuPod] = {}
-        self.decisions: Outbox[Decision] = Outbox()
-        self.arrivals: Outbox[Arrival] = Outbox()
-        self.shunned: set[str] = set()
-        """Nodes with a PreferNoSchedule taint, other than ours."""
-        self.gpushare_offers: dict[str, int] = {}
-        """The nodes whose kubelet counts `aliyun.com/gpu-mem`, and how much it has."""
-        self._followers: list[Changes] = []
-        self.inheritance = Inheritance(self.settings.gpushare_unit)
-        self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
-        self._kube_nodes: dict[str, KubeNode] = {}
-        self.residents = Residents(self._kube_nodes)
         self.volumes = Volumes()
         self.budgets = Budgets()
+        self.stopping = Stopping()
+        self.inheritance = Inheritance(self.settings.gpushare_unit)
+        self.decisions: Outbox[Decision] = Outbox()
+        self.arrivals: Outbox[Arrival] = Outbox()
         self.unwritten: dict[str, dict[str, str | None]] = {}
         """By UID, the annotations that are due on a pod, for the next leader. None removes one."""
-        self.advertised = Advertised(self._kube_nodes)
-        self._unlisted = {"node", "pod"}
-        self._states: dict[str, NodeState] = {}
-        self._health = HealthLog()
-        self._readers: list[Reader] = []
-        self._expected: dict[str, float] = {}
-        self._wall_offset = self.now = 0.0
-        """Of the last tick."""
-        self._lingering: dict[str, tuple[float, tuple[Charge, ...]]] = {}
-        self.stopping = Stopping()
         self.unwatched: dict[str, float] = {}
         """Pods that only the scheduler has shown, and when. The watch is behind their creation."""
         self.pod_breaks = Breaks()
         self.bookkeeper: Bookkeeper | None = None
-        self.gangs = Gangs()
-        self.emptying: dict[str, Mapping[str, str]] = {}
-        """By node and card, what an operator has asked: see `pipeline.cordon`."""
-        self.emptying_since: dict[str, Mapping[str, str]] = {}
-        self.traits_edition = 0
-        """Rises whenever a node's labels, taints or units change."""
+        self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
+        self._unlisted = {"node", "pod"}
+        self._health = HealthLog()
+        self._wall_offset = 0.0
 
-    # Reading.
+    # What has been read.
 
     @property
     def ready(self) -> bool:
@@ -145,86 +99,17 @@ class View:
         lists = [f"the {kind} list" for kind in sorted(self._unlisted)]
         return lists if self.agents.replayed else ["the replay of the bus", *lists]
 
-    def node(self, name: str) -> NodeState:
-        """The same object until something about the node changes, so results can be cached."""
-        state = self._states.get(name)
-        if state is None:
-            state = self._join(name)
-            if name in self._kube_nodes:
-                self._states[name] = state
-        return state
+    def await_list(self, kind: str) -> None:
+        """The view is not ready until these objects have been listed."""
+        self._unlisted.add(kind)
 
-    def names(self) -> list[str]:
-        """The cluster's nodes that have an agent."""
-        return sorted(self._kube_nodes.keys() & self.agents.reports.keys())
+    def listed(self, kind: str) -> None:
+        self._unlisted.discard(kind)
 
-    def nodes(self) -> Iterator[NodeState]:
-        return map(self.node, self.names())
-
-    def has_node(self, name: str) -> bool:
-        """Whether it is among `names`."""
-        return name in self._kube_nodes and name in self.agents.reports
-
-    def kube_names(self) -> list[str]:
-        """All of the cluster's nodes, with or without an agent."""
-        return list(self._kube_nodes)
-
-    def kube_node(self, name: str) -> KubeNode | None:
-        return self._kube_nodes.get(name)
-
-    def cards(self, name: str) -> tuple[Card, ...]:
-        return _cards(self.agents, name)
-
-    @contextlib.contextmanager
-    def followed(self) -> Iterator[Changes]:
-        """Notes all that is touched for as long as it is open, for any number of readers."""
-        changes = Changes()
-        self._followers.append(changes)
-        try:
-            yield changes
-        finally:
-            self._followers.remove(changes)
-
-    def reader(self, owner: object) -> Reader:
-        """One more reader of changes, for as long as its owner lives."""
-        reader = Reader(self.node, self._kube_nodes)
-        reader.waiters.update(self.unbound)
-        self._readers.append(reader)
-        weakref.finalize(owner, self._drop_reader, weakref.ref(self), id(reader))
-        return reader
-
-    @staticmethod
-    def _drop_reader(reference: "weakref.ref[View]", identity: int) -> None:
-        if view := reference():
-            view._readers = [each for each in view._readers if id(each) != identity]
-
-    def wall_s(self, now: float) -> float:
-        """The time of day at this moment of the monotonic clock, in seconds since 1970."""
-        return now + self._wall_offset
-
-    def lingering_nodes(self) -> set[str]:
-        """Those on which a GPU pod has only just stopped, so that the agent may still report it."""
-        return set(self._lingering)
-
-    def facts(self, name: str) -> NodeFacts | None:
-        reports = self.agents.reports.get(name)
-        if reports is None or (gpus := reports.gpus.of(reports.run)) is None:
-            return None
-        return NodeFacts(
-            gpus=gpus,
-            kube=self._kube_nodes.get(name) or KubeNode(),
-            resources=reports.pod_resources.of(reports.run),
-            usage=reports.usage.of(reports.run),
-            stopped=reports.stopped,
-            charges=tuple(self.ledger.on(name)),
-            host_used=self.residents.used(name),
-            alive=self.agents.alive(name),
-            lost=self.agents.lost(name),
-            lingering=self._lingering[name][1] if name in self._lingering else (),
-        )
-
-    def nos_nodes(self) -> list[str]:
-        return [name for name, node in self._kube_nodes.items() if node.nos_prefix]
+    def nodes_listed(self, uids: set[str]) -> None:
+        for name in [name for name, node in self._kube_nodes.items() if node.uid not in uids]:
+            self.node_gone(name)
+        self._unlisted.discard("node")
 
     def orphans(self) -> list[str]:
         return sorted(filter(self.is_orphan, self.agents.reports.keys() - self._kube_nodes.keys()))
@@ -234,6 +119,10 @@ class View:
         return self.ready and name not in self._kube_nodes and self.agents.silent(name)
 
     # The bus and the clock.
+
+    def wall_s(self, now: float) -> float:
+        """The time of day at this moment of the monotonic clock, in seconds since 1970."""
+        return now + self._wall_offset
 
     def fold(self, batch: Batch, *, now: float, wall_ms: int) -> list[Skipped]:
         """Fold records and a tick. Returns the malformed records, which change nothing."""
@@ -259,60 +148,21 @@ class View:
 
     def expire(self, now: float) -> None:
         """End all that lasts only for a time."""
-        for uid in self.ledger.expired_holds(now):
-            self.release(uid, Stage.HELD)
-        for uid in [uid for uid, each in self.replacements.expected.items() if each.until <= now]:
-            self.forget_replacement(uid)
-        for uid in [uid for uid, end in self._expected.items() if end <= now]:
-            self.expect(uid, "")
+        self._expire_promises(now)
         self.quotas.changes += self.stopping.expire(now)
         for name in [name for name, (end, _) in self._lingering.items() if end <= now]:
             del self._lingering[name]
         for uid in [uid for uid, at in self.unwatched.items() if now - at > _UNWATCHED_S]:
             self._forget(uid)
 
-    def await_list(self, kind: str) -> None:
-        """The view is not ready until these objects have been listed."""
-        self._unlisted.add(kind)
+    def _note_health(self, name: str, *, announce: bool) -> None:
+        reports = self.agents.reports.get(name)
+        gpus = reports.gpus.of(reports.run) if reports else None
+        changes = self._health.note(name, gpus, alive=self.agents.alive(name))
+        for change in changes if announce else ():
+            self.decisions.put(change)
 
-    def listed(self, kind: str) -> None:
-        self._unlisted.discard(kind)
-
-    # Nodes.
-
-    def node_seen(self, node: Node) -> None:
-        summary = summarize_node(node)
-        self.shunned.discard(node.metadata.name)
-        if any(t.effect == "PreferNoSchedule" and t != CPU_TAINT for t in node.spec.taints):
-            self.shunned.add(node.metadata.name)
-        for prefix, marks in ((EMPTY_PREFIX, self.emptying), (SINCE_PREFIX, self.emptying_since)):
-            marks.pop(node.metadata.name, None)
-            if found := by_card(node, prefix):
-                marks[node.metadata.name] = found
-        if (old := self._kube_nodes.get(node.metadata.name)) != summary:
-            traits = (summary.traits, summary.gpushare_units)
-            if old is None or traits != (old.traits, old.gpushare_units):
-                self.traits_edition += 1
-                self.residents.relabelled()
-            self._kube_nodes[node.metadata.name] = summary
-            self.gpushare_offers.pop(node.metadata.name, None)
-            if summary.gpushare_units is not None:
-                self.gpushare_offers[node.metadata.name] = summary.gpushare_units
-            self._changed(node.metadata.name, roomier=True)
-
-    def node_gone(self, name: str) -> None:
-        self._changed(name, roomier=False)
-        self._kube_nodes.pop(name, None)
-        self.residents.relabelled()
-        self.gpushare_offers.pop(name, None)
-        self.shunned.discard(name)
-        self.emptying.pop(name, None)
-        self.emptying_since.pop(name, None)
-
-    def nodes_listed(self, uids: set[str]) -> None:
-        for name in [name for name, node in self._kube_nodes.items() if node.uid not in uids]:
-            self.node_gone(name)
-        self._unlisted.discard("node")
+    # Namespaces, gangs and quotas.
 
     def namespace_seen(self, name: str, namespace: Named | None) -> None:
         """A namespace is in this state, or gone."""
@@ -322,6 +172,39 @@ class View:
             self.residents.relabelled()
         if labels:
             self.residents.namespaces[name] = labels
+
+    def group_seen(self, kind: GroupKind, name: str, group: PodGroup | None) -> None:
+        """A PodGroup is in this state, or gone."""
+        old = self.gangs.groups.pop((kind, name), None)
+        if group:
+            self.gangs.groups[kind, name] = group
+        if (old and old.spec) != (group and group.spec):
+            self._gangs_changed({name})
+
+    def gang_homes(self, gang: str) -> dict[str, str]:
+        """By the label that members name as their domain, a node that one of them has."""
+        homes = {}
+        for uid, member in self.gangs.members.get(gang, {}).items():
+            if member.marker.domain and not member.terminating and uid not in self.ledger.claims:
+                resident = self.residents.all[uid]
+                if resident.bound or self.ledger.get(uid):
+                    homes[member.marker.domain] = resident.node
+        return homes
+
+    def succeeded_seen(self, gang: str, by_task: Mapping[str, int]) -> None:
+        if gang in self.gangs.members and by_task != self.gangs.succeeded.get(gang, {}):
+            self.gangs.succeeded[gang] = by_task
+            self._gangs_changed({gang})
+
+    def quota_seen(self, kind: QuotaKind, item: QuotaObject, *, gone: bool = False) -> None:
+        quota = None if gone else read_quota(kind, item, self.settings.gpushare_unit)
+        self.quotas.put(kind, f"{item.metadata.namespace}/{item.metadata.name}", quota)
+
+    def quotas_listed(self, kind: QuotaKind, uids: set[str]) -> None:
+        for quota in list(self.quotas.objects.values()):
+            if quota.kind == kind and quota.uid not in uids:
+                self.quotas.put(kind, quota.key, None)
+        self.listed(kind.resource)
 
     # Pods.
 
@@ -415,7 +298,7 @@ class View:
             return None
         old, bound = self.gangs.member(summary.uid), bool(summary.node)
         member = Member(summary.gang, bound, summary.terminating, {}, pod.owner, read_eviction(pod))
-        if bound and not bound_before:
+        if bound and summary.request and not bound_before:
             return replace(member, plan=read_plan(pod), founder=summary.request)
         if old and old.marker.gang == summary.gang.gang:
             return replace(member, plan=old.plan, founder=old.founder)
@@ -493,27 +376,6 @@ class View:
             self.gangs.assume_vacancies(self.unbound)
         self._unlisted.discard("pod")
 
-    # Replacements.
-
-    def expect_replacement(
-        self, replacement: ExpectedReplacement, room: Charge | None = None
-    ) -> None:
-        """Expect a replacement, and perhaps hold room for it."""
-        pod = replacement.stand_in
-        self.forget_replacement(pod.uid)
-        self.replacements.expected[pod.uid] = replacement
-        if room:
-            self._move(pod.uid, replace(pod.resident, node=room.node, known_since=math.inf))
-            self.reserve(pod.uid, [room], Reason.MOVE, replacement.until)
-            self._expected.pop(pod.uid, None)
-
-    def forget_replacement(self, stand_in: str) -> Charge | None:
-        """Returns the room that was held."""
-        room = self.release(stand_in, Stage.HELD)
-        self.replacements.expected.pop(stand_in, None)
-        self._move(stand_in, None)
-        return room
-
     def _note_replacement(self, pod: GpuPod, known: GpuPod | None, now: float) -> None:
         if known:
             pod.replaces = pod.replaces or known.replaces
@@ -526,100 +388,6 @@ class View:
         # Or each idle pod's replacement would evict the next one.
         pod.may_preempt &= pod.replaces != "idle"
 
-    # Gangs.
-
-    def group_seen(self, kind: GroupKind, name: str, group: PodGroup | None) -> None:
-        """A PodGroup is in this state, or gone."""
-        old = self.gangs.groups.pop((kind, name), None)
-        if group:
-            self.gangs.groups[kind, name] = group
-        if (old and old.spec) != (group and group.spec):
-            self._gangs_changed({name})
-
-    def gang_homes(self, gang: str) -> dict[str, str]:
-        """By the label that members name as their domain, a node that one of them has."""
-        homes = {}
-        for uid, member in self.gangs.members.get(gang, {}).items():
-            if member.marker.domain and not member.terminating and uid not in self.ledger.claims:
-                resident = self.residents.all[uid]
-                if resident.bound or self.ledger.get(uid):
-                    homes[member.marker.domain] = resident.node
-        return homes
-
-    def succeeded_seen(self, gang: str, by_task: Mapping[str, int]) -> None:
-        if gang in self.gangs.members and by_task != self.gangs.succeeded.get(gang, {}):
-            self.gangs.succeeded[gang] = by_task
-            self._gangs_changed({gang})
-
-    # Quotas.
-
-    def quota_seen(self, kind: QuotaKind, item: QuotaObject, *, gone: bool = False) -> None:
-        quota = None if gone else read_quota(kind, item, self.settings.gpushare_unit)
-        self.quotas.put(kind, f"{item.metadata.namespace}/{item.metadata.name}", quota)
-
-    def quotas_listed(self, kind: QuotaKind, uids: set[str]) -> None:
-        for quota in list(self.quotas.objects.values()):
-            if quota.kind == kind and quota.uid not in uids:
-                self.quotas.put(kind, quota.key, None)
-        self.listed(kind.resource)
-
-    # Promises.
-
-    def promise(
-        self, pod: GpuPod, node: str, assignment: Assignment, stage: Stage, *, now: float
-    ) -> None:
-        """Charge a hold, or a bind that is about to be sent."""
-        until = now + self.settings.hold_s if stage is Stage.HELD else None
-        self._charge(charge_for(pod, node, assignment, stage), until)
-
-    def reserve(
-        self, owner: str, charges: Sequence[Charge], reason: Reason, until: float | None = None
-    ) -> None:
-        """Charge holds or claims, all in one step. If one of them is taken back, all are."""
-        reservation = Reservation(owner, frozenset(c.uid for c in charges), reason, until)
-        for charge in charges:
-            self._end_reservation(charge.uid)
-        for charge in charges:
-            self._charge(charge, until)
-            self.ledger.reservations[charge.uid] = reservation
-
-    def revise(self, charge: Charge) -> None:
-        """Move one charge of a reservation, which goes on."""
-        reservation = self.ledger.reservations[charge.uid]
-        self._charge(charge, reservation.until)
-        self.ledger.reservations[charge.uid] = reservation
-
-    def nominate(self, charge: Charge) -> None:
-        """Charge one pod's claim. It stays until it is released or turns into a hold."""
-        self.reserve(charge.uid, [charge], Reason.PREEMPTION)
-
-    def expect(self, uid: str, node: str) -> None:
-        """Count an unbound pod's CPU and memory on the node that it is heading for, or on none."""
-        if (resident := self.residents.all.get(uid)) and not resident.bound:
-            self._move(uid, replace(resident, node=node))
-            if self._expected.pop(uid, None) and resident.node != node:
-                self._changed(resident.node, roomier=True)
-            if node and uid not in self.pods:  # No charge would end this.
-                self._expected[uid] = self.now + self.settings.hold_s
-
-    def resident(self, uid: str) -> Resident | None:
-        """Any live pod, with or without GPUs."""
-        return self.residents.all.get(uid)
-
-    def pod_key(self, uid: str | None) -> str | None:
-        """`namespace/name` of any live pod."""
-        resident = self.residents.all.get(uid or "")
-        return resident.key if resident else None
-
-    def release(self, uid: str, stage: Stage) -> Charge | None:
-        """Take back the pod's charge if it is still at this stage, and its reservation with it."""
-        charge = self.ledger.get(uid)
-        if charge is None or charge.stage is not stage:
-            return None
-        self._end_reservation(uid)
-        self._take_back(uid)
-        return charge
-
     def settle_bind(self, uid: str, pod: Pod | None, *, now: float) -> None:
         """End a bind of unknown outcome, given the pod as read after the write's deadline."""
         if pod is not None:
@@ -627,20 +395,6 @@ class View:
             self.release(uid, Stage.BINDING)
         elif not (uid in self.pods and self.pods[uid].node):  # Else the watch will tell its end.
             self._forget(uid)
-
-    def _end_reservation(self, uid: str) -> None:
-        if reservation := self.ledger.reservations.get(uid):
-            for other in sorted(reservation.uids):
-                if self.ledger.reservations.get(other) is reservation:
-                    self._take_back(other)
-
-    def _take_back(self, uid: str) -> None:
-        if charge := self.ledger.remove(uid):
-            self._pod_changed(uid)
-            self.expect(uid, "")
-            self._changed(charge.node, roomier=False)
-            for reader in self._readers:
-                reader.released[uid] = charge
 
     def _book(self, pod: Pod, summary: GpuPod) -> None:
         booked = self.ledger.get(summary.uid)
@@ -653,17 +407,6 @@ class View:
         charge = replace(booked, running=summary.running, host=summary.host, started_at=started_at)
         if charge != booked:
             self._charge(charge)
-
-    def _charge(self, charge: Charge, until: float | None = None) -> None:
-        self.expect(charge.uid, charge.node)
-        old = self.ledger.put(charge, until=until)
-        self._pod_changed(charge.uid)
-        for reader in self._readers:
-            reader.charged(charge.uid, charge)
-        if old is not None and not old.takes_same_room(charge):
-            self._changed(old.node, roomier=True)
-        # A pod that settles on its cards narrows the kubelet's choice, which may suit a waiter.
-        self._changed(charge.node, roomier=bool(charge.whole_cards) and charge.running)
 
     def _host_seen(self, pod: GpuPod, now: float) -> None:
         known = self.residents.all.get(pod.uid)
@@ -683,57 +426,11 @@ class View:
         if known and heading and (heading, known.need) != (node, pod.host):
             self._changed(heading, roomier=True)
 
-    def _move(self, uid: str, resident: Resident | None) -> None:
-        for name in self.residents.put(uid, resident):
-            self._changed(name, roomier=False)
-
-    # Joining.
-
-    def _changed(self, name: str, *, roomier: bool) -> None:
-        self._states.pop(name, None)
-        for changes in self._followers:
-            changes.nodes.add(name)
-        if name in self._kube_nodes:
-            for reader in self._readers:
-                reader.changed.add(name)
-                if roomier:
-                    reader.roomier.add(name)
-
-    def _pod_changed(self, uid: str) -> None:
-        for changes in self._followers:
-            changes.pods.add(uid)
-        if uid in self.unbound:
-            for reader in self._readers:
-                reader.waiters.add(uid)
-
-    def _gangs_changed(self, names: set[str]) -> None:
-        for changes in self._followers:
-            changes.gangs |= names
-        for reader in self._readers:
-            reader.gangs |= names
-
-    def _join(self, name: str) -> NodeState:
-        facts = self.facts(name)
-        return join(facts) if facts else NodeState(name=name, refusal=Refusal.NO_AGENT)
-
-    def _note_health(self, name: str, *, announce: bool) -> None:
-        reports = self.agents.reports.get(name)
-        gpus = reports.gpus.of(reports.run) if reports else None
-        changes = self._health.note(name, gpus, alive=self.agents.alive(name))
-        for change in changes if announce else ():
-            self.decisions.put(change)
-
 
 def _leave_out(pod: GpuPod, resources: frozenset[str]) -> None:
     if resources:
         others = tuple(each for each in pod.host.others if each[0] not in resources)
         pod.host, pod.uncounted = replace(pod.host, others=others), resources
-
-
-def _cards(agents: AgentReports, name: str) -> tuple[Card, ...]:
-    reports = agents.reports.get(name)
-    gpus = reports.gpus.of(reports.run) if reports else None
-    return gpus.cards if gpus else ()
 
 
 def _not_newer(version: str, known: str) -> bool:

@@ -17,8 +17,9 @@ from consumers.scheduler.actions import Action, Cause, Evict, Wake
 from consumers.scheduler.gang_plans import GangPlan
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
 from consumers.state.budgets import Budget
+from consumers.state.joined import ViewSettings
 from consumers.state.pods import GpuPod, summarize
-from consumers.state.view import View, ViewSettings
+from consumers.state.view import View
 from consumers.state.volumes import Volume, VolumeClaim
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.inputs.pods import ListedPod
@@ -75,7 +76,7 @@ class Cluster:
         self.stock = StockFilters(manifests, self.view.volumes)
         self.evicted: list[Eviction] = []
         """Such a pod is terminating until it is ended."""
-        self._pods: dict[str, Pod] = {}
+        self.pods: dict[str, Pod] = {}
         self._models: dict[str, tuple[str, ...]] = {}
         self._active: dict[str, None] = {}
         """The pods that kube-scheduler is about to try."""
@@ -132,12 +133,12 @@ class Cluster:
 
     def delete(self, uid: str) -> None:
         """Begin a pod's grace period."""
-        self._pods[uid].metadata.deletion_timestamp = self._timestamp()
+        self.pods[uid].metadata.deletion_timestamp = self._timestamp()
         self._show(uid)
 
     def end(self, uid: str) -> None:
         """A pod is gone, whether it ran or waited."""
-        node = self._pods.pop(uid).spec.node_name
+        node = self.pods.pop(uid).spec.node_name
         for by_uid in (self._models, self._active, self._parked, self._assumed):
             by_uid.pop(uid, None)
         self.stock.put(uid, None)
@@ -170,7 +171,7 @@ class Cluster:
                 started, self._started = self._started, []
                 return started
             active, self._active = self._active, {}
-            for uid in sorted(active, key=lambda uid: -self._pods[uid].spec.priority):
+            for uid in sorted(active, key=lambda uid: -self.pods[uid].spec.priority):
                 self._attempt(uid)
 
     def place(self, listed: ListedPod) -> Placement:
@@ -197,7 +198,7 @@ class Cluster:
             return self._evict(action)
         if isinstance(action, Wake):
             self._active[action.uid] = None
-        elif pod := self._pods.get(action.uid):
+        elif pod := self.pods.get(action.uid):
             merged = {**pod.annotations, **action.annotations}
             pod.metadata.annotations = {k: v for k, v in merged.items() if v is not None}
             self._show(action.uid)
@@ -219,7 +220,7 @@ class Cluster:
 
     def _attempt(self, uid: str) -> str:
         """One cycle of kube-scheduler. Returns why the pod was not bound, if it knows."""
-        placer, now, manifest = self.scheduler.placer, self.view.now, self._pods[uid]
+        placer, now, manifest = self.scheduler.placer, self.view.now, self.pods[uid]
         pod = self.view.unbound.get(uid) or summarize(manifest, self.view.settings.gpushare_unit)
         if pod.node or pod.terminating or pod.gated or uid in self._assumed:
             return ""
@@ -276,18 +277,18 @@ class Cluster:
     def _apply_pod(self, pod: Pod) -> None:
         own = pod.metadata
         own.uid = own.uid or pod.key
-        if old := self._pods.get(own.uid):
+        if old := self.pods.get(own.uid):
             pod.spec.node_name, own.annotations = (
                 old.spec.node_name,
                 old.annotations | pod.annotations,
             )
             own.creation_timestamp = old.metadata.creation_timestamp
         own.creation_timestamp = own.creation_timestamp or self._timestamp()
-        self._pods[own.uid], self._active[own.uid] = pod, None
+        self.pods[own.uid], self._active[own.uid] = pod, None
         self._show(own.uid)
 
     def _show(self, uid: str) -> None:
-        pod = self._pods[uid]
+        pod = self.pods[uid]
         known = self.view.pod_seen(pod, now=self.view.now)
         if known and known.request and (models := self._models.get(uid)):
             known.request = replace(
@@ -297,7 +298,7 @@ class Cluster:
             self.stock.put(uid, known or summarize(pod, self.view.settings.gpushare_unit), node)
 
     def _bind(self, uid: str, name: str, assignment: Assignment) -> None:
-        pod, node, charge = self._pods[uid], self.nodes[name], self.view.ledger.get(uid)
+        pod, node, charge = self.pods[uid], self.nodes[name], self.view.ledger.get(uid)
         assert charge is not None
         pod.metadata.annotations = pod.annotations | {ASSIGNMENT_ANNOTATION: assignment.to_json()}
         if assignment.whole_cards:
@@ -313,7 +314,7 @@ class Cluster:
         self._start(Placement(uid, name, tuple(parts), sum(parts.values())))
 
     def _start(self, placement: Placement) -> None:
-        pod = self._pods[placement.uid]
+        pod = self.pods[placement.uid]
         pod.spec.node_name = placement.node
         pod.status = PodStatus("Running", self._timestamp(), _READY)
         self._show(placement.uid)

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from consumers.placement.index import Floats
 from consumers.placement.policies import make_policy
-from consumers.state.view import ViewSettings
+from consumers.state.joined import ViewSettings
 from gpubus.replay.cluster import Cluster, Placement
 from gpubus.replay.workload import Workload
 from pipeline.request import PolicyName

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from consumers.state.view import ViewSettings
+from consumers.state.joined import ViewSettings
 from gpubus.cli import serve
 from gpubus.server_settings import ServerSettings
 from tests.support.command import Command

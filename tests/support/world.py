@@ -8,7 +8,8 @@ import msgspec
 from consumers.placement.policies import make_policy
 from consumers.scheduler.actions import Evict
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
-from consumers.state.view import View, ViewSettings
+from consumers.state.joined import ViewSettings
+from consumers.state.view import View
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.bus.base import Batch, Record
 from pipeline.events import (

@@ -22,6 +22,7 @@ from consumers.state.view import View
 
 _CANDIDATES = 256
 """So many of the pods that had best go are weighed for a quota's sake."""
+_NODES_CLEARED = 8
 _CHOICES = 16
 """A search ends after so many arrangements that its quota or its rule would not accept."""
 
@@ -82,6 +83,8 @@ class Search:
             self._picks, self._known, self._nodes = [*self._required], {}, {}
             if (yield from self._arrange(trial, reach)):
                 return self._choice
+            if trial.worth_rearranging() and (choice := (yield from self._clear_first(reach))):
+                return choice
         return None
 
     def confirm(self, choice: Choice) -> Choice | None:
@@ -109,6 +112,25 @@ class Search:
             return self._choice is not None
 
         return trial.arrange(trial.pods, lambda pod: self._options(trial, pod), patient, accept)
+
+    def _clear_first(self, reach: Reach) -> Work[Choice | None]:
+        """For unlike pods that have met a dead end: take away all who may go, and then arrange."""
+        trial, pool = self._trial(reach, None, self._free), dict[str, Charge]()
+        self._nodes = {}
+        for pod in {trial.kind(pod)[0]: pod for pod in self._pods}.values():
+            names = yield from self._hopeful_nodes(trial, pod)
+            for name in names[: _NODES_CLEARED + len(self._pods)]:
+                pool |= {charge.uid: charge for charge in self._pool(trial, pod, name)}
+                yield
+        picks: list[Charge] = []
+        # Each of them is then weighed again, and that has to be affordable.
+        for charge in sorted(pool.values(), key=lambda charge: self._cost([charge])):
+            if len(picks) * len(self._pods) < MOST_FITS and self._may_go([*picks, charge]):
+                picks.append(charge)
+            yield
+        self._picks = picks
+        placed = yield from self._place(reach, [*self._free, *self._whole(picks)])
+        return (yield from self._complete(placed, reach)) if placed else None
 
     def _options(self, trial: Trial, pod: GpuPod) -> Options:
         """The ways to place one more pod, with the cheapest victims first."""
