@@ -16,7 +16,6 @@ from consumers.state.pods import GpuPod, wants_gpu
 from consumers.state.view import View
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.events import Decision
-from pipeline.gangs import PLAN_ANNOTATION
 from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.kube.pods import passing, touch
 from pipeline.kube.stamps import seconds
@@ -118,9 +117,7 @@ class Binder:
     ) -> str:
         self._sending += 1
         try:
-            # A plan that the tenant has written must not pass for ours.
-            unplanned = {PLAN_ANNOTATION: ""} if pod.has_plan else {}
-            annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json(), **unplanned, **more}
+            annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json(), **more}
             for annotator in self.annotators:
                 annotations |= annotator(pod, args.node, assignment)
             await self._send_fenced(args, annotations, pod.resource_version, term)

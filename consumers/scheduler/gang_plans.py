@@ -125,13 +125,19 @@ class GangPlans:
             self._let_down(plan, plan.awaited - plan.passed)
             late = sorted(view.pods[u].name for u in plan.awaited - plan.passed if u in view.pods)
             return f"{late[0]} did not come in time" if late else "its members did not come in time"
-        for uid in plan.awaited - plan.passed:
-            entry = entries.get(uid)
-            # After an offer of other nodes, the filter call moves the member to one of them.
-            if entry and not entry.offered and self._queue.offers.refuses(entry, plan.nodes[uid]):
-                self._let_down(plan, {uid})
-                return f"the scheduler refused {entry.pod.name}: {entry.message}"
-        return None
+        # After an offer of other nodes, the filter call moves the member to one of them instead.
+        refused = [
+            uid
+            for uid in plan.awaited - plan.passed
+            if (entry := entries.get(uid))
+            and not entry.offered
+            and self._queue.offers.refuses(entry, plan.nodes[uid])
+        ]
+        if not refused:
+            return None
+        self._let_down(plan, refused)
+        entry = min((entries[uid] for uid in refused), key=lambda entry: entry.pod.name)
+        return f"the scheduler refused {entry.pod.name}: {entry.message}"
 
     def _let_down(self, plan: GangPlan, refused: Collection[str]) -> None:
         """Like members could trade places, so none of those that have not passed gets these."""

@@ -13,6 +13,7 @@ from itertools import islice
 import numpy as np
 from cachetools import LRUCache
 
+from consumers.placement.domains import Domains
 from consumers.placement.evaluation import Evaluation
 from consumers.placement.fit.card import FITS
 from consumers.placement.index import NO_ROW, Ints
@@ -67,7 +68,8 @@ class Entry:
 
 
 class Offers:
-    def __init__(self, view: View, evaluation: Evaluation) -> None:
+    def __init__(self, view: View, evaluation: Evaluation, domains: Domains) -> None:
+        self._domains = domains
         self._view = view
         self._evaluation = evaluation
         self._all = (-1, _NOWHERE, b"")
@@ -100,7 +102,11 @@ class Offers:
 
     def refuses(self, entry: Entry, node: str) -> bool:
         """Whether kube-scheduler is known not to take this node for the pod."""
-        return not np.isin(self._evaluation.index.rows_of([node]), self.reach(entry)).any()
+        if entry.stopped or node in entry.declined or not entry.unexplained:
+            return entry.stopped or node in entry.declined
+        return bool(
+            np.isin(self._evaluation.index.rows_of([node]), _unpacked(entry.unexplained)).any()
+        )
 
     def reach(self, entry: Entry) -> Ints:
         """The rows that are not known to be refused for a reason that we cannot see."""
@@ -132,7 +138,9 @@ class Offers:
         # Our promises to other pods may open nodes to this one that kube-scheduler sees as closed.
         if offered == everywhere or (pod.constraints.order_matters and view.ledger.tentative):
             return b""
-        own = pod.uid in view.ledger.tentative and pod.uid
+        if (bounds := self._domains.bounds(pod)) is not None:  # We leave out the others ourselves.
+            rows = bounds
+        own = (pod.uid in view.ledger.tentative or bounds is not None) and pod.uid
         moment = evaluation.index.changes, evaluation.epoch, view.residents.changes
         key = evaluation.shape(pod), offered, own, moment
         if (found := self._unexplained.get(key)) is None:

@@ -80,6 +80,7 @@ class Placer:
         """`barred` has the nodes that the caller rules out, with the reasons."""
         if names and pod.host.others:
             self._view.leave_uncounted(pod, names[0])
+        ruled_out = list(barred or ())
         if pod.gang and not self._plans.of(pod.uid):
             barred = dict.fromkeys(self._outside(pod, names), Refusal.DOMAIN.value) | dict(
                 barred or {}
@@ -98,6 +99,8 @@ class Placer:
             verdict = Verdict([], verdict.refused | dict(barred))
             counts = dict(Counter(verdict.refused.values()))
         self._note_refusal(pod, counts, offer)
+        if ruled_out:
+            self._queue.decline(pod.uid, *ruled_out)
         return verdict
 
     def prioritize(self, pod: GpuPod, names: Sequence[str], *, now: float) -> dict[str, int]:
@@ -274,10 +277,14 @@ class Placer:
     ) -> Verdict | _Refused:
         """A pod's own hold or claim is not in its way, and is never left uncovered."""
         view, entry = self._view, self._queue.entries.get(pod.uid)
-        held, reservation = self._held(pod, now), view.ledger.reservations.get(pod.uid)
+        reservation = view.ledger.reservations.get(pod.uid)
+        held = self._held(pod, now) if own.stage is Stage.CLAIMED else None
         view.release(pod.uid, own.stage)
-        if reservation and not self._keeps_its_node(pod):
-            # Its own room may have left too little free for others to earmark any.
+        if self._keeps_its_node(pod, own.node, names) and isinstance(
+            self._promise(pod, own.node, Stage.HELD, {}, now), Assignment
+        ):
+            return Verdict([own.node], {})
+        if held is None:  # Its own room may have left too little free for others to earmark any.
             self._allocator.sync(now)
             held = {name: c for name, c in self._held(pod, now).items() if name != own.node}
         result = self._judge(pod, names, self._evaluation.rows(names), now, held=held, own=own)
@@ -297,10 +304,14 @@ class Placer:
                 entry.missed, self._queue.due[pod.uid] = True, now
         return result
 
-    def _keeps_its_node(self, pod: GpuPod) -> bool:
-        """It has waited and has no preferences, so the node that the queue chose for it stands."""
+    def _keeps_its_node(self, pod: GpuPod, node: str, names: Sequence[str]) -> bool:
+        """Whether the node that the queue has chosen stands, without kube-scheduler's scores."""
         entry = self._queue.entries.get(pod.uid)
-        return bool(entry and entry.tried and not pod.has_preferences)
+        chosen = entry and (entry.tried or 0 < self._shortlist.over < len(names))
+        if not chosen or pod.has_preferences or node in self._view.shunned or node not in names:
+            return False
+        self._index.catch_up()
+        return self._evaluation.refusal(pod, node, offered=True) is None
 
     def _judge(
         self,
@@ -323,9 +334,7 @@ class Placer:
         if not (count := np.count_nonzero(fits)):
             return self._refusal(names, rows, ranks)
         best: list[str] = []
-        if own and self._keeps_its_node(pod) and own.node in compress(names, fits.tobytes()):
-            best = [own.node]
-        elif not pod.has_preferences and 0 < self._shortlist.over < count:
+        if not pod.has_preferences and 0 < self._shortlist.over < count:
             # The scheduler would score every node that passes, only to follow our ranking.
             best = self._evaluation.ranked(pod, rows[fits], self._shortlist.size)
         if best and self._view.shunned.isdisjoint(best):

@@ -82,8 +82,8 @@ class Queue:
         self._view = view
         self._reader = reader
         self.evaluation = evaluation
-        self.offers = Offers(view, evaluation)
         self.domains = Domains(evaluation, view.gang_homes)
+        self.offers = Offers(view, evaluation, self.domains)
         self._gang_jobs: dict[str, list[str]] = {}
         self.entries: dict[str, Entry] = {}
         self.jobs: dict[str, Job] = {}

@@ -14,7 +14,7 @@ from pipeline.assignment import CLAIM_ANNOTATION, UNGATED_ANNOTATION, Assignment
 from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
 from pipeline.device_classes import UNLISTED
 from pipeline.events import MalformedError
-from pipeline.gangs import PLAN_ANNOTATION, GangMarker, read_marker
+from pipeline.gangs import GangMarker, read_marker
 from pipeline.host import Host, host_need
 from pipeline.kube.constraints import UNCONSTRAINED, Constraints, read_constraints
 from pipeline.kube.objects import Pod
@@ -65,8 +65,6 @@ class GpuPod(Struct, kw_only=True, gc=False):
     ours: bool = False
     """It names our scheduler."""
     gated: bool = False
-    has_plan: bool = False
-    """It carries the annotation of a gang's plan."""
     constraints: Constraints = UNCONSTRAINED
     volume_claims: tuple[str, ...] = ()
     uncounted: frozenset[str] = frozenset()
@@ -201,7 +199,6 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         rules=rules_text(pod) if request or not pod.spec.node_name else b"{}",
         gpushare_units=0 if pod.spec.node_name else gpushare_units(pod),
         ours=pod.spec.scheduler_name == SCHEDULER_NAME,
-        has_plan=PLAN_ANNOTATION in pod.annotations,
         gated=bool(pod.spec.scheduling_gates),
         constraints=read_constraints(pod),
         volume_claims=pod.volume_claims,

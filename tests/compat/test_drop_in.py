@@ -137,7 +137,9 @@ async def test_each_verb_of_both_releases(mixed):
         assert (await call("filter", plain, NodeNames=names))["NodeNames"] == names
         assert (await call("filter", typed, NodeNames=names))["NodeNames"] == ["v100"]
         # The only V100 is held for the other pod now.
-        assert (await call("filter", untyped, NodeNames=names))["NodeNames"] == ["t4", "new"]
+        # After the preempt call below it counts as having waited, and keeps the node that it has.
+        want = ["t4", "new"] if prefix == FIRST else ["t4"]
+        assert (await call("filter", untyped, NodeNames=names))["NodeNames"] == want
         scores = await call("prioritize", typed, NodeNames=names)
         assert scores == [{"Host": name, "Score": 10 * (name == "v100")} for name in names]
         assert {each["Score"] for each in await call("prioritize", plain, NodeNames=names)} == {0}

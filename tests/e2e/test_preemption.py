@@ -185,15 +185,12 @@ async def test_the_scheduler_gets_no_victims_for_a_pod_that_has_been_deleted(clu
 
 async def test_preempt_takes_whole_victims_and_empty_lists(cluster):
     await run(cluster, ranked("low", gpu=1))
-    low, (urgent,) = await cluster.pod("low"), await cluster.create(ranked("u", "polite", mem=1))
+    low = await cluster.pod("low")
+    urgent, plain = await cluster.create(ranked("u", "polite", mem=1), pod("plain"))
     victims = {"one": {"Pods": [low], "NumPDBViolations": 1}, "two": {"Pods": None}}
-    reply = await cluster.verb(
-        "preempt", {"Pod": urgent, "NodeNameToVictims": victims, "NodeNameToMetaVictims": None}
-    )
-    assert reply == {
-        "NodeNameToMetaVictims": {
-            "one": {"Pods": [{"UID": low["metadata"]["uid"]}], "NumPDBViolations": 1}
-        }
-    }
+    kept = {"one": {"Pods": [{"UID": low["metadata"]["uid"]}], "NumPDBViolations": 1}}
+    for created, want in ((plain, kept), (urgent, {})):
+        call = {"Pod": created, "NodeNameToVictims": victims, "NodeNameToMetaVictims": None}
+        assert await cluster.verb("preempt", call) == {"NodeNameToMetaVictims": want}
     status, text = await cluster.http("/preempt", {"Pod": urgent})
     assert (status, "NodeNameToMetaVictims is missing" in json.loads(text)["Error"]) == (400, True)

@@ -84,7 +84,11 @@ async def test_two_gangs_that_would_split_the_cluster_run_in_turn(cluster, gpubu
 
 async def test_anti_affinity_spreads_a_gang_or_leaves_all_of_it_unbound(cluster):
     await cluster.create(*gang("m", 4, mem=1000, spec={"affinity": APART}))
-    await aborted(cluster, "anti-affinity")
+
+    async def hopeless():
+        return "would not fit even if every GPU pod" in (await cluster.http("/v1/queue"))[1]
+
+    await until(hopeless)
     assert await bound(cluster) == {}
     await end(cluster, "m0", "m1", "m2", "m3")
     await cluster.create(*gang("g", 3, mem=1000, spec={"affinity": APART}))

@@ -8,7 +8,7 @@ import pytest
 from pipeline import events
 from pipeline.accounts import AccountRecord
 from pipeline.assignment import Assignment
-from pipeline.gangs import read_plan
+from pipeline.gangs import read_eviction, read_plan
 from tests.support.manifests import decoded, pod
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -56,3 +56,9 @@ def test_a_gangs_plan_opens_whole():
     assert read_plan(decoded(pod(annotations={"gpubus.io/gang-plan": stored}))) == json.loads(
         stored
     )
+
+
+def test_a_gangs_eviction_opens_whole_whether_it_names_all_victims_or_its_own_pod():
+    for stored in (FIXTURES / "v1" / "gang-evictions.jsonl").read_text().splitlines():
+        found = read_eviction(decoded(pod(annotations={"gpubus.io/gang-eviction": stored})))
+        assert json.loads(events.encode(found)) == json.loads(stored)

@@ -99,3 +99,22 @@ async def test_a_pod_whose_binding_is_refused_evicts_nobody_else_for_ten_minutes
     assert rig.evicted == ["low-a"]
     await rig.run(15)
     assert rig.evicted == ["low-a", "again"]
+
+
+async def test_nobody_is_evicted_on_a_node_that_the_caller_rules_out():
+    rig = crowded("a", "b")
+    pod = rig.world.offer(waiter("urgent", priority=10, cpu=8, gpu=1))
+    rig.world.placer.filter(pod, ["a"], now=0, barred={"a": "it needs the bind verb"})
+    await rig.run(3)
+    assert rig.evicted == []
+
+
+async def test_nodes_outside_a_gangs_domain_are_no_sign_of_an_unknown_reason():
+    rig, rack = Rig(), {"kueue.x-k8s.io/podset-required-topology": "rack"}
+    rig.node("a", [500] * 2, waiter("low", cpu=8, gpu=1), host={"cpu": "8"}, labels={"rack": "1"})
+    rig.node("unracked", [500] * 2, host={"cpu": "8"})
+    for name in ("g0", "g1"):
+        member = waiter(name, priority=10, cpu=1, gpu=1, gang="g", size=2, annotations=rack)
+        rig.filter(member, ["unracked"])
+    await rig.run(3)
+    assert rig.evicted == ["low"]

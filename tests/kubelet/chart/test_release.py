@@ -273,6 +273,7 @@ async def test_a_tenant_cannot_forge_an_assignment(release, pods):
             *ways({CLAIM_ANNOTATION: NODE}),
             *ways({"gpubus.io/gang-plan": "{}"}),
             *ways({"gpubus.io/gang-eviction": "{}"}),
+            *ways({"gpubus.io/ungated-at": "1"}),
             *removals,
         ]:
             with pytest.raises(ApiError, match=r"403.*only gpubus may set, change or remove"):
