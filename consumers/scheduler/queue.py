@@ -99,7 +99,7 @@ class Queue:
         self.version = 0
         self._untried: dict[str, None] = {}
         """New pods stand in line only while others wait. Until then no order is at stake."""
-        self._editions = view.quotas.edition, view.volumes.edition
+        self._quota_edition, self._volume_edition = view.quotas.edition, view.volumes.edition
 
     # Attempts. Nothing else writes `GpuPod.refusals`.
 
@@ -205,11 +205,13 @@ class Queue:
     def sync(self, now: float, planned: Container[str] = ()) -> None:
         """`planned` has the gangs that are on their way to their nodes."""
         reader = self._reader
-        editions = self._view.quotas.edition, self._view.volumes.edition
-        if self._editions != editions:  # Lines part and join by quota, and by volumes.
-            self._editions = editions
+        if self._quota_edition != self._view.quotas.edition:  # Lines part and join by quota.
+            self._quota_edition = self._view.quotas.edition
             self.version += 1
             reader.waiters.update(self.entries)
+        if self._volume_edition != self._view.volumes.edition:
+            self._volume_edition = self._view.volumes.edition
+            reader.waiters.update(uid for uid, e in self.entries.items() if e.pod.volume_claims)
         if not (reader.waiters or reader.gangs):
             return
         uids, gangs, reader.waiters, reader.gangs = reader.waiters, reader.gangs, set(), set()

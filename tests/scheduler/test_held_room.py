@@ -8,7 +8,18 @@ from consumers.scheduler.order import RESUME_WITHIN_S
 from pipeline.assignment import UNGATED_ANNOTATION
 from pipeline.gangs import PLAN_ANNOTATION
 from tests.support.manifests import gang_labels
-from tests.support.site import CARD_MIB, NEVER, ZONE, Site, apart_from, job, near, singles, spread
+from tests.support.site import (
+    CARD_MIB,
+    DATA,
+    NEVER,
+    ZONE,
+    Site,
+    apart_from,
+    job,
+    near,
+    singles,
+    spread,
+)
 
 RDMA = "rdma/hca"
 
@@ -148,6 +159,16 @@ def test_a_pod_starts_once_its_neighbour_has_come_or_gone():
     site.submit(job("cache", gpu=1, on="a"))
     site.end("noisy")
     assert site.nodes_of("x") + site.nodes_of("y") == "bb"
+
+
+def test_a_waiting_pod_follows_its_claim_once_that_is_bound():
+    site = Site(1, 1)
+    site.submit(singles("x", 2, gpu=1), job("p", gpu=1, spec=DATA), job("q", gpu=1))
+    site.volume_on(site.view.resident("x1").node)
+    site.end("x0")
+    assert (site.nodes_of("p"), len(site.nodes_of("q"))) == ("", 1)
+    site.end("x1")
+    assert site.nodes_of("p")
 
 
 def test_a_wait_begins_when_the_last_gate_is_removed_and_the_next_leader_is_told():

@@ -32,11 +32,17 @@ class NodeSearch:
         yield
         if self._fits(()):
             return [()]
+        census, uids = self._trial.census, {charge.uid for charge in pool}
+        in_the_way = census.in_the_way(self._pod, self._node)
+        if in_the_way and uids.isdisjoint(in_the_way):  # As with a fellow member.
+            return []
         costs = {charge.uid: self._cost((charge,)) for charge in pool if self._may_go((charge,))}
         pool = sorted((c for c in pool if c.uid in costs), key=lambda c: (costs[c.uid], c.uid))
         # More victims can only help, unless they are the neighbours that the pod needs.
-        ordered = self._pod.constraints.order_matters
-        if not pool or not (self._fits(pool) or ordered):
+        needs_some = bool(self._pod.constraints.affinity) and census.attracted(
+            self._pod, self._node
+        )
+        if not pool or not (self._fits(pool) or needs_some):
             return []
         found: list[Picks] = []
         for groups in (self._by_card(pool), [pool]):

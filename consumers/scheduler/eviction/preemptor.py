@@ -161,7 +161,10 @@ class Preemptor:
     def _may_evict(self, job: Job) -> bool:
         """It still waits, kube-scheduler has tried it, and it does not wait for victims already."""
         view, entries = self._view, [self._queue.entries.get(pod.uid) for pod in job.pods]
-        if job.name not in self._queue.jobs or self._allocator.plans.paused(job, self._now):
+        current = self._queue.jobs.get(job.name)
+        if current is None or [p.uid for p in current.pods] != [p.uid for p in job.pods]:
+            return False
+        if self._allocator.plans.paused(job, self._now):
             return False
         if not all(
             e and e.tried and e.pod.may_preempt and e.barred_until <= self._now for e in entries
@@ -204,7 +207,8 @@ class Preemptor:
         if len(job.pods) == 1 and not needs_domain(job.pods):
             uid = job.pods[0].uid
             for node, victims in queue.entries[uid].proposed.items():
-                if not np.isin(only := rows_of([node]), rows[uid]).all():
+                only, there = rows_of([node]), any(map(self._view.resident, victims))
+                if there and not np.isin(only, rows[uid]).all():
                     yield partial(_rows_for, {uid: only}), victims
 
     def _search(

@@ -178,16 +178,16 @@ class Search:
 
     def _on(self, trial: Trial, pod: GpuPod, name: str, beside: Picks) -> Work[list[Picks]]:
         """Some least sets of victims for the pod on this node, the cheapest first."""
+        # What its neighbours say changes with each pod that is placed, on any node.
+        lasting = not (beside or trial.census.refusal(pod, name))
         key = trial.kind(pod)[0], name, trial.version(name)
-        if beside or pod.constraints.order_matters or key not in self._known:
-            search = NodeSearch(
-                trial, pod, name, lambda picks: self._may_go([*beside, *picks]), self._cost
-            )
-            found = yield from search.run(self._pool(trial, pod, name), self._is_guarded)
-            if beside:
-                return found
+        if lasting and key in self._known:
+            return self._known[key]
+        search = NodeSearch(trial, pod, name, lambda p: self._may_go([*beside, *p]), self._cost)
+        found = yield from search.run(self._pool(trial, pod, name), self._is_guarded)
+        if lasting:
             self._known[key] = found
-        return self._known[key]
+        return found
 
     def _hopeful_nodes(self, trial: Trial, pod: GpuPod) -> Work[list[str]]:
         """First those that may need no victim, and then those with the cheapest one."""
