@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from consumers.placement.evaluation import Earmarked, Placed, no_earmarks
 from consumers.placement.fit.card import gap
@@ -23,6 +24,7 @@ from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.assignment import Load
+from pipeline.kube.constraints import UNCONSTRAINED
 from pipeline.request import ALL
 
 _LOOKS_A_SLICE, _LOOKS_A_PLACEMENT = 32, 2
@@ -185,7 +187,8 @@ class Allocator:
         view, index = self._view, self._evaluation.index
         index.catch_up()
         own = [view.ledger.tentative[uid] for uid in plan.nodes]
-        pods = [view.unbound[uid] for uid in plan.nodes]
+        # kube-scheduler has just checked their constraints, in an order of its own.
+        pods = [replace(view.unbound[uid], constraints=UNCONSTRAINED) for uid in plan.nodes]
 
         def without(gone: Iterable[Charge]) -> list[Placed] | None:
             return place(

@@ -1,7 +1,7 @@
 """What stops a pod on every node, checked before any node is."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,28 +12,12 @@ from consumers.state.refusals import Refusal
 from consumers.state.view import View
 
 
-def _request(view: View, pod: GpuPod) -> str | None:
-    return pod.problem
-
-
-def _loading(view: View, pod: GpuPod) -> str | None:
-    return None if view.ready else Refusal.LOADING
-
-
-def _bind_pending(view: View, pod: GpuPod) -> str | None:
+def obstacle(view: View, pod: GpuPod) -> str | None:
+    """What stops the pod by itself. Its gang has `gang_readiness`."""
+    if pod.problem or not view.ready:
+        return pod.problem or Refusal.LOADING
     charge = view.ledger.get(pod.uid)
     return None if charge is None or charge.stage.tentative else Refusal.BIND_PENDING
-
-
-_GATES: tuple[Callable[[View, GpuPod], str | None], ...] = (_request, _loading, _bind_pending)
-
-
-def obstacle(view: View, pod: GpuPod) -> str | None:
-    """The first gate that is shut to the pod by itself. Its gang has `gang_readiness`."""
-    for gate in _GATES:
-        if refusal := gate(view, pod):
-            return refusal
-    return None
 
 
 class GangReadiness(NamedTuple):

@@ -9,6 +9,8 @@ from gpubus.inputs.mig_tables import H100
 from pipeline.gangs import PodGroup, read_marker
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import decoded, gang_labels, pod, waiter
+from tests.support.quotas import Teams, elastic, member
+from tests.support.site import HOST, spread
 from tests.support.world import World, card, kube_node
 
 KUEUE = {"kueue.x-k8s.io/pod-group-name": "g"}
@@ -242,3 +244,27 @@ def test_many_gangs_that_pause_hold_up_nobody():
         plans = world.scheduler.plans
         plans.abort(plans.of(f"uid-g{number}-0"), "a test", pause_from=world.now)
     assert world.filter(waiter("p", gpu=1)).passed == ["a"]
+
+
+def test_a_spread_gang_commits_in_whichever_order_its_members_came():
+    world = World()
+    for name in "ab":
+        world.add_node(name, 100, 100, labels={HOST: name})
+    gang = members("g", 4, gpu=1, spec=spread("g"))
+    for each in gang:
+        each["metadata"]["labels"]["app"] = "g"
+    gather(world, gang)
+    plan = world.scheduler.plans.of("uid-g0")
+    plan.nodes = dict(sorted(plan.nodes.items(), key=lambda each: each[1]))
+    assert len(world.placer.begin_gang_bind(plan, now=0)) == 4
+
+
+def test_a_gang_that_has_its_turn_commits_although_an_owner_has_come_to_wait():
+    rig = Teams(elastic("a", 0), elastic("b", 32))
+    rig.node("n", [16384] * 2)
+    for name in ("a1", "a2"):
+        rig.filter(member(name, gpu=1, gang="g", size=2))
+    plan = rig.world.scheduler.plans.of("uid-a1")
+    rig.filter(member("b1", gpu=1))
+    rig.world.due()
+    assert len(rig.world.placer.begin_gang_bind(plan, now=0)) == 2
