@@ -3,7 +3,7 @@ BUS ?= memory
 BIN := .venv/bin
 
 .PHONY: bench-report bench-use
-.PHONY: demo test test-first test-second test-runtime test-upgrade test-gpu test-install test-oldest chaos judge generate lint format \
+.PHONY: demo test test-first test-second test-runtime test-upgrade test-gpu test-install test-oldest chaos judge differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-moves bench-idle-day bench-plain-pods
@@ -54,6 +54,9 @@ chaos: .venv/.local
 
 judge: .venv/.local
 	$(BIN)/python -m benchmarks.judge $(ARGS)
+
+differential: .venv/.local
+	$(BIN)/python -m benchmarks.differential $(ARGS)
 
 generate: .venv/.dev
 	$(BIN)/python -m deploy.schemas

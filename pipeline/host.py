@@ -11,6 +11,7 @@ from pipeline.quantity import MIB, parse_quantity
 from pipeline.request import container_spans
 from pipeline.routing import BOOKED_RESOURCES
 
+STORAGE, PLENTY = "ephemeral-storage", 2**53
 _NOT_OTHERS = frozenset(("cpu", "memory", "pods", *BOOKED_RESOURCES))
 
 Others = tuple[tuple[str, int], ...]
@@ -71,6 +72,13 @@ def _merged(one: Others, other: Others, sign: int) -> Others:
     return tuple(sorted(each for each in amounts.items() if each[1]))
 
 
+def as_quantity(resource: str, amount: int) -> str:
+    """An amount of a `shortfall`, as a manifest would have it."""
+    if resource.startswith((STORAGE, "hugepages-")) and not amount % MIB:
+        return f"{amount // MIB}Mi"
+    return f"{amount}{ {'cpu': 'm', 'memory': 'Mi'}.get(resource, '') }"
+
+
 def read_host(resources: Resources | None) -> Host:
     return _parse(tuple(resources.items())) if resources else Host()
 
@@ -78,8 +86,17 @@ def read_host(resources: Resources | None) -> Host:
 def host_need(pod: Pod) -> Host:
     """The pod's requests at their peak, its overhead, and its place among the node's pods."""
     stages: dict[int, Host] = {}
+    status = pod.status
+    given = {c.name: c for c in (*status.init_container_statuses, *status.container_statuses)}
+    refused = any(
+        (c.type, c.reason) == ("PodResizePending", "Infeasible") for c in status.conditions
+    )
     for container, span in container_spans(pod):
         need = read_host(container.resources.requests)
+        # While it is resized, it takes the most of what it has and what it may yet get.
+        if (has := given.get(container.name)) and has.resources:
+            actual = map(read_host, (has.resources.requests, has.allocated_resources))
+            need = _most((*actual, Host() if refused else need))
         for stage in span.stages:
             stages[stage] = stages[stage] + need if stage in stages else need
     whole = read_host(pod.spec.resources.requests) if pod.spec.resources else Host()
@@ -89,12 +106,21 @@ def host_need(pod: Pod) -> Host:
 @lru_cache(maxsize=4096)
 def _peak(stages: tuple[Host, ...], whole: Host, overhead: Host) -> Host:
     """What the pod asks for as a `whole` stands in for its containers' requests."""
-    others = dict(sorted(each for need in stages for each in need.others)) | dict(whole.others)
+    most = _most(stages)
     return overhead + Host(
-        whole.cpu_milli or max((need.cpu_milli for need in stages), default=0),
-        whole.memory_mib or max((need.memory_mib for need in stages), default=0),
+        whole.cpu_milli or most.cpu_milli,
+        whole.memory_mib or most.memory_mib,
         1,
-        tuple(sorted(others.items())),
+        tuple(sorted((dict(most.others) | dict(whole.others)).items())),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _most(needs: tuple[Host, ...]) -> Host:
+    return Host(
+        max((need.cpu_milli for need in needs), default=0),
+        max((need.memory_mib for need in needs), default=0),
+        others=tuple(dict(sorted(each for need in needs for each in need.others)).items()),
     )
 
 

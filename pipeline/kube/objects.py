@@ -113,10 +113,20 @@ class PodSpec(KubeStruct):
     resources: Requirements | None = None
 
 
+class ContainerSize(KubeStruct):
+    """What the kubelet has given a container."""
+
+    name: str = ""
+    resources: Requirements | None = None
+    allocated_resources: Resources | None = None
+
+
 class PodStatus(KubeStruct):
     phase: str = "Pending"
     start_time: str | None = None
     conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerSize, ...] = ()
+    init_container_statuses: tuple[ContainerSize, ...] = ()
 
 
 class Pod(KubeStruct):

@@ -18,7 +18,8 @@ class Requirement(Struct, frozen=True):
         value = labels.get(self.key)
         if self.operator in ("Gt", "Lt"):
             try:
-                difference = int(value or "") - int(self.values[0])
+                # Go reads no underscore in a number, and Python does.
+                difference = int((value or "").replace("_", "!")) - int(self.values[0])
             except (ValueError, IndexError):
                 return False
             return difference > 0 if self.operator == "Gt" else difference < 0
@@ -63,12 +64,12 @@ class _Term(KubeStruct):
         return bool(checks) and all(checks)
 
 
-class _Terms(KubeStruct):
+class NodeTerms(KubeStruct):
     node_selector_terms: tuple[_Term, ...] = ()
 
 
 class _NodeAffinity(KubeStruct):
-    required_during_scheduling_ignored_during_execution: _Terms | None = None
+    required_during_scheduling_ignored_during_execution: NodeTerms | None = None
 
 
 class _Affinity(KubeStruct):

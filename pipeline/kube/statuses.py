@@ -1,8 +1,8 @@
-"""The status of a pod's containers. The scheduler needs none of it, so `Pod` leaves it out."""
+"""The status of a pod's containers. The scheduler needs only their sizes, so `Pod` has no more."""
 
 from msgspec import field
 
-from pipeline.kube.objects import KubeStruct, PodStatus
+from pipeline.kube.objects import ContainerSize, KubeStruct, PodStatus
 
 
 class StateDetail(KubeStruct):
@@ -25,8 +25,7 @@ class ContainerState(KubeStruct):
     terminated: StateDetail | None = None
 
 
-class ContainerStatus(KubeStruct):
-    name: str = ""
+class ContainerStatus(ContainerSize):
     ready: bool = False
     started: bool | None = None
     restart_count: int = 0
