@@ -16,6 +16,8 @@ from pipeline.slices import result_of
 
 
 class _AnyPod(VictimRule):
+    takes_plain_pods = True
+
     def allows(self, victims: Sequence[Charge]) -> bool:
         return True
 
@@ -35,4 +37,4 @@ async def removals_for_gang(
         async with asyncio.timeout(limit_s):
             choice = await result_of(search.run(lambda member: rows[member.uid]))
     gone = sorted((*choice.victims, *choice.leaving) if choice else (), key=lambda c: c.pod)
-    return [removal(charge, view.pods) for charge in gone if charge.uid in view.pods]
+    return [removal(charge, view.residents) for charge in gone if view.resident(charge.uid)]

@@ -2,33 +2,26 @@
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Annotated, Any
 
 from aiohttp import web
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
-from consumers.api.snapshots import snapshot_of
-from consumers.explain.admission import (
-    Admission,
-    Admitted,
-    DryRun,
-    ResourceQuota,
-    amounts,
-    other_resources,
-)
+from consumers.explain.admission import Admission, Admitted, DryRun, ResourceQuota
 from consumers.explain.planner import Candidate, LeftOut, Plan, PlannedPod, Planner
 from consumers.explain.unjudged import unjudged
 from consumers.placement.policy import Policy
 from consumers.scheduler.order import Key
 from consumers.scheduler.queue import Job
 from consumers.scheduler.scheduler import Scheduler
+from consumers.snapshots import snapshot_of
 from consumers.state.facts import empty_node
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, queue_order, summarize
+from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
 from pipeline.device_classes import advertised_by
@@ -38,14 +31,13 @@ from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.http import read_body
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Named, Node, Pod
-from pipeline.kube.selectors import NodeRules
 from pipeline.kube.watch import list_all
 from pipeline.routing import RoutingSettings
 from pipeline.slices import sliced
 
 MAX_PODS = 10_000
 _MAX_NODES = 10_000
-_UNFINISHED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+_UNPLANNED = "plan could not judge its pod affinity to the pods that are left out"
 
 
 class NewNode(Struct):
@@ -70,10 +62,6 @@ class Question(Struct, kw_only=True):
     """By namespace, on top of those that the cluster has."""
     dry_runs: Annotated[list[_Tried], Meta(max_length=MAX_PODS)] = []
     """For `pods`, in their order. The server has no right to create pods, so the caller tries."""
-
-
-class _Ruled(Struct):
-    spec: NodeRules = field(default_factory=NodeRules)
 
 
 class Planning:
@@ -123,18 +111,20 @@ class Planning:
             for name in sources
             for raw in await list_all(self._client, "/api/v1/pods", f"spec.nodeName={name}")
         ]
-        wants: dict[str, Counter[str]] = {}
         found, doubts = [], {}
         async for raw in sliced(existing):
-            if one := self._existing(raw, wants):
+            if one := self._existing(pod := decode(raw, Pod)):
                 found.append(one)
-                spec = decode(raw, dict[str, Any])["spec"]
-                doubts[one.pod.key] = list(unjudged(spec, resolved=True))
+                spec, unbound = decode(raw, dict[str, Any])["spec"], view.volumes.lacks(pod)
+                doubts[one.pod.key] = list(unjudged(spec, resolved=True, unbound=unbound))
         order, held = self._queue()
         found.sort(key=lambda each: order(each.pod))
         candidates, too_many = found[:MAX_PODS], f"a plan takes only the first {MAX_PODS:,} pods"
         moving = {each.pod.uid for each in candidates}
-        snapshot, _ = await snapshot_of(view, set(view.names()) - without, moving)
+        snapshot = await snapshot_of(view, set(view.names()) - without, moving)
+        async for name in sliced(without):
+            snapshot.leave_out(name)
+            traits.pop(name, None)
         gangs, quotas = view.gangs.copy(), view.quotas.copy()
         for each in candidates:
             quotas.book(each.pod.namespace, each.pod.uid, None)
@@ -148,23 +138,15 @@ class Planning:
             snapshot.set_node(empty_node(decode(new.node, Node), new.gpus))
             traits[name] = decode(new.node, Node)
         uses = [self._use(each.pod) for each in candidates]
-        admitted = await self._admit(question, traits)
-        candidates += [self._given(*each, wants) async for each in sliced(enumerate(admitted))]
-        others = await self._others(traits, moving) if any(wants.values()) else None
+        admitted = await self._admit(question, traits, snapshot)
+        candidates += [self._given(*each) async for each in sliced(enumerate(admitted))]
         studied = list(self._scheduler.studied if self._scheduler else ())
         pods = dict(view.pods)
 
         def work() -> Plan:
+            policy = self._new_policy()
             planner = Planner(
-                snapshot,
-                traits,
-                self._new_policy(),
-                gangs=gangs,
-                held=held,
-                quotas=quotas,
-                wants=wants,
-                others=others,
-                pods=pods,
+                snapshot, traits, policy, gangs=gangs, held=held, quotas=quotas, pods=pods
             )
             planner.learn(studied)
             plan = planner.plan(candidates, () if studied else pods.values())
@@ -193,17 +175,19 @@ class Planning:
             c for earmark in earmarks if earmark.binds(key(pod)) for c in earmark.charges
         ]
 
-    def _existing(self, raw: Raw, wants: dict[str, Counter[str]]) -> Candidate | None:
-        pod = decode(raw, Pod)
+    def _existing(self, pod: Pod) -> Candidate | None:
         known = self._view.pods.get(pod.metadata.uid)
         if known is None or known.terminating or known.node != pod.spec.node_name:
             return None
         if known.node and (known.daemon or known.static):  # It would end with its node, not move.
             return None
-        wants[known.uid] = other_resources(pod)
-        return Candidate(known, decode(raw, _Ruled).spec, known=True)
+        if known.node:  # Its replacement gets new ephemeral volumes, which are named after the pod.
+            pod.metadata.name = ""
+        return Candidate(replace(known, volume_claims=pod.volume_claims), known=True)
 
-    async def _admit(self, question: Question, traits: Mapping[str, Node]) -> list[Admitted]:
+    async def _admit(
+        self, question: Question, traits: Mapping[str, Node], snapshot: ClusterSnapshot
+    ) -> list[Admitted]:
         if not question.pods:
             return []
         spaces = (decode(raw, Named) for raw in await list_all(self._client, "/api/v1/namespaces"))
@@ -212,13 +196,14 @@ class Planning:
         for name, own in question.namespace_labels.items():
             if name in labels and not own.items() <= labels[name].items():
                 relabelled.add(name)
-            labels[name] = labels.get(name, {}) | own
+            labels[name] = labels.get(name, {"kubernetes.io/metadata.name": name}) | own
+        snapshot.residents.namespaces |= labels
         quotas = await list_all(self._client, "/api/v1/resourcequotas")
 
         def work() -> list[Admitted]:
             advertised = {name for node in traits.values() for name in advertised_by(node)}
             decoded = (decode(raw, ResourceQuota) for raw in quotas)
-            admission = Admission(self._routing, labels, advertised, decoded)
+            admission = Admission(self._routing, labels, advertised, decoded, snapshot.volumes)
             tries = chain.from_iterable(repeat(each, each.pods) for each in question.dry_runs)
             admitted = []
             for raw in question.pods or ():
@@ -230,31 +215,15 @@ class Planning:
 
         return await asyncio.to_thread(work)
 
-    def _given(self, number: int, admitted: Admitted, wants: dict[str, Counter[str]]) -> Candidate:
-        pod = decode(raw := encode(admitted.manifest), Pod)
+    def _given(self, number: int, admitted: Admitted) -> Candidate:
+        pod = decode(encode(admitted.manifest), Pod)
         pod.metadata.uid, pod.spec.node_name = f"planned-{number}", ""
         summary = summarize(pod, self._view.settings.gpushare_unit)
         if admitted.refused or admitted.left_out:
             summary.request, summary.problem = None, admitted.refused
         # A member without GPUs still counts towards its gang, unless it is never created.
         summary.gang = None if admitted.refused else summary.gang
-        wants[summary.uid] = other_resources(pod)
-        return Candidate(summary, decode(raw, _Ruled).spec)
-
-    async def _others(
-        self, traits: Mapping[str, Node], moving: Container[str]
-    ) -> dict[str, Counter[str]]:
-        """What each node has left of the resources that the view does not count."""
-        # A node file gives no disk size, so a node that names none is taken to have enough.
-        left = {
-            name: amounts({"ephemeral-storage": 2**62} | node.status.allocatable)
-            async for name, node in sliced(traits.items())
-        }
-        running = await list_all(self._client, "/api/v1/pods", _UNFINISHED)
-        async for pod in sliced(decode(raw, Pod) for raw in running):
-            if pod.spec.node_name in left and pod.metadata.uid not in moving:
-                left[pod.spec.node_name].subtract(other_resources(pod))
-        return left
+        return Candidate(summary)
 
     def _use(self, pod: GpuPod) -> int:
         """The most that it was last seen to use of one card."""
@@ -283,4 +252,6 @@ def _with_admission(plan: Plan, admitted: Sequence[Admitted]) -> Plan:
             left_out.append(LeftOut(planned.pod, each.left_out))
         else:
             pods.append(replace(planned, refused=each.refused, warnings=list(each.warnings)))
+    for planned in pods[first:] if len(pods) < len(plan.pods) else ():
+        planned.warnings += [_UNPLANNED] * (Refusal.AFFINITY in planned.reasons)
     return replace(plan, pods=pods, left_out=left_out)

@@ -8,11 +8,10 @@ from typing import Any
 
 from aiohttp import web
 from msgspec import Raw, Struct, field
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from consumers.api.gang_room import removals_for_gang
 from consumers.api.queue import QueueReads
-from consumers.api.snapshots import snapshot_of
 from consumers.api.throttle import NotFoundError, whole_number
 from consumers.explain.diagnosis import Diagnoser, Diagnosis
 from consumers.explain.obstacles import describe_links
@@ -22,6 +21,7 @@ from consumers.explain.quotas import quota_sentences
 from consumers.explain.remedies import Remedy, Step
 from consumers.placement.evaluation import Earmarked
 from consumers.scheduler.eviction.claims import claim_of, remaining_victims
+from consumers.snapshots import snapshot_of
 from consumers.state.gang_reasons import GangReasons
 from consumers.state.pods import GpuPod, scheduler_says, summarize
 from consumers.state.view import View
@@ -29,7 +29,6 @@ from pipeline.errors import GpubusError, UsageError
 from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.kube.objects import KubeStruct, Node, Pod
-from pipeline.kube.selectors import NodeRules
 from pipeline.kube.templates import namespace_labels
 from pipeline.kube.watch import list_all
 from pipeline.request import SCHEDULER_NAME, Ask
@@ -60,7 +59,7 @@ class _Gate(Struct):
     name: str = ""
 
 
-class _Spec(NodeRules):
+class _Spec(KubeStruct):
     scheduling_gates: tuple[_Gate, ...] = ()
 
 
@@ -101,6 +100,8 @@ class Why:
         if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
             text = f"{pod.key} asks for no GPU, so gpubus does not hold it up."
             return Answer(pod=pod.key, state="no-gpu", summary=text)
+        if (known := self._view.pods.get(pod.uid)) and known.uncounted:
+            pod = replace(pod, host=known.host)
         quota: list[str] = []
         found, turn = Diagnosis(), await self._queue.turn(pod) if self._queue else None
         outcome = self._outright(manifest, extras, pod)
@@ -108,7 +109,7 @@ class Why:
         if outcome:
             found.remedies = [Remedy("", [step]) for step in _cures(outcome[0], extras, pod, turn)]
         else:
-            found = await self._diagnose(pod, extras.spec, nearest)
+            found = await self._diagnose(pod, nearest)
             _add_outside(found, pod)
             outcome = _conclusion(found, manifest.spec.scheduler_name, turn)
             stop, quota = self._quota(pod)
@@ -204,24 +205,18 @@ class Why:
             found.cause = f"{len(steps)} other pod(s) have room that the whole gang needs"
             found.remedies = [Remedy("", steps)]
 
-    async def _diagnose(self, pod: GpuPod, rules: NodeRules, nearest: int) -> Diagnosis:
+    async def _diagnose(self, pod: GpuPod, nearest: int) -> Diagnosis:
         listed: list[Raw] = await list_all(self._client, "/api/v1/nodes")
         held, quotas = self._held(pod), self._view.quotas.copy()
-        snapshot, pods = await snapshot_of(self._view, self._view.names(), [pod.uid])
+        snapshot = await snapshot_of(self._view, self._view.names(), [pod.uid])
 
         def work() -> Diagnosis:
             traits = {node.metadata.name: node for node in (decode(raw, Node) for raw in listed)}
             end = time.monotonic() + _SEARCH_S
             diagnoser = Diagnoser(
-                snapshot,
-                traits,
-                pod,
-                rules,
-                lambda: time.monotonic() < end,
-                held=held,
-                quotas=quotas,
+                snapshot, traits, pod, lambda: time.monotonic() < end, held, quotas
             )
-            return diagnoser.diagnose(pods, nearest)
+            return diagnoser.diagnose(nearest)
 
         return await asyncio.to_thread(work)
 
@@ -296,6 +291,6 @@ def _conclusion(found: Diagnosis, scheduler: str, turn: Turn | None) -> tuple[st
     if found.fitting_nodes:
         return "fits", (
             f"does not lack GPUs. {room} If it stays Pending, check that the {SCHEDULER_NAME} "
-            "scheduler runs, and look at its volumes, ports, pod affinity and topology spread."
+            "scheduler runs, and look at its volume claims and resource claims."
         )
     return "waiting", f"waits. {room}"

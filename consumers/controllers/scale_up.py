@@ -15,7 +15,7 @@ from consumers.explain.planner import Planner
 from consumers.explain.scale_up import Pool, nodes_needed
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
-from consumers.state.facts import NodeFacts
+from consumers.snapshots import snapshot_of
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.events import MalformedError
@@ -115,10 +115,10 @@ class ScaleUp:
         async for pod in sliced(shapes.values()):
             evaluation.index.catch_up()
             roomy.update(evaluation.names(evaluation.fitting(pod, evaluation.index.occupied())))
-        existing = [facts async for name in sliced(sorted(roomy)) if (facts := view.facts(name))]
+        snapshot = await snapshot_of(view, roomy, {pod.uid for pod in waiting})
         planner = partial(Planner, gangs=view.gangs.copy(), quotas=view.quotas.copy())
         return await asyncio.to_thread(
-            nodes_needed, self._pools, existing + starting, waiting, planner
+            nodes_needed, self._pools, snapshot, starting, waiting, planner
         )
 
     async def _waiting(self, now: float) -> list[GpuPod]:
@@ -134,15 +134,15 @@ class ScaleUp:
                 break
         return pods
 
-    def _starting(self, members: dict[str, list[str]], now: float) -> list[NodeFacts]:
-        """Nodes that have joined and take no GPU pod yet, as they are going to be."""
-        view, since, starting = self._view, {}, []
+    def _starting(self, members: dict[str, list[str]], now: float) -> dict[str, str]:
+        """Nodes that have joined and take no GPU pod yet, with the names of their pools."""
+        view, since, starting = self._view, {}, {}
         for pool in self._pools:
             for name in list(members[pool.name]):
                 if view.node(name).refusal and not view.ledger.on(name):
                     since[name] = self._closed_since.get(name, now)
                     if now - since[name] < _STARTS_WITHIN_S:
-                        starting.append(pool.node(name))
+                        starting[name] = pool.name
                         continue
                     if (kube := view.kube_node(name)) and not kube.ready:
                         members[pool.name].remove(name)  # No autoscaler counts on it any longer.

@@ -1,8 +1,6 @@
 """What the API server and the webhook would say of a new pod, before any scheduler sees it."""
 
-import math
 import re
-from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from fractions import Fraction
 from functools import partial
@@ -12,12 +10,12 @@ import msgspec
 from msgspec import Struct, field
 
 from consumers.explain.unjudged import unjudged
+from consumers.state.volumes import Volumes
 from pipeline.kube.objects import KubeStruct, Metadata, Pod, Resources
 from pipeline.quantity import parse_quantity
 from pipeline.request import container_spans
-from pipeline.routing import BOOKED_RESOURCES, RoutingSettings, review
+from pipeline.routing import RoutingSettings, review
 
-_JUDGED_ELSEWHERE = frozenset({"cpu", "memory", *BOOKED_RESOURCES})
 _HOST = ("cpu", "memory", "ephemeral-storage")
 _NO_ADMISSION = "plan could not try the cluster's admission rules, such as Pod Security"
 
@@ -65,8 +63,10 @@ class Admission:
         routing: RoutingSettings,
         namespace_labels: Mapping[str, Mapping[str, str]],
         advertised: Container[str],
-        quotas: Iterable[ResourceQuota] = (),
+        quotas: Iterable[ResourceQuota],
+        volumes: Volumes,
     ) -> None:
+        self._volumes = volumes
         self._routing, self._labels, self._advertised = routing, namespace_labels, advertised
         self._left: dict[str, dict[tuple[str, str], Fraction]] = {}
         self._scoped: dict[str, list[str]] = {}
@@ -105,7 +105,8 @@ class Admission:
             return Admitted(manifest, f"the API server would refuse it: {problem}")
         if found.outcome != "routed":
             return Admitted(found.pod, None, found.reason or "it asks for no GPU")
-        warnings += unjudged(found.pod["spec"], resolved=bool(tried.stored))
+        unbound = self._volumes.lacks(pod)
+        warnings += unjudged(found.pod["spec"], resolved=bool(tried.stored), unbound=unbound)
         if tried.unjudged:
             warnings.append(f"{_NO_ADMISSION}: {tried.unjudged}")
         if scoped := ", ".join(self._scoped.get(namespace, ())):
@@ -131,16 +132,6 @@ class Admission:
         for name, key in left:
             left[name, key] -= cost.get(key, 0)
         return None
-
-
-def other_resources(pod: Pod) -> Counter[str]:
-    """What kube-scheduler alone counts of its requests, such as a network card."""
-    asked = _peak(pod, "requests").items()
-    return +Counter({name: math.ceil(n) for name, n in asked if name not in _JUDGED_ELSEWHERE})
-
-
-def amounts(resources: Resources) -> Counter[str]:
-    return Counter({name: math.floor(_value(text)) for name, text in resources.items()})
 
 
 def _value(text: str | float) -> Fraction:

@@ -6,16 +6,16 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain.evaluating import (
-    being_removed,
-    evaluation_of,
-    reasons_of,
-    untolerated,
-    with_rules,
-)
+from consumers.explain.evaluating import being_removed, evaluation_of, reasons_of, untolerated
 from consumers.explain.misses import model_miss, selection
-from consumers.explain.obstacles import LASTING, Obstacle, card_obstacles, numa_obstacle
-from consumers.explain.remedies import Remedy, Step, lacks_host, remedies_on, rule_steps
+from consumers.explain.obstacles import (
+    LASTING,
+    Obstacle,
+    card_obstacles,
+    numa_obstacle,
+    pod_obstacles,
+)
+from consumers.explain.remedies import Remedy, Step, remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests
 from consumers.placement.evaluation import Earmarked
 from consumers.placement.fit import fit
@@ -29,7 +29,7 @@ from consumers.state.quotas import Quotas
 from consumers.state.refusals import QUOTA_REFUSALS, Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.kube.objects import Node
-from pipeline.kube.selectors import NodeRules
+from pipeline.kube.selectors import rules_of
 from pipeline.request import ALL, Ask
 
 SEARCHED_NODES = 12
@@ -50,8 +50,10 @@ _EFFORT = {
     "ask-less": 1.1,
     "remove": 1.6,
     "repair": 2.0,
+    "volume": 2.5,
 }
 _USUAL_EFFORT = 1.5
+_ANY_NODE = b'{"tolerations": [{"operator": "Exists"}]}'
 
 
 class CardVerdict(Struct, kw_only=True):
@@ -96,34 +98,28 @@ class Diagnoser:
         snapshot: ClusterSnapshot,
         traits: Mapping[str, Node],
         pod: GpuPod,
-        rules: NodeRules,
         may_go_on: Callable[[], bool] = lambda: True,
-        barred: Mapping[str, str] | None = None,
         held: Earmarked | None = None,
         quotas: Quotas | None = None,
     ) -> None:
-        """The snapshot must not charge the pod itself. No remedy opens a `barred` node."""
+        """The snapshot must not charge the pod itself."""
         assert pod.request is not None
         self._snapshot = snapshot
         self._traits = traits
-        self._pod, self._request, self._rules = with_rules(pod, rules), pod.request, rules
+        self._pod, self._request, self._rules = pod, pod.request, rules_of(pod.rules)
         self._held = held or {}
         self._may_go_on = may_go_on
         self._nodes = [node for node in snapshot.nodes() if node.name in traits]
         self._evaluation = evaluation_of(snapshot, traits, Binpack(), quotas)
         self._rows = self._evaluation.rows([node.name for node in self._nodes])
-        ruled = {n.name: self._evaluation.refusal(self._pod, n.name) for n in self._nodes}
-        self._barred = {n: why for n, why in ruled.items() if why is Refusal.UNITS} | dict(
-            barred or {}
-        )
-        self._ruled_out = {name: why or self._barred.get(name) for name, why in ruled.items()}
-        self._selection = selection(rules, traits, [node.name for node in self._nodes])
+        self._census = self._evaluation.census(pod)
+        self._ruled_out = {n.name: self._evaluation.refusal(pod, n.name) for n in self._nodes}
+        self._selection = selection(self._rules, traits, [node.name for node in self._nodes])
         meant = [node for node in self._nodes if node.name in self._selection.meant]
         models = {card.card.model for node in meant for card in node.cards}
         self._model = model_miss(self._request.cards, models)
 
-    def diagnose(self, pods: Mapping[str, GpuPod], nearest: int) -> Diagnosis:
-        """`pods` has those that the snapshot charges, by UID."""
+    def diagnose(self, nearest: int) -> Diagnosis:
         refusals = self._by_name(self._evaluation.cards.verdicts(self._request, self._rows))
         reasons = self._reasons(self._pod)
         if fitting := [name for name, reason in reasons.items() if reason is None]:
@@ -139,7 +135,7 @@ class Diagnoser:
         result.cause = self._cause(result.nodes)
         found: list[Remedy] = []
         try:
-            for remedy in self._remedies(ranked, reasons, pods):
+            for remedy in self._remedies(ranked, reasons):
                 found.append(remedy)  # Those found so far survive the time limit.
         except _OutOfTimeError:
             result.cut_short = True
@@ -172,16 +168,19 @@ class Diagnoser:
             reasons[node.name] = str(why) if why else None
         return reasons
 
-    def _host_obstacles(self, node: NodeState) -> Iterator[Obstacle]:
-        lacking = self._pod.host.shortfall(node.spare)
-        if short := lacking.get("cpu"):
-            yield Obstacle(Refusal.CPU, f"{short}m of CPU short", short, "millicores")
-        if short := lacking.get("memory"):
-            yield Obstacle(Refusal.HOST_MEMORY, f"{short} MiB of RAM short", short, "MiB")
+    def _stops_at(self, node: str, *claims: str) -> Refusal | None:
+        """What would rule the node out if the pod accepted any, and had only these volumes."""
+        pod = replace(self._pod, rules=_ANY_NODE, volume_claims=claims)
+        return self._evaluation.refusal(pod, node)
+
+    def _out_of_reach(self, node: str) -> list[str]:
+        return [c for c in self._pod.volume_claims if self._stops_at(node, c) is Refusal.VOLUME]
 
     def _distance(self, node: NodeState, refusal: Refusal | None) -> tuple[float, ...]:
         """Nodes that its selector allows come first, and of those the ones that could ever do."""
-        far = bool(node.refusal) + 0.5 * lacks_host(node, self._pod.host)
+        pod, emptied = self._pod, replace(node, host_free=node.host_total)
+        far = bool(node.refusal) + 0.5 * bool(self._census.refusal(pod, node.name))
+        far += 0.5 * (pod.host.exceeds(node.spare) + pod.host.exceeds(emptied.spare))
         for ask in self._request.asks if refusal else ():
             cards = sorted(self._card_distance(card, ask) for card in node.cards)
             far += sum(cards[: ask.count]) + 2 * max(0, ask.count - len(cards))
@@ -200,8 +199,14 @@ class Diagnoser:
         return far
 
     def _verdict(self, node: NodeState, reason: str) -> NodeVerdict:
-        own = list(self._host_obstacles(node))
-        if ruled_out := self._ruled_out[node.name]:
+        own = [
+            *(
+                Obstacle(Refusal.VOLUME, f"it cannot reach the volume of the claim {claim}")
+                for claim in self._out_of_reach(node.name)
+            ),
+            *dict.fromkeys(pod_obstacles(self._pod, node, self._census)),
+        ]
+        if (ruled_out := self._ruled_out[node.name]) and ruled_out is not Refusal.VOLUME:
             taints = ", ".join(untolerated(self._rules, self._traits[node.name]))
             text = f"tainted {taints}" if ruled_out == Refusal.TAINT else ruled_out
             own.insert(0, Obstacle(ruled_out, text))
@@ -257,13 +262,10 @@ class Diagnoser:
         )
 
     def _remedies(
-        self,
-        ranked: Sequence[NodeState],
-        reasons: Mapping[str, str | None],
-        pods: Mapping[str, GpuPod],
+        self, ranked: Sequence[NodeState], reasons: Mapping[str, str | None]
     ) -> Iterator[Remedy]:
         profiles = {p for node in ranked for card in node.cards for p in card.card.mig_profiles}
-        searched: Counter[object] = Counter()
+        searched, residents = Counter[object](), self._snapshot.residents
         evaluation, room = self._evaluation, self._evaluation.quota_cost.room([self._pod])
         paid = evaluation.affordable(self._pod, self._rows, room)
         unpaid = set(evaluation.names(self._rows)) - set(evaluation.names(paid))
@@ -271,32 +273,35 @@ class Diagnoser:
         for node in ranked:
             facts = self._snapshot.get_node(node.name)
             assert facts is not None
-            leaving = any(pods[charge.uid].terminating for charge in facts.charges)
+            leaving = any(residents.all[uid].terminating for uid in residents.on(node.name))
             kind = (reasons[node.name], leaving, all(card.in_service for card in node.cards))
             going = being_removed(self._rules, self._traits[node.name])
             searched[kind] += not going
-            closed = going or node.name in self._barred or node.name in unpaid
+            closed = going or node.name in unpaid or bool(self._stops_at(node.name))
             # A DaemonSet's pod is made for one node, and each of the others has its own.
             closed |= self._pod.daemon and node.name not in self._selection.meant
             if searched[kind] <= SEARCHED_NODES and not closed:
                 self._check_time()
-                yield from self._remedies_on(facts, pods)
+                yield from self._remedies_on(facts)
             # So that a slow search of one sort leaves an answer of the other.
             if node is ranked[0]:
                 yield from smaller_requests(self._pod, profiles, self._find)
 
-    def _remedies_on(self, facts: NodeFacts, pods: Mapping[str, GpuPod]) -> Iterator[Remedy]:
+    def _remedies_on(self, facts: NodeFacts) -> Iterator[Remedy]:
         needed: list[Step] = []
         for step in rule_steps(self._rules, self._traits[facts.name]):
             exact = self._selection.steps.get(facts.name) if step.kind == "select" else None
             needed += exact or [step]
-        held, check = self._held.get(facts.name, ()), self._check_time
+        for claim in self._out_of_reach(facts.name):
+            text = f"replace the claim {claim} with one whose volume {facts.name} can reach"
+            needed.append(Step("volume", text, old=claim))
+        rest = self._census, self._check_time, self._held.get(facts.name, ())
         if self._model and self._model.step:
             pod = replace(self._pod, request=replace(self._request, cards=self._model.cards))
-            for remedy in remedies_on(facts, pod, [*needed, self._model.step], pods, check, held):
+            for remedy in remedies_on(facts, pod, [*needed, self._model.step], *rest):
                 if all(step.kind != "any-card" for step in remedy.steps):
                     yield remedy
-        yield from remedies_on(facts, self._pod, needed, pods, check, held)
+        yield from remedies_on(facts, self._pod, needed, *rest)
 
     def _find(self, pod: GpuPod) -> str | None:
         assert pod.request is not None

@@ -2,18 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from msgspec.structs import replace
-
 from consumers.placement.evaluation import REFUSALS, Evaluation
 from consumers.placement.fit.card import FITS
 from consumers.placement.index import NO_ROW, Ints
 from consumers.placement.policy import Policy
 from consumers.state.nodes import NodeState
-from consumers.state.pods import GpuPod
 from consumers.state.quotas import Quotas
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
-from pipeline.events import encode
 from pipeline.kube.objects import Node, NodeSpec
 from pipeline.kube.selectors import NodeRules
 
@@ -35,10 +31,6 @@ def evaluation_of(
     """`traits` has each node's labels and taints, which may be newer than the snapshot's."""
     snapshot.set_traits(traits)
     return Evaluation(snapshot, snapshot, policy, quotas)
-
-
-def with_rules(pod: GpuPod, rules: NodeRules) -> GpuPod:
-    return replace(pod, rules=encode(rules))
 
 
 def reasons_of(nodes: Sequence[NodeState], rows: Ints, ranks: Ints) -> list[Refusal | None]:

@@ -1,4 +1,4 @@
-"""What stands between one container and one card, and by how much. Public: see docs/pending.md."""
+"""What stands between a pod and a node or a card, and by how much. Public: see docs/pending.md."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,12 @@ from msgspec.structs import replace
 
 from consumers.placement.fit import mig
 from consumers.placement.fit.card import need, no_room, unsuitable
+from consumers.placement.neighbours import Census
 from consumers.state.nodes import CardState, NodeState
+from consumers.state.pods import GpuPod
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Assignment
+from pipeline.host import as_quantity
 from pipeline.links import link_name
 from pipeline.mig import describe_layout
 from pipeline.request import ALL, Ask, CardFilter, GpuRequest
@@ -26,6 +29,17 @@ LASTING = frozenset(
     {*_LASTING, Refusal.NO_PROFILE, Refusal.TOO_SMALL, Refusal.TOO_FEW, Refusal.WHOLE_ONLY}
 )
 """No wait helps against these."""
+_HOST = {
+    "cpu": (Refusal.CPU, "{}m of CPU short", "millicores"),
+    "memory": (Refusal.HOST_MEMORY, "{} MiB of RAM short", "MiB"),
+    "pods": (Refusal.PODS, "{} pod(s) too many", "pods"),
+}
+_BECAUSE_OF = {
+    Refusal.PORT: "its host port is taken by {}",
+    Refusal.SPREAD: "its spread allows no more beside {}",
+    Refusal.ANTI_AFFINITY: "anti-affinity keeps it from {}",
+}
+_NAMED = 3
 
 
 class Obstacle(Struct, frozen=True, omit_defaults=True):
@@ -35,6 +49,19 @@ class Obstacle(Struct, frozen=True, omit_defaults=True):
     short: int | None = None
     unit: str | None = None
     container: str | None = None
+
+
+def pod_obstacles(pod: GpuPod, node: NodeState, census: Census) -> Iterator[Obstacle]:
+    """What other pods take of the node besides its cards, and how they rule it out."""
+    for name, short in pod.host.shortfall(node.spare).items():
+        other = Refusal.RESOURCE, f"{as_quantity(name, short)} of {name} short", name
+        reason, text, unit = _HOST.get(name, other)
+        yield Obstacle(reason, text.replace("{}", str(short)), short, unit)
+    for reason, uids in census.conflicts(pod, node.name):
+        names = sorted(census.residents.all[uid].key for uid in uids)
+        more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+        whom = ", ".join(names[:_NAMED]) + more
+        yield Obstacle(reason, _BECAUSE_OF[reason].format(whom) if whom else reason)
 
 
 def card_obstacles(card: CardState, ask: Ask, allowed: CardFilter) -> list[Obstacle]:

@@ -1,4 +1,4 @@
-"""Obstacles that only kube-scheduler sees, read from its last message about a pod."""
+"""Obstacles that our model lacks, which only kube-scheduler sees, from its last message."""
 
 import re
 from typing import NamedTuple
@@ -36,39 +36,21 @@ _KNOWN = (
         True,
     ),
     (
-        r"volume node affinity|PersistentVolume's node affinity|volume zone|volumes to bind",
-        "its volumes cannot be reached from the nodes that have room",
-        ("volume", "use a volume in the zone of those nodes"),
+        r"volumes to bind|enough free storage",
+        "no volume can be made for its claims on the nodes that have room",
+        ("volume", "use a StorageClass that serves those nodes"),
         False,
     ),
     (
-        r"free ports",
-        "its hostPort is taken on the nodes that have room",
-        ("port", "drop the hostPort, or choose another"),
-        False,
+        r"ReadWriteOncePod",
+        "another pod uses its PersistentVolumeClaim, which is ReadWriteOncePod",
+        ("volume", "end that pod, or use another claim"),
+        True,
     ),
     (
-        r"pods? (anti-affinity|affinity) rules",
-        "pod {0} rules keep it off the nodes that have room",
-        ("pod-affinity", "make the pod {0} rule a preferred one, or drop it"),
-        False,
-    ),
-    (
-        r"topology spread constraints",
-        "its topology spread constraints keep it off the nodes that have room",
-        ("spread", "set whenUnsatisfiable: ScheduleAnyway in them"),
-        False,
-    ),
-    (
-        r"Insufficient (?!cpu\b|memory\b|nvidia\.com/gpu\b)([\w./-]*\w)",
-        "the nodes that have room for its GPUs lack {0}",
-        ("resource", "ask for less {0}, or for none"),
-        False,
-    ),
-    (
-        r"Too many pods",
-        "the nodes that have room run as many pods as their kubelets allow",
-        ("pod-limit", "remove any pod from one of them, or raise the kubelet's maxPods"),
+        r"max volume count",
+        "the nodes that have room can attach no more volumes",
+        ("volume", "remove a pod with a volume from one of them"),
         False,
     ),
 )

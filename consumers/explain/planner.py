@@ -1,6 +1,6 @@
 """Where pods would go, worked out on a snapshot by the code that places them for real."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -8,12 +8,11 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain.evaluating import evaluation_of, reasons_of, with_rules
+from consumers.explain.evaluating import evaluation_of, reasons_of
 from consumers.explain.queue import gang_reason
 from consumers.placement.domains import Domains, domain_key
 from consumers.placement.evaluation import Earmarked, Placed
 from consumers.placement.fit.card import FITS
-from consumers.placement.index import Ints
 from consumers.placement.policy import Policy
 from consumers.placement.priced.mix import sizable
 from consumers.placement.quota import cost_on
@@ -29,13 +28,13 @@ from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.assignment import Share
 from pipeline.kube.objects import Node
-from pipeline.kube.selectors import NodeRules
 from pipeline.mig import MigSlot, open_starts, profile_named
+
+_PASSES = 8
 
 
 class Candidate(NamedTuple):
     pod: GpuPod
-    rules: NodeRules
     known: bool = False
     """It exists in the cluster, so the policy has counted it."""
 
@@ -86,17 +85,12 @@ class Planner:
         gangs: Gangs | None = None,
         held: Callable[[GpuPod], Sequence[Charge]] = lambda pod: (),
         quotas: Quotas | None = None,
-        wants: Mapping[str, Counter[str]] | None = None,
-        others: Mapping[str, Counter[str]] | None = None,
         pods: Mapping[str, GpuPod] | None = None,
     ) -> None:
         """`gangs` has the PodGroups and live members. `held` gives what is held from a pod.
 
-        `wants` has pods' requests besides GPUs, CPU and memory, by UID, and `others` what each
-        node has left of those. `pods` has those of the snapshot, beside which replicas are placed.
+        `pods` has those of the snapshot, beside which replicas are placed.
         """
-        self._others = defaultdict(Counter, others or {})
-        self._wants = {uid: asked for uid, asked in (wants or {}).items() if asked}
         self._snapshot = snapshot
         self._policy = policy
         self._gangs = gangs or Gangs()
@@ -119,34 +113,15 @@ class Planner:
         """Place the candidates in turn. `known` teaches the policy the cluster's mix of pods."""
         before = PartitioningState.desired(self._snapshot.nodes())
         self._study(known)
-        ruled = [each._replace(pod=with_rules(each.pod, each.rules)) for each in candidates]
-        gangs: dict[str, list[Candidate]] = {}
-        for each in ruled:
-            if each.pod.gang:
-                gangs.setdefault(each.pod.gang.gang, []).append(each)
-        done: dict[str, PlannedPod] = {}
-        pods = []
-        misses: dict[object, PlannedPod] = {}  # Replicas miss alike until something is placed.
-        for candidate in ruled:
-            pod, count = candidate.pod, len(self._placed)
-            if pod.gang and (members := gangs.pop(pod.gang.gang, None)):
-                done |= self._place_gang(pod.gang.gang, members)
-            misses = misses if count == len(self._placed) else {}
-            shape = (
-                self._evaluation.shape(pod),
-                pod.problem,
-                pod.priority,
-                pod.namespace,
-                pod.gang,
-                tuple(self._wants.get(pod.uid, Counter()).items()),
-            )
-            if pod.uid in done:
-                pods.append(done[pod.uid])
-            elif shape in misses:
-                pods.append(replace(misses[shape], pod=pod.key, moved_from=pod.node or None))
-            else:
-                pods += self._place([candidate]).values()
-                misses = {} if pods[-1].node else misses | {shape: pods[-1]}
+        done = self._pass(left := candidates)
+        # A pod may be waiting for a neighbour that comes after it.
+        for _ in range(_PASSES):
+            if len(missed := [each for each in left if not done[each.pod.uid].node]) == len(left):
+                break
+            begun = {_job(each.pod) for each in left if done[each.pod.uid].node}
+            waits = {_job(c.pod) for c in missed if c.pod.constraints.order_matters} - begun
+            left = [Candidate(each.pod, known=True) for each in missed if _job(each.pod) in waits]
+            done |= self._pass(left)
         after = PartitioningState.desired(self._snapshot.nodes())
         changes = [
             change
@@ -155,7 +130,27 @@ class Planner:
             if before.layout(node.name, card.card.uuid) != after.layout(node.name, card.card.uuid)
             and (change := _change(node.name, card))
         ]
-        return Plan(pods=pods, layouts=changes)
+        return Plan(pods=[done[each.pod.uid] for each in candidates], layouts=changes)
+
+    def _pass(self, candidates: Sequence[Candidate]) -> dict[str, PlannedPod]:
+        gangs: dict[str, list[Candidate]] = {}
+        for each in candidates:
+            if each.pod.gang:
+                gangs.setdefault(each.pod.gang.gang, []).append(each)
+        done: dict[str, PlannedPod] = {}
+        misses: dict[object, PlannedPod] = {}  # Replicas miss alike until something is placed.
+        for candidate in candidates:
+            pod, count = candidate.pod, len(self._placed)
+            if pod.gang and (members := gangs.pop(pod.gang.gang, None)):
+                done |= self._place_gang(pod.gang.gang, members)
+            misses = misses if count == len(self._placed) else {}
+            shape = self._evaluation.shape(pod), pod.problem, pod.priority, pod.namespace, pod.gang
+            if pod.uid not in done and shape in misses:
+                done[pod.uid] = replace(misses[shape], pod=pod.key, moved_from=pod.node or None)
+            elif pod.uid not in done:
+                done |= self._place([candidate])
+                misses = {} if done[pod.uid].node else misses | {shape: done[pod.uid]}
+        return done
 
     def _study(self, pods: Iterable[GpuPod]) -> None:
         self.learn(sizable(Arrival(p.request, p.host, p.node, True) for p in pods if p.request))
@@ -189,34 +184,12 @@ class Planner:
             return {pods[0].uid: _unplaced(pods[0], {reason: len(self._names)})}
         self._study(each.pod for each in job if not each.known)
         rows, held = evaluation.rows(self._names), self._held_from(pods)
-
-        def supplied(pod: GpuPod) -> Ints:
-            if pod.uid not in self._wants:
-                return rows
-            return rows.compress([not self._short_of(pod, name) for name in self._names])
-
-        for reach in self._domains.narrowed(pods, supplied):
-            placed = place(evaluation, pods, reach, lambda: held)
-            if placed and self._take_others(placed):
+        for reach in self._domains.narrowed(pods, lambda _: rows):
+            if placed := place(evaluation, pods, reach, lambda: held):
                 return {each.pod.uid: self._book(each) for each in placed}
         if refusal := evaluation.quota_cost.stops(pods):
             return {pod.uid: _unplaced(pod, {refusal.value: len(self._names)}) for pod in pods}
         return {pod.uid: self._miss(pod, held) for pod in pods}
-
-    def _short_of(self, pod: GpuPod, node: str) -> str | None:
-        wants, left = self._wants.get(pod.uid, Counter()), self._others[node]
-        return next((f"not enough {name}" for name, n in wants.items() if n > left[name]), None)
-
-    def _take_others(self, placed: Sequence[Placed]) -> bool:
-        """All or none: members of a gang that each have enough may overdraw a node together."""
-        taken: dict[str, Counter[str]] = defaultdict(Counter)
-        for pod, node, _ in placed:
-            taken[node].update(self._wants.get(pod.uid, ()))
-        if any(n > self._others[node][name] for node in taken for name, n in taken[node].items()):
-            return False
-        for node, amounts in taken.items():
-            self._others[node].subtract(amounts)
-        return True
 
     def _held_from(self, pods: Sequence[GpuPod]) -> Earmarked:
         held: dict[str, list[Charge]] = {}
@@ -250,18 +223,19 @@ class Planner:
         nodes = [self._snapshot.node(name) for name in self._names]
         found = reasons_of(nodes, rows, evaluation.judge(pod, rows, lambda: held))
         reasons = Counter(
-            str(
-                (why is Refusal.RESOURCE and self._short_of(pod, name))
-                or why
-                or self._short_of(pod, name)
-                or otherwise
-            )
-            for name, why in zip(self._names, found, strict=True)
+            f"not enough {next(iter(pod.host.shortfall(node.spare)))}"
+            if why is Refusal.RESOURCE
+            else str(why or otherwise)
+            for node, why in zip(nodes, found, strict=True)
         )
         planned = _unplaced(pod, dict(reasons))
         accepted = compress(self._names, (evaluation.by_rules(pod, rows) == FITS).tolist())
         planned.lacking = dict(self._snapshot.lacking_resources(pod, accepted))
         return planned
+
+
+def _job(pod: GpuPod) -> str:
+    return pod.gang.gang if pod.gang else pod.uid
 
 
 def _unplaced(pod: GpuPod, reasons: dict[str, int]) -> PlannedPod:

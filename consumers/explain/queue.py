@@ -167,9 +167,9 @@ class QueueReport:
 
     def _could_run(self, job: Job) -> bool:
         line = self._queue.lines.get(job.shape)
-        return line is None or self._allocator.earmark_finder.possible(
-            line, self._view.wall_s(self._now)
-        )
+        if line is None or job.pods[0].uid in self._view.ledger.claims:
+            return True
+        return self._allocator.earmark_finder.possible(line, self._view.wall_s(self._now))
 
     def _standing(self, job: Job, placing: bool) -> tuple[str, str | None]:
         if placing:
@@ -186,7 +186,7 @@ class QueueReport:
     def _reason(self, job: Job) -> str:
         pod = self._gang_reasons.current(job.pods[0])
         if len(job.pods) > 1 and not self._could_run(job):
-            return "its members would not fit even if every GPU pod were gone"
+            return "its members need more than the end of other GPU pods would free"
         if self._queue.budget_blocks(job):
             return _BUDGET
         if not pod.problem and (refusal := self._over_quota(job)):

@@ -4,7 +4,7 @@ A public format: see docs/pending.md.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -13,18 +13,20 @@ from msgspec.structs import replace
 
 from consumers.explain.evaluating import untolerated
 from consumers.placement.evaluation import Evaluation, charged, fit_pod, no_earmarks
+from consumers.placement.neighbours import Census
 from consumers.placement.policy import Binpack
 from consumers.placement.trial import Trial, finish
 from consumers.scheduler.eviction.on_node import NodeSearch
 from consumers.scheduler.eviction.rules import Cost, VictimRule
 from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Charge, Stage
-from consumers.state.nodes import NodeState, join
-from consumers.state.pods import GpuPod
+from consumers.state.nodes import join
+from consumers.state.pods import GpuPod, plain_charge
+from consumers.state.residents import Residents
 from consumers.state.snapshot import ClusterSnapshot
 from pipeline.assignment import Assignment
 from pipeline.events import Card
-from pipeline.host import Host
+from pipeline.host import PLENTY, as_quantity
 from pipeline.kube.objects import Node, NodeSpec
 from pipeline.kube.selectors import NodeRules
 from pipeline.request import CardFilter
@@ -64,12 +66,13 @@ class Remedy(Struct, frozen=True):
     steps: list[Step]
 
 
-def lacks_host(node: NodeState, need: Host) -> bool:
-    return need.exceeds(node.spare)
-
-
-def places(node: NodeState, pod: GpuPod) -> bool:
-    return isinstance(fit_pod(node, pod), Assignment)
+_RELAXED = {
+    "ports": Step("port", "drop its hostPort, or choose a free one"),
+    "spread": Step("spread", "set whenUnsatisfiable: ScheduleAnyway in its topology spread"),
+    "affinity": Step("pod-affinity", "make its required pod affinity a preferred one"),
+    "anti_affinity": Step("pod-affinity", "make its required pod anti-affinity a preferred one"),
+}
+"""By the field of `Constraints` that each empties."""
 
 
 def rule_steps(rules: NodeRules, node: Node) -> list[Step]:
@@ -106,11 +109,22 @@ def _outrank(held: Sequence[Charge]) -> Step:
 class _Case(NamedTuple):
     facts: NodeFacts
     pod: GpuPod
-    held: Sequence[Charge] = ()
+    census: Census
+    held: Sequence[Charge]
+    gone: Sequence[Charge] = ()
+    """From any node."""
 
     @property
     def solved(self) -> bool:
-        return places(charged(join(self.facts), self.held), self.pod)
+        pod, census, name = self.pod, self.census, self.facts.name
+        facts = self.facts.without([charge for charge in self.gone if charge.node == name])
+        for charge in self.gone:
+            census.put(charge.uid, None)
+        unwelcome = census.refusal(pod, name) or census.clashes(pod, name, {name: self.held})
+        for charge in self.gone:
+            census.restore(charge.uid)
+        node = charged(join(facts), self.held)
+        return not unwelcome and isinstance(fit_pod(node, pod), Assignment)
 
 
 class _Fix(NamedTuple):
@@ -122,7 +136,7 @@ def remedies_on(
     facts: NodeFacts,
     pod: GpuPod,
     needed: Sequence[Step],
-    pods: Mapping[str, GpuPod],
+    census: Census,
     check: Callable[[], None],
     held: Sequence[Charge] = (),
 ) -> Iterator[Remedy]:
@@ -136,18 +150,23 @@ def remedies_on(
         return Remedy(facts.name, list(dict.fromkeys([*needed, *steps])))
 
     if held:
-        yield from remedies_on(facts, pod, [*needed, _outrank(held)], pods, check)
-    case = _Case(facts, pod, held)
+        yield from remedies_on(facts, pod, [*needed, _outrank(held)], census, check)
+    if any(step.kind != "outrank" for step in needed):
+        # Those steps may change which domains its spread counts, so this takes the worst case.
+        worst = {"honours_affinity": False, "honours_taints": False, "min_domains": PLENTY}
+        spread = tuple(replace(each, **worst) for each in pod.constraints.spread)
+        pod = replace(pod, constraints=replace(pod.constraints, spread=spread))
+    case = _Case(facts, pod, census, held)
     fixes = list(_fixes(case))
     if _fixed(case, fixes).solved:
         yield remedy(_fewest(case, fixes))
         if case.solved:
             return
     for tried in ([], fixes) if fixes else ([],):
-        if gone := _in_the_way(_fixed(case, tried), pods, check):
-            emptier = _Case(facts.without(gone), pod, held)
+        if gone := _in_the_way(_fixed(case, tried), check):
+            emptier = case._replace(gone=gone)
             if _fixed(emptier, tried).solved:
-                removals = [removal(charge, pods) for charge in gone]
+                removals = [removal(charge, census.residents) for charge in gone]
                 yield remedy([*_fewest(emptier, tried), *removals])
                 return
 
@@ -165,14 +184,19 @@ def _fewest(case: _Case, fixes: Sequence[_Fix]) -> list[Step]:
     return [fix.step for fix in fixes]
 
 
-def _in_the_way(case: _Case, pods: Mapping[str, GpuPod], check: Callable[[], None]) -> list[Charge]:
+def _in_the_way(case: _Case, check: Callable[[], None]) -> list[Charge]:
     """The pods that the most important pod there could be would preempt."""
+    name, residents = case.facts.name, case.census.residents
+    pods = residents.all
+    others = (*residents.on(name), *case.census.in_the_way(case.pod, name))
+    pool = {uid: plain_charge(uid, pods[uid]) for uid in others if pods[uid].bound}
+    pool |= {charge.uid: charge for charge in case.facts.charges if charge.uid in pods}
 
     def running(charges: Sequence[Charge]) -> list[Charge]:
         return [c for c in charges if c.stage is Stage.BOOKED and not pods[c.uid].terminating]
 
     def may_go(charges: Sequence[Charge]) -> bool:
-        return all(c.stage in _REMOVABLE and not pods[c.uid].static for c in charges)
+        return all(c.stage in _REMOVABLE and not pods[c.uid].pinned for c in charges)
 
     def cost(charges: Sequence[Charge]) -> Cost:
         check()
@@ -181,13 +205,14 @@ def _in_the_way(case: _Case, pods: Mapping[str, GpuPod], check: Callable[[], Non
     snapshot = ClusterSnapshot([case.facts])
     evaluation = Evaluation(snapshot, snapshot, Binpack())
     trial = Trial(evaluation, [case.pod], lambda _: evaluation.index.occupied(), no_earmarks, None)
-    search = NodeSearch(trial, case.pod, case.facts.name, may_go, cost)
-    found = finish(search.run(case.facts.charges, lambda _: False))
+    trial.census = case.census
+    search = NodeSearch(trial, case.pod, name, may_go, cost)
+    found = finish(search.run(list(pool.values()), lambda _: False))
     return sorted(found[0], key=lambda charge: charge.pod) if found else []
 
 
-def removal(charge: Charge, pods: Mapping[str, GpuPod]) -> Step:
-    if pods[charge.uid].terminating:
+def removal(charge: Charge, residents: Residents) -> Step:
+    if (pod := residents.all.get(charge.uid)) and pod.terminating:
         return Step("wait", f"wait for {charge.pod} to stop", pod=charge.pod)
     return Step("remove", f"remove {charge.pod}", pod=charge.pod)
 
@@ -196,6 +221,19 @@ def _fixes(case: _Case) -> Iterator[_Fix]:
     """All that could be put right, the hardest first."""
     facts, name, request = case.facts, case.facts.name, case.pod.request
     state = join(facts)
+    for field, step in _RELAXED.items():
+        if getattr(case.pod.constraints, field):
+            yield _Fix(step, partial(_relaxed, field))
+    lacking = case.pod.host.shortfall(charged(state, case.held).spare)
+    for resource, asked in (each for each in case.pod.host.others if each[0] in lacking):
+        most = asked - lacking[resource]
+        text = f"ask for {f'only {as_quantity(resource, most)} of' if most else 'no'} {resource}"
+        step = Step("resource", text, resource=resource, value=most)
+        yield _Fix(step, partial(_asking, resource, most))
+    if short := lacking.get("pods"):
+        host = replace(facts.kube.host, pods=facts.kube.host.pods + short)
+        text = f"raise the kubelet's maxPods on {name} to {host.pods}"
+        yield _Fix(Step("pod-limit", text, value=host.pods), partial(_kube, host=host))
     if request and request.cards != CardFilter():
         yield _Fix(Step("any-card", "drop its model and UUID annotations"), _any_card)
     if facts.lost:
@@ -221,6 +259,16 @@ def _fixes(case: _Case) -> Iterator[_Fix]:
     for card in (each.card for each in state.cards if each.cordon is not None):
         text = f"run `gpubus uncordon {name} --gpu {card.index}`"
         yield _Fix(Step("uncordon", text, card.index), partial(_uncordoned, card.uuid))
+
+
+def _relaxed(field: str, case: _Case) -> _Case:
+    constraints = replace(case.pod.constraints, **{field: ()})
+    return case._replace(pod=replace(case.pod, constraints=constraints))
+
+
+def _asking(resource: str, amount: int, case: _Case) -> _Case:
+    others = tuple((dict(case.pod.host.others) | {resource: amount}).items())
+    return case._replace(pod=replace(case.pod, host=replace(case.pod.host, others=others)))
 
 
 def _any_card(case: _Case) -> _Case:

@@ -1,7 +1,7 @@
 """How many more nodes of each pool the waiting pods need, by the planner."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from consumers.explain.planner import Candidate, Planner
 from consumers.placement.index import Floats
 from consumers.placement.policy import Binpack, Move, Policy
-from consumers.state.facts import NodeFacts
+from consumers.state.facts import KubeNode, NodeFacts
 from consumers.state.pods import GpuPod
 from consumers.state.snapshot import ClusterSnapshot
+from pipeline.host import PLENTY, STORAGE
 from pipeline.kube.objects import Node, Taint
-from pipeline.kube.selectors import rules_of
 
 MOST_NODES = 100
 """Of one pool, at one time."""
@@ -33,6 +33,17 @@ class Pool(NamedTuple):
 
     def has(self, node: Node) -> bool:
         return self.labels.items() <= (node.metadata.labels or {}).items()
+
+    def equipped(self, nodes: Iterable[KubeNode], wanted: Iterable[str]) -> "Pool":
+        """Its file names no devices, so it has what its nodes have, and with no node all."""
+        own = [
+            n.host for n in nodes if n.ready and n.has_plugin and n.traits and self.has(n.traits)
+        ]
+        others = dict(sorted(each for host in own for each in host.others))
+        others |= dict.fromkeys([STORAGE] if own else wanted, PLENTY)
+        kube = self.template.kube
+        host = replace(kube.host, others=tuple(sorted(others.items())))
+        return self._replace(template=replace(self.template, kube=replace(kube, host=host)))
 
     def node(self, name: str) -> NodeFacts:
         """An empty one."""
@@ -56,19 +67,26 @@ class _FewestNodes(Binpack):
 
 def nodes_needed(
     pools: Sequence[Pool],
-    existing: Sequence[NodeFacts],
+    snapshot: ClusterSnapshot,
+    starting: Mapping[str, str],
     waiting: Sequence[GpuPod],
     planner: Callable[[ClusterSnapshot, Mapping[str, Node], Policy], Planner] = Planner,
 ) -> Counter[str]:
-    """`existing` has the nodes that have room or are starting. `waiting` is in queue order."""
+    """The snapshot has the nodes with room. `starting` has those that soon will, with their pools.
+
+    `waiting` is in queue order.
+    """
+    wanted = {name for pod in waiting for name, _ in pod.host.others}
+    equipped = {p.name: p.equipped(snapshot.residents.nodes.values(), wanted) for p in pools}
     # The tilde sorts last, so that between equals a node that exists is used first.
     fresh = {
-        f"~{position}-{number:03}": pool
+        f"~{position}-{number:03}": pool.name
         for position, pool in enumerate(pools)
         for number in range(min(MOST_NODES, len(waiting)))
     }
-    nodes = [*existing, *(pool.node(name) for name, pool in fresh.items())]
-    traits = {node.name: node.kube.traits for node in nodes if node.kube.traits}
-    candidates = [Candidate(pod, rules_of(pod.rules), known=True) for pod in waiting]
-    plan = planner(ClusterSnapshot(nodes), traits, _FewestNodes()).plan(candidates, ())
-    return Counter(fresh[name].name for name in {pod.node for pod in plan.pods} if name in fresh)
+    for name, pool_name in {**starting, **fresh}.items():
+        snapshot.set_node(equipped[pool_name].node(name))
+    traits = {name: kube.traits for name, kube in snapshot.residents.nodes.items() if kube.traits}
+    candidates = [Candidate(pod, known=True) for pod in waiting]
+    plan = planner(snapshot, traits, _FewestNodes()).plan(candidates, ())
+    return Counter(fresh[name] for name in {pod.node for pod in plan.pods} if name in fresh)

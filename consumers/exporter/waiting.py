@@ -19,7 +19,7 @@ _UNSUITABLE = _ALL[_ALL.index(Refusal.TOO_FEW) : _ALL.index(Refusal.CORDONED)]
 # without GPUs gives one of those that come last.
 _MOST_TELLING_FIRST = [*_SERVICE, *_BUSY[::-1], Refusal.KUBELET_PICKS, *_OUT]
 _THEN = list(dict.fromkeys([*_UNSUITABLE[::-1], Refusal.WHOLE_ONLY, *_ALL]))
-_SHORT_OF_HOST = re.compile(r"Insufficient (cpu|memory)|Too many pods")
+_SHORT_OF_HOST = re.compile(r"Insufficient (?!nvidia\.com/gpu\b)|Too many pods")
 
 
 def reason_for(pod: GpuPod) -> str:

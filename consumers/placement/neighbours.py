@@ -114,14 +114,12 @@ class Census:
         return pod.constraints is not UNCONSTRAINED or bool(self._repelling(pod))
 
     def refusal(self, pod: GpuPod, node: str) -> Refusal | None:
-        if not self.matters(pod):
-            return None
-        refusals = (refusal for refusal, _ in self._conflicts(pod, node))
-        return next(refusals, None) or (None if self.attracted(pod, node) else Refusal.AFFINITY)
+        conflicts = self.conflicts(pod, node) if self.matters(pod) else ()
+        return next((refusal for refusal, _ in conflicts), None)
 
     def in_the_way(self, pod: GpuPod, node: str) -> list[str]:
         """The UIDs of the pods, on any node, of which some or all would have to go."""
-        conflicts = self._conflicts(pod, node) if self.matters(pod) else ()
+        conflicts = self.conflicts(pod, node) if self.matters(pod) else ()
         return sorted({uid for _, uids in conflicts for uid in uids})
 
     def attracted(self, pod: GpuPod, node: str) -> bool:
@@ -164,7 +162,8 @@ class Census:
         selected = (self.residents.selects(term, pod.resident) for term in terms)
         return own, frozenset(self._repelling(pod)), *selected
 
-    def _conflicts(self, pod: GpuPod, node: str) -> Iterator[tuple[Refusal, Collection[str]]]:
+    def conflicts(self, pod: GpuPod, node: str) -> Iterator[tuple[Refusal, Collection[str]]]:
+        """Each rule that the pod would break there, with the UIDs of the pods that make it so."""
         own, labels = pod.constraints, self.residents.labels_of(node)
         if own.ports and (uids := self._tally(_UsingPorts(own.ports)).get(node)):
             yield Refusal.PORT, uids
@@ -187,6 +186,8 @@ class Census:
             domain = labels.get(term.topology_key)
             if domain is not None and (uids := self._tally(against).get(domain)):
                 yield Refusal.ANTI_AFFINITY, uids
+        if not self.attracted(pod, node):
+            yield Refusal.AFFINITY, ()
 
     def _least(self, query: _Spreading) -> int:
         """How many pods the emptiest domain has."""

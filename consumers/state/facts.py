@@ -12,7 +12,7 @@ from pipeline.cordon import BEING_EMPTIED, CORDON_PREFIX, EMPTY_PREFIX, by_card
 from pipeline.device_classes import SIZES, advertised_by
 from pipeline.events import Card, GpuSnapshot, PodResourcesSnapshot, UsageSnapshot
 from pipeline.gpushare import COUNT_RESOURCE
-from pipeline.host import Host, read_host
+from pipeline.host import PLENTY, STORAGE, Host, read_host
 from pipeline.kube.objects import Metadata, Node, NodeStatus, Resources
 from pipeline.manifests import GPUSHARE_MEMORY
 from pipeline.quantity import parse_quantity
@@ -135,12 +135,14 @@ class NodeFacts(Struct, frozen=True, kw_only=True):
 
 
 def empty_node(node: Node, gpus: GpuSnapshot) -> NodeFacts:
-    """A node that does not exist yet, for a what-if."""
+    """A node that does not exist yet, for a what-if. If it states no disk, it has enough."""
     offered = tuple(card.uuid for card in gpus.cards if gpus.mode == "observe")
     resources = PodResourcesSnapshot(
         node=gpus.node, boot_id="plan", seq=0, pods=(), allocatable=offered
     )
-    return NodeFacts(gpus=gpus, kube=summarize_node(node), resources=resources)
+    status = replace(node.status, allocatable={STORAGE: PLENTY} | node.status.allocatable)
+    kube = summarize_node(replace(node, status=status))
+    return NodeFacts(gpus=gpus, kube=kube, resources=resources)
 
 
 def _idled(card: Card, stopped: Collection[Charge]) -> Card:

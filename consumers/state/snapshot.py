@@ -115,6 +115,12 @@ class ClusterSnapshot:
         self._changed.add(node.name)
         self._set_kube(node.name, node.kube)
 
+    def leave_out(self, name: str) -> None:
+        """Forget a node of the view that the snapshot was not given, and the pods on it."""
+        self._set_kube(name, None)
+        for uid in list(self.residents.on(name)):
+            self._put(uid, None)
+
     def node(self, name: str) -> NodeState:
         """The node as placement sees it."""
         if name not in self._nodes:

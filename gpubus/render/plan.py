@@ -6,6 +6,7 @@ from consumers.explain.planner import Plan
 from gpubus.render.grid import Grid, Page, text_console
 from gpubus.render.nodes import counted
 from pipeline.assignment import Share
+from pipeline.host import as_quantity
 from pipeline.manifests import HAMI_MEMORY
 from pipeline.mig import describe_layout
 
@@ -59,5 +60,5 @@ def _share(share: Share) -> str:
 
 
 def _amount(resource: str, amount: int) -> str:
-    unit = {"cpu": "m", "memory": "Mi", HAMI_MEMORY: "Mi"}.get(resource, "")
-    return f"{resource.removeprefix('nvidia.com/')}: {amount}{unit}"
+    written = f"{amount}Mi" if resource == HAMI_MEMORY else as_quantity(resource, amount)
+    return f"{resource.removeprefix('nvidia.com/')}: {written}"

@@ -12,6 +12,7 @@ from gpubus.inputs.pools import load_pools, pools_of
 from pipeline.errors import UsageError
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, typed
+from tests.support.site import apart_from
 from tests.support.world import World, kube_node
 
 POOLS = [
@@ -19,6 +20,7 @@ POOLS = [
     {"name": "small", "cpu": 8, "gpus": [{"model": "Y", "memory_mib": 100}]},
     {"name": "kept", "labels": {"pool": "kept"}, "taints": [{"key": "team"}], "gpus": [{"model": "Z", "memory_mib": 900}]},
 ]  # fmt: skip
+REFUSED = {"status": {"conditions": [{"type": "PodScheduled", "status": "False", "message": "no"}]}}
 
 
 def pools_in(folder, pools):
@@ -75,6 +77,11 @@ def many(count, **options):
     return [waiter(f"p{n}", **options) for n in range(count)]
 
 
+def needing(manifest, requests):
+    manifest["spec"]["containers"][0]["resources"]["requests"] |= requests
+    return manifest
+
+
 CASES = {
     "shares are packed": (many(17, mem=400), {"big": 2}),
     "the smallest node that will do": (many(1, mem=90), {"small": 1}),
@@ -84,6 +91,8 @@ CASES = {
     "and a toleration lets one on": (many(1, mem=900, spec={"tolerations": [{"operator": "Exists"}]}), {"kept": 1}),
     "no pool could host it": (many(1, gpu=9), {}),
     "a gang gets all of its nodes": (many(3, gang="g", size=3, gpu=8), {"big": 3}),
+    "a node for each member that keeps apart": ([p | {"metadata": p["metadata"] | {"labels": p["metadata"]["labels"] | {"app": "g"}}} for p in many(3, gang="g", size=3, mem=400, spec=apart_from("g"))], {"big": 3}),
+    "a pool with no node is taken to have any disk and device": ([needing(p, {"rdma/hca": "1", "ephemeral-storage": "9Ti"}) for p in many(2, mem=400)], {"big": 1}),
     "or none while it lacks a member": (many(2, gang="g", size=3, gpu=8), {}),
     "or one of them could never run": ([*many(2, gang="g", size=3, gpu=8), waiter("x", gang="g", size=3, gpu=9)], {}),
 }  # fmt: skip
@@ -142,3 +151,23 @@ BAD = {
 def test_a_wrong_pool_file_gets_its_cure(tmp_path, words, pools):
     with pytest.raises(UsageError, match=words):
         pools_in(tmp_path, pools)
+
+
+@pytest.mark.parametrize(("devices", "want"), [("1", {"big": 2}), ("0", {})])
+async def test_a_pool_has_the_devices_of_its_nodes(tmp_path, devices, want):
+    rig = Rig(pools_in(tmp_path, POOLS[:1]))
+    rig.world.add_node("a", 1, host={"rdma/hca": devices}, labels={"pool": "big"})
+    rig.world.schedule(waiter("tenant", gpu=1))
+    for manifest in many(2, mem=400):
+        rig.world.offer(needing(manifest, {"rdma/hca": "1", "ephemeral-storage": "9Ti"}) | REFUSED)
+    assert await rig.asked() == want
+
+
+async def test_a_new_node_is_asked_for_beside_no_pod_that_repels_it(tmp_path):
+    rig = Rig(pools_in(tmp_path, POOLS[:1]))
+    rig.world.add_node("a", 800, labels={"kubernetes.io/hostname": "a"})
+    rig.world.offer(waiter("db", spec={"nodeName": "a"} | apart_from("web")))
+    (web,) = many(1, mem=400)
+    web["metadata"]["labels"] = {"app": "web"}
+    rig.world.offer(web | REFUSED)
+    assert await rig.asked() == {"big": 1}

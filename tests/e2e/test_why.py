@@ -70,7 +70,7 @@ WAITING = [
     (share("node-cordon", "drained"), "node is unschedulable", "uncordon-node"),
     (share("card-cordon", "fanless"), "GPU is cordoned (cordoned: fan)", "uncordon"),
     (share("volume", spec=CLAIM), "PersistentVolumeClaim data does not exist", "volume"),
-    (share("network", **{"rdma/hca": 1}), "lack rdma/hca", "resource"),
+    (share("network", **{"rdma/hca": 1}), "1 of rdma/hca short", "resource"),
     (share("gate", spec={"schedulingGates": [{"name": "example.com/ok"}]}), "gates are removed: example.com/ok", "ungate"),
     (share("gang", labels=gang_labels("team", 2)), "the gang lacks 1 member(s)", "add-members"),
     (share("reserved", "pair"), "its room is held for default/big", "outrank"),

@@ -72,11 +72,10 @@ def test_room_that_is_held_is_not_promised_to_those_behind():
 
 
 MESSAGES = {
-    "1 node(s) didn't have free ports for the requested pod ports": "port",
-    "1 node(s) didn't match pod anti-affinity rules": "pod-affinity",
-    "1 node(s) didn't satisfy existing pods anti-affinity rules": "pod-affinity",
+    "1 node(s) didn't find available persistent volumes to bind": "volume",
+    "1 node(s) exceed max volume count": "volume",
     "pod has unbound immediate PersistentVolumeClaims": "volume",
-    "1 Insufficient cpu, 1 Insufficient nvidia.com/hostdev.": "resource",
+    "1 node(s) didn't have free ports for the requested pod ports": None,
     "1 Insufficient memory, 1 not enough free GPU memory": None,
 }
 

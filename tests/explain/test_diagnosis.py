@@ -32,10 +32,9 @@ def mig(profile, count=1):
 
 def diagnose(world, manifest, nearest=3, traits=None, **options):
     traits = {name: kube_node(name) for name in world.agents} | (traits or {})
-    rules = msgspec.convert(manifest["spec"], NodeRules)
     snapshot = ClusterSnapshot.of(world.view)
-    diagnoser = Diagnoser(snapshot, traits, world.offer(manifest), rules, **options)
-    return diagnoser.diagnose(world.view.pods, nearest)
+    diagnoser = Diagnoser(snapshot, traits, world.offer(manifest), **options)
+    return diagnoser.diagnose(nearest)
 
 
 def node_with(cards, *tenants, **options):

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +11,6 @@ from consumers.placement.policy import Binpack
 from consumers.state.snapshot import ClusterSnapshot
 from gpubus.inputs.mig_tables import H100
 from pipeline.kube.objects import Taint
-from pipeline.kube.selectors import NodeRules
 from tests.support.manifests import waiter
 from tests.support.world import World, card, kube_node
 
@@ -67,12 +65,12 @@ def test_one_verdict(nodes, earlier, asked):
             used[passed[0]] += options["cpu"]
     assert world.due() == []
     manifest = waiter("p", **asked)
-    pod, rules = world.offer(manifest), msgspec.convert(manifest["spec"], NodeRules)
+    pod = world.offer(manifest)
     dispatcher = world.scheduler.allocator
     held = dispatcher.earmarks_against(dispatcher.queue.job_of(pod), world.now)()
-    why = Diagnoser(ClusterSnapshot.of(world.view), traits, pod, rules, lambda: False, held=held).diagnose(world.view.pods, 3)  # fmt: skip
+    why = Diagnoser(ClusterSnapshot.of(world.view), traits, pod, lambda: False, held=held).diagnose(3)  # fmt: skip
     planner = Planner(ClusterSnapshot.of(world.view), traits, Binpack(), held=lambda _: sum(held.values(), []))  # fmt: skip  # noqa: RUF017
-    (planned,) = planner.plan([Candidate(pod, rules)], []).pods
+    (planned,) = planner.plan([Candidate(pod)], []).pods
     verdict = world.placer.filter(pod, offered("p", asked), now=world.now)
 
     assert why.fits_on == sorted(verdict.passed)

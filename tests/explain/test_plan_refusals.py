@@ -9,11 +9,12 @@ from consumers.placement.policies import make_policy
 from gpubus.inputs.workloads import load_manifests
 from pipeline.events import encode
 from pipeline.kube.templates import pod_of
-from tests.support.manifests import gang_labels, pod
+from tests.support.manifests import pod
 from tests.support.usage import sample
 from tests.support.world import World, kube_node
 
 HOST = {"cpu": "8", "memory": "64Gi", "rdma/hca": "2"}
+UNBOUND = "plan could not judge its volumes, whose claims are missing or not bound"
 IGNORED = {"metadata": {"name": "theirs", "labels": {"gpubus.io/webhook": "ignore"}}}
 
 
@@ -65,21 +66,6 @@ async def test_a_pod_that_would_not_be_created(manifest, phrase):
     assert phrase in found.refused
 
 
-async def test_other_resources_are_counted_with_what_runs_and_what_is_planned():
-    running = pod_of(pod("r", spec={"nodeName": "a"}, **{"rdma/hca": 1}))
-    wanted = [pod(name, mem=100, **{"rdma/hca": 1}) for name in "xy"]
-    x, y, z = (await planned(cluster(), *wanted, pod("z", mem=100), running=[running])).pods
-    assert (x.node, y.node, y.reasons) == ("a", None, {"not enough rdma/hca": 2})
-    assert z.node
-
-
-async def test_a_gang_does_not_overdraw_them():
-    members = [pod(name, mem=100, **{"rdma/hca": 1}) for name in "xyz"]
-    for each in members:
-        each["metadata"]["labels"] = gang_labels("g", 3)
-    assert [each.node for each in (await planned(cluster(), *members)).pods] == [None] * 3
-
-
 async def test_the_api_servers_quota_counts_the_slot_that_the_webhook_adds():
     key = "requests.nvidia.com/gpu"
     quota = {
@@ -101,7 +87,7 @@ async def test_what_is_left_out_or_not_judged_is_named():
         ("default/web", "it asks for no GPU"),
         ("theirs/t", "its namespace is ignored"),
     ]
-    assert [each.warnings for each in found.pods] == [["plan could not judge its volumes"]]
+    assert [each.warnings for each in found.pods] == [[UNBOUND]]
 
 
 @pytest.mark.parametrize(("size", "placed"), [(2, 2), (3, 0)])
@@ -144,9 +130,7 @@ async def test_what_is_not_judged_is_named_for_the_clusters_own_pods_too(node):
         world.bind("db", node)
     manifest["metadata"]["uid"], manifest["spec"]["nodeName"] = "uid-db", node
     found = await planned(world, running=[manifest], without=["a"])
-    assert [(each.node, each.warnings) for each in found.pods] == [
-        ("b", ["plan could not judge its volumes"])
-    ]
+    assert [(each.node, each.warnings) for each in found.pods] == [("b", [UNBOUND])]
 
 
 async def test_pods_past_the_limit_of_a_plan_are_named(monkeypatch):

@@ -14,7 +14,6 @@ from consumers.state.snapshot import ClusterSnapshot
 from gpubus.render.grid import Page, text_console
 from gpubus.render.quotas import draw_quotas
 from gpubus.render.why import draw_answer
-from pipeline.kube.selectors import NodeRules
 from tests.scheduler.test_quota import shares, teams
 from tests.support.quotas import capped, elastic
 
@@ -54,7 +53,7 @@ async def test_a_budget_that_blocks_a_guarantee_is_named():
 def test_a_plan_spends_its_own_copy_of_the_quota():
     rig = teams(capped("a", mem="10Gi"))
     view = rig.world.view
-    pods = [Candidate(rig.world.offer(each), NodeRules()) for each in shares("a1 a2 b1", 6)]
+    pods = [Candidate(rig.world.offer(each)) for each in shares("a1 a2 b1", 6)]
     traits = {"n0": view.kube_node("n0").traits}
     planner = Planner(ClusterSnapshot.of(view), traits, Binpack(), quotas=view.quotas.copy())
     assert [pod.reasons for pod in planner.plan(pods, ()).pods] == [{}, {Refusal.QUOTA: 1}, {}]

@@ -7,7 +7,6 @@ from consumers.explain.queue import QueueReport
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
-from pipeline.kube.selectors import NodeRules
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import waiter
 from tests.support.preempting import Rig
@@ -46,7 +45,7 @@ CASES = {
 def test_where_a_gang_goes_and_that_a_plan_agrees(notes, size, busy, want):
     world, gang = racks(*busy), members("g", size, annotations=notes, gpu=1)
     traits = {name: world.view.kube_node(name).traits for name in world.agents}
-    candidates = [Candidate(world.offer(manifest), NodeRules()) for manifest in gang]
+    candidates = [Candidate(world.offer(manifest)) for manifest in gang]
     plan = Planner(ClusterSnapshot.of(world.view), traits, Binpack()).plan(candidates, [])
     assert ({pod.node[0] for pod in plan.pods if pod.node} or None) == want
     waits = Refusal.GANG_ROOM in gather(world, gang)[-1]

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from consumers.api.snapshots import snapshot_of
 from consumers.explain.queue import QueueReport
 from consumers.placement.defrag.scatter import scatter
+from consumers.snapshots import snapshot_of
 from tests.support.lists import list_pods
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, typed
@@ -37,7 +37,7 @@ async def test_the_new_room_is_held_before_the_eviction_and_goes_to_the_replacem
     assert rig.events == [("web", "Moved", "Moved to make room on a GPU of b for default/big")]
     assert seen == [{"big": "b", "web's replacement": "a"}] * 2
     assert [pod.name for pod in list_pods(rig.view).items] == ["big", "fixed", "web"]
-    assert len((await snapshot_of(rig.view, ["a"], ()))[1]) == 2
+    assert len((await snapshot_of(rig.view, ["a"], ())).facts("a").charges) == 2
     queue = QueueReport(rig.view, rig.world.scheduler, rig.world.now).items()
     assert [(item.name, item.state) for _, item in queue] == [("big", "preempting")]
     assert b"gpubus_gpus 4.0" in b"".join(await rig.metrics.scrape())
