@@ -127,7 +127,7 @@ async def run(nodes: int) -> None:
     scene, app, port = Scene(nodes), web.Application(), free_port()
     metrics = Metrics(scene.view)
     app.add_routes(probe_routes(scene.view, metrics))
-    text = b"".join(await metrics.scrape())
+    text = b"".join([piece async for piece in metrics.exposition(())])
     series = text.count(b"\ngpubus_")
     print(f"{nodes} nodes of {CARDS} cards: {series} series, {len(text) / 1e6:.1f} MB")
     print("nodes with a bind  loop ms  longest turn ms  thread ms  gzip MB")

@@ -103,11 +103,7 @@ class Metrics:
             for value in values:
                 family.labels(value)
 
-    async def scrape(self, names: Collection[str] = ()) -> list[bytes]:
-        """The whole of `exposition`."""
-        return [piece async for piece in self.exposition(names)]
-
-    async def exposition(self, names: Collection[str] = ()) -> AsyncIterator[bytes]:
+    async def exposition(self, names: Collection[str]) -> AsyncIterator[bytes]:
         """The text of these metrics, or of all, in pieces and in slices."""
         await run_sliced(self._fleet.refresh())
         yield generate_latest(self.registry.restricted_registry(names) if names else self.registry)

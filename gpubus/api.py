@@ -6,12 +6,14 @@ from consumers.api.models import Listing as Listing
 from consumers.api.models import NodeItem as NodeItem
 from consumers.api.models import PodGpu as PodGpu
 from consumers.api.models import PodItem as PodItem
+from consumers.explain.planner import PlannedPod as PlannedPod
+from consumers.placement.policy import Move as Move
 from consumers.placement.policy import Policy as Policy
 from consumers.state.partitioning import PartitioningState as PartitioningState
-from consumers.state.snapshot import ClusterSnapshot as ClusterSnapshot
 from gpubus.client.server import ServerClient as ServerClient
 from gpubus.server import serve as serve
 from gpubus.server_settings import ServerSettings as ServerSettings
+from gpubus.snapshot import ClusterSnapshot as ClusterSnapshot
 from pipeline.assignment import Assignment as Assignment
 from pipeline.assignment import read_assignment as read_assignment
 from pipeline.bus.kafka import KafkaBus as KafkaBus

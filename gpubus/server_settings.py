@@ -22,6 +22,7 @@ from pipeline.routing import RoutingSettings
 
 if TYPE_CHECKING:
     from consumers.explain.scale_up import Pool
+    from consumers.placement.policies import PolicyChoice
     from consumers.security.sources import FileSource, SecretSource
     from consumers.state.joined import ViewSettings
 
@@ -49,14 +50,21 @@ class SecuritySettings:
     scheduler_name: str
 
 
+def _policy_named(
+    policy: Annotated[
+        PolicyName, flag("policy", "How nodes and cards are chosen.")
+    ] = DEFAULT_POLICY,
+) -> PolicyName:
+    """The flag takes only a name, while a program may also give a policy of its own."""
+    return policy
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     kubeconfig: Kubeconfig = None
     host: Annotated[str, flag("host", "Address to listen on; empty for all.")] = "127.0.0.1"
     port: Annotated[int, flag("port", "Port to listen on.", min=1, max=65535)] = 8080
-    policy: Annotated[PolicyName, flag("policy", "How nodes and cards are chosen.")] = (
-        DEFAULT_POLICY
-    )
+    policy: Annotated["PolicyChoice", Flags(_policy_named)] = DEFAULT_POLICY
     gpushare_unit: GpushareUnitFlag = "GiB"
     gpushare_compat: Annotated[
         bool, flag("gpushare-compat", "Also write gpushare's pod annotations and node capacity.")

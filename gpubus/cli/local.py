@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 import typer
 
@@ -22,6 +22,7 @@ from gpubus.stack_file import DEFAULT_DIR, StackInfo, read_stack_file
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import decode
+from pipeline.request import PolicyName
 
 _DEFAULT_NODES = Path(__file__).parent.parent / "local" / "nodes.yaml"
 _NOT_LOCAL = ("kubeconfig", "host", "port", "mirror_namespace", "allow_scale_down")
@@ -77,7 +78,7 @@ def up(
         over_kafka=bus == "kafka" or kafka is not None,
         kafka_address=kafka,
         topic_prefix=topic_prefix,
-        policy=server.policy,
+        policy=cast(PolicyName, server.policy),
         gpushare_compat=server.gpushare_compat,
         gpushare_unit=server.gpushare_unit,
         routing=server.routing,

@@ -10,14 +10,13 @@ from consumers.api.queue import QueueReads
 from consumers.api.quotas import QuotaReads
 from consumers.api.throttle import in_turn
 from consumers.api.why import Why
-from consumers.placement.policies import make_policy
+from consumers.placement.policies import PolicyChoice, make_policy
 from gpubus.parts.base import Core, Part
-from pipeline.request import PolicyName
 from pipeline.routing import RoutingSettings
 from pipeline.tasks import restarting
 
 
-def explaining(core: Core, policy: PolicyName, routing: RoutingSettings) -> Part:
+def explaining(core: Core, policy: PolicyChoice, routing: RoutingSettings) -> Part:
     planning = Planning(
         core.view, core.client, partial(make_policy, policy), core.scheduler, routing
     )

@@ -10,7 +10,7 @@ _NODES_NAMED = 4
 
 
 def draw_queue(
-    page: Page, items: Sequence[QueueItem], namespace: str | None = None, elsewhere: int = 0
+    page: Page, items: Sequence[QueueItem], namespace: str | None, elsewhere: int
 ) -> None:
     if not items:
         where = f" in namespace {namespace}" if namespace else ""

@@ -7,7 +7,7 @@ from gpubus.render.grid import Grid, Page
 from pipeline.quotas import MEMORY
 
 
-def draw_quotas(page: Page, items: Sequence[QuotaItem], namespace: str | None = None) -> None:
+def draw_quotas(page: Page, items: Sequence[QuotaItem], namespace: str | None) -> None:
     if not items:
         page.say(f"No quota limits GPUs {f'in namespace {namespace}' if namespace else 'here'}.")
     numbers = ("MIN", "MAX", "BOOKED", "BORROWS", "LENDS", "WAITING", "OVER-QUOTA")

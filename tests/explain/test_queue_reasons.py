@@ -101,5 +101,5 @@ async def test_why_does_not_quote_what_is_no_longer_so(world):
 
 def test_the_members_that_have_come_do_not_pass_for_the_gangs_size(world):
     items = [item for _, item in QueueReport(world.view, world.scheduler, world.now).items()]
-    row = drawn(draw_queue, items)[1]
+    row = drawn(draw_queue, items, None, 0)[1]
     assert row.startswith("default/g (gang) - ")

@@ -74,7 +74,7 @@ async def test_why_blames_the_quota_and_the_table_is_drawn(capsys):
     answer = await why.answer(SimpleNamespace(query={"pod": "a/a2"}))
     page = Page(text_console())
     draw_answer(page, answer)
-    draw_quotas(page, list(filter(None, quota_items(rig.world.scheduler))))
+    draw_quotas(page, list(filter(None, quota_items(rig.world.scheduler))), None)
     page.print()
     text = " ".join(capsys.readouterr().out.split())
     assert answer.state == "over-quota"

@@ -33,7 +33,7 @@ SAMPLES = {
 async def exposition():
     world = World()
     world.add_node("a", 16000)
-    return b"".join(await Metrics(world.view).scrape()).decode()
+    return b"".join([each async for each in Metrics(world.view).exposition(())]).decode()
 
 
 def families(text):

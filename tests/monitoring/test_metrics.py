@@ -43,7 +43,7 @@ class Scrape:
 
 
 async def scrape(metrics):
-    return Scrape(b"".join(await metrics.scrape()).decode())
+    return Scrape(b"".join([each async for each in metrics.exposition(())]).decode())
 
 
 def in_namespace(namespace, manifest):

@@ -1,4 +1,4 @@
-"""`gpubus.__all__`, its page and its example."""
+"""`gpubus.__all__`, its page and its examples."""
 
 import asyncio
 import re
@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import gpubus
+import pipeline.routing
 from gpubus.local.process import HOST, free_port
 from tests.support.manifests import pod
 from tests.support.world import World, card
@@ -20,6 +21,20 @@ def test_every_name_is_there_and_on_the_page():
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
     assert [getattr(gpubus, name).__name__ for name in gpubus.__all__] == gpubus.__all__
     assert set(gpubus.__all__) - words == set()
+
+
+def test_every_name_and_method_on_the_page_is_there():
+    rows = re.findall(r"(?m)^\|.*", (ROOT / "docs/python.md").read_text())
+    code = " ".join(re.findall(r"`([^`]+)`", " ".join(rows)))
+    classes = [each for each in map(gpubus.__getattr__, gpubus.__all__) if isinstance(each, type)]
+    known = {
+        *gpubus.__all__,
+        *pipeline.routing.__all__,
+        *(n for each in classes for n in dir(each)),
+    }
+    shown = set(re.findall(r"\b[A-Z][a-z]\w+|\w+(?=\()", code))
+    assert len(shown) > 35
+    assert shown - known - {"ValueError"} == set()
 
 
 async def example(port):

@@ -40,7 +40,7 @@ async def test_the_new_room_is_held_before_the_eviction_and_goes_to_the_replacem
     assert len((await snapshot_of(rig.view, ["a"], ())).facts("a").charges) == 2
     queue = QueueReport(rig.view, rig.world.scheduler, rig.world.now).items()
     assert [(item.name, item.state) for _, item in queue] == [("big", "preempting")]
-    assert b"gpubus_gpus 4.0" in b"".join(await rig.metrics.scrape())
+    assert b"gpubus_gpus 4.0" in b"".join([each async for each in rig.metrics.exposition(())])
     assert rig.filter(owned("stranger", gpu=1)) == []
     rig.world.end("web")
     assert rig.world.schedule(movable("web-2", owner="web", gpu=1)) == {"main": [("a-1", 16000)]}
