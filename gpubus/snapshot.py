@@ -17,7 +17,6 @@ from gpubus.inputs.nodes import load_nodes
 from gpubus.replay.nodes import PlayedNode
 from pipeline.errors import UsageError, describe
 from pipeline.kube.objects import Pod
-from pipeline.kube.selectors import NodeRules
 from pipeline.kube.templates import pod_of
 from pipeline.request import DEFAULT_POLICY
 from pipeline.routing import RoutingSettings
@@ -43,11 +42,14 @@ class ClusterSnapshot(snapshot.ClusterSnapshot):
 
         Raises GpubusError, and books nothing, if a pod is invalid or its name is taken.
         """
-        candidates: dict[str, Candidate] = {}
-        for each in map(_candidate, pods):
-            if each.pod.uid in candidates or self.home_of(each.pod.uid):
-                raise UsageError(f"there are two pods named {each.pod.uid}; rename or remove one")
-            candidates[each.pod.uid] = each
+        admission = Admission(RoutingSettings(), {}, (), (), self.volumes)
+        new: dict[str, GpuPod] = {}
+        warnings = {}
+        for manifest in pods:
+            pod, remarks = _admitted(admission, manifest)
+            if pod.uid in new or self.home_of(pod.uid):
+                raise UsageError(f"there are two pods named {pod.uid}; rename or remove one")
+            new[pod.uid], warnings[pod.uid] = pod, list(remarks)
         traits = {}
         for facts in filter(None, map(self.get_node, self.names())):
             self.set_node(facts)  # A new planner reads only the nodes that are marked as changed.
@@ -57,24 +59,22 @@ class ClusterSnapshot(snapshot.ClusterSnapshot):
             u: replace(p, node=node) for u, p in self._placed.items() if (node := self.home_of(u))
         }
         planner = Planner(self, traits, make_policy(policy), pods=there)
-        planned = planner.plan(list(candidates.values()), there.values()).pods
-        self._placed |= {each.pod: candidates[each.pod].pod for each in planned if each.node}
-        return planned
+        planned = planner.plan(list(map(Candidate, new.values())), there.values()).pods
+        self._placed |= {each.pod: new[each.pod] for each in planned if each.node}
+        return [replace(each, warnings=warnings[each.pod]) for each in planned]
 
 
-def _candidate(manifest: dict[str, Any]) -> Candidate:
-    """The pod as the webhook would pass it on."""
-    routing = RoutingSettings()
+def _admitted(admission: Admission, manifest: dict[str, Any]) -> tuple[GpuPod, tuple[str, ...]]:
+    """The pod as the webhook would pass it on, and the warnings for its owner."""
     try:
         if (kind := manifest.get("kind", "Pod")) != "Pod":
             raise UsageError(f"a {kind} is no Pod; give a Pod manifest for each of its replicas")
-        admitted = Admission(routing, {}, ()).admit(pod_of(manifest | {"kind": "Pod"}))
+        admitted = admission.admit(pod_of(manifest | {"kind": "Pod"}))
         pod = msgspec.convert(admitted.manifest, Pod)
-        rules = msgspec.convert(admitted.manifest["spec"], NodeRules)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else describe(error)
         raise UsageError(f"this is no Pod ({cause}); give what kubectl apply takes") from error
     if reason := admitted.refused or admitted.left_out:
         raise UsageError(f"gpubus would not place {pod.key}: {reason}")
     pod.metadata.uid = pod.key
-    return Candidate(summarize(pod, routing.gpushare_unit), rules)
+    return summarize(pod, "GiB"), admitted.warnings

@@ -72,6 +72,12 @@ def test_a_gang_is_placed_whole_or_not_at_all(snapshot, size, placed):
     assert sum(map(bool, nodes_of(snapshot.place(*members)))) == placed
 
 
+def test_a_volume_that_cannot_be_judged_is_warned_of(snapshot):
+    volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    [planned] = snapshot.place(pod(mem=1, spec={"volumes": volumes}))
+    assert "volumes" in planned.warnings[0]
+
+
 def test_a_mig_pod_changes_the_layout():
     snapshot = ClusterSnapshot.from_file(str(ROOT / "examples/nodes/mig.yaml"))
     before = PartitioningState.desired(snapshot.nodes())
