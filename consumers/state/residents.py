@@ -6,7 +6,6 @@ from enum import IntEnum
 from itertools import chain
 from typing import Protocol, TypeVar
 
-from cachetools import LRUCache
 from msgspec import Struct
 
 from consumers.state.facts import KubeNode
@@ -15,7 +14,8 @@ from pipeline.kube.constraints import UNCONSTRAINED, Constraints, Term
 
 _NOTHING = Host()
 _NO_LABELS: Mapping[str, str] = {}
-_QUERIES_KEPT = 256
+_QUERIES_KEPT, _KEPT_FOR_CHANGES = 256, 4096
+"""Each tally costs a little at every change, so all are dropped now and then."""
 _ANY_NAMESPACE = ""
 
 K = TypeVar("K")
@@ -83,7 +83,7 @@ class Residents:
         self._by_node: dict[str, dict[str, None]] = {}
         self._by_namespace: dict[str, set[str]] = {}
         self._used: dict[str, Host] = {}
-        self._tallies: LRUCache[Query, Tally] = LRUCache(_QUERIES_KEPT)
+        self._tallies: dict[Query, Tally] = {}
 
     def used(self, node: str) -> Host:
         return self._used.get(node, _NOTHING)
@@ -117,8 +117,10 @@ class Residents:
         return self._repelling.get(_scopes(term)[0], {}).get(term, ())
 
     def tally(self, query: Query) -> Tally:
-        """It is kept up to date from the first call on. Callers must not change it."""
+        """It is kept up to date for a while. Callers must not change it."""
         if (tally := self._tallies.get(query)) is None:
+            if len(self._tallies) == _QUERIES_KEPT:
+                del self._tallies[next(iter(self._tallies))]
             tally = self._tallies[query] = {}
             for uid in query.candidates(self):
                 self.recount(tally, query, uid, None, self.all[uid])
@@ -153,7 +155,9 @@ class Residents:
         nodes = {pod.node for pod in (old, new) if pod and pod.node}
         if nodes:
             self.changes += 1
-            for query, tally in list(self._tallies.items()):
+            if not self.changes % _KEPT_FOR_CHANGES:
+                self._tallies.clear()
+            for query, tally in self._tallies.items():
                 self.recount(tally, query, uid, old, new)
         return set() if old and new and (old.node, old.need) == (new.node, new.need) else nodes
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from consumers.scheduler.scheduler import SchedulerSettings
 from consumers.state.joined import ViewSettings
 from gpubus.cli import serve
 from gpubus.server_settings import ServerSettings
@@ -10,6 +11,8 @@ from tests.support.command import Command
 
 def test_the_view_has_the_defaults_of_the_flags():
     assert ServerSettings().view == ViewSettings()
+    for name in ("reserve_after_s", "moves_per_hour"):
+        assert getattr(ServerSettings(), name) == getattr(SchedulerSettings(), name)
 
 
 async def test_a_local_stack_hands_its_settings_to_its_server(monkeypatch, capsys, tmp_path):
