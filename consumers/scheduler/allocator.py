@@ -1,20 +1,19 @@
 """Gives free room to whoever is next, before anybody else can ask for it."""
 
 import heapq
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from consumers.placement.evaluation import Earmarked, Placed, no_earmarks
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Ints
 from consumers.placement.trial import place
-from consumers.scheduler.earmarks import Earmark, EarmarkFinder, Earmarks
-from consumers.scheduler.gang_plans import GangPlan, GangPlans
+from consumers.scheduler.earmark_finder import EarmarkFinder
+from consumers.scheduler.earmarks import Earmark, Earmarks
+from consumers.scheduler.gang_plans import GangPlans
 from consumers.scheduler.order import Order, last_of
 from consumers.scheduler.queue import Job, Line, Queue
 from consumers.state.ledger import Charge, Reason, Stage
@@ -24,7 +23,6 @@ from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.assignment import Load
-from pipeline.kube.constraints import UNCONSTRAINED
 from pipeline.request import ALL
 
 _LOOKS_A_SLICE, _LOOKS_A_PLACEMENT = 32, 2
@@ -156,52 +154,6 @@ class Allocator:
             entry.turn = until, node
             # kube-scheduler is about to ask about a new pod anyway.
             self.queue.due[pod.uid] = now if entry.tried else now + _COMES_WITHIN_S
-
-    def replan(self, plan: GangPlan, pod: GpuPod, offered: Ints, now: float) -> None:
-        """Its planned node was not offered: move it, then all that have not passed, or abort."""
-        view, missed = self._view, plan.nodes[pod.uid]
-        if not pod.constraints.order_matters:  # Or it may only have come before its fellows.
-            self.queue.decline(pod.uid, missed)
-        others = [view.unbound[uid] for uid in plan.nodes if uid not in plan.passed | {pod.uid}]
-
-        def reach(member: GpuPod) -> Ints:
-            if member.uid != pod.uid:
-                return self.queue.reach(member)
-            bounds = self.queue.domains.bounds(pod)
-            return offered if bounds is None else np.intersect1d(offered, bounds)
-
-        for pods in [[pod, *others]] if pod.constraints.order_matters else [[pod], [pod, *others]]:
-            own = [view.ledger.tentative[each.uid] for each in pods]
-            held = self.earmarks_against(Job(plan.gang, tuple(pods)), now)
-            if placed := place(self._evaluation, pods, reach, held, own):
-                for each in placed:
-                    view.revise(charge_for(*each, Stage.HELD))
-                    plan.nodes[each.pod.uid] = each.node
-                return
-        self.plans.abort(
-            plan, f"the scheduler offers {pod.name} no node that has room", pause_from=now
-        )
-
-    def confirm(self, plan: GangPlan) -> list[Placed] | None:
-        """The members' cards on their planned nodes, if those still have the room."""
-        view, index = self._view, self._evaluation.index
-        index.catch_up()
-        own = [view.ledger.tentative[uid] for uid in plan.nodes]
-        # kube-scheduler has just checked their constraints, in an order of its own.
-        pods = [replace(view.unbound[uid], constraints=UNCONSTRAINED) for uid in plan.nodes]
-
-        def without(gone: Iterable[Charge]) -> list[Placed] | None:
-            return place(
-                self._evaluation, pods, lambda p: index.rows_of([plan.nodes[p.uid]]), gone=gone
-            )
-
-        if placed := without(own):
-            return placed
-        # A claim lies on top of its victims, so its node seems fuller than it will ever be.
-        # It was made around the gang's room, which the gang may therefore keep.
-        placed = without([*own, *(view.ledger.tentative[uid] for uid in view.ledger.claims)])
-        taken = [charge_for(*each, Stage.HELD) for each in placed or ()]
-        return placed if _loads(taken) == _loads(own) else None
 
     def _now(self, now: float) -> tuple[Order, Earmarks]:
         queue, current = self.queue, self._current
@@ -450,8 +402,3 @@ class Allocator:
                 if not (gang and view.gangs.get(gang).unfinished):
                     found.append(charge)
         return found
-
-
-def _loads(charges: Iterable[Charge]) -> Counter[object]:
-    """Counts loads by node, whichever pod owns each."""
-    return Counter((c.node, c.whole_cards, frozenset(c.loads.items())) for c in charges)

@@ -1,16 +1,24 @@
 """A gang on its way: from the plan that holds all of its room, to its commit or its abort."""
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from consumers.placement.evaluation import Placed
+import numpy as np
+from msgspec.structs import replace
+
+from consumers.placement.evaluation import Earmarked, Placed
+from consumers.placement.index import Ints
 from consumers.placement.neighbours import Census
+from consumers.placement.trial import place
 from consumers.scheduler.queue import Job, Queue
 from consumers.state.gangs import MAX_MEMBERS
-from consumers.state.ledger import Reservation, Stage
+from consumers.state.ledger import Charge, Reservation, Stage
 from consumers.state.outbox import Outbox
+from consumers.state.pods import GpuPod, charge_for
 from consumers.state.view import View
+from pipeline.kube.constraints import UNCONSTRAINED
 
 ASSEMBLE_S = 60.0
 """The longest that members wait for each other."""
@@ -86,6 +94,54 @@ class GangPlans:
         for name in self.setbacks.keys() - self._view.gangs.members.keys():
             del self.setbacks[name]
 
+    def replan(
+        self, plan: GangPlan, pod: GpuPod, offered: Ints, held: Callable[[], Earmarked], now: float
+    ) -> None:
+        """Its planned node was not offered: move it, then all that have not passed, or abort."""
+        view, missed = self._view, plan.nodes[pod.uid]
+        if not pod.constraints.order_matters:  # Or it may only have come before its fellows.
+            self._queue.decline(pod.uid, missed)
+        others = [view.unbound[uid] for uid in plan.nodes if uid not in plan.passed | {pod.uid}]
+
+        def reach(member: GpuPod) -> Ints:
+            if member.uid != pod.uid:
+                return self._queue.reach(member)
+            bounds = self._queue.domains.bounds(pod)
+            return offered if bounds is None else np.intersect1d(offered, bounds)
+
+        for pods in [[pod, *others]] if pod.constraints.order_matters else [[pod], [pod, *others]]:
+            own = [view.ledger.tentative[each.uid] for each in pods]
+            if placed := place(self._queue.evaluation, pods, reach, held, own):
+                for each in placed:
+                    view.revise(charge_for(*each, Stage.HELD))
+                    plan.nodes[each.pod.uid] = each.node
+                return
+        self.abort(plan, f"the scheduler offers {pod.name} no node that has room", pause_from=now)
+
+    def confirm(self, plan: GangPlan) -> list[Placed] | None:
+        """The members' cards on their planned nodes, if those still have the room."""
+        view, index = self._view, self._queue.evaluation.index
+        index.catch_up()
+        own = [view.ledger.tentative[uid] for uid in plan.nodes]
+        # kube-scheduler has just checked their constraints, in an order of its own.
+        pods = [replace(view.unbound[uid], constraints=UNCONSTRAINED) for uid in plan.nodes]
+
+        def without(gone: Iterable[Charge]) -> list[Placed] | None:
+            return place(
+                self._queue.evaluation,
+                pods,
+                lambda p: index.rows_of([plan.nodes[p.uid]]),
+                gone=gone,
+            )
+
+        if placed := without(own):
+            return placed
+        # A claim lies on top of its victims, so its node seems fuller than it will ever be.
+        # It was made around the gang's room, which the gang may therefore keep.
+        placed = without([*own, *(view.ledger.tentative[uid] for uid in view.ledger.claims)])
+        taken = [charge_for(*each, Stage.HELD) for each in placed or ()]
+        return placed if _loads(taken) == _loads(own) else None
+
     def abort(self, plan: GangPlan, cause: str, *, pause_from: float | None = None) -> None:
         """Release the gang's room. If the gang is at fault, delay its next try from that time."""
         if self.plans.get(plan.gang) is not plan:
@@ -144,3 +200,8 @@ class GangPlans:
         nodes = sorted({plan.nodes[uid] for uid in refused})
         for uid in plan.awaited - plan.passed:
             self._queue.let_down(uid, *nodes)
+
+
+def _loads(charges: Iterable[Charge]) -> Counter[object]:
+    """Counts loads by node, whichever pod owns each."""
+    return Counter((c.node, c.whole_cards, frozenset(c.loads.items())) for c in charges)

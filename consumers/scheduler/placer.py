@@ -15,6 +15,7 @@ from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.gang_plans import GangPlan
 from consumers.scheduler.gates import obstacle
 from consumers.scheduler.offers import Rows, packed
+from consumers.scheduler.queue import Job
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.refusals import BESIDE_CARDS, Refusal
@@ -185,7 +186,7 @@ class Placer:
         self._allocator.sync(now)
         if plan.failure:
             return plan.failure
-        placed = self._allocator.confirm(plan)
+        placed = self._plans.confirm(plan)
         if placed is None:
             self._plans.abort(plan, cause := "its GPUs are no longer free", pause_from=now)
             return cause
@@ -237,7 +238,10 @@ class Placer:
         rows = self._evaluation.rows(names)
         if plan := self._plans.of(pod.uid):
             if plan.nodes[pod.uid] not in names and not plan.committed:
-                self._allocator.replan(plan, pod, rows, now)
+                gang = Job(plan.gang, tuple(view.unbound[uid] for uid in plan.nodes))
+                self._plans.replan(
+                    plan, pod, rows, self._allocator.earmarks_against(gang, now), now
+                )
             if plan.failure is None and plan.nodes[pod.uid] in names:
                 plan.passed.add(pod.uid)
                 return Verdict([plan.nodes[pod.uid]], {})
