@@ -2,7 +2,7 @@ PYTHON ?= python3
 BUS ?= memory
 BIN := .venv/bin
 
-.PHONY: bench-report bench-use
+.PHONY: bench-report bench-use mutants
 .PHONY: demo test test-first test-second test-runtime test-upgrade test-gpu test-install test-oldest chaos judge differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
@@ -57,6 +57,9 @@ judge: .venv/.local
 
 differential: .venv/.local
 	$(BIN)/python -m benchmarks.differential $(ARGS)
+
+mutants: .venv/.dev
+	nice $(BIN)/python -m benchmarks.mutants $(ARGS)
 
 generate: .venv/.dev
 	$(BIN)/python -m deploy.schemas
