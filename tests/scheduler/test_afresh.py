@@ -1,0 +1,61 @@
+"""The scheduler keeps much between steps, and must always agree with one that has kept nothing."""
+
+import random
+
+import pytest
+
+from consumers.placement.trial import place
+from consumers.scheduler.allocator import Allocator
+from consumers.scheduler.order import RESERVE_AFTER_S
+from consumers.scheduler.queue import Queue
+from consumers.state.reader import Reader
+from tests.support.quotas import elastic
+from tests.support.site import CARD_MIB, NEVER, Site, apart_from, job
+
+ASKS = [{"gpu": 1}, {"gpu": 1}, {"gpu": 2}, {"gpu": 3}, {"mem": CARD_MIB // 2}, {"mem": CARD_MIB // 4, "gpu": 2}]  # fmt: skip
+
+
+def event(site, draw, name, teams):
+    pods = sorted(site.cluster.pods)
+    if (kind := draw.random()) < 0.35 and pods:
+        site.cluster.end(draw.choice(pods))
+    elif kind < 0.45:
+        site.cluster.advance(site.view.now + draw.choice([1, 600, 12 * 3600]))
+    else:
+        site.apply(*job(
+            f"{draw.choice('xyz')}/{name}-" if teams else f"{name}-",
+            draw.choice([1, 1, 1, 2]),
+            priority=draw.choice([0, 0, 5, 9]),
+            needs={"cpu": draw.choice([0, 0, 30])},
+            labels={"app": draw.choice("uv")},
+            spec=NEVER | (apart_from("u") if draw.random() < 0.1 else {}),
+            on=draw.choice([None, None, None, "a"]),
+            **draw.choice(ASKS),
+        ))  # fmt: skip
+    while site.cluster.settle():  # After a start, what is held may lag by a second.
+        site.cluster.advance(site.view.now + 1)
+
+
+def earmarks(allocator, now):
+    return [(c.uid, c.node) for each in allocator.all_earmarks(now) for c in each.charges]
+
+
+@pytest.mark.parametrize("teams", [False, True], ids=["no quotas", "teams"])
+@pytest.mark.parametrize("seed", range(8))
+def test_no_job_waits_that_could_start_and_the_same_room_is_held(seed, teams):
+    site, draw = Site(3, 2, 2), random.Random(seed)
+    view, queue, allocator = site.view, site.scheduler.queue, site.scheduler.allocator
+    site.apply(*[elastic("x", 32, 64), elastic("y", 48)] * teams)
+    for number in range(30):
+        event(site, draw, f"j{number}", teams)
+        for waiting in queue.jobs.values():
+            held = allocator.earmarks_against(waiting, view.now)
+            assert not place(queue.evaluation, waiting.pods, queue.reach, held), number
+
+        fresh = Allocator(view, Reader(view.node), queue, site.scheduler.plans, RESERVE_AFTER_S)
+        assert earmarks(allocator, view.now) == earmarks(fresh, view.now), number
+
+        other = Queue(view, reader := Reader(view.node), queue.evaluation)
+        other.entries, reader.waiters = dict(queue.entries), set(view.unbound)
+        other.sync(view.now)
+        assert (other.jobs.keys(), len(other.lines)) == (queue.jobs.keys(), len(queue.lines))

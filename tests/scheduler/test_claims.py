@@ -1,0 +1,265 @@
+"""A claim from its search to its end, and when a job searches again."""
+
+import pytest
+
+from consumers.scheduler.actions import Annotate, Cause
+from consumers.scheduler.eviction.search import Search
+from pipeline.assignment import CLAIM_ANNOTATION
+from tests.support.gangs import members
+from tests.support.manifests import waiter
+from tests.support.quotas import elastic, member
+from tests.support.stepping import Stepper
+from tests.support.world import kube_node
+
+URGENT = waiter("urgent", priority=10, gpu=1)
+
+
+def claiming(*widths, pods=(URGENT,)):
+    rig = Stepper(*widths)
+    rig.wait(*pods)
+    return rig, rig.eviction()
+
+
+def unclaimed(actions):
+    """The pods whose claims these actions erase."""
+    edits = (each for each in actions if isinstance(each, Annotate))
+    return sorted(each.uid for each in edits if each.annotations == {CLAIM_ANNOTATION: None})
+
+
+def test_an_eviction_names_its_job_and_writes_each_members_claim():
+    _, action = claiming(1, 1, pods=members("g", 2, priority=10, gpu=1))
+    assert (action.cause, action.job) == (Cause.PRIORITY, "default/g")
+    assert action.text == "Evicted to make room on a GPU of a for the gang default/g"
+    claims = {each.pod: each.annotations[CLAIM_ANNOTATION] for each in action.claims}
+    assert claims == {"default/g0": "a", "default/g1": "b"}
+
+
+def test_one_eviction_is_under_way_at_a_time_and_they_go_in_the_queues_order():
+    rig, first = claiming(1, 1, pods=[waiter("less", priority=5, gpu=1), URGENT])
+    assert (first.job, rig.eviction()) == ("uid-urgent", None)
+    rig.carry_out(first)
+    second = rig.eviction()
+    assert second.victims == ["uid-b0"]
+    rig.scheduler.done(first, 0)  # An answer that comes twice is not taken for the next one's.
+    assert (rig.eviction(after=5), rig.held()) == (None, {"urgent": "a", "less": "b"})
+
+
+def test_a_job_that_waits_for_its_victims_evicts_no_more():
+    rig, action = claiming(1, 1)
+    rig.carry_out(action)
+    assert [rig.eviction(after=10) for _ in range(5)] == [None] * 5
+    assert rig.held() == {"urgent": "a"}
+
+
+def test_a_claim_whose_victims_are_never_evicted_ends_and_they_are_passed_over_for_a_time():
+    rig, action = claiming(1)
+    rig.actions()
+    assert unclaimed(rig.actions(after=30)) == []
+    assert (unclaimed(rig.actions(after=0.5)), rig.held()) == (["uid-urgent"], {})
+    assert not action.needed()
+    rig.carry_out(action, only=[])
+    assert rig.victims(after=299.5) is None
+    assert rig.victims(after=0.5 + 4) == ["a0"]
+
+
+def test_a_claim_whose_room_does_not_come_ends_half_a_minute_after_its_victims_have_gone():
+    rig = Stepper(1, host={"cpu": "8"})
+    rig.wait(waiter("urgent", priority=10, gpu=1, cpu=1))
+    action = rig.eviction()
+    rig.actions()
+    rig.later(20)
+    rig.carry_out(action)
+    rig.world.end("a0")
+    rig.start("a", waiter("intruder", priority=99, cpu=8))
+    rig.actions()
+    assert (unclaimed(rig.actions(after=30)), rig.held()) == ([], {"urgent": "a"})
+    assert (unclaimed(rig.actions(after=0.5)), rig.held()) == (["uid-urgent"], {})
+    rig.world.end("intruder")
+    assert rig.world.due() == []  # Until kube-scheduler offers that node again.
+
+
+@pytest.mark.parametrize("trouble", ["a victim is stuck", "a node fails"])
+def test_a_gang_that_loses_its_claim_looks_elsewhere_at_once(trouble):
+    rig, action = claiming(1, 1, 1, 1, pods=members("g", 2, priority=10, gpu=1))
+    rig.carry_out(action)
+    rig.world.end("a0")
+    if trouble == "a node fails":
+        rig.view.node_seen(kube_node("b", ready=False))
+    assert rig.victims(after=61 * (trouble == "a victim is stuck")) == ["c0"]
+    assert (sorted(rig.held().values()), rig.view.unwritten) == (["a", "c"], {})
+
+
+def test_a_job_that_finds_no_victim_searches_ever_more_seldom_but_once_a_minute():
+    for blocked_s, want in {1: 2, 2: 6, 6: 14, 62: 122, 122: 182}.items():
+        rig = Stepper(1)
+        rig.world.update("a0", metadata={"labels": {"app": "x"}})
+        rig.budget("x", 0)
+        rig.wait(URGENT)
+        while not rig.eviction():
+            rig.budget("x", int(rig.world.now >= blocked_s))
+            rig.later(1)
+        assert rig.world.now == want
+
+
+def test_an_eviction_that_took_nobody_gives_up_its_claim_and_is_tried_again_soon():
+    rig, action = claiming(1)
+    rig.later(10)
+    rig.carry_out(action, only=[], failed=True)
+    assert rig.held() == {}
+    assert [rig.victims(after=s) for s in (1.5, 0.5)] == [None, ["a0"]]
+
+
+def test_after_a_partial_eviction_only_the_rest_go():
+    rig, action = claiming(2, 2, pods=[waiter("urgent", priority=10, gpu=2)])
+    rig.carry_out(action, only=["a0"], failed=True)
+    assert (rig.held(), rig.victims(after=2)) == ({"urgent": "a"}, ["a1"])
+
+
+def test_a_job_takes_a_stopping_pods_room_in_place_of_its_victims():
+    rig, action = claiming(1, 1)
+    assert action.needed()
+    rig.stop("b0")
+    assert (action.needed(), rig.held()) == (False, {"urgent": "b"})
+    assert rig.view.unwritten == {"uid-urgent": {CLAIM_ANNOTATION: "b"}}
+    rig.carry_out(action, only=[])
+    assert rig.held() == {"urgent": "b"}
+
+
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_gang_changes_its_mind_only_before_its_first_victim(begun):
+    rig, action = claiming(2, 2, pods=members("g", 2, priority=10, gpu=1))
+    assert not begun or action.needed()
+    rig.stop("b0", "b1")
+    assert action.needed() == begun
+
+
+def test_an_eviction_is_not_needed_once_room_has_come_free():
+    rig, action = claiming(1, 1)
+    rig.add("c", 1)
+    assert (action.needed(), rig.held()) == (False, {"urgent": "c"})
+
+
+def test_a_job_waits_only_for_the_stopping_pods_that_are_in_its_way():
+    rig = Stepper(3, 1)
+    rig.stop("a0", "a1", "a2", "b0")
+    rig.wait(waiter("urgent", priority=10, gpu=2))
+    assert rig.victims() == []
+    claim = rig.view.ledger.get("uid-urgent")
+    assert {f"uid-a{uuid[-1]}" for uuid in claim.loads} == set(claim.victims)
+
+
+def test_a_higher_job_takes_over_only_the_claim_that_is_in_its_way():
+    rig = Stepper(1, 1)
+    for name in ("less", "least"):
+        rig.wait(waiter(name, priority=5, gpu=1))
+        rig.carry_out(rig.eviction())
+    rig.wait(URGENT)
+    assert (rig.victims(), len(rig.held())) == ([], 2)
+    assert len(rig.view.ledger.get("uid-urgent").victims) == 1
+
+
+def test_an_equal_does_not_take_over_a_claim():
+    rig, action = claiming(1)
+    rig.carry_out(action)
+    rig.wait(waiter("older", age=99, priority=10, gpu=1))
+    assert (rig.victims(), rig.held()) == (None, {"urgent": "a"})
+
+
+def test_an_owner_takes_over_a_higher_borrowers_claim():
+    rig, unit = Stepper(), {"key": "nvidia.com/gpumem"}
+    rig.quotas(elastic("x", 0, **unit), elastic("y", 200, **unit))
+    rig.add("a", 1)
+    rig.start("a", member("x-low", gpu=1))
+    rig.wait(member("x-high", priority=9, gpu=1))
+    rig.carry_out(rig.eviction())
+    rig.wait(member("y", gpu=1))
+    rig.world.end("x-low")
+    assert (rig.world.due(), rig.held()) == (["y"], {"y": "a"})
+
+
+def with_claim(name, node, **options):
+    return waiter(name, gpu=1, annotations={CLAIM_ANNOTATION: node}, **{"priority": 10} | options)
+
+
+RESTORED = {
+    "the node that is written": ([with_claim("p", "b")], {"p": "b"}),
+    "the first in the queue wins": ([with_claim("p", "b"), with_claim("q", "b", age=9)], {"q": "b"}),
+    "a gang's": ([with_claim("p", "a", gang="g", size=2), with_claim("q", "b", gang="g", size=2)], {"p": "a", "q": "b"}),
+    "none for a gang that lacks members": ([with_claim("p", "a", gang="g", size=2)], {}),
+    "none for a pod that never preempts": ([with_claim("p", "b", spec={"preemptionPolicy": "Never"})], {}),
+    "none without a right to the victims": ([with_claim("p", "b", priority=0)], {}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("pods", "want"), RESTORED.values(), ids=list(RESTORED))
+@pytest.mark.parametrize("first", ["filter", "step"])
+def test_a_new_leader_takes_up_the_written_claims_before_all_else(pods, want, first):
+    rig = Stepper(1, 1)
+    rig.scheduler.stand_by()
+    for manifest in pods:
+        rig.world.offer(manifest)
+    rig.scheduler.preemptor.restore_claims()
+    assert rig.held() == {}
+    rig.scheduler.take_over()
+    rig.scheduler.step(0) if first == "step" else rig.filter(waiter("other", gpu=1))
+    assert rig.held().items() >= want.items()
+    assert first == "step" or rig.held() == want
+
+
+def test_a_claim_on_stopping_pods_is_restored_with_no_right_to_evict():
+    rig = Stepper(1)
+    rig.stop("a0")
+    rig.world.offer(with_claim("p", "a", priority=0))
+    rig.scheduler.take_over()
+    rig.actions()
+    assert rig.held() == {"p": "a"}
+
+
+def test_a_claim_is_restored_once_its_node_and_all_lists_are_there():
+    rig = Stepper(1, 1)
+    rig.view.node_seen(kube_node("b", ready=False))
+    rig.view.await_list("quota")
+    rig.scheduler.take_over()
+    rig.filter(waiter("other", gpu=1))
+    rig.world.offer(with_claim("p", "b"))
+    rig.view.listed("quota")
+    rig.filter(waiter("other", gpu=1))
+    assert rig.held() == {}
+    rig.view.node_seen(kube_node("b"))
+    rig.filter(waiter("other", gpu=1))
+    assert rig.held() == {"p": "b"}
+
+
+def test_a_server_that_leads_again_does_not_wait_for_its_old_eviction_or_pause():
+    rig, _ = claiming(1)
+    rig.scheduler.stand_by()
+    rig.scheduler.take_over()
+    rig.wait(URGENT)
+    assert rig.victims() == ["a0"]
+
+
+GANG = members("g", 2)[0]["metadata"]["labels"]
+CHANGES = {
+    "the job is deleted": (lambda rig: rig.world.end("urgent"), [None, None, None]),
+    "room comes free": (lambda rig: rig.add("d", 1), [None, None, None]),
+    "its victim begins to stop": (lambda rig: rig.stop("a0"), [[], None, None]),
+    "its victim gets a budget": (lambda rig: rig.budget("x", 0), [None, None, ["b0"]]),
+    "its victim's node fails": (lambda rig: rig.view.node_seen(kube_node("a", ready=False)), [None, None, ["b0"]]),
+    "its victim joins a gang": (lambda rig: [rig.world.update(n, metadata={"labels": GANG}) for n in ("a0", "c0")], [None, None, ["b0"]]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("change", "want"), CHANGES.values(), ids=list(CHANGES))
+def test_a_choice_is_checked_against_what_has_changed_during_its_search(monkeypatch, change, want):
+    rig, run = Stepper(1, 1, 1), Search.run
+
+    def run_and_change(search, reach):
+        choice = yield from run(search, reach)
+        monkeypatch.undo()
+        change(rig)
+        return choice
+
+    monkeypatch.setattr(Search, "run", run_and_change)
+    rig.world.update("a0", metadata={"labels": {"app": "x"}})
+    rig.wait(URGENT)
+    assert [rig.victims(after=s) for s in (0, 0.1, 0.1)] == want

@@ -1,0 +1,224 @@
+"""The scheduler rests when nothing can change, and works in short slices. Calls are counted."""
+
+from unittest.mock import patch
+
+import pytest
+
+from consumers.placement import trial
+from consumers.placement.evaluation import Evaluation
+from consumers.placement.trial import Trial
+from consumers.scheduler import allocator, earmark_finder
+from consumers.scheduler.allocator import Allocator
+from consumers.scheduler.earmark_finder import EarmarkFinder
+from consumers.scheduler.eviction.on_node import NodeSearch
+from consumers.scheduler.eviction.search import Search
+from consumers.scheduler.order import Order
+from tests.support.gangs import members
+from tests.support.manifests import waiter
+from tests.support.quotas import elastic, member
+from tests.support.reclaiming import movable
+from tests.support.site import NEVER, apart_from
+from tests.support.stepping import Stepper
+
+
+def counting(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def backlog():
+    """Pods and a gang that lack room, one that is kept from held room, and one that minds others."""
+    rig = Stepper(2, 2)
+    rig.world.end("b0")
+    rig.start("b", waiter("share", mem=60), waiter("tiny", mem=10))
+    rig.wait(waiter("high", priority=5, gpu=2, spec=NEVER), waiter("higher", priority=6, gpu=2, spec=NEVER))  # fmt: skip
+    rig.wait(waiter("kept", mem=20), waiter("half", mem=50), waiter("whole", gpu=1))
+    rig.wait(*members("g", 2, gpu=1))
+    rig.actions(after=1)
+    return rig
+
+
+def tried(rig, after=0):
+    """The jobs for which the next steps look at nodes."""
+    with counting(Allocator, "_try") as tries:
+        rig.actions(after)
+    return sorted(call.args[2].pods[0].name for call in tries.call_args_list)
+
+
+def test_nobody_is_tried_again_while_nothing_changes():
+    rig = backlog()
+    assert [tried(rig, after) for after in (0, 1, 5)] == [[]] * 3
+    with counting(Order, "__init__") as orders, counting(Allocator, "_pass") as passes:
+        rig.actions(after=0.5)
+        rig.wait(rig.world.manifests["whole"])
+    assert (orders.call_count, passes.call_count) == (0, 0)
+
+
+def test_a_small_gap_is_offered_only_to_pods_that_could_be_small_enough():
+    rig = backlog()
+    rig.world.end("tiny")
+    assert tried(rig) == ["kept"]
+    assert tried(rig, after=1) == []
+
+
+def test_a_new_pod_behind_like_ones_and_a_plain_pod_cost_no_try():
+    rig = backlog()
+    rig.world.offer(waiter("whole2", gpu=1))
+    rig.start("a", waiter("plain"))
+    assert tried(rig) == []
+
+
+def test_a_plain_pod_costs_a_try_only_of_those_who_mind_their_neighbours():
+    rig = backlog()
+    rig.wait(waiter("shy", mem=50, spec=apart_from("noisy")))
+    rig.actions()
+    rig.start("a", waiter("plain"))
+    assert [tried(rig), tried(rig)] == [["shy"], []]
+
+
+def test_one_try_answers_for_a_line_and_no_place_is_sought_where_cards_are_too_few():
+    rig = Stepper(2, 2)
+    rig.wait(*(waiter(f"p{n}", mem=50) for n in range(9)), *members("g", 2, priority=1, gpu=2, spec=NEVER))  # fmt: skip
+    rig.actions()
+    rig.add("c", 1)
+    with counting(allocator, "place") as places:
+        assert tried(rig) == ["g0", "p0", "p1", "p2"]
+    assert [len(call.args[1]) for call in places.call_args_list] == [1, 1, 1]
+
+
+def test_a_step_gives_out_sixteen_places_and_searches_for_no_victim_meanwhile():
+    rig = Stepper(1)
+    rig.wait(*(waiter(f"p{n:02}", priority=5, gpu=1) for n in range(40)))
+    rig.add("b", 32)
+    with counting(Search, "run") as searches:
+        rig.scheduler.step(0)
+    assert (len(rig.held()), rig.scheduler.busy, searches.call_count) == (16, True, 0)
+
+
+def test_a_step_tries_32_lines_in_vain():
+    rig = Stepper(1)
+    rig.wait(waiter("first", gpu=1))
+    for number in range(40):
+        rig.world.offer(waiter(f"p{number}", mem=10 + number))
+    with counting(Allocator, "_try") as tries:
+        rig.scheduler.step(0)
+        assert (tries.call_count, rig.scheduler.busy) == (32, True)
+        rig.scheduler.step(0)
+        assert (tries.call_count, rig.scheduler.busy) == (40, False)
+
+
+def test_like_pods_are_refused_on_one_judgement():
+    rig = Stepper(1, 1)
+    with counting(Evaluation, "judge") as judgements:
+        verdicts = [rig.world.filter(waiter(f"p{n}", gpu=1), ["a", "b"][:: (-1) ** n]) for n in range(4)]  # fmt: skip
+        rig.later(1)
+        verdicts.append(rig.world.filter(waiter("late", gpu=1)))
+    assert judgements.call_count == 2
+    assert all(each is verdicts[0] for each in verdicts)
+
+
+def test_earmarks_are_worked_out_only_for_a_pod_that_could_be_kept_out():
+    rig = Stepper(2, 2)
+    rig.wait(waiter("big", priority=5, gpu=2, spec=NEVER))
+    rig.world.end("a0")
+    with counting(Trial, "place") as places:
+        assert rig.filter(waiter("higher", priority=9, gpu=1)) == ["a"]
+    assert [c.args[0].pods[0].name for c in places.call_args_list if type(c.args[0]) is not Trial] == []  # fmt: skip
+
+
+def test_earmarks_are_chosen_afresh_from_what_is_known_of_unchanged_nodes():
+    rig = Stepper(2, 2, 2)
+    rig.wait(waiter("p", priority=5, gpu=2), waiter("q", priority=5, gpu=2))
+    rig.earmarks()
+    rig.later(299)
+    with (
+        counting(EarmarkFinder, "_tally") as tallies,
+        counting(Trial, "place") as places,
+        counting(earmark_finder, "fit") as fits,
+        counting(earmark_finder, "join") as joins,
+    ):
+        assert len(rig.earmarks()) == len(rig.earmarks()) == 2
+    assert [each.call_count for each in (tallies, places, fits, joins)] == [0, 2, 0, 0]
+
+
+def test_upkeep_comes_in_slices_and_remembers_the_pods_for_a_plan():
+    rig = Stepper(1)
+    rig.wait(waiter("p", gpu=1))
+    rig.world.idle()
+    for number in range(40):
+        rig.add(f"n{number}", 1)
+    with counting(EarmarkFinder, "_tally") as tallies:
+        assert [rig.scheduler.tend() for _ in range(2)] == [True, True]
+        assert tallies.call_count == 0
+        rig.world.idle()
+    assert (tallies.call_count, len(rig.scheduler.studied)) == (40, 2)
+
+
+NO_RIGHT = {
+    "an equal": lambda rig: waiter("p", gpu=1),
+    "a pod that never preempts": lambda rig: waiter("p", priority=5, gpu=1, spec=NEVER),
+    "an owner, while nobody borrows": lambda rig: rig.quotas(elastic("o", 1)) or member("o", gpu=1),
+    "a pod for which too little is free to move any": lambda rig: rig.add("b", 1) or rig.start("b", movable("x", mem=10)) or waiter("p", gpu=1),
+    "a gang for which too little is": lambda rig: rig.add("b", 1) or rig.start("b", movable("x", mem=10)) or rig.wait(waiter("g0", gang="g", size=2, mem=95, cores=50)) or waiter("g1", gang="g", size=2, mem=95, cores=50),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("prepare", NO_RIGHT.values(), ids=list(NO_RIGHT))
+def test_no_search_begins_for(prepare):
+    rig = Stepper(1)
+    rig.wait(prepare(rig))
+    with counting(Search, "run") as searches:
+        assert rig.eviction() is None
+    assert searches.call_count == 0
+
+
+def test_a_long_search_pauses_so_that_calls_can_be_answered():
+    rig = Stepper(*[8] * 4)
+    rig.wait(*members("g", 4, priority=5, gpu=8))
+    rig.world.due()
+    slices = []
+    with counting(Trial, "ways") as fits:
+        while not rig.scheduler.step(0):
+            assert rig.scheduler.busy
+            slices.append(fits.call_count - sum(slices))
+    assert 0 < max(slices) <= 20
+
+
+def test_a_node_is_searched_once_for_like_members_and_never_if_nobody_there_may_go():
+    rig = Stepper(1, 1, 1, 1)
+    rig.add("x", 1)
+    rig.start("x", waiter("peer", priority=5, gpu=1))
+    rig.wait(*members("g", 3, priority=5, gpu=1))
+    with counting(NodeSearch, "run") as searches:
+        assert rig.victims() == ["a0", "b0", "c0"]
+    assert sorted(call.args[0]._node for call in searches.call_args_list) == list("aabbcd")
+
+
+def test_like_members_that_do_not_fit_are_not_rearranged():
+    rig = Stepper()
+    for name in "abcd":
+        rig.add(name, 1)
+    rig.wait(*members("g", 4, size=5, mem=60))
+    with counting(Trial, "ways") as fits:
+        rig.wait(waiter("g4", gang="g", size=5, mem=60))
+    assert fits.call_count <= 2 * 8
+
+
+def unlike(rig, *sizes):
+    pods = [waiter(f"g{n}", gang="g", size=len(sizes), gpu=size) for n, size in enumerate(sizes)]
+    pods = [rig.world.offer(manifest) for manifest in pods]
+    evaluation = rig.scheduler.evaluation
+    rows = evaluation.rows(list(rig.nodes))
+    found = Trial(evaluation, pods, lambda pod: rows, dict, None)
+    return trial.finish(found.place()), found.fits
+
+
+def test_the_search_for_an_arrangement_has_a_bound_and_ends_early_where_it_can(monkeypatch):
+    monkeypatch.setattr(trial, "MOST_FITS", 100)
+    rig = Stepper()
+    for name in "abcdef":
+        rig.add(name, 5)
+    placed, fits = unlike(rig, *[4] * 3, *[3] * 4)
+    assert (placed, 100 < fits < 180) == (None, True)
+    for sizes in ([6, 1], [*[3] * 7, 1]):
+        placed, fits = unlike(rig, *sizes)
+        assert (placed, fits < 50) == (None, True)
