@@ -5,10 +5,12 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.judge.compare import compare
 from benchmarks.judge.generator import generate
-from benchmarks.judge.live import PATIENCE_S, run_live
+from benchmarks.judge.in_process import run_in_process
+from benchmarks.judge.live import run_live
 from benchmarks.judge.named import NAMED
-from benchmarks.judge.player import Outcome
+from benchmarks.judge.player import PATIENCE_S, Outcome
 from benchmarks.judge.show import story, totals
 
 
@@ -50,7 +52,22 @@ def main() -> int:
         elif findings:
             print(f"{outcome.case.name}: {findings[0].kind}: {findings[0].text}", flush=True)
 
-    run_live(cases, done, python=python, patience_s=options.patience)
+    if python:
+        run_live(cases, done, python=python, patience_s=options.patience)
+    elif options.live is None:
+        for case in cases:
+            done(run_in_process(case))
+    else:
+        outcomes: list[Outcome] = []
+        run_live(cases, outcomes.append, patience_s=options.patience)
+        rounds = 0
+        for outcome in outcomes:
+            compared, differences = compare(outcome)
+            rounds += compared
+            outcome.verdict.findings += differences
+            done(outcome)
+        total = sum(len(outcome.record) for outcome in outcomes)
+        print(f"{rounds} of {total} rounds were compared with the same round in process.")
     if not chosen:
         print(totals(reached, found, len(cases)))
     return int(bool(found))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 from typing import NamedTuple
 
-from benchmarks.judge.case import USABLE_MIB, Case, Node
+from benchmarks.judge.case import H100, USABLE_MIB, Case, Node
 from benchmarks.judge.pods import Ask, Pod, Term, amount
 from benchmarks.judge.record import Share
 
@@ -21,7 +21,7 @@ PROFILES = {
     "2g.20gb": Profile(20096, 2, (0, 2, 4)),
     "3g.40gb": Profile(40448, 4, (0, 4)),
     "4g.40gb": Profile(40448, 4, (0,)),
-    "7g.80gb": Profile(81152, 8, (0,)),
+    "7g.80gb": Profile(USABLE_MIB[H100], 8, (0,)),
 }
 _MOST_TRIES = 60_000
 

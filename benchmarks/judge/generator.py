@@ -171,7 +171,7 @@ class _Generator:
     def _plain_pods(self) -> None:
         """They come first and never preempt, so the default scheduler evicts nobody."""
         for number, node in enumerate(self.random.sample(self.nodes, 2)):
-            owner = self.random.choice(["", "", "ReplicaSet", "DaemonSet", "Node"])
+            owner = self.random.choice(["", "", "DaemonSet", "Node", *["ReplicaSet"] * number])
             cpu = int(node.allocatable["cpu"]) - self.random.choice([2, 4, 8])
             work = Workload(
                 f"plain{number}",

@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from http import HTTPStatus
 from pathlib import Path
 
+import msgspec
 import yaml
 
 from benchmarks.judge.case import GANG_NAME, Case, Json, Node, key_of, merged
-from benchmarks.judge.player import Action, Outcome, play
+from benchmarks.judge.in_process import node_spec
+from benchmarks.judge.player import PATIENCE_S, Action, Outcome, play
 from benchmarks.judge.record import (
     Aborted,
     Applied,
@@ -30,23 +32,16 @@ from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient, pod_path
 
-PATIENCE_S = 75.0
-"""The manual gives a blocked job a minute to try again."""
 _CASES_PER_STACK, _CASES_AT_ONCE = 50, 7
 _QUIET_S, _LONGEST_WAIT_S, _LONGEST_SETTLE_S = 1.0, 2.0, 10.0
 _EVICTIONS = ("Preempted", "Reclaimed", "GangRolledBack", "ReclaimedIdle", "Moved")
 _AT_ONCE: Json = {"gracePeriodSeconds": 0}
 
 
-def node_file_entry(node: Node) -> Json:
-    return {
-        "name": node.name,
-        "cpu": node.allocatable["cpu"],
-        "memory": node.allocatable["memory"],
-        "labels": node.labels,
-        "taints": [{"key": node.taint}] if node.taint else [],
-        "gpus": [{"model": node.model, "mig": at < node.mig_cards} for at in range(node.cards)],
-    }
+def _node_entry(node: Node) -> Json:
+    entry: Json = msgspec.to_builtins(node_spec(node))
+    cards = [merged({}, card) for card in entry["gpus"]]
+    return entry | {"gpus": cards, "taints": list(entry["taints"])}
 
 
 def run_live(
@@ -60,7 +55,7 @@ def run_live(
     for first in range(0, len(cases), _CASES_PER_STACK):
         batch = [case.without_waits() for case in cases[first : first + _CASES_PER_STACK]]
         with scratch() as folder:
-            nodes = [node_file_entry(node) for case in batch for node in case.nodes]
+            nodes = [_node_entry(node) for case in batch for node in case.nodes]
             (folder / "nodes.yaml").write_text(yaml.safe_dump({"nodes": nodes}))
             with launched_stack(folder, f"--nodes={folder / 'nodes.yaml'}", python=python) as stack:
                 asyncio.run(_run_batch(Path(stack.info.kubeconfig), batch, done, patience_s))

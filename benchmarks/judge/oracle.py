@@ -141,7 +141,9 @@ class _Review:
     def _booking(self, new: Placed) -> Iterator[Finding]:
         site, present = self.world.site, self.world.present()
         pod, node = new.pod, site.nodes[new.node]
-        if obstacle := site.obstacle(pod, node, present):
+        # Two schedulers can both count on the same room, as docs/architecture.md says.
+        racing = {k for k, e in self.started.items() if bool(e.shares) != bool(new.shares)}
+        if obstacle := site.obstacle(pod, node, [e for e in present if e.pod.key not in racing]):
             yield Finding("over-booked", f"{pod.key} is on {node.name} despite {obstacle}")
         cards = loads(node, present)
         right = len({share.card for share in new.shares}) == len(new.shares) == pod.ask.cards
@@ -204,7 +206,8 @@ class _Review:
     def _without_starts(self, keys: Iterable[str]) -> World:
         world = self.world.copy()
         for key in keys:
-            world.placed.pop(key, None)
+            if key in world.placed and world.pods[key].ask.cards:
+                del world.placed[key]
         return world
 
     def _job_name(self, key: str) -> str:
@@ -298,7 +301,7 @@ class _Review:
         """No job that started took room that was held, or that a job ahead could have had."""
         site = self.world.site
         for name in {self._job_name(key) for key in self.started}:
-            taken = [e for key, e in self.started.items() if name in (key, e.pod.gang)]
+            taken = [e for k, e in self.started.items() if name in (k, e.pod.gang) and e.shares]
             world = self._without_starts(each.pod.key for each in taken)
             queue = Queue(world, self.claims)
             job = next((job for job in queue.jobs if job.name == name), None)

@@ -22,6 +22,8 @@ from benchmarks.judge.record import Applied, Deleted, Event, Evicted, Gone, Roun
 from benchmarks.judge.world import World
 
 Action = Applied | Deleted | Gone
+PATIENCE_S = 75.0
+"""The manual gives a blocked job a minute to try again."""
 
 
 class Driver(Protocol):

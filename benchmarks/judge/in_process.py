@@ -1,0 +1,173 @@
+"""Runs cases on the fake cluster, which has the real scheduler and a clock that can jump."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import msgspec
+
+from benchmarks.judge.case import Case, Json, Node, key_of, merged
+from benchmarks.judge.fit import Placed
+from benchmarks.judge.player import PATIENCE_S, Action, Outcome, play
+from benchmarks.judge.pods import read_pod
+from benchmarks.judge.record import Applied, Bound, Deleted, Event, Evicted, Gone, shares_of
+from benchmarks.judge.world import World
+from consumers.placement.policies import make_policy
+from gpubus.inputs.models import known_size
+from gpubus.inputs.nodes import GpuSpec, NodeSpec, TaintSpec
+from gpubus.replay.cluster import Cluster
+from pipeline.assignment import ASSIGNMENT_ANNOTATION
+from pipeline.request import DEFAULT_POLICY, SCHEDULER_NAME
+
+_EPOCH = 1_800_000_000
+_RUNNING: Json = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+
+
+def node_spec(node: Node) -> NodeSpec:
+    size = known_size(node.model)
+    assert size
+    cards = range(node.cards)
+    return NodeSpec(
+        name=node.name,
+        cpu=node.allocatable["cpu"],
+        memory=node.allocatable["memory"],
+        labels=node.labels,
+        taints=(TaintSpec(key=node.taint),) if node.taint else (),
+        gpus=tuple(
+            GpuSpec(model=node.model, mig=at < node.mig_cards, **size._asdict()) for at in cards
+        ),
+    )
+
+
+def run_in_process(case: Case) -> Outcome:
+    return asyncio.run(play(case, InProcessDriver(case)))
+
+
+class InProcessDriver:
+    """It also plays admission and the disruption controller. A pod's UID is its key."""
+
+    patience_s = PATIENCE_S
+
+    def __init__(self, case: Case) -> None:
+        self.cluster = Cluster([*map(node_spec, case.nodes)], make_policy(DEFAULT_POLICY))
+        self._budgets = case.of_kind("PodDisruptionBudget")
+        self._statuses: dict[str, Json] = {}
+        self._events: list[Event] = []
+        self._now = 0.0
+        self.cluster.advance(_EPOCH)
+        for node in case.nodes:
+            bare = msgspec.to_builtins(self.cluster.nodes[node.name].manifest())
+            self.cluster.apply(
+                merged(bare, {"kind": "Node", "status": {"allocatable": node.allocatable}})
+            )
+        for number, manifest in enumerate(case.objects):
+            if manifest["kind"] not in ("PriorityClass", "PodDisruptionBudget"):
+                self.cluster.apply(merged(manifest, {"metadata": {"uid": str(number)}}))
+
+    def now(self) -> float:
+        return self._now
+
+    async def wait(self, seconds: float) -> None:
+        self._now += seconds
+        self.cluster.advance(_EPOCH + self._now)
+
+    async def act(self, actions: Sequence[Action]) -> None:
+        for action in actions:
+            match action:
+                case Applied(manifest) if manifest.get("status", {}).get("phase") == "Succeeded":
+                    self.cluster.end(key_of(manifest))  # The server watches only live pods.
+                case Applied(manifest):
+                    self._apply(manifest)
+                case Deleted(key):
+                    self.cluster.delete(key)
+                case Gone(key) if key in self.cluster.pods:
+                    self.cluster.end(key)
+
+    def _apply(self, manifest: Json) -> None:
+        key, spec = key_of(manifest), manifest["spec"]
+        old = self.cluster.pods.get(key)
+        if "nodeName" in spec and not old:
+            self._events.append(Bound(key, spec["nodeName"]))
+        if "nodeName" in spec or (old and old.spec.node_name):
+            manifest = manifest | {"status": _RUNNING | manifest.get("status", {})}
+        (container,) = spec["containers"]
+        limits = container["resources"]["limits"]
+        admitted = {"containers": [merged(container, {"resources": {"requests": limits}})]}
+        manifest = merged(manifest, {"spec": admitted})
+        if read_pod(manifest).ask.cards:
+            manifest = merged(manifest, {"spec": {"schedulerName": SCHEDULER_NAME}})
+        self.cluster.apply(manifest)
+
+    def restore(self, world: World, manifests: dict[str, Json]) -> None:
+        """Put the cluster in this state, as a new leader would find it."""
+        self._now = world.now
+        self.cluster.advance(_EPOCH + world.now)
+        for key, pod in world.pods.items():
+            created = datetime.fromtimestamp(_EPOCH + world.since.get(key, world.now), UTC)
+            manifest = merged(
+                manifests[key], {"metadata": {"creationTimestamp": f"{created:%FT%TZ}"}}
+            )
+            if placed := world.placed.get(key):
+                manifest = merged(manifest, self._binding(placed))
+            if pod.phase != "Succeeded":
+                self._apply(manifest)
+            if placed and placed.stopping:
+                self.cluster.delete(key)
+        self._events.clear()
+
+    def _binding(self, placed: Placed) -> Json:
+        cards = self.cluster.nodes[placed.node].cards
+        shares = [
+            {"uuid": cards[s.card].uuid, "index": s.card, "memory_mib": s.mib, "cores": s.cores}
+            | ({"mig": {"profile": s.profile, "start": s.start}} if s.profile else {})
+            for s in placed.shares
+        ]
+        booking = json.dumps({"version": 1, "containers": {"main": shares}}) if shares else None
+        annotations = {ASSIGNMENT_ANNOTATION: booking}
+        return {"metadata": {"annotations": annotations}, "spec": {"nodeName": placed.node}}
+
+    async def settle(self, world: World) -> list[tuple[float, Event]]:
+        world, began, timeline = world.copy(), self._now, list[tuple[float, Event]]()
+        while True:
+            self._count(world)
+            events = self._step(world)
+            for event in events:
+                world.fold(self._now, event)
+                timeline.append((self._now, event))
+            if events:
+                continue
+            # Timestamps have whole seconds, so a round takes some, and never ends near a deadline.
+            if self._now > began and all(abs(at - self._now) > 2 for at in world.deadlines()):
+                return timeline
+            await self.wait(2)
+
+    def _step(self, world: World) -> list[Event]:
+        cluster, events, self._events = self.cluster, self._events, []
+        for placement in cluster.settle():
+            booking = cluster.pods[placement.uid].annotations.get(ASSIGNMENT_ANNOTATION)
+            shares = shares_of(json.loads(booking)) if booking else ()
+            events.append(Bound(placement.uid, placement.node, shares))
+        members = {pod.gang: pod.key for pod in world.waiting() if pod.ask.cards}
+        events += [
+            Evicted(e.uid, e.cause.value, members.get(e.job, e.job)) for e in cluster.evicted
+        ]
+        cluster.evicted.clear()
+        return events
+
+    def _count(self, world: World) -> None:
+        """The budgets' status, and the members of each gang that have succeeded."""
+        for manifest, budget in zip(self._budgets, world.budgets, strict=True):
+            healthy = world.healthy(budget)
+            status = {
+                "currentHealthy": healthy,
+                "desiredHealthy": budget.available,
+                "disruptionsAllowed": max(0, healthy - budget.available),
+            }
+            if self._statuses.get(budget.name) != status:
+                self._statuses[budget.name] = status
+                self.cluster.apply(manifest | {"status": status})
+        done = Counter(pod.gang for pod in world.pods.values() if pod.phase == "Succeeded")
+        for gang, count in done.items():
+            self.cluster.view.succeeded_seen(gang, {"": count})
