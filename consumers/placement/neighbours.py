@@ -81,15 +81,30 @@ class _Spreading(Struct, frozen=True):
         return labels[spread.term.topology_key]
 
 
+class _Bound(Struct, frozen=True):
+    """Those pods of another query that kube-scheduler knows of."""
+
+    query: Query
+
+    def candidates(self, residents: Residents) -> Iterable[str]:
+        return self.query.candidates(residents)
+
+    def domain(self, residents: Residents, pod: Resident) -> str | None:
+        return self.query.domain(residents, pod) if pod.bound else None
+
+
 class Census:
-    """The cluster's pods, with the changes of a what-if on top."""
+    """The cluster's pods, with the changes of a what-if on top.
+
+    A pod that only has a promise of room can close a node to another, but never opens one.
+    """
 
     def __init__(self, residents: Residents) -> None:
         self.residents = residents
         self._changed: dict[str, Resident | None] = {}
         self._tallies: dict[Query, Tally] = {}
         self._domains: dict[_Spreading, int] = {}
-        self._fewest: dict[_Spreading, int] = {}
+        self._fewest: dict[Query, int] = {}
         self._repelled_by: dict[str, list[Term]] = {}
         self._added_terms: set[Term] = set()
 
@@ -127,11 +142,11 @@ class Census:
         terms, labels = pod.constraints.affinity, self.residents.labels_of(node)
         if not all(term.topology_key in labels for term in terms):
             return False
-        tallies = {t.topology_key: self._tally(_Selected(t.topology_key, terms)) for t in terms}
-        if all(labels[key] in tally for key, tally in tallies.items()):
+        queries = [_Selected(term.topology_key, terms) for term in terms]
+        if all(labels[each.topology_key] in self._tally(_Bound(each)) for each in queries):
             return True
         # The first of some pods that want each other's company may start anywhere.
-        return not any(tallies.values()) and self.attracts(pod, pod.resident)
+        return not any(map(self._tally, queries)) and self.attracts(pod, pod.resident)
 
     def attracts(self, pod: GpuPod, other: Resident) -> bool:
         """Whether `other` is a neighbour that the pod's affinity asks for."""
@@ -169,17 +184,15 @@ class Census:
             yield Refusal.PORT, uids
         keys = tuple(each.term.topology_key for each in own.spread)
         for spread in own.spread:
-            query, domain = (
-                _Spreading(spread, keys, pod.rules),
-                labels.get(spread.term.topology_key),
-            )
-            if domain is None:
-                yield Refusal.SPREAD, ()
-                continue
-            there = self._tally(query).get(domain, ())
-            count = len(there) + spread.term.selects(pod.resident.labels)
-            if count - self._least(query) > spread.max_skew:
-                yield Refusal.SPREAD, there
+            query = _Spreading(spread, keys, pod.rules)
+            domain = labels.get(spread.term.topology_key)
+            own_count = spread.term.selects(pod.resident.labels)
+            for counted in (query, _Bound(query)):
+                there = self._tally(counted).get(domain, ()) if domain is not None else ()
+                skew = len(there) + own_count - self._least(query, counted)
+                if domain is None or skew > spread.max_skew:
+                    yield Refusal.SPREAD, there
+                    break
         avoided: list[tuple[Term, Query]] = [(t, _Repelling(t)) for t in self._repelling(pod)]
         avoided += ((term, _Selected(term.topology_key, (term,))) for term in own.anti_affinity)
         for term, against in avoided:
@@ -189,16 +202,16 @@ class Census:
         if not self.attracted(pod, node):
             yield Refusal.AFFINITY, ()
 
-    def _least(self, query: _Spreading) -> int:
+    def _least(self, query: _Spreading, counted: Query) -> int:
         """How many pods the emptiest domain has."""
         if query not in self._domains:
             domains = {query.domain_of(self.residents, node) for node in self.residents.nodes}
             self._domains[query] = len(domains - {None})
-        if query not in self._fewest:
-            tally, domains_there = self._tally(query), self._domains[query]
+        if counted not in self._fewest:
+            tally, domains_there = self._tally(counted), self._domains[query]
             all_used = len(tally) >= domains_there >= query.spread.min_domains
-            self._fewest[query] = min(map(len, tally.values()), default=0) if all_used else 0
-        return self._fewest[query]
+            self._fewest[counted] = min(map(len, tally.values()), default=0) if all_used else 0
+        return self._fewest[counted]
 
     def _repelling(self, pod: GpuPod) -> list[Term]:
         if not (self.residents.any_repel or self._added_terms):

@@ -105,7 +105,7 @@ class Trial:
         if len(self.pods) > 1:
             self._added.setdefault(name, []).append(charge_for(*placed, Stage.HELD))
             self._states.pop(name, None)
-            self.census.put(pod.uid, replace(pod.resident, node=name))
+            self.census.put(pod.uid, replace(pod.resident, node=name, bound=True))
 
     def pop(self) -> None:
         pod, name, _ = self.placed.pop()
@@ -299,12 +299,18 @@ def place(
     reach: Reach,
     held: Callable[[], Earmarked] = no_earmarks,
     gone: Iterable[Charge] = (),
+    assumed: Iterable[str] = (),
 ) -> list[Placed] | None:
-    """A place for all of these pods of one namespace, if the charges in `gone` had ended."""
+    """A place for all of these pods of one namespace, if the charges in `gone` had ended.
+
+    `assumed` has the UIDs of pods that kube-scheduler already counts as bound.
+    """
     if not pods:
         return []
     trial = Trial(evaluation, pods, reach, held, evaluation.quota_cost.room(pods))
     trial.remove(gone)
+    for uid in assumed:
+        trial.census.put(uid, replace(evaluation.cluster.residents.all[uid], bound=True))
     return finish(trial.place())
 
 

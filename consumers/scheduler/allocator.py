@@ -15,6 +15,7 @@ from consumers.scheduler.earmark_finder import EarmarkFinder
 from consumers.scheduler.earmarks import Earmark, Earmarks
 from consumers.scheduler.gang_plans import GangPlans
 from consumers.scheduler.order import Order, last_of
+from consumers.scheduler.own_room import in_own_room
 from consumers.scheduler.queue import Job, Line, Queue
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import GpuPod, charge_for
@@ -308,6 +309,11 @@ class Allocator:
                     self.plans.abort(plan, "a pod of higher priority needs its room")
                 self._view.release(charge.uid, charge.stage)
             line.unsettled = True
+            return placed
+        claims = [charge for charge in lesser if charge.uid in own]
+        if len(claims) == len(own) and (
+            placed := in_own_room(view, self._evaluation, job.pods, claims)
+        ):
             return placed
         line.blocked = bool(short and held()) or self._has_room(job, None)
         if line.blocked:

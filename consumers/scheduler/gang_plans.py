@@ -1,7 +1,6 @@
 """A gang on its way: from the plan that holds all of its room, to its commit or its abort."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,9 +11,10 @@ from consumers.placement.evaluation import Earmarked, Placed
 from consumers.placement.index import Ints
 from consumers.placement.neighbours import Census
 from consumers.placement.trial import place
+from consumers.scheduler.own_room import in_own_room
 from consumers.scheduler.queue import Job, Queue
 from consumers.state.gangs import MAX_MEMBERS
-from consumers.state.ledger import Charge, Reservation, Stage
+from consumers.state.ledger import Reservation, Stage
 from consumers.state.outbox import Outbox
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.view import View
@@ -111,7 +111,9 @@ class GangPlans:
 
         for pods in [[pod, *others]] if pod.constraints.order_matters else [[pod], [pod, *others]]:
             own = [view.ledger.tentative[each.uid] for each in pods]
-            if placed := place(self._queue.evaluation, pods, reach, held, own):
+            if placed := place(
+                self._queue.evaluation, pods, reach, held, own, plan.passed - {pod.uid}
+            ):
                 for each in placed:
                     view.revise(charge_for(*each, Stage.HELD))
                     plan.nodes[each.pod.uid] = each.node
@@ -125,22 +127,9 @@ class GangPlans:
         own = [view.ledger.tentative[uid] for uid in plan.nodes]
         # kube-scheduler has just checked their constraints, in an order of its own.
         pods = [replace(view.unbound[uid], constraints=UNCONSTRAINED) for uid in plan.nodes]
-
-        def without(gone: Iterable[Charge]) -> list[Placed] | None:
-            return place(
-                self._queue.evaluation,
-                pods,
-                lambda p: index.rows_of([plan.nodes[p.uid]]),
-                gone=gone,
-            )
-
-        if placed := without(own):
-            return placed
-        # A claim lies on top of its victims, so its node seems fuller than it will ever be.
-        # It was made around the gang's room, which the gang may therefore keep.
-        placed = without([*own, *(view.ledger.tentative[uid] for uid in view.ledger.claims)])
-        taken = [charge_for(*each, Stage.HELD) for each in placed or ()]
-        return placed if _loads(taken) == _loads(own) else None
+        evaluation = self._queue.evaluation
+        placed = place(evaluation, pods, lambda p: index.rows_of([plan.nodes[p.uid]]), gone=own)
+        return placed or in_own_room(view, evaluation, pods, own)
 
     def abort(self, plan: GangPlan, cause: str, *, pause_from: float | None = None) -> None:
         """Release the gang's room. If the gang is at fault, delay its next try from that time."""
@@ -200,8 +189,3 @@ class GangPlans:
         nodes = sorted({plan.nodes[uid] for uid in refused})
         for uid in plan.awaited - plan.passed:
             self._queue.let_down(uid, *nodes)
-
-
-def _loads(charges: Iterable[Charge]) -> Counter[object]:
-    """Counts loads by node, whichever pod owns each."""
-    return Counter((c.node, c.whole_cards, frozenset(c.loads.items())) for c in charges)

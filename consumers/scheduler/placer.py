@@ -15,6 +15,7 @@ from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.gang_plans import GangPlan
 from consumers.scheduler.gates import obstacle
 from consumers.scheduler.offers import Rows, packed
+from consumers.scheduler.own_room import in_own_room
 from consumers.scheduler.queue import Job
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
@@ -169,7 +170,7 @@ class Placer:
         result = self._evaluation.refusal(pod, node, offered=True) or (
             Refusal.QUEUED
             if behind and not own
-            else self._promise(pod, node, Stage.BINDING, held, now)
+            else self._promise(pod, node, Stage.BINDING, held, now, own)
         )
         if isinstance(result, Assignment):
             self._queue.passed(pod)
@@ -285,7 +286,7 @@ class Placer:
         held = self._held(pod, now) if own.stage is Stage.CLAIMED else None
         view.release(pod.uid, own.stage)
         if self._keeps_its_node(pod, own.node, names) and isinstance(
-            self._promise(pod, own.node, Stage.HELD, {}, now), Assignment
+            self._promise(pod, own.node, Stage.HELD, {}, now, own), Assignment
         ):
             return Verdict([own.node], {})
         if held is None:  # Its own room may have left too little free for others to earmark any.
@@ -390,8 +391,15 @@ class Placer:
         self._queue.refused(pod, counts, offer)
 
     def _promise(
-        self, pod: GpuPod, node: str, stage: Stage, held: Earmarked, now: float
+        self,
+        pod: GpuPod,
+        node: str,
+        stage: Stage,
+        held: Earmarked,
+        now: float,
+        own: Charge | None = None,
     ) -> Assignment | Refusal:
+        """`own` is the hold or claim that the pod has had until now."""
         assert pod.request is not None
         evaluation, state = self._evaluation, self._view.node(node)
         census = evaluation.census(pod)
@@ -402,6 +410,9 @@ class Placer:
             result = evaluation.fit(pod, charged(state, held[node]))
             if isinstance(result, Refusal) or census.clashes(pod, node, held):
                 result = Refusal.RESERVED
+        if isinstance(result, Refusal) and own and own.node == node:
+            placed = in_own_room(self._view, evaluation, [pod], [own])
+            result = placed[0].assignment if placed else result
         if isinstance(result, Assignment):
             self._view.promise(pod, node, result, stage, now=now)
         elif result is Refusal.TOO_COMPLEX:

@@ -203,7 +203,7 @@ class Residents:
 
 def _appearance(pod: Resident) -> tuple[object, ...]:
     """All that the indexes and tallies rest on."""
-    seen = pod.labels, pod.constraints, pod.terminating
+    seen = pod.labels, pod.constraints, pod.terminating, pod.bound
     return pod.node, pod.need, pod.priority, pod.pinned, *seen
 
 

@@ -38,7 +38,9 @@ class StockFilters:
         self._count(node.metadata.name)
 
     def put(self, uid: str, pod: GpuPod | None, node: str = "") -> None:
-        for name in self.residents.put(uid, replace(pod.resident, node=node) if pod else None):
+        for name in self.residents.put(
+            uid, replace(pod.resident, node=node, bound=True) if pod else None
+        ):
             self._count(name)
 
     def passing(self, pod: GpuPod) -> list[str]:

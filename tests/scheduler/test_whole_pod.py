@@ -4,7 +4,19 @@ import pytest
 
 from consumers.state.stopping import LONGEST_GRACE_S
 from tests.support.quotas import elastic
-from tests.support.site import DATA, HOST, NEVER, ZONE, Site, apart_from, job, near, singles, spread
+from tests.support.site import (
+    CARD_MIB,
+    DATA,
+    HOST,
+    NEVER,
+    ZONE,
+    Site,
+    apart_from,
+    job,
+    near,
+    singles,
+    spread,
+)
 
 RDMA, STORAGE = "rdma/hca", "ephemeral-storage"
 ALL_OF_A_NODE = {
@@ -164,3 +176,33 @@ def test_sizes_in_powers_of_ten_fill_a_node_to_the_byte():
     site = Site(8, has={"memory": "1000G"})
     site.submit(job("train", 8, gpu=1, needs={"memory": "125G"}))
     assert site.nodes_of("train") == "a" * 8
+
+
+@pytest.mark.parametrize("size", [1, 2], ids=["pod", "gang"])
+@pytest.mark.parametrize(
+    ("cards", "asks"),
+    [(4, {"gpu": 1, "needs": {"cpu": 16}}), (1, {"mem": CARD_MIB // 4})],
+    ids=["for the node's CPU", "for one card"],
+)
+def test_a_job_does_not_wait_for_the_victims_of_a_later_claim(cards, asks, size):
+    site = Site(cards)
+    site.submit(singles("low", 4, **asks))
+    site.stubborn.update(f"low{number}" for number in range(4))
+    site.submit(job("first", size, priority=9, **asks))
+    own = list(site.evicted)
+    site.submit(job("second", priority=5, **asks))
+    site.end(*own)
+    assert (len(site.evicted), site.nodes_of("first")) == (size + 1, "a" * size)
+    site.end(site.evicted[-1])
+    assert site.nodes_of("second") == "a"
+
+
+def test_a_claim_opens_no_node_to_the_next_replica_of_a_spread_workload():
+    site = Site(1, 4, zones="xy")
+    site.submit(job("low", gpu=1, on="a"))
+    site.stubborn.add("low")
+    site.submit(singles("web", 3, gpu=1, priority=5, spec=spread("web", ZONE)))
+    site.run(40)
+    assert (site.evicted, site.nodes_of("web"), site.view.ledger.claims) == (["low"], "b", {"web1"})
+    site.end("low")
+    assert site.nodes_of("web") == "abb"
