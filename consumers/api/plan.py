@@ -10,9 +10,8 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
-from consumers.explain.admission import Admission, Admitted, DryRun, ResourceQuota
+from consumers.explain.admission import Admission, Admitted, DryRun, ResourceQuota, unjudged
 from consumers.explain.planner import Candidate, LeftOut, Plan, PlannedPod, Planner
-from consumers.explain.unjudged import unjudged
 from consumers.placement.policy import Policy
 from consumers.scheduler.order import Key
 from consumers.scheduler.queue import Job
@@ -20,7 +19,7 @@ from consumers.scheduler.scheduler import Scheduler
 from consumers.snapshots import snapshot_of
 from consumers.state.facts import empty_node
 from consumers.state.ledger import Charge
-from consumers.state.pods import GpuPod, queue_order, summarize
+from consumers.state.pods import GpuPod, summarize
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
@@ -70,10 +69,10 @@ class Planning:
         view: View,
         client: KubeClient,
         new_policy: Callable[[], Policy],
-        scheduler: Scheduler | None = None,
-        routing: RoutingSettings | None = None,
+        scheduler: Scheduler,
+        routing: RoutingSettings,
     ) -> None:
-        self._routing = routing or RoutingSettings(gpushare_unit=view.settings.gpushare_unit)
+        self._routing = routing
         self._scheduler = scheduler
         self._view = view
         self._client = client
@@ -140,7 +139,7 @@ class Planning:
         uses = [self._use(each.pod) for each in candidates]
         admitted = await self._admit(question, traits, snapshot)
         candidates += [self._given(*each) async for each in sliced(enumerate(admitted))]
-        studied = list(self._scheduler.studied if self._scheduler else ())
+        studied = list(self._scheduler.studied)
         pods = dict(view.pods)
 
         def work() -> Plan:
@@ -160,8 +159,6 @@ class Planning:
 
     def _queue(self) -> tuple[Callable[[GpuPod], Any], Callable[[GpuPod], Sequence[Charge]]]:
         """A pod's place in the queue as it is now, and the room that is held from it."""
-        if self._scheduler is None:
-            return queue_order, lambda pod: ()
         allocator, now = self._scheduler.allocator, time.monotonic()
         allocator.sync(now)
         order, jobs = allocator.order(now), dict(allocator.queue.jobs)

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from aiohttp import web
-from msgspec import Raw, Struct, field
+from msgspec import Raw, field
 from msgspec.structs import asdict, replace
 
 from consumers.api.gang_room import removals_for_gang
@@ -28,7 +28,7 @@ from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient, pod_path
-from pipeline.kube.objects import KubeStruct, Node, Pod
+from pipeline.kube.objects import Node, Pod
 from pipeline.kube.templates import namespace_labels
 from pipeline.kube.watch import list_all
 from pipeline.request import SCHEDULER_NAME, Ask
@@ -55,35 +55,11 @@ class Answer(Diagnosis, kw_only=True):
     """How its quotas stand, in sentences."""
 
 
-class _Gate(Struct):
-    name: str = ""
-
-
-class _Spec(KubeStruct):
-    scheduling_gates: tuple[_Gate, ...] = ()
-
-
-class _Status(KubeStruct):
-    reason: str = ""
-    message: str = ""
-
-
-class _Extras(Struct):
-    """What the view does not keep of a pod."""
-
-    spec: _Spec = field(default_factory=_Spec)
-    status: _Status = field(default_factory=_Status)
-
-
 class Why:
     """Only the leader knows of holds and claims, so a standby asks it when it can."""
 
     def __init__(
-        self,
-        view: View,
-        client: KubeClient,
-        queue: QueueReads | None = None,
-        routing: RoutingSettings | None = None,
+        self, view: View, client: KubeClient, queue: QueueReads, routing: RoutingSettings
     ) -> None:
         self._routing = routing
         self._queue = queue
@@ -95,7 +71,7 @@ class Why:
         raw = await self._read(request.query.get("pod", ""))
         if waits := self._view.waiting_for:
             raise GpubusError(f"still waiting for {' and '.join(waits)}")
-        manifest, extras = decode(raw, Pod), decode(raw, _Extras)
+        manifest = decode(raw, Pod)
         pod = summarize(manifest, self._view.settings.gpushare_unit)
         if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
             text = f"{pod.key} asks for no GPU, so gpubus does not hold it up."
@@ -103,11 +79,13 @@ class Why:
         if (known := self._view.pods.get(pod.uid)) and known.uncounted:
             pod = replace(pod, host=known.host)
         quota: list[str] = []
-        found, turn = Diagnosis(), await self._queue.turn(pod) if self._queue else None
-        outcome = self._outright(manifest, extras, pod)
+        found, turn = Diagnosis(), await self._queue.turn(pod)
+        outcome = self._outright(raw, manifest, pod)
         outcome = outcome or await self._left_out(raw, pod) or _by_turn(turn)
         if outcome:
-            found.remedies = [Remedy("", [step]) for step in _cures(outcome[0], extras, pod, turn)]
+            found.remedies = [
+                Remedy("", [step]) for step in _cures(outcome[0], manifest, pod, turn)
+            ]
         else:
             found = await self._diagnose(pod, nearest)
             _add_outside(found, pod)
@@ -144,10 +122,11 @@ class Why:
         cure = f"try -n {namesakes[0]}" if namesakes else "`gpubus top pod -A` lists the GPU pods"
         raise NotFoundError(f"namespace {namespace} has no pod named {name}; {cure}")
 
-    def _outright(self, manifest: Pod, extras: _Extras, pod: GpuPod) -> tuple[str, str] | None:
+    def _outright(self, raw: bytes, manifest: Pod, pod: GpuPod) -> tuple[str, str] | None:
         """The state and its sentence, unless it is a question of room."""
         if manifest.finished:
-            cause = ": ".join(filter(None, (extras.status.reason, extras.status.message)))
+            status = decode(raw, dict[str, Any])["status"]
+            cause = ": ".join(filter(None, map(status.get, ("reason", "message"))))
             how = f"{manifest.status.phase}, {cause}" if cause else manifest.status.phase
             return "ended", f"has ended ({how}) and holds no GPU."
         if pod.terminating:
@@ -160,7 +139,7 @@ class Why:
             return "bound", f"does not wait for a GPU: it is bound to {pod.node}.{more}"
         if pod.problem:
             return "invalid", f"has an invalid request: {pod.problem}."
-        if gates := ", ".join(gate.name for gate in extras.spec.scheduling_gates):
+        if gates := ", ".join(gate.name for gate in manifest.spec.scheduling_gates):
             return "gated", f"is not scheduled until its gates are removed: {gates}."
         if (charge := self._view.ledger.get(pod.uid)) and not charge.stage.tentative:
             return "binding", f"is being bound to {charge.node}."
@@ -172,8 +151,6 @@ class Why:
 
     def _quota(self, pod: GpuPod) -> tuple[str | None, list[str]]:
         """Why a quota stops its job, if one does, and the figures."""
-        if self._queue is None:
-            return None, []
         scheduler = self._queue.scheduler
         pods, quota_cost = scheduler.queue.job_of(pod).pods, scheduler.evaluation.quota_cost
         return quota_cost.stops(pods), quota_sentences(quota_cost, pods)
@@ -192,14 +169,11 @@ class Why:
         return "left-out", f"{text} Its scheduler is {manifest['spec']['schedulerName']}."
 
     def _held(self, pod: GpuPod) -> Earmarked:
-        if self._queue is None:
-            return {}
         scheduler = self._queue.scheduler
         scheduler.evaluation.index.catch_up()
         return scheduler.allocator.earmarks_against(scheduler.queue.job_of(pod), time.monotonic())()
 
     async def _add_gang_room(self, found: Diagnosis, pod: GpuPod) -> None:
-        assert self._queue is not None
         scheduler, held = self._queue.scheduler, self._held(pod)
         if steps := await removals_for_gang(scheduler, pod, held, _SEARCH_S):
             found.cause = f"{len(steps)} other pod(s) have room that the whole gang needs"
@@ -236,10 +210,10 @@ def _by_turn(turn: Turn | None) -> tuple[str, str] | None:
     return None
 
 
-def _cures(state: str, extras: _Extras, pod: GpuPod, turn: Turn | None) -> list[Step]:
+def _cures(state: str, manifest: Pod, pod: GpuPod, turn: Turn | None) -> list[Step]:
     """For the states that are no question of room. Any one lifts the obstacle."""
     if state == "gated":
-        gates = ", ".join(gate.name for gate in extras.spec.scheduling_gates)
+        gates = ", ".join(gate.name for gate in manifest.spec.scheduling_gates)
         return [
             Step("ungate", f"have whatever set {gates} admit it, or remove its schedulingGates")
         ]

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct, field
 
-from consumers.explain.unjudged import unjudged
 from consumers.state.volumes import Volumes
 from pipeline.kube.objects import KubeStruct, Metadata, Pod, Resources
 from pipeline.quantity import parse_quantity
@@ -132,6 +131,19 @@ class Admission:
         for name, key in left:
             left[name, key] -= cost.get(key, 0)
         return None
+
+
+def unjudged(spec: Mapping[str, Any], *, resolved: bool, unbound: bool) -> Iterator[str]:
+    """What a plan cannot weigh. A pod that the API server has `resolved` has its classes in it."""
+    found = {
+        "volumes, whose claims are missing or not bound": unbound,
+        "scheduling gates": spec.get("schedulingGates"),
+        "resource claims": spec.get("resourceClaims"),
+        "priority class": not resolved and spec.get("priorityClassName"),
+        "runtime class": not resolved and spec.get("runtimeClassName"),
+    }
+    if names := [name for name, there in found.items() if there]:
+        yield f"plan could not judge its {' or its '.join(names)}"
 
 
 def _value(text: str | float) -> Fraction:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain.evaluating import being_removed, evaluation_of, reasons_of, untolerated
+from consumers.explain.evaluating import being_removed, reasons_of, untolerated
 from consumers.explain.misses import model_miss, selection
 from consumers.explain.obstacles import (
     LASTING,
@@ -17,7 +17,7 @@ from consumers.explain.obstacles import (
 )
 from consumers.explain.remedies import Remedy, Step, remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests
-from consumers.placement.evaluation import Earmarked
+from consumers.placement.evaluation import Earmarked, Evaluation
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Ints
@@ -110,7 +110,8 @@ class Diagnoser:
         self._held = held or {}
         self._may_go_on = may_go_on
         self._nodes = [node for node in snapshot.nodes() if node.name in traits]
-        self._evaluation = evaluation_of(snapshot, traits, Binpack(), quotas)
+        snapshot.set_traits(traits)
+        self._evaluation = Evaluation(snapshot, snapshot, Binpack(), quotas)
         self._rows = self._evaluation.rows([node.name for node in self._nodes])
         self._census = self._evaluation.census(pod)
         self._ruled_out = {n.name: self._evaluation.refusal(pod, n.name) for n in self._nodes}

@@ -1,15 +1,12 @@
-"""The one evaluation, set up on a snapshot."""
+"""What plan and why both read out of the one evaluation, and out of a node's taints."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from consumers.placement.evaluation import REFUSALS, Evaluation
+from consumers.placement.evaluation import REFUSALS
 from consumers.placement.fit.card import FITS
 from consumers.placement.index import NO_ROW, Ints
-from consumers.placement.policy import Policy
 from consumers.state.nodes import NodeState
-from consumers.state.quotas import Quotas
 from consumers.state.refusals import Refusal
-from consumers.state.snapshot import ClusterSnapshot
 from pipeline.kube.objects import Node, NodeSpec
 from pipeline.kube.selectors import NodeRules
 
@@ -20,17 +17,6 @@ _REMOVAL_TAINTS = (
     "cloud.google.com/impending-node-termination",
     "aws-node-termination-handler/",
 )
-
-
-def evaluation_of(
-    snapshot: ClusterSnapshot,
-    traits: Mapping[str, Node],
-    policy: Policy,
-    quotas: Quotas | None = None,
-) -> Evaluation:
-    """`traits` has each node's labels and taints, which may be newer than the snapshot's."""
-    snapshot.set_traits(traits)
-    return Evaluation(snapshot, snapshot, policy, quotas)
 
 
 def reasons_of(nodes: Sequence[NodeState], rows: Ints, ranks: Ints) -> list[Refusal | None]:

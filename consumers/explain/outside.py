@@ -15,67 +15,53 @@ class Outside(NamedTuple):
     """It stops the pod before any node is looked at."""
 
 
-# A pattern, its cause, the step's kind and text, and whether it holds on every node.
-_KNOWN = (
-    (
-        r'persistentvolumeclaim "([^"]+)" not found',
+# By pattern, the cause and the cure.
+_OF_CLAIMS = {
+    r'persistentvolumeclaim "([^"]+)" not found': (
         "its volume's PersistentVolumeClaim {0} does not exist",
-        ("volume", "create the PersistentVolumeClaim {0}, or take that volume out of the pod"),
-        True,
+        "create the PersistentVolumeClaim {0}, or take that volume out of the pod",
     ),
-    (
-        r'persistentvolumeclaim "([^"]+)" is being deleted',
+    r'persistentvolumeclaim "([^"]+)" is being deleted': (
         "its volume's PersistentVolumeClaim {0} is being deleted",
-        ("volume", "create the PersistentVolumeClaim {0} again once it has gone"),
-        True,
+        "create the PersistentVolumeClaim {0} again once it has gone",
     ),
-    (
-        r"unbound immediate PersistentVolumeClaims",
+    "unbound immediate PersistentVolumeClaims": (
         "a PersistentVolumeClaim of its volumes is not bound",
-        ("volume", "give the claim a volume; `kubectl describe pvc` says why it has none"),
-        True,
+        "give the claim a volume; `kubectl describe pvc` says why it has none",
     ),
-    (
-        r"volumes to bind|enough free storage",
-        "no volume can be made for its claims on the nodes that have room",
-        ("volume", "use a StorageClass that serves those nodes"),
-        False,
-    ),
-    (
-        r"ReadWriteOncePod",
+    "ReadWriteOncePod": (
         "another pod uses its PersistentVolumeClaim, which is ReadWriteOncePod",
-        ("volume", "end that pod, or use another claim"),
-        True,
+        "end that pod, or use another claim",
     ),
-    (
-        r"max volume count",
+}
+_OF_VOLUMES = _OF_CLAIMS | {
+    "volumes to bind|enough free storage": (
+        "no volume can be made for its claims on the nodes that have room",
+        "use a StorageClass that serves those nodes",
+    ),
+    "max volume count": (
         "the nodes that have room can attach no more volumes",
-        ("volume", "remove a pod with a volume from one of them"),
-        False,
+        "remove a pod with a volume from one of them",
     ),
-)
+}
 # Beside a DeviceClass the scheduler says these of every node without cards, too.
-_OF_DRA = (
-    (
-        UNALLOCATED,
+_OF_DRA = {
+    UNALLOCATED: (
         "its resource claims cannot be allocated on the nodes that have room",
-        ("claim", f"free a device for them; but {CLAIMS_ON_1_34}, so there remove that field"),
-        False,
+        f"free a device for them; but {CLAIMS_ON_1_34}, so there remove that field",
     ),
-    (
-        UNLISTED,
+    UNLISTED: (
         "a DeviceClass has an extendedResourceName that the pod asks for, so the scheduler wants "
         "its sizes listed on the nodes that have room, and they are not",
-        ("device-class", f"{RIGHTS}, as helm upgrade does; or remove that field from the class"),
-        False,
+        f"{RIGHTS}, as helm upgrade does; or remove that field from the class",
     ),
-)
+}
 
 
 def outside(message: str) -> Outside | None:
-    known = _KNOWN if reached_us(message) else _KNOWN + _OF_DRA
-    for pattern, cause, (kind, cure), everywhere in known:
+    for pattern, texts in (_OF_VOLUMES if reached_us(message) else _OF_VOLUMES | _OF_DRA).items():
         if match := re.search(pattern, message):
-            named = match.groups()
-            return Outside(cause.format(*named), Step(kind, cure.format(*named)), everywhere)
+            cause, cure = (text.format(*match.groups()) for text in texts)
+            kind = {UNALLOCATED: "claim", UNLISTED: "device-class"}.get(pattern, "volume")
+            return Outside(cause, Step(kind, cure), pattern in _OF_CLAIMS)
     return None

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from consumers.explain.evaluating import evaluation_of, reasons_of
+from consumers.explain.evaluating import reasons_of
 from consumers.explain.queue import gang_reason
 from consumers.placement.domains import Domains, domain_key
-from consumers.placement.evaluation import Earmarked, Placed
+from consumers.placement.evaluation import Earmarked, Evaluation, Placed
 from consumers.placement.fit.card import FITS
 from consumers.placement.policy import Policy
 from consumers.placement.priced.mix import sizable
@@ -89,14 +89,15 @@ class Planner:
     ) -> None:
         """`gangs` has the PodGroups and live members. `held` gives what is held from a pod.
 
-        `pods` has those of the snapshot, beside which replicas are placed.
+        `traits` has labels and taints that may be newer than the snapshot's, and `pods` its pods.
         """
         self._snapshot = snapshot
         self._policy = policy
         self._gangs = gangs or Gangs()
         self._held = held
         self._names = [name for name in snapshot.names() if name in traits]
-        self._evaluation = evaluation_of(snapshot, traits, policy, quotas)
+        snapshot.set_traits(traits)
+        self._evaluation = Evaluation(snapshot, snapshot, policy, quotas)
         self._evaluation.replicas.add_all(snapshot, pods or {})
         self._index = self._evaluation.index
         self._placed: set[str] = set()

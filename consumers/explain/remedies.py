@@ -188,7 +188,8 @@ def _in_the_way(case: _Case, check: Callable[[], None]) -> list[Charge]:
     """The pods that the most important pod there could be would preempt."""
     name, residents = case.facts.name, case.census.residents
     pods = residents.all
-    others = (*residents.on(name), *case.census.in_the_way(case.pod, name))
+    short = case.pod.host.exceeds(charged(join(case.facts), case.held).spare)
+    others = (*(residents.on(name) if short else ()), *case.census.in_the_way(case.pod, name))
     pool = {uid: plain_charge(uid, pods[uid]) for uid in others if pods[uid].bound}
     pool |= {charge.uid: charge for charge in case.facts.charges if charge.uid in pods}
 

@@ -3,13 +3,19 @@
 import json
 
 from aiohttp.test_utils import make_mocked_request
-from consumers.placement.preemption.nomination import nominate_all, search
 
+from consumers.api.queue import QueueReads
 from consumers.api.why import Why
 from consumers.state.refusals import Refusal
+from pipeline.routing import RoutingSettings
 from tests.support.cluster import PODS
 from tests.support.manifests import pod
 from tests.support.world import World
+
+
+async def asked(world, api):
+    asking = Why(world.view, api, QueueReads(world.view, world.scheduler), RoutingSettings())
+    return await asking.answer(make_mocked_request("GET", "/?pod=default/p"))
 
 
 async def test_a_pod_that_preempts_is_held_and_is_being_bound(api):
@@ -20,16 +26,14 @@ async def test_a_pod_that_preempts_is_held_and_is_being_bound(api):
     manifest = pod(mem=100, spec={"schedulerName": "gpubus"})
     known = world.offer(json.loads(await api.call("POST", PODS, manifest)))
 
-    async def why():
-        return await Why(world.view, api).answer(make_mocked_request("GET", "/?pod=default/p"))
-
-    nominate_all(world.view, known.uid, [(known, search(world.view, known, ["a"]).on("a"))])
-    assert (await why()).summary.endswith("on a. It waits for default/victim to stop.")
+    world.placer.filter(known, ["a"], now=0)
+    assert world.search() == {"victim"}
+    assert (await asked(world, api)).summary.endswith("on a. It waits for default/victim to stop.")
     world.view.pod_gone("uid-victim")
     world.placer.filter(known, ["a"], now=0)
-    assert (world.charged("a"), (await why()).fits_on) == ([100], ["a"])
+    assert (world.charged("a"), (await asked(world, api)).fits_on) == ([100], ["a"])
     world.placer.begin_bind(known, "a", now=0)
-    assert (await why()).state == "binding"
+    assert (await asked(world, api)).state == "binding"
 
 
 async def test_a_node_whose_kubelet_would_fail_the_pod_is_no_fit(api):
@@ -38,5 +42,5 @@ async def test_a_node_whose_kubelet_would_fail_the_pod_is_no_fit(api):
     world.add_node("b", 1024, host={"aliyun.com/gpu-mem": "1e102"})
     await api.call("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
     await api.call("POST", PODS, pod(gpushare="4Gi", spec={"schedulerName": "gpubus"}))
-    answer = await Why(world.view, api).answer(make_mocked_request("GET", "/?pod=default/p"))
+    answer = await asked(world, api)
     assert (answer.state, [node.reason for node in answer.nodes]) == ("waiting", [Refusal.UNITS])

@@ -17,9 +17,10 @@ from pipeline.cordon import CORDON_PREFIX
 from pipeline.kube.client import ApiError
 from tests.support.cluster import PODS
 from tests.support.command import Command
-from tests.support.manifests import NAMES, gang_labels, pod
+from tests.support.manifests import NAMES, container, gang_labels, pod
 from tests.support.quotas import capped
 from tests.support.servers import until
+from tests.support.site import apart_from
 
 CARD = {"model": "Tesla T4"}
 NODES = [
@@ -35,6 +36,7 @@ FLAGS = ("--reserve-after-seconds=0",)
 MODEL = "nvidia.com/gpu.model"
 APPS, JOBS = "/apis/apps/v1/namespaces/default/deployments", "/apis/batch/v1/namespaces/poor/jobs"
 QUOTAS = "/api/v1/namespaces/poor/resourcequotas"
+ON_PORT = {"containers": [container(mem=100) | {"ports": [{"containerPort": 9, "hostPort": 9}]}]}
 CLAIM = {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]}
 
 
@@ -71,6 +73,8 @@ WAITING = [
     (share("card-cordon", "fanless"), "GPU is cordoned (cordoned: fan)", "uncordon"),
     (share("volume", spec=CLAIM), "PersistentVolumeClaim data does not exist", "volume"),
     (share("network", **{"rdma/hca": 1}), "1 of rdma/hca short", "resource"),
+    (share("port", "small", spec=ON_PORT), "its host port is taken by default/exporter", "port"),
+    (share("apart", "small", spec=apart_from("exporter")), "anti-affinity keeps it from default/exporter", "pod-affinity"),
     (share("gate", spec={"schedulingGates": [{"name": "example.com/ok"}]}), "gates are removed: example.com/ok", "ungate"),
     (share("gang", labels=gang_labels("team", 2)), "the gang lacks 1 member(s)", "add-members"),
     (share("reserved", "pair"), "its room is held for default/big", "outrank"),
@@ -112,6 +116,10 @@ async def carry_out(cluster, manifest, step, node):
         limits[step.resource] = f"{step.value}{'m' if step.resource == 'cpu' else ''}"
     elif step.kind == "resource":
         del limits["rdma/hca"]
+    elif step.kind == "port":
+        del spec["containers"][0]["ports"]
+    elif step.kind == "pod-affinity":
+        del spec["affinity"]
     elif step.kind == "opt-in":
         manifest["metadata"]["labels"] = {"gpubus.io/webhook": "enabled"}
     elif step.kind == "outrank":
@@ -184,7 +192,8 @@ async def test_each_cause_is_named_and_its_first_remedy_starts_the_pod(
     await api.call("POST", "/api/v1/namespaces/capped/resourcequotas", capped("capped", mem=2000))
     await api.call("POST", QUOTAS, {"metadata": {"name": "few"}, "spec": {"hard": {"pods": "0"}}})
     await cluster.create(share("tenant", "full", mem=10000), pod("one", on="pair", gpu=1))
-    await asyncio.gather(cluster.bound("tenant"), cluster.bound("one"))
+    await cluster.create(share("exporter", "small", {"app": "exporter"}, spec=ON_PORT))
+    await asyncio.gather(*map(cluster.bound, ("tenant", "one", "exporter")))
     await cluster.create(pod("big", on="pair", gpu=2))
     await cluster.refused("big", "not enough unused GPUs")
     await until(lambda: counted(cluster))

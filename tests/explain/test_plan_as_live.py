@@ -8,6 +8,7 @@ import pytest
 from consumers.api import plan
 from consumers.placement.policies import make_policy
 from pipeline.events import encode
+from pipeline.routing import RoutingSettings
 from tests.placement.test_priced import asking, teach
 from tests.support.reclaiming import owned
 from tests.support.world import World, card, kube_node
@@ -33,7 +34,9 @@ def empty_cluster():
 
 
 async def planned(world, manifests):
-    planning = plan.Planning(world.view, None, lambda: make_policy("priced"), world.scheduler)
+    planning = plan.Planning(
+        world.view, None, lambda: make_policy("priced"), world.scheduler, RoutingSettings()
+    )
     nodes = [encode(kube_node(name)) for name in NODES]
     question = plan.Question(pods=list(map(encode, manifests)))
     with mock.patch.object(plan, "list_all", return_value=nodes):

@@ -9,6 +9,7 @@ from consumers.placement.policies import make_policy
 from gpubus.inputs.workloads import load_manifests
 from pipeline.events import encode
 from pipeline.kube.templates import pod_of
+from pipeline.routing import RoutingSettings
 from tests.support.manifests import pod
 from tests.support.usage import sample
 from tests.support.world import World, kube_node
@@ -36,7 +37,9 @@ async def planned(world, *manifests, quotas=(), running=(), **asked):
     async def list_all(client, path, fields=""):
         return [encode(each) for each in listed[path.rpartition("/")[2]]]
 
-    planning = plan.Planning(world.view, None, lambda: make_policy("binpack"), world.scheduler)
+    planning = plan.Planning(
+        world.view, None, lambda: make_policy("binpack"), world.scheduler, RoutingSettings()
+    )
     question = plan.Question(pods=[encode(pod_of(m | {"kind": "Pod"})) for m in manifests], **asked)
     with mock.patch.object(plan, "list_all", list_all):
         return await planning._plan(question)

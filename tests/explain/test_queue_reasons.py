@@ -7,6 +7,7 @@ from aiohttp.test_utils import make_mocked_request
 from prometheus_client import CollectorRegistry
 
 from consumers.api.lists import PodItems
+from consumers.api.queue import QueueReads
 from consumers.api.why import Why
 from consumers.explain.queue import QueueReport
 from consumers.exporter.cluster import ClusterCollector
@@ -15,6 +16,7 @@ from consumers.state.refusals import Refusal
 from consumers.watch.table import Table
 from gpubus.render.queue import draw_queue
 from pipeline.events import encode
+from pipeline.routing import RoutingSettings
 from tests.render.test_tables import drawn
 from tests.scheduler.test_gangs import cluster
 from tests.support.gangs import commit, gather, members
@@ -92,7 +94,11 @@ async def test_why_does_not_quote_what_is_no_longer_so(world):
         stopping = manifest["metadata"] | {"deletionTimestamp": "2030-01-01T00:00:00Z"}
         client = mock.AsyncMock(**{"call.return_value": encode(manifest | {"metadata": stopping})})
         request = make_mocked_request("GET", "/v1/why?pod=default/g0")
-        return (await Why(world.view, client).answer(request)).scheduler_says
+        return (
+            await Why(
+                world.view, client, QueueReads(world.view, world.scheduler), RoutingSettings()
+            ).answer(request)
+        ).scheduler_says
 
     assert await quoted() == said(INCOMPLETE)
     complete(world)

@@ -14,6 +14,7 @@ from consumers.state.snapshot import ClusterSnapshot
 from gpubus.render.grid import Page, text_console
 from gpubus.render.quotas import draw_quotas
 from gpubus.render.why import draw_answer
+from pipeline.routing import RoutingSettings
 from tests.scheduler.test_quota import shares, teams
 from tests.support.quotas import capped, elastic
 
@@ -70,7 +71,9 @@ async def test_why_blames_the_quota_and_the_table_is_drawn(capsys):
     async def call(method, path, **_):
         return json.dumps(nodes if path.endswith("nodes") else manifest).encode()
 
-    why = Why(view, SimpleNamespace(call=call), QueueReads(view, rig.world.scheduler))
+    why = Why(
+        view, SimpleNamespace(call=call), QueueReads(view, rig.world.scheduler), RoutingSettings()
+    )
     answer = await why.answer(SimpleNamespace(query={"pod": "a/a2"}))
     page = Page(text_console())
     draw_answer(page, answer)

@@ -21,7 +21,7 @@ PLANTED = [
 
 async def test_they_allow_the_same_nodes_and_a_planted_difference_shows(plane, api, tmp_path):
     tally, planted = Tally(), [Tally() for _ in PLANTED]
-    cases = (generate(seed, NODES, PROBES) for seed in range(2))
+    cases = (generate(seed, NODES, PROBES) for seed in (1, 2))
     async with aclosing(rounds(Rig(tmp_path, plane, api), cases)) as played:
         async for each in played:
             each.compare(tally)
