@@ -2,6 +2,8 @@
 
 Annotations, docstrings, asserts and imports are not behaviour, and text is left as it is.
 Statements are dropped only inside functions, since elsewhere they are definitions.
+Tuning constants stay too: these are the sizes of caches, and a module's private numbers other than
+times, whose names end in `_S`.
 """
 
 import ast
@@ -32,6 +34,7 @@ _DROPPED = (
     ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.Return, ast.Raise,
     ast.Break, ast.Continue,
 )  # fmt: skip
+_CACHES = ("LRUCache", "lru_cache")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -98,7 +101,7 @@ def _behaviour(parent: ast.AST, lines: range | None) -> Iterator[tuple[ast.AST, 
     """Each node, with the lines of its statement if that is in a function."""
     annotations = getattr(parent, "annotation", None), getattr(parent, "returns", None)
     for node in ast.iter_child_nodes(parent):
-        if node in annotations or _is_inert(node):
+        if node in annotations or _is_inert(node) or _is_tuning(node):
             continue
         own = lines
         if isinstance(node, ast.stmt) and (lines or isinstance(parent, _FUNCTIONS)):
@@ -109,7 +112,18 @@ def _behaviour(parent: ast.AST, lines: range | None) -> Iterator[tuple[ast.AST, 
 
 def _is_inert(node: ast.AST) -> bool:
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_docstring or isinstance(node, ast.Assert | ast.JoinedStr)
+    is_cache = isinstance(node, ast.Call) and ast.unparse(node.func) in _CACHES
+    return is_docstring or is_cache or isinstance(node, ast.Assert | ast.JoinedStr)
+
+
+def _is_tuning(node: ast.AST) -> bool:
+    if not (isinstance(node, ast.Assign) and node.col_offset == 0):
+        return False
+    names = ast.unparse(node.targets[0]).strip("()").split(", ")
+    values = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
+    return all(isinstance(value, ast.Constant) for value in values) and all(
+        name.startswith("_") and not name.endswith("_S") for name in names
+    )
 
 
 def _changes(

@@ -22,6 +22,9 @@ def count_to(end: int | None = None) -> int | None:
     while at < end:
         at += STEP
     return min(at, 9)
+
+
+_KEPT, _A_SLICE = 8, 16
 '''
 RUN = """
 import pathlib, pytest
