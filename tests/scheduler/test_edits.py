@@ -24,6 +24,14 @@ def test_a_pod_is_woken_once():
     assert rig.actions(after=5) == []
 
 
+def test_edits_that_are_alike_are_each_under_way_by_themselves():
+    rig = Stepper(1)
+    for _ in range(17):
+        rig.view.unwritten["uid-a0"] = {"note": "x"}
+        sent = rig.actions()
+    assert sent == []
+
+
 def test_a_new_pod_is_woken_only_if_it_has_not_come_within_a_second():
     rig = Stepper(1)
     rig.wait(waiter("big", gpu=2))

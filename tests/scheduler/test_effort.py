@@ -10,11 +10,13 @@ from consumers.placement.trial import Trial
 from consumers.scheduler import allocator, earmark_finder
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.earmark_finder import EarmarkFinder
+from consumers.scheduler.eviction import moves
 from consumers.scheduler.eviction.on_node import NodeSearch
 from consumers.scheduler.eviction.search import Search
 from consumers.scheduler.order import Order
+from consumers.state.quotas import Quotas
 from tests.support.gangs import members
-from tests.support.manifests import waiter
+from tests.support.manifests import container, waiter
 from tests.support.quotas import elastic, member
 from tests.support.reclaiming import movable
 from tests.support.site import NEVER, apart_from
@@ -222,3 +224,93 @@ def test_the_search_for_an_arrangement_has_a_bound_and_ends_early_where_it_can(m
     for sizes in ([6, 1], [*[3] * 7, 1]):
         placed, fits = unlike(rig, *sizes)
         assert (placed, fits < 50) == (None, True)
+
+
+def test_a_freed_card_is_offered_only_to_jobs_for_which_it_could_be_enough():
+    rig = Stepper(2, 2)
+    two = [container("one", gpu=1), container("other", gpu=1, mem=101)]
+    rig.wait(waiter("pair", gpu=2), waiter("large", mem=101), *members("g", 2, gpu=1))
+    rig.wait(waiter("mixed") | {"spec": waiter("mixed")["spec"] | {"containers": two}})
+    rig.actions()
+    rig.world.end("a0")
+    assert [tried(rig), tried(rig, after=1)] == [[], []]
+
+
+def test_no_place_is_sought_on_cards_that_are_held_or_on_a_node_that_has_no_room():
+    rig = Stepper(3, 1, host={"cpu": "8"})
+    rig.wait(waiter("big", priority=5, gpu=3, spec=NEVER), waiter("p", gpu=1), waiter("q", gpu=2))
+    rig.wait(waiter("greedy", priority=9, mem=1, cpu=9, spec=NEVER))
+    rig.actions()
+    rig.world.end("a0", "a1")
+    with counting(allocator, "place") as places:
+        assert tried(rig) == ["greedy", "p", "q"]
+    assert places.call_count == 0
+
+
+def test_a_gang_that_waits_for_more_room_is_tried_once_a_second():
+    rig = Stepper(1)
+    rig.add("b", 1)
+    rig.wait(*members("g", 2, mem=60))
+    rig.actions(after=1)
+    assert [tried(rig, after) for after in (0.5, 0.5, 0.5)] == [[], ["g0"], []]
+
+
+def test_once_a_pod_is_placed_the_lines_that_cannot_use_the_rest_are_not_tried():
+    rig = Stepper(1)
+    rig.wait(*(waiter(f"p{n}", mem=60 + n) for n in range(5)))
+    rig.actions()
+    rig.world.end("a0")
+    assert tried(rig) == ["p0"]
+
+
+def test_like_jobs_that_cannot_hold_room_are_looked_at_once():
+    rig = Stepper(2)
+    rig.wait(*(waiter(f"p{n}", priority=5, gpu=2) for n in range(9)))
+    rig.order()
+    with counting(Trial, "place") as places, counting(EarmarkFinder, "hopeful") as hopes:
+        assert list(rig.earmarks()) == ["p0"]
+    assert (places.call_count, hopes.call_count) == (3, 2)  # One asks whether any could run.
+
+
+def test_a_node_search_asks_once_about_each_set_and_only_about_one_cards_pods():
+    rig = Stepper()
+    rig.add("a", 2)
+    rig.start("a", *(waiter(f"x{n}", mem=50) for n in range(4)))
+    rig.wait(waiter("urgent", priority=5, mem=50))
+    with (
+        counting(NodeSearch, "_spare") as spares,
+        counting(NodeSearch, "_smallest_allowed") as sets,
+    ):
+        assert len(rig.victims()) == 1
+    assert ([len(call.args[1]) for call in spares.call_args_list], sets.call_count) == ([2] * 4, 0)
+
+
+def test_no_sets_are_tried_where_all_who_may_go_would_not_be_enough():
+    rig = Stepper()
+    rig.add("a", 1)
+    rig.start("a", waiter("peer", priority=5, mem=50), *(waiter(f"x{n}", mem=10) for n in range(5)))
+    rig.wait(waiter("urgent", priority=5, mem=60))
+    rig.world.due()
+    with counting(NodeSearch, "_fits") as fits:
+        assert rig.victims() is None
+    assert fits.call_count == 2
+
+
+def test_a_pod_that_has_nowhere_to_go_is_not_weighed_for_a_move():
+    rig = Stepper()
+    for name, pod in {"a": movable("x", mem=60), "b": waiter("y", mem=60)}.items():
+        rig.add(name, 1)
+        rig.start(name, pod)
+    rig.wait(waiter("p", mem=70))
+    with counting(moves, "rehouse") as rehousings, counting(Search, "run") as searches:
+        assert rig.victims() is None
+    assert (searches.call_count, rehousings.call_count) == (1, 0)
+
+
+def test_the_teams_standing_is_worked_out_once_for_all_lines():
+    rig = Stepper(1)
+    rig.quotas(elastic("o", 1))
+    rig.wait(*(member(f"o{n}", priority=5, mem=n + 1, spec=NEVER) for n in range(3)))
+    with counting(Quotas, "fair_parts") as parts:
+        rig.actions()
+    assert parts.call_count == 1

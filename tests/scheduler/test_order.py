@@ -1,5 +1,7 @@
 """Each rule of the queue's order, at its edge."""
 
+import random
+
 import pytest
 
 from tests.support.gangs import commit, gather, members
@@ -86,12 +88,13 @@ def test_a_pod_does_not_wait_behind_another_teams_like_pod_that_is_over_quota(qu
     assert rig.world.due() == ["y1"]
 
 
-def test_a_team_goes_first_only_until_it_has_used_up_its_guarantee():
+@pytest.mark.parametrize("cards", [2, 3])
+def test_a_team_goes_first_only_until_it_has_used_up_its_guarantee(cards):
     rig, card = Stepper(1), {"key": "nvidia.com/gpumem"}
     rig.quotas(elastic("x", 100, **card), elastic("y", 100, **card), elastic("z", 900, **card))
     rig.wait(member("x1", age=9, gpu=1), member("x2", age=8, mem=99), member("y1", gpu=1))
-    rig.add("b", 2)
-    assert rig.world.due() == ["x1", "y1"]
+    rig.add("b", cards)
+    assert rig.world.due() == ["x1", "y1", "x2"][:cards]
 
 
 def test_a_pod_waits_no_longer_than_its_quota_is_used_on_a_node_that_it_cannot_have():
@@ -104,3 +107,97 @@ def test_a_pod_waits_no_longer_than_its_quota_is_used_on_a_node_that_it_cannot_h
     assert rig.world.due() == []
     rig.world.end("x2")
     assert rig.world.due() == ["x3"]
+
+
+def test_a_pod_that_loses_its_quota_during_a_pass_starts_when_that_comes_back_on_another_node():
+    rig = Stepper(1, 1)
+    rig.quotas(capped("x", mem=100))
+    for name in "ab":
+        rig.edit(name, labels={"kubernetes.io/hostname": name})
+        assert rig.filter(member(f"x-{name}", gpu=1, on=name), [name]) == []
+    rig.world.due()
+    rig.world.end("a0", "b0")
+    assert rig.world.due() == ["x-a"]
+    rig.world.end("x-a")
+    assert rig.world.due() == ["x-b"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_unlike_shares_fill_a_card_by_age_to_the_last_mib(seed):
+    rig, draw = Stepper(1), random.Random(seed)
+    sizes, ages = draw.sample(range(1, 41), 20), draw.sample(range(99), 20)
+    rig.wait(
+        *(waiter(f"p{size}", age=age, mem=size) for size, age in zip(sizes, ages, strict=True))
+    )
+    rig.world.due()
+    rig.world.end("a0")
+    free, want = 100, []
+    for _, size in sorted(zip(ages, sizes, strict=True), reverse=True):
+        if size <= free:
+            free, want = free - size, [*want, f"p{size}"]
+    assert rig.world.due() == want
+
+
+@pytest.mark.parametrize("asks", [{"mem": 1}, {"percent": 1}], ids=str)
+def test_a_gap_of_one_mib_is_given_out(asks):
+    rig = Stepper()
+    rig.add("a", 1)
+    rig.start("a", waiter("most", mem=99), waiter("rest", mem=1))
+    rig.wait(waiter("p", **asks), *members("g", 2, mem=1))
+    rig.world.due()
+    rig.world.end("rest")
+    assert rig.world.due() == ["p"]
+
+
+def test_a_higher_pod_takes_only_the_turn_that_is_in_its_way_whoever_else_runs():
+    rig = Stepper(1, 1)
+    rig.add("c", 1)
+    rig.start("c", waiter("highest", priority=9, gpu=1))
+    rig.wait(waiter("low1", gpu=1), waiter("low2", gpu=1))
+    rig.world.end("a0", "b0")
+    rig.world.due()
+    rig.filter(waiter("high", priority=5, gpu=1))
+    assert (rig.world.due(), len(rig.held())) == (["high"], 2)
+
+
+def test_a_pod_that_gave_way_gets_the_rest_of_the_room_before_those_behind_it():
+    rig = Stepper(1)
+    rig.wait(
+        waiter("first", age=9, priority=1, mem=40), waiter("second", age=5, priority=1, mem=41)
+    )
+    rig.wait(waiter("last", mem=42))
+    rig.world.end("a0")
+    assert rig.world.due() == ["first", "second"]
+    rig.world.offer(waiter("high", priority=5, mem=50))
+    rig.world.due()
+    assert rig.held().keys() == {"high", "first"}
+
+
+JOINS = {
+    "one that names gpubus": ({}, True),
+    "not one that is gated": ({"schedulingGates": [{}]}, False),
+    "nor one of another scheduler that has not asked": ({"schedulerName": "other"}, False),
+}
+
+
+@pytest.mark.parametrize(("spec", "joins"), JOINS.values(), ids=list(JOINS))
+def test_which_pods_join_the_queue_from_the_watch(spec, joins):
+    rig, manifest = Stepper(1), waiter("new", gpu=1)
+    rig.world.offer(manifest | {"spec": manifest["spec"] | spec})
+    assert rig.order() == []  # While nobody else waits, no order is at stake.
+    rig.wait(waiter("old", age=9, gpu=1))
+    assert rig.order() == ["old", "new"][: 1 + joins]
+    rig.stop("new")
+    assert (rig.order(), list(rig.scheduler.queue.entries)) == (["old"], ["uid-old"])
+
+
+def test_a_pod_that_joins_a_gang_or_leaves_it_stands_in_line_once():
+    rig, gang = Stepper(2), members("g", 2, gpu=1)
+    rig.wait(waiter("g0", gpu=1), gang[1])
+    assert rig.order() == ["g0"]
+    rig.world.offer(gang[0])
+    assert rig.order() == ["g"]
+    rig.world.offer(waiter("g0", gpu=1))
+    assert rig.order() == ["g0"]
+    rig.world.end("g0", "g1")
+    assert (rig.order(), rig.scheduler.queue.readiness, rig.scheduler.queue.lines) == ([], {}, {})

@@ -350,3 +350,72 @@ def test_a_drain_takes_a_gangs_members_together_and_those_on_the_cards_last():
     rig.budget("g", 1)
     text = "the disruption budget default/g does not let all 2 pods of its gang go now"
     assert drained(rig, "a-0", "a-1") == [(["g0", "g1"], 0, text)]
+
+
+def test_a_gang_counts_for_a_quota_by_what_it_frees_for_each_of_its_pods():
+    rig = nodes([], [])
+    rig.quotas(elastic("default", 100, 100, **MIB))
+    rig.start("a", *shares("g", (0, 20), (0, 20)), *shares("x", (0, 30), (0, 30)))
+    for name in ("g0", "g1"):
+        rig.world.update(name, metadata={"labels": members("g", 2)[0]["metadata"]["labels"]})
+    assert urgent(rig, mem=50) == ["x0", "x1"]
+
+
+@pytest.mark.parametrize(("most", "want"), [(200, ["small"]), (400, ["large"]), (499, ["large"])])
+def test_victims_are_sought_first_on_cards_that_the_quota_can_pay_for(most, want):
+    rig = Stepper()
+    rig.quotas(elastic("o", most, most, **MIB))
+    rig.node("a", [400], waiter("large", gpu=1))
+    rig.node("b", [100], waiter("small", priority=1, gpu=1))
+    assert owner(rig, priority=5, gpu=1) == want
+
+
+def test_a_dearer_card_is_taken_if_a_victim_of_the_same_team_pays_for_it():
+    rig = Stepper()
+    rig.quotas(elastic("o", 500, 500, **MIB))
+    rig.node("a", [400], member("o-low", gpu=1))
+    rig.node("b", [100], waiter("peer", priority=5, gpu=1))
+    assert owner(rig, priority=5, gpu=1) == ["o-low"]
+
+
+def test_an_owner_takes_back_no_dearer_card_than_it_is_owed():
+    rig = teams(o=100, x=0)
+    rig.node("a", [400], member("x-large", gpu=1))
+    rig.node("b", [100], member("x-small", priority=1, gpu=1))
+    assert owner(rig) == ["x-small"]
+
+
+def test_the_fewest_borrowers_go_before_those_of_the_team_that_is_furthest_over():
+    pair, one = [member(f"x{n}", mem=50) for n in range(2)], [member("y0", gpu=1)]
+    assert owner(teams(pair, one, [member("y1", priority=1, gpu=1)], o=100, x=0, y=100)) == ["y0"]
+
+
+def test_a_borrower_that_has_yet_to_start_goes_before_one_that_runs():
+    rig = teams([member("x0", gpu=1)], [], o=100, x=0)
+    rig.world.offer(member("x1", gpu=1))
+    rig.world.bind("x1", "b")
+    assert owner(rig) == ["x1"]
+
+
+def test_a_pod_without_gpus_goes_only_for_priority():
+    rig = teams(o=100, x=0)
+    rig.add("a", 2, host={"cpu": "8"})
+    rig.start("a", member("x0", gpu=1), member("x-plain", cpu=8))
+    rig.turn_away(member("o", gpu=1, cpu=1))
+    assert rig.victims() is None
+
+
+def test_a_gang_whose_members_disagree_on_its_size_has_no_surplus():
+    rig = nodes(shares("g", (0, 50), (0, 50)))
+    for size in (1, 2):
+        labels = members("g", size)[0]["metadata"]["labels"]
+        rig.world.update(f"g{size - 1}", metadata={"labels": labels})
+    assert urgent(rig, mem=50) == ["g0", "g1"]
+
+
+def test_a_pod_on_a_mig_card_is_not_moved():
+    rig, one = Stepper(), {"nvidia.com/mig-1g.10gb": 1}
+    for name, make in {"a": movable, "b": owned}.items():
+        rig.node(name, [card(81559, mig=True, mig_profiles=H100), 100], make(f"on-{name}", **one))
+    rig.wait(waiter("big", **{"nvidia.com/mig-7g.80gb": 1}))
+    assert rig.victims() is None

@@ -1,5 +1,6 @@
 """A `Rig` whose scheduler the test steps by hand, so that it sees and answers each action."""
 
+from consumers.placement.policy import Binpack
 from consumers.scheduler.actions import Evict
 from tests.support.manifests import waiter
 from tests.support.quotas import typed
@@ -11,7 +12,8 @@ STOPPING = {"deletionTimestamp": "2027-01-15T08:00:00Z"}
 class Stepper(ReclaimingRig):
     def __init__(self, *widths, host=None, **settings):
         """Nodes a, b… with so many cards of 100 MiB, each taken by a pod named after it, as a0."""
-        super().__init__(**settings)
+        super().__init__()
+        self.world.restart(Binpack(), **settings)
         self.scheduler, self.placer = self.world.scheduler, self.world.placer
         for name, width in zip("abcdefgh", widths, strict=False):
             self.add(name, width, host=host)
