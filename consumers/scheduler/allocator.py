@@ -22,7 +22,7 @@ from consumers.state.pods import GpuPod, charge_for
 from consumers.state.quotas import total
 from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
-from consumers.state.view import View
+from consumers.state.view import SWEEP_S, View
 from pipeline.assignment import Load
 from pipeline.request import ALL
 
@@ -146,6 +146,8 @@ class Allocator:
     def reserve(self, job: Job, placed: Sequence[Placed], now: float) -> None:
         view, together = self._view, len(placed) > 1
         until = now + (self.plans.seconds_for(job.name) if together else view.settings.hold_s)
+        if any(self.queue.entries[pod.uid].deaf for pod in job.pods):
+            until += SWEEP_S
         charges = [charge_for(*each, Stage.HELD) for each in placed]
         view.reserve(job.name, charges, Reason.TURN, until)
         if together:

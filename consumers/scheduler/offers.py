@@ -56,6 +56,9 @@ class Entry:
     missed: bool = False
     """One filter call has lacked the node that is held for it. It may have left before the hold."""
     has_evicted: bool = False
+    deaf: bool = False
+    """Only its victims' anti-affinity kept it from a node. Up to Kubernetes 1.34, kube-scheduler
+    then misses both their end and our edit, and tries it again only at its next sweep."""
     barred_until: float = -np.inf
     """It evicts nobody before this time."""
     budget_blocks: bool = False
@@ -79,6 +82,7 @@ class Offers:
         """Says whether the pod's reach has changed."""
         before = entry.ruled_out
         entry.offered, entry.stopped = offered, False
+        entry.deaf &= not offered
         entry.unexplained = self._left_out(entry.pod, offered)
         if entry.declined:
             entry.declined -= set(self._evaluation.names(_unpacked(offered)))

@@ -37,8 +37,9 @@ from pipeline.quotas import QuotaKind, QuotaObject, read_quota
 _ENDED_KEPT = 10_000
 _LINGER_S = 10.0
 """An agent reports every 2 s, and a kubelet may take a few more to let a pod's devices go."""
-_UNWATCHED_S = 360.0
-"""The scheduler asks again at least every 330 s about a pod that exists."""
+SWEEP_S = 330.0
+"""kube-scheduler tries every waiting pod again at least so often."""
+_UNWATCHED_S = SWEEP_S + 30
 
 
 class Bookkeeper(Protocol):

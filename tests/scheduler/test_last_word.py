@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.manifests import waiter
 from tests.support.preempting import Rig
+from tests.support.site import HOST, apart_from
 
 URGENT = waiter("urgent", priority=10, cpu=8, gpu=1)
 
@@ -118,3 +119,18 @@ async def test_nodes_outside_a_gangs_domain_are_no_sign_of_an_unknown_reason():
         rig.filter(member, ["unracked"])
     await rig.run(3)
     assert rig.evicted == ["low"]
+
+
+@pytest.mark.parametrize("size", [1, 2], ids=["pod", "gang"])
+async def test_room_is_kept_until_the_next_sweep_for_a_pod_that_only_its_victim_repelled(size):
+    rig, gang = Rig(), {"gang": "g", "size": size} if size > 1 else {}
+    rig.node("a", [500] * 3, waiter("low", gpu=1, spec=apart_from("u")), labels={HOST: "a"})
+    pods = [waiter(f"u{number}", priority=10, gpu=1, **gang) for number in range(size)]
+    for manifest in pods:
+        manifest["metadata"]["labels"]["app"] = "u"
+        rig.turn_away(manifest, "1 node(s) didn't satisfy existing pods anti-affinity rules")
+    await rig.run(1)
+    rig.world.end(*rig.evicted)
+    await rig.run(330)
+    assert rig.filter(waiter("again", gpu=1, spec=apart_from("u"))) == []
+    assert (rig.evicted, [rig.filter(manifest) for manifest in pods]) == (["low"], [["a"]] * size)

@@ -240,6 +240,7 @@ class Preemptor:
         claim(view, job, confirmed)
         if confirmed.victims:
             rule.prepare(confirmed.victims)
+            self._note_repelled(job, confirmed)
         own, begun = claim_of(view, job.pods[0].uid), False
 
         def needed() -> bool:
@@ -261,6 +262,13 @@ class Preemptor:
             [Annotate(p.uid, p.key, {CLAIM_ANNOTATION: node}) for p, node, _ in confirmed.placed],
             needed,
         )
+
+    def _note_repelled(self, job: Job, choice: Choice) -> None:
+        residents = self._view.residents
+        terms = {t for c in choice.victims for t in residents.all[c.uid].constraints.anti_affinity}
+        for entry in (self._queue.entries[pod.uid] for pod in job.pods):
+            repelled = any(residents.selects(term, entry.pod.resident) for term in terms)
+            entry.deaf = repelled and not entry.offered
 
     def _claim_for_free(self, job: Job) -> bool:
         """Pods that have begun to stop since the search may make its room without victims."""
