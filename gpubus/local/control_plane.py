@@ -89,7 +89,7 @@ class ControlPlane:
             "--authorization-mode=RBAC",
             "--allow-privileged=true",
             "--service-account-issuer=https://kubernetes.default.svc",
-            f"--service-account-key-file={self.key_file}",
+            f"--service-account-key-file={self.cert_file}",
             f"--service-account-signing-key-file={self.key_file}",
             "--service-cluster-ip-range=10.96.0.0/16",
             "--endpoint-reconciler-type=none",

@@ -158,7 +158,7 @@ PLANTED = [
     (status(bus_blind_seconds=60), "topics", "for 60 s"),
     (status(topic_problem="topic t is wrong; set x"), "topics", "topic t is wrong: set x"),
     (status(certificate_seconds_left={"server": -1}), "certificates", "server's certificate has expired"),
-    (lambda e: replace(e, now=e.now + timedelta(days=400).total_seconds()), "certificates", "authority's certificate has expired"),
+    (lambda e: replace(e, now=e.now + timedelta(days=4000).total_seconds()), "certificates", "authority's certificate has expired"),
     (foreign_scheduler, "certificates", "another authority"),
     (silent_node, "leases", "a: GPU agent is silent"),
     (lambda e: replace(e, gpu_nodes=[]), "leases", "no agent has reported"),
