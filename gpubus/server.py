@@ -8,7 +8,6 @@ from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from msgspec.structs import replace
 
 from consumers.api.probes import webhook_probe
 from consumers.controllers.decisions import flush_decisions
@@ -26,6 +25,7 @@ from gpubus.parts.accounting import accounting
 from gpubus.parts.base import Core, Part
 from gpubus.parts.checking import checking
 from gpubus.parts.explaining import explaining
+from gpubus.parts.reclaiming import reclaiming
 from gpubus.parts.scheduling import scheduling
 from gpubus.parts.showing import showing
 from gpubus.server_settings import EVERY_ADDRESS, ServerSettings
@@ -60,16 +60,12 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         readiness = WebhookReadiness(
             core.view, forwarder.leader_reads_bus if forwarder else lambda: False
         )
-        routing = replace(settings.routing, gpushare_unit=settings.gpushare_unit)
         parts = [
             main,
-            explaining(core, settings.policy, routing),
+            reclaiming(core, settings),
+            explaining(core, settings),
             accounts,
-            showing(
-                core,
-                mirror_namespace=settings.mirror_namespace,
-                gpushare_compat=settings.gpushare_compat,
-            ),
+            showing(core, settings),
             checking(core, settings, tls, has_leader, keeper.failure),
             Part(
                 probes=[webhook_probe(core.view, readiness)],
@@ -88,7 +84,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         admission = _around(
             limited(MAX_REVIEW_BYTES),
             admission_routes(
-                routing,
+                settings.webhook_routing,
                 core.metrics,
                 core.view.advertised,
                 client,

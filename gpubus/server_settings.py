@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from msgspec import structs
 from typer.models import OptionInfo
 
 from consumers.leadership.settings import ElectionSettings
@@ -28,8 +29,7 @@ if TYPE_CHECKING:
 
 _RENEWAL_MARGIN_S = 3
 EVERY_ADDRESS = ("", "0.0.0.0", "::")
-_SCHEDULING = "Scheduling"
-_flag = partial(flag, rich_help_panel=_SCHEDULING)
+_flag = partial(flag, rich_help_panel="Scheduling")
 
 
 @dataclass(frozen=True)
@@ -180,19 +180,20 @@ class ServerSettings:
 
         return pools_of(load_pools(self.pool_file)) if self.pool_file else ()
 
+    @property
+    def webhook_routing(self) -> RoutingSettings:
+        return structs.replace(self.routing, gpushare_unit=self.gpushare_unit)
+
     def arguments(self) -> list[str]:
-        """The scheduling settings that differ from their defaults, as flags of `gpubus serve`."""
-        words = []
+        """As flags of `gpubus serve`: the routing, and each setting that has a flag of its own."""
+        words = self.routing.flags()
         for each in fields(self):
             option = getattr(each.type, "__metadata__", [None])[0]
             value = getattr(self, each.name)
-            if (
-                isinstance(option, OptionInfo)
-                and option.rich_help_panel == _SCHEDULING
-                and value != each.default
-            ):
+            if isinstance(option, OptionInfo) and value != each.default:
                 name = str(option.default)  # In `Annotated`, Typer keeps a flag's name there.
-                words.append(name if value is True else f"{name}={value}")
+                values = value if isinstance(value, list) else [value]
+                words += [name if one is True else f"{name}={one}" for one in values]
         return words
 
     @property

@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
 import typer
 
@@ -22,7 +22,6 @@ from gpubus.stack_file import DEFAULT_DIR, StackInfo, read_stack_file
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import decode
-from pipeline.request import PolicyName
 
 _DEFAULT_NODES = Path(__file__).parent.parent / "local" / "nodes.yaml"
 _NOT_LOCAL = ("kubeconfig", "host", "port", "mirror_namespace", "allow_scale_down")
@@ -75,17 +74,12 @@ def up(
     settings = StackSettings(
         folder=folder,
         nodes=specs,
+        server=server,
         over_kafka=bus == "kafka" or kafka is not None,
         kafka_address=kafka,
         topic_prefix=topic_prefix,
-        policy=cast(PolicyName, server.policy),
-        gpushare_compat=server.gpushare_compat,
-        gpushare_unit=server.gpushare_unit,
-        routing=server.routing,
         external=None if external_ports is None else read_ports(external_ports),
         manifests=apply or (),
-        scheduling=server,
-        account_labels=tuple(server.account_labels or ()),
     )
 
     def announce(info: StackInfo) -> None:
@@ -120,11 +114,11 @@ def fault(
     folder: StackDir = DEFAULT_DIR,
 ) -> None:
     """Break something on a node of the local stack."""
-    from gpubus.client.server import fetch
+    from gpubus.client.server import ServerClient
 
     body = {"node": node, "kind": kind, "gpu": gpu, "code": code, "mib": mib, "pod_uid": pod_uid}
-    url = f"{read_stack_file(folder).faults}/fault"
-    typer.echo(asyncio.run(fetch(url, dict[str, str], body))["done"])
+    nodes = ServerClient(read_stack_file(folder).faults)
+    typer.echo(asyncio.run(nodes.fetch("/fault", dict[str, str], body))["done"])
 
 
 def simulate(

@@ -110,7 +110,3 @@ class ServerClient:
         if refusal.error:
             return GpubusError(text if status == 404 else f"{self.url}: {text}")
         return GpubusError(f"{self.url}: {text}; {self.cure}")
-
-
-async def fetch(url: str, kind: type[T], body: object = None) -> T:
-    return await ServerClient(url).fetch("", kind, body)

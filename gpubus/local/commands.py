@@ -8,7 +8,6 @@ from gpubus.local.custom_resources import NAMESPACE
 from gpubus.local.process import HOST
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import UsageError
-from pipeline.request import PolicyName
 
 KUBECONFIG = "kubeconfig"
 CERT_FILE = "tls.crt"
@@ -32,9 +31,7 @@ def read_ports(text: str) -> Ports:
     return Ports(*numbers)
 
 
-def server_command(
-    run_dir: Path, kafka: KafkaSettings, ports: Ports, policy: PolicyName
-) -> list[str]:
+def server_command(run_dir: Path, kafka: KafkaSettings, ports: Ports, policy: str) -> list[str]:
     return [
         "serve",
         *_shared(run_dir, kafka),

@@ -8,15 +8,14 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from consumers.api.models import Listing, NodeItem
 from consumers.api.status import Status
-from gpubus.client.server import fetch
+from gpubus.client.server import ServerClient
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.inputs.pools import load_pools
 from gpubus.local import install
@@ -35,9 +34,6 @@ from pipeline.bus.memory import MemoryBus
 from pipeline.bus.settings import KafkaSettings
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import encode
-from pipeline.manifests import GpushareUnit
-from pipeline.request import DEFAULT_POLICY, PolicyName
-from pipeline.routing import RoutingSettings
 from pipeline.tasks import Loop, supervise
 
 log = logging.getLogger(__name__)
@@ -50,19 +46,14 @@ _CRASHES_PER_MINUTE = 6
 class StackSettings:
     folder: Path
     nodes: Sequence[NodeSpec]
+    server: ServerSettings
     over_kafka: bool = False
     kafka_address: str | None = None
     """A broker that exists. Without it, a stack over Kafka starts its own."""
     topic_prefix: str = "gpubus"
-    policy: PolicyName = DEFAULT_POLICY
-    gpushare_compat: bool = False
     external: Ports | None = None
     """Over Kafka: someone else starts the server and the agents, on these ports."""
     manifests: Sequence[Path] = ()
-    routing: RoutingSettings = field(default_factory=RoutingSettings)
-    gpushare_unit: GpushareUnit = "GiB"
-    scheduling: ServerSettings = field(default_factory=ServerSettings)
-    account_labels: tuple[str, ...] = ()
 
 
 async def run_stack(settings: StackSettings, on_ready: Callable[[StackInfo], None]) -> None:
@@ -73,7 +64,7 @@ async def run_stack(settings: StackSettings, on_ready: Callable[[StackInfo], Non
         info, loops = await stack.start()
 
         async def announce() -> None:
-            await stack.until_nodes_report(info.server)
+            await stack.until_nodes_report(ServerClient(info.server))
             await stack.register_webhook()
             await stack.apply_manifests()
             draft = run_dir / STACK_FILE
@@ -130,74 +121,56 @@ class _Stack:
         await api_server.wait_until(plane.ready)
         await install_custom_resources(plane.kubeconfig)
         ports = settings.external or Ports(free_port(), free_port(), free_port())
-        port, fault_port = ports.server, ports.faults
-        webhook = WebhookSettings(ports.webhook, plane.cert_file, plane.key_file)
+        url, routing = f"http://{HOST}:{ports.server}", settings.server.webhook_routing
         self.register_webhook = partial(
-            register_webhook,
-            plane.kubeconfig,
-            webhook.port,
-            plane.cert_file,
-            f"http://{HOST}:{port}",
-            msgspec.structs.replace(settings.routing, gpushare_unit=settings.gpushare_unit),
+            register_webhook, plane.kubeconfig, ports.webhook, plane.cert_file, url, routing
         )
         self._launch(plane.default_scheduler())
-        self._launch(plane.scheduler(f"http://{HOST}:{port}"))
+        self._launch(plane.scheduler(url))
         self._launch(plane.controllers())
         loops: dict[str, Loop] = {}
-        pool_file = settings.scheduling.pool_file
         if kafka is None:
-            bus = MemoryBus()
-            server = replace(
-                settings.scheduling,
-                kubeconfig=plane.kubeconfig,
-                host=HOST,
-                port=port,
-                webhook=webhook,
-                election=None,  # No other server could read this bus.
-                policy=settings.policy,
-                mirror_namespace=NAMESPACE,
-                gpushare_compat=settings.gpushare_compat,
-                routing=settings.routing,
-                account_labels=list(settings.account_labels),
-                gpushare_unit=settings.gpushare_unit,
-            )
-            loops["server"] = partial(serve, server, bus)
-            loops["nodes"] = partial(
-                run_fleet,
-                settings.nodes,
-                plane.kubeconfig,
-                bus,
-                fault_port,
-                settings.gpushare_unit,
-                load_pools(pool_file) if pool_file else (),
-            )
+            loops = self._in_this_process(plane, ports)
         else:
             (self._run_dir / NODE_FILE).write_bytes(encode(settings.nodes))
-            server_arguments = server_command(self._run_dir, kafka, ports, settings.policy)
-            unit = f"--gpushare-unit={settings.gpushare_unit}"
-            server_arguments += [*settings.routing.flags(), *settings.scheduling.arguments(), unit]
-            server_arguments += [f"--account-label={key}" for key in settings.account_labels]
-            if settings.gpushare_compat:
-                server_arguments.append("--gpushare-compat")
             if settings.external is None:
-                self._launch_own("server", *server_arguments)
-                self._launch_own(
-                    "agents",
-                    *agents_command(self._run_dir, kafka, ports),
-                    unit,
-                    *([f"--node-pools={pool_file}"] if pool_file else []),
-                )
+                self._launch_server_and_agents(kafka, ports)
         self.kubectl = plane.write_kubectl()
         info = StackInfo(
             kubeconfig=str(plane.kubeconfig),
-            server=f"http://{HOST}:{port}",
+            server=url,
             kafka=kafka.address if kafka else None,
             kubectl=str(binaries / "kubectl"),
-            faults=f"http://{HOST}:{fault_port}",
+            faults=f"http://{HOST}:{ports.faults}",
         )
         return info, loops
 
-    async def until_nodes_report(self, server: str) -> None:
+    def _in_this_process(self, plane: ControlPlane, ports: Ports) -> dict[str, Loop]:
+        server = replace(
+            self._settings.server,
+            kubeconfig=plane.kubeconfig,
+            host=HOST,
+            port=ports.server,
+            webhook=WebhookSettings(ports.webhook, plane.cert_file, plane.key_file),
+            election=None,  # No other server could read this bus.
+            mirror_namespace=NAMESPACE,
+        )
+        bus, nodes, unit = MemoryBus(), self._settings.nodes, server.gpushare_unit
+        pools = load_pools(server.pool_file) if server.pool_file else ()
+        return {
+            "server": partial(serve, server, bus),
+            "nodes": partial(run_fleet, nodes, plane.kubeconfig, bus, ports.faults, unit, pools),
+        }
+
+    def _launch_server_and_agents(self, kafka: KafkaSettings, ports: Ports) -> None:
+        server = self._settings.server
+        serving = server_command(self._run_dir, kafka, ports, str(server.policy))
+        self._launch_own("server", *serving, *server.arguments())
+        unit = f"--gpushare-unit={server.gpushare_unit}"
+        pools = [f"--node-pools={server.pool_file}"] if server.pool_file else []
+        self._launch_own("agents", *agents_command(self._run_dir, kafka, ports), unit, *pools)
+
+    async def until_nodes_report(self, server: ServerClient) -> None:
         deadline = time.monotonic() + _READY_WITHIN_S
         wanted = {node.name for node in self._settings.nodes}
         while True:
@@ -205,9 +178,8 @@ class _Stack:
                 if child.exit_code is not None:
                     raise child.failure(f"exited with status {child.exit_code}")
             try:
-                listing = await fetch(f"{server}/v1/nodes", Listing[NodeItem])
-                missing = wanted - {node.name for node in listing.items if node.alive}
-                if not missing and (await fetch(f"{server}/v1/status", Status)).has_leader:
+                missing = wanted - {node.name for node in await server.nodes() if node.alive}
+                if not missing and (await server.fetch("/v1/status", Status)).has_leader:
                     return
                 cause = f"{len(missing)} nodes have not reported" if missing else "nobody leads"
             except GpubusError as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from consumers.controllers.evictor import Evictor
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
 from consumers.metrics import Metrics
@@ -21,6 +22,7 @@ class Core:
     scheduler: Scheduler
     binder: Binder
     verbs: Verbs
+    evictor: Evictor
     client: KubeClient
     bus: Bus
     metrics: Metrics

@@ -18,6 +18,7 @@ from consumers.security.tls import Tls
 from gpubus.parts.base import Core, Part
 from gpubus.server_settings import ServerSettings
 from pipeline.bus.kafka import KafkaBus
+from pipeline.bus.kafka_topics import check_accounts_topic, ensure_topics
 from pipeline.errors import GpubusError
 from pipeline.http import json_reply
 from pipeline.slices import result_of
@@ -43,17 +44,18 @@ def checking(
     accounts_failure: Callable[[], str | None],
 ) -> Part:
     checks: list[asyncio.Task[_Problems]] = []
+    kafka = core.bus.settings if isinstance(core.bus, KafkaBus) else None
     witness = None
-    if isinstance(core.bus, KafkaBus):
-        topic = core.bus.topic_name(Topic.ACCOUNTS)
+    if kafka:
+        topic = kafka.topic_name(Topic.ACCOUNTS)
         witness = Witness(core.client, core.bus, settings.placeholder_namespace, topic)
 
     async def problems() -> _Problems:
-        if not (isinstance(core.bus, KafkaBus) and witness):
+        if not (kafka and witness):
             return _Problems()
-        if problem := await _problem(core.bus.check_topics()):
+        if problem := await _problem(ensure_topics(kafka)):  # Someone may have changed them.
             return _Problems(topics=problem)
-        accounts = await _problem(core.bus.check_accounts_topic()) or accounts_failure()
+        accounts = await _problem(check_accounts_topic(kafka)) or accounts_failure()
         try:
             async with asyncio.timeout(_WITNESS_S):
                 return _Problems(accounts=accounts, lost=await witness.losses())
@@ -97,7 +99,7 @@ def checking(
     )
 
 
-async def _problem(check: Awaitable[None]) -> str | None:
+async def _problem(check: Awaitable[object]) -> str | None:
     try:
         await check
     except GpubusError as error:

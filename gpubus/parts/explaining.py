@@ -10,16 +10,15 @@ from consumers.api.queue import QueueReads
 from consumers.api.quotas import QuotaReads
 from consumers.api.throttle import in_turn
 from consumers.api.why import Why
-from consumers.placement.policies import PolicyChoice, make_policy
+from consumers.placement.policies import make_policy
 from gpubus.parts.base import Core, Part
-from pipeline.routing import RoutingSettings
+from gpubus.server_settings import ServerSettings
 from pipeline.tasks import restarting
 
 
-def explaining(core: Core, policy: PolicyChoice, routing: RoutingSettings) -> Part:
-    planning = Planning(
-        core.view, core.client, partial(make_policy, policy), core.scheduler, routing
-    )
+def explaining(core: Core, settings: ServerSettings) -> Part:
+    policy, routing = partial(make_policy, settings.policy), settings.webhook_routing
+    planning = Planning(core.view, core.client, policy, core.scheduler, routing)
     queue = QueueReads(core.view, core.scheduler)
     quotas = QuotaReads(core.view, core.scheduler, core.metrics)
     return Part(

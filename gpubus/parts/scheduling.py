@@ -22,7 +22,6 @@ from consumers.placement.policies import make_policy
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
 from consumers.state.view import View
 from gpubus.parts.base import Core, Part
-from gpubus.parts.reclaiming import reclaiming
 from gpubus.server_settings import ServerSettings
 from pipeline.bus.base import Bus
 from pipeline.gangs import POD_GROUP_VERSIONS
@@ -50,13 +49,13 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         scheduler=scheduler,
         binder=binder,
         verbs=verbs,
+        evictor=evictor,
         client=client,
         bus=bus,
         metrics=metrics,
     )
     pools, home = settings.node_pools, settings.placeholder_namespace
     scale_up = {"scale-up": lambda: ScaleUp(view, scheduler, client, metrics, pools, home).run()}
-    waste = reclaiming(core, settings, evictor)
 
     async def gangs() -> None:
         enqueue = settings.enqueue_volcano_groups
@@ -66,7 +65,6 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         await ListedSizes(view, client, gpushare_compat=settings.gpushare_compat).run()
 
     return core, Part(
-        leader_reads=waste.leader_reads,
         verbs=verbs.routes(),
         probes=probe_routes(view, metrics),
         loops={
@@ -79,7 +77,6 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             **quotas.watchers(),
         },
         leader_loops={
-            **waste.leader_loops,
             **restarting({"scheduler": performer.run}, pause_s=0.5),
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),
             # A new one for each term: what it timed in an earlier one says nothing of the gap.
@@ -87,9 +84,8 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
                 view, client, metrics, settings.evict_over_share_s, evictor
             ).run(),
             # Pods that fit are still placed while one of these fails.
-            **restarting({"quotas": quotas.run, "gangs": gangs}),
+            **restarting({"quotas": quotas.run, "gangs": gangs, "sizes": sizes}),
             **restarting(scale_up if pools else {}),
-            **restarting({"sizes": sizes}),
             "janitor": partial(erase_removed_nodes, bus, view),
             "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),
         },

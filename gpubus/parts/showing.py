@@ -11,15 +11,16 @@ from consumers.compat.nos import mirror_nos_status
 from consumers.mirror.loop import mirror
 from consumers.watch.hub import Hub
 from gpubus.parts.base import Core, Part
+from gpubus.server_settings import ServerSettings
 from pipeline.tasks import Loop, restarting
 
 
-def showing(core: Core, *, mirror_namespace: str | None, gpushare_compat: bool) -> Part:
+def showing(core: Core, settings: ServerSettings) -> Part:
     view, client, hub = core.view, core.client, Hub(core.view, core.metrics)
     writers: dict[str, Loop] = {"nos": partial(mirror_nos_status, view, client)}
-    if mirror_namespace:
+    if mirror_namespace := settings.mirror_namespace:
         writers["mirror"] = partial(mirror, view, client, core.metrics, mirror_namespace)
-    if gpushare_compat:
+    if settings.gpushare_compat:
         writers["gpushare capacity"] = partial(advertise_capacity, view, client)
         core.binder.annotators.append(partial(pod_annotations, view))
     return Part(

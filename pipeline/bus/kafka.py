@@ -10,7 +10,7 @@ from aiokafka import AIOKafkaProducer
 from pipeline.bus.base import Batch, BusError, check_size
 from pipeline.bus.kafka_client import REBUILD_AFTER_S, kafka_call, shut_down
 from pipeline.bus.kafka_reader import KafkaReader
-from pipeline.bus.kafka_topics import check_accounts_topic, ensure_topics
+from pipeline.bus.kafka_topics import ensure_topics
 from pipeline.bus.settings import KafkaSettings
 from pipeline.topics import ESSENTIAL, Topic
 
@@ -22,7 +22,7 @@ class KafkaBus:
     """Connects on first use and again after an outage. Many tasks may share one."""
 
     def __init__(self, settings: KafkaSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._producer: Any = None
         self._connecting = asyncio.Lock()
         self._refused: tuple[float, str] | None = None
@@ -43,30 +43,19 @@ class KafkaBus:
                 raise
             self._failing_since = None
 
-    def topic_name(self, topic: Topic) -> str:
-        return self._settings.topic_name(topic)
-
-    async def check_topics(self) -> None:
-        """Create and check the topics again, since someone may have changed them."""
-        await ensure_topics(self._settings)
-
-    async def check_accounts_topic(self) -> None:
-        """Raises GpubusError unless the topic is there, and is kept for long enough."""
-        await check_accounts_topic(self._settings)
-
     async def _connect(self) -> Any:
-        await ensure_topics(self._settings)
+        await ensure_topics(self.settings)
         # An idempotent producer hangs in an outage and can stay broken after it.
         # Records carry sequence numbers instead, which makes duplicates harmless.
         producer = AIOKafkaProducer(
-            **self._settings.client_options(),
+            **self.settings.client_options(),
             acks="all",
             enable_idempotence=False,
             linger_ms=10,
             max_batch_size=256 * 1024,
         )
         try:
-            async with kafka_call(self._settings, 10):
+            async with kafka_call(self.settings, 10):
                 await producer.start()
         except BaseException:
             await shut_down(producer.stop())
@@ -80,12 +69,12 @@ class KafkaBus:
         if topic not in self._ensured:
             # The producer must not hear of a topic that it may not have, or that a broker
             # would create with its own settings.
-            await ensure_topics(self._settings, [topic])
+            await ensure_topics(self.settings, [topic])
             self._ensured.add(topic)
             await self.start()
-        name = self._settings.topic_name(topic)
+        name = self.settings.topic_name(topic)
         try:
-            async with kafka_call(self._settings, _SEND_TIMEOUT_S):
+            async with kafka_call(self.settings, _SEND_TIMEOUT_S):
                 await self._producer.send_and_wait(name, value, key.encode())
         except BusError:
             if topic not in ESSENTIAL:
@@ -99,7 +88,7 @@ class KafkaBus:
     def follow(
         self, topics: Sequence[Topic], *, history_s: float | None = None
     ) -> AsyncGenerator[Batch]:
-        return KafkaReader(self._settings, topics, history_s).batches()
+        return KafkaReader(self.settings, topics, history_s).batches()
 
     async def aclose(self) -> None:
         producer, self._producer, self._failing_since = self._producer, None, None

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from gpubus.client.server import fetch
+from gpubus.client.server import ServerClient
 from gpubus.local.process import HOST, free_port
 from gpubus.server import ServerSettings, serve
 from gpubus.sim.fleet import run_fleet
@@ -22,7 +22,7 @@ from tests.support.service import node
 
 async def inject(port, kind, **fields):
     body = {"node": "a", "kind": kind} | fields
-    await fetch(f"http://{HOST}:{port}/fault", dict[str, str], body)
+    await ServerClient(f"http://{HOST}:{port}").fetch("/fault", dict[str, str], body)
 
 
 class OneMoreBeat(KafkaBus):

@@ -6,6 +6,7 @@ from consumers.scheduler.scheduler import SchedulerSettings
 from consumers.state.joined import ViewSettings
 from gpubus.cli import serve
 from gpubus.server_settings import ServerSettings
+from pipeline.routing import RoutingSettings
 from tests.support.command import Command
 
 
@@ -29,6 +30,9 @@ async def test_a_local_stack_hands_its_settings_to_its_server(monkeypatch, capsy
         quota_card_gb=32,
         node_lease_s=20,
         bus_outage_s=30,
+        gpushare_compat=True,
+        account_labels=["team", "app"],
+        routing=RoutingSettings(routing="opt-in", leave_schedulers=("volcano",)),
     )
     await command(f"serve --kafka=127.0.0.1:1 {' '.join(settings.arguments())}")
     assert started == [settings]

@@ -18,7 +18,7 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from deploy import dashboards, schemas
-from gpubus.client.server import fetch
+from gpubus.client.server import ServerClient
 from gpubus.local import install
 from gpubus.stack_file import read_stack_file
 from pipeline.accounts import KEY
@@ -116,7 +116,7 @@ def queries():
 
 async def test_every_dashboard_query_returns_data_and_counts_the_view_once(stack, cluster, ask):
     fault = {"node": "t4", "kind": "xid", "gpu": 3, "code": 79}
-    await fetch(f"{stack.info.faults}/fault", dict, fault)
+    await ServerClient(stack.info.faults).fetch("/fault", dict, fault)
     await until(lambda: values(ask, "count(gpubus_ready == 1) == 2"))
     quota = elastic("default", 9000, 9000)
     await cluster.api.call("POST", typed(quota)[0].path("default"), quota)

@@ -4,8 +4,7 @@ import contextlib
 import sys
 from collections.abc import AsyncIterator
 
-from consumers.api.models import Listing, NodeItem
-from gpubus.client.server import fetch
+from gpubus.client.server import ServerClient
 from gpubus.local.process import HOST, Child, free_port
 from gpubus.local.webhook import register_webhook
 from pipeline.errors import GpubusError
@@ -28,7 +27,7 @@ async def scheduling(rig: Rig) -> AsyncIterator[str]:
 
     async def node_alive() -> bool:
         with contextlib.suppress(GpubusError):
-            return any(n.alive for n in (await fetch(f"{url}/v1/nodes", Listing[NodeItem])).items)
+            return any(n.alive for n in await ServerClient(url).nodes())
         return False
 
     with Child("server", command, rig.folder) as server, plane.scheduler(url):
