@@ -12,6 +12,7 @@ import typer
 
 from gpubus.cli.listing import ListFlags, read_selector
 from gpubus.cli.options import AccessFlags, flag
+from gpubus.cli.output import TABLES, Report
 from gpubus.cli.viewing import TimeZone, ViewFlags
 from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
@@ -41,7 +42,7 @@ def report(
     namespace: Annotated[str | None, flag("namespace", "By default all.", "-n")] = None,
     everywhere: Annotated[bool, flag("all-namespaces", "The default.", "-A")] = False,
     output: Annotated[
-        Literal["table", "json", "yaml", "csv"], flag("output", "Format.", "-o")
+        Literal["table", "json", "yaml", "csv", "wide"], flag("output", "Format.", "-o")
     ] = "table",
 ) -> None:
     """Add up booked and used GPU-hours, for a month or any other span."""
@@ -49,7 +50,6 @@ def report(
     from consumers.accounting.report import Report as Hours
     from consumers.api.accounts import MOST_S
     from gpubus.cli.columns import bill_columns
-    from gpubus.cli.showing import Report, print_report
     from gpubus.client.bill import Bill, make_bill, totals
     from gpubus.inputs.prices import Prices
     from gpubus.inputs.times import read_zone
@@ -93,8 +93,8 @@ def report(
         typer.echo(csv_text(bill, keys), nl=False)
     else:
         draw = partial(draw_bill, bill=bill, by=keys, selector=listing.selector, namespace=only)
-        print_report(Report(bill, draw), output)
-    for text in warnings(bill) if output != "table" else ():
+        Report(bill, draw).print(output)
+    for text in warnings(bill) if output not in TABLES else ():
         typer.echo(f"gpubus: {text}", err=True)
 
 
@@ -139,7 +139,6 @@ def idle(
     """Rank running pods by the GPU-hours that they have left idle, in all namespaces unless -n."""
     from consumers.api.idle import MAX_LIMIT, IdleNamespaces, IdlePods
     from gpubus.cli.columns import IDLE_NAMESPACES, IDLE_PODS
-    from gpubus.cli.showing import Report
     from gpubus.render.idle import draw_idle_namespaces, draw_idle_pods
 
     listing.check(IDLE_PODS if by == "pod" else IDLE_NAMESPACES)

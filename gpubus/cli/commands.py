@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal, get_args
+from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
@@ -24,8 +24,7 @@ _SPELLINGS = {
 
 
 class Command(TyperCommand):
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        write_sections(self, ctx, formatter)
+    format_options = write_sections
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """kubectl reads `-o=json` as `-o json`."""
@@ -34,8 +33,7 @@ class Command(TyperCommand):
 
 
 class Group(TyperGroup):
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        write_sections(self, ctx, formatter)
+    format_options = write_sections
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         meant = (name for name in self.commands if cmd_name in (name, *_SPELLINGS.get(name, ())))
@@ -72,20 +70,11 @@ def add(
     name: str | None = None,
     hidden: bool = False,
 ) -> None:
-    """Add the command with all of its flags. `-o` gains `wide`, which it sees as `table`.
-
-    A command that has more columns to show takes the parameter `wide`.
-    """
+    """Add the command with all of its flags."""
     parameters = {each.name: each for each in flags_of(command)}
-    if output := parameters.get("output"):
-        formats, option = get_args(output.annotation)
-        widened: Any = Literal[(*get_args(formats), "wide")]
-        parameters["output"] = output.replace(annotation=Annotated[widened, option])
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        if values.get("output") == "wide":
-            values |= {"output": "table", "wide": True}
         call_with(command, values)
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 
 from gpubus.cli.options import AccessFlags, flag
-from gpubus.cli.output import Output, print_data
+from gpubus.cli.output import Output, Report
 from gpubus.stack_file import RUN_DIR
 from pipeline.errors import GpubusError, UsageError, describe
 
 if TYPE_CHECKING:
     from gpubus.client.discovery import Access
     from gpubus.doctor.findings import Finding
+    from gpubus.doctor.preflight import Preflight
 
 
 def doctor(
@@ -44,15 +45,14 @@ def doctor(
     if node and not smoke:
         raise UsageError("--node says where --smoke runs its pod; add that flag")
     if preflight:
-        findings = _preflight(access, write_values, output)
+        found = _preflight(access, write_values)
+        findings = found.items
+        Report(found, lambda page: report.draw_preflight(page, found)).print(output)
     else:
         findings = (
             [asyncio.run(try_a_pod(access, node))] if smoke else _check(access, scheduler_config)
         )
-        if output == "table":
-            report.findings_page(findings).print()
-        else:
-            print_data({"items": findings}, output)
+        Report({"items": findings}, lambda page: report.draw_findings(page, findings)).print(output)
     if problems := sum(finding.level == "problem" for finding in findings):
         raise GpubusError(f"found {problems} problem(s)")
 
@@ -67,9 +67,8 @@ def _check(access: "Access", scheduler_config: Path | None) -> list["Finding"]:
     return examine(asyncio.run(gather(access, scheduler_config)))
 
 
-def _preflight(access: "Access", file: Path | None, output: Output) -> list["Finding"]:
+def _preflight(access: "Access", file: Path | None) -> "Preflight":
     from gpubus.doctor.preflight import preflight
-    from gpubus.doctor.report import print_preflight
 
     found = asyncio.run(preflight(access))
     if file:
@@ -78,8 +77,4 @@ def _preflight(access: "Access", file: Path | None, output: Output) -> list["Fin
                 values.write(msgspec.yaml.encode(found.values))
         except OSError as error:
             raise UsageError(f"--write-values: {describe(error)}; name a new file") from error
-    if output == "table":
-        print_preflight(found)
-    else:
-        print_data(found, output)
-    return found.items
+    return found

@@ -9,7 +9,7 @@ import typer
 
 from gpubus.cli.cordon import NodeName, cards_named, edit_node
 from gpubus.cli.options import AccessFlags, flag
-from gpubus.cli.output import Output, print_data
+from gpubus.cli.output import TABLES, Output, Report, print_data
 from pipeline.cordon import BEING_EMPTIED, CORDON_PREFIX, DRAIN, EMPTY_PREFIX, FORCED
 from pipeline.errors import GpubusError
 
@@ -36,7 +36,6 @@ def drain(
     """Cordon a node's cards, or one, and evict their pods within the disruption budgets."""
     from consumers.api.emptying import DrainItem
     from consumers.api.models import Listing
-    from gpubus.cli.showing import Report, print_report
     from gpubus.render.emptying import draw_drain, place
 
     cards = asyncio.run(cards_named(access, node, gpu))
@@ -69,10 +68,10 @@ def drain(
 
     if dry_run:
         items = asyncio.run(tenants())
-        print_report(Report(Listing(items), lambda page: draw_drain(page, items)), output)
+        Report(Listing(items), lambda page: draw_drain(page, items)).print(output)
         return
     left = asyncio.run(carry_out())
-    if output != "table":
+    if output not in TABLES:
         print_data(Listing(left), output)
     undo = f"gpubus uncordon {node}" + ("" if gpu is None else f" --gpu {cards[0].index}")
     if left:
@@ -104,7 +103,6 @@ def defrag(
 ) -> None:
     """Show the moves of pods that would empty whole cards or nodes, or make them."""
     from consumers.api.emptying import DefragPlan
-    from gpubus.cli.showing import Report, print_report
     from gpubus.render.emptying import draw_defrag
 
     async def read() -> DefragPlan:
@@ -112,7 +110,7 @@ def defrag(
         return await (await access.server()).fetch(path, DefragPlan, timeout_s=120)
 
     plan = asyncio.run(read())
-    print_report(Report(plan, lambda page: draw_defrag(page, plan, goal, applying=apply)), output)
+    Report(plan, lambda page: draw_defrag(page, plan, goal, applying=apply)).print(output)
     if apply and plan.frees:
         asyncio.run(_apply(access, plan, goal + FORCED * force, timeout_s, output))
 
@@ -154,4 +152,4 @@ def _say(text: str, output: str) -> None:
     """Beside JSON or YAML, progress goes to stderr."""
     from gpubus.render.grid import printable
 
-    typer.echo(printable(text), err=output != "table")
+    typer.echo(printable(text), err=output not in TABLES)

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 import typer
 
 from gpubus.cli.options import flag
+from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
 from pipeline.errors import GpubusError, UsageError
 
@@ -37,7 +38,6 @@ def why(
 ) -> None:
     """Say why a pod, workload or gang waits, and the smallest change that would start it."""
     from consumers.api.why import Answer
-    from gpubus.cli.showing import Report
     from gpubus.render.why import draw_answer, draw_workload
     from gpubus.workloads.why import explain_workload, kind_named
 

@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 from gpubus.cli.listing import ListFlags, SortBy
 from gpubus.cli.options import flag
+from gpubus.cli.output import Report
 from gpubus.cli.viewing import TimeZone, ViewFlags
 from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
@@ -34,7 +35,6 @@ def history(
     from consumers.api.accounts import Holders
     from consumers.api.history import History
     from gpubus.cli.columns import DECISIONS, HOLDERS
-    from gpubus.cli.showing import Report
     from gpubus.inputs.times import read_zone
     from gpubus.render.history import draw_history, draw_holders
 

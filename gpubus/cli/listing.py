@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from gpubus.cli.options import flag
+from gpubus.cli.output import Report
 from pipeline.errors import UsageError
 
 if TYPE_CHECKING:
-    from gpubus.cli.showing import Report
     from gpubus.render.grid import Page
     from pipeline.kube.selectors import LabelSelector
 
@@ -98,9 +98,8 @@ class ListFlags:
 
         return sorted(items, key=rank)
 
-    def report(self, data: object, shown: int, draw: "Callable[[Page], None]") -> "Report":
+    def report(self, data: object, shown: int, draw: "Callable[[Page], None]") -> Report:
         """If `-l` left nothing to show, the table says so, and not that nothing is there."""
-        from gpubus.cli.showing import Report
 
         if self.selector and not shown:
             return Report(data, lambda page: page.say(f"Nothing matches -l {self.selector}."))

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -100,42 +100,27 @@ def _access(
     return Access(server, kubeconfig, folder, context or None)
 
 
-def _kafka_settings(
-    *,
-    kafka: Annotated[str, _kafka_flag("kafka", "Brokers: host:port, joined by commas.")],
-    topic_prefix: TopicPrefix = KafkaSettings.topic_prefix,
+AccessFlags = Annotated["Access", Flags(_access)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KafkaFlags(KafkaSettings):
+    address: Annotated[str, _kafka_flag("kafka", "Brokers: host:port, joined by commas.")]
+    topic_prefix: TopicPrefix = KafkaSettings.topic_prefix
     partitions: Annotated[
         int, _kafka_flag("kafka-partitions", "Of each topic, for good.", min=1, max=256)
-    ] = KafkaSettings.partitions,
+    ] = KafkaSettings.partitions
     replication: Annotated[
         int | None, _kafka_flag("kafka-replication", "Of new topics; by default up to 3.", min=1)
-    ] = None,
-    tls: Annotated[bool, _kafka_flag("kafka-tls", "Use TLS, as any file below implies.")] = False,
-    ca_file: Annotated[Path | None, _kafka_flag("kafka-ca-file", "Authority to trust.")] = None,
-    cert_file: Annotated[Path | None, _kafka_flag("kafka-cert-file", "Our certificate.")] = None,
-    key_file: Annotated[Path | None, _kafka_flag("kafka-key-file", "Its key.")] = None,
-    mechanism: Annotated[
+    ] = None
+    tls: Annotated[bool, _kafka_flag("kafka-tls", "Use TLS, as any file below implies.")] = False
+    ca_file: Annotated[Path | None, _kafka_flag("kafka-ca-file", "Authority to trust.")] = None
+    cert_file: Annotated[Path | None, _kafka_flag("kafka-cert-file", "Our certificate.")] = None
+    key_file: Annotated[Path | None, _kafka_flag("kafka-key-file", "Its key.")] = None
+    sasl_mechanism: Annotated[
         SaslMechanism | None, _kafka_flag("kafka-sasl-mechanism", "Use SASL.")
-    ] = None,
-    username: Annotated[str | None, _kafka_flag("kafka-sasl-username", "SASL user.")] = None,
-    password: Annotated[
+    ] = None
+    sasl_username: Annotated[str | None, _kafka_flag("kafka-sasl-username", "SASL user.")] = None
+    sasl_password: Annotated[
         str | None, _kafka_flag("kafka-sasl-password", "Prefer the variable to the flag.")
-    ] = None,
-) -> KafkaSettings:
-    return KafkaSettings(
-        address=kafka,
-        topic_prefix=topic_prefix,
-        partitions=partitions,
-        replication=replication,
-        tls=tls,
-        ca_file=ca_file,
-        cert_file=cert_file,
-        key_file=key_file,
-        sasl_mechanism=mechanism,
-        sasl_username=username,
-        sasl_password=password,
-    )
-
-
-AccessFlags = Annotated["Access", Flags(_access)]
-KafkaFlags = Annotated[KafkaSettings, Flags(_kafka_settings)]
+    ] = field(default=None, repr=False)

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec.structs import asdict
 
 from gpubus.cli.options import AccessFlags, flag
-from gpubus.cli.output import Output, print_data
+from gpubus.cli.output import TABLES, Output, print_data
 from pipeline.errors import UsageError
 
 _UNKNOWN_KIND = "plan does not know what this kind would do"
@@ -66,7 +66,7 @@ def plan(
 
     result = asyncio.run(ask())
     result.left_out += [LeftOut(name, _UNKNOWN_KIND) for name in given.left_out]
-    if output == "table":
+    if output in TABLES:
         print_plan(result)
     else:
         print_data({"items": result.pods} | asdict(result), output)

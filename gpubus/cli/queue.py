@@ -1,6 +1,7 @@
 """`gpubus queue`."""
 
 from gpubus.cli.listing import ListFlags
+from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
 
 
@@ -9,7 +10,6 @@ def queue(viewing: ViewFlags, listing: ListFlags) -> None:
     from consumers.api.models import Listing
     from consumers.explain.queue import QueueItem
     from gpubus.cli.columns import QUEUE
-    from gpubus.cli.showing import Report
     from gpubus.render.queue import draw_queue
 
     listing.check(QUEUE)

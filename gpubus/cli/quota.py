@@ -1,6 +1,7 @@
 """`gpubus quota`."""
 
 from gpubus.cli.listing import ListFlags, SortBy
+from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
 
 
@@ -9,7 +10,6 @@ def quota(viewing: ViewFlags, sort_by: SortBy = "") -> None:
     from consumers.api.models import Listing
     from consumers.explain.quotas import QuotaItem
     from gpubus.cli.columns import QUOTAS
-    from gpubus.cli.showing import Report
     from gpubus.render.quotas import draw_quotas
 
     listing = ListFlags(sort_by=sort_by)

@@ -1,15 +1,16 @@
 """`gpubus replay`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, TypeVar, get_args
 
 import typer
 from msgspec.structs import replace
 
-from gpubus.cli.options import flag
-from gpubus.cli.output import Output, print_data
+from gpubus.cli.options import GpushareUnitFlag, flag
+from gpubus.cli.output import Output, Report
 from gpubus.server_settings import ServerSettings
 from pipeline.errors import UsageError
 from pipeline.manifests import GpushareUnit
@@ -23,28 +24,13 @@ _SEED = 42
 _T = TypeVar("_T")
 
 
-class _Wanted(NamedTuple):
-    policies: Sequence[PolicyName]
-    title: str
-    table: Path | None
-    plot: Path | None
-    output: Output
-
-
-class _Teams(NamedTuple):
-    quotas: Path | None
-    lend_unguaranteed: bool
-    checkpoint_s: int | None
-    gpushare_unit: GpushareUnit
-
-
-def replay(
-    *,
-    nodes: Annotated[Path, flag("nodes", "Node YAML, or an openb node CSV.")],
+@dataclass(frozen=True, kw_only=True)
+class ReplayFlags:
+    nodes: Annotated[Path, flag("nodes", "Node YAML, or an openb node CSV.")]
     pods: Annotated[
         Path | None, flag("pods", "`kubectl get pods -A -o json`, or an openb pod CSV.")
-    ] = None,
-    jobs: Annotated[Path | None, flag("jobs", "A CSV of jobs, to play through time.")] = None,
+    ] = None
+    jobs: Annotated[Path | None, flag("jobs", "A CSV of jobs, to play through time.")] = None
     policy: Annotated[
         list[str] | None,
         flag(
@@ -53,7 +39,7 @@ def replay(
             show_default=DEFAULT_POLICY,
             metavar="NAME",
         ),
-    ] = None,
+    ] = None
     inflate: Annotated[
         float | None,
         flag(
@@ -62,73 +48,69 @@ def replay(
             min=0.01,
             max=10,
         ),
-    ] = None,
-    seed: Annotated[int, flag("seed", "For --inflate.", min=0, max=2**32)] = _SEED,
+    ] = None
+    seed: Annotated[int, flag("seed", "For --inflate.", min=0, max=2**32)] = _SEED
     placements: Annotated[
         Path | None, flag("placements", "Write each pod's node and cards to this CSV.")
-    ] = None,
+    ] = None
     schedule: Annotated[
         Path | None, flag("schedule", "Write where and when each pod of --jobs ran to this CSV.")
-    ] = None,
+    ] = None
     reserve_after_seconds: Annotated[
         float, flag("reserve-after-seconds", "For --jobs, as for `gpubus serve`.", min=0)
-    ] = ServerSettings.reserve_after_s,
+    ] = ServerSettings.reserve_after_s
     quotas: Annotated[
         Path | None, flag("quotas", "For --jobs: quota manifests. A job's team is its namespace.")
-    ] = None,
+    ] = None
     lend_unguaranteed: Annotated[
         bool, flag("lend-unguaranteed", "For --quotas, as for `gpubus serve`.")
-    ] = False,
+    ] = False
     checkpoint_seconds: Annotated[
         int | None, flag("checkpoint-seconds", "An evicted job has saved its work so often.", min=1)
-    ] = None,
-    plot: Annotated[Path | None, flag("plot", "Save a plot: *.png, *.svg or *.pdf.")] = None,
-    gpushare_unit: Annotated[
-        GpushareUnit, flag("gpushare-unit", "What aliyun.com/gpu-mem counts.")
-    ] = "GiB",
-    output: Output = "table",
-) -> None:
+    ] = None
+    plot: Annotated[Path | None, flag("plot", "Save a plot: *.png, *.svg or *.pdf.")] = None
+    gpushare_unit: GpushareUnitFlag = "GiB"
+    output: Output = "table"
+
+
+def replay(flags: ReplayFlags) -> None:
     """Show what a policy would do with these pods, or these jobs through time, on these nodes."""
     from gpubus.replay.plot import check_plot
-    from gpubus.replay.workload import inflated
 
+    pods, jobs, quotas = flags.pods, flags.jobs, flags.quotas
     source = pods or jobs
     if source is None or (pods and jobs):
         raise UsageError("give either --pods, which stay for good, or --jobs, which come and go")
-    with_pods = {"--inflate": inflate, "--placements": placements}
+    with_pods = {"--inflate": flags.inflate, "--placements": flags.placements}
     with_jobs = {
-        "--schedule": schedule,
+        "--schedule": flags.schedule,
         "--quotas": quotas,
-        "--checkpoint-seconds": checkpoint_seconds,
+        "--checkpoint-seconds": flags.checkpoint_seconds,
     }
     for name, value in (with_pods if jobs else with_jobs).items():
         if value is not None:
             raise UsageError(f"{name} goes with {'--pods' if jobs else '--jobs'}; leave it out")
-    reserving = reserve_after_seconds != ServerSettings.reserve_after_s
+    reserving = flags.reserve_after_seconds != ServerSettings.reserve_after_s
     for name, given, needs, met in (
-        ("--seed", seed != _SEED, "--inflate", inflate),
+        ("--seed", flags.seed != _SEED, "--inflate", flags.inflate),
         ("--reserve-after-seconds", reserving, "--jobs", jobs),
-        ("--lend-unguaranteed", lend_unguaranteed, "--quotas", quotas),
-        ("--checkpoint-seconds", checkpoint_seconds, "--quotas", quotas),
-        ("--gpushare-unit", gpushare_unit != "GiB", "--pods or --quotas", pods or quotas),
+        ("--lend-unguaranteed", flags.lend_unguaranteed, "--quotas", quotas),
+        ("--checkpoint-seconds", flags.checkpoint_seconds, "--quotas", quotas),
+        ("--gpushare-unit", flags.gpushare_unit != "GiB", "--pods or --quotas", pods or quotas),
     ):
         if given and not met:
             typer.echo(f"gpubus: {name} does nothing without {needs}", err=True)
-    policies, table = _policies(policy or [DEFAULT_POLICY]), placements or schedule
+    policies = _policies(flags.policy or [DEFAULT_POLICY])
+    table = flags.placements or flags.schedule
     if table and len(policies) > 1:
         name = "--schedule" if jobs else "--placements"
         raise UsageError(f"{name} holds the result of one policy; give only one --policy")
-    if plot:
-        check_plot(plot)
-    for path in filter(None, (table, plot)):
-        _check_target(path, (nodes, source, quotas or nodes))
-    wanted = _Wanted(policies, source.name, table, plot, output)
-    if jobs:
-        teams = _Teams(quotas, lend_unguaranteed, checkpoint_seconds, gpushare_unit)
-        _replay_jobs(nodes, jobs, reserve_after_seconds, teams, wanted)
-    else:
-        workload = _workload(nodes, source, gpushare_unit)
-        _replay_pods(workload if inflate is None else inflated(workload, inflate, seed), wanted)
+    if flags.plot:
+        check_plot(flags.plot)
+    for path in filter(None, (table, flags.plot)):
+        _check_target(path, (flags.nodes, source, quotas or flags.nodes))
+    play = _replay_jobs if jobs else _replay_pods
+    play(source, policies, flags).print(flags.output)
 
 
 def _workload(node_file: Path, path: Path, unit: GpushareUnit) -> "Workload":
@@ -147,26 +129,25 @@ def _workload(node_file: Path, path: Path, unit: GpushareUnit) -> "Workload":
     return in_file_order(nodes, pods, unit)
 
 
-def _replay_pods(workload: "Workload", wanted: _Wanted) -> None:
+def _replay_pods(path: Path, policies: Sequence[PolicyName], flags: ReplayFlags) -> Report:
     from gpubus.replay.plot import save_plot
-    from gpubus.replay.report import print_summaries, write_placements
+    from gpubus.replay.report import draw_summaries, write_placements
     from gpubus.replay.run import run
+    from gpubus.replay.workload import inflated
 
-    runs = _each_policy(wanted.policies, len(workload.jobs), partial(run, workload))
+    workload = _workload(flags.nodes, path, flags.gpushare_unit)
+    if flags.inflate is not None:
+        workload = inflated(workload, flags.inflate, flags.seed)
+    runs = _each_policy(policies, len(workload.jobs), partial(run, workload))
     summaries = [each.summary for each in runs.values()]
-    if wanted.table:
-        write_placements(wanted.table, workload.jobs, runs[wanted.policies[0]].placements)
-    if wanted.plot:
-        save_plot(wanted.plot, {name: each.curve for name, each in runs.items()}, wanted.title)
-    if wanted.output == "table":
-        print_summaries(summaries)
-    else:
-        print_data({"items": summaries}, wanted.output)
+    if flags.placements:
+        write_placements(flags.placements, workload.jobs, runs[policies[0]].placements)
+    if flags.plot:
+        save_plot(flags.plot, {name: each.curve for name, each in runs.items()}, path.name)
+    return Report({"items": summaries}, lambda page: draw_summaries(page, summaries))
 
 
-def _replay_jobs(
-    node_file: Path, path: Path, reserve_after_s: float, teams: _Teams, wanted: _Wanted
-) -> None:
+def _replay_jobs(path: Path, policies: Sequence[PolicyName], flags: ReplayFlags) -> Report:
     from consumers.placement.policies import make_policy
     from gpubus.inputs.jobs import load_jobs
     from gpubus.inputs.nodes import load_nodes
@@ -174,38 +155,35 @@ def _replay_jobs(
     from gpubus.inputs.unread import say
     from gpubus.replay.cluster import Cluster
     from gpubus.replay.plot import save_waits_plot
-    from gpubus.replay.report import print_waits, write_schedule
+    from gpubus.replay.report import draw_waits, write_schedule
     from gpubus.replay.teams import counting_memory, play_teams, warnings_for
     from gpubus.replay.timeline import Checkpoints, History
     from gpubus.replay.waits import summarize
     from gpubus.replay.workload import in_file_order
 
-    jobs, quotas = load_jobs(path), load_quotas(teams.quotas) if teams.quotas else []
-    size_needed = counting_memory(quotas, teams.gpushare_unit)
-    nodes = load_nodes(node_file, lambda model: size_needed)
+    jobs, quotas = load_jobs(path), load_quotas(flags.quotas) if flags.quotas else []
+    size_needed = counting_memory(quotas, flags.gpushare_unit)
+    nodes = load_nodes(flags.nodes, lambda model: size_needed)
     if any(node.taints for node in nodes):
-        say(node_file, "a jobs file has no tolerations, so every job may use the tainted nodes")
+        say(flags.nodes, "a jobs file has no tolerations, so every job may use the tainted nodes")
         nodes = [replace(node, taints=()) for node in nodes]
     gpus = in_file_order(nodes, []).capacity
-    for warning in warnings_for(quotas, jobs, teams.gpushare_unit):
+    for warning in warnings_for(quotas, jobs, flags.gpushare_unit):
         typer.echo(f"gpubus: {warning}", err=True)
-    saving = Checkpoints(teams.checkpoint_s) if teams.checkpoint_s else None
+    saving = Checkpoints(flags.checkpoint_seconds) if flags.checkpoint_seconds else None
 
     def play(policy: PolicyName, advance: Callable[[], None]) -> list[History]:
-        cluster = Cluster(nodes, make_policy(policy), reserve_after_s=reserve_after_s)
-        cluster.view.quotas.lend_unguaranteed = teams.lend_unguaranteed
-        return play_teams(cluster, jobs, quotas, saving, advance, teams.gpushare_unit)
+        cluster = Cluster(nodes, make_policy(policy), reserve_after_s=flags.reserve_after_seconds)
+        cluster.view.quotas.lend_unguaranteed = flags.lend_unguaranteed
+        return play_teams(cluster, jobs, quotas, saving, advance, flags.gpushare_unit)
 
-    plays = _each_policy(wanted.policies, len(jobs), play)
+    plays = _each_policy(policies, len(jobs), play)
     summaries = [summarize(name, histories, gpus) for name, histories in plays.items()]
-    if wanted.table:
-        write_schedule(wanted.table, plays[wanted.policies[0]])
-    if wanted.plot:
-        save_waits_plot(wanted.plot, plays, wanted.title)
-    if wanted.output == "table":
-        print_waits(summaries)
-    else:
-        print_data({"items": summaries}, wanted.output)
+    if flags.schedule:
+        write_schedule(flags.schedule, plays[policies[0]])
+    if flags.plot:
+        save_waits_plot(flags.plot, plays, path.name)
+    return Report({"items": summaries}, lambda page: draw_waits(page, summaries))
 
 
 def _each_policy(

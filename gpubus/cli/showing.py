@@ -3,49 +3,36 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import msgspec
 import typer
 from rich.console import Console
 from rich.live import Live
 
-from gpubus.cli.output import print_data
+from gpubus.cli.output import TABLES, Output, Report, print_data
 from gpubus.cli.running import run_until_signal
 from gpubus.render.grid import Line, Page, printable, segments, text_console
 from pipeline.errors import GpubusError
 
-Format = Literal["table", "json", "yaml"]
 _AGES = ("age", "duration")
-
-
-class Report(NamedTuple):
-    data: object
-    draw: Callable[[Page], None]
 
 
 Read = Callable[[], Coroutine[Any, Any, Report]]
 
 
-def show(read: Read, output: Format, every_s: float | None) -> None:
+def show(read: Read, output: Output, every_s: float | None) -> None:
     if every_s is not None:
         run_until_signal(lambda: watch(read, output, every_s, text_console()), "warning")
     else:
-        print_report(asyncio.run(read()), output)
+        asyncio.run(read()).print(output)
 
 
-def print_report(report: Report, output: Format) -> None:
-    if output == "table":
-        _page(report, text_console()).print()
-    else:
-        print_data(report.data, output)
-
-
-async def watch(read: Read, output: Format, every_s: float, console: Console) -> None:
+async def watch(read: Read, output: Output, every_s: float, console: Console) -> None:
     """Until cancelled. Only a failure of the first read ends it; later ones are shown."""
     reports = _reports(await read(), read, every_s)
-    if output == "table" and console.is_terminal and not console.is_dumb_terminal:
-        await _redraw(reports, every_s, console)
+    if output in TABLES and console.is_terminal and not console.is_dumb_terminal:
+        await _redraw(reports, output, every_s, console)
     else:
         await _append(reports, output, console)
 
@@ -60,21 +47,23 @@ async def _reports(first: Report, read: Read, every_s: float) -> AsyncIterator[R
             yield printable(f"gpubus: {error}")
 
 
-async def _redraw(reports: AsyncIterator[Report | str], every_s: float, console: Console) -> None:
+async def _redraw(
+    reports: AsyncIterator[Report | str], output: Output, every_s: float, console: Console
+) -> None:
     with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
         async for report in reports:
             if isinstance(report, str):  # In place of the table, which would pass for the present.
                 page = Page(console)
                 page.say(report, "red")
             else:
-                page = _page(report, console)
+                page = _page(report, output, console)
             lines, room = page.text(), max(1, console.height - 3)
             hidden = f" {len(lines) - room} more line(s) do not fit." if len(lines) > room else ""
             foot = f"{datetime.now():%H:%M:%S}, every {every_s:g} s. Ctrl-C stops.{hidden}"
             live.update(segments([*lines[:room], Line(), Line(foot, "dim")]), refresh=True)
 
 
-async def _append(reports: AsyncIterator[Report | str], output: Format, console: Console) -> None:
+async def _append(reports: AsyncIterator[Report | str], output: Output, console: Console) -> None:
     last: object = None
     last_lines: list[Line] = []
     async for report in reports:
@@ -92,7 +81,7 @@ async def _append(reports: AsyncIterator[Report | str], output: Format, console:
         elif output == "yaml":
             typer.echo("---")
             print_data(report.data, output)
-        elif (page := _page(report, console)).text() != last_lines:
+        elif (page := _page(report, output, console)).text() != last_lines:
             last_lines = page.text()
             page.print()
             console.print()
@@ -105,7 +94,7 @@ def _without_ages(content: Any) -> Any:
     return list(map(_without_ages, content)) if isinstance(content, list | tuple) else content
 
 
-def _page(report: Report, console: Console) -> Page:
-    page = Page(console)
+def _page(report: Report, output: Output, console: Console) -> Page:
+    page = Page(console, wide=output == "wide")
     report.draw(page)
     return page

@@ -1,12 +1,13 @@
 """`gpubus top`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from gpubus.cli.listing import ListFlags
 from gpubus.cli.options import AccessFlags, flag
-from gpubus.cli.output import Output
+from gpubus.cli.output import Output, Report
 from gpubus.cli.viewing import INTERVAL_S, Interval, ViewFlags, Watch
 from gpubus.cli.workloads import JobName, JobType
 from pipeline.errors import GpubusError
@@ -23,11 +24,10 @@ def node(
     namespace: Annotated[
         str | None, flag("namespace", "Ignored, as a node is in no namespace.", "-n")
     ] = None,
-    wide: bool = False,
 ) -> None:
     """Show each node's cards and pods, and the pods that wait with their reasons."""
     from gpubus.cli.columns import NODES
-    from gpubus.cli.showing import Report, show
+    from gpubus.cli.showing import show
     from gpubus.render.nodes import draw_details, draw_nodes
 
     listing.check(NODES, name)
@@ -42,13 +42,9 @@ def node(
         waiting = [each for each in pods if each.state == "waiting"]
         data = {"items": nodes, "waiting": waiting}
         if details:
-            placed = [each for each in pods if each.node]
-            return listing.report(
-                data | {"pods": placed}, len(nodes), lambda page: draw_details(page, nodes, pods)
-            )
-        return listing.report(
-            data, len(nodes), lambda page: draw_nodes(page, nodes, waiting, wide=wide)
-        )
+            data["pods"] = [each for each in pods if each.node]
+            return listing.report(data, len(nodes), lambda page: draw_details(page, nodes, pods))
+        return listing.report(data, len(nodes), lambda page: draw_nodes(page, nodes, waiting))
 
     show(read, output, interval_s if watch else None)
 
@@ -57,11 +53,9 @@ def pod(
     viewing: ViewFlags,
     listing: ListFlags,
     name: Annotated[str | None, typer.Argument(help="Show this pod alone.")] = None,
-    wide: bool = False,
 ) -> None:
     """Show what each GPU pod has booked beside what it uses, the most idle first."""
     from gpubus.cli.columns import PODS
-    from gpubus.cli.showing import Report
     from gpubus.render.pods import aged, draw_pods
 
     listing.check(PODS, name)
@@ -78,7 +72,7 @@ def pod(
         return listing.report(
             {"items": list(map(aged, pods))},
             len(pods),
-            lambda page: draw_pods(page, pods, scope, wide=wide, in_order=bool(listing.sort_by)),
+            lambda page: draw_pods(page, pods, scope, in_order=bool(listing.sort_by)),
         )
 
     viewing.show(read)
@@ -89,12 +83,9 @@ def job(
     listing: ListFlags,
     name: JobName = None,
     kind: JobType = None,
-    wide: bool = False,
 ) -> None:
     """Show what each job has booked beside what it uses. With a name, by pod."""
     from gpubus.cli.columns import JOB_USES, PODS
-    from gpubus.cli.showing import Report
-    from gpubus.render.grid import Page
     from gpubus.render.pods import draw_job_pods, draw_job_uses, job_uses
     from gpubus.workloads.choosing import choose_jobs
 
@@ -108,15 +99,10 @@ def job(
         uses = [u for u in uses if name or u.pods or (u.job.gpus and not u.job.ended)]
         if name:
             uses[0].pods = listing.sorted(uses[0].pods, PODS)
+            draw = partial(draw_job_pods, job=uses[0], in_order=bool(listing.sort_by))
         else:
             uses = listing.sorted(uses, JOB_USES)
-
-        def draw(page: Page) -> None:
-            if name:
-                draw_job_pods(page, uses[0], wide=wide, in_order=bool(listing.sort_by))
-            else:
-                draw_job_uses(page, uses, scope, wide=wide)
-
+            draw = partial(draw_job_uses, jobs=uses, scope=scope)
         return listing.report({"items": uses}, len(uses), draw)
 
     viewing.show(read)

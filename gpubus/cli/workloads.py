@@ -6,6 +6,7 @@ import typer
 
 from gpubus.cli.listing import ListFlags
 from gpubus.cli.options import flag
+from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
 
 JobName = Annotated[str | None, typer.Argument(help="Show this job with its pods.")]
@@ -17,11 +18,9 @@ def jobs(
     listing: ListFlags,
     name: JobName = None,
     kind: JobType = None,
-    wide: bool = False,
 ) -> None:
     """Show training jobs and plain Jobs, with their GPUs."""
     from gpubus.cli.columns import JOBS
-    from gpubus.cli.showing import Report
     from gpubus.render.workloads import draw_job, draw_jobs
     from gpubus.workloads.choosing import choose_jobs
 
@@ -34,7 +33,7 @@ def jobs(
             return Report({"items": found}, lambda page: draw_job(page, found[0]))
         found = listing.sorted(listing.matching(found, lambda job: job.labels), JOBS)
         return listing.report(
-            {"items": found}, len(found), lambda page: draw_jobs(page, found, scope, wide=wide)
+            {"items": found}, len(found), lambda page: draw_jobs(page, found, scope)
         )
 
     viewing.show(read)
@@ -46,11 +45,9 @@ def serving(
     name: Annotated[str | None, typer.Argument(help="Show this one with its pods.")] = None,
     kind: Annotated[str | None, flag("type", "Only this type, such as triton.", "-T")] = None,
     version: Annotated[str | None, flag("version", "Only this version.", "-v")] = None,
-    wide: bool = False,
 ) -> None:
     """Show model servers, such as vLLM's or KServe's, with their addresses and GPUs."""
     from gpubus.cli.columns import SERVINGS
-    from gpubus.cli.showing import Report
     from gpubus.render.workloads import draw_serving, draw_servings
     from gpubus.workloads.choosing import choose_servings
 
@@ -63,7 +60,7 @@ def serving(
             return Report({"items": found}, lambda page: draw_serving(page, found[0]))
         found = listing.sorted(listing.matching(found, lambda each: each.labels), SERVINGS)
         return listing.report(
-            {"items": found}, len(found), lambda page: draw_servings(page, found, scope, wide=wide)
+            {"items": found}, len(found), lambda page: draw_servings(page, found, scope)
         )
 
     viewing.show(read)

@@ -1,4 +1,4 @@
-"""Runs every check, and prints what they found."""
+"""Runs every check, and draws what they found."""
 
 from collections.abc import Callable, Iterator
 
@@ -9,7 +9,7 @@ from gpubus.doctor import nodes, scheduler, service
 from gpubus.doctor.evidence import Evidence
 from gpubus.doctor.findings import Finding, UncheckedError
 from gpubus.doctor.preflight import Preflight
-from gpubus.render.grid import Grid, Line, Page, text_console
+from gpubus.render.grid import Grid, Line, Page
 
 _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
     "server": service.server,
@@ -42,11 +42,9 @@ def examine(evidence: Evidence) -> list[Finding]:
     return findings
 
 
-def print_preflight(found: Preflight) -> None:
-    page, grid = (
-        findings_page(found.items),
-        Grid("WORKLOAD", "PODS", "IF ROUTED", "WHY", right=["PODS"]),
-    )
+def draw_preflight(page: Page, found: Preflight) -> None:
+    draw_findings(page, found.items)
+    grid = Grid("WORKLOAD", "PODS", "IF ROUTED", "WHY", right=["PODS"])
     for row in found.workloads:
         style = "red" if row.outcome == "refused" else ""
         name = f"{row.namespace}/{row.workload}"
@@ -55,13 +53,11 @@ def print_preflight(found: Preflight) -> None:
     page.say("Values for a trial, which takes no pod until you say so (--write-values FILE):")
     page.gap()
     page.lines += map(Line, msgspec.yaml.encode(found.values).decode().splitlines())
-    page.print()
 
 
-def findings_page(findings: list[Finding]) -> Page:
-    page, grid = Page(text_console()), Grid("CHECK", "RESULT", "FINDING")
+def draw_findings(page: Page, findings: list[Finding]) -> None:
+    grid = Grid("CHECK", "RESULT", "FINDING")
     for finding in findings:
         lines = [finding.text, *([f"Cure: {finding.cure}"] if finding.cure else [])]
         grid.add(finding.check, finding.level, lines, style=_STYLES[finding.level])
     page.table(grid)
-    return page

@@ -45,9 +45,11 @@ class _Remark(NamedTuple):
 
 
 class Grid:
-    def __init__(self, *headers: str, right: Sequence[str] = ()) -> None:
-        self._headers = headers
-        self._right = [header in right for header in headers]
+    def __init__(self, *headers: str, right: Sequence[str] = (), wide: Sequence[str] = ()) -> None:
+        """The `wide` columns follow the others, and only `-o wide` shows them."""
+        self._headers = (*headers, *wide)
+        self._usual = len(headers)
+        self._right = [header in right for header in self._headers]
         self.rows: list[_Row | _Remark] = []
 
     def add(self, *cells: Cell, style: str = "") -> None:
@@ -58,10 +60,11 @@ class Grid:
         """A row that runs across the columns."""
         self.rows.append(_Remark(printable(text), indent, style))
 
-    def lines(self, width: int, *, fold: bool) -> Iterator[Line]:
+    def lines(self, width: int, *, fold: bool, wide: bool) -> Iterator[Line]:
         """Without `fold` no name is split or moved, even if the table is then too wide."""
         rows = [_Row([[header] for header in self._headers], "bold"), *self.rows]
-        table = [row.cells for row in rows if isinstance(row, _Row)]
+        shown = len(self._headers) if wide else self._usual
+        table = [row.cells[:shown] for row in rows if isinstance(row, _Row)]
         columns = [{text for cell in cells for text in cell} for cells in zip(*table, strict=True)]
         room = width - len(_GAP) * (len(columns) - 1)
         spilt = set()
@@ -74,7 +77,7 @@ class Grid:
                 parts = _wrap(row.text, width - row.indent, fold, "  ")
                 yield from (Line(" " * row.indent + part, row.style) for part in parts)
                 continue
-            first, *rest = row.cells
+            first, *rest = row.cells[:shown]
             if not spilt.isdisjoint(first):
                 yield from (Line(part, row.style) for t in first for part in _wrap(t, width, fold))
                 first = []
@@ -90,7 +93,8 @@ class Grid:
         natural = [max(map(cell_len, texts)) for texts in columns]
         if sum(natural) <= room:
             return natural
-        phrases, headers = list(map(_phrase, columns)), list(map(len, self._headers))
+        phrases = list(map(_phrase, columns))
+        headers = list(map(len, self._headers[: len(columns)]))
         if not fold and sum(phrases) > room:
             return natural
         widths = [min(each, max(room, least)) for each, least in zip(natural, phrases, strict=True)]
@@ -129,8 +133,9 @@ def _pad(text: str, width: int, right: bool) -> str:
 class Page:
     """What a command prints."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, *, wide: bool = False) -> None:
         self._console = console
+        self._wide = wide
         self._width, self._fold = console.width, console.is_terminal
         self.lines: list[Line] = []
 
@@ -152,7 +157,7 @@ class Page:
         if grid.rows:
             if spaced:
                 self.gap()
-            self.lines += grid.lines(self._width, fold=self._fold)
+            self.lines += grid.lines(self._width, fold=self._fold, wide=self._wide)
             if spaced:
                 self.gap()
 

@@ -17,12 +17,10 @@ _Tenants = dict[tuple[str | None, str], dict[str, PodGpu]]
 """By node and card UUID, and then by pod."""
 
 
-def draw_nodes(
-    page: Page, nodes: Sequence[NodeItem], waiting: Sequence[PodItem], *, wide: bool
-) -> None:
+def draw_nodes(page: Page, nodes: Sequence[NodeItem], waiting: Sequence[PodItem]) -> None:
     """A line a node, and in a small cluster each card with its pods."""
     small = sum(len(node.gpus) for node in nodes) <= MAX_CARDS_LISTED
-    page.table(_summary(nodes, wide))
+    page.table(_summary(nodes))
     if small:
         page.table(_cards(nodes))
         page.table(_layouts(nodes))
@@ -84,18 +82,9 @@ def _is_out(gpu: GpuItem) -> bool:
     return not gpu.healthy or gpu.cordon is not None
 
 
-def _summary(nodes: Sequence[NodeItem], wide: bool) -> Grid:
-    more = ("MODE", "PODS") if wide else ()
-    grid = Grid(
-        "NODE",
-        "STATUS",
-        "MODEL",
-        "IN USE",
-        "BOOKED MiB",
-        "USED MiB",
-        *more,
-        right=(*_FIGURES, "PODS"),
-    )
+def _summary(nodes: Sequence[NodeItem]) -> Grid:
+    headers = ("NODE", "STATUS", "MODEL", "IN USE", "BOOKED MiB", "USED MiB")
+    grid = Grid(*headers, wide=("MODE", "PODS"), right=(*_FIGURES, "PODS"))
     for node in nodes:
         gpus, status = node.gpus, node_status(node)
         grid.add(
@@ -105,7 +94,8 @@ def _summary(nodes: Sequence[NodeItem], wide: bool) -> Grid:
             f"{sum(bool(gpu.pods) for gpu in gpus)}/{len(gpus)}",
             f"{sum(gpu.booked_mib for gpu in gpus)}/{sum(gpu.usable_mib for gpu in gpus)}",
             figure(total(gpu.measured_mib for gpu in gpus)),
-            *((node.mode, str(len({pod for gpu in gpus for pod in gpu.pods}))) if wide else ()),
+            node.mode,
+            str(len({pod for gpu in gpus for pod in gpu.pods})),
             style="" if status == "ready" else "red",
         )
     return grid
@@ -156,9 +146,8 @@ def _links(node: NodeItem) -> Grid:
         peers: dict[str | None, list[int]] = defaultdict(list)
         for other in node.gpus:
             if other is not gpu:
-                peers[link_name((gpu.index, gpu.links), (other.index, other.links))] += [
-                    other.index
-                ]
+                name = link_name((gpu.index, gpu.links), (other.index, other.links))
+                peers[name].append(other.index)
         names = sorted(filter(None, peers), key=lambda name: not name.startswith("NV"))
         links = "; ".join(f"{name} to {ranges(peers[name])}" for name in names)
         grid.add(

@@ -51,30 +51,19 @@ def job_uses(jobs: Iterable[Job], pods: Iterable[PodItem]) -> list[JobUse]:
     return sorted(found, key=lambda each: each.use.rank if each.use else (1, 0))
 
 
-def draw_pods(
-    page: Page, pods: Sequence[PodItem], scope: Scope, *, wide: bool, in_order: bool
-) -> None:
+def draw_pods(page: Page, pods: Sequence[PodItem], scope: Scope, *, in_order: bool) -> None:
     """`in_order` keeps the order that is given."""
     if not pods:
         page.say(scope.none_of("GPU pod"))
         return
-    more = ("AGE", "OWNER", "GANG") if wide else ()
-    grid = Grid("POD", "NODE", "GPU", *_FIGURES, *more, right=_FIGURES)
+    grid = Grid("POD", "NODE", "GPU", *_FIGURES, wide=("AGE", "OWNER", "GANG"), right=_FIGURES)
     rows = [(Use.of(pod.gpus), pod) for pod in pods]
     if not in_order:
         rows.sort(key=lambda row: (not row[1].node, row[0].rank))
     for use, pod in rows:
         cards = ranges([gpu.index for gpu in pod.gpus]) or figure(None)
-        grid.add(
-            scope.label(pod.namespace, pod.name),
-            *(
-                [pod.node, cards, *_figures(use)]
-                if pod.node
-                else [f"({pod.state})", "-", *_NOTHING]
-            ),
-            *(_origin(pod) if wide else ()),
-            style=_style(use),
-        )
+        held = [pod.node, cards, *_figures(use)] if pod.node else [f"({pod.state})", "-", *_NOTHING]
+        grid.add(scope.label(pod.namespace, pod.name), *held, *_origin(pod), style=_style(use))
     page.table(grid)
     page.say(describe_total((use for use, pod in rows if pod.node), "pod"))
     unplaced = [pod for pod in pods if not pod.node]
@@ -82,33 +71,30 @@ def draw_pods(
         page.say(f"{len(unplaced)} pod(s) have no GPU yet; ask `gpubus why POD`.")
 
 
-def draw_job_uses(page: Page, jobs: Sequence[JobUse], scope: Scope, *, wide: bool) -> None:
+def draw_job_uses(page: Page, jobs: Sequence[JobUse], scope: Scope) -> None:
     if not jobs:
         page.say(scope.none_of("unfinished GPU job"))
         return
-    more = ("TRAINER", "NODES") if wide else ()
-    grid = Grid("JOB", "STATUS", "PLACED", *_FIGURES, *more, right=("PLACED", *_FIGURES))
+    numbers = ("PLACED", *_FIGURES)
+    grid = Grid("JOB", "STATUS", *numbers, wide=("TRAINER", "NODES"), right=numbers)
     for each in jobs:
         grid.add(
             scope.label(each.job.namespace, each.job.name),
             each.job.status,
             f"{sum(bool(pod.node) for pod in each.pods)}/{len(each.pods)}",
             *(_figures(each.use) if each.use else _NOTHING),
-            *(
-                (each.job.trainer, sorted({p.node for p in each.pods if p.node}) or "-")
-                if wide
-                else ()
-            ),
+            each.job.trainer,
+            sorted({pod.node for pod in each.pods if pod.node}) or "-",
             style=_style(each.use) if each.use else "",
         )
     page.table(grid)
     page.say(describe_total((each.use for each in jobs if each.use), "job"))
 
 
-def draw_job_pods(page: Page, job: JobUse, *, wide: bool, in_order: bool) -> None:
+def draw_job_pods(page: Page, job: JobUse, *, in_order: bool) -> None:
     page.say(f"{job.job.namespace}/{job.job.name} ({job.job.trainer}) is {job.job.status}.")
     if job.pods:
-        draw_pods(page, job.pods, Scope(job.job.namespace), wide=wide, in_order=in_order)
+        draw_pods(page, job.pods, Scope(job.job.namespace), in_order=in_order)
     else:
         page.say("It has no pod that holds or waits for a GPU.")
 

@@ -10,13 +10,11 @@ from gpubus.workloads.pods import INVALID, WHOLE
 from gpubus.workloads.serving import Endpoint, Serving
 
 
-def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope, *, wide: bool) -> None:
+def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope) -> None:
     if not jobs:
         page.say(scope.none_of("job"))
-    more = ("PRIORITY", "NODES") if wide else ()
-    grid = Grid(
-        "NAME", "STATUS", "TRAINER", "DURATION", "GPUS", "HELD", "CHIEF ON", *more, right=["HELD"]
-    )
+    headers = ("NAME", "STATUS", "TRAINER", "DURATION", "GPUS", "HELD", "CHIEF ON")
+    grid = Grid(*headers, wide=("PRIORITY", "NODES"), right=["HELD"])
     for job in jobs:
         grid.add(
             scope.label(job.namespace, job.name),
@@ -26,7 +24,8 @@ def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope, *, wide: bool) -> N
             _gpus(job.gpus),
             str(job.allocated_gpus),
             next((each.node for each in job.instances if each.chief), "") or "-",
-            *((job.priority, _nodes(each.node for each in job.instances)) if wide else ()),
+            job.priority,
+            _nodes(each.node for each in job.instances),
             style="red" if job.status == "FAILED" else "dim" if job.ended else "",
         )
     page.table(grid)
@@ -51,13 +50,12 @@ def draw_job(page: Page, job: Job) -> None:
     _instances(page, grid)
 
 
-def draw_servings(page: Page, servings: Sequence[Serving], scope: Scope, *, wide: bool) -> None:
+def draw_servings(page: Page, servings: Sequence[Serving], scope: Scope) -> None:
     if not servings:
         page.say(scope.none_of("serving job"))
-    more = ("STATUS", "AGE", "NODES") if wide else ()
-    grid = Grid("NAME", "TYPE", "VERSION", "READY", "ADDRESS, PORTS", "GPUS", *more)
+    headers = ("NAME", "TYPE", "VERSION", "READY", "ADDRESS, PORTS", "GPUS")
+    grid = Grid(*headers, wide=("STATUS", "AGE", "NODES"))
     for each in servings:
-        nodes = _nodes(pod.node_name for pod in each.instances)
         grid.add(
             scope.label(each.namespace, each.name),
             each.type,
@@ -65,7 +63,9 @@ def draw_servings(page: Page, servings: Sequence[Serving], scope: Scope, *, wide
             f"{each.available_instances}/{each.desired_instances}",
             [each.ip, *map(_port, each.endpoints)],
             _gpus(each.gpus),
-            *((each.status, _age(each.age), nodes) if wide else ()),
+            each.status,
+            _age(each.age),
+            _nodes(pod.node_name for pod in each.instances),
             style="red" if each.available_instances < each.desired_instances else "",
         )
     page.table(grid)

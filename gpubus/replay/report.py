@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpubus.render.grid import Grid, Page, text_console
+from gpubus.render.grid import Grid, Page
 from gpubus.replay.cluster import Placement
 from gpubus.replay.run import Summary
 from gpubus.replay.timeline import History
@@ -16,8 +16,7 @@ _FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
 _REASONS_SHOWN = 5
 
 
-def print_summaries(summaries: Sequence[Summary]) -> None:
-    page = Page(text_console())
+def draw_summaries(page: Page, summaries: Sequence[Summary]) -> None:
     first = summaries[0]
     page.say(f"{first.pods} pod(s) ask for {first.arrived_percent}% of {first.gpus} GPU(s).")
     figures = ("PLACED", "REFUSED", "GPUS", "ALLOCATED", "AT 100% ASKED")
@@ -40,11 +39,10 @@ def print_summaries(summaries: Sequence[Summary]) -> None:
             reasons.add("" if position else each.policy, str(count), reason)
     page.table(table)
     page.table(reasons)
-    page.print()
 
 
-def print_waits(summaries: Sequence[TraceSummary]) -> None:
-    page, first = Page(text_console()), summaries[0]
+def draw_waits(page: Page, summaries: Sequence[TraceSummary]) -> None:
+    first = summaries[0]
     page.say(
         f"{first.jobs} job(s) on {first.gpus} GPU(s). "
         f"Waits are in hours, and a big job has {BIG_GPUS} GPUs or more."
@@ -77,7 +75,6 @@ def print_waits(summaries: Sequence[TraceSummary]) -> None:
             reasons.add("" if position else each.policy, str(count), reason)
     page.table(table)
     page.table(reasons)
-    page.print()
 
 
 def write_placements(path: Path, jobs: Sequence[Job], placements: Sequence[Placement]) -> None:

@@ -79,7 +79,6 @@ def test_users_text_stays_text_in_a_table(capsys):
         page,
         [],
         [PodItem(namespace="ns", name="p", reason=reason, refusals={}, **fields)],
-        wide=False,
     )
     page.print()
     assert r"[red]x[/red] :smile: \x1b[2J" in capsys.readouterr().out

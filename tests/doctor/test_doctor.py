@@ -15,8 +15,9 @@ from consumers.extender.admission import webhook_configuration
 from consumers.security.authority import client_data, server_data
 from gpubus.client.discovery import Access
 from gpubus.doctor.evidence import Workload, gather
-from gpubus.doctor.report import examine, findings_page
+from gpubus.doctor.report import draw_findings, examine
 from gpubus.local.process import HOST, free_port
+from gpubus.render.grid import Page, text_console
 from gpubus.scheduler_config import scheduler_config
 from gpubus.server import serve
 from gpubus.server_settings import ServerSettings, WebhookSettings
@@ -107,7 +108,8 @@ async def test_faults_in_the_cluster(install, api, capsys):
     )
     assert "no GPU pod can be created" in found["webhook"]
     assert "no agent has reported for b" in problems(evidence, "warning")["leases"]
-    findings_page(examine(evidence)).print()
+    draw_findings(page := Page(text_console()), examine(evidence))
+    page.print()
     printed = capsys.readouterr().out
     assert "[bold]" in printed
     assert max(map(len, printed.splitlines())) <= 80

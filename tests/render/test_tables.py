@@ -7,7 +7,8 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from gpubus.cli.showing import Report, watch
+from gpubus.cli.output import Report
+from gpubus.cli.showing import watch
 from gpubus.client.scope import Scope
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import draw_details, draw_nodes
@@ -43,9 +44,7 @@ def running(*cards, mode="share", **pods):
 
 
 def top_pod(world):
-    return drawn(
-        draw_pods, list_pods(world.view).items, Scope("default"), wide=False, in_order=False
-    )[1:]
+    return drawn(draw_pods, list_pods(world.view).items, Scope("default"), in_order=False)[1:]
 
 
 def test_idle_shares_come_first_and_unknown_use_is_not_zero():
@@ -106,7 +105,7 @@ def test_a_large_cluster_gets_a_line_a_node():
     for number in range(30):
         world.add_node(f"n{number:02}", *[100] * 8)
     world.wait(10)
-    lines = drawn(draw_nodes, list_nodes(world.view).items, [], wide=False)
+    lines = drawn(draw_nodes, list_nodes(world.view).items, [])
     assert lines[1] == "n00 silent Tesla T4 0/8 0/800 ?"
     assert (len(lines), lines[-3]) == (55, "... and 10 more, which -d shows.")
 
