@@ -20,14 +20,12 @@ def scheduler_config(extender_url: str, kubeconfig: str) -> dict[str, Any]:
     """The second scheduler, to which the webhook routes GPU pods."""
     # These scores would scatter what the policy packs.
     spreaders = [{"name": "NodeResourcesFit"}, {"name": "NodeResourcesBalancedAllocation"}]
-    arguments = {
-        # By default every Deployment is spread over nodes. A pod's own constraints still apply.
-        "PodTopologySpread": {"defaultingType": "List", "defaultConstraints": []},
-    }
+    # By default every Deployment is spread over nodes. A pod's own constraints still apply.
+    unspread = {"defaultingType": "List", "defaultConstraints": []}
     profile = {
         "schedulerName": SCHEDULER_NAME,
         "plugins": {"preScore": {"disabled": spreaders}, "score": {"disabled": spreaders}},
-        "pluginConfig": [{"name": name, "args": args} for name, args in arguments.items()],
+        "pluginConfig": [{"name": "PodTopologySpread", "args": unspread}],
     }
     extender = {"urlPrefix": extender_url, "nodeCacheCapable": True}
     booking = extender | {

@@ -5,7 +5,7 @@ import contextlib
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 from urllib.parse import urlencode
 
 import typer
@@ -16,9 +16,6 @@ from gpubus.cli.output import TABLES, Report
 from gpubus.cli.viewing import TimeZone, ViewFlags
 from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
-
-if TYPE_CHECKING:
-    from consumers.accounting.report import Item
 
 
 def report(
@@ -50,7 +47,7 @@ def report(
     from consumers.accounting.report import Report as Hours
     from consumers.api.accounts import MOST_S
     from gpubus.cli.columns import bill_columns
-    from gpubus.client.bill import Bill, make_bill, totals
+    from gpubus.client.bill import Bill, make_bill, summed_by
     from gpubus.inputs.prices import Prices
     from gpubus.inputs.times import read_zone
     from gpubus.render.grid import printable
@@ -68,14 +65,14 @@ def report(
     if only := viewing.scope().namespace:
         query.append(("namespace", only))
 
+    def labels_of(item: Item) -> dict[str, str]:
+        return {key: str(value) for key in labels if (value := item[LABEL + key])}
+
     async def fetch() -> Bill:
         client = await access.server()
         found = await client.fetch(f"/v1/report?{urlencode(query)}", Hours, timeout_s=MOST_S + 10)
         if labels:  # The server has split the rows by them, and those that match are joined again.
-            groups: dict[tuple[object, ...], list[Item]] = {}
-            for item in listing.matching(found.items, partial(_labels_of, keys=labels)):
-                groups.setdefault(tuple(item[key] for key in kept), []).append(item)
-            found.items = [{k: rows[0][k] for k in kept} | totals(rows) for rows in groups.values()]
+            found.items = summed_by(kept, listing.matching(found.items, labels_of))
         if priced:
             models = (str(item["model"] or "") for item in found.items)
             for row, model in priced.strays(models).items():
@@ -96,12 +93,6 @@ def report(
         Report(bill, draw).print(output)
     for text in warnings(bill) if output not in TABLES else ():
         typer.echo(f"gpubus: {text}", err=True)
-
-
-def _labels_of(item: "Item", keys: list[str]) -> dict[str, str]:
-    from consumers.accounting.report import LABEL
-
-    return {key: str(value) for key in keys if (value := item[LABEL + key])}
 
 
 def _span(
@@ -146,10 +137,8 @@ def idle(
         raise UsageError("-l chooses pods, and the sums of namespaces have no labels; drop --by")
     scope = viewing.scope() if viewing.namespace else Scope(None)
     fetched = MAX_LIMIT if listing.selector or listing.sort_by else limit
-    query = {"by": by, "limit": fetched} | (
-        {"namespace": scope.namespace} if scope.namespace else {}
-    )
-    path = f"/v1/idle?{urlencode(query)}"
+    only = {"namespace": scope.namespace} if scope.namespace else {}
+    path = "/v1/idle?" + urlencode({"by": by, "limit": fetched} | only)
 
     async def read() -> Report:
         client = await viewing.access.server()

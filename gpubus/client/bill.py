@@ -34,16 +34,23 @@ def make_bill(report: Report, by: list[str], zone: tzinfo, prices: Prices | None
     )
     if prices is None:
         return bill
-    price_of, unpriced = cache(prices.of), {}
-    groups: dict[tuple[object, ...], list[Item]] = {}
+    price_of, unpriced, priced = cache(prices.of), {}, []
     for item in report.items:
         model = None if item["model"] is None else str(item["model"])
         if (price := price_of(model)) is None:
             unpriced[model] = True
         cost = None if price is None else price * float(item["gpu_hours"] or 0)
-        groups.setdefault(tuple(item[key] for key in by), []).append(item | {"cost": cost})
-    items = [{key: group[0][key] for key in by} | totals(group) for group in groups.values()]
+        priced.append(item | {"cost": cost})
+    items = summed_by(by, priced)
     return replace(bill, items=items, currency=prices.currency, unpriced_models=tuple(unpriced))
+
+
+def summed_by(keys: list[str], items: list[Item]) -> list[Item]:
+    """One item for all those that agree in these keys."""
+    groups: dict[tuple[object, ...], list[Item]] = {}
+    for item in items:
+        groups.setdefault(tuple(item[key] for key in keys), []).append(item)
+    return [{key: group[0][key] for key in keys} | totals(group) for group in groups.values()]
 
 
 def totals(items: list[Item]) -> Item:

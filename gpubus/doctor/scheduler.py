@@ -1,5 +1,6 @@
 """Checks of the second kube-scheduler."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 
@@ -59,8 +60,9 @@ def scheduler(evidence: Evidence) -> Iterator[Finding]:
     }:
         text = f"it could not call the server for {some(stuck)}: {next(iter(stuck.values()))}"
         yield Finding("problem", text, "if the authority has changed, restart the scheduler")
-    yield from _skew(evidence)
-    yield from _device_classes(evidence)
+    for check in (_skew, _device_classes):
+        with contextlib.suppress(UncheckedError):  # These have a row only if they find something.
+            yield from check(evidence)
     if evidence.scheduler_config is None:
         raise UncheckedError("its configuration was not found; give --scheduler-config FILE")
     try:
@@ -80,9 +82,7 @@ def scheduler(evidence: Evidence) -> Iterator[Finding]:
 
 def _skew(evidence: Evidence) -> Iterator[Finding]:
     """Rendered with no cluster to ask, the chart takes Helm's own version of Kubernetes."""
-    version, pods = evidence.version, evidence.workloads
-    if isinstance(pods, GpubusError) or isinstance(version, GpubusError):
-        return
+    version, pods = known(evidence.version), known(evidence.workloads)
     for image in {pod.spec.containers[0].image for pod in pods if component(pod) == "scheduler"}:
         own, clusters = minor_of(image), minor_of(version)
         if own and clusters and clusters - own not in (0, 1):
@@ -91,13 +91,8 @@ def _skew(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _device_classes(evidence: Evidence) -> Iterator[Finding]:
-    classes, nodes, gpu_nodes = evidence.device_classes, evidence.nodes, evidence.gpu_nodes
-    if (
-        isinstance(classes, GpubusError)
-        or isinstance(nodes, GpubusError)
-        or isinstance(gpu_nodes, GpubusError)
-    ):
-        return
+    classes = known(evidence.device_classes)
+    nodes, gpu_nodes = known(evidence.nodes), known(evidence.gpu_nodes)
     named = [c.metadata.name for c in classes if c.spec.extended_resource_name == GPU_RESOURCE]
     listing = {node.metadata.name for node in nodes if HAMI_MEMORY in node.status.allocatable}
     if named and (bare := {node.name for node in gpu_nodes if node.mode == "share"} - listing):

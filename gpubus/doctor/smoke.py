@@ -16,7 +16,7 @@ from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.kube.objects import Pod
-from pipeline.kube.watch import LIVE_PODS, pages
+from pipeline.kube.watch import LIVE_PODS, list_of
 from pipeline.manifests import HAMI_MEMORY
 from pipeline.request import ALL, GPU_RESOURCE, SCHEDULER_NAME
 
@@ -60,9 +60,8 @@ def _choose(nodes: list[NodeItem], wanted: str | None) -> str:
 
 async def _agent(client: KubeClient, node: str) -> _Manifest:
     selector = {"labelSelector": _AGENTS, "fieldSelector": f"spec.nodeName={node},{LIVE_PODS}"}
-    found = pages(client, "/api/v1/pods", _Manifest, selector)
-    for agent in [pod async for page in found for pod in page.items or ()]:
-        return agent
+    if found := await list_of(client, "/api/v1/pods", _Manifest, selector):
+        return found[0]
     raise GpubusError(
         f"no pod of the chart's agent runs on {node}, and the test needs its image; "
         "install the chart on a real node, since a simulated one starts no container"

@@ -13,12 +13,13 @@ from msgspec import Meta, Struct
 
 from gpubus.inputs.boards import links_of
 from gpubus.inputs.documents import parsing
-from gpubus.inputs.models import KNOWN_MODELS, Size, known_size
+from gpubus.inputs.mig_tables import mig_table
+from gpubus.inputs.models import KNOWN_MODELS, Model, known_size
 from gpubus.inputs.table import Row, read_rows
 from gpubus.inputs.text import read_text
 from gpubus.inputs.unread import say
 from pipeline.errors import UsageError
-from pipeline.events import MAX_CARDS, Mode
+from pipeline.events import MAX_CARDS, Card, Links, Mode
 from pipeline.quantity import MIB, parse_quantity
 from pipeline.routing import MODE_LABEL
 from pipeline.yaml_events import events
@@ -58,6 +59,19 @@ class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mig: bool = False
     numa: Annotated[int, Meta(ge=0, le=1023)] | None = None
     nvlinks: dict[Annotated[int, Meta(ge=0)], Annotated[int, Meta(ge=0)]] | None = None
+
+    def card(self, index: int, uuid: str, links: Links | None = None) -> Card:
+        """As an agent would report it."""
+        return Card(
+            index=index,
+            uuid=uuid,
+            model=self.model,
+            memory_mib=self.memory_mib,
+            reserved_mib=self.reserved_mib,
+            mig=self.mig,
+            mig_profiles=mig_table(self.model) if self.mig else (),
+            links=links,
+        )
 
 
 class TaintSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -243,7 +257,7 @@ def _sized(where: str, gpu: GpuSpec, size_needed: Callable[[str], str | None]) -
                 f"a memory_mib (in a CSV, the column {_SIZE_COLUMN}), or name a known model such "
                 f"as {near[0]!r}"
             )
-        size = size or Size(_NOMINAL_MIB)
+        size = size or Model(_NOMINAL_MIB)
         memory, reserved = size.memory_mib, size.reserved_mib if reserved is None else reserved
     if (reserved or 0) >= memory:
         raise UsageError(f"{where}: reserved_mib is {reserved}; keep it below {memory}")

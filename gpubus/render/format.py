@@ -12,8 +12,8 @@ def total(readings: Iterable[int | None]) -> int | None:
     return None if None in parts else sum(filter(None, parts))
 
 
-def figure(value: int | None, unit: str = "") -> str:
-    return UNKNOWN if value is None else f"{value}{unit}"
+def figure(value: float | None, unit: str = "", *, form: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:{form}}{unit}"
 
 
 def age(seconds: int) -> str:

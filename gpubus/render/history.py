@@ -48,7 +48,7 @@ def draw_holders(page: Page, holders: Holders, zone: tzinfo) -> None:
             figure(each.gpu),
             short_model(each.model or UNKNOWN),
             each.pod,
-            UNKNOWN if each.gpu_share is None else f"{each.gpu_share:.2f}",
+            figure(each.gpu_share, form=".2f"),
             clock(each.started_at.astimezone(zone)),
         )
     page.table(grid)

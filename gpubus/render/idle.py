@@ -13,10 +13,10 @@ def draw_idle_pods(page: Page, found: IdlePods, scope: Scope) -> None:
     for pod in found.items:
         grid.add(
             scope.label(pod.namespace, pod.pod),
-            _number(pod.gpus, ".2f"),
-            _number(pod.idle_gpu_hours, ",.2f"),
+            figure(pod.gpus, form=".2f"),
+            figure(pod.idle_gpu_hours, form=",.2f"),
             UNKNOWN if pod.idle_seconds is None else _idle_for(pod.idle_seconds),
-            _number(pod.mean_load_percent, ".0f", "%"),
+            figure(pod.mean_load_percent, "%", form=".0f"),
             f"{figure(pod.peak_mib)}/{figure(pod.booked_mib)}",
         )
         if pod.suggested_mib:
@@ -60,7 +60,3 @@ def _suggestion(pod: PodWaste) -> str:
 
 def _idle_for(seconds: int) -> str:
     return age(seconds) if seconds else "-"
-
-
-def _number(value: float | None, form: str, unit: str = "") -> str:
-    return UNKNOWN if value is None else f"{value:{form}}{unit}"

@@ -3,7 +3,6 @@
 import msgspec
 
 from gpubus.inputs.boards import links_of
-from gpubus.inputs.mig_tables import mig_table
 from gpubus.inputs.nodes import NodeSpec
 from pipeline.bus.base import Record
 from pipeline.events import (
@@ -27,16 +26,7 @@ class PlayedNode:
     def __init__(self, spec: NodeSpec) -> None:
         self.spec = spec
         self.cards = tuple(
-            Card(
-                index=index,
-                uuid=f"GPU-{spec.name}-{index}",
-                model=gpu.model,
-                memory_mib=gpu.memory_mib,
-                reserved_mib=gpu.reserved_mib,
-                mig=gpu.mig,
-                mig_profiles=mig_table(gpu.model) if gpu.mig else (),
-                links=links,
-            )
+            gpu.card(index, f"GPU-{spec.name}-{index}", links)
             for index, (gpu, links) in enumerate(zip(spec.gpus, links_of(spec.gpus), strict=True))
         )
         self._offered = [card for card in self.cards if spec.mode == "observe" and not card.mig]

@@ -11,15 +11,16 @@ from gpubus.inputs.nodes import NodeSpec
 from gpubus.sim.autoscaler import Autoscaler
 from gpubus.sim.faults import fault_app
 from gpubus.sim.kubelets import Kubelets
-from gpubus.sim.lifecycle import timestamp
 from gpubus.sim.node import SimulatedNode
 from pipeline.bus.base import Bus
 from pipeline.errors import UsageError
 from pipeline.http import listening
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Node, Pod
+from pipeline.kube.times import timestamp
 from pipeline.kube.watch import Watcher
 from pipeline.manifests import GpushareUnit
+from pipeline.slices import batches
 from pipeline.tasks import supervise
 
 _BOOT_S = 2
@@ -28,6 +29,7 @@ _NODES_STARTED_PER_S = 500
 
 
 async def _register(client: KubeClient, node: SimulatedNode) -> None:
+    node.api = client
     try:
         await client.call("POST", "/api/v1/nodes", node.manifest(timestamp()))
     except ApiError as error:
@@ -51,9 +53,8 @@ async def run_fleet(
         KubeClient.connect(kubeconfig) as client,
         listening(fault_app(nodes), "127.0.0.1", fault_port),
     ):
-        for first in range(0, len(specs), _NODES_AT_ONCE):
-            batch = specs[first : first + _NODES_AT_ONCE]
-            await asyncio.gather(*(_register(client, nodes[spec.name]) for spec in batch))
+        for batch in batches(nodes.values(), _NODES_AT_ONCE):
+            await asyncio.gather(*(_register(client, node) for node in batch))
         kubelets = Kubelets(client, nodes)
         pods = Watcher(client, "/api/v1/pods", Pod, kubelets, "spec.nodeName!=")
         removals = Watcher(client, "/api/v1/nodes", Node, _Removals(nodes))
@@ -63,7 +64,6 @@ async def run_fleet(
 
         async def start(spec: NodeSpec) -> None:
             node = nodes[spec.name] = SimulatedNode(spec, bus, gpushare_unit)
-            node.api = client
             await _register(client, node)
             node.start_agent(delay_s=_BOOT_S)
 
@@ -71,7 +71,6 @@ async def run_fleet(
         try:
             # Real agents do not beat in step either.
             for position, node in enumerate(nodes.values()):
-                node.api = client
                 node.start_agent(delay_s=position / _NODES_STARTED_PER_S)
             await supervise({"pods": pods.run, "nodes": removals.run, **scaling})
         finally:

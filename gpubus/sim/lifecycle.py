@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from pipeline.kube.objects import Container, Pod
-from pipeline.kube.times import timestamp as timestamp
+from pipeline.kube.times import timestamp
 
 RUN_ANNOTATION = "sim.gpubus.io/run-seconds"
 STOP_ANNOTATION = "sim.gpubus.io/stop-seconds"

@@ -104,10 +104,8 @@ class SimulatedMigNvml(SimulatedNvml):
     ) -> Any:
         where = ctypes.cast(placement, ctypes.POINTER(pynvml.c_nvmlGpuInstancePlacement_t))[0]
         hardware = self._hardware(device, "CreateGpuInstanceWithPlacement")
-        instance, address = (
-            hardware.create(profileId, where.start, where.size),
-            next(self._addresses),
-        )
+        instance = hardware.create(profileId, where.start, where.size)
+        address = next(self._addresses)
         self._instances[address] = device, instance
         return _handle(address)
 

@@ -136,11 +136,7 @@ class SimulatedNode:
         if self.devices.devices:
             resources[GPU_RESOURCE] = str(len(self.devices.devices))
         cards = [
-            {
-                "uuid": card.uuid,
-                "model": card.spec.model,
-                "usable_mib": (card.spec.memory_mib or 0) - (card.spec.reserved_mib or 0),
-            }
+            {"uuid": card.uuid, "model": card.spec.model, "usable_mib": card.facts.usable_mib}
             | ({"mig": card.facts.mig_profiles} if card.spec.mig else {})
             for card in self.nvml.cards
         ]

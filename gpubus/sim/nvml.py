@@ -12,7 +12,6 @@ from typing import Any
 import pynvml
 
 from gpubus.inputs.boards import links_of
-from gpubus.inputs.mig_tables import mig_table
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from pipeline.events import Card, Links
 from pipeline.quantity import MIB
@@ -44,16 +43,7 @@ class SimulatedCard:
 
     @property
     def facts(self) -> Card:
-        spec = self.spec
-        return Card(
-            index=self.index,
-            uuid=self.uuid,
-            model=spec.model,
-            memory_mib=spec.memory_mib,
-            reserved_mib=spec.reserved_mib,
-            mig=spec.mig,
-            mig_profiles=mig_table(spec.model) if spec.mig else (),
-        )
+        return self.spec.card(self.index, self.uuid)
 
     @property
     def busy_percent(self) -> int:

@@ -83,12 +83,8 @@ class Serving(KubeStruct, kw_only=True):
     labels: dict[str, str] = field(default_factory=dict)
 
 
-class _TemplateMeta(Struct):
-    labels: dict[str, str] = field(default_factory=dict)
-
-
 class _Template(Struct):
-    metadata: _TemplateMeta = field(default_factory=_TemplateMeta)
+    metadata: Meta = field(default_factory=Meta)
     spec: MemberSpec = field(default_factory=MemberSpec)
 
 

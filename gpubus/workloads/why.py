@@ -218,17 +218,10 @@ def _add_controller_rules(
         kind in ("statefulset", "replicaset") or spec.update_strategy.type == "OnDelete"
     ):
         answer.notes.append("A changed template reaches a waiting pod only if you delete that pod.")
-    if spec.pod_management_policy == "OrderedReady" and answer.created < answer.wanted:
-        unready = (
-            p
-            for p in pods
-            if not any(c.type == "Ready" and c.status == "True" for c in p.status.conditions)
-        )
-        if first := next(unready, None):
-            text = (
-                f"It creates one pod at a time, and the next once {first.metadata.name} is Ready."
-            )
-            answer.notes.insert(0, text)
+    unready = [pod.metadata.name for pod in pods if not pod.ready]
+    if spec.pod_management_policy == "OrderedReady" and answer.created < answer.wanted and unready:
+        text = f"It creates one pod at a time, and the next once {unready[0]} is Ready."
+        answer.notes.insert(0, text)
 
 
 def _only_one(kind: str, name: str, homes: set[str]) -> None:

@@ -82,10 +82,8 @@ def _read(path: Path) -> _Config:
         config: _Config = msgspec.yaml.decode(path.read_bytes(), type=_Config | None) or _Config()
         folder = path.absolute().parent
         for entry in [*(config.clusters or ()), *(config.users or ())]:
-            entry.cluster, entry.user = (
-                _absolute(entry.cluster, folder),
-                _absolute(entry.user, folder),
-            )
+            entry.cluster = _absolute(entry.cluster, folder)
+            entry.user = _absolute(entry.user, folder)
     except (OSError, msgspec.DecodeError) as error:
         raise unusable(path, error) from error
     return config
