@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.watch import Page
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
@@ -25,10 +26,6 @@ class _Spec(Struct):
 
 class _Slice(Struct):
     spec: _Spec
-
-
-class _Slices(Struct):
-    items: list[_Slice]
 
 
 class DraGuard:
@@ -65,7 +62,7 @@ class DraGuard:
             path = f"/apis/resource.k8s.io/{version}/resourceslices"
             try:
                 body = await self._api.call("GET", path, params=self._params, timeout_s=_TIMEOUT_S)
-                return decode(body, _Slices).items
+                return decode(body, Page[_Slice]).items or []
             except ApiError as error:
                 if error.status != 404:
                     raise

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal
 
 from msgspec import Struct
 
@@ -34,14 +34,6 @@ class StoredFaults(Struct, frozen=True, kw_only=True):
     """Damage that has caused a fault already. Once that is cleared, only more causes another."""
 
 
-class Storage(Protocol):
-    """Both calls raise OSError."""
-
-    def load(self) -> bytes | None: ...
-
-    def save(self, data: bytes, /) -> None: ...
-
-
 class MemoryStorage:
     def __init__(self) -> None:
         self._data: bytes | None = None
@@ -54,6 +46,8 @@ class MemoryStorage:
 
 
 class FaultFile:
+    """Both calls raise OSError."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "faults.json"
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agents.fault_file import Damage, Fault, Storage, StoredFaults
+from agents.fault_file import Damage, Fault, FaultFile, MemoryStorage, StoredFaults
 from pipeline.errors import describe
 from pipeline.events import Card, MalformedError, decode, encode
 from pipeline.tasks import Outage
@@ -42,7 +42,7 @@ class Health:
     """The faults of a node's cards. `review` writes them to the storage, and so blocks."""
 
     def __init__(
-        self, storage: Storage, kernel_boot_id: str = "", quiet_s: float = QUIET_S
+        self, storage: FaultFile | MemoryStorage, kernel_boot_id: str = "", quiet_s: float = QUIET_S
     ) -> None:
         self._storage = storage
         self._boot_id = kernel_boot_id

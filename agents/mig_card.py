@@ -153,9 +153,7 @@ class MigCard:
             self._driver = driver if driver.table else None
             yield driver
         except pynvml.NVMLError as error:
-            self._driver = (
-                None  # A driver that was reloaded has new handles, and maybe a new table.
-            )
+            self._driver = None  # A reloaded driver has new handles, and maybe a new table.
             cause, cure = _EXPLAINED.get(error.value, (error, "look for driver errors in dmesg"))
             kind = InUseError if isinstance(error, pynvml.NVMLError_InUse) else HandoverError
             raise kind(f"NVML cannot {what} on {self._uuid} ({cause}); {cure}") from error

@@ -22,8 +22,8 @@ from agents.plugin.answer import AnswerSettings
 from agents.plugin.checkpoint import gpushare_unit, knows_resource
 from agents.plugin.handover import Handover
 from agents.plugin.registration import Registration, refuse_other_plugins
-from agents.plugin.service import PluginService
-from agents.plugin.stand_in import GpushareStandIn
+from agents.plugin.service import gpu_plugin
+from agents.plugin.stand_in import gpushare_stand_in
 from agents.plugin.wire import FOLDER
 from agents.pod_resources import SOCKET
 from agents.processes import ProcFs
@@ -120,14 +120,14 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
                 driver=lambda: agent.driver,
             )
             slots_per_card = settings.agent.slots_per_card
-            service = PluginService(handover, lambda: len(agent.cards) * slots_per_card)
+            service = gpu_plugin(handover, lambda: len(agent.cards) * slots_per_card)
             registration, dra = Registration(plugins, service), DraGuard(api, name)
             await dra.check()
             loops["DRA"] = dra.run
             agent.precondition = registration.require
             loops["device plugin"] = registration.run
             if knows_resource(plugins, GPUSHARE_MEMORY):
-                stand_in = GpushareStandIn(lambda: agent.cards, unit, handover.require_slot)
+                stand_in = gpushare_stand_in(lambda: agent.cards, unit, handover.require_slot)
                 loops["gpushare's resource"] = Registration(plugins, stand_in).run
         if not proc.sees_host:
             log.warning("GPU memory cannot be attributed to pods; run the agent with hostPID: true")

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import pynvml
 from msgspec.structs import replace
 
-from agents.cache import TtlCache
 from agents.errors import ReadError
 from agents.health import Check, Health
 from agents.links import LinkReader, ReadFile
@@ -49,7 +48,7 @@ class NvmlReader:
         self.partitioner = partitioner or Partitioner(library)
         self._nvml = library
         self._assumed_memory_mib = assumed_memory_mib
-        self._facts: TtlCache[Card] = TtlCache(FACTS_TTL_S, pynvml.NVMLError)
+        self._facts: dict[str, tuple[Card, float]] = {}
         self._meter = Meter(library, proc)
         self._health = health
         self._known = self._health.faulty_cards
@@ -118,7 +117,7 @@ class NvmlReader:
 
     def _card(self, handle: Any, index: int, now: float) -> Card:
         uuid = self._nvml.nvmlDeviceGetUUID(handle)
-        facts = self._facts.get(uuid, lambda: self._read_facts(handle, uuid), now=now)
+        facts = self._recent_facts(handle, uuid, now)
         # The UUID may come from the driver's memory; this call needs the card itself.
         try:
             memory_info(self._nvml, handle)
@@ -127,6 +126,16 @@ class NvmlReader:
         except pynvml.NVMLError:
             pass
         return replace(facts, index=index)
+
+    def _recent_facts(self, handle: Any, uuid: str, now: float) -> Card:
+        """Facts hardly change. They are read again once old, and the last serve if that fails."""
+        if uuid not in self._facts or now - self._facts[uuid][1] >= FACTS_TTL_S:
+            try:
+                self._facts[uuid] = self._read_facts(handle, uuid), now
+            except pynvml.NVMLError:
+                if uuid not in self._facts:
+                    raise
+        return self._facts[uuid][0]
 
     def _read_facts(self, handle: Any, uuid: str) -> Card:
         mig = supported(self._nvml.nvmlDeviceGetMigMode, handle)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -25,7 +25,6 @@ from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Devices = Mapping[str, str]
 """The card of each device, by UUID. A card that is not in MIG mode is its own device."""
 
@@ -145,15 +144,15 @@ class Delivery:
         if ROUTE in env:  # Without it the answer came from an agent that had no --host-root.
             await self._with_setup(check)
 
-    async def _with_setup(self, work: Callable[[_Setup], T]) -> T:
-        def run(runtime: Runtime) -> T:
+    async def _with_setup(self, work: Callable[[_Setup], None]) -> None:
+        def run(runtime: Runtime) -> None:
             toolkit = find_toolkit(self._host, runtime)
             dev_root = PurePosixPath("/") if self._settings.driver_root else toolkit.dev_root
-            return work(_Setup(runtime, toolkit, DeviceNodes(self._nvml, self._host, dev_root)))
+            work(_Setup(runtime, toolkit, DeviceNodes(self._nvml, self._host, dev_root)))
 
         try:
             runtime = await self._read_runtime()
-            return await self._calls.run(lambda: run(runtime))
+            await self._calls.run(lambda: run(runtime))
         except ReadError as error:
             raise HandoverError(str(error)) from error
         except pynvml.NVMLError as error:

@@ -77,13 +77,11 @@ class Handover:
                 )
         others = (peak_loads(other, given) for other, given in served if other is not pod)
         booking = check_booking(pod, cards, others, self._settings.gpushare_unit)
+        booked = booking.assignment.containers
         for other, given in served:
-            if (
-                other is pod
-                and not given.containers.items() <= booking.assignment.containers.items()
-            ):
+            if other is pod and not given.containers.items() <= booked.items():
                 raise HandoverError("the booking was edited during admission; create the pod again")
-        shares = booking.assignment.containers[container]
+        shares = booked[container]
         uuids = await self._partitioner.provide(shares, booking.with_others)
         answer = build_answer(pod, container, booking, uuids, cards, self._settings, self._driver())
         if self._delivery:

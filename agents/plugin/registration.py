@@ -11,7 +11,7 @@ import grpc
 
 from agents.errors import ReadError
 from agents.kubelet import KubeletChannel
-from agents.plugin.service import BasePlugin
+from agents.plugin.service import DevicePlugin
 from agents.plugin.wire import REGISTER, VERSION, wire
 from pipeline.errors import GpubusError
 from pipeline.tasks import Outage
@@ -45,7 +45,7 @@ def refuse_other_plugins(folder: Path) -> None:
 
 
 class Registration:
-    def __init__(self, folder: Path, service: BasePlugin) -> None:
+    def __init__(self, folder: Path, service: DevicePlugin) -> None:
         self._folder = folder
         self._socket = folder / service.socket_name
         self._kubelet = folder / "kubelet.sock"

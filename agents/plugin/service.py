@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
@@ -20,41 +20,35 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# Without PreStart, a restarting container can call Allocate outside admission and take the answer
-# that was meant for another pod.
-OPTIONS = wire.Options(pre_start_required=True)
+SOCKET_NAME = "gpubus.sock"
 _RECOUNT_S = 1.0
 
 
-def device_list(slots: int) -> bytes:
-    """A slot stands for no card, so it has no health of its own and the same id in every run."""
-    devices = [wire.Device(id=str(slot), health="Healthy") for slot in range(slots)]
+def device_list(counts: Mapping[str, int]) -> bytes:
+    """A device stands for no card, so it has no health of its own and the same id in every run."""
+    ids = (f"{prefix}{number}" for prefix, count in counts.items() for number in range(count))
+    devices = [wire.Device(id=each, health="Healthy") for each in ids]
     message: bytes = wire.DeviceList(devices=devices).SerializeToString()
     return message
 
 
-class BasePlugin(ABC):
+@dataclass
+class DevicePlugin:
     """The protocol, for one resource."""
 
     resource: str
     socket_name: str
-    options: Any
+    counts: Callable[[], Mapping[str, int]]
+    """How many devices there are, by the prefix of their ids."""
+    allocate: Callable[[int], Awaitable[Any]]
+    """The answer for a container that gets so many devices."""
+    verify: Callable[[Sequence[str]], Awaitable[None]] | None = None
+    """If there is one, the kubelet calls it with a container's ids before each start."""
+    _streams: set[asyncio.Event] = field(default_factory=set, init=False)
 
-    def __init__(self) -> None:
-        self._streams: set[asyncio.Event] = set()
-
-    @abstractmethod
-    def revision(self) -> object:
-        """A cheap value that changes whenever the list of devices does."""
-
-    @abstractmethod
-    def devices(self) -> bytes: ...
-
-    @abstractmethod
-    async def answer(self, ids: Sequence[str]) -> Any: ...
-
-    @abstractmethod
-    async def verify(self, ids: Sequence[str]) -> None: ...
+    @property
+    def options(self) -> Any:
+        return wire.Options(pre_start_required=self.verify is not None)
 
     @property
     def watched(self) -> bool:
@@ -82,9 +76,9 @@ class BasePlugin(ABC):
         self._streams.add(ended)
         try:
             while not ended.is_set():
-                if offered != (revision := self.revision()):
-                    offered = revision
-                    yield self.devices()
+                if offered != (counts := self.counts()):
+                    offered = counts
+                    yield device_list(counts)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_RECOUNT_S):
                         await ended.wait()
@@ -101,34 +95,20 @@ class BasePlugin(ABC):
                 f"the kubelet asked for {len(request.containers)} containers in one call; "
                 "use a kubelet version that the agent supports"
             )
-        return await self.answer(request.containers[0].ids)
+        return await self.allocate(len(request.containers[0].ids))
 
     async def _pre_start(self, request: Any, context: Context) -> bytes:
-        await _or_abort("PreStartContainer", self.verify(request.ids), context)
+        if self.verify:
+            await _or_abort("PreStartContainer", self.verify(request.ids), context)
         return b""
 
 
-class PluginService(BasePlugin):
-    resource = GPU_RESOURCE
-    socket_name = "gpubus.sock"
-    options = OPTIONS
-
-    def __init__(self, handover: Handover, slots: Callable[[], int]) -> None:
-        super().__init__()
-        self._handover = handover
-        self._slots = slots
-
-    def revision(self) -> int:
-        return self._slots()
-
-    def devices(self) -> bytes:
-        return device_list(self._slots())
-
-    async def answer(self, ids: Sequence[str]) -> Any:
-        return await self._handover.allocate(len(ids))
-
-    async def verify(self, ids: Sequence[str]) -> None:
-        await self._handover.verify(ids)
+def gpu_plugin(handover: Handover, slots: Callable[[], int]) -> DevicePlugin:
+    # Without PreStart, a restarting container can call Allocate outside admission and take the
+    # answer that was meant for another pod.
+    return DevicePlugin(
+        GPU_RESOURCE, SOCKET_NAME, lambda: {"": slots()}, handover.allocate, handover.verify
+    )
 
 
 async def _or_abort(method: str, step: Awaitable[T], context: Context) -> T:

@@ -11,9 +11,10 @@ import pytest
 from agents.errors import ReadError
 from agents.plugin import registration
 from agents.plugin.registration import Registration, refuse_other_plugins
-from agents.plugin.service import PluginService
+from agents.plugin.service import SOCKET_NAME, gpu_plugin
 from agents.plugin.wire import SERVICE, wire
 from pipeline.errors import GpubusError
+from tests.support.scripted_node import Node
 from tests.support.servers import background, until
 
 
@@ -25,7 +26,7 @@ def folder(monkeypatch):
 
 
 def plugin(folder):
-    return Registration(folder, PluginService(None, lambda: 3))
+    return Registration(folder, gpu_plugin(Node(folder, []).plugin, lambda: 3))
 
 
 @contextlib.contextmanager
@@ -37,7 +38,7 @@ def listening(path):
 
 
 async def test_it_registers_until_the_kubelet_watches_and_only_then_vouches_for_the_node(folder):
-    requests, service = [], PluginService(None, lambda: 3)
+    requests, service = [], gpu_plugin(Node(folder, []).plugin, lambda: 3)
     own = Registration(folder, service)
 
     async def register(request, context):
@@ -48,7 +49,7 @@ async def test_it_registers_until_the_kubelet_watches_and_only_then_vouches_for_
     handler = grpc.method_handlers_generic_handler("v1beta1.Registration", methods)
     kubelet = grpc.aio.server(handlers=[handler])
     async with background(own.run()):
-        await until((folder / PluginService.socket_name).exists)
+        await until((folder / SOCKET_NAME).exists)
         kubelet.add_insecure_port(f"unix:{folder}/kubelet.sock")
         await kubelet.start()
         await until(lambda: len(requests) > 1)
@@ -69,14 +70,14 @@ async def test_a_dead_rival_is_ignored_and_one_that_comes_later_ends_the_agent(f
     refuse_other_plugins(folder)
     with pytest.raises(GpubusError, match=r"aliyungpushare\.sock; remove it"):  # noqa: PT012
         async with background(plugin(folder).run()) as task:
-            await until((folder / PluginService.socket_name).exists)
+            await until((folder / SOCKET_NAME).exists)
             with listening(folder / "aliyungpushare.sock"):
                 await until(task.done)
 
 
 async def test_a_second_agent_or_a_missing_folder_is_refused(folder):
     with (
-        listening(folder / PluginService.socket_name),
+        listening(folder / SOCKET_NAME),
         pytest.raises(GpubusError, match="one on each node"),
     ):
         await plugin(folder).run()

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 
 from agents.plugin.registration import Registration
-from agents.plugin.service import BasePlugin
+from agents.plugin.service import DevicePlugin
 from agents.plugin.wire import wire
 from tests.kubelet.pods import UUIDS, booking
 from tests.kubelet.rig.agent import NODE
@@ -19,25 +19,11 @@ from tests.support.servers import background, until
 UNITS = "aliyun.com/gpu-mem"
 
 
-class EarlierPlugin(BasePlugin):
-    options = wire.Options()
+def earlier_plugin(resource, socket_name, counts):
+    async def allocate(_):
+        return wire.Answer(envs=[{"key": "SERVED_BY", "value": socket_name}])
 
-    def __init__(self, resource, socket_name, ids):
-        super().__init__()
-        self.resource, self.socket_name, self.ids = resource, socket_name, ids
-
-    def stock(self):
-        return self.ids
-
-    def devices(self):
-        healthy = [{"id": each, "health": "Healthy"} for each in self.ids]
-        return wire.DeviceList(devices=healthy).SerializeToString()
-
-    async def answer(self, ids):
-        return wire.Answer(envs=[{"key": "SERVED_BY", "value": self.socket_name}])
-
-    async def verify(self, ids):
-        raise AssertionError("it did not ask for PreStartContainer")
+    return DevicePlugin(resource, socket_name, lambda: counts, allocate)
 
 
 async def test_old_pods_keep_their_shares_and_restart_and_new_ones_fit_around_them(rig, pods):
@@ -46,8 +32,8 @@ async def test_old_pods_keep_their_shares_and_restart_and_new_ones_fit_around_th
         return node["status"]["allocatable"].get(UNITS) == str(units)
 
     plugins = [
-        EarlierPlugin("nvidia.com/gpu", "hami", [f"{uuid}-{n}" for uuid in UUIDS[:2] for n in range(10)]),
-        EarlierPlugin(UNITS, "gpushare", [f"{uuid}-_-{n}" for uuid in UUIDS[:2] for n in range(32)]),
+        earlier_plugin("nvidia.com/gpu", "hami", {f"{uuid}-": 10 for uuid in UUIDS[:2]}),
+        earlier_plugin(UNITS, "gpushare", {f"{uuid}-_-": 32 for uuid in UUIDS[:2]}),
     ]  # fmt: skip
     await rig.until_offered(0)
     async with contextlib.AsyncExitStack() as stack:
