@@ -25,10 +25,6 @@ PREFIX = "/gpushare-scheduler"
 def gpushare_verbs(view: View, verbs: Verbs, binder: Binder) -> list[web.RouteDef]:
     """Its entry has no prioritize verb, so the scheduler chooses and bind has the last word."""
 
-    async def filter_nodes(body: bytes) -> bytes:
-        args = wire.read_args(body)
-        return wire.filter_reply(args, verbs.filter(args))
-
     async def bind(body: bytes) -> web.Response:
         args = wire.read_bind_args(body)
         error = await binder.bind(args)
@@ -44,7 +40,7 @@ def gpushare_verbs(view: View, verbs: Verbs, binder: Binder) -> list[web.RouteDe
         return json_reply({"Error": error}, status)
 
     return [
-        web.post(f"{PREFIX}/filter", verbs.handler("filter", filter_nodes, HTTPStatus.OK)),
+        web.post(f"{PREFIX}/filter", verbs.handler("filter", verbs.answer_filter, HTTPStatus.OK)),
         web.post(f"{PREFIX}/bind", verbs.handler("bind", bind, HTTPStatus.INTERNAL_SERVER_ERROR)),
     ]
 

@@ -1,27 +1,30 @@
 """The admission webhook over HTTP. `pipeline.routing` decides."""
 
 import base64
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from typing import Any
 
 from aiohttp import web
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, convert
+from msgspec.structs import replace
 
-from consumers.extender.over_quota import quota_review
-from consumers.extender.workloads import workload_route
+from consumers.explain.quotas import beyond_max
+from consumers.extender.workloads import workload_warnings
 from consumers.metrics import Metrics
 from consumers.placement.evaluation import Evaluation
+from consumers.state.pods import summarize
 from pipeline.events import MalformedError, decode, encode
-from pipeline.http import read_body
+from pipeline.http import json_reply, read_body
 from pipeline.kube.client import KubeClient
-from pipeline.manifests import GPU_PREFIXES, MIG_PREFIX, SHARED_SUFFIX
+from pipeline.kube.objects import Pod
+from pipeline.manifests import GPU_PREFIXES, MIG_PREFIX, SHARED_SUFFIX, GpushareUnit
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
 from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
 
 PATH = "/admit"
 
-_Judge = Callable[[web.Request, dict[str, Any]], Review]
+_Json = dict[str, Any]
 
 
 class _Request(Struct):
@@ -55,52 +58,74 @@ def webhook_configuration(
 def admission_routes(
     settings: RoutingSettings,
     metrics: Metrics,
-    advertised: Container[str] | None = None,
-    client: KubeClient | None = None,
-    evaluation: Evaluation | None = None,
-    known: Callable[[web.Request], bool] = lambda _: False,
+    advertised: Container[str],
+    client: KubeClient,
+    evaluation: Evaluation,
+    known: Callable[[web.Request], bool],
 ) -> list[web.RouteDef]:
     """A review does not show the namespace's labels, so the path stands for them.
 
     Anyone may call, naming any namespace. So only a `known` caller gets the warnings that tell of
     quotas, namespaces or nodes.
     """
-    slices = None if advertised is None else _SlicesOnly(advertised)
+    unit, slices = settings.gpushare_unit, _SlicesOnly(advertised)
 
-    def judge(http: web.Request, manifest: dict[str, Any], **labels: Any) -> Review:
-        if known(http):
-            return quota_review(manifest, settings, evaluation, advertised=advertised, **labels)
-        return review(manifest, settings, advertised=slices, **labels)
+    def judge(http: web.Request, manifest: _Json, labels: dict[str, str] | None) -> Review:
+        shown = advertised if known(http) else slices
+        found = review(manifest, settings, namespace_labels=labels, advertised=shown)
+        return _with_quota_warnings(found, unit, evaluation) if known(http) else found
 
-    def left_out(http: web.Request, manifest: dict[str, Any]) -> Review:
-        found = judge(http, manifest)
-        if found.outcome in ("routed", "denied"):
-            return judge(http, manifest, namespace_labels={ROUTING_LABEL: "ignore"})
-        return found
+    async def pod(path: str, http: web.Request, manifest: _Json) -> _Json:
+        found = judge(http, manifest, {ROUTING_LABEL: "enabled"} if path == ENABLED_PATH else None)
+        if path == LEFT_OUT_PATH and found.outcome in ("routed", "denied"):
+            found = judge(http, manifest, {ROUTING_LABEL: "ignore"})
+        metrics.admissions.labels("rejected" if found.outcome == "denied" else "allowed").inc()
+        return _response(found)
 
-    enabled = partial(judge, namespace_labels={ROUTING_LABEL: "enabled"})
-    judges: dict[str, _Judge] = {"": judge, ENABLED_PATH: enabled, LEFT_OUT_PATH: left_out}
-    workloads = workload_route(PATH + WORKLOADS_PATH, judge, metrics, client, known)
-    return [*(_route(PATH + path, each, metrics) for path, each in judges.items()), workloads]
+    async def workload(http: web.Request, manifest: _Json) -> _Json:
+        """It never denies, and never edits."""
+        try:
+            told = workload_warnings(manifest, partial(judge, http), client, known=known(http))
+            return {"allowed": True, "warnings": await told}
+        except (KeyError, TypeError, AttributeError) as error:
+            raise MalformedError(str(error)) from error
+
+    paths = "", ENABLED_PATH, LEFT_OUT_PATH
+    return [
+        *(_route(path, "pod", partial(pod, path), metrics) for path in paths),
+        _route(WORKLOADS_PATH, "workload", workload, metrics),
+    ]
 
 
-def _route(path: str, judge: _Judge, metrics: Metrics) -> web.RouteDef:
+def _route(
+    path: str, kind: str, answer: Callable[[web.Request, _Json], Awaitable[_Json]], metrics: Metrics
+) -> web.RouteDef:
     async def handle(http: web.Request) -> web.Response:
         try:
             request = decode(await read_body(http), _Review, deep=False).request
-            found = judge(http, decode(request.object, dict[str, Any]))
+            response = await answer(http, decode(request.object, _Json))
         except MalformedError as error:
             metrics.malformed_calls.labels("admit").inc()
-            return web.json_response({"error": f"not a pod's AdmissionReview: {error}"}, status=400)
-        metrics.admissions.labels("rejected" if found.outcome == "denied" else "allowed").inc()
+            return json_reply({"error": f"not a {kind}'s AdmissionReview: {error}"}, 400)
         reply = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
-        body = encode(reply | {"response": {"uid": request.uid} | _response(found)})
-        return web.Response(body=body, content_type="application/json")
+        return json_reply(reply | {"response": {"uid": request.uid} | response})
 
-    return web.post(path, handle)
+    return web.post(PATH + path, handle)
 
 
-def _response(found: Review) -> dict[str, Any]:
+def _with_quota_warnings(found: Review, unit: GpushareUnit, evaluation: Evaluation) -> Review:
+    """Warns of a pod that its quota could never let run. It is admitted: the quota may grow."""
+    if found.outcome != "routed":
+        return found
+    quota_cost = evaluation.quota_cost
+    if not quota_cost.quotas.of(found.pod.get("metadata", {}).get("namespace", "default")):
+        return found
+    pod = summarize(convert(found.pod, Pod), unit)
+    evaluation.index.catch_up()  # What a pod costs depends on the cards that there are.
+    return replace(found, warnings=(*found.warnings, *beyond_max(quota_cost, pod)))
+
+
+def _response(found: Review) -> _Json:
     if found.outcome == "denied":
         return {"allowed": False, "status": {"code": 400, "message": found.reason}}
     if found.outcome == "untouched":

@@ -45,7 +45,7 @@ class Binder:
         deadline_s: float,
     ) -> None:
         self.annotators: list[Annotator] = []
-        self.term: Callable[[], int | None] | None = None
+        self.term: Callable[[], int | None] = lambda: 0
         """Set where servers elect a leader. A lone server has one endless term."""
         self._view = view
         self._scheduler = scheduler
@@ -56,9 +56,8 @@ class Binder:
         # One task for each charge in doubt, so the ledger bounds this.
         self._settling: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
-        self._gangs = GangBinder(
-            view, scheduler, Sender(self._term, self._try_out, self._send_member)
-        )
+        sender = Sender(lambda: self.term(), self._try_out, self._send_member)
+        self._gangs = GangBinder(view, scheduler, sender)
 
     async def bind(self, args: BindArgs, hung_up: Callable[[], bool] = bool) -> str:
         """Returns why the pod was not bound, or nothing. A gang's member waits for the others."""
@@ -99,7 +98,7 @@ class Binder:
         if pod.node:
             return "" if pod.node == args.node else "the pod is already bound to another node"
         # The pod's version was read before this, which is what the fence rests on.
-        if (term := self._term()) is None:
+        if (term := self.term()) is None:
             return self._conclude(args, "refused", _NOT_LEADING)
         # No await may come between this check and its charge, which is why they are one call.
         assignment = self._scheduler.placer.begin_bind(pod, args.node, now=time.monotonic())
@@ -146,7 +145,7 @@ class Binder:
     ) -> str:
         async with self._slots:
             pod = self._view.unbound.get(args.uid)
-            if pod is None or self._term() != charged_in:
+            if pod is None or self.term() != charged_in:
                 self._view.release(args.uid, Stage.BINDING)
                 return self._conclude(args, "refused", _NOT_LEADING if pod else _GONE)
             return await self._send_charged(args, pod, assignment, more, charged_in)
@@ -162,9 +161,6 @@ class Binder:
     def close(self) -> None:
         for task in (*self._settling, *self._gangs.tasks):
             task.cancel()
-
-    def _term(self) -> int | None:
-        return self.term() if self.term else 0
 
     async def _send_fenced(
         self, args: BindArgs, annotations: Mapping[str, str], version: str, term: int
@@ -182,7 +178,7 @@ class Binder:
                 except ApiError:
                     raise conflict from None
                 edited = pod and not pod.spec.node_name and pod.metadata.resource_version != version
-                if not (pod and edited and self._term() == term):
+                if not (pod and edited and self.term() == term):
                     raise
                 version = pod.metadata.resource_version
 

@@ -41,7 +41,7 @@ class Verbs:
         # Of a reply that is not 200 the scheduler shows only the code, so filter and bind put
         # their complaint in `Error`. The other replies have no such field.
         return [
-            web.post("/filter", self.handler("filter", self._filter, 200)),
+            web.post("/filter", self.handler("filter", self.answer_filter, 200)),
             web.post("/prioritize", self.handler("prioritize", self._prioritize, 400)),
             web.post("/preempt", self.handler("preempt", self._preempt, 400)),
             web.post("/bind", self._bind),
@@ -73,7 +73,7 @@ class Verbs:
         kept = {} if wants_gpu(manifest) else victims
         return wire.preempt_reply({node: each for node, each in kept.items() if each.uids})
 
-    async def _filter(self, body: bytes) -> bytes:
+    async def answer_filter(self, body: bytes) -> bytes:
         args = wire.read_args(body)
         verdict = self.filter(args)
         if verdict.passed or args.objects is not None:
