@@ -1,15 +1,15 @@
 """Keeps nos's status annotations on the nodes that carry its partitioning label."""
 
-import asyncio
 import logging
 from collections import Counter
 from urllib.parse import quote
 
+from consumers.controllers.rounds import attempt, rounds
 from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Stage
 from consumers.state.nodes import NodeState
 from consumers.state.view import View
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.client import KubeClient
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
@@ -35,16 +35,12 @@ def status(facts: NodeFacts, node: NodeState) -> dict[str, str]:
 
 async def mirror_nos_status(view: View, client: KubeClient) -> None:
     outage = Outage(log, "writing nos's status annotations")
-    while True:
-        await asyncio.sleep(_PERIOD_S)
-        for name in view.nos_nodes() if view.ready else ():
+    async for _ in rounds(view, _PERIOD_S):
+        for name in view.nos_nodes():
             if (facts := view.facts(name)) is None or not facts.kube.nos_prefix:
                 continue
             wanted = status(facts, view.node(name))
             if wanted != facts.kube.nos_status:
                 patch = {"metadata": {"annotations": dict.fromkeys(facts.kube.nos_status) | wanted}}
-                try:
+                with attempt(outage):
                     await client.call("PATCH", f"/api/v1/nodes/{quote(name)}", patch)
-                    outage.over()
-                except ApiError as error:
-                    outage.failed(str(error))

@@ -1,12 +1,11 @@
 """Turns findings into Kubernetes events, and evicts pods that stay over their share if told to."""
 
-import asyncio
 import logging
-import time
 from typing import NamedTuple
 
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.findings import OVER_SHARE, Finding, Subject, findings
+from consumers.controllers.rounds import attempt, rounds
 from consumers.metrics import Metrics
 from consumers.scheduler.actions import Cause, Evict
 from consumers.state.view import View
@@ -49,10 +48,8 @@ class DriftController:
         self._evictions = Outage(log, "evicting a pod that is over its share")
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_PERIOD_S)
-            if self._view.ready:
-                await self.inspect(time.monotonic())
+        async for now in rounds(self._view, _PERIOD_S):
+            await self.inspect(now)
 
     async def inspect(self, now: float) -> None:
         found = list(findings(self._view))
@@ -92,14 +89,10 @@ class DriftController:
                 for drift in card.drift
             )
 
-        try:
-            await self._evictor.evict(
-                Evict([subject.pod_uid or ""], Cause.OVER_SHARE, text, needed=needed)
-            )
-        except ApiError as error:  # A disruption budget answers 429; the next sample tries again.
-            self._evictions.failed(f"{finding.pod}: {error}")
-        else:
-            self._evictions.over()
+        action = Evict([subject.pod_uid or ""], Cause.OVER_SHARE, text, needed=needed)
+        # A disruption budget answers 429; the next sample tries again.
+        with attempt(self._evictions, f"{finding.pod}: "):
+            await self._evictor.evict(action)
 
     async def _tell(self, finding: Finding) -> bool:
         reason, node, uuid, uid = finding.subject

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Collection, Mapping
 from typing import get_args
 from urllib.parse import quote
 
 from consumers.controllers.evictor import Evictor
+from consumers.controllers.rounds import attempt, rounds
 from consumers.placement.defrag.emptying import Emptied, Emptying, Goal
 from consumers.placement.defrag.moves import (
     fills_its_quota,
@@ -57,14 +57,9 @@ class EmptyingController:
 
     async def run(self) -> None:
         self._since, self._moved = {}, {}
-        while True:
-            await asyncio.sleep(_PERIOD_S)
-            try:
-                if self._view.ready:
-                    await self.step(time.monotonic())
-                self._outage.over()
-            except ApiError as error:
-                self._outage.failed(str(error))
+        async for now in rounds(self._view, _PERIOD_S):
+            with attempt(self._outage):
+                await self.step(now)
 
     async def step(self, now: float) -> None:
         view, by_text = self._view, dict[str, _Cards]()
@@ -96,15 +91,11 @@ class EmptyingController:
                     overdue.setdefault(node, []).append(uuid)
             edit: dict[str, str | None] = dict.fromkeys(written.keys() - uuids)
             edit |= {u: f"{view.wall_s(since[u]):.0f}" for u in uuids if u not in written}
-            try:
+            with attempt(self._timing, f"{node}: "):  # If it fails, the other nodes' drains go on.
                 if node in overdue:
                     await self._unmark(node, overdue[node])
                 elif edit:
                     await self._annotate(node, {SINCE_PREFIX + u: text for u, text in edit.items()})
-            except ApiError as error:  # The other nodes' drains go on.
-                self._timing.failed(f"{node}: {error}")
-            else:
-                self._timing.over()
         self._since = since
         return overdue
 

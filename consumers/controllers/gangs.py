@@ -1,15 +1,14 @@
 """What gangs need from outside a scheduling cycle: events, and a look at the past."""
 
-import asyncio
 import contextlib
 import logging
 import math
 import sys
-import time
 from collections import Counter
 from http import HTTPStatus
 from urllib.parse import quote
 
+from consumers.controllers.rounds import rounds
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.refusals import Refusal
@@ -54,21 +53,15 @@ class GangController:
         self._outage = Outage(log, "looking after gangs")
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_PERIOD_S)
-            if self._view.ready:
-                await self.step(time.monotonic())
-
-    async def step(self, now: float) -> None:
-        await self._tell_aborts()
-        causes = []
-        works = self._look_back, self._enqueue, self._tell_slices
-        for work in works:
-            try:
-                await work(now)
-            except (ApiError, MalformedError) as error:
-                causes.append(str(error))
-        self._outage.failed(causes[0]) if causes else self._outage.over()
+        async for now in rounds(self._view, _PERIOD_S):
+            await self._tell_aborts()
+            causes = []
+            for work in (self._look_back, self._enqueue, self._tell_slices):
+                try:
+                    await work(now)
+                except (ApiError, MalformedError) as error:
+                    causes.append(str(error))
+            self._outage.failed(causes[0]) if causes else self._outage.over()
 
     async def _tell_aborts(self) -> None:
         for abort in self._scheduler.plans.aborts.take(sys.maxsize):
@@ -121,9 +114,8 @@ class GangController:
 
     async def _enqueue(self, now: float) -> None:
         """Kubeflow makes no pod while a Volcano PodGroup is pending, and Volcano is not there."""
-        for (kind, _), group in list(
-            self._view.gangs.groups.items() if self._enqueue_volcano else ()
-        ):
+        groups = list(self._view.gangs.groups.items()) if self._enqueue_volcano else []
+        for (kind, _), group in groups:
             if kind == _VOLCANO and group.status.phase in ("", "Pending"):
                 where = group.metadata
                 path = (

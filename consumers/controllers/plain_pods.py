@@ -9,9 +9,9 @@ from urllib.parse import quote
 import msgspec
 from msgspec import field
 
+from consumers.controllers.rounds import attempt, rounds
 from consumers.placement.scarce_cpu import is_tainted, scarcity
 from consumers.state.view import View
-from pipeline.events import MalformedError
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import KubeStruct, Metadata
 from pipeline.kube.watch import list_of
@@ -40,16 +40,10 @@ class _Node(KubeStruct):
 async def steer_plain_pods(view: View, client: KubeClient, *, enabled: bool) -> None:
     """If it is not enabled, it only removes the taints that it wrote before, and then rests."""
     outage = Outage(log, "tainting the nodes that are short of CPU")
-    while True:
-        await asyncio.sleep(_PERIOD_S)
-        if not view.ready:
-            continue
-        try:
+    async for _ in rounds(view, _PERIOD_S):
+        changed = True  # After a failed round, a node may still be wrong.
+        with attempt(outage):
             changed = await retaint(view, client, enabled=enabled)
-        except (ApiError, MalformedError) as error:
-            outage.failed(str(error))
-            continue
-        outage.over()
         if not (enabled or changed):
             await asyncio.Event().wait()
 

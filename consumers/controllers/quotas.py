@@ -3,13 +3,14 @@
 All of that is output only. Nothing that decides reads it back, since a tenant can edit a label.
 """
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from http import HTTPStatus
 from itertools import islice
+from typing import NamedTuple
 
+from consumers.controllers.rounds import rounds
 from consumers.state.quotas import Account, exceeds, less
 from consumers.state.view import View
 from pipeline.kube.client import ApiError, KubeClient, pod_path
@@ -56,7 +57,7 @@ class QuotaController:
         loops: dict[str, Loop] = {}
         for kind in QUOTA_KINDS:
             self._view.await_list(kind.resource)
-            sink = _Sink(self, self._view, kind)
+            sink = _Sink(self, kind)
             watcher = Watcher(self._client, kind.path(), QuotaObject, sink, optional=True)
             loops[kind.resource] = watcher.run
         return loops
@@ -74,13 +75,12 @@ class QuotaController:
         for (each, _), item in list(self._objects.items()):
             if each == kind and item.metadata.uid not in uids:
                 self.seen(kind, item, gone=True)
+        self._view.quotas_listed(kind, uids)
 
     async def run(self) -> None:
         self._edition = -1
-        while True:
-            await asyncio.sleep(_PERIOD_S)
-            if self._view.ready:
-                await self.step()
+        async for _ in rounds(self._view, _PERIOD_S):
+            await self.step()
 
     async def step(self) -> None:
         """A few writes. A quota that needs more goes to the back of the line."""
@@ -139,21 +139,18 @@ class QuotaController:
                 yield partial(self._client.call, "PATCH", pod_path(pod.namespace, pod.name), patch)
 
 
-class _Sink:
-    def __init__(self, controller: QuotaController, view: View, kind: QuotaKind) -> None:
-        self._controller = controller
-        self._view = view
-        self._kind = kind
+class _Sink(NamedTuple):
+    controller: QuotaController
+    kind: QuotaKind
 
     def seen(self, item: QuotaObject) -> None:
-        self._controller.seen(self._kind, item)
+        self.controller.seen(self.kind, item)
 
     def gone(self, item: QuotaObject) -> None:
-        self._controller.seen(self._kind, item, gone=True)
+        self.controller.seen(self.kind, item, gone=True)
 
     def listed(self, uids: set[str], started_at: float) -> None:
-        self._controller.listed(self._kind, uids)
-        self._view.quotas_listed(self._kind, uids)
+        self.controller.listed(self.kind, uids)
 
 
 def _ours_in(kind: QuotaKind, item: QuotaObject) -> list[str]:

@@ -14,7 +14,7 @@ from consumers.state.view import View
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Metadata, Named
-from pipeline.kube.watch import pages
+from pipeline.kube.watch import list_of
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
@@ -64,8 +64,7 @@ async def guard_nodes(view: View, client: KubeClient, *, allow: bool = False) ->
 
 
 async def _read(client: KubeClient, selector: Mapping[str, str]) -> list[Metadata]:
-    found = pages(client, _NODES, Named, selector)
-    return [node.metadata async for page in found for node in page.items or ()]
+    return [node.metadata for node in await list_of(client, _NODES, Named, selector)]
 
 
 async def _settle(
