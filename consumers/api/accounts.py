@@ -11,11 +11,11 @@ from msgspec import Struct
 from consumers.accounting.books import Books
 from consumers.accounting.reading import Reading, read_accounts
 from consumers.accounting.report import Report, Unknown, moment, read_report, unknown_spans
-from consumers.api.throttle import moment_in, whole_number
+from consumers.api.throttle import moment_in, require_ready, whole_number
 from consumers.state.view import View
 from pipeline.accounts import Tenure
 from pipeline.bus.base import Bus, BusError
-from pipeline.errors import GpubusError, UsageError
+from pipeline.errors import UsageError
 from pipeline.events import MAX_CARDS
 
 MOST_S = 900
@@ -95,8 +95,7 @@ class Accountant:
     @contextlib.asynccontextmanager
     async def reading(self) -> AsyncIterator[None]:
         """Waits until the books are whole, and limits the time of a read."""
-        if waits := self._view.waiting_for:
-            raise GpubusError(f"still waiting for {' and '.join(waits)}")
+        require_ready(self._view)
         try:
             async with asyncio.timeout(MOST_S):
                 await self._restored.wait()

@@ -7,14 +7,14 @@ from aiohttp import web
 from msgspec import Struct
 
 from consumers.api.models import Listing
-from consumers.api.throttle import NotFoundError
+from consumers.api.throttle import NotFoundError, require_ready
 from consumers.controllers.emptying import EmptyingController
 from consumers.placement.defrag.emptying import Emptied, Goal, charges_on
 from consumers.placement.defrag.scatter import scatter
 from consumers.scheduler.eviction.drain import Leaving, leaving, tenants_of
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.view import View
-from pipeline.errors import GpubusError, UsageError
+from pipeline.errors import UsageError
 
 
 class MoveItem(Struct, kw_only=True):
@@ -57,7 +57,7 @@ class EmptyingReads:
         self._controller = controller
 
     async def defrag(self, request: web.Request) -> DefragPlan:
-        self._require_ready()
+        require_ready(self._view)
         text = request.query.get("goal", "cards")
         if (goal := next((each for each in get_args(Goal) if each == text), None)) is None:
             raise UsageError(f"goal is {text[:40]!r}; write cards or nodes")
@@ -80,7 +80,7 @@ class EmptyingReads:
         )
 
     async def drain(self, request: web.Request) -> Listing[DrainItem]:
-        self._require_ready()
+        require_ready(self._view)
         view, node = self._view, request.query.get("node", "")
         known = [card.uuid for card in view.cards(node)]
         uuids = request.query.getall("gpu", known)
@@ -104,10 +104,6 @@ class EmptyingReads:
                 state="blocked" if obstacle else "evictable" if each.victims else "stopping",
                 reason=obstacle or remark,
             )
-
-    def _require_ready(self) -> None:
-        if waits := self._view.waiting_for:
-            raise GpubusError(f"still waiting for {' and '.join(waits)}")
 
 
 def _forced(request: web.Request) -> bool:

@@ -127,9 +127,7 @@ class Historian:
             async for batch in batches:
                 if batch.reset:
                     newest = empty()
-                await (
-                    pause()
-                )  # A batch that was already fetched comes without yielding to the loop.
+                await pause()  # A batch that was already fetched comes without a turn of the loop.
                 async for record in sliced(batch.records):
                     newest.offer(record)
                 if batch.replayed:

@@ -5,7 +5,7 @@ import time
 from aiohttp import web
 from msgspec import Struct
 
-from consumers.api.throttle import whole_number
+from consumers.api.throttle import require_ready, whole_number
 from consumers.explain.waste import NamespaceWaste, PodWaste, Survey
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
@@ -32,8 +32,7 @@ async def answer(view: View, request: web.Request) -> IdlePods | IdleNamespaces:
     by, limit = request.query.get("by", "pod"), whole_number(request, "limit", LIMIT, MAX_LIMIT)
     if by not in ("pod", "namespace"):
         raise UsageError(f"by is {by[:40]!r}; write pod or namespace")
-    if waits := view.waiting_for:
-        raise GpubusError(f"still waiting for {' and '.join(waits)}")
+    require_ready(view)
     if view.use.replaying:
         raise GpubusError("the server has just started and is reading past use; try again shortly")
     survey = Survey(view, request.query.get("namespace"), limit if by == "pod" else 0)

@@ -15,13 +15,14 @@ from consumers.watch.ready import once_ready
 from pipeline.http import joined, json_reply, streamed_reply
 
 
+def always(content: object) -> Handler:
+    async def handle(_: web.Request) -> web.Response:
+        return json_reply(content)
+
+    return handle
+
+
 def probe_routes(view: View, metrics: Metrics) -> list[web.RouteDef]:
-    def always(content: object) -> Handler:
-        async def handle(_: web.Request) -> web.Response:
-            return json_reply(content)
-
-        return handle
-
     return [
         web.get("/readyz", once_ready(view, lambda _: {"status": "ready"})),
         web.get("/healthz", always({"status": "ok"})),

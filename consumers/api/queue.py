@@ -7,12 +7,12 @@ from collections import Counter
 from aiohttp import web
 
 from consumers.api.models import Listing
+from consumers.api.throttle import require_ready
 from consumers.explain.queue import QueueItem, QueueReport, Turn
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
-from pipeline.errors import GpubusError
 from pipeline.slices import sliced
 
 _STATES = ("placing", "preempting", "waiting", "paused", "incomplete", "stopped")
@@ -25,8 +25,7 @@ class QueueReads:
         self.scheduler = scheduler
 
     async def answer(self, _: web.Request) -> Listing[QueueItem]:
-        if waits := self._view.waiting_for:
-            raise GpubusError(f"still waiting for {' and '.join(waits)}")
+        require_ready(self._view)
         return Listing([item async for _, item in sliced(self._report().items())])
 
     async def turn(self, pod: GpuPod) -> Turn | None:

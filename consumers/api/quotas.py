@@ -6,11 +6,11 @@ import time
 from aiohttp import web
 
 from consumers.api.models import Listing
+from consumers.api.throttle import require_ready
 from consumers.explain.quotas import QuotaItem, quota_items
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.view import View
-from pipeline.errors import GpubusError
 from pipeline.slices import sliced
 
 _MEASURE_EVERY_S = 15.0
@@ -25,8 +25,7 @@ class QuotaReads:
         self._scheduler = scheduler
 
     async def answer(self, _: web.Request) -> Listing[QuotaItem]:
-        if waits := self._view.waiting_for:
-            raise GpubusError(f"still waiting for {' and '.join(waits)}")
+        require_ready(self._view)
         return Listing(await self._items())
 
     async def measure(self) -> None:

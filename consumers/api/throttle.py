@@ -8,6 +8,7 @@ from datetime import datetime
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import MalformedError
 from pipeline.http import json_reply
@@ -36,6 +37,11 @@ def in_turn(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
             return json_reply({"error": str(error)}, statuses.get(type(error), 503))
 
     return handle
+
+
+def require_ready(view: View) -> None:
+    if waits := view.waiting_for:
+        raise GpubusError(f"still waiting for {' and '.join(waits)}")
 
 
 def whole_number(request: web.Request, key: str, default: int, most: int, least: int = 1) -> int:

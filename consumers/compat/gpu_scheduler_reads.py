@@ -5,6 +5,7 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from consumers.api.probes import always
 from consumers.compat.crds import API_VERSION
 from consumers.compat.resources import GpuNodes, GpuPods, Json, Resource
 from consumers.state.view import View
@@ -13,7 +14,6 @@ from consumers.watch.ready import LongList, once_ready
 from consumers.watch.stream import Kind, WatchFormat
 from consumers.watch.table import SourceOf
 from pipeline.events import encode
-from pipeline.http import json_reply
 from pipeline.kube.times import timestamp
 
 FIRST = "/apis/metrics.nvidia.com/v1alpha1"
@@ -88,11 +88,7 @@ def _discovery(prefix: str, **resources: tuple[str, list[str]]) -> web.RouteDef:
     ]
     header = {"kind": "APIResourceList", "apiVersion": "v1"}
     content = header | {"groupVersion": prefix.removeprefix("/apis/"), "resources": listed}
-
-    async def handle(_: web.Request) -> web.Response:
-        return json_reply(content)
-
-    return web.get(prefix, handle)
+    return web.get(prefix, always(content))
 
 
 def _listing(

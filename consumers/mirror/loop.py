@@ -1,6 +1,7 @@
 """The mirror's loop: read what is stored, then write what differs from the view."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from http import HTTPStatus
@@ -44,14 +45,8 @@ async def mirror(view: View, client: KubeClient, metrics: Metrics, namespace: st
         while not view.ready:
             await asyncio.sleep(0.1)
         try:
-            with (
-                view.followed() as changes,
-                Table.following(GpuNodes(view)) as nodes,
-                Table.following(GpuPods(view)) as pods,
-            ):
-                await _Mirror(
-                    view, client, metrics, namespace, RateLimiter(changes), nodes, pods
-                ).run(outage)
+            with contextlib.ExitStack() as stack:
+                await _Mirror(view, client, metrics, namespace, stack).run(outage)
         except (ApiError, MalformedError) as error:
             pause_s = min(2 * pause_s, _LONGEST_RETRY_S) if outage.cause else RETRY_S
             outage.failed(_CURES.get(getattr(error, "status", None), str(error)))
@@ -65,18 +60,19 @@ class _Mirror:
         client: KubeClient,
         metrics: Metrics,
         namespace: str,
-        limiter: RateLimiter,
-        nodes: Table[Resource],
-        pods: Table[Resource],
+        stack: contextlib.ExitStack,
     ) -> None:
         def store(group: str, plural: str) -> Store:
             path = f"/apis/{group}/namespaces/{quote(namespace, safe='')}/{plural}"
-            return Store(client, path, limiter, metrics)
+            return Store(client, path, self._limiter, metrics)
 
         self._view = view
         self._namespace = namespace
-        self._limiter = limiter
-        self._wanted = {"GpuNode": nodes, "GpuPod": pods}
+        self._limiter = RateLimiter(stack.enter_context(view.followed()))
+        self._wanted: dict[str, Table[Resource]] = {
+            "GpuNode": stack.enter_context(Table.following(GpuNodes(view))),
+            "GpuPod": stack.enter_context(Table.following(GpuPods(view))),
+        }
         self._stores = {kind: store(API_VERSION, f"{kind.lower()}s") for kind in self._wanted}
         self._lease_store = store("coordination.k8s.io/v1", "leases")
         self._leases = NodeLeases(self._lease_store)

@@ -15,15 +15,14 @@ class Watcher:
         self.ended_at: float | None = None
         self.transport = transport
         self._present: Iterator[bytes] = iter(())
-        self._backlog: deque[bytes] = deque()
-        self._due_since: deque[float] = deque()
+        self._backlog: deque[tuple[float, bytes]] = deque()
         self._writing_since: float | None = None
         self._farewell = b""
         self._news = asyncio.Event()
 
     def behind_s(self, now: float) -> float:
         """The age of the oldest line that its connection has not taken."""
-        waiting_since = self._due_since[0] if self._due_since else now
+        waiting_since = self._backlog[0][0] if self._backlog else now
         return now - min(waiting_since, self._writing_since or now)
 
     @property
@@ -37,8 +36,7 @@ class Watcher:
     def put(self, piece: bytes, now: float) -> None:
         """Queue a piece without waiting. The hub ends a reader whose backlog grows too long."""
         if self.begun and self.ended_at is None:
-            self._backlog.append(piece)
-            self._due_since.append(now)
+            self._backlog.append((now, piece))
             self.backlog_bytes += len(piece)
             self._news.set()
 
@@ -48,7 +46,6 @@ class Watcher:
             self.ended_at, self._farewell = time.monotonic(), farewell
             self._present = iter(())
             self._backlog.clear()
-            self._due_since.clear()
             self.backlog_bytes = 0
             self._news.set()
 
@@ -57,8 +54,7 @@ class Watcher:
             if (piece := next(self._present, None)) is not None:
                 await pause()  # A fast reader never makes a write wait.
             elif self._backlog:
-                piece = self._backlog.popleft()
-                self._due_since.popleft()
+                _, piece = self._backlog.popleft()
                 self.backlog_bytes -= len(piece)
             else:
                 self._news.clear()
