@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -12,16 +13,17 @@ from benchmarks.judge.case import Case, Json, Node, key_of, merged
 from benchmarks.judge.fit import Placed
 from benchmarks.judge.player import PATIENCE_S, Action, Outcome, play
 from benchmarks.judge.pods import read_pod
-from benchmarks.judge.record import Applied, Bound, Deleted, Event, Evicted, Gone, shares_of
+from benchmarks.judge.record import Applied, Bound, Broke, Deleted, Event, Evicted, Gone, shares_of
 from benchmarks.judge.world import World
 from consumers.placement.policies import make_policy
+from consumers.scheduler.actions import Action as SchedulerAction
 from gpubus.inputs.models import known_size
 from gpubus.inputs.nodes import GpuSpec, NodeSpec, TaintSpec
 from gpubus.replay.cluster import Cluster
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.request import DEFAULT_POLICY, SCHEDULER_NAME
 
-_EPOCH = 1_800_000_000
+_EPOCH, _MOST_STEPS = 1_800_000_000, 500
 _RUNNING: Json = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 
 
@@ -56,6 +58,9 @@ class InProcessDriver:
         self._statuses: dict[str, Json] = {}
         self._events: list[Event] = []
         self._now = 0.0
+        self._steps = 0
+        self._real_step = self.cluster.scheduler.step
+        self.cluster.scheduler.step = self._counted_step  # type: ignore[method-assign]
         self.cluster.advance(_EPOCH)
         for node in case.nodes:
             bare = msgspec.to_builtins(self.cluster.nodes[node.name].manifest())
@@ -65,6 +70,12 @@ class InProcessDriver:
         for number, manifest in enumerate(case.objects):
             if manifest["kind"] not in ("PriorityClass", "PodDisruptionBudget"):
                 self.cluster.apply(merged(manifest, {"metadata": {"uid": str(number)}}))
+
+    def _counted_step(self, now: float) -> list[SchedulerAction]:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise RuntimeError(f"the scheduler has not come to rest in {_MOST_STEPS} steps")
+        return self._real_step(now)
 
     def now(self) -> float:
         return self._now
@@ -132,7 +143,10 @@ class InProcessDriver:
         world, began, timeline = world.copy(), self._now, list[tuple[float, Event]]()
         while True:
             self._count(world)
-            events = self._step(world)
+            try:
+                events = self._schedule(world)
+            except Exception:  # noqa: BLE001 (whatever it is, it is a finding)
+                return [*timeline, (self._now, Broke(traceback.format_exc(limit=-3).strip()))]
             for event in events:
                 world.fold(self._now, event)
                 timeline.append((self._now, event))
@@ -143,7 +157,8 @@ class InProcessDriver:
                 return timeline
             await self.wait(2)
 
-    def _step(self, world: World) -> list[Event]:
+    def _schedule(self, world: World) -> list[Event]:
+        self._steps = 0
         cluster, events, self._events = self.cluster, self._events, []
         for placement in cluster.settle():
             booking = cluster.pods[placement.uid].annotations.get(ASSIGNMENT_ANNOTATION)

@@ -12,7 +12,7 @@ from benchmarks.judge.case import Case, original
 from benchmarks.judge.fit import Placed, TooHardError, attracts, loads, shares_on
 from benchmarks.judge.pods import Pod
 from benchmarks.judge.queue import Queue
-from benchmarks.judge.record import Aborted, Bound, Evicted, Round
+from benchmarks.judge.record import Aborted, Bound, Broke, Evicted, Round
 from benchmarks.judge.victims import (
     Right,
     Victims,
@@ -27,9 +27,8 @@ from benchmarks.judge.world import Job, World
 
 LOOP = 4
 """A pod and its replacements are evicted so often in one step only by a loop."""
-OMISSIONS = frozenset(
-    {"no-start", "held-in-vain", "no-preemption", "no-reclaim", "evicted-in-vain", "partial-gang"}
-)
+OMISSIONS = {"no-start", "no-preemption", "no-reclaim", "held-in-vain", "pool-binds-owner"}
+OMISSIONS |= {"evicted-in-vain", "partial-gang"}
 """The kinds of finding that the scheduler can still mend by doing more."""
 
 
@@ -94,6 +93,8 @@ class _Review:
 
     def verdict(self) -> Verdict:
         self._fold()
+        if any(isinstance(event, Broke) for _, event in self.played.events):
+            return self.result
         self.unstarted = self._without_starts(self.started)
         self._ask(self._gangs)
         self._ask(self._affinity_and_spread)
@@ -131,6 +132,8 @@ class _Review:
                 case Evicted(key) if key in world.placed and not world.placed[key].stopping:
                     self.evicted.append((event, world.placed[key]))
                     self.result.findings.extend(self._eviction(world.pods[key]))
+                case Broke(text):
+                    self.result.findings.append(Finding("broke", text))
                 case Aborted(key, text):
                     self.result.findings.append(Finding("gang-aborted", f"{key}: {text}"))
             count = len(world.placed)
@@ -227,14 +230,25 @@ class _Review:
             yield Finding("forbidden-victim", f"{what}, but is no job that waits")
             return
         self._note_eviction(job, group, queue)
+        # It could not count on the room that a later job's victims leave over.
+        earlier = Queue(world.copy(), self.claims)
+        for event, victim in self.evicted[self.evicted.index(group[0]) :]:
+            earlier.world.pods[event.key], earlier.world.placed[event.key] = victim.pod, victim
         if why := objection(world, job, victims):
             yield Finding("forbidden-victim", f"{what}, but {why}")
         elif not can_start(world, job, victims, [], Counter()):
             if not self._overtaken(job):
                 yield Finding("evicted-in-vain", f"{what}, and cannot start even so")
-        elif spared := self._needless(queue, job, victims):
-            yield Finding("needless-victim", f"{what}, and could start beside {spared}")
-        elif lower := self._lower(queue, job, group):
+        elif self._enough(earlier, job, victims) and (fewer := self._enough(queue, job, victims)):
+            within_pool = [
+                each
+                for each in fewer
+                if not _beyond_pool(world, job, world.staying({p.key for p in each}))
+            ]
+            spared = _names(p.key for p in victims if p not in (within_pool or fewer)[0])
+            kind = "needless-victim" if within_pool else "pool-binds-owner"
+            yield Finding(kind, f"{what}, and could start beside {spared}")
+        elif self._lower(earlier, job, group) and (lower := self._lower(queue, job, group)):
             yield Finding("victim-too-high", f"{what}, where some of {lower} would do")
         else:
             for other in queue.jobs:
@@ -263,8 +277,9 @@ class _Review:
         self.seen.update(name for name, reached in situations.items() if reached)
 
     @staticmethod
-    def _needless(queue: Queue, job: Job, victims: Victims) -> str:
-        world, kept = queue.world, queue.spoken_for(job)
+    def _enough(queue: Queue, job: Job, victims: Victims) -> list[Victims]:
+        """The sets that spare some of one lone pod or gang, and would do however room is held."""
+        world, kept, found = queue.world, queue.spoken_for(job), []
         for options in choices(world, victims):
             taken = {pod for option in options for pod in option}
             for option in options:
@@ -272,8 +287,8 @@ class _Review:
                 if len(fewer) < len(victims) and all(
                     can_start(world, job, fewer, held, kept) for held in queue.holds(job)
                 ):
-                    return _names(pod.key for pod in victims if pod not in fewer)
-        return ""
+                    found.append(fewer)
+        return found
 
     def _lower(self, queue: Queue, job: Job, group: list[tuple[Evicted, Placed]]) -> str:
         """Victims of a lower priority that would have done for a single pod."""
@@ -300,9 +315,12 @@ class _Review:
     def _turns(self) -> Iterator[Finding]:
         """No job that started took room that was held, or that a job ahead could have had."""
         site = self.world.site
-        for name in {self._job_name(key) for key in self.started}:
+        for name in dict.fromkeys(map(self._job_name, self.started)):
             taken = [e for k, e in self.started.items() if name in (k, e.pod.gang) and e.shares]
             world = self._without_starts(each.pod.key for each in taken)
+            for event, victim in self.evicted:  # They may have run when it started.
+                if event.key in world.placed:
+                    world.placed[event.key] = victim
             queue = Queue(world, self.claims)
             job = next((job for job in queue.jobs if job.name == name), None)
             if job is None or name in self.claims:
@@ -398,11 +416,15 @@ class _Review:
     def _waiting(self, queue: Queue, job: Job) -> Iterator[Finding]:
         """Whatever could start does, in free room or by evictions."""
         world, kept = self.world, queue.spoken_for(job)
-        if not queue.room_would_help(job):
+        if queue.hopeless(job):
             self.seen.add("a job that can never run")
             return
         if _starts_now(queue, job):
-            if hopeless := [other.name for other in queue.jobs if not queue.room_would_help(other)]:
+            if _beyond_pool(world, job, world.present()):
+                yield Finding("pool-binds-owner", f"{job.name} fits, and waits for its guarantee")
+            elif hopeless := [
+                other.name for other in queue.jobs if not queue.room_would_help(other)
+            ]:
                 yield Finding("held-in-vain", f"{job.name} fits, and waits with {_names(hopeless)}")
             else:
                 yield Finding("no-start", f"{job.name} fits, and waits")
@@ -420,6 +442,12 @@ class _Review:
             if victims := _always_found(queue, job, right):
                 yield Finding(f"no-{right.name}", f"{job.name} waits, and has a right to {victims}")
                 return
+
+
+def _beyond_pool(world: World, job: Job, beside: list[Placed]) -> bool:
+    """Its guarantee lets it start, though all teams then use more than the sum of theirs."""
+    least, use = world.quotas.least, world.quotas.use([*job.pods, *(e.pod for e in beside)])
+    return job.namespace in least and use.total() > sum(least.values())
 
 
 def _always_found(queue: Queue, job: Job, right: Right, below: float = math.inf) -> str:

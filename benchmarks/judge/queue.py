@@ -6,7 +6,7 @@ oracle demands only what all readings demand.
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import product
+from itertools import chain, product
 
 from benchmarks.judge.fit import (
     Placed,
@@ -31,11 +31,16 @@ class Queue:
         self.jobs = world.jobs()
         self.claimants = claimants
         self._usable: dict[str, bool] = {}
+        self._layouts: dict[str, list[tuple[Placed, ...]]] = {}
 
     def lasting(self, job: Job) -> list[Placed]:
-        """The pods whose end the job cannot wait for."""
-        gang = job.pods[0].gang if job.gang else None
-        return [e for e in self.world.running() if e.pod.permanent or e.pod.gang == gang]
+        """The pods whose end the job does not wait for: its own gang, and those without GPUs."""
+        return [e for e in self.world.running() if not e.shares or e.pod.gang == (job.gang or None)]
+
+    def hopeless(self, job: Job) -> bool:
+        """It could not even run if it evicted all that can ever be evicted."""
+        fixed = [e for e in self.lasting(job) if e.pod.permanent or e.shares]
+        return not self.world.site.fits(job.pods, fixed, loosely=True)
 
     def homes(self, job: Job) -> Iterator[tuple[Placed, ...]]:
         """Where the job could run if other pods ended."""
@@ -180,31 +185,38 @@ class Queue:
             pod
             for other in self.jobs
             if other.name != job.name
-            and (self.may_hold(other, job) or (counts(other) and self.room_would_help(other)))
+            and (self.may_hold(other, job) or (counts(other) and not self.hopeless(other)))
             for pod in other.pods
         )
 
     def holds(self, against: Job) -> Iterator[list[Placed]]:
         """Every way in which room may be held from this job, as pods that are not there yet."""
-        choices = [[*self._holds_of(job), []] for job in self.holders(against)]
+        holders = self.holders(against)
+
+        def extend(at: int, held: list[Placed]) -> Iterator[list[Placed]]:
+            if at == len(holders):
+                yield held
+                return
+            for hold in chain(self._holds_of(holders[at], held), [[]]):
+                yield from extend(at + 1, held + hold)
+
         yield []
-        for chosen in product(*choices) if choices else ():
-            yield [each for hold in chosen for each in hold]
+        yield from extend(0, []) if holders else ()
 
-    def _holds_of(self, job: Job) -> Iterator[list[Placed]]:
-        seen = set()
-        for home in self.homes(job):
-            if (layout := tuple(sorted((e.node, e.pod.shape) for e in home))) not in seen:
-                seen.add(layout)
-                nodes = sorted({each.node for each in home})
-                parts = [self._on_cards([e for e in home if e.node == name]) for name in nodes]
-                for chosen in product(*parts):
-                    yield [each for part in chosen for each in part]
+    def _holds_of(self, job: Job, held: list[Placed]) -> Iterator[list[Placed]]:
+        if job.name not in self._layouts:
+            by_nodes = {tuple(sorted((e.node, e.pod.shape) for e in h)): h for h in self.homes(job)}
+            self._layouts[job.name] = list(by_nodes.values())
+        for home in self._layouts[job.name]:
+            nodes = sorted({each.node for each in home})
+            parts = [self._on_cards([e for e in home if e.node == name], held) for name in nodes]
+            for chosen in product(*parts):
+                yield [each for part in chosen for each in part]
 
-    def _on_cards(self, members: list[Placed]) -> list[list[Placed]]:
+    def _on_cards(self, members: list[Placed], held: list[Placed]) -> list[list[Placed]]:
         """A hold on one node, for each choice of cards. A share may keep others off its card."""
         node = self.world.site.nodes[members[0].node]
-        here = [each for each in self.world.present() if each.node == node.name]
+        here = [each for each in self.world.present() + held if each.node == node.name]
         kinds: dict[int, tuple[object, ...]] = {
             card: (
                 card < node.mig_cards,

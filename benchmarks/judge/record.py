@@ -59,7 +59,14 @@ class Aborted:
     text: str
 
 
-Event = Applied | Bound | Evicted | Deleted | Gone | Aborted
+@dataclass(frozen=True)
+class Broke:
+    """The scheduler raised an exception, or never came to rest."""
+
+    text: str
+
+
+Event = Applied | Bound | Evicted | Deleted | Gone | Aborted | Broke
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from benchmarks.judge.case import POOL, ZONE, Case, Json, key_of
 from benchmarks.judge.player import Outcome
 from benchmarks.judge.pods import read_pod
-from benchmarks.judge.record import Aborted, Applied, Bound, Deleted, Event, Evicted, Gone
+from benchmarks.judge.record import Aborted, Applied, Bound, Broke, Deleted, Event, Evicted, Gone
 
 _SEEDS_SHOWN = 8
 
@@ -51,6 +51,8 @@ def _event(event: Event, known: set[str]) -> str:
             return f"  -> {key} is evicted for {job or 'no job'} ({cause})"
         case Aborted(key, text):
             return f"  -> {key}: {text}"
+        case Broke(text):
+            return f"  -> {text}"
         case Deleted(key):
             return f"delete {key}"
         case Gone(key):
