@@ -88,7 +88,7 @@ class Round:
 async def rounds(rig: Rig, cases: Iterable[Case]) -> AsyncGenerator[Round]:
     """One view follows all the clusters, so what it keeps up to date is tested too."""
     view, client, port = View(), rig.client, free_port()
-    evaluation = Evaluation(view, view.reader(rig), Binpack())
+    evaluation = Evaluation(view, view.reader(), Binpack())
     offered: dict[str, list[str]] = {}
 
     async def refuse(request: web.Request) -> web.Response:

@@ -36,7 +36,7 @@ class WithoutQueue(Cluster):
 
     @cached_property
     def _reader(self) -> Reader:
-        return self.view.reader(self)
+        return self.view.reader()
 
     def settle(self) -> list[Placement]:
         evaluation, refused = self.scheduler.evaluation, set()

@@ -51,7 +51,7 @@ class ClusterSnapshot(snapshot.ClusterSnapshot):
                 raise UsageError(f"there are two pods named {pod.uid}; rename or remove one")
             new[pod.uid], warnings[pod.uid] = pod, list(remarks)
         traits = {}
-        for facts in filter(None, map(self.get_node, self.names())):
+        for facts in filter(None, map(self.facts, self.names())):
             self.set_node(facts)  # A new planner reads only the nodes that are marked as changed.
             if facts.kube.traits:
                 traits[facts.name] = facts.kube.traits

@@ -132,7 +132,7 @@ class Planning:
                 gangs.groups[kind, group.key] = group
         for new in question.add_nodes:
             name = new.gpus.node
-            if snapshot.get_node(name):
+            if snapshot.facts(name):
                 raise UsageError(f"--add-nodes: a node named {name} exists; rename the new one")
             snapshot.set_node(empty_node(decode(new.node, Node), new.gpus))
             traits[name] = decode(new.node, Node)

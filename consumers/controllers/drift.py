@@ -6,7 +6,6 @@ from typing import NamedTuple
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.findings import OVER_SHARE, Finding, Subject, findings
 from consumers.controllers.rounds import attempt, rounds
-from consumers.metrics import Metrics
 from consumers.scheduler.actions import Cause, Evict
 from consumers.state.view import View
 from pipeline.events import Decision
@@ -33,13 +32,11 @@ class DriftController:
         self,
         view: View,
         client: KubeClient,
-        metrics: Metrics,
         evict_after_s: float | None,
         evictor: Evictor,
     ) -> None:
         self._view = view
         self._client = client
-        self._metrics = metrics
         self._evict_after_s = evict_after_s
         self._evictor = evictor
         self._told: dict[Subject, float] = {}

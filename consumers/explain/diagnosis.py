@@ -272,7 +272,7 @@ class Diagnoser:
         unpaid = set(evaluation.names(self._rows)) - set(evaluation.names(paid))
         unpaid.update(name for name, why in reasons.items() if why in QUOTA_REFUSALS)
         for node in ranked:
-            facts = self._snapshot.get_node(node.name)
+            facts = self._snapshot.facts(node.name)
             assert facts is not None
             leaving = any(residents.all[uid].terminating for uid in residents.on(node.name))
             kind = (reasons[node.name], leaving, all(card.in_service for card in node.cards))

@@ -13,7 +13,7 @@ from consumers.placement.fit.containers import CardCost
 from consumers.placement.fit.mig import instance_cost
 from consumers.placement.index import Flags, Floats, Index, Ints, Nodes
 from consumers.placement.index.cache import RowCache
-from consumers.placement.index.filter import filter_nodes
+from consumers.placement.index.verdicts import filter_nodes
 from consumers.placement.leftover import leftover
 from consumers.placement.policy import Binpack, Move, Policy, Spread, preference
 from consumers.state.nodes import CardState, NodeSource, NodeState

@@ -4,7 +4,7 @@ import numpy as np
 
 from consumers.placement.fit.card import FITS
 from consumers.placement.index import Flags, Floats, Kinds, Nodes
-from consumers.placement.index.filter import needs, unsuitable, with_room
+from consumers.placement.index.verdicts import needs, unsuitable, with_room
 from consumers.placement.wiring import Wiring, least_link_loss, link_loss, wiring_of
 from consumers.state.nodes import CardState, NodeState
 from pipeline.assignment import Assignment, Share

@@ -7,7 +7,7 @@ import numpy as np
 
 from consumers.placement.fit.card import FITS
 from consumers.placement.index import Cards, Flags, Floats, Ints, Kinds, Nodes
-from consumers.placement.index.filter import Loads, needs, unsuitable, with_room
+from consumers.placement.index.verdicts import Loads, needs, unsuitable, with_room
 from consumers.placement.policy import Policy, preference
 from pipeline.events import MAX_CARDS
 from pipeline.request import ALL, Ask, GpuRequest

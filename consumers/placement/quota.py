@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.index import Index, Ints, Kinds
 from consumers.placement.index.cache import RowCache
-from consumers.placement.index.filter import kind_obstacle
+from consumers.placement.index.verdicts import kind_obstacle
 from consumers.state.nodes import NodeState
 from consumers.state.pods import GpuPod
 from consumers.state.quotas import Quotas, Room, total

@@ -51,7 +51,7 @@ class Replicas:
         return replicas
 
     def add_all(self, snapshot: ClusterSnapshot, pods: Mapping[str, GpuPod]) -> None:
-        for facts in filter(None, map(snapshot.get_node, snapshot.names())):
+        for facts in filter(None, map(snapshot.facts, snapshot.names())):
             for charge in facts.charges:
                 if (pod := pods.get(charge.uid)) and not pod.terminating:
                     self.add(pod, charge)

@@ -42,7 +42,7 @@ class Scheduler:
     def __init__(self, view: View, policy: Policy, settings: SchedulerSettings) -> None:
         self.view = view
         self._policy = Guarded(policy)
-        reader = view.reader(self)
+        reader = view.reader()
         self.evaluation = Evaluation(
             view, reader, self._policy, view.quotas, Replicas.following(view)
         )

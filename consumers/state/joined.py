@@ -55,7 +55,7 @@ class JoinedNodes:
         self._states: dict[str, NodeState] = {}
         self._lingering: dict[str, tuple[float, tuple[Charge, ...]]] = {}
         self._followers: list[Changes] = []
-        self._readers: list[Reader] = []
+        self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
 
     # Reading.
 
@@ -165,18 +165,12 @@ class JoinedNodes:
         finally:
             self._followers.remove(changes)
 
-    def reader(self, owner: object) -> Reader:
-        """One more reader of changes, for as long as its owner lives."""
+    def reader(self) -> Reader:
+        """One more reader of changes, for as long as somebody keeps it."""
         reader = Reader(self.node, self._kube_nodes)
         reader.waiters.update(self.unbound)
-        self._readers.append(reader)
-        weakref.finalize(owner, self._drop_reader, weakref.ref(self), id(reader))
+        self._readers.add(reader)
         return reader
-
-    @staticmethod
-    def _drop_reader(reference: "weakref.ref[JoinedNodes]", identity: int) -> None:
-        if view := reference():
-            view._readers = [each for each in view._readers if id(each) != identity]
 
     def _move(self, uid: str, resident: Resident | None) -> None:
         for name in self.residents.put(uid, resident):

@@ -33,9 +33,6 @@ class PartitioningState:
     ) -> "PartitioningState":
         return cls({node.name: {c.card.uuid: slots(c) for c in node.cards} for node in nodes})
 
-    def is_empty(self) -> bool:
-        return not self.nodes
-
     def layout(self, node: str, uuid: str) -> Layout:
         return self.nodes.get(node, {}).get(uuid, frozenset())
 

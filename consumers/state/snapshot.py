@@ -1,6 +1,5 @@
 """A what-if copy of the view."""
 
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -23,10 +22,7 @@ class SnapshotError(Exception):
 
 
 class ClusterSnapshot:
-    """Nodes are immutable values, so copies share them and no edit can reach the live view.
-
-    A fork is a layer of the nodes and pods that it has touched.
-    """
+    """Nodes are immutable values, so copies share them and no edit can reach the live view."""
 
     traits_edition = 0
 
@@ -36,9 +32,11 @@ class ClusterSnapshot:
         self.residents = view.residents.copy(self._kube) if view else Residents(self._kube)
         self.volumes = view.volumes if view else Volumes()
         self._undo: list[tuple[str, Resident | None]] = []
-        self._nodes: ChainMap[str, NodeFacts] = ChainMap()
-        self._states: ChainMap[str, NodeState | None] = ChainMap()
-        self._homes: ChainMap[str, str | None] = ChainMap()
+        self._nodes: dict[str, NodeFacts] = {}
+        self._states: dict[str, NodeState] = {}
+        self._homes: dict[str, str] = {}
+        self._forked: dict[str, NodeFacts | None] | None = None
+        """The nodes that the fork has touched, as they were before."""
         self._changed: set[str] = set()
         for node in nodes:
             self.set_node(node)
@@ -51,42 +49,29 @@ class ClusterSnapshot:
     # Forks.
 
     def fork(self) -> None:
-        if len(self._nodes.maps) > 1:
+        if self._forked is not None:
             raise SnapshotError("the snapshot is already forked; commit or revert it first")
-        self._undo.clear()
-        for layers in (self._nodes, self._states, self._homes):
-            layers.maps.insert(0, {})
+        self._forked, self._undo = {}, []
 
     def commit(self) -> None:
         """Keep the fork's changes. Like `revert`, it does nothing without a fork."""
-        if len(self._nodes.maps) > 1:
-            self._nodes.maps[1].update(self._nodes.maps[0])
-            self._states.maps[1].update(self._states.maps[0])
-            self._homes.maps[1].update(self._homes.maps[0])
-            self._drop_layer()
+        self._forked = None
 
     def revert(self) -> None:
-        if len(self._nodes.maps) > 1:
-            self._changed.update(names := self._nodes.maps[0])
-            self._drop_layer()
+        if (before := self._forked) is not None:
+            self._forked = None
+            for name, node in before.items():
+                self._set(name, node)
             for uid, resident in reversed(self._undo):
                 self.residents.put(uid, resident)
-            for name in names:
-                self._set_kube(name, self._nodes[name].kube if name in self._nodes else None)
-
-    def _drop_layer(self) -> None:
-        for layers in (self._nodes, self._states, self._homes):
-            del layers.maps[0]
 
     # Nodes.
 
     def names(self) -> list[str]:
         return sorted(self._nodes)
 
-    def get_node(self, name: str) -> NodeFacts | None:
+    def facts(self, name: str) -> NodeFacts | None:
         return self._nodes.get(name)
-
-    facts = get_node
 
     def kube_node(self, name: str) -> KubeNode | None:
         return self._kube.get(name)
@@ -108,12 +93,21 @@ class ClusterSnapshot:
 
     def set_node(self, node: NodeFacts) -> None:
         """Insert a node, or replace the one of that name together with its pods."""
-        if old := self._nodes.get(node.name):
-            self._homes.update({charge.uid: None for charge in old.charges})
-        self._homes.update({charge.uid: node.name for charge in node.charges})
-        self._nodes[node.name], self._states[node.name] = node, None
-        self._changed.add(node.name)
-        self._set_kube(node.name, node.kube)
+        self._set(node.name, node)
+
+    def _set(self, name: str, node: NodeFacts | None) -> None:
+        old = self._nodes.pop(name, None)
+        if self._forked is not None:
+            self._forked.setdefault(name, old)
+        for charge in old.charges if old else ():
+            if self._homes.get(charge.uid) == name:
+                del self._homes[charge.uid]
+        if node:
+            self._nodes[name] = node
+            self._homes |= {charge.uid: name for charge in node.charges}
+        self._states.pop(name, None)
+        self._changed.add(name)
+        self._set_kube(name, node.kube if node else None)
 
     def leave_out(self, name: str) -> None:
         """Forget a node of the view that the snapshot was not given, and the pods on it."""
@@ -125,7 +119,7 @@ class ClusterSnapshot:
         """The node as placement sees it."""
         if name not in self._nodes:
             return NodeState(name=name, refusal=Refusal.NO_AGENT)
-        if (state := self._states[name]) is None:
+        if (state := self._states.get(name)) is None:
             state = self._states[name] = join(self._nodes[name])
         return state
 

@@ -81,7 +81,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),
             # A new one for each term: what it timed in an earlier one says nothing of the gap.
             "warden": lambda: DriftController(
-                view, client, metrics, settings.evict_over_share_s, evictor
+                view, client, settings.evict_over_share_s, evictor
             ).run(),
             # Pods that fit are still placed while one of these fails.
             **restarting({"quotas": quotas.run, "gangs": gangs, "sizes": sizes}),

@@ -36,7 +36,7 @@ class Rig:
     def warden(self, evict_after_s=None):
         view, api = self.world.view, self.cluster.api
         metrics = Metrics(view)
-        return DriftController(view, api, metrics, evict_after_s, Evictor(view, api, metrics))
+        return DriftController(view, api, evict_after_s, Evictor(view, api, metrics))
 
     def measure(self, mib, **more):
         sample(self.world, uids={self.uid: mib}, **more)

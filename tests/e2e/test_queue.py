@@ -86,7 +86,7 @@ async def test_anti_affinity_spreads_a_gang_or_leaves_all_of_it_unbound(cluster)
     await cluster.create(*gang("m", 4, mem=1000, spec={"affinity": APART}))
 
     async def hopeless():
-        return "would not fit even if every GPU pod" in (await cluster.http("/v1/queue"))[1]
+        return "need more than the end of other GPU pods" in (await cluster.http("/v1/queue"))[1]
 
     await until(hopeless)
     assert await bound(cluster) == {}

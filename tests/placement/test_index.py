@@ -113,7 +113,7 @@ def test_filter_gives_the_answers_of_fit(nodes, pods, policy):
 @given(st.lists(CARDS, min_size=2, max_size=5), st.lists(LIMITS, min_size=2, max_size=6))
 def test_a_node_is_priced_with_the_cards_that_bind_then_takes(cards, pods):
     world, twin = World(policy="binpack"), World()
-    index = Index(twin.view.reader(twin))
+    index = Index(twin.view.reader())
     for each in (world, twin):
         each.add_node("a", *cards)
     for number, limits in enumerate(pods):
@@ -152,7 +152,7 @@ def test_a_node_on_which_bind_gives_up_is_not_offered_again(monkeypatch):
 
 def test_a_node_that_leaves_gives_its_row_to_the_next():
     world = World()
-    index = Index(world.view.reader(world))
+    index = Index(world.view.reader())
     for number in range(20):
         world.add_node(f"n{number}", *[100] * (1 + number % 3), host=HOST)
         index.catch_up()
@@ -165,7 +165,7 @@ def test_a_node_that_leaves_gives_its_row_to_the_next():
 
 def test_a_node_with_many_cards_widens_only_its_own_reads():
     world = World()
-    index = Index(world.view.reader(world))
+    index = Index(world.view.reader())
     world.add_node("small", 100, 100)
     index.catch_up()
     world.add_node("large", *[100] * 64)
@@ -176,7 +176,7 @@ def test_a_node_with_many_cards_widens_only_its_own_reads():
 
 def test_catching_up_can_be_cut_into_slices():
     world = World()
-    index = Index(world.view.reader(world))
+    index = Index(world.view.reader())
     for name in "abcde":
         world.add_node(name, 100)
     assert [(index.catch_up(2), index.card_count) for _ in range(3)] == [(1, 2), (1, 4), (0, 5)]
@@ -186,7 +186,7 @@ def test_catching_up_can_be_cut_into_slices():
 def asked():
     """Asks a memo about nodes a, b and c, and returns those that it had to work out."""
     world = World()
-    index = Index(world.view.reader(world))
+    index = Index(world.view.reader())
     kept = RowCache(index, np.int8)
     for name in "abc":
         world.add_node(name, 100)

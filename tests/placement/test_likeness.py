@@ -29,7 +29,7 @@ DIFFERENCES = {
 
 
 def likeness(world, *names):
-    index = Index(world.view.reader(world))
+    index = Index(world.view.reader())
     index.catch_up()
     return index.likeness.take(index.rows(names)).tolist()
 

@@ -194,10 +194,10 @@ def test_instances_never_overlap_or_disturb_one_in_use_and_a_refusal_is_true(ste
 
 def test_desired_stands_beside_observed():
     world = world_of(h100(), card(24576, "A30", mig=True, mig_profiles=A30))
-    assert PartitioningState.desired(world.view.nodes()).is_empty()
+    assert not PartitioningState.desired(world.view.nodes()).nodes
     fill(world, mig("3g.40gb"), mig("4g.40gb"))
     desired = PartitioningState.desired(world.view.nodes())
-    assert (desired.is_empty(), desired == PartitioningState.observed(world.view.nodes())) == (
+    assert (not desired.nodes, desired == PartitioningState.observed(world.view.nodes())) == (
         False,
         False,
     )

@@ -27,12 +27,12 @@ def busy_world():
 
 
 def contents(snapshot):
-    return [(snapshot.get_node(name), snapshot.node(name)) for name in snapshot.names()]
+    return [(snapshot.facts(name), snapshot.node(name)) for name in snapshot.names()]
 
 
 def apply(snapshot, world, steps, tag):
     for number, (action, name, size) in enumerate(steps):
-        node = snapshot.get_node(name)
+        node = snapshot.facts(name)
         if action == "add":
             new = world.offer(pod(f"{tag}{number}", mem=size))
             if isinstance(assignment := fit(snapshot.node(name), new.request, gap), Assignment):
@@ -86,9 +86,9 @@ def test_a_fork_copies_only_what_it_touches():
     before = dict(zip("ab", contents(snapshot), strict=True))
     snapshot.take_changed()
     snapshot.fork()
-    snapshot.remove_pod(snapshot.get_node("b").charges[0].uid)
+    snapshot.remove_pod(snapshot.facts("b").charges[0].uid)
     assert snapshot.take_changed() == {"b"}
-    assert snapshot.get_node("a") is before["a"][0]
+    assert snapshot.facts("a") is before["a"][0]
     assert snapshot.node("a") is before["a"][1]
 
 

@@ -46,7 +46,7 @@ def test_a_restarted_agent_is_believed_and_its_old_run_is_not(world):
 
 def test_a_repeated_snapshot_spoils_no_cache_and_wakes_nobody(world):
     before = world.view.node("a")
-    reader = world.view.reader(world)
+    reader = world.view.reader()
     world.tick(*world.agents["a"].everything())
     assert world.view.node("a") is before
     assert reader.take_roomier() == set()
@@ -188,7 +188,7 @@ def test_only_real_room_on_an_offered_node_wakes_a_waiter(world):
     world.offer(pod("full", gpu=1))
     world.bind("full", "a")
     world.schedule(pod("elsewhere", mem=1))
-    reader = world.view.reader(world)
+    reader = world.view.reader()
     assert world.filter(pod("pinned", mem=1), ["a"]).passed == []
     world.schedule(pod("another", mem=1))
     assert reader.take_roomier() == set()

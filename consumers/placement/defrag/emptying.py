@@ -114,7 +114,7 @@ class Emptying:
         return found
 
     def _sources(self, node: NodeState, only: Collection[str] | None) -> Iterator[Source]:
-        facts = self._snapshot.get_node(node.name)
+        facts = self._snapshot.facts(node.name)
         if facts is None or node.refusal:
             return
         for cards in [node.cards] if self._goal == "nodes" else [(card,) for card in node.cards]:
@@ -175,7 +175,7 @@ class Emptying:
         return [share.uuid for shares in placed.assignment.containers.values() for share in shares]
 
     def _close(self, name: str, cards: Collection[CardState]) -> None:
-        if cards and (facts := self._snapshot.get_node(name)):
+        if cards and (facts := self._snapshot.facts(name)):
             cordons = {**facts.kube.cordons, **{card.card.uuid: "" for card in cards}}
             self._snapshot.set_node(replace(facts, kube=replace(facts.kube, cordons=cordons)))
 

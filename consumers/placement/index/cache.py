@@ -7,7 +7,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from consumers.placement.index.arrays import Index, Ints
+from consumers.placement.index import Index, Ints
 
 QUESTIONS_KEPT = 192
 _WORTH_GROUPING = 100

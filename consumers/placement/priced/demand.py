@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from consumers.placement.index import Flags, Floats, Ints, Kind
-from consumers.placement.index.filter import kind_obstacle
+from consumers.placement.index.verdicts import kind_obstacle
 from consumers.placement.priced.mix import Shape
 from pipeline.request import ALL, Ask, GpuRequest
 

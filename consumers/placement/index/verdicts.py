@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from consumers.placement.fit.card import FITS, RANK
-from consumers.placement.index.arrays import SPOILT, Cards, Flags, Ints, Kind, Kinds, Nodes
+from consumers.placement.index import SPOILT, Cards, Flags, Ints, Kind, Kinds, Nodes
 from consumers.state.refusals import Refusal
 from pipeline.request import ALL, Ask, CardFilter, GpuRequest
 
