@@ -6,6 +6,7 @@ import traceback
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 
@@ -30,16 +31,16 @@ _RUNNING: Json = {"phase": "Running", "conditions": [{"type": "Ready", "status":
 def node_spec(node: Node) -> NodeSpec:
     size = known_size(node.model)
     assert size
-    cards = range(node.cards)
+    card = partial(
+        GpuSpec, model=node.model, memory_mib=size.memory_mib, reserved_mib=size.reserved_mib
+    )
     return NodeSpec(
         name=node.name,
         cpu=node.allocatable["cpu"],
         memory=node.allocatable["memory"],
         labels=node.labels,
         taints=(TaintSpec(key=node.taint),) if node.taint else (),
-        gpus=tuple(
-            GpuSpec(model=node.model, mig=at < node.mig_cards, **size._asdict()) for at in cards
-        ),
+        gpus=tuple(card(mig=at < node.mig_cards) for at in range(node.cards)),
     )
 
 
