@@ -26,7 +26,7 @@ def main() -> int:
     add("--seed", type=int, default=1, help="of the sample (default: 1)")
     add("--sample", type=int, default=200, metavar="N", help="plant so many faults (default: 200)")
     add("--only", type=Path, action="append", metavar="FILE", help="plant them in this file alone")
-    add("--seconds", type=float, default=20, help="of tests for each fault (default: 20)")
+    add("--seconds", type=float, default=30, help="of tests for each fault (default: 30)")
     add("--in-place", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     targets = sorted(path for pattern in _TARGETS for path in Path().glob(pattern))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from consumers.placement.policies import make_policy
 from consumers.state.refusals import Refusal
 from pipeline.assignment import Assignment
 from pipeline.kube.objects import Taint
@@ -269,3 +270,61 @@ def test_a_pod_without_gpus_is_counted_where_it_is_heading_and_is_not_in_its_own
     assert rig.placer.prioritize_plain("uid-unknown", "ab") == {}
     rig.view.await_list("quota")
     assert rig.placer.prioritize_plain("uid-plain", "ab") == {}
+
+
+def test_kube_scheduler_has_the_last_word_on_its_own_rules():
+    rig, manifest = with_turn()
+    node = kube_node("b")
+    node.spec.taints = (Taint("stale", "", "NoSchedule"),)
+    rig.view.node_seen(node)
+    assert rig.filter(manifest) == ["b"]
+    assert isinstance(rig.world.bind("p", "b"), Assignment)
+
+
+def test_a_resource_that_an_offered_node_lacks_is_one_that_kube_scheduler_does_not_count():
+    rig, manifest = Stepper(1), waiter("p", gpu=1, **{"example.com/ignored": 1})
+    assert rig.placer.filter(rig.world.offer(manifest), [], now=0) == ([], {})
+    rig.wait(manifest)
+    rig.world.end("a0")
+    assert rig.world.due() == ["p"]
+
+
+def test_a_turn_ends_at_once_if_its_node_is_offered_and_no_longer_fits():
+    rig, manifest = Stepper(1), waiter("p", gpu=1)
+    rig.wait(manifest)
+    rig.world.end("a0")
+    rig.world.due()
+    rig.world.agents["a"].cards[0]["fault"] = "Xid 79"
+    rig.world.tick(*rig.world.agents["a"].everything())
+    assert (rig.world.filter(manifest).refused, rig.held()) == ({"a": Refusal.UNHEALTHY}, {})
+
+
+def test_a_pod_with_a_turn_does_not_move_into_room_that_is_held_for_another():
+    rig, manifest = with_turn(spec=PREFERS)
+    rig.add("d", 2)
+    rig.start("d", waiter("x", gpu=1))
+    rig.wait(waiter("big", priority=5, gpu=2, spec={"preemptionPolicy": "Never"}))
+    assert rig.world.filter(manifest, list("bcd")) == (["b", "c"], {"d": Refusal.RESERVED})
+    assert rig.world.bind("p", "d") == Refusal.RESERVED
+
+
+def test_a_pod_without_gpus_gets_the_same_scores_when_it_asks_again():
+    rig = empty(1, 1, host=CPU)
+    rig.world.restart(make_policy("priced"))
+    rig.world.offer(waiter("waits", gpu=1, cpu=2))
+    rig.world.offer(waiter("plain", cpu=6))
+    rig.world.idle()
+    first, second = (rig.world.placer.prioritize_plain("uid-plain", "ab") for _ in range(2))
+    assert first == second
+
+
+def test_a_pod_that_has_passed_leaves_the_queue_until_it_is_refused_again():
+    rig, manifest = Stepper(1), waiter("p", gpu=1)
+    rig.wait(manifest)
+    rig.add("b", 1)
+    assert rig.filter(manifest) == ["b"]
+    rig.later(30)
+    assert (rig.order(), rig.held()) == ([], {})
+    rig.start("b", waiter("x", gpu=1))
+    rig.wait(manifest)
+    assert rig.order() == ["p"]

@@ -4,10 +4,13 @@ import pytest
 
 from consumers.scheduler.actions import Annotate, Cause
 from consumers.scheduler.eviction.search import Search
-from pipeline.assignment import CLAIM_ANNOTATION
+from consumers.state.refusals import Refusal
+from consumers.state.view import SWEEP_S
+from pipeline.assignment import CLAIM_ANNOTATION, Assignment
 from tests.support.gangs import members
-from tests.support.manifests import waiter
+from tests.support.manifests import decoded, waiter
 from tests.support.quotas import elastic, member
+from tests.support.site import HOST, apart_from
 from tests.support.stepping import Stepper
 from tests.support.world import kube_node
 
@@ -263,3 +266,97 @@ def test_a_choice_is_checked_against_what_has_changed_during_its_search(monkeypa
     rig.world.update("a0", metadata={"labels": {"app": "x"}})
     rig.wait(URGENT)
     assert [rig.victims(after=s) for s in (0, 0.1, 0.1)] == want
+
+
+UNABLE = {
+    "never preempts": lambda rig, pod: rig.wait(pod | {"spec": pod["spec"] | {"preemptionPolicy": "Never"}}),
+    "has not been tried": lambda rig, pod: rig.world.offer(pod),
+    "is ahead of the watch": lambda rig, pod: rig.placer.filter(rig.view.pod_offered(decoded(pod), now=0), ["a"], now=0),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("arrive", UNABLE.values(), ids=list(UNABLE))
+def test_a_gang_evicts_nobody_while_one_of_its_members(arrive):
+    rig, gang = Stepper(2), members("g", 2, priority=5, gpu=1)
+    rig.wait(gang[0])
+    arrive(rig, gang[1])
+    assert (rig.victims(), rig.order()) == (None, ["g"])
+
+
+def test_after_a_failed_eviction_the_pauses_begin_again():
+    rig, action = claiming(1)
+    rig.carry_out(action, only=[], failed=True)
+    rig.view.stopping.pass_over("uid-a0", 3)
+    assert [rig.victims(after=s) for s in (2, 3.5, 0.5)] == [None, None, ["a0"]]
+
+
+def test_a_claim_stays_after_a_failed_eviction_if_part_of_its_room_is_on_the_way():
+    rig = Stepper(2)
+    rig.stop("a0")
+    rig.wait(waiter("urgent", priority=5, gpu=2))
+    rig.carry_out(rig.eviction(), only=[], failed=True)
+    assert rig.held() == {"urgent": "a"}
+
+
+def test_a_gangs_claim_is_restored_once_the_last_of_its_nodes_is_there():
+    rig = Stepper(1, 1)
+    rig.view.node_seen(kube_node("b", ready=False))
+    for name, node in {"p": "a", "q": "b"}.items():
+        rig.world.offer(with_claim(name, node, gang="g", size=2))
+    rig.scheduler.take_over()
+    for ready in (False, True):
+        rig.view.node_seen(kube_node("b", ready=ready))
+        rig.filter(waiter("other", gpu=1))
+    assert rig.held() == {"p": "a", "q": "b"}
+
+
+def side_by_side(first):
+    """The node has CPU for two pods. A second job claims its half after the first has its own."""
+    rig = Stepper()
+    rig.add("a", 2, host={"cpu": "8"})
+    rig.start("a", *(waiter(f"low{n}", priority=n, gpu=1, cpu=4) for n in range(2)))
+    rig.world.end(*["low0"] * (first == "a hold"))
+    for name in ("p", "q"):
+        rig.filter(waiter(name, priority=5, gpu=1, cpu=4))
+        if action := rig.eviction():
+            rig.carry_out(action)
+    return rig
+
+
+@pytest.mark.parametrize("first", ["a hold", "a claim"])
+@pytest.mark.parametrize("asks", ["the queue and filter", "bind"])
+def test_a_pod_need_not_wait_for_the_victims_of_a_claim_beside_its_own_room(first, asks):
+    rig = side_by_side(first)
+    (card,) = rig.view.ledger.get("uid-p").loads
+    if first == "a claim":
+        assert isinstance(rig.world.bind("p", "a"), Refusal)
+        rig.world.end("low0")
+    if asks != "bind":
+        assert rig.world.due() == ["p"] * (first == "a claim")
+        rig.scheduler.queue.entries["uid-p"].tried = True
+        assert rig.filter(rig.world.manifests["p"]) == ["a"]
+    assert isinstance(rig.world.bind("p", "a"), Assignment)
+    assert ([*rig.view.ledger.get("uid-p").loads], rig.held()) == ([card], {"q": "a"})
+    assert rig.view.pods["uid-p"].request.cards.uuids == ()
+
+
+def test_a_pods_own_room_is_not_swapped_for_a_card_that_another_has_claimed():
+    rig = side_by_side("a claim")
+    (card,) = rig.view.ledger.get("uid-p").loads
+    rig.world.agents["a"].cards[int(card[-1])]["fault"] = "Xid 79"
+    rig.world.tick(*rig.world.agents["a"].everything())
+    rig.world.end("low0", "low1")
+    assert isinstance(rig.world.bind("p", "a"), Refusal)
+
+
+@pytest.mark.parametrize(("app", "offered", "longer"), [("noisy", False, True), ("noisy", True, False), ("quiet", False, False)])  # fmt: skip
+def test_room_waits_for_the_next_sweep_if_only_a_victims_anti_affinity_hid_every_node(app, offered, longer):  # fmt: skip
+    rig, urgent = Stepper(), waiter("urgent", priority=5, gpu=1, cpu=8)
+    urgent["metadata"]["labels"]["app"] = app
+    rig.add("a", 1, host={"cpu": "8"}, labels={HOST: "a"})
+    rig.start("a", waiter("shy", gpu=1, cpu=8, spec=apart_from("noisy")))
+    rig.wait(urgent) if offered else rig.turn_away(urgent)
+    rig.carry_out(rig.eviction())
+    rig.world.end("shy")
+    rig.world.due()
+    assert rig.view.ledger.reservations["uid-urgent"].until == 30 + SWEEP_S * longer

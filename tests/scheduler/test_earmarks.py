@@ -1,7 +1,10 @@
 """For whom room is held, from whom, and where."""
 
+from unittest.mock import patch
+
 import pytest
 
+from consumers.placement.trial import Trial
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, elastic, member
@@ -46,6 +49,9 @@ CHOICES = {
     "only empty cards count for whole ones": ({"gpu": 2}, shares(51, 51, 51, 51), cards(100, 100, 100)),
     "a share needs one large gap": ({"percent": 60}, shares(70, 70, 70, 70), [*shares(100, 100, 100), *shares(50)]),
     "shares of two cards need much free in all": ({"gpu": 2, "percent": 60}, shares(100, 100, 100, 50), shares(75, 75, 75, 75)),
+    "one more card is needed, and not two": ({"gpu": 2}, cards(100, 100, 100, 100), cards(250, 250, 250)),
+    "unless its pods are more than twice as old": ({"gpu": 2}, cards(300, 300, 300), cards(100, 100, 100, 100)),
+    "a share in MiB counts as half a card": ({"mem": 60}, shares(100, 100, 100, 100, age=0), shares(55, 55, 55, 55)),
     "one pod of two cards, and not two of one": ({"gpu": 4}, cards(100, 100), [(100, {"gpu": 2})]),
 }  # fmt: skip
 
@@ -280,3 +286,33 @@ def test_a_pod_that_becomes_overdue_gets_the_room_that_was_held_from_it():
     assert rig.world.due() == []
     rig.later(1)
     assert rig.world.due() == ["small"]
+
+
+def test_a_hold_does_not_bind_an_equal_even_once_a_lower_pod_has_met_it():
+    rig = Stepper(2)
+    rig.wait(waiter("big", priority=5, gpu=2), waiter("low", gpu=1))
+    rig.world.end("a0")
+    assert list(rig.earmarks()) == ["big"]
+    equal = rig.scheduler.queue.job_of(rig.world.offer(waiter("equal", priority=5, gpu=1)))
+    assert rig.scheduler.allocator.earmarks(0, equal) == []
+
+
+def test_a_node_is_passed_over_once_too_much_of_it_is_held():
+    rig = Stepper()
+    for number in range(20):
+        rig.add(f"n{number:02}", 2)
+        rig.start(f"n{number:02}", waiter(f"x{number}", priority=9, gpu=2), age=number)
+    rig.wait(*(waiter(f"p{n:02}", priority=5, gpu=2) for n in range(20)))
+    with patch.object(Trial, "ways", autospec=True, side_effect=Trial.ways) as fits:
+        assert len(rig.earmarks()) == 20
+    assert fits.call_count <= 21
+
+
+@pytest.mark.parametrize("asker", ["earmarks", "all_earmarks"])
+def test_what_is_held_is_told_as_it_is_now_even_between_steps(asker):
+    rig = occupied(cards(9, 9), cards(9, 9, 9))
+    rig.wait(waiter("big", priority=5, gpu=4))
+    assert nodes_held(rig) == {"big": "a"}
+    rig.world.end("b0", "b1")
+    (found,) = getattr(rig.scheduler.allocator, asker)(1)
+    assert found.charges[0].node == "b"

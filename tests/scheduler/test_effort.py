@@ -6,6 +6,8 @@ import pytest
 
 from consumers.placement import trial
 from consumers.placement.evaluation import Evaluation
+from consumers.placement.guarded import Guarded
+from consumers.placement.index import Index
 from consumers.placement.trial import Trial
 from consumers.scheduler import allocator, earmark_finder
 from consumers.scheduler.allocator import Allocator
@@ -14,6 +16,7 @@ from consumers.scheduler.eviction import moves
 from consumers.scheduler.eviction.on_node import NodeSearch
 from consumers.scheduler.eviction.search import Search
 from consumers.scheduler.order import Order
+from consumers.scheduler.queue import Queue
 from consumers.state.quotas import Quotas
 from tests.support.gangs import members
 from tests.support.manifests import container, waiter
@@ -314,3 +317,77 @@ def test_the_teams_standing_is_worked_out_once_for_all_lines():
     with counting(Quotas, "fair_parts") as parts:
         rig.actions()
     assert parts.call_count == 1
+
+
+def test_an_owner_searches_once_if_no_budget_is_in_its_way():
+    rig = Stepper()
+    rig.quotas(elastic("o", 1), elastic("x", 0))
+    rig.add("a", 1)
+    rig.start("a", member("x", mem=10), waiter("peer", mem=50))
+    rig.wait(member("o", mem=90))
+    with counting(Search, "run") as searches:
+        assert rig.victims() is None
+    assert searches.call_count == 1
+
+
+def test_a_team_that_is_exactly_at_its_guarantee_is_not_searched():
+    rig = Stepper()
+    rig.quotas(*(elastic(team, 100, key="nvidia.com/gpumem") for team in "ox"))
+    rig.add("a", 1)
+    rig.start("a", member("x", gpu=1))
+    rig.wait(member("o", gpu=1))
+    with counting(Search, "run") as searches:
+        assert rig.victims() is None
+    assert searches.call_count == 0
+
+
+def test_a_repeated_refusal_changes_nothing_in_the_queue_and_unlike_pods_are_each_judged_once():
+    rig, pods = Stepper(1), [waiter("p", gpu=1), waiter("q", mem=1)]
+    rig.wait(*pods)
+    rig.actions(after=1)
+    with counting(Queue, "_stand") as stands, counting(Evaluation, "judge") as judgements:
+        for manifest in pods * 3:
+            rig.placer.filter(rig.view.pods[f"uid-{manifest['metadata']['name']}"], ["a"], now=1)
+    assert (stands.call_count, judgements.call_count) == (0, 2)
+
+
+def test_like_pods_share_what_is_worked_out_from_an_offer():
+    rig = Stepper(1, 1)
+    with counting(Evaluation, "before_cards") as checks:
+        for number in range(3):
+            rig.filter(waiter(f"p{number}", gpu=1), ["a"])
+        rig.filter(waiter("everywhere", mem=1))
+    assert checks.call_count == 1
+
+
+@pytest.mark.parametrize("over", [1, 2])
+def test_a_pod_that_the_queue_has_placed_is_not_judged_on_every_node(over):
+    rig = Stepper(1, shortlist_over=over)
+    rig.wait(waiter("big", gpu=2))
+    for name in "bc":
+        rig.add(name, 1)
+    with counting(Evaluation, "judge") as judgements:
+        assert (rig.filter(waiter("p", gpu=1)), judgements.call_count) == (["b"], 0)
+
+
+def test_what_is_free_for_moves_is_added_up_once_for_all_lines():
+    rig = Stepper()
+    rig.add("a", 1)
+    rig.start("a", movable("x", gpu=1))
+    rig.wait(*(waiter(f"p{n}", mem=n + 1) for n in range(3)))
+    with counting(Index, "everything") as sums, counting(Search, "run") as searches:
+        rig.actions()
+    assert (sums.call_count <= 1, searches.call_count) == (True, 0)
+
+
+def test_a_scheduler_is_at_rest_until_it_has_work_and_its_policy_studies_new_pods():
+    rig = Stepper()
+    assert not rig.scheduler.busy
+    rig.add("a", 1)
+    rig.world.offer(waiter("p", gpu=1))
+    with counting(Guarded, "study") as studies:
+        rig.view.await_list("quota")
+        assert (rig.scheduler.tend(), studies.call_count) == (False, 0)
+        rig.view.listed("quota")
+        rig.world.idle()
+    assert [len(call.args[1]) for call in studies.call_args_list] == [1]

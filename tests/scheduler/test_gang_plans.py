@@ -10,6 +10,7 @@ from consumers.state.refusals import Refusal
 from pipeline.gangs import EVICTION_ANNOTATION, GangEviction, PodGroup
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import waiter
+from tests.support.site import HOST, ZONE, near, spread
 from tests.support.stepping import Stepper
 
 
@@ -128,6 +129,15 @@ def test_a_server_that_stands_by_gives_up_every_promise():
     rig.scheduler.stand_by()
     assert (plan.failure, rig.held()) == ("gpubus is changing its leader", {})
     assert (rig.view.unbound["uid-waits"].refusals, rig.scheduler.queue.due) == (None, {})
+
+
+def test_a_server_that_stands_by_forgets_who_has_asked():
+    rig = Stepper(1)
+    rig.wait(waiter("p", gpu=1))
+    assert rig.order() == ["p"]
+    rig.scheduler.stand_by()
+    rig.wait(waiter("q", gpu=1))
+    assert (rig.order(), rig.scheduler.queue.entries["uid-p"].tried) == (["p", "q"], False)
 
 
 def grouped(rig, name, task="", **spec):
@@ -268,3 +278,47 @@ def test_the_mark_of_an_eviction_that_never_began_is_removed_once():
     edits = [(type(each), each.uid, each.annotations) for each in rig.actions(after=5)]
     assert edits == [(Annotate, f"uid-g{n}", {EVICTION_ANNOTATION: None}) for n in range(2)]
     assert rig.actions(after=5) == []
+
+
+def test_a_member_keeps_off_the_node_that_it_was_not_offered_and_its_fellows_stay():
+    rig, gang, plan = planned(3, 4, gang=members("g", 3, gpu=1))
+    rig.filter(gang[0], ["b"])
+    assert (plan.nodes, plan.passed) == ({"uid-g0": "b", "uid-g1": "a", "uid-g2": "a"}, {"uid-g0", "uid-g2"})  # fmt: skip
+    assert rig.scheduler.queue.entries["uid-g0"].declined == {"a"}
+
+
+def constrained(count, rule, zones):
+    rig, gang = Stepper(), members("g", count, gpu=1, spec=rule)
+    for name, zone in zip("abcd", zones, strict=False):
+        rig.add(name, count, labels={HOST: name, ZONE: zone})
+    for manifest in gang:
+        manifest["metadata"]["labels"]["app"] = "g"
+    gather(rig.world, gang)
+    return rig, gang
+
+
+def test_members_that_spread_are_planned_again_in_the_order_in_which_they_come():
+    rig, gang = constrained(4, spread("g"), "xy")
+    plan = rig.scheduler.plans.of("uid-g0")
+    for manifest in gang[:3]:
+        fewest = min("ab", key=[plan.nodes[uid] for uid in plan.passed].count)
+        assert rig.filter(manifest, [fewest]) == [fewest]
+    assert sorted(rig.held().values()) == list("aabb")
+    assert not any(entry.declined for entry in rig.scheduler.queue.entries.values())
+
+
+def test_a_member_that_needs_its_fellows_near_is_not_moved_away_from_those_that_have_passed():
+    rig, gang = constrained(2, near("g", ZONE), "xxy")
+    plan = rig.scheduler.plans.of("uid-g0")
+    rig.filter(gang[0], ["c"])
+    assert plan.failure == "the scheduler offers g0 no node that has room"
+
+
+def test_a_new_member_is_no_replacement_while_only_the_head_runs():
+    rig = Stepper()
+    rig.add("a", 1)
+    rig.start("cpu", waiter("head", gang="g", size=2))
+    rig.start("a", waiter("worker", gang="g", size=2, gpu=1))
+    rig.stop("worker")
+    rig.wait(waiter("older", age=9, gpu=1), waiter("again", gang="g", size=2, gpu=1))
+    assert rig.order() == ["older", "again"]

@@ -159,3 +159,12 @@ def test_a_gang_gives_up_nodes_that_it_never_came_to_only_if_it_evicted_for_them
 def test_equal_sets_of_rows_are_packed_alike():
     assert packed(np.array([9, 1])) == packed(np.array([1, 9, 0, 9])) == bytes([64, 64])
     assert packed(np.array([0])) == packed(np.zeros(0, np.int64)) == b""
+
+
+def test_a_pod_that_gives_up_a_node_does_not_keep_a_like_one_from_it():
+    rig = Stepper(1)
+    rig.wait(waiter("old", age=9, gpu=1), waiter("young", gpu=1))
+    rig.world.due()
+    rig.scheduler.queue.decline("uid-old", "a")
+    rig.world.end("a0")
+    assert rig.world.due() == ["young"]

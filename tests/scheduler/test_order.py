@@ -122,7 +122,7 @@ def test_a_pod_that_loses_its_quota_during_a_pass_starts_when_that_comes_back_on
     assert rig.world.due() == ["x-b"]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(8))
 def test_unlike_shares_fill_a_card_by_age_to_the_last_mib(seed):
     rig, draw = Stepper(1), random.Random(seed)
     sizes, ages = draw.sample(range(1, 41), 20), draw.sample(range(99), 20)

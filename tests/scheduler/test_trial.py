@@ -145,3 +145,18 @@ def test_a_node_that_is_freed_is_used_only_if_the_pod_accepts_it():
         pod = rig.world.offer(waiter(f"on-{node}", gpu=1, on=node))
         assert [each.node for each in place(evaluation, [pod], lambda _: rows, gone=gone)] == [node]
     assert place(evaluation, [], lambda _: rows) == []
+
+
+@pytest.mark.parametrize(("most", "want"), [(899, None), (900, "abb")])
+def test_what_one_pods_cards_cost_is_no_longer_there_for_the_next(most, want):
+    rig = cluster(a=[100], b=[400, 400])
+    rig.quotas(capped("default", mem=most))
+    found = placed(rig, *(waiter(name, gpu=1) for name in "pqr"))
+    assert (found and "".join(sorted(found))) == want
+
+
+def test_after_a_dead_end_the_pod_that_met_it_goes_first():
+    rig = cluster(**{name: [100] for name in "abcdef"})
+    pods = [*(waiter(f"p{n}", gpu=1) for n in range(5)), waiter("tied", mem=1, on="a")]
+    trial = trial_of(rig, *pods)
+    assert (finish(trial.place())[0].pod.name, trial.fits < 50) == ("tied", True)

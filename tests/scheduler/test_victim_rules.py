@@ -419,3 +419,81 @@ def test_a_pod_on_a_mig_card_is_not_moved():
         rig.node(name, [card(81559, mig=True, mig_profiles=H100), 100], make(f"on-{name}", **one))
     rig.wait(waiter("big", **{"nvidia.com/mig-7g.80gb": 1}))
     assert rig.victims() is None
+
+
+def test_a_gang_goes_back_on_victims_that_leave_no_budget_for_its_next_member():
+    rig, (x0, x1) = Stepper(), shares("x", (0, 100), (1, 100))
+    rig.node("a", [100] * 3, x0, *shares("y", (0, 100), (3, 100)))
+    rig.node("b", [100] * 2, x1, *shares("z", (1, 100)))
+    rig.budget("x", 1)
+    rig.wait(*members("g", 2, priority=10, gpu=2))
+    assert rig.victims() == ["x1", "y0", "y1", "z0"]
+
+
+@pytest.mark.parametrize(("others", "want"), [(15, ["z0", "z1", "z2"]), (16, None)])
+def test_the_search_goes_on_after_choices_that_its_rule_turns_down_but_only_sixteen(others, want):
+    """One card has a gap of 55 MiB. It can take either pod of a pair, but not both."""
+    rig = nodes([owned("fixed", mem=45)])
+    for number in range(others):
+        rig.add(f"n{number}", 1)
+        rig.start(f"n{number}", *(movable(f"x{number}-{n}", mem=49) for n in range(2)))
+    rig.add("z", 1)
+    rig.start("z", *(movable(f"z{n}", mem=18) for n in range(3)))
+    rig.wait(waiter("big", mem=99))
+    assert rig.victims() == want
+
+
+def test_a_set_of_borrowers_is_as_dear_as_its_dearest():
+    def pair(team, *priorities):
+        return [member(f"x{team}{n}", priority=p, mem=50) for n, p in enumerate(priorities)]
+
+    assert owner(teams(pair("a", 0, 5), pair("b", 3, 3), o=100, x=0)) == ["xb0", "xb1"]
+
+
+def test_an_idle_pod_that_outranks_the_job_does_not_shield_another():
+    agrees = {"annotations": {RECLAIM_ANNOTATION: "1m"}, "mem": 50}
+    rig = nodes([owned("high", priority=9, **agrees), owned("low", **agrees)])
+    report(rig.world, card_usage(0, high=(10, 0), low=(10, 0)), times=8)
+    rig.wait(waiter("job", mem=50))
+    assert rig.victims() == ["low"]
+
+
+def test_the_last_half_of_a_mig_card_is_preferred_beside_other_cards_too():
+    rig = Stepper()
+    rig.node("a", [card(81559, mig=True, mig_profiles=H100), 100], host={"cpu": "7"})
+    rig.start("a", *(waiter(f"x{n}", cpu=1, **{"nvidia.com/mig-1g.10gb": 1}) for n in range(7)))
+    rig.start("a", waiter("share", mem=1, **on_card("a-1")))
+    assert len(urgent(rig, cpu=1, **{"nvidia.com/mig-3g.40gb": 1})) == 3
+
+
+def test_pods_that_no_budget_covers_are_found_among_many_that_one_does():
+    guarded, free = shares("x", *[(0, 5)] * 10), shares("y", *[(1, 5)] * 10)
+    rig = nodes([*guarded, *free])
+    rig.budget("x", 9)
+    found = urgent(rig, mem=50)
+    assert (len(found), found[-1][0]) == (10, "y")
+
+
+def test_a_pod_is_spared_if_the_victim_of_a_later_member_makes_room_for_both():
+    rig = nodes([waiter("small", gpu=1)], [])
+    rig.start("b", waiter("peer", priority=10, gpu=1))
+    rig.node("c", [100] * 2, waiter("large", priority=1, gpu=2))
+    rig.wait(*members("g", 2, priority=10, gpu=1))
+    assert rig.victims() == ["large"]
+
+
+def test_a_gang_is_spared_whole_if_a_later_victim_makes_room_for_every_member():
+    rig = nodes(shares("v", (0, 100), (0, 100)), width=2)
+    for name in ("v0", "v1"):
+        rig.world.update(name, metadata={"labels": members("v", 2)[0]["metadata"]["labels"]})
+    rig.node("b", [100] * 4, waiter("large", priority=1, gpu=4))
+    rig.wait(*members("g", 2, priority=10, gpu=2))
+    assert rig.victims() == ["large"]
+
+
+def test_a_quota_that_is_over_by_a_small_part_of_the_job_takes_the_pod_that_is_just_enough():
+    rig = Stepper()
+    rig.node("a", [90000] * 2)
+    rig.quotas(elastic("default", 80030, 80030, **MIB))
+    rig.start("a", *shares("x", (0, 10), (0, 20), (0, 30)))
+    assert urgent(rig, mem=80000) == ["x2"]
