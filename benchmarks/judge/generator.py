@@ -275,7 +275,7 @@ class _Generator:
             work.spread = self._topology()
         if self._uses("slow", 0.4):
             work.stops_after = pick([1, 2, FOR_EVER])
-            work.grace = pick([120, 600, 365 * 86400])
+            work.grace = pick([180, 600, 365 * 86400])
         return work
 
     def _budgets(self) -> None:

@@ -80,7 +80,8 @@ class Workload:
     spread: str = ""
     volume: str = ""
     gated: bool = False
-    grace: int = 30
+    grace: int = 120
+    """So long that a victim is not stuck before the judge's patience ends."""
     stops_after: int = 0
     labels: dict[str, str] = field(default_factory=dict)
 

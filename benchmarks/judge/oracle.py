@@ -243,7 +243,7 @@ class _Review:
             within_pool = [
                 each
                 for each in fewer
-                if not _beyond_pool(world, job, world.staying({p.key for p in each}))
+                if not _beyond_pool(queue, job, world.staying({p.key for p in each}))
             ]
             spared = _names(p.key for p in victims if p not in (within_pool or fewer)[0])
             kind = "needless-victim" if within_pool else "pool-binds-owner"
@@ -420,7 +420,7 @@ class _Review:
             self.seen.add("a job that can never run")
             return
         if _starts_now(queue, job):
-            if _beyond_pool(world, job, world.present()):
+            if _beyond_pool(queue, job, world.present()):
                 yield Finding("pool-binds-owner", f"{job.name} fits, and waits for its guarantee")
             elif hopeless := [
                 other.name for other in queue.jobs if not queue.room_would_help(other)
@@ -444,10 +444,11 @@ class _Review:
                 return
 
 
-def _beyond_pool(world: World, job: Job, beside: list[Placed]) -> bool:
+def _beyond_pool(queue: Queue, job: Job, beside: list[Placed]) -> bool:
     """Its guarantee lets it start, though all teams then use more than the sum of theirs."""
-    least, use = world.quotas.least, world.quotas.use([*job.pods, *(e.pod for e in beside)])
-    return job.namespace in least and use.total() > sum(least.values())
+    quotas = queue.world.quotas
+    use = quotas.use([*job.pods, *(each.pod for each in beside)]) + queue.spoken_for(job)
+    return job.namespace in quotas.least and use.total() > sum(quotas.least.values())
 
 
 def _always_found(queue: Queue, job: Job, right: Right, below: float = math.inf) -> str:

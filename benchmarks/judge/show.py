@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from benchmarks.judge.case import POOL, ZONE, Case, Json, key_of
+from benchmarks.judge.manifests import Workload
 from benchmarks.judge.player import Outcome
 from benchmarks.judge.pods import read_pod
 from benchmarks.judge.record import Aborted, Applied, Bound, Broke, Deleted, Event, Evicted, Gone
@@ -78,7 +79,7 @@ def _pod(manifest: Json) -> str:
             for t in terms[word]
         ),
         "tolerant" * bool(pod.tolerated),
-        f"grace {pod.grace}" * (pod.grace != 30),
+        f"grace {pod.grace}" * (pod.grace != Workload.grace),
         "gated" * pod.gated,
         pod.phase,
         "unready" * (not pod.ready),
