@@ -2,12 +2,12 @@
 
 import pytest
 
-from consumers.scheduler.actions import Annotate, Cause
+from consumers.scheduler.actions import Annotate, Cause, Evict
 from consumers.scheduler.eviction.search import Search
 from consumers.state.refusals import Refusal
 from consumers.state.view import SWEEP_S
 from pipeline.assignment import CLAIM_ANNOTATION, Assignment
-from tests.support.gangs import members
+from tests.support.gangs import commit, members
 from tests.support.manifests import decoded, waiter
 from tests.support.quotas import elastic, member
 from tests.support.site import HOST, apart_from
@@ -88,8 +88,9 @@ def test_a_gang_that_loses_its_claim_looks_elsewhere_at_once(trouble):
     rig.world.end("a0")
     if trouble == "a node fails":
         rig.view.node_seen(kube_node("b", ready=False))
-    assert rig.victims(after=61 * (trouble == "a victim is stuck")) == ["c0"]
-    assert (sorted(rig.held().values()), rig.view.unwritten) == (["a", "c"], {})
+    actions = rig.actions(after=61 * (trouble == "a victim is stuck"))
+    assert [each.victims for each in actions if isinstance(each, Evict)] == [["uid-c0"]]
+    assert sorted(rig.held().values()) == ["a", "c"]
 
 
 def test_a_job_that_finds_no_victim_searches_ever_more_seldom_but_once_a_minute():
@@ -138,8 +139,10 @@ def test_a_gang_changes_its_mind_only_before_its_first_victim(begun):
 
 def test_an_eviction_is_not_needed_once_room_has_come_free():
     rig, action = claiming(1, 1)
+    rig.later(20)
     rig.add("c", 1)
     assert (action.needed(), rig.held()) == (False, {"urgent": "c"})
+    assert rig.view.ledger.reservations["uid-urgent"].until == 50
 
 
 def test_a_job_waits_only_for_the_stopping_pods_that_are_in_its_way():
@@ -360,3 +363,67 @@ def test_room_waits_for_the_next_sweep_if_only_a_victims_anti_affinity_hid_every
     rig.world.end("shy")
     rig.world.due()
     assert rig.view.ledger.reservations["uid-urgent"].until == 30 + SWEEP_S * longer
+
+
+def test_a_new_claim_is_not_erased_by_an_edit_that_was_due_for_the_old_one():
+    rig = Stepper(1)
+    rig.wait(URGENT)
+    rig.view.unwritten["uid-urgent"] = {CLAIM_ANNOTATION: None}
+    assert unclaimed(rig.actions()) == []
+
+
+def test_a_job_keeps_its_claim_and_does_not_wait_behind_a_like_job_that_has_none():
+    rig, action = claiming(1)
+    rig.carry_out(action)
+    rig.wait(waiter("older", age=99, priority=10, gpu=1))
+    rig.world.due()
+    rig.world.end("a0")
+    assert rig.world.due() == ["urgent"]
+
+
+def test_a_higher_pod_takes_a_claims_room_only_once_its_victims_have_gone():
+    rig, action = claiming(1)
+    rig.carry_out(action)
+    rig.wait(waiter("higher", priority=99, gpu=1, spec={"preemptionPolicy": "Never"}))
+    assert (rig.world.due(), rig.held()) == ([], {"urgent": "a"})
+    rig.world.end("a0")
+    assert (rig.world.due(), rig.held()) == (["higher"], {"higher": "a"})
+
+
+def test_a_job_that_evicted_nobody_is_not_barred_after_its_bind_fails():
+    rig = Stepper(1)
+    rig.stop("a0")
+    rig.wait(URGENT)
+    rig.carry_out(rig.eviction())
+    rig.world.end("a0")
+    rig.placer.begin_bind(rig.view.pods["uid-urgent"], "a", now=0)
+    rig.view.settle_bind("uid-urgent", decoded(URGENT), now=0)
+    rig.start("a", waiter("low", gpu=1))
+    rig.wait(URGENT)
+    assert rig.victims(after=2) == ["low"]
+
+
+def test_a_gang_whose_binding_fails_evicts_nobody_else_for_ten_minutes():
+    rig, action = claiming(2, 2, pods=(gang := members("g", 2, priority=5, gpu=1)))
+    rig.carry_out(action)
+    rig.world.end("a0", "a1")
+    commit(rig.world, gang, bound=0)
+    for manifest in gang:
+        rig.view.settle_bind(f"uid-{manifest['metadata']['name']}", decoded(manifest), now=0)
+    rig.view.node_seen(kube_node("a", ready=False))
+    rig.wait(*gang)
+    assert [rig.victims(after=s) for s in (599.5, 0.5)] == [None, ["b0", "b1"]]
+
+
+def test_what_is_kept_about_a_pod_ends_with_it():
+    rig, action = claiming(1)
+    rig.carry_out(action)
+    rig.view.unwritten["uid-urgent"] = {"note": "x"}
+    rig.scheduler.done(*rig.actions(), 0, failed=True)
+    rig.world.end("urgent")
+    rig.wait(waiter("other", gpu=9))
+    rig.view.unwritten["uid-other"] = {"note": "x"}
+    rig.actions()
+    scheduler = rig.scheduler
+    kept = [*scheduler.queue.entries, *scheduler.preemptor._retries, *scheduler._edits._failures]
+    assert "uid-urgent" not in kept

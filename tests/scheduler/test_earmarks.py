@@ -316,3 +316,52 @@ def test_what_is_held_is_told_as_it_is_now_even_between_steps(asker):
     rig.world.end("b0", "b1")
     (found,) = getattr(rig.scheduler.allocator, asker)(1)
     assert found.charges[0].node == "b"
+
+
+def test_a_borrower_holds_room_for_all_that_it_may_borrow():
+    rig = Stepper(8)
+    rig.quotas(elastic("x", 0, 200, **MIB), elastic("y", 900, **MIB))
+    rig.wait(*(member(f"x{n}", gpu=1) for n in range(3)))
+    assert list(rig.earmarks()) == ["x0", "x1"]
+
+
+def test_jobs_that_are_over_quota_use_up_neither_the_32_holds_nor_the_eight_first_places():
+    rig = Stepper(2)
+    rig.quotas(capped("x", mem=0))
+    rig.wait(*(member(f"x{n}", age=900, gpu=2) for n in range(32)))
+    rig.wait(member("y-two", age=700, gpu=2), member("y-one", gpu=1))
+    assert (rig.order()[:2], list(rig.earmarks())) == (["y-two", "y-one"], ["y-two"])
+
+
+def test_a_gang_of_unlike_members_holds_room_where_each_can_be():
+    rig = occupied(cards(9, 9, 9, 9), cards(99, 99, 99, 99))
+    for number, node in enumerate("ab"):
+        rig.filter(waiter(f"g{number}", gang="g", size=2, priority=5, gpu=1, on=node), [node])
+    assert nodes_held(rig) == {"g": "ab"}
+
+
+def test_a_device_is_held_on_a_node_that_has_it_among_many_that_have_not():
+    rig = Stepper()
+    for number in range(20):
+        rig.add(f"n{number}", 1)
+    rig.add("a", 1, host={"rdma/hca": "1"})
+    rig.start("a", waiter("x", priority=9, gpu=1), age=HOURS)
+    rig.filter(waiter("big", priority=5, gpu=1, **{"rdma/hca": 1}), ["a"])
+    assert nodes_held(rig) == {"big": "a"}
+
+
+def test_a_start_in_the_future_counts_as_now_and_so_does_none():
+    rig = occupied(cards(-HOURS, 100), cards(10), cards())
+    rig.world.offer(waiter("starting", gpu=1))
+    rig.world.bind("starting", "c")
+    rig.wait(*(waiter(f"p{n}", priority=5, gpu=4) for n in range(3)))
+    assert nodes_held(rig) == {"p0": "c", "p1": "b", "p2": "a"}
+
+
+def test_among_equally_free_cards_the_one_with_fewer_pods_is_held():
+    rig = Stepper()
+    rig.add("a", 2)
+    for name, (at, size) in {"x": (0, 25), "y": (0, 25), "z": (1, 50)}.items():
+        rig.start("a", waiter(name, mem=size, annotations={"nvidia.com/use-gpuuuid": f"a-{at}"}))
+    rig.wait(waiter("big", priority=5, gpu=1))
+    assert rig.earmarks() == {"big": ["a-1"]}

@@ -391,3 +391,29 @@ def test_a_scheduler_is_at_rest_until_it_has_work_and_its_policy_studies_new_pod
         rig.view.listed("quota")
         rig.world.idle()
     assert [len(call.args[1]) for call in studies.call_args_list] == [1]
+
+
+def test_the_tally_of_nodes_comes_in_slices_too():
+    rig = Stepper(1, 1, 1)
+    rig.scheduler.evaluation.index.catch_up()
+    finder = rig.scheduler.allocator.earmark_finder
+    assert [finder.catch_up(0, 2) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize(("free", "want"), [(3, 0), (4, 1)])
+def test_spare_cards_are_counted_by_pool_only_if_the_whole_cluster_has_enough(free, want):
+    rig = Stepper(*[2] * 4)
+    rig.wait(waiter("p", age=700, gpu=2), waiter("q", age=600, gpu=2, annotations={"nvidia.com/use-gputype": "T4"}))  # fmt: skip
+    rig.world.end(*(f"{node}0" for node in "abcd"[:free]))
+    with counting(EarmarkFinder, "pool") as pools:
+        rig.earmarks()
+    assert pools.call_count == want
+
+
+def test_stopping_pods_on_other_nodes_are_ruled_out_all_at_once():
+    rig = Stepper(1, 8)
+    rig.stop("a0", *(f"b{n}" for n in range(8)))
+    rig.wait(waiter("urgent", priority=5, gpu=1, annotations={"nvidia.com/use-gpuuuid": "a-0"}))
+    with counting(Search, "_place") as places:
+        assert rig.victims() == []
+    assert places.call_count == 4  # To find its room, twice to need fewer pods, and to confirm.

@@ -10,6 +10,7 @@ from consumers.state.refusals import Refusal
 from pipeline.gangs import EVICTION_ANNOTATION, GangEviction, PodGroup
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import waiter
+from tests.support.quotas import capped, member
 from tests.support.site import HOST, ZONE, near, spread
 from tests.support.stepping import Stepper
 
@@ -322,3 +323,36 @@ def test_a_new_member_is_no_replacement_while_only_the_head_runs():
     rig.stop("worker")
     rig.wait(waiter("older", age=9, gpu=1), waiter("again", gang="g", size=2, gpu=1))
     assert rig.order() == ["older", "again"]
+
+
+def test_a_new_leader_gives_a_partial_gang_a_whole_minute():
+    rig = partial_gang()
+    rig.later(59)
+    rig.scheduler.take_over()
+    assert [rig.victims(after=s) for s in (0, 59, 1)] == [None, None, ["g0", "g1"]]
+
+
+def test_a_missing_member_keeps_its_turn_against_a_higher_pod_and_evicts_none_of_its_gang():
+    rig = partial_gang()
+    rig.view.release("uid-g2", Stage.BINDING)
+    rig.world.due()
+    rig.wait(waiter("urgent", priority=9, gpu=1, spec={"preemptionPolicy": "Never"}))
+    assert (rig.world.due(), rig.held()) == ([], {"g2": "a"})
+
+
+def test_a_like_gang_behind_one_that_pauses_starts_and_so_does_the_next():
+    rig, gang, plan = planned(4, gang=members("g", 2, age=9, gpu=1))
+    rig.scheduler.plans.abort(plan, "a bind failed", pause_from=0)
+    rig.wait(*gang)
+    for manifest in [*members("h", 2, gpu=1), *members("i", 2, gpu=1)]:
+        rig.world.offer(manifest)
+    rig.world.due()
+    assert rig.held().keys() == {"h0", "h1", "i0", "i1"}
+
+
+def test_a_gang_that_is_over_quota_is_told_so_and_one_that_is_not_waits_for_room():
+    rig = Stepper(2)
+    for most, want in {199: Refusal.QUOTA, 200: Refusal.GANG_ROOM}.items():
+        rig.quotas(capped("x", mem=most))
+        gang = [member(f"x{n}", gang="g", size=2, gpu=1) for n in range(2)]
+        assert gather(rig.world, gang)[-1] == {want}

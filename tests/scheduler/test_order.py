@@ -4,10 +4,12 @@ import random
 
 import pytest
 
+from gpubus.inputs.mig_tables import H100
 from tests.support.gangs import commit, gather, members
-from tests.support.manifests import waiter
+from tests.support.manifests import container, waiter
 from tests.support.quotas import capped, elastic, member
 from tests.support.stepping import Stepper
+from tests.support.world import card
 
 HOURS = 3600
 
@@ -201,3 +203,70 @@ def test_a_pod_that_joins_a_gang_or_leaves_it_stands_in_line_once():
     assert rig.order() == ["g0"]
     rig.world.end("g0", "g1")
     assert (rig.order(), rig.scheduler.queue.readiness, rig.scheduler.queue.lines) == ([], {}, {})
+
+
+def lending():
+    """Team x has no guarantee and has borrowed one of y's two cards. A third card is free."""
+    rig, unit = Stepper(), {"key": "nvidia.com/gpumem"}
+    rig.quotas(elastic("x", 0, **unit), elastic("y", 200, **unit))
+    rig.add("a", 2)
+    rig.add("b", 1)
+    rig.start("a", member("x0", gpu=1))
+    return rig
+
+
+def test_quota_that_an_owner_waited_for_is_lent_again_once_it_has_gone():
+    rig = lending()
+    rig.wait(member("y", gpu=2))
+    rig.world.due()
+    assert rig.filter(member("x1", gpu=1), ["b"]) == []
+    rig.world.end("x1")
+    rig.world.end("y")
+    rig.world.due()
+    assert rig.filter(member("x2", gpu=1)) == ["a", "b"]
+
+
+def test_an_owner_that_could_never_run_keeps_no_quota_from_borrowers():
+    rig = lending()
+    rig.wait(member("y", mem=150))
+    assert rig.filter(member("x1", gpu=1)) != []
+
+
+def test_a_higher_borrower_does_not_take_the_turn_of_a_pod_within_its_guarantee():
+    rig = lending()
+    rig.quotas(elastic("z", 900, key="nvidia.com/gpumem"))
+    rig.start("a", member("x1", gpu=1))
+    rig.start("b", member("x2", gpu=1))
+    rig.wait(member("y", gpu=1))
+    rig.world.end("x2")
+    rig.world.due()
+    rig.wait(member("x-high", priority=9, gpu=1))
+    assert (rig.world.due(), rig.held()) == ([], {"y": "b"})
+
+
+def test_a_freed_mig_instance_is_given_out_at_once():
+    rig, half = Stepper(), {"nvidia.com/mig-3g.40gb": 1}
+    rig.node(
+        "a", [card(81559, mig=True, mig_profiles=H100)], waiter("x", **half), waiter("y", **half)
+    )
+    rig.wait(waiter("p", **half))
+    rig.world.due()
+    rig.world.end("x")
+    assert rig.world.due() == ["p"]
+
+
+def test_a_pod_with_two_containers_needs_only_as_many_empty_cards_as_it_has_at_once():
+    rig, manifest = Stepper(2), waiter("p", gpu=1, init=[container("first", gpu=1)])
+    rig.wait(manifest)
+    rig.world.due()
+    rig.world.end("a0")
+    assert rig.world.due() == ["p"]
+
+
+def test_a_gang_of_a_whole_card_and_a_share_needs_only_one_empty_card():
+    rig = Stepper(2)
+    rig.wait(waiter("g0", gang="g", size=2, gpu=1), waiter("g1", gang="g", size=2, mem=10))
+    rig.world.end("a0")
+    rig.start("a", waiter("share", priority=9, mem=10))
+    rig.world.end("a1")
+    assert rig.world.due() == ["g0", "g1"]

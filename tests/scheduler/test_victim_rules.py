@@ -497,3 +497,20 @@ def test_a_quota_that_is_over_by_a_small_part_of_the_job_takes_the_pod_that_is_j
     rig.quotas(elastic("default", 80030, 80030, **MIB))
     rig.start("a", *shares("x", (0, 10), (0, 20), (0, 30)))
     assert urgent(rig, mem=80000) == ["x2"]
+
+
+@pytest.mark.parametrize(("size", "goes"), [(100, True), (101, False)])
+def test_a_borrower_takes_exactly_its_fair_part_of_what_is_lent(size, goes):
+    """An idle team lends 400. A quarter of all guarantees is o's, and a quarter x's."""
+    rig = Stepper()
+    rig.quotas(*(elastic(t, n, **MIB) for t, n in {"o": 200, "x": 200, "idle": 400}.items()))
+    rig.node("a", [800], member("o0", mem=200), *(member(f"x{n}", mem=100) for n in range(6)))
+    assert bool(owner(rig, mem=size)) == goes
+
+
+def test_a_victim_has_to_take_a_unit_in_which_its_team_is_over():
+    rig, both = Stepper(), {"nvidia.com/gpumem": "900", "nvidia.com/gpucores": "0"}
+    rig.quotas(elastic("o", 900, **MIB), elastic("x", 0) | {"spec": {"min": both}})
+    rig.quotas(elastic("w", 0) | {"spec": {"min": both | {"nvidia.com/gpucores": "900"}}})
+    nodes([member("x-plain", mem=60)], [member("x-cores", priority=1, mem=60, cores=10)], rig=rig)
+    assert owner(rig) == ["x-cores"]
