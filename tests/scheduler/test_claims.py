@@ -427,3 +427,16 @@ def test_what_is_kept_about_a_pod_ends_with_it():
     scheduler = rig.scheduler
     kept = [*scheduler.queue.entries, *scheduler.preemptor._retries, *scheduler._edits._failures]
     assert "uid-urgent" not in kept
+
+
+def test_a_pod_that_kube_scheduler_has_tried_since_needs_no_longer_turn():
+    rig, urgent = Stepper(), waiter("urgent", priority=5, gpu=1, cpu=8)
+    urgent["metadata"]["labels"]["app"] = "noisy"
+    rig.add("a", 1, host={"cpu": "8"}, labels={HOST: "a"})
+    rig.start("a", waiter("shy", gpu=1, cpu=8, spec=apart_from("noisy")))
+    rig.turn_away(urgent)
+    rig.carry_out(rig.eviction())
+    rig.wait(urgent)
+    rig.world.end("shy")
+    rig.world.due()
+    assert rig.view.ledger.reservations["uid-urgent"].until == 30

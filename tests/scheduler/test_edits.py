@@ -125,3 +125,12 @@ def test_nothing_is_done_until_the_view_is_ready_and_then_the_refused_are_woken(
     assert (rig.actions(), rig.held(), rig.scheduler.tend()) == ([], {}, False)
     rig.view.listed("quota")
     assert {wake.uid for wake in rig.actions()} == {"uid-p00", "uid-early"}
+
+
+def test_a_pod_that_passes_is_no_longer_owed_a_try():
+    rig, manifest = Stepper(), waiter("p", gpu=1)
+    rig.add("a", 1)
+    rig.view.await_list("quota")
+    rig.wait(manifest)
+    rig.view.listed("quota")
+    assert (rig.filter(manifest), rig.actions()) == (["a"], [])

@@ -417,3 +417,21 @@ def test_stopping_pods_on_other_nodes_are_ruled_out_all_at_once():
     with counting(Search, "_place") as places:
         assert rig.victims() == []
     assert places.call_count == 4  # To find its room, twice to need fewer pods, and to confirm.
+
+
+def test_a_pod_that_lacks_cpu_too_is_not_searched_for_card_by_card():
+    rig = Stepper()
+    rig.add("a", 2, host={"cpu": "4"})
+    rig.start("a", *(waiter(f"x{n}", mem=50, cpu=1) for n in range(4)))
+    rig.turn_away(waiter("urgent", priority=5, mem=50, cpu=1))
+    with counting(NodeSearch, "_spare") as spares:
+        assert len(rig.victims()) == 1
+    assert {len(call.args[1]) for call in spares.call_args_list} == {4}
+
+
+def test_a_job_is_not_tried_while_empty_cards_are_too_few_for_its_largest_container():
+    rig = Stepper(2)
+    rig.world.end("a0")
+    rig.wait(waiter("first", gpu=2))
+    rig.world.offer(waiter("p", gpu=1, init=[container("large", gpu=2)]))
+    assert tried(rig) == []

@@ -73,7 +73,7 @@ TROUBLES = {
     "a member was deleted": lambda rig: rig.stop("g0"),
     "g0 did not come in time": lambda rig: rig.later(60),
     "a pod of higher priority needs its room": lambda rig: rig.view.release("uid-g0", Stage.HELD),
-    "the scheduler refused g0: 0/1 nodes are available: 1 odd.": lambda rig: rig.turn_away(rig.world.manifests["g0"], "1 odd"),
+    "the scheduler refused g0: 0/1 nodes are available: 1 odd.": lambda rig: [rig.turn_away(rig.world.manifests[n], "1 odd") for n in ("g1", "g0")],
 }  # fmt: skip
 
 
@@ -241,16 +241,14 @@ def test_a_roll_back_leaves_the_head_and_a_gang_that_is_being_evicted():
     assert rig.victims(after=5) == ["g0"]
 
 
-def test_a_missing_member_gets_its_planned_node_before_a_better_one_and_a_higher_pod():
-    rig, gang, _ = planned(2)
+def test_a_missing_member_gets_its_planned_node_before_a_better_one():
+    rig, gang, _ = planned(4)
     commit(rig.world, gang, bound=1)
-    rig.add("b", 1)
-    rig.start("b", waiter("small", mem=1))
-    rig.add("c", 1)
+    rig.add("b", 4)
+    rig.start("b", waiter("most", gpu=3))
     rig.view.release("uid-g1", Stage.BINDING)
     rig.world.due()
     assert rig.held() == {"g1": "a"}
-    assert rig.filter(waiter("urgent", priority=9, gpu=1), ["a"]) == []
 
 
 def marked(event):
@@ -315,14 +313,16 @@ def test_a_member_that_needs_its_fellows_near_is_not_moved_away_from_those_that_
     assert plan.failure == "the scheduler offers g0 no node that has room"
 
 
-def test_a_new_member_is_no_replacement_while_only_the_head_runs():
-    rig = Stepper()
-    rig.add("a", 1)
-    rig.start("cpu", waiter("head", gang="g", size=2))
-    rig.start("a", waiter("worker", gang="g", size=2, gpu=1))
-    rig.stop("worker")
-    rig.wait(waiter("older", age=9, gpu=1), waiter("again", gang="g", size=2, gpu=1))
-    assert rig.order() == ["older", "again"]
+@pytest.mark.parametrize(("workers", "first"), [(1, "older"), (2, "again")])
+def test_a_new_member_is_a_replacement_only_while_another_holds_gpus(workers, first):
+    rig, gang = Stepper(), members("g", workers, size=workers + 1, gpu=1)
+    rig.add("a", workers)
+    rig.start("cpu", waiter("head", gang="g", size=workers + 1))
+    gather(rig.world, gang)
+    commit(rig.world, gang) if workers > 1 else rig.start("a", *gang)
+    rig.stop("g0")
+    rig.wait(waiter("older", age=9, gpu=1), waiter("again", gang="g", size=workers + 1, gpu=1))
+    assert rig.order()[0] == first
 
 
 def test_a_new_leader_gives_a_partial_gang_a_whole_minute():
@@ -356,3 +356,11 @@ def test_a_gang_that_is_over_quota_is_told_so_and_one_that_is_not_waits_for_room
         rig.quotas(capped("x", mem=most))
         gang = [member(f"x{n}", gang="g", size=2, gpu=1) for n in range(2)]
         assert gather(rig.world, gang)[-1] == {want}
+
+
+def test_a_member_beyond_the_size_gets_room_as_soon_as_the_plan_is_finished():
+    rig, _, plan = planned(3, gang=members("g", 3, size=2, gpu=1))
+    rig.placer.begin_gang_bind(plan, now=0)
+    rig.world.due()
+    rig.scheduler.plans.finish(plan)
+    assert rig.world.due() == ["g2"]

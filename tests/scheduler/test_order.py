@@ -270,3 +270,11 @@ def test_a_gang_of_a_whole_card_and_a_share_needs_only_one_empty_card():
     rig.start("a", waiter("share", priority=9, mem=10))
     rig.world.end("a1")
     assert rig.world.due() == ["g0", "g1"]
+
+
+def test_a_borrower_that_waits_starts_once_the_owner_has_gone():
+    rig = lending()
+    rig.wait(member("y", gpu=2), member("x1", gpu=1))
+    assert rig.world.due() == []
+    rig.world.end("y")
+    assert rig.world.due() == ["x1"]

@@ -1,11 +1,13 @@
 """A what-if changes only itself, and places a job's pods within its quota."""
 
+from itertools import islice
+
 import pytest
 
 from consumers.placement.evaluation import Placed, no_earmarks
 from consumers.placement.trial import Trial, finish, place
 from consumers.state.refusals import Refusal
-from tests.support.manifests import waiter
+from tests.support.manifests import container, waiter
 from tests.support.quotas import capped
 from tests.support.site import HOST, apart_from, near
 from tests.support.stepping import Stepper, on_card
@@ -160,3 +162,22 @@ def test_after_a_dead_end_the_pod_that_met_it_goes_first():
     pods = [*(waiter(f"p{n}", gpu=1) for n in range(5)), waiter("tied", mem=1, on="a")]
     trial = trial_of(rig, *pods)
     assert (finish(trial.place())[0].pod.name, trial.fits < 50) == ("tied", True)
+
+
+def test_a_pod_is_as_hard_to_place_as_its_largest_container():
+    mixed = waiter("mixed", mem=1, init=[container("first", mem=90)])
+    assert trial_of(cluster(a=[100]), waiter("half", mem=50), mixed).pods[0].name == "mixed"
+
+
+def test_a_search_pauses_after_each_pod_and_like_pods_get_one_pass():
+    trial = trial_of(cluster(a=[100], b=[100]), *(waiter(name, gpu=1) for name in "pq"))
+    assert len(list(trial.place())) >= 1
+    trial = trial_of(cluster(a=[100], b=[100]), *(waiter(name, gpu=1) for name in "pqr"))
+    assert (finish(trial.place()), trial.fits <= 6) == (None, True)
+
+
+def test_whole_cards_of_the_kubelets_choice_are_one_way():
+    rig = Stepper()
+    rig.add("a", 2, mode="observe")
+    trial = trial_of(rig, waiter("p", gpu=1))
+    assert len(list(islice(trial.ways(*trial.pods, "a"), 3))) == 1

@@ -514,3 +514,9 @@ def test_a_victim_has_to_take_a_unit_in_which_its_team_is_over():
     rig.quotas(elastic("w", 0) | {"spec": {"min": both | {"nvidia.com/gpucores": "900"}}})
     nodes([member("x-plain", mem=60)], [member("x-cores", priority=1, mem=60, cores=10)], rig=rig)
     assert owner(rig) == ["x-cores"]
+
+
+def test_a_static_pod_is_never_a_victim():
+    static = waiter("static", gpu=1, annotations={"kubernetes.io/config.mirror": "x"})
+    static["metadata"]["ownerReferences"] = [{"kind": "Node", "uid": "a", "controller": True}]
+    assert urgent(nodes([static], [waiter("dearer", priority=5, gpu=1)]), gpu=1) == ["dearer"]
