@@ -16,7 +16,15 @@ from benchmarks.mutants.named import named_mutants
 from benchmarks.mutants.runner import PYTEST_OPTIONS, Runner
 
 _TARGETS = ("consumers/scheduler/**/*.py", "consumers/placement/trial.py")
-_FAST_TESTS = ["scheduler", "judge", "explain", "controllers", "extender", "replay"]
+_FAST_TESTS = [
+    "scheduler",
+    "judge",
+    "explain",
+    "controllers",
+    "extender",
+    "replay",
+    "placement/test_replicas.py",
+]
 _LEAST_CAUGHT = 0.9
 
 

@@ -1,9 +1,9 @@
 """The faults that can be planted in a file, and a seeded sample of them.
 
-Annotations, docstrings, asserts and imports are not behaviour, and text is left as it is.
-Statements are dropped only inside functions, since elsewhere they are definitions.
-Tuning constants stay too: these are the sizes of caches, and a module's private numbers other than
-times, whose names end in `_S`.
+Annotations, docstrings, asserts, imports and a function's closing `return None` are not behaviour.
+Text stays as it is, and so do tuning constants: the sizes of caches, and a module's private numbers
+other than times, whose names end in `_S`. Statements are dropped only inside functions, since
+elsewhere they are definitions.
 """
 
 import ast
@@ -103,6 +103,8 @@ def _behaviour(parent: ast.AST, lines: range | None) -> Iterator[tuple[ast.AST, 
     for node in ast.iter_child_nodes(parent):
         if node in annotations or _is_inert(node) or _is_tuning(node):
             continue
+        if isinstance(parent, _FUNCTIONS) and node is parent.body[-1] and _returns_none(node):
+            continue
         own = lines
         if isinstance(node, ast.stmt) and (lines or isinstance(parent, _FUNCTIONS)):
             own = range(node.lineno, (node.end_lineno or node.lineno) + 1)
@@ -114,6 +116,10 @@ def _is_inert(node: ast.AST) -> bool:
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     is_cache = isinstance(node, ast.Call) and ast.unparse(node.func) in _CACHES
     return is_docstring or is_cache or isinstance(node, ast.Assert | ast.JoinedStr)
+
+
+def _returns_none(node: ast.AST) -> bool:
+    return isinstance(node, ast.Return) and ast.unparse(node) == "return None"
 
 
 def _is_tuning(node: ast.AST) -> bool:
