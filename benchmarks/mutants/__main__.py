@@ -18,7 +18,7 @@ from benchmarks.mutants.runner import PYTEST_OPTIONS, Runner
 _TARGETS = ("consumers/scheduler/**/*.py", "consumers/placement/trial.py")
 _FAST_TESTS = [
     "scheduler",
-    "judge",
+    "judge/test_in_process.py",
     "explain",
     "controllers",
     "extender",

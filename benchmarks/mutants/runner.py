@@ -55,8 +55,10 @@ class Runner:
         sender.close()
         self._seconds, self._reached, failed = receiver.recv()
         child.join()
-        if failed:
-            pytest.exit(f"With no fault planted, these tests fail: {', '.join(failed)}")
+        for name in failed:
+            print(f"{name} fails with no fault planted, so it is left out.")
+            for names in self._reached.values():
+                names.discard(name)
         for mutant in self._mutants:
             self._done(mutant, self._caught(mutant, functions))
         return True

@@ -50,9 +50,9 @@ def test_failures_and_hangs_are_catches_and_the_rest_survive(tmp_path):
 
 
 def test_nothing_counts_as_caught_if_a_test_fails_by_itself(tmp_path):
-    result = run(tmp_path, "count_to(3) == 4")
-    assert result.returncode
-    assert "With no fault planted, these tests fail: test_toy.py::test" in result.stdout
+    first, *survivors = run(tmp_path, "count_to(3) == 4").stdout.strip().splitlines()
+    assert first == "test_toy.py::test fails with no fault planted, so it is left out."
+    assert len(survivors) == len(list(mutants_of(tmp_path / "toy.py")))
 
 
 def test_only_behaviour_is_changed_and_a_sample_follows_its_seed(tmp_path):
