@@ -27,7 +27,7 @@ from benchmarks.judge.world import Job, World
 
 LOOP = 4
 """A pod and its replacements are evicted so often in one step only by a loop."""
-OMISSIONS = {"no-start", "no-preemption", "no-reclaim", "held-in-vain", "pool-binds-owner"}
+OMISSIONS = {"no-start", "no-preemption", "no-reclaim", "held-in-vain"}
 OMISSIONS |= {"evicted-in-vain", "partial-gang"}
 """The kinds of finding that the scheduler can still mend by doing more."""
 
@@ -193,7 +193,7 @@ class _Review:
             yield Finding("over-booked", f"affinity or spread forbids {_names(keys)} there")
 
     def _quotas(self) -> Iterator[Finding]:
-        """An owner may start beside a borrower that had the last of the pool, so any order does."""
+        """A team may start beside one that was at its limit, so any order does."""
         quotas = self.world.quotas
         new = quotas.use(each.pod for each in self.started.values())
         old = quotas.use(e.pod for e in self.world.present() if e.pod.key not in self.started)
@@ -240,14 +240,8 @@ class _Review:
             if not self._overtaken(job):
                 yield Finding("evicted-in-vain", f"{what}, and cannot start even so")
         elif self._enough(earlier, job, victims) and (fewer := self._enough(queue, job, victims)):
-            within_pool = [
-                each
-                for each in fewer
-                if not _beyond_pool(queue, job, world.staying({p.key for p in each}))
-            ]
-            spared = _names(p.key for p in victims if p not in (within_pool or fewer)[0])
-            kind = "needless-victim" if within_pool else "pool-binds-owner"
-            yield Finding(kind, f"{what}, and could start beside {spared}")
+            spared = _names(p.key for p in victims if p not in fewer[0])
+            yield Finding("needless-victim", f"{what}, and could start beside {spared}")
         elif self._lower(earlier, job, group) and (lower := self._lower(queue, job, group)):
             yield Finding("victim-too-high", f"{what}, where some of {lower} would do")
         else:
@@ -420,11 +414,7 @@ class _Review:
             self.seen.add("a job that can never run")
             return
         if _starts_now(queue, job):
-            if _beyond_pool(queue, job, world.present()):
-                yield Finding("pool-binds-owner", f"{job.name} fits, and waits for its guarantee")
-            elif hopeless := [
-                other.name for other in queue.jobs if not queue.room_would_help(other)
-            ]:
+            if hopeless := [other.name for other in queue.jobs if not queue.room_would_help(other)]:
                 yield Finding("held-in-vain", f"{job.name} fits, and waits with {_names(hopeless)}")
             else:
                 yield Finding("no-start", f"{job.name} fits, and waits")
@@ -442,13 +432,6 @@ class _Review:
             if victims := _always_found(queue, job, right):
                 yield Finding(f"no-{right.name}", f"{job.name} waits, and has a right to {victims}")
                 return
-
-
-def _beyond_pool(queue: Queue, job: Job, beside: list[Placed]) -> bool:
-    """Its guarantee lets it start, though all teams then use more than the sum of theirs."""
-    quotas = queue.world.quotas
-    use = quotas.use([*job.pods, *(each.pod for each in beside)]) + queue.spoken_for(job)
-    return job.namespace in quotas.least and use.total() > sum(quotas.least.values())
 
 
 def _always_found(queue: Queue, job: Job, right: Right, below: float = math.inf) -> str:

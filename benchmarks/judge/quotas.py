@@ -37,7 +37,7 @@ class Quotas:
 
     def allows(self, team: str, used: Use) -> bool:
         """Whether the team may be the one that brings all use to this."""
-        if team not in self.least or self.within(team, used):
+        if team not in self.least:
             return True
         under_max = used[team] <= self.most.get(team, used[team])
         return under_max and used.total() <= sum(self.least.values())

@@ -58,7 +58,6 @@ def rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
         return pod.namespace != team and pod.namespace in quotas.least
 
     def lower(pod: Pod) -> bool:
-        # The manual does not say whether a namespace without a quota is another team.
         return pod.priority < job.priority and not (borrows and pod.namespace != team)
 
     def lent(pod: Pod) -> bool:

@@ -4,7 +4,7 @@ Long work is a generator that yields wherever it may be paused. `finish` runs on
 """
 
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
-from itertools import tee
+from itertools import chain, tee
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -206,11 +206,21 @@ class Trial:
         accept: Callable[[], Work[bool]] | None = None,
     ) -> Work[bool]:
         """Place the pods in turn. At a dead end it goes back, for as long as it is `patient`."""
-        stack, limit = [options(pods[0])] if self._affordable else [], None
+        any_order = any(pod.constraints.order_matters for pod in pods)
+
+        def next_pod() -> Options:
+            """Under affinity or spread, a pod may have to wait for an unlike one."""
+            if not any_order:
+                return options(pods[len(self.placed)])
+            done = {each.pod.uid for each in self.placed}
+            left = {self.kind(pod)[0]: pod for pod in reversed(pods) if pod.uid not in done}
+            return chain.from_iterable(map(options, sorted(left.values(), key=pods.index)))
+
+        stack, limit = [next_pod()] if self._affordable else [], None
         while stack:
             placed = next(stack[-1], False)
             if placed and len(stack) < len(pods):
-                stack.append(options(pods[len(stack)]))
+                stack.append(next_pod())
             elif placed and (accept is None or (yield from accept())):
                 return True
             elif placed is not None:

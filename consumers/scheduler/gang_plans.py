@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -118,7 +119,28 @@ class GangPlans:
                     view.revise(charge_for(*each, Stage.HELD))
                     plan.nodes[each.pod.uid] = each.node
                 return
-        self.abort(plan, f"the scheduler offers {pod.name} no node that has room", pause_from=now)
+        if not (others and self._so_far(plan).refusal(pod, missed)):  # It can come after them.
+            cause = f"the scheduler offers {pod.name} no node that has room"
+            self.abort(plan, cause, pause_from=now)
+
+    def passed(self, plan: GangPlan, pod: GpuPod, now: float) -> None:
+        """Under hard spread, this member may have opened its node to an unlike one."""
+        plan.passed.add(pod.uid)
+        rest = map(self._view.unbound.get, plan.nodes if pod.constraints.spread else ())
+        waiting = [each for each in rest if each and each.uid not in plan.passed]
+        if len({(each.request, each.host) for each in (pod, *waiting)}) > 1:
+            census = self._so_far(plan)
+            free = (each for each in waiting if not census.refusal(each, plan.nodes[each.uid]))
+            self._queue.due |= {each.uid: now for each in islice(free, 1)}
+
+    def _so_far(self, plan: GangPlan) -> Census:
+        """As kube-scheduler sees it, with only the members that have passed."""
+        residents = self._view.residents
+        census = Census(residents)
+        for uid in plan.nodes.keys() & residents.all.keys():
+            there = replace(residents.all[uid], node=plan.nodes[uid], bound=True)
+            census.put(uid, there if uid in plan.passed else None)
+        return census
 
     def confirm(self, plan: GangPlan) -> list[Placed] | None:
         """The members' cards on their planned nodes, if those still have the room."""

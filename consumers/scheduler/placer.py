@@ -244,7 +244,7 @@ class Placer:
                     plan, pod, rows, self._allocator.earmarks_against(gang, now), now
                 )
             if plan.failure is None and plan.nodes[pod.uid] in names:
-                plan.passed.add(pod.uid)
+                self._plans.passed(plan, pod, now)
                 return Verdict([plan.nodes[pod.uid]], {})
         if refusal := self._in_gang(pod, now):
             return _everywhere(names, refusal, packed(rows))

@@ -197,6 +197,28 @@ def test_a_job_does_not_wait_for_the_victims_of_a_later_claim(cards, asks, size)
     assert site.nodes_of("second") == "a"
 
 
+@pytest.mark.parametrize("cards", [(3, 3, 2), (3, 2, 3), (2, 3, 3)])
+@pytest.mark.parametrize("full", [False, True], ids=["in free room", "by preemption"])
+def test_unlike_members_that_spread_are_placed_in_the_order_that_works(full, cards):
+    site = Site(8, 2)
+    if full:
+        site.submit(job("low", gpu=4))
+    options = {"priority": 9, "spec": spread("train")}
+    site.submit([job("train", 3, gpu=gpu, **options)[at] for at, gpu in enumerate(cards)])
+    assert (site.evicted, site.nodes_of("train")) == (["low"] * full, "aab")
+
+
+def test_the_room_of_a_stopping_pod_goes_to_the_older_job_though_that_pauses_between_searches():
+    site = Site(2, 1)
+    site.submit(job("first", gpu=2, priority=5), job("low", gpu=1))
+    site.submit(job("older", gpu=2, priority=5))
+    site.run(70)
+    site.cluster.delete("first")
+    site.submit(job("newer", 2, gpu=1, priority=5))
+    site.end("first")
+    assert (site.nodes_of("older"), site.nodes_of("newer"), site.evicted) == ("a", "", [])
+
+
 def test_a_claim_opens_no_node_to_the_next_replica_of_a_spread_workload():
     site = Site(1, 4, zones="xy")
     site.submit(job("low", gpu=1, on="a"))

@@ -1,6 +1,6 @@
 """Makes room for the waiting jobs that may evict, one job at a time and in the queue's order."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from math import inf
@@ -153,10 +153,20 @@ class Preemptor:
             for right in self.rights:
                 rule = right(job) if self._may_evict(job) else None
                 if rule and (found := (yield from self._choose(job, rule))):
+                    if found[0].leaving:
+                        yield from self._offer_ahead(job, set(heads.values()).difference(due))
                     if action := self._claim(job, right, *found):
                         return action
                     break
         return None
+
+    def _offer_ahead(self, job: Job, pausing: Iterable[Job]) -> Work[None]:
+        """The room of stopping pods goes first to the jobs ahead, though they are not due yet."""
+        key = self._allocator.order(self._now).key
+        for other in sorted((each for each in pausing if key(each) < key(job)), key=key):
+            if any(right(other) for right in self.rights) and self._may_evict(other):
+                self._claim_for_free(other)
+                yield
 
     def _may_evict(self, job: Job) -> bool:
         """It still waits, kube-scheduler has tried it, and it does not wait for victims already."""
