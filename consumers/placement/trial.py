@@ -3,6 +3,7 @@
 Long work is a generator that yields wherever it may be paused. `finish` runs one to its end.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, tee
 from typing import TypeVar
@@ -163,14 +164,17 @@ class Trial:
         self.fits += 1
         if self.unwelcome(pod, name):
             return
-        state, room = self.node(name), self._room_for(pod)
-        while isinstance(found := self._fit(pod, state, room), Assignment):
-            yield found
+        states, room, seen = [self.node(name)], self._room_for(pod), []
+        for state in states:
+            if isinstance(found := self.evaluation.fit_within(pod, state, room), Refusal):
+                continue
             uuids = {share.uuid for share in found.shares()}
-            if not (used := {_likeness(card) for card in state.cards if card.card.uuid in uuids}):
-                return
-            cards = (replace(c, cordon="") if _likeness(c) in used else c for c in state.cards)
-            state, self.fits = replace(state, cards=tuple(cards)), self.fits + 1
+            used = Counter(_likeness(card) for card in state.cards if card.card.uuid in uuids)
+            if used not in seen:
+                yield found
+                seen.append(used)
+                states += (_with_at_most(count - 1, like, state) for like, count in used.items())
+                self.fits += len(used)
 
     # Arranging.
 
@@ -185,7 +189,7 @@ class Trial:
             kinds.setdefault(self.kind(pod)[0], []).append(pod)
         stuck = self._stuck and self.kind(self._stuck)[0]
         # Like pods are placed best one after another, so one try shows whether they can be.
-        for alike in (each for each in kinds.values() if not each[0].constraints.order_matters):
+        for alike in (each for each in kinds.values() if not _choice_matters(each[0])):
             if not (yield from self._fill(alike, patient=False)):
                 return None
         pods = sorted(self.pods, key=lambda p: (self._follows(p), self.kind(p)[0] != stuck))
@@ -196,7 +200,7 @@ class Trial:
         if self._stuck is None or self._stuck is self.pods[0]:
             return False
         unlike = len({self.kind(pod)[0] for pod in self.pods}) > 1
-        return unlike or self._stuck.constraints.order_matters
+        return unlike or _choice_matters(self._stuck)
 
     def arrange(
         self,
@@ -285,9 +289,6 @@ class Trial:
             return join(facts.without(gone.values()))
         return self.evaluation.cluster.node(name)
 
-    def _fit(self, pod: GpuPod, node: NodeState, room: Room | None) -> Assignment | Refusal:
-        return self.evaluation.fit_within(pod, node, room)
-
     def _room_for(self, pod: GpuPod) -> Room | None:
         room = self._rooms[-1]
         return room and room.plus(self.evaluation.quota_cost.least([pod]))
@@ -327,6 +328,18 @@ def place(
 def _slices(profile: str | None) -> int:
     count = (profile or "").partition("g.")[0]
     return int(count) if count.isdecimal() else 0
+
+
+def _choice_matters(pod: GpuPod) -> bool:
+    """Where it goes can decide how many more of its like will fit."""
+    asks = pod.request.asks if pod.request else ()
+    return pod.constraints.order_matters or any(ask.count > 1 and not ask.whole for ask in asks)
+
+
+def _with_at_most(count: int, like: Hashable, node: NodeState) -> NodeState:
+    shut = {card.card.uuid for card in [c for c in node.cards if _likeness(c) == like][count:]}
+    cards = (replace(card, cordon="") if card.card.uuid in shut else card for card in node.cards)
+    return replace(node, cards=tuple(cards))
 
 
 def _likeness(card: CardState) -> Hashable:

@@ -219,6 +219,22 @@ def test_the_room_of_a_stopping_pod_goes_to_the_older_job_though_that_pauses_bet
     assert (site.nodes_of("older"), site.nodes_of("newer"), site.evicted) == ("a", "", [])
 
 
+def test_a_replica_evicts_nobody_if_the_start_of_its_fellow_will_open_a_free_node():
+    site = Site(4, 2)
+    site.submit(singles("low", 2, gpu=1, spec={"nodeSelector": {HOST: "b"}}))
+    site.submit(singles("web", 3, gpu=1, priority=5, spec=spread("web")))
+    site.run(3)
+    assert (len(site.evicted), site.nodes_of("web")) == (1, "aab")
+
+
+@pytest.mark.parametrize("priority", [0, 9])
+def test_members_with_shares_of_two_cards_get_the_cards_on_which_all_of_them_fit(priority):
+    site = Site(3)
+    site.submit(job("low", gpu=2, mem=CARD_MIB // 3))
+    site.submit(job("train", 2, gpu=2, mem=CARD_MIB * 2 // 5, priority=priority))
+    assert (site.evicted, site.nodes_of("train")) == ([], "aa")
+
+
 def test_a_claim_opens_no_node_to_the_next_replica_of_a_spread_workload():
     site = Site(1, 4, zones="xy")
     site.submit(job("low", gpu=1, on="a"))

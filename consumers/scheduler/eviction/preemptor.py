@@ -11,7 +11,7 @@ import numpy as np
 from consumers.placement.defrag.moves import forget_spared
 from consumers.placement.domains import needs_domain
 from consumers.placement.index import Ints
-from consumers.placement.trial import Reach, Work, finish
+from consumers.placement.trial import Reach, Work, finish, place
 from consumers.scheduler.actions import Annotate, Cause, Evict
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.eviction.claims import ClaimWatch, claim, claim_of, remaining_victims
@@ -189,6 +189,8 @@ class Preemptor:
     def _choose(self, job: Job, rule: VictimRule) -> Work[tuple[Choice, Sequence[str]] | None]:
         """With the victims that kube-scheduler has named, where it alone knows why they must go."""
         entry, met_budget = self._queue.entries[job.pods[0].uid], False
+        if self._fits_after_claims(job):
+            return None
         for reach, required in list(self._where(job)):
             search = self._search(job, rule, required)
             if choice := (yield from search.run(reach)):
@@ -202,6 +204,15 @@ class Preemptor:
                     entry.budget_blocks = True
                     break
         return None
+
+    def _fits_after_claims(self, job: Job) -> bool:
+        """Under affinity or spread, the start of a pod that has a claim may open a node."""
+        others = set(self._view.ledger.claims).difference(pod.uid for pod in job.pods)
+        if not (others and any(pod.constraints.order_matters for pod in job.pods)):
+            return False
+        self._evaluation.index.catch_up()
+        held = self._allocator.earmarks_against(job, self._now)
+        return bool(place(self._evaluation, job.pods, self._queue.reach, held, assumed=others))
 
     def _where(self, job: Job) -> Iterator[tuple[Reach, Sequence[str]]]:
         """The sets of nodes to search in turn, each with the pods that have to go there."""
