@@ -12,6 +12,7 @@ from benchmarks.judge.case import Json, key_of
 from benchmarks.judge.in_process import InProcessDriver
 from benchmarks.judge.oracle import Finding, opening, review
 from benchmarks.judge.player import Outcome
+from benchmarks.judge.queue import Queue
 from benchmarks.judge.record import Applied, Bound, Deleted, Event, Evicted, Gone, Round
 from benchmarks.judge.world import World
 
@@ -34,7 +35,7 @@ def compare(live: Outcome) -> tuple[int, list[Finding]]:
         world = before.world
         # The manifests do not show a claim, or that a gang has lost a member.
         lost = any(pod.gang and world.members(pod.gang) for pod, _ in world.ended.values())
-        if not (before.claims or before.robbed or lost or verdict.findings):
+        if not (before.claims or before.robbed or lost or verdict.findings or _contested(world)):
             there = _deeds(world, played.began, [event for _, event in played.events])
             here = _deeds(world, played.began, asyncio.run(_again(live, world, manifests, played)))
             # When several jobs act, the first one's choice of cards decides what the next can do.
@@ -47,6 +48,12 @@ def compare(live: Outcome) -> tuple[int, list[Finding]]:
             key_of(e.manifest): e.manifest for _, e in played.events if isinstance(e, Applied)
         }
     return compared, differences
+
+
+def _contested(world: World) -> bool:
+    """A job may have claimed a stopping pod's room, which one ahead would hold if it were free."""
+    queue = Queue(world)
+    return any(each.stopping for each in world.present()) and any(map(queue.holders, queue.jobs))
 
 
 async def _again(

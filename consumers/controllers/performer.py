@@ -34,6 +34,7 @@ class Performer:
 
     async def run(self) -> None:
         """The scheduler bounds how many actions are under way."""
+        self._scheduler.abandon(time.monotonic())
         async with asyncio.TaskGroup() as tasks:
             while True:
                 self._answered.clear()

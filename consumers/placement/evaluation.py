@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from consumers.placement.card_fits import CardFits
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
-from consumers.placement.index import Floats, Index, Ints
+from consumers.placement.index import Floats, Index, Ints, Kinds
 from consumers.placement.neighbours import Census
 from consumers.placement.policy import Policy
 from consumers.placement.quota import QuotaCost, fit_within
@@ -110,10 +110,12 @@ class Evaluation:
         self.cluster = cluster
         self.replicas = replicas or Replicas()
         self.index = Index(source)
-        self.quota_cost = QuotaCost(quotas or Quotas(Ledger(), lambda name: ()), self.index)
+        quotas = quotas or Quotas(Ledger(), lambda name: ())
+        self.quota_cost = QuotaCost(quotas, self.index, self._usable_kinds)
         self.cards = CardFits(source, self.index, policy)
         self._source = source
         self._by_rules: LRUCache[object, Ints] = LRUCache(_RULES_KEPT)
+        self._usable: LRUCache[object, Kinds] = LRUCache(_RULES_KEPT)
 
     @property
     def epoch(self) -> int:
@@ -250,6 +252,19 @@ class Evaluation:
             refusal = rule_refusal(demands, self.cluster.kube_node(self.index.names[row]))
             ranks[row] = RANK[refusal] if refusal else FITS
         return ranks.take(rows)
+
+    def _usable_kinds(self, pod: GpuPod) -> Kinds:
+        """A pod that selects the H100 nodes costs its quota an H100, though T4s are cheaper."""
+        kinds = self.index.kinds
+        if len(kinds) <= 2 or not self.quota_cost.quotas.objects:
+            return kinds[1:]
+        key = self.epoch, len(kinds), self.demands(pod)
+        if (found := self._usable.get(key)) is None:
+            rows = self.index.occupied()
+            there = self.index.take(rows[self.by_rules(pod, rows) == FITS]).cards.kind
+            found = tuple(kinds[number] for number in np.unique(there).tolist() if number)
+            found = self._usable[key] = found or kinds[1:]
+        return found
 
     def fitting(self, pod: GpuPod, rows: Ints) -> Ints:
         """The rows that have the room and satisfy the rules. Neighbours and quota are left out."""

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from consumers.placement.fit.card import FITS, RANK
@@ -34,12 +35,12 @@ class _Build(NamedTuple):
 
 
 class QuotaCost:
-    def __init__(self, quotas: Quotas, index: Index) -> None:
-        self.quotas = quotas
+    def __init__(self, quotas: Quotas, index: Index, usable: Callable[[GpuPod], Kinds]) -> None:
+        """`usable` gives the kinds of card on the nodes that a pod's rules allow."""
+        self.quotas, self._usable = quotas, usable
         self._index = index
         self._builds = RowCache(index, np.int64)
-        self._least: dict[GpuRequest, Amounts] = {}
-        self._kinds = index.kinds
+        self._least: LRUCache[object, Amounts] = LRUCache(4096)
 
     def room(self, pods: Sequence[GpuPod]) -> Room | None:
         """What these pods of one namespace may take together."""
@@ -65,13 +66,11 @@ class QuotaCost:
 
     def least(self, pods: Sequence[GpuPod]) -> Amounts:
         """Their cost on the cheapest cards that they accept."""
-        if self._kinds is not self._index.kinds or len(self._least) > 4096:
-            self._kinds, self._least = self._index.kinds, {}
         costs = []
-        for request in (pod.request for pod in pods if pod.request):
-            if (cost := self._least.get(request)) is None:
-                size = _smallest(self._kinds, request)
-                cost = self._least[request] = _floor(request, size, self.quotas.card_mib)
+        for request, kinds in ((pod.request, self._usable(pod)) for pod in pods if pod.request):
+            if (cost := self._least.get((request, kinds))) is None:
+                cost = _floor(request, _smallest(kinds, request), self.quotas.card_mib)
+                self._least[request, kinds] = cost
             costs.append(cost)
         return costs[0] if len(costs) == 1 else total(costs)
 
@@ -154,7 +153,7 @@ def _counts_profiles(room: Room) -> bool:
 def _smallest(kinds: Kinds, request: GpuRequest) -> int:
     accepted = (
         kind.usable_mib
-        for kind in kinds[1:]
+        for kind in kinds
         if any(kind_obstacle(kind, ask, request.cards) is None for ask in request.asks)
     )
     return min(accepted, default=0)

@@ -166,7 +166,7 @@ class Trial:
             return
         states, room, seen = [self.node(name)], self._room_for(pod), []
         for state in states:
-            if isinstance(found := self.evaluation.fit_within(pod, state, room), Refusal):
+            if isinstance(found := self._fit(pod, state, room), Refusal):
                 continue
             uuids = {share.uuid for share in found.shares()}
             used = Counter(_likeness(card) for card in state.cards if card.card.uuid in uuids)
@@ -281,13 +281,18 @@ class Trial:
         rows = evaluation.fitting(pod, evaluation.affordable(pod, self.kind(pod)[1], room))
         yield from (best := evaluation.ranked(pod, rows, len(self.pods)))
         if len(best) < len(rows):
-            yield from evaluation.ranked(pod, rows, len(rows))[len(best) :]
+            evaluation.index.catch_up()  # The search may have been paused since.
+            rows = evaluation.fitting(pod, rows)
+            yield from (n for n in evaluation.ranked(pod, rows, len(rows)) if n not in best)
 
     def _without_gone(self, name: str) -> NodeState:
         gone = self._gone.get(name, {})
         if (gone or name in self._lingering) and (facts := self.facts(name)):
             return join(facts.without(gone.values()))
         return self.evaluation.cluster.node(name)
+
+    def _fit(self, pod: GpuPod, node: NodeState, room: Room | None) -> Assignment | Refusal:
+        return self.evaluation.fit_within(pod, node, room)
 
     def _room_for(self, pod: GpuPod) -> Room | None:
         room = self._rooms[-1]

@@ -51,6 +51,9 @@ class Edits:
                 newer = self._view.unwritten.get(edit.uid, {})
                 self._view.unwritten[edit.uid] = {**edit.annotations, **newer}
 
+    def unanswered(self) -> list[Edit]:
+        return list(self._sent)
+
     def _ready(self, uids: Iterable[str], now: float) -> list[str]:
         ready = (uid for uid in uids if self._failures.get(uid, (now,))[0] <= now)
         return list(islice(ready, max(0, _AT_ONCE - len(self._sent))))

@@ -313,10 +313,14 @@ class Placer:
         """Whether the node that the queue has chosen stands, without kube-scheduler's scores."""
         entry = self._queue.entries.get(pod.uid)
         chosen = entry and (entry.tried or 0 < self._shortlist.over < len(names))
-        if not chosen or pod.has_preferences or node in self._view.shunned or node not in names:
+        chosen = chosen and not pod.has_preferences and node not in self._view.shunned
+        evaluation = self._evaluation
+        if not chosen and pod.constraints.spread:  # Judged afresh, it would lose to a later hold.
+            chosen = bool(evaluation.unseen_neighbour(pod, node, evaluation.census(pod)))
+        if not chosen or node not in names:
             return False
         self._index.catch_up()
-        return self._evaluation.refusal(pod, node, offered=True) is None
+        return evaluation.refusal(pod, node, offered=True) is None
 
     def _judge(
         self,
@@ -403,9 +407,11 @@ class Placer:
         assert pod.request is not None
         evaluation, state = self._evaluation, self._view.node(node)
         census = evaluation.census(pod)
-        result = evaluation.unseen_neighbour(pod, node, census) or evaluation.fit(
-            pod, state, with_host=self._contested(node)
+        # Its own room was checked against earlier promises, and later ones have no say.
+        unseen = (
+            None if own and own.node == node else evaluation.unseen_neighbour(pod, node, census)
         )
+        result = unseen or evaluation.fit(pod, state, with_host=self._contested(node))
         if isinstance(result, Assignment) and node in held:
             result = evaluation.fit(pod, charged(state, held[node]))
             if isinstance(result, Refusal) or census.clashes(pod, node, held):

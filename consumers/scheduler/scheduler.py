@@ -93,6 +93,12 @@ class Scheduler:
         else:
             self._edits.done(action, now, failed=failed)
 
+    def abandon(self, now: float) -> None:
+        """Whoever performed the actions has stopped, so those without an answer have failed."""
+        actions: list[Action] = [*self.preemptor.unanswered(), *self._edits.unanswered()]
+        for action in actions:
+            self.done(action, now, failed=True)
+
     def tend(self) -> bool:
         """One slice of the upkeep that a standby does too. Says whether there is more to do."""
         view, index = self.view, self.evaluation.index

@@ -5,9 +5,11 @@ import itertools
 import pytest
 
 from consumers.scheduler.order import RESUME_WITHIN_S
+from gpubus.inputs.nodes import GpuSpec
 from pipeline.assignment import UNGATED_ANNOTATION
 from pipeline.gangs import PLAN_ANNOTATION
 from tests.support.manifests import gang_labels
+from tests.support.quotas import elastic
 from tests.support.site import (
     CARD_MIB,
     DATA,
@@ -191,3 +193,20 @@ def test_the_annotation_of_a_release_can_only_send_a_pod_back(stamp, first):
     site.submit(job("later", gpu=1, annotations=notes[1]))
     site.end("x")
     assert site.nodes_of(first) == "a"
+
+
+def test_the_free_card_is_held_though_two_busy_ones_have_better_links():
+    links = [{1: 12}, {0: 12}, None, None]
+    site = Site([GpuSpec(model="Tesla T4", memory_mib=CARD_MIB, nvlinks=each) for each in links])
+    site.submit(singles("old", 4, gpu=1))
+    site.end(*[each.uid for each in site.view.ledger if "GPU-a-3" in each.loads])
+    site.submit(job("big", priority=10, gpu=2, spec=NEVER), job("small", gpu=1))
+    assert (site.earmarks()["big"], site.nodes_of("small")) == ("a", "")
+
+
+def test_a_pod_that_selects_dear_cards_is_not_owed_the_price_of_cheap_ones():
+    site = Site(1, [GpuSpec(model="NVIDIA A100", memory_mib=4 * CARD_MIB, reserved_mib=0)])
+    site.apply(elastic("a", 16), elastic("b", 0))
+    site.submit(job("a/dear", gpu=1, on="b"), job("b/borrower", gpu=1))
+    site.run(3)
+    assert (site.nodes_of("dear"), site.nodes_of("borrower")) == ("", "a")

@@ -235,6 +235,23 @@ def test_members_with_shares_of_two_cards_get_the_cards_on_which_all_of_them_fit
     assert (site.evicted, site.nodes_of("train")) == ([], "aa")
 
 
+SOFT = {"topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
+
+
+@pytest.mark.parametrize("soft", [[], [SOFT]], ids=["hard alone", "with a preference"])
+def test_a_later_hold_that_its_spread_counts_does_not_cost_a_pod_its_own(soft):
+    site, app = Site(1, 3), {"app": "x"}
+    site.submit(*(job(f"on-{n}", gpu=1, labels=app, priority=20, on=n) for n in "ab"))
+    site.submit(job("full", gpu=2, priority=20))
+    spec = spread("x")
+    spec["topologySpreadConstraints"] += soft
+    site.submit(
+        job("high", gpu=1, priority=10, labels=app, spec=spec), job("low", gpu=1, labels=app)
+    )
+    site.end("full")
+    assert (site.nodes_of("x"), site.evicted) == ("abbb", [])
+
+
 def test_a_claim_opens_no_node_to_the_next_replica_of_a_spread_workload():
     site = Site(1, 4, zones="xy")
     site.submit(job("low", gpu=1, on="a"))

@@ -54,10 +54,14 @@ DATA = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "dat
 
 class Site:
     def __init__(self, *widths, has=None, zones=""):
-        """Nodes a, b… with so many cards and 64 cores. Each `has` these further resources."""
+        """Nodes a, b… with 64 cores, and so many cards or these. Each `has` these resources too."""
         card = GpuSpec(model="Tesla T4", memory_mib=CARD_MIB, reserved_mib=0)
         specs = [
-            NodeSpec(name=name, gpus=(card,) * width, labels={ZONE: zones[n]} if zones else {})
+            NodeSpec(
+                name=name,
+                gpus=(card,) * width if isinstance(width, int) else tuple(width),
+                labels={ZONE: zones[n]} if zones else {},
+            )
             for n, (name, width) in enumerate(zip("abcdef", widths, strict=False))
         ]
         self.cluster = Cluster(specs, make_policy(DEFAULT_POLICY))

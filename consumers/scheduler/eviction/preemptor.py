@@ -99,8 +99,11 @@ class Preemptor:
             if left and not any(pod.terminating for pod in left):
                 view.release(own.uid, Stage.CLAIMED)
 
+    def unanswered(self) -> list[Evict]:
+        return [self._evicting] if self._evicting else []
+
     def follow_claims(self, now: float) -> None:
-        for name in self._claims.follow(now) if self._view.ledger.claims else ():
+        for name in self._claims.follow(now):
             self._retries.pop(name, None)
 
     def restore_claims(self) -> None:

@@ -227,9 +227,8 @@ class Search:
         ]
 
     def _is_candidate(self, charge: Charge) -> bool:
-        pod = self._view.residents.all[charge.uid]
-        plain_may_go = self._rule.takes_plain_pods and not pod.pinned
-        return pod.bound and (plain_may_go or any(map(size, self._whole([charge]))))
+        wanted = self._rule.takes_plain_pods or any(map(size, self._whole([charge])))
+        return wanted and self._view.residents.all[charge.uid].bound
 
     # Completing a choice, and sparing whoever can be.
 
@@ -327,6 +326,8 @@ class Search:
         if not self._rule.allows(victims) or self._victims.static(uids):
             return False
         if any(map(view.stopping.immovable, uids)):
+            return False
+        if any(pod.pinned for c in picks if not size(c) and (pod := view.resident(c.uid))):
             return False
         if self._gang and self._gang in map(view.gangs.name_of, uids):
             return False
