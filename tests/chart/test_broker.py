@@ -45,7 +45,10 @@ async def test_clients_log_in_and_every_rendering_is_the_same():
     objects = await render({"tls": {"serverSecret": "a", "schedulerSecret": "b"}})
     for workload in ("Deployment", "server"), ("DaemonSet", "agent-share"), ("DaemonSet", "agent-observe"):  # fmt: skip
         flags = flags_of(objects, *workload)
-        assert (flags["kafka"], bool(flags["cert_file"])) == ("gpubus-broker.gpubus.svc:9093", True)
+        assert (flags["address"], bool(flags["cert_file"])) == (
+            "gpubus-broker.gpubus.svc:9093",
+            True,
+        )
         volumes = pod_of(objects, *workload)["spec"]["volumes"]
         assert "gpubus-broker-tls" not in yaml.safe_dump(volumes)
     assert await render({}) == await render({})

@@ -93,10 +93,10 @@ async def test_it_passes_lint_and_names_the_tested_versions():
 async def test_values_reach_the_commands_unchanged():
     objects = await render(EVERYTHING, namespace="123")
     both = {
-        "kafka": "a.invalid:9093,b.invalid:9093",
+        "address": "a.invalid:9093,b.invalid:9093",
         "topic_prefix": "true",
         "tls": True,
-        "mechanism": "SCRAM-SHA-512",
+        "sasl_mechanism": "SCRAM-SHA-512",
         "gpushare_unit": "MiB",
     }
     wanted = {
