@@ -59,7 +59,13 @@ async def test_what_if_we_buy_these_or_drain_that(cluster, gpubus, tmp_path):
     await cluster.settled(2)
     await cluster.create(pod("waits", mem=8192, spec=PLAIN))
     await cluster.refused("waits", "not enough free GPU memory")
-    before = await cluster.nodes(), await cluster.items()
+
+    async def state():
+        """Without the pods' status, which the kubelet and kube-scheduler may still be writing."""
+        keys, pods = ("name", "annotations", "deletionTimestamp"), await cluster.items()
+        return await cluster.nodes(), [(p["spec"], *map(p["metadata"].get, keys)) for p in pods]
+
+    before = await state()
     (waits,) = planned(gpubus).values()
     assert (waits["node"], waits["lacking"]) == (None, {"nvidia.com/gpumem": 2048})
     assert waits["reasons"] == {
@@ -84,7 +90,7 @@ async def test_what_if_we_buy_these_or_drain_that(cluster, gpubus, tmp_path):
     words = " ".join(gpubus("plan", f"--without={home}").split())
     assert "default/x gpumem: 6144Mi" in words
     assert "0 of 2 GPU pod(s) would be placed" in words
-    assert (await cluster.nodes(), await cluster.items()) == before
+    assert await state() == before
     assert "no GPU node is named 'nope'" in gpubus("plan", "--without=nope", status=2)
 
 

@@ -9,7 +9,7 @@ from gpubus.cli.main import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ABOUT_BENCHMARKS = ("benchmarks.md", "chaos.md")
+ABOUT_BENCHMARKS = ("benchmarks.md", "chaos.md", "contributing.md", "judge.md")
 OF_OTHER_PROGRAMS = {"--api-versions", "--kube-version", "--memory-unit", "--reuse-values", "--set"}
 MESSAGES = {"gpubus has", "gpubus is"}
 FLAG = r"(?<![\w-])--?[A-Za-z][\w-]*"
