@@ -76,3 +76,15 @@ def test_a_paused_search_passes_over_a_node_that_has_left_meanwhile():
     site.view.node_gone("b")
     evaluation.index.catch_up()
     assert list(names) == ["c"]
+
+
+def test_a_replacement_that_another_scheduler_puts_back_is_not_evicted_again_and_again():
+    site = Site(1)
+    site.recreated.add("web")
+    site.submit(job("web", port=80, spec={"nodeName": "a"}))
+    site.submit(job("high", priority=10, gpu=1, port=80))
+    for _ in range(10):
+        in_the_way = [uid for uid in site.view.residents.all if uid != "high"]
+        site.scheduler.queue.proposed(site.view.unbound["high"], {"a": in_the_way})
+        site.run(20)
+    assert site.evicted == ["web"]

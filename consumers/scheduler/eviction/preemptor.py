@@ -229,10 +229,11 @@ class Preemptor:
         for each in islice(domains, _DOMAINS_TRIED) if needs_domain(job.pods) else [reach]:
             yield each, ()
         if len(job.pods) == 1 and not needs_domain(job.pods):
-            uid = job.pods[0].uid
-            for node, victims in queue.entries[uid].proposed.items():
+            entry = queue.entries[uid := job.pods[0].uid]
+            for node, victims in entry.proposed.items():
                 only, there = rows_of([node]), any(map(self._view.resident, victims))
-                if there and not np.isin(only, rows[uid]).all():
+                in_vain = entry.has_evicted and node in entry.declined
+                if there and not in_vain and not np.isin(only, rows[uid]).all():
                     yield partial(_rows_for, {uid: only}), victims
 
     def _search(
