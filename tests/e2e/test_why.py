@@ -323,5 +323,7 @@ async def test_applying_more_than_a_quota_could_ever_allow_warns(stack, cluster,
     assert text.format(2001) in await until(known, every=0.5)
     whole = workload("Deployment", "whole", gpu=1)
     del whole["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"][NAMES["mem"]]
+    assert f"Warning: in its pods, {text.format(81079)}" in await warned(whole)  # On the H100.
+    del whole["spec"]["template"]["spec"]["nodeSelector"]
     assert f"Warning: in its pods, {text.format(14910)}" in await warned(whole)
     assert await warned(share("within", mem=2000)) == ""
