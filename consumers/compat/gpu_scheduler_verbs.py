@@ -13,7 +13,7 @@ from aiohttp import web
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND
 from consumers.extender import wire
 from consumers.extender.verbs import Verbs
-from consumers.scheduler.placer import Verdict
+from consumers.scheduler.verdicts import Verdict
 from consumers.state.pods import wants_gpu
 from consumers.state.refusals import Refusal
 from consumers.state.view import View

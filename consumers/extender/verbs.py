@@ -12,8 +12,8 @@ from cachetools import LRUCache
 from consumers.extender import wire
 from consumers.extender.binder import Binder
 from consumers.metrics import Metrics
-from consumers.scheduler.placer import Verdict
 from consumers.scheduler.scheduler import Scheduler
+from consumers.scheduler.verdicts import Verdict
 from consumers.state.pods import wants_gpu
 from consumers.state.view import View
 from pipeline.events import MalformedError
@@ -51,7 +51,7 @@ class Verbs:
         """`barred` has the nodes that the caller rules out for a GPU pod, with the reasons."""
         now = time.monotonic()
         if (pod := self._view.pod_offered(args.pod, now=now)) is None:
-            return self._scheduler.placer.filter_plain(args.pod.metadata.uid, args.names)
+            return self._scheduler.plain_pods.filter(args.pod.metadata.uid, args.names)
         if pod.gang:
             self._binder.refiltered(pod.uid)
         return self._scheduler.placer.filter(pod, args.names, now=now, barred=barred)
@@ -63,7 +63,7 @@ class Verbs:
     def prioritize(self, args: wire.ExtenderArgs) -> dict[str, int]:
         now = time.monotonic()
         if (pod := self._view.pod_offered(args.pod, now=now)) is None:
-            return self._scheduler.placer.prioritize_plain(args.pod.metadata.uid, args.names)
+            return self._scheduler.plain_pods.prioritize(args.pod.metadata.uid, args.names)
         return self._scheduler.placer.prioritize(pod, args.names, now=now)
 
     def preempt(self, manifest: Pod, victims: Mapping[str, wire.Victims]) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Raw, Struct
 
-from consumers.scheduler.placer import Verdict
+from consumers.scheduler.verdicts import Verdict
 from pipeline.events import MalformedError, decode, encode
 from pipeline.kube.objects import Named, ObjectName, Pod, Uid
 

@@ -6,6 +6,7 @@ The rules are those of kube-scheduler's NodePorts, InterPodAffinity and PodTopol
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod
@@ -156,19 +157,25 @@ class Census:
     def clashes(self, pod: GpuPod, node: str, held: Mapping[str, Sequence[Charge]]) -> bool:
         """Whether it could not share the node with the pods for which room is held there."""
         others = (self.residents.all.get(charge.uid) for charge in held.get(node, ()))
-        return any(other and self._clash(pod, other, node) for other in others)
+        present = [replace(other, node=node) for other in others if other and _minds(pod, other)]
+        return bool(present and self.closed_by(present, pod.resident, [node]))
 
-    def _clash(self, pod: GpuPod, other: Resident, node: str) -> bool:
-        if pod.constraints is other.constraints is UNCONSTRAINED:
-            return False
-        own, labels = pod.resident, self.residents.labels_of(node)
-        if any(a.clashes(b) for a in own.constraints.ports for b in other.constraints.ports):
-            return True
-        return any(
-            term.topology_key in labels and self.residents.selects(term, target)
-            for owner, target in ((own, other), (other, own))
-            for term in owner.constraints.anti_affinity
-        )
+    def closed_by(
+        self, others: Iterable[Resident], pod: Resident, nodes: Sequence[str]
+    ) -> set[str]:
+        """The nodes from which these pods keep it, by a port or by anti-affinity either way."""
+        closed, domains, labels_of = set(), set(), self.residents.labels_of
+        for other in others:
+            if any(a.clashes(b) for a in pod.constraints.ports for b in other.constraints.ports):
+                closed.add(other.node)
+            labels = labels_of(other.node)
+            domains |= {
+                (term.topology_key, labels[term.topology_key])
+                for owner, target in ((pod, other), (other, pod))
+                for term in owner.constraints.anti_affinity
+                if term.topology_key in labels and self.residents.selects(term, target)
+            }
+        return closed.union(n for n in nodes if domains and domains & labels_of(n).items())
 
     def signature(self, pod: GpuPod) -> tuple[object, ...]:
         """Equal for pods whose labels make no difference to where they may run."""
@@ -230,3 +237,7 @@ class Census:
                 residents.recount(tally, query, uid, residents.all.get(uid), pod)
             self._tallies[query] = tally
         return tally
+
+
+def _minds(pod: GpuPod, other: Resident) -> bool:
+    return not pod.constraints is other.constraints is UNCONSTRAINED

@@ -1,4 +1,4 @@
-"""The answers to kube-scheduler's calls about one pod: filter, prioritize, preempt and bind."""
+"""The answers to kube-scheduler's calls about one GPU pod: filter, prioritize, preempt and bind."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -6,17 +6,17 @@ from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
 
-from consumers.placement.evaluation import Earmarked, best_first, charged
+from consumers.placement.evaluation import Earmarked, charged
 from consumers.placement.fit.card import FITS, RANK
-from consumers.placement.index import NO_ROW, Floats, Ints
+from consumers.placement.index import NO_ROW, Ints
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.gang_plans import GangPlan
 from consumers.scheduler.gates import obstacle
 from consumers.scheduler.offers import Rows, packed
 from consumers.scheduler.own_room import in_own_room
 from consumers.scheduler.queue import Job
+from consumers.scheduler.verdicts import SCORED_NODES, Reasons, Refused, Verdict, everywhere, graded
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.refusals import BESIDE_CARDS, Refusal
@@ -24,26 +24,9 @@ from consumers.state.view import View
 from pipeline.assignment import Assignment
 from pipeline.events import Decision
 
-SCORED_NODES = 32
-_BEST_SCORE, _RUNNER_UP_SCORE = 10, 5
-_REFUSALS_KEPT = 16
 _SHAPES_KEPT = 128
 _NOT_BY_SHAPE = frozenset((Refusal.RESERVED, Refusal.QUEUED, *BESIDE_CARDS))
 """They depend on a pod's place in the queue, or on promises that the scheduler does not know."""
-_PHRASES = np.array([refusal.value for refusal in Refusal], dtype=object)
-
-
-class Verdict(NamedTuple):
-    """Callers must not change it: a repeated refusal is given the same one."""
-
-    passed: list[str]
-    refused: dict[str, str]
-
-
-class _Refused(NamedTuple):
-    verdict: Verdict
-    counts: dict[str, int]
-    offer: Rows | None
 
 
 class Shortlist(NamedTuple):
@@ -67,9 +50,9 @@ class Placer:
         self._queue, self._plans = allocator.queue, allocator.plans
         self._evaluation = self._queue.evaluation
         self._index = self._evaluation.index
-        self._refused: LRUCache[object, _Refused] = LRUCache(_REFUSALS_KEPT)
+        self._reasons = Reasons(view, self._evaluation)
         self._moment: object = None
-        self._turned_away: dict[object, _Refused] = {}
+        self._turned_away: dict[object, Refused] = {}
 
     def filter(
         self,
@@ -90,7 +73,7 @@ class Placer:
         names = [name for name in names if name not in barred] if barred else names
         if shut := self._obstacle(pod):
             self._view.release(pod.uid, Stage.HELD)
-            result: Verdict | _Refused = _everywhere(names, shut, None)
+            result: Verdict | Refused = everywhere(names, shut, None)
         else:
             result = self._filter(pod, names, now)
         if isinstance(result, Verdict):
@@ -117,39 +100,12 @@ class Placer:
             return {}
         ranked = self._evaluation.ranked(pod, rows, SCORED_NODES)
         self._promise(pod, ranked[0], Stage.HELD, held, now)
-        return _graded(ranked)
-
-    def filter_plain(self, uid: str, names: Sequence[str]) -> Verdict:
-        """A pod without GPUs may go anywhere, but not into room that was cleared for another."""
-        view, pod = self._view, self._view.resident(uid)
-        entries = self._queue.entries
-        claimed = {
-            charge.node
-            for owner, charge in view.ledger.tentative.items()
-            if charge.stage is Stage.CLAIMED or (owner in entries and entries[owner].has_evicted)
-        }
-        if pod is None or claimed.isdisjoint(names):
-            return Verdict(list(names), {})
-        view.expect(uid, "")
-        full = {name for name in claimed if pod.need.exceeds(view.node(name).spare)}
-        refused = dict.fromkeys(full.intersection(names), Refusal.PREEMPTING.value)
-        return Verdict([name for name in names if name not in full], refused)
+        return graded(ranked)
 
     def preempt(self, pod: GpuPod, victims: Mapping[str, Sequence[str]]) -> None:
         """kube-scheduler would evict these, by node. It is only a hint for our own search."""
         if not self._obstacle(pod):
             self._queue.proposed(pod, victims)
-
-    def prioritize_plain(self, uid: str, names: Sequence[str]) -> dict[str, int]:
-        """Scores for a pod that wants no GPU, whose CPU and memory could yet strand some."""
-        if (pod := self._view.resident(uid)) is None or not names or not self._view.ready:
-            return {}
-        self._view.expect(uid, "")
-        rows = self._evaluation.rows(names)
-        costs = self._evaluation.cards.costs(None, pod.need, rows)
-        ranked = [names[at] for at in lowest(costs, rows).tolist()]
-        self._view.expect(uid, ranked[0])
-        return _graded(ranked)
 
     def begin_bind(self, pod: GpuPod, node: str, *, now: float) -> Assignment | str:
         """Repeat every check, since filter may have been skipped, and charge; or say why not."""
@@ -228,7 +184,7 @@ class Placer:
             return readiness and readiness.refusal
         return self._evaluation.quota_cost.stops(readiness.core) or Refusal.GANG_ROOM
 
-    def _filter(self, pod: GpuPod, names: Sequence[str], now: float) -> Verdict | _Refused:
+    def _filter(self, pod: GpuPod, names: Sequence[str], now: float) -> Verdict | Refused:
         view = self._view
         if pod.gang:  # It may be the last to gather, so it joins before room is given out.
             offer = packed(self._evaluation.rows(names))
@@ -247,7 +203,7 @@ class Placer:
                 self._plans.passed(plan, pod, now)
                 return Verdict([plan.nodes[pod.uid]], {})
         if refusal := self._in_gang(pod, now):
-            return _everywhere(names, refusal, packed(rows))
+            return everywhere(names, refusal, packed(rows))
         own = view.ledger.get(pod.uid)
         if own is None:
             return self._judge(pod, names, rows, now, behind=behind)
@@ -255,7 +211,7 @@ class Placer:
 
     def _judge_once(
         self, pod: GpuPod, names: Sequence[str], now: float, *, behind: bool
-    ) -> Verdict | _Refused:
+    ) -> Verdict | Refused:
         """After each event the scheduler asks about a whole backlog, in which many are alike."""
         index, quotas = self._index, self._view.quotas
         index.catch_up()
@@ -271,7 +227,7 @@ class Placer:
             if len(refused) == len(names) and all(map(refused.__contains__, names)):
                 return known
         found = self._judge(pod, names, self._evaluation.rows(names), now, behind=behind)
-        if isinstance(found, _Refused) and _NOT_BY_SHAPE.isdisjoint(found.counts):
+        if isinstance(found, Refused) and _NOT_BY_SHAPE.isdisjoint(found.counts):
             if len(self._turned_away) >= _SHAPES_KEPT:
                 self._turned_away.clear()
             self._turned_away[shape] = found
@@ -279,7 +235,7 @@ class Placer:
 
     def _judge_own(
         self, pod: GpuPod, own: Charge, names: Sequence[str], now: float
-    ) -> Verdict | _Refused:
+    ) -> Verdict | Refused:
         """A pod's own hold or claim is not in its way, and is never left uncovered."""
         view, entry = self._view, self._queue.entries.get(pod.uid)
         reservation = view.ledger.reservations.get(pod.uid)
@@ -300,7 +256,7 @@ class Placer:
             view.nominate(own)
             if own.node in names:
                 refused = result.verdict.refused | {own.node: Refusal.PREEMPTING}
-                return _Refused(Verdict([], refused), Counter(refused.values()), result.offer)
+                return Refused(Verdict([], refused), Counter(refused.values()), result.offer)
         elif entry and reservation and own.node not in names:
             if entry.missed:
                 self._queue.decline(pod.uid, own.node)
@@ -332,7 +288,7 @@ class Placer:
         held: Earmarked | None = None,
         own: Charge | None = None,
         behind: bool = False,
-    ) -> Verdict | _Refused:
+    ) -> Verdict | Refused:
         def ahead() -> Earmarked:
             return self._held(pod, now) if held is None else held
 
@@ -341,7 +297,7 @@ class Placer:
             ranks[ranks == FITS] = RANK[Refusal.QUEUED]
         fits = ranks == FITS
         if not (count := np.count_nonzero(fits)):
-            return self._refusal(names, rows, ranks)
+            return self._reasons.refusal(names, rows, ranks)
         best: list[str] = []
         if not pod.has_preferences and 0 < self._shortlist.over < count:
             # The scheduler would score every node that passes, only to follow our ranking.
@@ -354,7 +310,7 @@ class Placer:
             passed, failed = list(compress(names, fits.tobytes())), ~fits
             self._index.remember(passed, rows[fits])  # Prioritize comes next, with these.
             others = list(compress(names, failed.tobytes()))
-            verdict = Verdict(passed, self._reasons(others, rows[failed], ranks[failed]))
+            verdict = Verdict(passed, self._reasons.by_node(others, rows[failed], ranks[failed]))
         # A low score would not do, since the scheduler favours a node that has the pod's image.
         if len(verdict.passed) > 1 and (crowded := self._evaluation.crowded(pod, rows)):
             verdict = Verdict([n for n in verdict.passed if n not in crowded], verdict.refused)
@@ -363,27 +319,6 @@ class Placer:
             node = own.node if own and own.node in verdict.passed else verdict.passed[0]
             self._promise(pod, node, Stage.HELD, ahead(), now)
         return verdict
-
-    def _refusal(self, names: Sequence[str], rows: Ints, ranks: Ints) -> _Refused:
-        # The scheduler offers the same nodes in another order each time, so compare by row.
-        by_row = np.zeros(len(self._index.names), np.int8)
-        by_row[rows] = ranks + 1
-        strangers = self._strangers(names, rows) if by_row[NO_ROW] else {}
-        key = (self._evaluation.epoch, by_row.tobytes(), frozenset(strangers.items()))
-        if (found := self._refused.get(key)) is None:
-            refused = self._reasons(names, rows, ranks)
-            counts = dict(Counter(refused.values()))
-            found = self._refused[key] = _Refused(Verdict([], refused), counts, packed(rows))
-        return found
-
-    def _reasons(self, names: Sequence[str], rows: Ints, ranks: Ints) -> dict[str, str]:
-        reasons = dict(zip(names, _PHRASES.take(ranks).tolist(), strict=True))
-        return reasons | self._strangers(names, rows)
-
-    def _strangers(self, names: Sequence[str], rows: Ints) -> dict[str, str]:
-        """Why the nodes that the index does not have are refused."""
-        unknown = compress(names, (rows == NO_ROW).tobytes())
-        return {name: self._view.node(name).refusal or Refusal.NO_GPUS for name in unknown}
 
     def _note_refusal(self, pod: GpuPod, counts: dict[str, int], offer: Rows | None) -> None:
         # The scheduler retries a waiting pod after every bind, so only a new reason is news.
@@ -425,23 +360,3 @@ class Placer:
             # The arrays may have found an arrangement that the search gives up on.
             evaluation.cards.overrule(pod.request, int(evaluation.rows([node])[0]), result)
         return result
-
-
-def lowest(costs: Floats, rows: Ints) -> Ints:
-    """The positions of the nodes that get a score, in order."""
-    return best_first(costs, rows, SCORED_NODES)
-
-
-def _everywhere(names: Sequence[str], reason: str, offer: Rows | None) -> _Refused:
-    counts = {reason: len(names)} if names else {}
-    return _Refused(Verdict([], dict.fromkeys(names, reason)), counts, offer)
-
-
-def _graded(ranked: Sequence[str]) -> dict[str, int]:
-    return dict(zip(ranked, _GRADES[len(ranked) - 1], strict=True))
-
-
-_GRADES = [
-    (_BEST_SCORE, *(round(_RUNNER_UP_SCORE * (1 - i / max(1, rest - 1))) for i in range(rest)))
-    for rest in range(SCORED_NODES)
-]

@@ -21,8 +21,10 @@ from consumers.scheduler.eviction.partial_gangs import PartialGangs
 from consumers.scheduler.eviction.preemptor import Preemptor
 from consumers.scheduler.gang_plans import GangPlans
 from consumers.scheduler.order import RESERVE_AFTER_S
-from consumers.scheduler.placer import SCORED_NODES, Placer, Shortlist
+from consumers.scheduler.placer import Placer, Shortlist
+from consumers.scheduler.plain_pods import PlainPods
 from consumers.scheduler.queue import Queue
+from consumers.scheduler.verdicts import SCORED_NODES
 from consumers.state.pods import Arrival
 from consumers.state.view import View
 
@@ -52,6 +54,7 @@ class Scheduler:
         self.preemptor = Preemptor(view, self.allocator, settings.moves_per_hour)
         shortlist = Shortlist(settings.shortlist_over, settings.shortlist_size)
         self.placer = Placer(view, self.allocator, shortlist, self.preemptor.restore_claims)
+        self.plain_pods = PlainPods(view, self.queue)
         self._partial_gangs = PartialGangs(view, self.queue)
         self._edits = Edits(view, self.queue)
         self.busy = False

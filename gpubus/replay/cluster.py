@@ -226,8 +226,9 @@ class Cluster:
             return ""
         names = self.stock.passing(pod)
         if uid not in self.view.unbound:
-            if names := placer.filter_plain(uid, names).passed:
-                self._start(Placement(uid, _best(placer.prioritize_plain(uid, names))))
+            if names := self.scheduler.plain_pods.filter(uid, names).passed:
+                scores = self.scheduler.plain_pods.prioritize(uid, names)
+                self._start(Placement(uid, _best(scores)))
             else:
                 self._parked[uid] = None
             return NO_HOST

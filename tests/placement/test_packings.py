@@ -34,10 +34,13 @@ def test_a_pod_without_gpus_is_expected_on_one_node_at_a_time():
     world.offer(pod("plain", container() | {"resources": {"requests": {"cpu": "1"}}}))
 
     def free_after(names):
-        world.placer.prioritize_plain("uid-plain", names)
+        world.scheduler.plain_pods.prioritize("uid-plain", names)
         return [world.view.node(name).host_free.cpu_milli for name in "ab"]
 
     assert free_after(["a", "b"]) == [3000, 4000]
     assert free_after(["b"]) == [4000, 3000]
-    assert world.placer.prioritize_plain("uid-plain", ["a", "no-gpus"]) == {"no-gpus": 10, "a": 5}
-    assert world.placer.prioritize_plain("uid-unknown", ["a"]) == {}
+    assert world.scheduler.plain_pods.prioritize("uid-plain", ["a", "no-gpus"]) == {
+        "no-gpus": 10,
+        "a": 5,
+    }
+    assert world.scheduler.plain_pods.prioritize("uid-unknown", ["a"]) == {}

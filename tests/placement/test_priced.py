@@ -59,7 +59,9 @@ def choice(world, **limits):
     world.view.arrivals.take(1)
     placer = world.placer
     scores = (
-        placer.prioritize(known, names, now=0) if known else placer.prioritize_plain(uid, names)
+        placer.prioritize(known, names, now=0)
+        if known
+        else world.scheduler.plain_pods.prioritize(uid, names)
     )
     world.view.pod_gone(uid)
     return max(scores, key=scores.get)

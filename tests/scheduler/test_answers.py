@@ -47,7 +47,7 @@ def test_only_the_best_32_nodes_are_scored():
     for number in range(34):
         rig.add(f"n{number}", 1)
     rig.world.offer(waiter("plain"))
-    assert len(rig.placer.prioritize_plain("uid-plain", list(rig.nodes))) == 32
+    assert len(rig.scheduler.plain_pods.prioritize("uid-plain", list(rig.nodes))) == 32
     assert len(scores(rig, waiter("p", gpu=1), list(rig.nodes))) == 32
 
 
@@ -244,11 +244,14 @@ def test_a_pod_without_gpus_is_kept_only_from_room_that_was_cleared_for_another(
     rig.wait(urgent)
     rig.carry_out(rig.eviction())
     for _ in ("claimed", "held"):
-        assert rig.placer.filter_plain("uid-plain", "ab") == (["b"], {"a": Refusal.PREEMPTING})
-        assert rig.placer.filter_plain("uid-plain", "b") == (["b"], {})
-        assert rig.placer.filter_plain("uid-unknown", "ab") == (["a", "b"], {})
-        rig.placer.prioritize_plain("uid-small", "a")
-        assert rig.placer.filter_plain("uid-small", "ab") == (["a", "b"], {})
+        assert rig.scheduler.plain_pods.filter("uid-plain", "ab") == (
+            ["b"],
+            {"a": Refusal.PREEMPTING},
+        )
+        assert rig.scheduler.plain_pods.filter("uid-plain", "b") == (["b"], {})
+        assert rig.scheduler.plain_pods.filter("uid-unknown", "ab") == (["a", "b"], {})
+        rig.scheduler.plain_pods.prioritize("uid-small", "a")
+        assert rig.scheduler.plain_pods.filter("uid-small", "ab") == (["a", "b"], {})
         rig.world.end("a0")
         rig.world.due()
 
@@ -258,18 +261,21 @@ def test_a_pod_without_gpus_may_take_the_cpu_of_a_turn_for_which_nobody_was_evic
     rig.wait(waiter("p", gpu=1, cpu=8))
     rig.world.end("a0")
     rig.world.offer(waiter("plain", cpu=4))
-    assert (rig.world.due(), rig.placer.filter_plain("uid-plain", "a")) == (["p"], (["a"], {}))
+    assert (rig.world.due(), rig.scheduler.plain_pods.filter("uid-plain", "a")) == (
+        ["p"],
+        (["a"], {}),
+    )
 
 
 def test_a_pod_without_gpus_is_counted_where_it_is_heading_and_is_not_in_its_own_way():
     rig = empty(1, 1, host=CPU)
     rig.world.offer(waiter("plain", cpu=6))
-    assert [rig.placer.prioritize_plain("uid-plain", "ab") for _ in range(2)] == [{"a": 10, "b": 5}] * 2  # fmt: skip
+    assert [rig.scheduler.plain_pods.prioritize("uid-plain", "ab") for _ in range(2)] == [{"a": 10, "b": 5}] * 2  # fmt: skip
     assert [rig.view.node(name).host_free.cpu_milli for name in "ab"] == [2000, 8000]
-    assert rig.placer.prioritize_plain("uid-plain", []) == {}
-    assert rig.placer.prioritize_plain("uid-unknown", "ab") == {}
+    assert rig.scheduler.plain_pods.prioritize("uid-plain", []) == {}
+    assert rig.scheduler.plain_pods.prioritize("uid-unknown", "ab") == {}
     rig.view.await_list("quota")
-    assert rig.placer.prioritize_plain("uid-plain", "ab") == {}
+    assert rig.scheduler.plain_pods.prioritize("uid-plain", "ab") == {}
 
 
 def test_kube_scheduler_has_the_last_word_on_its_own_rules():
@@ -314,7 +320,7 @@ def test_a_pod_without_gpus_gets_the_same_scores_when_it_asks_again():
     rig.world.offer(waiter("waits", gpu=1, cpu=2))
     rig.world.offer(waiter("plain", cpu=6))
     rig.world.idle()
-    first, second = (rig.world.placer.prioritize_plain("uid-plain", "ab") for _ in range(2))
+    first, second = (rig.world.scheduler.plain_pods.prioritize("uid-plain", "ab") for _ in range(2))
     assert first == second
 
 

@@ -132,9 +132,9 @@ async def test_a_victim_without_gpus_goes_for_its_cpu_and_the_claim_outlasts_it(
     assert rig.filter(ranked("small", 0, mem=100)) == []
     rig.world.end("hog")
     rig.world.offer(ranked("hog-again", 0, 8))
-    assert rig.world.placer.filter_plain("uid-hog-again", ["a", "cpu"]).passed == ["cpu"]
+    assert rig.world.scheduler.plain_pods.filter("uid-hog-again", ["a", "cpu"]).passed == ["cpu"]
     assert rig.world.due() == ["urgent"]
-    assert rig.world.placer.filter_plain("uid-hog-again", ["a"]).passed == []
+    assert rig.world.scheduler.plain_pods.filter("uid-hog-again", ["a"]).passed == []
 
 
 @pytest.mark.parametrize("owner", ["DaemonSet", "static", "peer"])

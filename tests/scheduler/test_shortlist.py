@@ -3,7 +3,7 @@
 import pytest
 
 from consumers.placement.policies import make_policy
-from consumers.scheduler.placer import SCORED_NODES
+from consumers.scheduler.verdicts import SCORED_NODES
 from pipeline.kube.objects import Taint
 from tests.support.manifests import pod
 from tests.support.world import World, kube_node

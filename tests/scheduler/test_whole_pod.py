@@ -261,3 +261,22 @@ def test_a_claim_opens_no_node_to_the_next_replica_of_a_spread_workload():
     assert (site.evicted, site.nodes_of("web"), site.view.ledger.claims) == (["low"], "b", {"web1"})
     site.end("low")
     assert site.nodes_of("web") == "abb"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "want"),
+    [
+        ({"port": 80}, {"port": 80}, "b"),
+        ({}, {"spec": apart_from("web", ZONE)}, "c"),
+        ({"spec": apart_from("urgent", ZONE)}, {}, "c"),
+    ],
+    ids=["a port", "the job's anti-affinity", "the victim's anti-affinity"],
+)
+def test_a_replacement_without_gpus_does_not_return_to_where_it_was_in_the_way(old, new, want):
+    site = Site(1, 1, 1, zones="xxy")
+    site.submit(job("web", on="a", **old))
+    site.apply(*job("urgent", priority=9, gpu=1, on="a", **new))
+    site.cluster.settle()
+    site.cluster.end("web")
+    site.apply(*job("web+", labels={"app": "web"}, **old))
+    assert site.scheduler.plain_pods.filter("web+", "abc").passed[0] == want

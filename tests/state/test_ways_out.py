@@ -29,7 +29,7 @@ def free_cpu(world):
 
 def test_a_plain_pod_that_is_scored_and_never_bound_gives_its_cpu_back(world):
     world.offer(waiter("plain", cpu=12))
-    world.placer.prioritize_plain("uid-plain", ["a"])
+    world.scheduler.plain_pods.prioritize("uid-plain", ["a"])
     assert free_cpu(world) == 4
     world.wait(31, beating="a")
     assert free_cpu(world) == 16
