@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from benchmarks.judge.case import Json, key_of
 from benchmarks.judge.in_process import InProcessDriver
-from benchmarks.judge.oracle import Finding, opening, review
+from benchmarks.judge.oracle import opening, review
 from benchmarks.judge.player import Outcome
 from benchmarks.judge.queue import Queue
 from benchmarks.judge.record import Applied, Bound, Deleted, Event, Evicted, Gone, Round
+from benchmarks.judge.review import Finding
 from benchmarks.judge.world import World
 
 

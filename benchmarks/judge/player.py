@@ -17,8 +17,9 @@ from benchmarks.judge.case import (
     merged,
     original,
 )
-from benchmarks.judge.oracle import OMISSIONS, Verdict, opening, review
+from benchmarks.judge.oracle import OMISSIONS, opening, review
 from benchmarks.judge.record import Applied, Deleted, Event, Evicted, Gone, Round
+from benchmarks.judge.review import Verdict
 from benchmarks.judge.world import World
 
 Action = Applied | Deleted | Gone

@@ -394,4 +394,4 @@ def test_the_generator_and_the_oracle_import_nothing_of_gpubus():
                     if name.split(".")[0] not in sys.stdlib_module_names:
                         assert name.startswith("benchmarks.judge."), f"{module} imports {name}"
                         left |= {name.split(".")[2]} - checked
-    assert {"oracle", "fit", "queue", "victims"} <= checked
+    assert {"oracle", "starts", "evictions", "waits", "fit", "queue", "victims"} <= checked
