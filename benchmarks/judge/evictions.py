@@ -63,7 +63,8 @@ def choice_of_victims(
     earlier = Queue(world.copy(), review.claims)
     for event, victim in review.evicted[review.evicted.index(group[0]) :]:
         earlier.world.pods[event.key], earlier.world.placed[event.key] = victim.pod, victim
-    if why := objection(world, job, victims):
+    # Nor could it know that a later job would take a team nearer to its guarantee.
+    if (why := objection(world, job, victims)) and objection(earlier.world, job, victims):
         yield Finding("forbidden-victim", f"{what}, but {why}")
     elif not can_start(world, job, victims, [], Counter()):
         if not _overtaken(review, job):

@@ -14,7 +14,7 @@ from benchmarks.judge.queue import Queue
 from benchmarks.judge.record import Aborted, Bound, Broke, Evicted, Round
 from benchmarks.judge.review import Finding, Review, Verdict
 from benchmarks.judge.starts import affinity_and_spread, booking, turns, whole_gangs, within_quotas
-from benchmarks.judge.waits import waiting
+from benchmarks.judge.waits import awaits, waiting
 from benchmarks.judge.world import World
 
 OMISSIONS = {"no-start", "no-preemption", "no-reclaim", "held-in-vain"}
@@ -41,6 +41,7 @@ def review(last: Verdict, played: Round) -> Verdict:
     queue = Queue(this.world, this.claims)
     for job in queue.jobs:
         _ask(this, waiting(this, queue, job))
+    this.world.awaiting = frozenset(job.name for job in queue.jobs if awaits(this.world, job))
     return this.result
 
 

@@ -185,7 +185,11 @@ class Queue:
             pod
             for other in self.jobs
             if other.name != job.name
-            and (self.may_hold(other, job) or (counts(other) and not self.hopeless(other)))
+            and (
+                other.name in self.world.awaiting
+                or self.may_hold(other, job)
+                or (counts(other) and not self.hopeless(other))
+            )
             for pod in other.pods
         )
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from benchmarks.judge.fit import TooHardError
 from benchmarks.judge.queue import Queue
 from benchmarks.judge.review import Finding, Review, names
 from benchmarks.judge.victims import (
@@ -13,7 +14,7 @@ from benchmarks.judge.victims import (
     search,
     used,
 )
-from benchmarks.judge.world import Job
+from benchmarks.judge.world import Job, World
 
 
 def waiting(review: Review, queue: Queue, job: Job) -> Iterator[Finding]:
@@ -43,6 +44,17 @@ def waiting(review: Review, queue: Queue, job: Job) -> Iterator[Finding]:
             return
 
 
+def awaits(world: World, job: Job) -> bool:
+    """A job that may evict claims the room of stopping pods, and counts in its quota from then."""
+    if len(world.staying()) == len(world.placed) or not all(pod.preempts for pod in job.pods):
+        return False
+    world.site.new_question()
+    try:
+        return can_start(world, job, (), [], Counter())
+    except TooHardError:
+        return True
+
+
 def always_found(queue: Queue, job: Job, right: Right, below: float = math.inf) -> str:
     """Victims that would do, if the job needs some and has some however room is held."""
     world, kept, found = queue.world, queue.spoken_for(job), None
@@ -61,7 +73,7 @@ def starts_now(queue: Queue, job: Job, ignoring: Job | None = None) -> bool:
     present = world.present()
     if not world.site.fits(job.pods, present):
         return False
-    if ignoring:
+    if ignoring and ignoring.name not in world.awaiting:
         queue = Queue(world, queue.claimants)
         queue.jobs = [other for other in queue.jobs if other.name != ignoring.name]
     use = world.quotas.use([*job.pods, *(each.pod for each in present)]) + queue.spoken_for(job)

@@ -71,6 +71,8 @@ class World:
         """When each pod's wait began."""
         self.ended: dict[str, tuple[Pod, float]] = {}
         """The pods that ran and were told to stop, and when."""
+        self.awaiting: frozenset[str] = frozenset()
+        """The jobs that may have claimed the room of stopping pods before this round."""
 
     def copy(self) -> "World":
         twin = copy.copy(self)

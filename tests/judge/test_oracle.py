@@ -268,6 +268,27 @@ def test_only_what_was_borrowed_is_taken_back(guarantees, job, victims, kind):
     assert script.evict(*victims, cause="Reclaimed").finding() == kind
 
 
+@pytest.mark.parametrize(("own_first", "kind"), [(False, None), (True, "forbidden-victim")])
+def test_a_team_may_take_itself_below_its_guarantee_after_a_reclaim(own_first, kind):
+    script = Script(4, quotas={"a": (3,), "b": (1,)})
+    script.create("low", on=[(0, 0)], team="a", priority=9)
+    script.create("large", [Size(3)], on=[(0, 1, 2, 3)], team="a")
+    script.create("job", team="b").create("own", team="a", priority=5)
+    evictions = [("low-0", "job-0", "Reclaimed"), ("large-0", "own-0", "Preempted")]
+    for victim, job, cause in reversed(evictions) if own_first else evictions:
+        script.evict(victim, job=job, cause=cause)
+    assert script.finding() == kind
+
+
+@pytest.mark.parametrize(("claims", "kind"), [(True, None), (False, "held-room-taken")])
+def test_a_claim_on_the_room_of_stopping_pods_counts_in_the_quota(claims, kind):
+    script = Script(2, quotas={"a": (0,), "b": (2,)})
+    script.create("low", [CARD] * 2, on=[(0, 0), (0, 1)])
+    script.delete("low-0").create("job", team="a", never_preempts=not claims).rest()
+    script.create("large", [Size(2)], team="a", priority=9, never_preempts=True).rest()
+    assert script.gone("low-0").bind("job-0", 0, 0).finding() == kind
+
+
 @pytest.mark.parametrize(("victims", "kind"), [([], "no-reclaim"), (["low-0"], None)])
 def test_a_borrower_evicts_for_its_fair_part(victims, kind):
     script = Script(8, quotas={"a": (4,), "b": (1,), "idle": (3,)})
