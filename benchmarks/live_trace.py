@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.progress import track
 
 from benchmarks.audit import Json, audit
+from benchmarks.launch import LaunchedStack, launched_stack
 from benchmarks.meters import peak_mib
 from benchmarks.progress import PODS, until, watched
 from gpubus.inputs.trace import trace_manifest, trace_rows
-from gpubus.local.launch import LaunchedStack, launched_stack
 from pipeline.errors import GpubusError
 from pipeline.kube.client import KubeClient
 from pipeline.request import SCHEDULER_NAME

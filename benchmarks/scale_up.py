@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 from benchmarks import rig
 from benchmarks.audit import Json
+from benchmarks.launch import launched_stack
 from benchmarks.progress import PODS
 from consumers.explain.planner import Plan
 from gpubus.client.server import ServerClient
 from gpubus.inputs.pools import load_pools
-from gpubus.local.launch import launched_stack
 from gpubus.replay.nodes import PlayedNode
 from pipeline.errors import GpubusError
 from pipeline.kube.client import KubeClient

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpubus.local.launch import LaunchedStack, launched_stack
+from benchmarks.launch import LaunchedStack, launched_stack
 from pipeline.errors import GpubusError
 
 EXAMPLES = Path(__file__).parent

@@ -25,8 +25,8 @@ from benchmarks.judge.record import (
     shares_of,
 )
 from benchmarks.judge.world import World
+from benchmarks.launch import launched_stack
 from benchmarks.rig import scratch
-from gpubus.local.launch import launched_stack
 from gpubus.sim.lifecycle import RUN_ANNOTATION, STOP_ANNOTATION
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.errors import GpubusError

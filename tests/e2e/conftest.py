@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gpubus.local.launch import launched_stack
+from benchmarks.launch import launched_stack
 from pipeline.kube.client import KubeClient
 from tests.support.cluster import PODS, Cluster
 from tests.support.servers import until

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpubus.local.launch import launched_stack
+from benchmarks.launch import launched_stack
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
+from benchmarks.launch import launched_stack
 from benchmarks.scale_up import POOL, grow_and_shrink, workload
-from gpubus.local.launch import launched_stack
 
 
 def test_from_no_nodes_to_what_a_plan_needs_and_back(tmp_path):
