@@ -19,7 +19,7 @@ from pipeline.consent import consent_warnings
 from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, PodGroup
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Named, Node, Pod
-from pipeline.kube.watch import LIVE_PODS, Watcher
+from pipeline.kube.watch import LIVE_PODS, Callbacks, Watcher
 from pipeline.tasks import Loop
 
 log = logging.getLogger(__name__)
@@ -66,11 +66,19 @@ def _report(skipped: list[Skipped], metrics: Metrics) -> None:
 
 def pod_watcher(client: KubeClient, view: View) -> Watcher[Pod]:
     record_tenures(view)
-    return Watcher(client, "/api/v1/pods", Pod, _Pods(view), LIVE_PODS, breaks=view.pod_breaks)
+    sink = Callbacks[Pod](
+        lambda pod: view.pod_seen(pod, now=time.monotonic()), view.pod_ended, view.pods_listed
+    )
+    return Watcher(client, "/api/v1/pods", Pod, sink, LIVE_PODS, breaks=view.pod_breaks)
 
 
 def node_watcher(client: KubeClient, view: View) -> Watcher[Node]:
-    return Watcher(client, "/api/v1/nodes", Node, _Nodes(view))
+    sink = Callbacks[Node](
+        seen=view.node_seen,
+        gone=lambda node: view.node_gone(node.metadata.name),
+        listed=lambda uids, _: view.nodes_listed(uids),
+    )
+    return Watcher(client, "/api/v1/nodes", Node, sink)
 
 
 def pod_group_watcher(client: KubeClient, view: View, kind: GroupKind) -> Watcher[PodGroup]:
@@ -132,31 +140,3 @@ class _ByName(Generic[T]):
 
     def _name(self, item: T) -> str:
         return f"{item.metadata.namespace}/" * self._scoped + item.metadata.name
-
-
-class _Pods:
-    def __init__(self, view: View) -> None:
-        self._view = view
-
-    def seen(self, pod: Pod) -> None:
-        self._view.pod_seen(pod, now=time.monotonic())
-
-    def gone(self, pod: Pod) -> None:
-        self._view.pod_ended(pod)
-
-    def listed(self, uids: set[str], started_at: float) -> None:
-        self._view.pods_listed(uids, started_at)
-
-
-class _Nodes:
-    def __init__(self, view: View) -> None:
-        self._view = view
-
-    def seen(self, node: Node) -> None:
-        self._view.node_seen(node)
-
-    def gone(self, node: Node) -> None:
-        self._view.node_gone(node.metadata.name)
-
-    def listed(self, uids: set[str], started_at: float) -> None:
-        self._view.nodes_listed(uids)

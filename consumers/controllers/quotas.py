@@ -8,14 +8,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from http import HTTPStatus
 from itertools import islice
-from typing import NamedTuple
 
 from consumers.controllers.rounds import rounds
 from consumers.state.quotas import Account, exceeds, less
 from consumers.state.view import View
 from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.kube.pods import record_event
-from pipeline.kube.watch import Watcher
+from pipeline.kube.watch import Callbacks, Watcher
 from pipeline.quantity import parse_quantity
 from pipeline.quotas import (
     MEMORY,
@@ -57,7 +56,10 @@ class QuotaController:
         loops: dict[str, Loop] = {}
         for kind in QUOTA_KINDS:
             self._view.await_list(kind.resource)
-            sink = _Sink(self, kind)
+            seen = partial(self.seen, kind)
+            sink = Callbacks[QuotaObject](
+                seen, partial(seen, gone=True), partial(self.listed, kind)
+            )
             watcher = Watcher(self._client, kind.path(), QuotaObject, sink, optional=True)
             loops[kind.resource] = watcher.run
         return loops
@@ -71,7 +73,7 @@ class QuotaController:
             for kept in (self._objects, self._due, self._told):
                 kept.pop(name, None)
 
-    def listed(self, kind: QuotaKind, uids: set[str]) -> None:
+    def listed(self, kind: QuotaKind, uids: set[str], _: float) -> None:
         for (each, _), item in list(self._objects.items()):
             if each == kind and item.metadata.uid not in uids:
                 self.seen(kind, item, gone=True)
@@ -137,20 +139,6 @@ class QuotaController:
             if (pod.labels or {}).get(CAPACITY_LABEL) != label and not pod.terminating:
                 patch = {"metadata": {"uid": pod.uid, "labels": {CAPACITY_LABEL: label}}}
                 yield partial(self._client.call, "PATCH", pod_path(pod.namespace, pod.name), patch)
-
-
-class _Sink(NamedTuple):
-    controller: QuotaController
-    kind: QuotaKind
-
-    def seen(self, item: QuotaObject) -> None:
-        self.controller.seen(self.kind, item)
-
-    def gone(self, item: QuotaObject) -> None:
-        self.controller.seen(self.kind, item, gone=True)
-
-    def listed(self, uids: set[str], started_at: float) -> None:
-        self.controller.listed(self.kind, uids)
 
 
 def _ours_in(kind: QuotaKind, item: QuotaObject) -> list[str]:

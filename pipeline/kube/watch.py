@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Raw, Struct, field
@@ -42,6 +43,15 @@ class Sink(Protocol[T_contra]):
 
     def listed(self, uids: set[str], started_at: float, /) -> None:
         """A list has ended. What existed at `started_at` (monotonic) and is not here is gone."""
+
+
+@dataclass
+class Callbacks(Generic[Item]):
+    """A `Sink` made of three functions."""
+
+    seen: Callable[[Item], Any]
+    gone: Callable[[Item], Any]
+    listed: Callable[[set[str], float], Any]
 
 
 class _Breaks(Protocol):
