@@ -5,8 +5,9 @@ import logging
 from collections.abc import Iterable
 
 from pipeline.cordon import CLEAR_PREFIX, by_card
-from pipeline.events import Card, MalformedError, decode
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.events import Card, decode
+from pipeline.kube.client import KubeClient
+from pipeline.kube.failures import attempt
 from pipeline.kube.objects import Node
 from pipeline.tasks import Outage
 
@@ -30,10 +31,7 @@ class Clearances:
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
-            try:
+            with attempt(self._outage, cure="the agent needs `get` on its Node"):
                 body = await self._api.call("GET", self._path, params={"resourceVersion": "0"})
                 self.fault_ids = by_card(decode(body, Node), CLEAR_PREFIX)
-                self._outage.over()
-            except (ApiError, MalformedError) as error:
-                self._outage.failed(f"{error}; the agent needs `get` on its Node")
             self._wanted.clear()

@@ -6,8 +6,9 @@ import logging
 from msgspec import Raw, Struct
 
 from pipeline.errors import GpubusError
-from pipeline.events import MalformedError, decode
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.events import decode
+from pipeline.kube.client import KubeClient
+from pipeline.kube.failures import attempt, ignoring
 from pipeline.kube.watch import Page
 from pipeline.tasks import Outage
 
@@ -39,12 +40,9 @@ class DraGuard:
 
     async def check(self) -> None:
         """Raises GpubusError if the driver publishes a card here. A failed call is only logged."""
-        try:
+        slices = []
+        with attempt(self._outage, cure="the agent needs `list` on resourceslices"):
             slices = await self._slices()
-        except (ApiError, MalformedError) as error:
-            self._outage.failed(f"{error}; the agent needs `list` on resourceslices")
-            return
-        self._outage.over()
         if any(each.spec.devices for each in slices):
             raise GpubusError(
                 f"NVIDIA's DRA driver ({_DRIVER}) publishes this node's GPUs, so a card could be "
@@ -60,10 +58,7 @@ class DraGuard:
     async def _slices(self) -> list[_Slice]:
         for version in _VERSIONS:
             path = f"/apis/resource.k8s.io/{version}/resourceslices"
-            try:
+            with ignoring(404):
                 body = await self._api.call("GET", path, params=self._params, timeout_s=_TIMEOUT_S)
                 return decode(body, Page[_Slice]).items or []
-            except ApiError as error:
-                if error.status != 404:
-                    raise
         return []

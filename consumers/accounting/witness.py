@@ -20,7 +20,8 @@ from pipeline.accounts import Seconds
 from pipeline.bus.base import Bus
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode, encode
-from pipeline.kube.client import ApiError, KubeClient, read_object
+from pipeline.kube.client import KubeClient, read_object
+from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Metadata
 from pipeline.slices import sliced
 from pipeline.tasks import Outage
@@ -213,7 +214,7 @@ class Witness:
             if (note := change(old)) == old:
                 return note
             data = {self._topic: encode(note).decode()}
-            try:
+            with ignoring(HTTPStatus.CONFLICT):
                 if found:
                     version = {"resourceVersion": found.metadata.resource_version}
                     patch = {"metadata": version, "data": data}
@@ -222,7 +223,4 @@ class Witness:
                     made = {"metadata": {"name": NAME}, "data": data}
                     await self._client.call("POST", self._path, made)
                 return note
-            except ApiError as error:
-                if error.status != HTTPStatus.CONFLICT:
-                    raise
         raise GpubusError(f"others keep changing the ConfigMap {NAME}; try again")

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from consumers.api.gang_room import removals_for_gang
 from consumers.api.queue import QueueReads
-from consumers.api.throttle import NotFoundError, whole_number
+from consumers.api.throttle import NotFoundError, require_ready, whole_number
 from consumers.explain.diagnosis import Diagnoser, Diagnosis
 from consumers.explain.obstacles import describe_links
 from consumers.explain.outside import outside
@@ -25,9 +25,10 @@ from consumers.snapshots import snapshot_of
 from consumers.state.gang_reasons import GangReasons
 from consumers.state.pods import GpuPod, scheduler_says, summarize
 from consumers.state.view import View
-from pipeline.errors import GpubusError, UsageError
+from pipeline.errors import UsageError
 from pipeline.events import decode
-from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.client import KubeClient, pod_path
+from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Node, Pod
 from pipeline.kube.templates import namespace_labels
 from pipeline.kube.watch import list_all
@@ -69,8 +70,7 @@ class Why:
     async def answer(self, request: web.Request) -> Answer:
         nearest = whole_number(request, "nearest", NEAREST, MAX_NEAREST)
         raw = await self._read(request.query.get("pod", ""))
-        if waits := self._view.waiting_for:
-            raise GpubusError(f"still waiting for {' and '.join(waits)}")
+        require_ready(self._view)
         manifest = decode(raw, Pod)
         pod = summarize(manifest, self._view.settings.gpushare_unit)
         if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
@@ -113,11 +113,8 @@ class Why:
         if not re.fullmatch(f"{_NAME}/{_NAME}", key):
             raise UsageError(f"{key[:300]!r} names no pod; write namespace/name, in lower case")
         namespace, name = key.split("/")
-        try:
+        with ignoring(HTTPStatus.NOT_FOUND):
             return await self._client.call("GET", pod_path(namespace, name))
-        except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
         namesakes = sorted(pod.namespace for pod in self._view.pods.values() if pod.name == name)
         cure = f"try -n {namesakes[0]}" if namesakes else "`gpubus top pod -A` lists the GPU pods"
         raise NotFoundError(f"namespace {namespace} has no pod named {name}; {cure}")

@@ -4,12 +4,13 @@ import logging
 from collections import Counter
 from urllib.parse import quote
 
-from consumers.controllers.rounds import attempt, rounds
+from consumers.controllers.rounds import rounds
 from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Stage
 from consumers.state.nodes import NodeState
 from consumers.state.view import View
 from pipeline.kube.client import KubeClient
+from pipeline.kube.failures import attempt
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)

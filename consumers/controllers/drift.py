@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.findings import OVER_SHARE, Finding, Subject, findings
-from consumers.controllers.rounds import attempt, rounds
+from consumers.controllers.rounds import rounds
 from consumers.scheduler.actions import Cause, Evict
 from consumers.state.view import View
 from pipeline.events import Decision
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.failures import attempt
 from pipeline.kube.pods import pod_reference, record_event
 from pipeline.tasks import Outage
 

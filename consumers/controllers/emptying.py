@@ -7,7 +7,7 @@ from typing import get_args
 from urllib.parse import quote
 
 from consumers.controllers.evictor import Evictor
-from consumers.controllers.rounds import attempt, rounds
+from consumers.controllers.rounds import rounds
 from consumers.placement.defrag.emptying import Emptied, Emptying, Goal
 from consumers.placement.defrag.moves import (
     fills_its_quota,
@@ -23,6 +23,7 @@ from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
 from pipeline.cordon import DRAIN, EMPTY_PREFIX, FORCED, SINCE_PREFIX
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.failures import attempt
 from pipeline.slices import sliced
 from pipeline.tasks import Outage
 

@@ -9,10 +9,11 @@ from urllib.parse import quote
 import msgspec
 from msgspec import field
 
-from consumers.controllers.rounds import attempt, rounds
+from consumers.controllers.rounds import rounds
 from consumers.placement.scarce_cpu import is_tainted, scarcity
 from consumers.state.view import View
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.client import KubeClient
+from pipeline.kube.failures import attempt, ignoring
 from pipeline.kube.objects import KubeStruct, Metadata
 from pipeline.kube.watch import list_of
 from pipeline.routing import CPU_TAINT
@@ -62,15 +63,9 @@ async def retaint(view: View, client: KubeClient, *, enabled: bool) -> bool:
             taken = any((t["key"], t["effect"]) == (_OURS["key"], _OURS["effect"]) for t in others)
             taints = [*others, _OURS] if name in short and not taken else others
             if len(taints) != len(node.spec.taints):
-                await _write(client, node.metadata, taints)
+                version = {"resourceVersion": node.metadata.resource_version}
+                patch = {"metadata": version, "spec": {"taints": taints}}
+                with ignoring(HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+                    await client.call("PATCH", f"/api/v1/nodes/{quote(name, safe='')}", patch)
         await asyncio.sleep(_PAUSE_S)
     return bool(wrong)
-
-
-async def _write(client: KubeClient, node: Metadata, taints: list[dict[str, Any]]) -> None:
-    patch = {"metadata": {"resourceVersion": node.resource_version}, "spec": {"taints": taints}}
-    try:
-        await client.call("PATCH", f"/api/v1/nodes/{quote(node.name, safe='')}", patch)
-    except ApiError as error:
-        if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-            raise

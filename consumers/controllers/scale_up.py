@@ -18,8 +18,8 @@ from consumers.scheduler.scheduler import Scheduler
 from consumers.snapshots import snapshot_of
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
-from pipeline.events import MalformedError
-from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.client import KubeClient, pod_path
+from pipeline.kube.failures import attempt, ignoring
 from pipeline.kube.objects import Pod
 from pipeline.kube.selectors import NodeRules
 from pipeline.kube.watch import list_of
@@ -65,12 +65,9 @@ class ScaleUp:
             while True:
                 await asyncio.sleep(pause_s)
                 started, cpu = time.monotonic(), time.process_time()
-                try:
-                    if self._view.ready and not self._scheduler.allocator.allocate(started):
+                if self._view.ready and not self._scheduler.allocator.allocate(started):
+                    with attempt(self._outage):
                         await self.step(started)
-                        self._outage.over()
-                except (ApiError, MalformedError) as error:
-                    self._outage.failed(str(error))
                 pause_s = max(_PERIOD_S, min(30, _IDLE_PARTS * (time.process_time() - cpu)))
         finally:
             self._metrics.nodes_wanted.clear()
@@ -173,11 +170,8 @@ class ScaleUp:
         listed = await list_of(client, pods, Pod, {"labelSelector": PLACEHOLDER_LABEL})
         there = {pod.metadata.name: pod for pod in listed}
         for name in there.keys() - wanted.keys():
-            try:
+            with ignoring(HTTPStatus.NOT_FOUND):
                 await client.call("DELETE", f"{pods}/{quote(name)}")
-            except ApiError as error:
-                if error.status != HTTPStatus.NOT_FOUND:
-                    raise
         for name, pool in wanted.items():
             if name not in there:
                 await client.call(

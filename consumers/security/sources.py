@@ -14,6 +14,7 @@ from consumers.security.authority import Data, client_data, server_data
 from pipeline.errors import UsageError
 from pipeline.events import decode
 from pipeline.kube.client import ApiError, KubeClient, read_object
+from pipeline.kube.failures import ignoring
 
 _TRIES = 5
 
@@ -80,15 +81,13 @@ async def reconcile_secret(
         try:
             if (new := wanted(old)) == old:
                 return old
+        except UsageError as error:
+            raise UsageError(f"the Secret {namespace}/{name}: {error}") from error
+        with ignoring(HTTPStatus.CONFLICT):
             if body:
                 secret = decode(body, dict[str, object]) | {"data": new}
                 await client.call("PUT", f"{secrets}/{name}", secret)
             else:
                 await client.call("POST", secrets, {"metadata": {"name": name}, "data": new})
             return new
-        except UsageError as error:
-            raise UsageError(f"the Secret {namespace}/{name}: {error}") from error
-        except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
     raise ApiError(f"something keeps changing the Secret {namespace}/{name}")

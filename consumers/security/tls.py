@@ -16,6 +16,7 @@ from consumers.security.sources import FileSource, Pems, SecretSource
 from pipeline.errors import UsageError, describe
 from pipeline.events import MalformedError
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.failures import attempt
 from pipeline.kube.webhooks import trust
 from pipeline.tasks import Outage
 
@@ -67,7 +68,9 @@ class Tls:
 
     async def run(self) -> None:
         while True:
-            await self._publish()
+            if authority := self.current.pems.authority:
+                with attempt(self._publishing, benign=[HTTPStatus.CONFLICT]):
+                    await trust(self._client, authority)
             await asyncio.sleep(PERIOD_S)
             try:
                 if (pems := await self._source.read(self._client)) != self.current.pems:
@@ -96,15 +99,6 @@ class Tls:
         self.current = Contexts(pems, _serving(pems), calling, hosts[0], ends)
         for certificate, end in ends.items():
             self._metrics.certificate_expiry.labels(certificate).set(end)
-
-    async def _publish(self) -> None:
-        if authority := self.current.pems.authority:
-            try:
-                await trust(self._client, authority)
-                self._publishing.over()
-            except (ApiError, MalformedError) as error:
-                if not isinstance(error, ApiError) or error.status != HTTPStatus.CONFLICT:
-                    self._publishing.failed(str(error))
 
 
 def _serving(pems: Pems) -> ssl.SSLContext:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from consumers.compat.crds import definitions, pod_group_definitions, quota_definitions
 from pipeline.errors import GpubusError
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.client import KubeClient, read_object
+from pipeline.kube.failures import ignoring
 
 NAMESPACE = "default"
 """Where `kubectl get gpunodes,gpupods` looks with the stack's kubeconfig."""
@@ -19,26 +20,17 @@ async def install_custom_resources(kubeconfig: Path) -> None:
     wanted = [*definitions(), *pod_group_definitions(), *quota_definitions()]
     async with KubeClient.connect(kubeconfig) as client:
         for definition in wanted:
-            await _succeeds(client, "POST", DEFINITIONS, definition, HTTPStatus.CONFLICT)
+            with ignoring(HTTPStatus.CONFLICT):
+                await client.call("POST", DEFINITIONS, definition)
         try:
             async with asyncio.timeout(_SERVED_WITHIN_S):
                 for definition in wanted:
                     spec = definition["spec"]
                     group, version = spec["group"], spec["versions"][0]["name"]
                     path = f"/apis/{group}/{version}/{spec['names']['plural']}"
-                    while not await _succeeds(client, "GET", path, None, HTTPStatus.NOT_FOUND):
+                    while await read_object(client, path, dict) is None:
                         await asyncio.sleep(0.05)
         except TimeoutError:
             raise GpubusError(
                 "the API server does not serve its custom resources; see its log"
             ) from None
-
-
-async def _succeeds(client: KubeClient, method: str, path: str, body: object, benign: int) -> bool:
-    try:
-        await client.call(method, path, body)
-    except ApiError as error:
-        if error.status != benign:
-            raise
-        return False
-    return True
