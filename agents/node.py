@@ -22,8 +22,7 @@ from agents.plugin.answer import AnswerSettings
 from agents.plugin.checkpoint import gpushare_unit, knows_resource
 from agents.plugin.handover import Handover
 from agents.plugin.registration import Registration, refuse_other_plugins
-from agents.plugin.service import gpu_plugin
-from agents.plugin.stand_in import gpushare_stand_in
+from agents.plugin.service import gpu_plugin, gpushare_stand_in
 from agents.plugin.wire import FOLDER
 from agents.pod_resources import SOCKET
 from agents.processes import ProcFs

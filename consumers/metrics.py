@@ -12,10 +12,9 @@ from prometheus_client import (
     generate_latest,
 )
 
-from consumers.exporter.cluster import ClusterCollector
+from consumers.exporter.cluster import ClusterCollector, WasteCollector
 from consumers.exporter.fleet import FAMILIES, Fleet
 from consumers.exporter.quotas import QuotaCollector
-from consumers.exporter.waste import WasteCollector
 from consumers.state.agents import FOLDED_TOPICS
 from consumers.state.view import View
 from pipeline.slices import run_sliced, sliced

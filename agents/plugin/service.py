@@ -13,6 +13,9 @@ import grpc
 from agents.errors import HandoverError, ReadError
 from agents.plugin.handover import Handover
 from agents.plugin.wire import SERVICE, wire
+from pipeline.events import Card
+from pipeline.gpushare import card_units
+from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit
 from pipeline.request import GPU_RESOURCE
 
 log = logging.getLogger(__name__)
@@ -109,6 +112,29 @@ def gpu_plugin(handover: Handover, slots: Callable[[], int]) -> DevicePlugin:
     return DevicePlugin(
         GPU_RESOURCE, SOCKET_NAME, lambda: {"": slots()}, handover.allocate, handover.verify
     )
+
+
+def gpushare_stand_in(
+    cards: Callable[[], Sequence[Card]],
+    unit: GpushareUnit,
+    require_slot: Callable[[], Awaitable[None]],
+) -> DevicePlugin:
+    """Stands in for gpushare's device plugin on a node that had it.
+
+    A kubelet that has known a plugin for `aliyun.com/gpu-mem` needs one from then on: without it,
+    it restarts no container that has the resource and admits no new one. These devices give
+    nothing, and need no verifying, since the card's own hand-over is verified.
+    """
+
+    def counts() -> dict[str, int]:
+        """gpushare's ids, since a kubelet that restarts looks for those that its pods hold."""
+        return {f"{card.uuid}-_-": card_units(card, unit) for card in cards()}
+
+    async def allocate(_: int) -> Any:
+        await require_slot()
+        return wire.Answer()
+
+    return DevicePlugin(GPUSHARE_MEMORY, "gpubus-gpushare.sock", counts, allocate)
 
 
 async def _or_abort(method: str, step: Awaitable[T], context: Context) -> T:

@@ -1,8 +1,10 @@
 """`GET /v1/why`: why one pod waits. A public format: see docs/api.md."""
 
 import asyncio
+import contextlib
 import re
 import time
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -10,7 +12,6 @@ from aiohttp import web
 from msgspec import Raw, field
 from msgspec.structs import asdict, replace
 
-from consumers.api.gang_room import removals_for_gang
 from consumers.api.queue import QueueReads
 from consumers.api.throttle import NotFoundError, require_ready, whole_number
 from consumers.explain.diagnosis import Diagnoser, Diagnosis
@@ -18,11 +19,15 @@ from consumers.explain.obstacles import describe_links
 from consumers.explain.outside import outside
 from consumers.explain.queue import Turn
 from consumers.explain.quotas import quota_sentences
-from consumers.explain.remedies import Remedy, Step
+from consumers.explain.remedies import Remedy, Step, removal
+from consumers.placement.domains import needs_domain
 from consumers.placement.evaluation import Earmarked
 from consumers.scheduler.eviction.claims import claim_of, remaining_victims
+from consumers.scheduler.eviction.rules import VictimRule
+from consumers.scheduler.eviction.search import Search
 from consumers.snapshots import snapshot_of
 from consumers.state.gang_reasons import GangReasons
+from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, scheduler_says, summarize
 from consumers.state.view import View
 from pipeline.errors import UsageError
@@ -34,6 +39,7 @@ from pipeline.kube.templates import namespace_labels
 from pipeline.kube.watch import list_all
 from pipeline.request import SCHEDULER_NAME, Ask
 from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
+from pipeline.slices import result_of
 
 NEAREST, MAX_NEAREST = 3, 5000
 _RAISE_QUOTA = "raise the quota, or wait until pods under it end; it may then still need room"
@@ -54,6 +60,13 @@ class Answer(Diagnosis, kw_only=True):
     queue: Turn | None = None
     quota: list[str] = field(default_factory=list)
     """How its quotas stand, in sentences."""
+
+
+class _AnyPod(VictimRule):
+    takes_plain_pods = True
+
+    def allows(self, victims: Sequence[Charge]) -> bool:
+        return True
 
 
 class Why:
@@ -171,8 +184,24 @@ class Why:
         return scheduler.allocator.earmarks_against(scheduler.queue.job_of(pod), time.monotonic())()
 
     async def _add_gang_room(self, found: Diagnosis, pod: GpuPod) -> None:
-        scheduler, held = self._queue.scheduler, self._held(pod)
-        if steps := await removals_for_gang(scheduler, pod, held, _SEARCH_S):
+        """The victim search finds who is in the way of a gang whose members each fit alone."""
+        view, scheduler, held = self._view, self._queue.scheduler, self._held(pod)
+        queue, members = scheduler.queue, scheduler.queue.job_of(pod).pods
+        if (
+            not pod.gang
+            or needs_domain(members)
+            or any(m.uid not in queue.entries for m in members)
+        ):
+            return
+        rows, choice = {member.uid: queue.reach(member) for member in members}, None
+        search = Search(
+            view, scheduler.evaluation, members, _AnyPod(), held=held, keep_budgets=False
+        )
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SEARCH_S):
+                choice = await result_of(search.run(lambda member: rows[member.uid]))
+        gone = sorted((*choice.victims, *choice.leaving) if choice else (), key=lambda c: c.pod)
+        if steps := [removal(c, view.residents) for c in gone if view.resident(c.uid)]:
             found.cause = f"{len(steps)} other pod(s) have room that the whole gang needs"
             found.remedies = [Remedy("", steps)]
 

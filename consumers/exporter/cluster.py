@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -34,6 +34,13 @@ _BY_MODEL = {
 _BY_NAMESPACE = {
     "namespace_booked_mib": "GPU memory booked by the namespace's pods",
     "namespace_measured_mib": "GPU memory that the namespace's pods use",
+}
+_WASTE = {
+    "gpus": "GPUs that the namespace's running pods have booked",
+    "idle_gpus": "GPUs booked by pods that have had no load for 10 minutes",
+    "idle_pods": "Pods that have had no load for 10 minutes",
+    "unknown_pods": "Running pods whose load is not known",
+    "unused_mib": "GPU memory booked beyond the pods' peaks",
 }
 
 
@@ -84,6 +91,17 @@ class ClusterCollector(Collector):
         oldest = min((pod.created for pod in pods if pod.created), default=None)
         age = time.time() - datetime.fromisoformat(oldest).timestamp() if oldest else 0
         yield _gauge("longest_wait_seconds", "Age of the oldest waiting pod", max(0, age))
+
+
+class WasteCollector(Collector):
+    def __init__(self) -> None:
+        self.namespaces: Mapping[str, object] = {}
+        """Each one's `NamespaceWaste` of the last survey, which takes too long for a scrape."""
+
+    def collect(self) -> Iterator[Metric]:
+        for name, text in _WASTE.items():
+            values = ((space, getattr(waste, name)) for space, waste in self.namespaces.items())
+            yield _labelled(f"namespace_{name}", text, "pod_namespace", values)
 
 
 def _gauge(name: str, text: str, value: float) -> Metric:
