@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from pipeline.accounts import AccountRecord
-from pipeline.bus.base import Bus, BusError, Record
+from pipeline.bus.base import Batch, Bus, BusError, Record
 from pipeline.events import MalformedError, decode
 from pipeline.slices import pause, sliced
 from pipeline.topics import Topic
@@ -14,27 +14,35 @@ _SILENCE_S = 20.0
 _IMPORTED = b'{"imported":'
 
 
-async def replayed(bus: Bus, topic: Topic, history_s: float | None) -> AsyncGenerator[Record]:
+async def past_batches(
+    bus: Bus, topic: Topic, history_s: float | None, silence_s: float = _SILENCE_S
+) -> AsyncGenerator[Batch]:
     clock = asyncio.get_running_loop().time
     batches, heard_at = bus.follow([topic], history_s=history_s), clock()
     async with contextlib.aclosing(batches):
         async for batch in batches:
-            if batch.reset:
-                raise BusError(f"the {topic} topic changed while it was read; try again")
-            await pause()
-            async for record in sliced(batch.records):
-                yield record
+            await pause()  # A batch that was already fetched comes without a turn of the loop.
+            yield batch
             # A long read has more to come by its end, and must leave no hole before the present.
             if batch.replayed and not batch.unread:
                 return
             if batch.records:
                 heard_at = clock()
-            elif clock() - heard_at > _SILENCE_S:
+            elif clock() - heard_at > silence_s:
                 break
     raise BusError(
-        f"the {topic} topic has given no answer for {_SILENCE_S:g} s; "
+        f"the {topic} topic has given no answer for {silence_s:g} s; "
         "check that Kafka runs, and run gpubus doctor"
     )
+
+
+async def replayed(bus: Bus, topic: Topic, history_s: float | None) -> AsyncGenerator[Record]:
+    async with contextlib.aclosing(past_batches(bus, topic, history_s)) as batches:
+        async for batch in batches:
+            if batch.reset:
+                raise BusError(f"the {topic} topic changed while it was read; try again")
+            async for record in sliced(batch.records):
+                yield record
 
 
 def is_imported(record: Record) -> bool:

@@ -5,20 +5,21 @@ import contextlib
 import heapq
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from consumers.accounting.log import past_batches
 from consumers.api.accounts import gpu_index
 from consumers.api.throttle import moment_in, whole_number
 from consumers.state.view import View
 from pipeline.bus.base import Bus, BusError, Record
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import Decision, MalformedError, decode
-from pipeline.slices import pause, sliced, sliced_in_order
+from pipeline.slices import sliced, sliced_in_order
 from pipeline.topics import DECISIONS_KEPT_DAYS, Topic
 
 SINCE_S, MAX_SINCE_S = 3600, 3650 * 86400
@@ -87,11 +88,15 @@ class Historian:
                 "--since is not before --until and the present; choose an earlier time"
             )
         limit, card = whole_number(request, "limit", LIMIT, MAX_LIMIT), self._card(request)
+        newest = _Newest(request.query, limit, until, card)
+        batches = past_batches(self._bus, Topic.DECISIONS, since_s, self._silence_s)
         try:
-            async with asyncio.timeout(self._most_s):
-                newest = await self._read(
-                    since_s, lambda: _Newest(request.query, limit, until, card)
-                )
+            async with asyncio.timeout(self._most_s), contextlib.aclosing(batches):
+                async for batch in batches:
+                    if batch.reset:
+                        newest = _Newest(request.query, limit, until, card)
+                    async for record in sliced(batch.records):
+                        newest.offer(record)
         except TimeoutError:
             raise GpubusError(
                 f"that much history takes over {self._most_s:g} s to read; shorten --since"
@@ -118,28 +123,6 @@ class Historian:
             if card.index == index:
                 return card.uuid
         raise UsageError(f"{node[:253]!r} has no GPU {index}; `gpubus top node` lists the cards")
-
-    async def _read(self, since_s: float, empty: Callable[[], _Newest]) -> _Newest:
-        clock = asyncio.get_running_loop().time
-        newest, heard_at = empty(), clock()
-        batches = self._bus.follow([Topic.DECISIONS], history_s=since_s)
-        async with contextlib.aclosing(batches):
-            async for batch in batches:
-                if batch.reset:
-                    newest = empty()
-                await pause()  # A batch that was already fetched comes without a turn of the loop.
-                async for record in sliced(batch.records):
-                    newest.offer(record)
-                if batch.replayed:
-                    return newest
-                if batch.records:
-                    heard_at = clock()
-                elif clock() - heard_at > self._silence_s:
-                    break
-        raise BusError(
-            f"history is kept on the bus, which has not answered for {self._silence_s:g} s; "
-            "check that Kafka runs, and read the server's log"
-        )
 
     def _entry(self, at_ms: int, decision: Decision) -> Entry:
         cards = self._view.node(decision.node).cards if decision.node and decision.gpus else ()

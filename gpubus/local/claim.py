@@ -10,6 +10,7 @@ from pathlib import Path
 
 from aiokafka.admin import NewTopic
 
+from consumers.accounting.log import replayed
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.nvml import cards_of
 from pipeline.bus.base import BusError
@@ -43,16 +44,10 @@ async def claim_topics(kafka: KafkaSettings, folder: Path) -> None:
 
 
 async def _real_node(kafka: KafkaSettings) -> str | None:
-    latest: dict[bytes | None, bytes | None] = {}
+    records = replayed(KafkaBus(kafka), Topic.GPUS, None)
     try:
-        async with (
-            asyncio.timeout(_READ_WITHIN_S),
-            contextlib.aclosing(KafkaBus(kafka).follow([Topic.GPUS])) as batches,
-        ):
-            async for batch in batches:
-                latest |= {record.key: record.value for record in batch.records}
-                if batch.replayed:
-                    break
+        async with asyncio.timeout(_READ_WITHIN_S):
+            latest = {record.key: record.value async for record in records}
     except TimeoutError:
         raise BusError(f"Kafka at {kafka.address} gives no records; check that it runs") from None
     for value in filter(None, latest.values()):
