@@ -1,4 +1,4 @@
-"""`GET /v1/queue`, and the metrics that need the same walk through it."""
+"""`GET /v1/queue` and `GET /v1/quotas`, and the same figures as metrics."""
 
 import asyncio
 import time
@@ -9,6 +9,7 @@ from aiohttp import web
 from consumers.api.models import Listing
 from consumers.api.throttle import require_ready
 from consumers.explain.queue import QueueItem, QueueReport, Turn
+from consumers.explain.quotas import QuotaItem, quota_items
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
@@ -16,7 +17,9 @@ from consumers.state.view import View
 from pipeline.slices import sliced
 
 _STATES = ("placing", "preempting", "waiting", "paused", "incomplete", "stopped")
-_MEASURE_EVERY_S = 5.0
+_QUEUE_EVERY_S, _QUOTAS_EVERY_S = 5.0, 15.0
+_FEW_QUOTAS = 50
+"""So many cost little, and are measured more often."""
 
 
 class QueueReads:
@@ -40,9 +43,29 @@ class QueueReads:
                     report = self._report()
                     counts = Counter([each async for each in sliced(report.states())])
                     _set(metrics, counts, report.idle_gpus())
-                await asyncio.sleep(_MEASURE_EVERY_S)
+                await asyncio.sleep(_QUEUE_EVERY_S)
         finally:
             _set(metrics, Counter(), 0)
+
+    async def quotas(self, _: web.Request) -> Listing[QuotaItem]:
+        require_ready(self._view)
+        return Listing(await self._quota_items())
+
+    async def measure_quotas(self, metrics: Metrics) -> None:
+        """A leader's loop: only it knows of holds and claims."""
+        series = metrics.quotas
+        try:
+            while True:
+                while not self._view.ready:
+                    await asyncio.sleep(1)
+                series.items = await self._quota_items() if self._view.quotas.objects else []
+                await asyncio.sleep(_QUOTAS_EVERY_S if len(series.items) > _FEW_QUOTAS else 2)
+        finally:
+            series.items = []
+
+    async def _quota_items(self) -> list[QuotaItem]:
+        self.scheduler.allocator.sync(time.monotonic())
+        return [item async for item in sliced(quota_items(self.scheduler)) if item]
 
     def _report(self) -> QueueReport:
         return QueueReport(self._view, self.scheduler, time.monotonic())

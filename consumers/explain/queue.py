@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from consumers.scheduler.earmarks import Earmark
 from consumers.scheduler.gates import GangReadiness
 from consumers.scheduler.queue import Job
 from consumers.scheduler.scheduler import Scheduler
@@ -109,7 +108,9 @@ class QueueReport:
         for uid, reservation in view.ledger.reservations.items():
             if view.ledger.tentative[uid].stage is Stage.HELD and uid in view.unbound:
                 placing.setdefault(reservation.owner, []).append(view.unbound[uid])
-        jobs = [self._job(owner, pods) for owner, pods in placing.items()]
+        jobs = [
+            Job(by, tuple(own), None if by == own[0].uid else by) for by, own in placing.items()
+        ]
         jobs += sorted(queue.jobs.values(), key=self._order.key)
         stopped, position, listed = [], 0, set[str]()
         for job in jobs:
@@ -153,12 +154,8 @@ class QueueReport:
         )
 
     def idle_gpus(self) -> int:
-        return sum(
-            room.idle_gpus for earmark in self._earmarks.values() for room in self._rooms(earmark)
-        )
-
-    def _job(self, owner: str, pods: Sequence[GpuPod]) -> Job:
-        return Job(owner, tuple(pods), None if owner == pods[0].uid else owner)
+        held = (self._rooms(earmark.charges) for earmark in self._earmarks.values())
+        return sum(room.idle_gpus for rooms in held for room in rooms)
 
     def _over_quota(self, job: Job) -> Refusal | None:
         """A job with a claim is having its quota opened."""
@@ -205,6 +202,7 @@ class QueueReport:
         namespace, _, name = self._name(job).partition("/")
         waited = self._view.wall_s(self._now) - job.since_s
         own = [charge for pod in job.pods if (charge := self._view.ledger.tentative.get(pod.uid))]
+        earmark = self._earmarks.get(job.name)
         return QueueItem(
             position=position,
             namespace=namespace,
@@ -216,15 +214,10 @@ class QueueReport:
             waited_seconds=max(0, int(waited)) if waited > -math.inf else None,
             state=state,
             reason=str(reason),
-            held=self._rooms(self._earmarks[job.name])
-            if job.name in self._earmarks
-            else self._on(own),
+            held=self._rooms(earmark.charges if earmark else own),
         )
 
-    def _rooms(self, earmark: Earmark) -> list[HeldRoom]:
-        return self._on(earmark.charges)
-
-    def _on(self, charges: Sequence[Charge]) -> list[HeldRoom]:
+    def _rooms(self, charges: Sequence[Charge]) -> list[HeldRoom]:
         rooms = []
         for name in sorted({charge.node for charge in charges}):
             here, node = [c for c in charges if c.node == name], self._view.node(name)

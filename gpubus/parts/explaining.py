@@ -7,7 +7,6 @@ from aiohttp import web
 from consumers.api.history import Historian
 from consumers.api.plan import Planning
 from consumers.api.queue import QueueReads
-from consumers.api.quotas import QuotaReads
 from consumers.api.throttle import in_turn
 from consumers.api.why import Why
 from consumers.placement.policies import make_policy
@@ -20,7 +19,7 @@ def explaining(core: Core, settings: ServerSettings) -> Part:
     policy, routing = partial(make_policy, settings.policy), settings.webhook_routing
     planning = Planning(core.view, core.client, policy, core.scheduler, routing)
     queue = QueueReads(core.view, core.scheduler)
-    quotas = QuotaReads(core.view, core.scheduler, core.metrics)
+    measures = {"queue metrics": queue.measure, "quota metrics": queue.measure_quotas}
     return Part(
         reads=[
             web.post("/v1/plan", planning.handle),
@@ -29,9 +28,9 @@ def explaining(core: Core, settings: ServerSettings) -> Part:
         leader_reads=[
             web.get("/v1/why", in_turn(Why(core.view, core.client, queue, routing).answer)),
             web.get("/v1/queue", in_turn(queue.answer)),
-            web.get("/v1/quotas", in_turn(quotas.answer)),
+            web.get("/v1/quotas", in_turn(queue.quotas)),
         ],
         leader_loops=restarting(
-            {"queue metrics": partial(queue.measure, core.metrics), "quota metrics": quotas.measure}
+            {name: partial(loop, core.metrics) for name, loop in measures.items()}
         ),
     )
