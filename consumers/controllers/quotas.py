@@ -73,7 +73,7 @@ class QuotaController:
             for kept in (self._objects, self._due, self._told):
                 kept.pop(name, None)
 
-    def listed(self, kind: QuotaKind, uids: set[str], _: float) -> None:
+    def listed(self, kind: QuotaKind, uids: set[str], started_at: float) -> None:
         for (each, _), item in list(self._objects.items()):
             if each == kind and item.metadata.uid not in uids:
                 self.seen(kind, item, gone=True)
