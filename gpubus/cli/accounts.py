@@ -1,6 +1,5 @@
 """`gpubus report` and `gpubus idle`."""
 
-import asyncio
 import contextlib
 from datetime import datetime, timedelta
 from functools import partial
@@ -14,11 +13,10 @@ from gpubus.cli.listing import ListFlags, read_selector
 from gpubus.cli.options import AccessFlags, flag
 from gpubus.cli.output import TABLES, Report
 from gpubus.cli.viewing import TimeZone, ViewFlags
-from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
 
 
-def report(
+async def report(
     access: AccessFlags,
     listing: ListFlags,
     month: Annotated[str | None, flag("month", "Such as 2026-11, nov or last.")] = None,
@@ -47,13 +45,13 @@ def report(
     from consumers.accounting.report import Report as Hours
     from consumers.api.accounts import MOST_S
     from gpubus.cli.columns import bill_columns
-    from gpubus.client.bill import Bill, make_bill, summed_by
+    from gpubus.client.bill import make_bill, summed_by
     from gpubus.inputs.prices import Prices
     from gpubus.inputs.times import read_zone
     from gpubus.render.grid import printable
     from gpubus.render.report import csv_text, draw_bill, warnings
 
-    viewing = ViewFlags(access=access, namespace=namespace, everywhere=everywhere or not namespace)
+    viewing = ViewFlags(access=access, namespace=namespace, everywhere=everywhere)
     keys = list(dict.fromkeys(k.strip() for each in by or ["namespace"] for k in each.split(",")))
     check_keys(keys)
     listing.check(columns := bill_columns(keys, priced=bool(prices)))
@@ -62,30 +60,25 @@ def report(
     zone, priced = read_zone(timezone), Prices(prices) if prices else None
     query = _span(month, since, until, datetime.now(zone))
     query += [("by", key) for key in dict.fromkeys([*kept, *(LABEL + k for k in labels)])]
-    if only := viewing.scope().namespace:
+    if only := viewing.narrowed().namespace:
         query.append(("namespace", only))
 
     def labels_of(item: Item) -> dict[str, str]:
         return {key: str(value) for key in labels if (value := item[LABEL + key])}
 
-    async def fetch() -> Bill:
-        client = await access.server()
-        found = await client.fetch(f"/v1/report?{urlencode(query)}", Hours, timeout_s=MOST_S + 10)
-        if labels:  # The server has split the rows by them, and those that match are joined again.
-            found.items = summed_by(kept, listing.matching(found.items, labels_of))
-        if priced:
-            models = (str(item["model"] or "") for item in found.items)
-            for row, model in priced.strays(models).items():
-                text = (
-                    f"gpubus: the price file's row {row[:60]!r} fits no model in this report; "
-                    f"the nearest without a row is {model}"
-                )
-                typer.echo(printable(text), err=True)
-        made = make_bill(found, keys, zone, priced)
-        made.items = listing.sorted(made.items, columns)
-        return made
-
-    bill = asyncio.run(fetch())
+    client = await access.server()
+    found = await client.fetch(f"/v1/report?{urlencode(query)}", Hours, timeout_s=MOST_S + 10)
+    if labels:  # The server has split the rows by them, and those that match are joined again.
+        found.items = summed_by(kept, listing.matching(found.items, labels_of))
+    if priced:
+        for row, model in priced.strays(str(item["model"] or "") for item in found.items).items():
+            text = (
+                f"gpubus: the price file's row {row[:60]!r} fits no model in this report; "
+                f"the nearest without a row is {model}"
+            )
+            typer.echo(printable(text), err=True)
+    bill = make_bill(found, keys, zone, priced)
+    bill.items = listing.sorted(bill.items, columns)
     if output == "csv":
         typer.echo(csv_text(bill, keys), nl=False)
     else:
@@ -121,12 +114,12 @@ def _span(
     return [(key, each.isoformat()) for key, each in (("from", start), ("to", end)) if each]
 
 
-def idle(
+async def idle(
     viewing: ViewFlags,
     listing: ListFlags,
     by: Annotated[Literal["pod", "namespace"], flag("by", "What a row is.")] = "pod",
     limit: Annotated[int, flag("limit", "Show the worst so many.", min=1, max=10_000)] = 50,
-) -> None:
+) -> Report:
     """Rank running pods by the GPU-hours that they have left idle, in all namespaces unless -n."""
     from consumers.api.idle import MAX_LIMIT, IdleNamespaces, IdlePods
     from gpubus.cli.columns import IDLE_NAMESPACES, IDLE_PODS
@@ -135,27 +128,21 @@ def idle(
     listing.check(IDLE_PODS if by == "pod" else IDLE_NAMESPACES)
     if listing.selector and by != "pod":
         raise UsageError("-l chooses pods, and the sums of namespaces have no labels; drop --by")
-    scope = viewing.scope() if viewing.namespace else Scope(None)
+    scope = viewing.narrowed()
     fetched = MAX_LIMIT if listing.selector or listing.sort_by else limit
     only = {"namespace": scope.namespace} if scope.namespace else {}
     path = "/v1/idle?" + urlencode({"by": by, "limit": fetched} | only)
-
-    async def read() -> Report:
-        client = await viewing.access.server()
-        if by == "pod":
-            pods = await client.fetch(path, IdlePods)
-            if listing.selector:
-                chosen = listing.matching(await client.pods(), lambda pod: pod.labels)
-                names = {(pod.namespace, pod.name) for pod in chosen}
-                pods.items = [each for each in pods.items if (each.namespace, each.pod) in names]
-                pods.matched = len(pods.items)
-                pods.unknown_pods = sum(each.idle_seconds is None for each in pods.items)
-            pods.items = listing.sorted(pods.items, IDLE_PODS)[:limit]
-            return listing.report(
-                pods, pods.matched, lambda page: draw_idle_pods(page, pods, scope)
-            )
-        spaces = await client.fetch(path, IdleNamespaces)
-        spaces.items = listing.sorted(spaces.items, IDLE_NAMESPACES)[:limit]
-        return Report(spaces, lambda page: draw_idle_namespaces(page, spaces, scope))
-
-    viewing.show(read)
+    client = await viewing.access.server()
+    if by == "pod":
+        pods = await client.fetch(path, IdlePods)
+        if listing.selector:
+            chosen = listing.matching(await client.pods(), lambda pod: pod.labels)
+            names = {(pod.namespace, pod.name) for pod in chosen}
+            pods.items = [each for each in pods.items if (each.namespace, each.pod) in names]
+            pods.matched = len(pods.items)
+            pods.unknown_pods = sum(each.idle_seconds is None for each in pods.items)
+        pods.items = listing.sorted(pods.items, IDLE_PODS)[:limit]
+        return listing.report(pods, pods.matched, lambda page: draw_idle_pods(page, pods, scope))
+    spaces = await client.fetch(path, IdleNamespaces)
+    spaces.items = listing.sorted(spaces.items, IDLE_NAMESPACES)[:limit]
+    return Report(spaces, lambda page: draw_idle_namespaces(page, spaces, scope))

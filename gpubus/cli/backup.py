@@ -1,6 +1,5 @@
 """`gpubus accounts export`, `import` and `accept-loss`."""
 
-import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,23 +13,20 @@ if TYPE_CHECKING:
     from consumers.accounting.spans import Span
 
 
-def export(
+async def export(
     access: AccessFlags,
     file: Annotated[Path, typer.Argument(help="The backup to write, such as accounts.gz.")],
 ) -> None:
     """Write all of the accounts to a file."""
     from gpubus.client import backup
 
-    async def run() -> backup.Contents:
-        return await backup.export(await access.server(), file)
-
-    contents = asyncio.run(run())
+    contents = await backup.export(await access.server(), file)
     typer.echo(f"Exported {contents.trailer.records:,} record(s){_extent(contents.extents)}.")
     if skipped := contents.trailer.malformed:
         typer.echo(f"gpubus: left out {skipped} record(s) that are no accounts", err=True)
 
 
-def import_(
+async def import_(
     access: AccessFlags,
     file: Annotated[Path, typer.Argument(help="A backup that `accounts export` wrote.")],
 ) -> None:
@@ -38,28 +34,22 @@ def import_(
     from gpubus.client import backup
     from gpubus.render.report import utc_span
 
-    async def run() -> None:
-        with backup.opened(file) as (source, contents):
-            client = await access.server(to_write=True)
-            gained, lost = await backup.restore(client, source, contents)
-        nothing = "Nothing to import: the accounts already cover all of the backup's time."
-        typer.echo(f"Imported the accounts{_extent(gained)}." if gained else nothing)
-        for each in lost:
-            typer.echo(f"gpubus: still lost {utc_span(each.since, each.until)}", err=True)
-
-    asyncio.run(run())
+    with backup.opened(file) as (source, contents):
+        gained, lost = await backup.restore(await access.server(to_write=True), source, contents)
+    nothing = "Nothing to import: the accounts already cover all of the backup's time."
+    typer.echo(f"Imported the accounts{_extent(gained)}." if gained else nothing)
+    for each in lost:
+        typer.echo(f"gpubus: still lost {utc_span(each.since, each.until)}", err=True)
 
 
-def accept_loss(access: AccessFlags) -> None:
+async def accept_loss(access: AccessFlags) -> None:
     """Stop doctor from reporting the records that were lost. The report still names their time."""
     from consumers.api.backup import LostSpans
     from gpubus.render.report import utc_span
 
-    async def run() -> LostSpans:
-        client = await access.server(to_write=True)
-        return await client.fetch("/v1/accounts/accept-loss", LostSpans, {})
-
-    spans = [utc_span(each.since, each.until) for each in asyncio.run(run()).items]
+    client = await access.server(to_write=True)
+    lost = await client.fetch("/v1/accounts/accept-loss", LostSpans, {})
+    spans = [utc_span(each.since, each.until) for each in lost.items]
     typer.echo(f"Accepted the loss {' and '.join(spans)}." if spans else "Nothing is lost.")
 
 

@@ -13,8 +13,7 @@ from consumers.explain.waste import NamespaceWaste, PodWaste
 from gpubus.cli.listing import Columns
 from gpubus.render.format import total
 from gpubus.render.nodes import node_status
-from gpubus.render.pods import JobUse, pod_age_s
-from gpubus.render.usage import Use
+from gpubus.render.pods import JobUse, Use, pod_age_s
 from gpubus.workloads.jobs import Job
 from gpubus.workloads.serving import Serving
 from pipeline.quotas import MEMORY

@@ -1,5 +1,6 @@
 """The classes of commands and groups, which take flags and plurals as kubectl does."""
 
+import asyncio
 import functools
 import inspect
 import re
@@ -10,7 +11,8 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from gpubus.cli.help import write_sections
-from gpubus.cli.options import call_with, flags_of
+from gpubus.cli.options import bound, flags_of
+from gpubus.cli.running import run_until_signal
 
 _SPELLINGS = {
     "node": ("nodes", "no"),
@@ -64,18 +66,25 @@ def _switches(command: Any) -> Iterator[str]:
 
 
 def add(
-    group: typer.Typer,
-    command: Callable[..., None],
-    *,
-    name: str | None = None,
-    hidden: bool = False,
+    group: typer.Typer, command: Callable[..., Any], name: str | None = None, hidden: bool = False
 ) -> None:
-    """Add the command with all of its flags."""
+    """Add the command with all of its flags.
+
+    It may be a coroutine. A Report that it returns is printed, and read again under --watch.
+    """
     parameters = {each.name: each for each in flags_of(command)}
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        call_with(command, values)
+        call = bound(command, values)
+        if values.get("watch"):
+            from gpubus.cli.watching import watch
+            from gpubus.render.grid import text_console
+
+            output, every_s = values["output"], values["interval_s"]
+            run_until_signal(lambda: watch(call, output, every_s, text_console()), "warning")
+        elif report := asyncio.run(call()) if inspect.iscoroutinefunction(command) else call():
+            report.print(values["output"])
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     run.__annotations__ = {name: each.annotation for name, each in parameters.items()}

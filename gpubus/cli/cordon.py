@@ -1,6 +1,5 @@
 """`gpubus cordon` and `uncordon`. They edit the Node, so Kubernetes decides who may."""
 
-import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote
@@ -19,32 +18,30 @@ NodeName = Annotated[str, typer.Argument(help="The card's node.")]
 Gpu = Annotated[str, flag("gpu", "The card's index or UUID.")]
 
 
-def cordon(
+async def cordon(
     access: AccessFlags,
     node: NodeName,
     gpu: Gpu,
     reason: Annotated[str, flag("reason", "Shown by gpubus top.")] = "",
 ) -> None:
     """Place no more pods on one card. Those that are on it stay."""
-
-    [card] = asyncio.run(cards_named(access, node, gpu))
-    asyncio.run(edit_node(access, node, {CORDON_PREFIX + card.uuid: reason}))
+    [card] = await cards_named(access, node, gpu)
+    await edit_node(access, node, {CORDON_PREFIX + card.uuid: reason})
     typer.echo(f"cordoned GPU {card.index} of {node}; {len(card.pods)} pod(s) stay on it")
 
 
-def uncordon(
+async def uncordon(
     access: AccessFlags,
     node: NodeName,
     gpu: Annotated[str | None, flag("gpu", "A card's index or UUID; by default all.")] = None,
 ) -> None:
     """Return cards to service, end their drain, and clear the fault of one that is named."""
-
     edit: dict[str, str | None] = {}
-    cards = asyncio.run(cards_named(access, node, gpu))
+    cards = await cards_named(access, node, gpu)
     for card in cards:
         edit |= {CORDON_PREFIX + card.uuid: None, EMPTY_PREFIX + card.uuid: None}
         edit |= {} if gpu is None else {CLEAR_PREFIX + card.uuid: card.fault_id}
-    asyncio.run(edit_node(access, node, edit))
+    await edit_node(access, node, edit)
     for card in cards:
         typer.echo(f"uncordoned GPU {card.index} of {node}")
         if card.fault_id and gpu is None:

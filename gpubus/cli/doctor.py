@@ -1,8 +1,7 @@
 """`gpubus doctor`."""
 
-import asyncio
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 
@@ -11,13 +10,8 @@ from gpubus.cli.output import Output, Report
 from gpubus.stack_file import RUN_DIR
 from pipeline.errors import GpubusError, UsageError, describe
 
-if TYPE_CHECKING:
-    from gpubus.client.discovery import Access
-    from gpubus.doctor.findings import Finding
-    from gpubus.doctor.preflight import Preflight
 
-
-def doctor(
+async def doctor(
     access: AccessFlags,
     scheduler_config: Annotated[
         Path | None, flag("scheduler-config", "If the scheduler is not the chart's.")
@@ -36,6 +30,8 @@ def doctor(
 ) -> None:
     """Check a live install, or a cluster before one, and name the cure for each finding."""
     from gpubus.doctor import report
+    from gpubus.doctor.evidence import gather
+    from gpubus.doctor.preflight import preflight as look_ahead
     from gpubus.doctor.smoke import smoke as try_a_pod
 
     if preflight and smoke:
@@ -45,36 +41,27 @@ def doctor(
     if node and not smoke:
         raise UsageError("--node says where --smoke runs its pod; add that flag")
     if preflight:
-        found = _preflight(access, write_values)
+        found = await look_ahead(access)
+        if write_values:
+            _save(write_values, found.values)
         findings = found.items
         Report(found, lambda page: report.draw_preflight(page, found)).print(output)
     else:
-        findings = (
-            [asyncio.run(try_a_pod(access, node))] if smoke else _check(access, scheduler_config)
-        )
+        if smoke:
+            findings = [await try_a_pod(access, node)]
+        else:
+            folder = access.config_file().parent
+            if scheduler_config is None and folder.name == RUN_DIR:  # The local stack's.
+                scheduler_config = folder / "gpu-scheduler.yaml"
+            findings = report.examine(await gather(access, scheduler_config))
         Report({"items": findings}, lambda page: report.draw_findings(page, findings)).print(output)
     if problems := sum(finding.level == "problem" for finding in findings):
         raise GpubusError(f"found {problems} problem(s)")
 
 
-def _check(access: "Access", scheduler_config: Path | None) -> list["Finding"]:
-    from gpubus.doctor.evidence import gather
-    from gpubus.doctor.report import examine
-
-    config_folder = access.config_file().parent
-    if scheduler_config is None and config_folder.name == RUN_DIR:  # The local stack's.
-        scheduler_config = config_folder / "gpu-scheduler.yaml"
-    return examine(asyncio.run(gather(access, scheduler_config)))
-
-
-def _preflight(access: "Access", file: Path | None) -> "Preflight":
-    from gpubus.doctor.preflight import preflight
-
-    found = asyncio.run(preflight(access))
-    if file:
-        try:
-            with file.open("xb") as values:
-                values.write(msgspec.yaml.encode(found.values))
-        except OSError as error:
-            raise UsageError(f"--write-values: {describe(error)}; name a new file") from error
-    return found
+def _save(path: Path, values: object) -> None:
+    try:
+        with path.open("xb") as file:
+            file.write(msgspec.yaml.encode(values))
+    except OSError as error:
+        raise UsageError(f"--write-values: {describe(error)}; name a new file") from error

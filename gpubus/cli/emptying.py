@@ -9,7 +9,8 @@ import typer
 
 from gpubus.cli.cordon import NodeName, cards_named, edit_node
 from gpubus.cli.options import AccessFlags, flag
-from gpubus.cli.output import TABLES, Output, Report, print_data
+from gpubus.cli.output import TABLES, Output, Report
+from gpubus.render.format import place
 from pipeline.cordon import BEING_EMPTIED, CORDON_PREFIX, DRAIN, EMPTY_PREFIX, FORCED
 from pipeline.errors import GpubusError
 
@@ -23,7 +24,7 @@ _SEEN_WITHIN_S = 15.0
 _Timeout = Annotated[float, flag("timeout-seconds", "Stop waiting after so long.", min=0)]
 
 
-def drain(
+async def drain(
     access: AccessFlags,
     node: NodeName,
     gpu: Annotated[str | None, flag("gpu", "A card's index or UUID; by default all.")] = None,
@@ -36,9 +37,9 @@ def drain(
     """Cordon a node's cards, or one, and evict their pods within the disruption budgets."""
     from consumers.api.emptying import DrainItem
     from consumers.api.models import Listing
-    from gpubus.render.emptying import draw_drain, place
+    from gpubus.render.emptying import draw_drain
 
-    cards = asyncio.run(cards_named(access, node, gpu))
+    cards = await cards_named(access, node, gpu)
     name = place(node, [card.index for card in cards])
     asked = {"node": node, "gpu": [card.uuid for card in cards], "force": str(force).lower()}
 
@@ -46,33 +47,30 @@ def drain(
         path = f"/v1/drain?{urlencode(asked, doseq=True)}"
         return (await (await access.server()).fetch(path, Listing[DrainItem])).items
 
-    async def carry_out() -> list[DrainItem]:
-        marks: dict[str, str | None] = {}
-        for card in cards:
-            earlier = card.cordon if card.cordon != BEING_EMPTIED else None
-            marks[CORDON_PREFIX + card.uuid] = reason or earlier or "drained"
-            marks[EMPTY_PREFIX + card.uuid] = DRAIN + FORCED * force
-        await edit_node(access, node, marks)
-        _say(f"cordoned {name}", output)
-        deadline, before, closed = time.monotonic() + timeout_s, list[DrainItem](), False
-        while True:
-            # Until the server has seen the cordon, it may yet place a pod there.
-            closed = closed or all(
-                c.cordon is not None for c in await cards_named(access, node, gpu)
-            )
-            _progress(before, items := await tenants(), output)
-            if (closed and not items) or time.monotonic() >= deadline:
-                return items
-            before = items
-            await asyncio.sleep(_EVERY_S)
+    def report(items: list[DrainItem]) -> Report:
+        return Report(Listing(items), lambda page: draw_drain(page, items))
 
     if dry_run:
-        items = asyncio.run(tenants())
-        Report(Listing(items), lambda page: draw_drain(page, items)).print(output)
+        report(await tenants()).print(output)
         return
-    left = asyncio.run(carry_out())
+    marks: dict[str, str | None] = {}
+    for card in cards:
+        earlier = card.cordon if card.cordon != BEING_EMPTIED else None
+        marks[CORDON_PREFIX + card.uuid] = reason or earlier or "drained"
+        marks[EMPTY_PREFIX + card.uuid] = DRAIN + FORCED * force
+    await edit_node(access, node, marks)
+    _say(f"cordoned {name}", output)
+    deadline, left, closed = time.monotonic() + timeout_s, list[DrainItem](), False
+    while True:
+        # Until the server has seen the cordon, it may yet place a pod there.
+        closed = closed or all(c.cordon is not None for c in await cards_named(access, node, gpu))
+        before, left = left, await tenants()
+        _progress(before, left, output)
+        if (closed and not left) or time.monotonic() >= deadline:
+            break
+        await asyncio.sleep(_EVERY_S)
     if output not in TABLES:
-        print_data(Listing(left), output)
+        report(left).print(output)
     undo = f"gpubus uncordon {node}" + ("" if gpu is None else f" --gpu {cards[0].index}")
     if left:
         raise GpubusError(f"{len(left)} pod(s) are still on {name}; the drain goes on until {undo}")
@@ -91,7 +89,7 @@ def _progress(before: "list[DrainItem]", items: "list[DrainItem]", output: str) 
             _say(text.removesuffix(": "), output)
 
 
-def defrag(
+async def defrag(
     access: AccessFlags,
     apply: Annotated[bool, flag("apply", "Make the moves, and wait for them.")] = False,
     goal: Annotated[
@@ -105,21 +103,16 @@ def defrag(
     from consumers.api.emptying import DefragPlan
     from gpubus.render.emptying import draw_defrag
 
-    async def read() -> DefragPlan:
-        path = f"/v1/defrag?goal={goal}&force={str(force).lower()}"
-        return await (await access.server()).fetch(path, DefragPlan, timeout_s=120)
-
-    plan = asyncio.run(read())
+    path = f"/v1/defrag?goal={goal}&force={str(force).lower()}"
+    plan = await (await access.server()).fetch(path, DefragPlan, timeout_s=120)
     Report(plan, lambda page: draw_defrag(page, plan, goal, applying=apply)).print(output)
     if apply and plan.frees:
-        asyncio.run(_apply(access, plan, goal + FORCED * force, timeout_s, output))
+        await _apply(access, plan, goal + FORCED * force, timeout_s, output)
 
 
 async def _apply(
     access: "Access", plan: "DefragPlan", text: str, wait_s: float, output: str
 ) -> None:
-    from gpubus.render.emptying import place
-
     marks: dict[str, dict[str, str | None]] = {}
     for each in plan.frees:
         marks.setdefault(each.node, {}).update({EMPTY_PREFIX + uuid: text for uuid in each.uuids})

@@ -1,9 +1,9 @@
-"""`gpubus why` and `gpubus history`."""
+"""`gpubus why`."""
 
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from urllib.parse import urlencode
 
 import typer
@@ -13,17 +13,13 @@ from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
 from pipeline.errors import GpubusError, UsageError
 
-if TYPE_CHECKING:
-    from gpubus.client.server import ServerClient
-
-
 _TIMEOUT_S = 120
 _KINDS = ("gang", "deployment", "job", "statefulset", "daemonset", "replicaset")
 _POD = ("pod", "pods", "po")
 _NAME = r"[\w.-]{1,253}"
 
 
-def why(
+async def why(
     viewing: ViewFlags,
     pod: Annotated[
         str,
@@ -35,11 +31,11 @@ def why(
     name: Annotated[
         str | None, typer.Argument(help="The name, if the first word is a kind: deploy NAME.")
     ] = None,
-) -> None:
+) -> Report:
     """Say why a pod, workload or gang waits, and the smallest change that would start it."""
     from consumers.api.why import Answer
     from gpubus.render.why import draw_answer, draw_workload
-    from gpubus.workloads.why import explain_workload, kind_named
+    from gpubus.workloads.why import explain_workload, kind_named, only_home
 
     def kind_of(word: str) -> str | None:
         return "pod" if word.lower() in _POD else kind_named(word)
@@ -65,7 +61,11 @@ def why(
         return await (await access.server()).fetch(f"/v1/why?{query}", Answer, timeout_s=_TIMEOUT_S)
 
     async def of_pod(namespace: str | None) -> Report:
-        namespace = namespace or await _namespace_of(await access.server(), name)
+        if namespace is None:
+            homes = {p.namespace for p in await (await access.server()).pods() if p.name == name}
+            if not homes:
+                raise GpubusError(f"found no GPU pod named {name}; `gpubus top pod -A` lists them")
+            namespace = only_home("pod", name, homes)
         answer = await ask(f"{namespace}/{name}")
         return Report(answer, lambda page: draw_answer(page, answer))
 
@@ -81,30 +81,18 @@ def why(
             )
         raise GpubusError(f"{where} has no {kinds[0]} named {name}; check the name, or try -A")
 
-    async def read() -> Report:
-        # A namespace may be named `job`, and `gpubus queue` writes a gang as it does a pod.
-        tries: list[Callable[[], Awaitable[Report]]] = [partial(of_pod, scope.namespace)]
-        if kind is None:
-            tries.append(partial(of_workload, *_KINDS))
-        elif kind != "pod":
-            tries = [partial(of_workload, kind)]
-        if kind and one_word and len(before) == 1:
-            tries.append(partial(of_pod, before[0]))
-        errors = []
-        for attempt in tries:
-            try:
-                return await attempt()
-            except GpubusError as error:
-                errors.append(error)
-        raise errors[0]
-
-    viewing.show(read)
-
-
-async def _namespace_of(client: "ServerClient", name: str) -> str:
-    homes = sorted({pod.namespace for pod in await client.pods() if pod.name == name})
-    if not homes:
-        raise GpubusError(f"found no GPU pod named {name}; `gpubus top pod -A` lists them")
-    if len(homes) > 1:
-        raise GpubusError(f"{', '.join(homes)} each have a pod named {name}; choose with -n")
-    return homes[0]
+    # A namespace may be named `job`, and `gpubus queue` writes a gang as it does a pod.
+    tries: list[Callable[[], Awaitable[Report]]] = [partial(of_pod, scope.namespace)]
+    if kind is None:
+        tries.append(partial(of_workload, *_KINDS))
+    elif kind != "pod":
+        tries = [partial(of_workload, kind)]
+    if kind and one_word and len(before) == 1:
+        tries.append(partial(of_pod, before[0]))
+    errors = []
+    for attempt in tries:
+        try:
+            return await attempt()
+        except GpubusError as error:
+            errors.append(error)
+    raise errors[0]

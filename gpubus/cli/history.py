@@ -14,7 +14,7 @@ from pipeline.errors import UsageError
 _TIMEOUT_S = 120
 
 
-def history(
+async def history(
     viewing: ViewFlags,
     node: Annotated[str | None, flag("node", "Only about this node.")] = None,
     pod: Annotated[str | None, flag("pod", "Only about this pod: NAME, or NAMESPACE/NAME.")] = None,
@@ -30,7 +30,7 @@ def history(
     ] = None,
     timezone: TimeZone = "UTC",
     sort_by: SortBy = "",
-) -> None:
+) -> Report:
     """Show past binds, refusals, preemptions and health changes, or who held a card."""
     from consumers.api.accounts import Holders
     from consumers.api.history import History
@@ -49,21 +49,16 @@ def history(
     filters = {"node": node, "namespace": scope.namespace, "pod": name, "gpu": gpu}
     query = {key: value for key, value in filters.items() if value not in (None, "")}
     zone = read_zone(timezone)
-
-    async def holders() -> Report:
-        path = "/v1/holders?" + urlencode(query | {"at": _moment(str(at), zone)})
-        found = await (await viewing.access.server()).fetch(path, Holders, timeout_s=_TIMEOUT_S)
-        found.items = listing.sorted(found.items, HOLDERS)
-        return Report(found, lambda page: draw_holders(page, found, zone))
-
-    async def decisions() -> Report:
-        span, words = _span(since, until, zone)
-        path = "/v1/history?" + urlencode(query | span | {"limit": limit})
-        found = await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
-        found.items = listing.sorted(found.items, DECISIONS)
-        return Report(found, lambda page: draw_history(page, found, words, zone))
-
-    viewing.show(holders if at else decisions)
+    if at:
+        path = "/v1/holders?" + urlencode(query | {"at": _moment(at, zone)})
+        held = await (await viewing.access.server()).fetch(path, Holders, timeout_s=_TIMEOUT_S)
+        held.items = listing.sorted(held.items, HOLDERS)
+        return Report(held, lambda page: draw_holders(page, held, zone))
+    span, words = _span(since, until, zone)
+    path = "/v1/history?" + urlencode(query | span | {"limit": limit})
+    found = await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
+    found.items = listing.sorted(found.items, DECISIONS)
+    return Report(found, lambda page: draw_history(page, found, words, zone))
 
 
 def _moment(text: str, zone: tzinfo) -> str:

@@ -1,6 +1,5 @@
 """`gpubus up`, `gpubus fault`, and the process that holds a Kafka stack's simulated nodes."""
 
-import asyncio
 import shlex
 from pathlib import Path
 from typing import Annotated, Literal
@@ -101,7 +100,7 @@ def up(
     run_until_signal(run, log_level)
 
 
-def fault(
+async def fault(
     node: Annotated[str, typer.Argument(help="A simulated node.")],
     kind: Annotated[
         Literal["xid", "use", "stop", "start"],
@@ -118,7 +117,7 @@ def fault(
 
     body = {"node": node, "kind": kind, "gpu": gpu, "code": code, "mib": mib, "pod_uid": pod_uid}
     nodes = ServerClient(read_stack_file(folder).faults)
-    typer.echo(asyncio.run(nodes.fetch("/fault", dict[str, str], body))["done"])
+    typer.echo((await nodes.fetch("/fault", dict[str, str], body))["done"])
 
 
 def simulate(

@@ -53,15 +53,15 @@ def flags_of(make: Callable[..., object]) -> Iterator[inspect.Parameter]:
         yield from (each for each in flags_of(group.make) if each.name not in group.without)
 
 
-def call_with(make: Callable[..., object], values: Mapping[str, object]) -> object:
-    """`values` are those of `flags_of(make)`, by name."""
+def bound(make: Callable[..., Any], values: Mapping[str, object]) -> Callable[[], Any]:
+    """`make` with its arguments. `values` are those of `flags_of(make)`, by name."""
     arguments = {}
     for name, each in inspect.signature(make).parameters.items():
         if group := _group(each):
-            arguments[name] = call_with(group.make, values)
+            arguments[name] = bound(group.make, values)()
         elif name in values:
             arguments[name] = values[name]
-    return make(**arguments)
+    return partial(make, **arguments)
 
 
 def _group(parameter: inspect.Parameter) -> Flags | None:

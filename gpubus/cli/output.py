@@ -9,6 +9,8 @@ import typer
 from gpubus.cli.options import flag
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from gpubus.render.grid import Page
 
 Output = Annotated[Literal["table", "json", "yaml", "wide"], flag("output", "Format.", "-o")]
@@ -21,19 +23,19 @@ class Report(NamedTuple):
     data: object
     draw: Callable[["Page"], None]
 
+    def page(self, output: Output, console: "Console") -> "Page":
+        from gpubus.render.grid import Page
+
+        page = Page(console, wide=output == "wide")
+        self.draw(page)
+        return page
+
     def print(self, output: Output) -> None:
         if output in TABLES:
-            from gpubus.render.grid import Page, text_console
+            from gpubus.render.grid import text_console
 
-            page = Page(text_console(), wide=output == "wide")
-            self.draw(page)
-            page.print()
+            self.page(output, text_console()).print()
+        elif output == "json":
+            typer.echo(msgspec.json.format(msgspec.json.encode(self.data)))
         else:
-            print_data(self.data, output)
-
-
-def print_data(content: object, output: Output) -> None:
-    if output == "json":
-        typer.echo(msgspec.json.format(msgspec.json.encode(content)))
-    else:
-        typer.echo(msgspec.yaml.encode(content), nl=False)
+            typer.echo(msgspec.yaml.encode(self.data), nl=False)

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec.structs import asdict
 
 from gpubus.cli.options import AccessFlags, flag
-from gpubus.cli.output import TABLES, Output, print_data
+from gpubus.cli.output import Output, Report
 from pipeline.errors import UsageError
 
 _UNKNOWN_KIND = "plan does not know what this kind would do"
@@ -30,19 +30,19 @@ def plan(
     recursive: Annotated[
         bool, flag("recursive", "Also read the folders in a folder.", "-R")
     ] = False,
-) -> None:
+) -> Report:
     """Show where pods would go and what is lacking, without changing anything."""
     from consumers.api.plan import MAX_PODS
     from consumers.explain.planner import LeftOut, Plan
     from gpubus.cli.dry_run import dry_runs
     from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.workloads import Manifests, load_manifests
-    from gpubus.render.plan import print_plan
+    from gpubus.render.plan import draw_plan
     from gpubus.replay.nodes import PlayedNode
 
     given = Manifests()
     if file:
-        given = load_manifests(file, MAX_PODS, namespace or access.namespace(), recursive=recursive)
+        given = load_manifests(file, MAX_PODS, namespace or access.namespace, recursive=recursive)
         if not given.pods:
             others = f" that plan knows of, only {', '.join(given.left_out[:5])}"
             raise UsageError(
@@ -66,7 +66,4 @@ def plan(
 
     result = asyncio.run(ask())
     result.left_out += [LeftOut(name, _UNKNOWN_KIND) for name in given.left_out]
-    if output in TABLES:
-        print_plan(result)
-    else:
-        print_data({"items": result.pods} | asdict(result), output)
+    return Report({"items": result.pods} | asdict(result), lambda page: draw_plan(page, result))

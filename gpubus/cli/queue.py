@@ -5,7 +5,7 @@ from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
 
 
-def queue(viewing: ViewFlags, listing: ListFlags) -> None:
+async def queue(viewing: ViewFlags, listing: ListFlags) -> Report:
     """Show what waits for GPUs, in order, and the room that is held for it."""
     from consumers.api.models import Listing
     from consumers.explain.queue import QueueItem
@@ -14,21 +14,17 @@ def queue(viewing: ViewFlags, listing: ListFlags) -> None:
 
     listing.check(QUEUE)
     # A place in the queue means little without the other teams', so only -n narrows it.
-    namespace = viewing.scope().namespace if viewing.namespace else None
-
-    async def read() -> Report:
-        client = await viewing.access.server()
-        found = await client.fetch("/v1/queue", Listing[QueueItem])
-        items = [item for item in found.items if namespace in (None, item.namespace)]
-        elsewhere = len(found.items) - len(items)
-        if listing.selector:  # A gang is shown if any of its members matches.
-            pods = listing.matching(await client.pods(), lambda pod: pod.labels)
-            names = {(pod.namespace, "pod", pod.name) for pod in pods}
-            names |= {(pod.namespace, "gang", pod.gang) for pod in pods if pod.gang}
-            items = [item for item in items if (item.namespace, item.kind, item.name) in names]
-        items = listing.sorted(items, QUEUE)
-        return listing.report(
-            Listing(items), len(items), lambda page: draw_queue(page, items, namespace, elsewhere)
-        )
-
-    viewing.show(read)
+    namespace = viewing.narrowed().namespace
+    client = await viewing.access.server()
+    found = await client.fetch("/v1/queue", Listing[QueueItem])
+    items = [item for item in found.items if namespace in (None, item.namespace)]
+    elsewhere = len(found.items) - len(items)
+    if listing.selector:  # A gang is shown if any of its members matches.
+        pods = listing.matching(await client.pods(), lambda pod: pod.labels)
+        names = {(pod.namespace, "pod", pod.name) for pod in pods}
+        names |= {(pod.namespace, "gang", pod.gang) for pod in pods if pod.gang}
+        items = [item for item in items if (item.namespace, item.kind, item.name) in names]
+    items = listing.sorted(items, QUEUE)
+    return listing.report(
+        Listing(items), len(items), lambda page: draw_queue(page, items, namespace, elsewhere)
+    )

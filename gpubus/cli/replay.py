@@ -73,7 +73,7 @@ class ReplayFlags:
     output: Output = "table"
 
 
-def replay(flags: ReplayFlags) -> None:
+def replay(flags: ReplayFlags) -> Report:
     """Show what a policy would do with these pods, or these jobs through time, on these nodes."""
     from gpubus.replay.plot import check_plot
 
@@ -109,8 +109,7 @@ def replay(flags: ReplayFlags) -> None:
         check_plot(flags.plot)
     for path in filter(None, (table, flags.plot)):
         _check_target(path, (flags.nodes, source, quotas or flags.nodes))
-    play = _replay_jobs if jobs else _replay_pods
-    play(source, policies, flags).print(flags.output)
+    return (_replay_jobs if jobs else _replay_pods)(source, policies, flags)
 
 
 def _workload(node_file: Path, path: Path, unit: GpushareUnit) -> "Workload":

@@ -2,15 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from gpubus.cli.options import AccessFlags, flag
 from gpubus.cli.output import Output
 from gpubus.client.scope import Scope
 from pipeline.errors import UsageError
-
-if TYPE_CHECKING:
-    from gpubus.cli.showing import Read
 
 INTERVAL_S = 2.0
 
@@ -34,10 +31,14 @@ class ViewFlags:
         """A name's own namespace comes first, then -A, as with kubectl, and then -n."""
         if namespace is None and self.everywhere:
             return Scope(None)
-        chosen = namespace or self.namespace or self.access.namespace()
+        chosen = namespace or self.namespace or self.access.namespace
         if not re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}", chosen):
             raise UsageError(f"{chosen!r} is no namespace's name; see kubectl get namespaces")
         return Scope(chosen)
+
+    def narrowed(self) -> Scope:
+        """For a view that spans all namespaces unless -n is given."""
+        return self.scope() if self.namespace else Scope(None)
 
     def locate(self, name: str | None) -> tuple[Scope, str | None]:
         """Tables write `namespace/name`, so a name may be given so too."""
@@ -47,8 +48,3 @@ class ViewFlags:
         if not name:
             raise UsageError("the name is empty; write NAME or NAMESPACE/NAME")
         return self.scope(namespace or None), name
-
-    def show(self, read: "Read") -> None:
-        from gpubus.cli.showing import show
-
-        show(read, self.output, self.interval_s if self.watch else None)

@@ -13,12 +13,9 @@ JobName = Annotated[str | None, typer.Argument(help="Show this job with its pods
 JobType = Annotated[str | None, flag("type", "Only this trainer, such as tfjob or job.", "-T")]
 
 
-def jobs(
-    viewing: ViewFlags,
-    listing: ListFlags,
-    name: JobName = None,
-    kind: JobType = None,
-) -> None:
+async def jobs(
+    viewing: ViewFlags, listing: ListFlags, name: JobName = None, kind: JobType = None
+) -> Report:
     """Show training jobs and plain Jobs, with their GPUs."""
     from gpubus.cli.columns import JOBS
     from gpubus.render.workloads import draw_job, draw_jobs
@@ -26,26 +23,20 @@ def jobs(
 
     listing.check(JOBS, name)
     scope, name = viewing.locate(name)
-
-    async def read() -> Report:
-        found = await choose_jobs(viewing.access, scope, name, kind)
-        if name:
-            return Report({"items": found}, lambda page: draw_job(page, found[0]))
-        found = listing.sorted(listing.matching(found, lambda job: job.labels), JOBS)
-        return listing.report(
-            {"items": found}, len(found), lambda page: draw_jobs(page, found, scope)
-        )
-
-    viewing.show(read)
+    found = await choose_jobs(viewing.access, scope, name, kind)
+    if name:
+        return Report({"items": found}, lambda page: draw_job(page, found[0]))
+    found = listing.sorted(listing.matching(found, lambda job: job.labels), JOBS)
+    return listing.report({"items": found}, len(found), lambda page: draw_jobs(page, found, scope))
 
 
-def serving(
+async def serving(
     viewing: ViewFlags,
     listing: ListFlags,
     name: Annotated[str | None, typer.Argument(help="Show this one with its pods.")] = None,
     kind: Annotated[str | None, flag("type", "Only this type, such as triton.", "-T")] = None,
     version: Annotated[str | None, flag("version", "Only this version.", "-v")] = None,
-) -> None:
+) -> Report:
     """Show model servers, such as vLLM's or KServe's, with their addresses and GPUs."""
     from gpubus.cli.columns import SERVINGS
     from gpubus.render.workloads import draw_serving, draw_servings
@@ -53,14 +44,10 @@ def serving(
 
     listing.check(SERVINGS, name)
     scope, name = viewing.locate(name)
-
-    async def read() -> Report:
-        found = await choose_servings(viewing.access, scope, name, kind, version)
-        if name:
-            return Report({"items": found}, lambda page: draw_serving(page, found[0]))
-        found = listing.sorted(listing.matching(found, lambda each: each.labels), SERVINGS)
-        return listing.report(
-            {"items": found}, len(found), lambda page: draw_servings(page, found, scope)
-        )
-
-    viewing.show(read)
+    found = await choose_servings(viewing.access, scope, name, kind, version)
+    if name:
+        return Report({"items": found}, lambda page: draw_serving(page, found[0]))
+    found = listing.sorted(listing.matching(found, lambda each: each.labels), SERVINGS)
+    return listing.report(
+        {"items": found}, len(found), lambda page: draw_servings(page, found, scope)
+    )

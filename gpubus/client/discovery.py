@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
 
@@ -64,8 +65,9 @@ class Access:
             raise self._lost(f"{either}--kubeconfig FILE")
         return file
 
+    @cached_property
     def namespace(self) -> str:
-        """The namespace of the kubeconfig's context."""
+        """The namespace of the kubeconfig's context, as it was when the command began."""
         file = self._config_file()
         return (current_context(file, self.context).namespace if file else None) or "default"
 

@@ -3,12 +3,8 @@
 from collections.abc import Sequence
 
 from consumers.api.emptying import DefragPlan, DrainItem
-from gpubus.render.format import ranges
+from gpubus.render.format import place
 from gpubus.render.grid import Grid, Page
-
-
-def place(node: str, gpus: Sequence[int]) -> str:
-    return f"{node}:{ranges(gpus)}".removesuffix(":")
 
 
 def draw_defrag(page: Page, plan: DefragPlan, goal: str, *, applying: bool) -> None:

@@ -35,3 +35,7 @@ def ranges(indexes: Iterable[int]) -> str:
         else:
             runs.append([index])
     return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def place(node: str, gpus: Iterable[int]) -> str:
+    return f"{node}:{ranges(gpus)}".removesuffix(":")

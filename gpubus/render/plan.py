@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from consumers.explain.planner import Plan
-from gpubus.render.grid import Grid, Page, text_console
+from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import counted
 from pipeline.assignment import Share
 from pipeline.host import as_quantity
@@ -13,8 +13,7 @@ from pipeline.mig import describe_layout
 _NAMED = 20
 
 
-def print_plan(plan: Plan) -> None:
-    page = Page(text_console())
+def draw_plan(page: Page, plan: Plan) -> None:
     placed, left = Grid("POD", "NODE", "GPUS"), Grid("NO ROOM FOR", "LACKING", "REASON")
     for pod in (each for each in plan.pods if not each.refused):
         if pod.node:
@@ -39,7 +38,6 @@ def print_plan(plan: Plan) -> None:
         page.table(table)
     total = f"{len(placed.rows)} of {len(plan.pods)} GPU pod(s) would be placed."
     page.say(f"{total if plan.pods else 'There is no GPU pod to place.'} Nothing was changed.")
-    page.print()
 
 
 def _grouped(title: str, remarks: Iterable[tuple[str, str]]) -> Grid:

@@ -3,18 +3,56 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from statistics import fmean
+from typing import Self
 
 from msgspec import Struct, structs
 
-from consumers.api.models import PodItem
+from consumers.api.models import PodGpu, PodItem
 from gpubus.client.scope import Scope
-from gpubus.render.format import age, figure, ranges
+from gpubus.render.format import age, figure, ranges, total
 from gpubus.render.grid import Grid, Page
-from gpubus.render.usage import Use, describe_total
 from gpubus.workloads.jobs import Job
 
 _FIGURES = ("BOOKED", "USED", "IDLE", "LOAD")
 _NOTHING = ["-"] * len(_FIGURES)
+
+
+class Use(Struct, kw_only=True):
+    """Booked beside used, for a pod or a job. What is not known is None."""
+
+    booked_mib: int | None
+    used_mib: int | None
+    idle_mib: int | None
+    """Booked and not used. Use beyond one booking does not make up for another that is idle."""
+    utilization_percent: int | None
+    """The mean over the cards."""
+
+    @classmethod
+    def of(cls, gpus: Sequence[PodGpu]) -> Self:
+        """Without cards, as until the kubelet has named those it chose, nothing is known."""
+        if not gpus:
+            return cls(booked_mib=None, used_mib=None, idle_mib=None, utilization_percent=None)
+        loads = [gpu.utilization_percent for gpu in gpus]
+        return cls(
+            booked_mib=sum(gpu.booked_mib for gpu in gpus),
+            used_mib=total(gpu.used_mib for gpu in gpus),
+            idle_mib=total(map(_idle, gpus)),
+            utilization_percent=None if None in loads else round(fmean(x or 0 for x in loads)),
+        )
+
+    @property
+    def mostly_idle(self) -> bool:
+        return 2 * (self.idle_mib or 0) > (self.booked_mib or 0)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Sorts the most idle first."""
+        return -(self.idle_mib or 0), -(self.booked_mib or 0)
+
+
+def _idle(gpu: PodGpu) -> int | None:
+    return None if gpu.used_mib is None else max(0, gpu.booked_mib - gpu.used_mib)
 
 
 class JobUse(Struct, kw_only=True):
@@ -65,7 +103,7 @@ def draw_pods(page: Page, pods: Sequence[PodItem], scope: Scope, *, in_order: bo
         held = [pod.node, cards, *_figures(use)] if pod.node else [f"({pod.state})", "-", *_NOTHING]
         grid.add(scope.label(pod.namespace, pod.name), *held, *_origin(pod), style=_style(use))
     page.table(grid)
-    page.say(describe_total((use for use, pod in rows if pod.node), "pod"))
+    page.say(_describe_total((use for use, pod in rows if pod.node), "pod"))
     unplaced = [pod for pod in pods if not pod.node]
     if unplaced:
         page.say(f"{len(unplaced)} pod(s) have no GPU yet; ask `gpubus why POD`.")
@@ -88,7 +126,7 @@ def draw_job_uses(page: Page, jobs: Sequence[JobUse], scope: Scope) -> None:
             style=_style(each.use) if each.use else "",
         )
     page.table(grid)
-    page.say(describe_total((each.use for each in jobs if each.use), "job"))
+    page.say(_describe_total((each.use for each in jobs if each.use), "job"))
 
 
 def draw_job_pods(page: Page, job: JobUse, *, in_order: bool) -> None:
@@ -97,6 +135,18 @@ def draw_job_pods(page: Page, job: JobUse, *, in_order: bool) -> None:
         draw_pods(page, job.pods, Scope(job.job.namespace), in_order=in_order)
     else:
         page.say("It has no pod that holds or waits for a GPU.")
+
+
+def _describe_total(uses: Iterable[Use], noun: str) -> str:
+    every = list(uses)
+    known = [use for use in every if use.used_mib is not None]
+    text = f"Booked: {sum(use.booked_mib or 0 for use in every)} MiB."
+    if known:
+        used, idle = sum(u.used_mib or 0 for u in known), sum(u.idle_mib or 0 for u in known)
+        text += f" Used: {used} MiB. Idle: {idle} MiB."
+    if unknown := len(every) - len(known):
+        text += f" The use of {unknown} {noun}(s) is not known."
+    return text
 
 
 def _origin(pod: PodItem) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from consumers.explain.queue import HeldRoom, QueueItem, Turn
-from gpubus.render.format import UNKNOWN, age, ranges
+from gpubus.render.format import UNKNOWN, age, place
 from gpubus.render.grid import Grid, Page
 
 _NODES_NAMED = 4
@@ -45,8 +45,8 @@ def draw_turn(page: Page, turn: Turn) -> None:
     if item.position and item.state != "placing":
         more = turn.ahead - len(turn.first_ahead)
         ahead = ", ".join(turn.first_ahead) + (f" and {more} more" if more else "")
-        place = f"number {item.position} in the queue, behind {ahead}"
-        page.say(f"It is {place if ahead else 'first in the queue'}.", indent=2)
+        behind = f"number {item.position} in the queue, behind {ahead}"
+        page.say(f"It is {behind if ahead else 'first in the queue'}.", indent=2)
     if item.held and item.state == "waiting":
         page.say(f"Room is held for it on {', '.join(_rooms(item.held))}.", indent=2)
     for whom, nodes in list(turn.held_for.items())[:_NODES_NAMED]:
@@ -54,7 +54,7 @@ def draw_turn(page: Page, turn: Turn) -> None:
 
 
 def _rooms(held: Sequence[HeldRoom]) -> list[str]:
-    return _some([f"{room.node}:{ranges(room.gpus)}".removesuffix(":") for room in held])
+    return _some([place(room.node, room.gpus) for room in held])
 
 
 def _some(texts: Sequence[str]) -> list[str]:

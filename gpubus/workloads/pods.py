@@ -96,7 +96,8 @@ def gpus_of(spec: PodSpec) -> Counter[str]:
         return Counter({INVALID: 1})
     asks = request.asks if request else ()
     written = {each.name: gpu_resources(each) for each, _ in container_spans(pod)}
-    stages = ([ask for ask in asks if first in ask.span.stages] for first in _firsts(asks))
+    firsts = sorted({ask.span.first for ask in asks}, reverse=True)
+    stages = ([ask for ask in asks if first in ask.span.stages] for first in firsts)
     shapes: Counter[str] = Counter()
     for ask in max(stages, key=_weight, default=[]):
         # Its unit is a setting of the server, so gpushare's amount is shown as it was written.
@@ -111,10 +112,6 @@ def gpus_in(specs: Iterable[tuple[PodSpec, int]]) -> Counter[str]:
     for spec, replicas in specs:
         shapes += Counter({shape: n * replicas for shape, n in gpus_of(spec).items()})
     return shapes
-
-
-def _firsts(asks: tuple[Ask, ...]) -> list[int]:
-    return sorted({ask.span.first for ask in asks}, reverse=True)
 
 
 def _weight(asks: list[Ask]) -> tuple[int, int]:

@@ -142,7 +142,7 @@ async def explain_workload(
     found = await list_of(client, path, dict[str, Any], {"fieldSelector": f"metadata.name={name}"})
     if not found:
         return None
-    _only_one(kind, name, {msgspec.convert(each, Named).metadata.namespace for each in found})
+    only_home(kind, name, {msgspec.convert(each, Named).metadata.namespace for each in found})
     workload = msgspec.convert(found[0], _Workload)
     namespace, selector = workload.metadata.namespace, workload.spec.selector
     labels = {"labelSelector": ",".join(map("=".join, selector.match_labels.items()))}
@@ -191,7 +191,7 @@ async def _newest_job(client: KubeClient, scope: str, cronjob: str) -> Metadata 
         for owner in each.metadata.owner_references or ()
         if (owner.kind, owner.name) == ("CronJob", cronjob)
     ]
-    _only_one("cronjob", cronjob, {job.namespace for job in jobs})
+    only_home("cronjob", cronjob, {job.namespace for job in jobs})
     return max(jobs, key=lambda job: (job.creation_timestamp or "", job.name), default=None)
 
 
@@ -224,17 +224,19 @@ def _add_controller_rules(
         answer.notes.insert(0, text)
 
 
-def _only_one(kind: str, name: str, homes: set[str]) -> None:
+def only_home(kind: str, name: str, homes: set[str]) -> str | None:
+    """The one namespace that has a thing of this name, if any has."""
     if len(homes) > 1:
         where = ", ".join(sorted(homes))
         raise GpubusError(f"{where} each have a {kind} named {name}; choose with -n")
+    return min(homes, default=None)
 
 
 async def _explain_gang(pods: Sequence[Pod], name: str, ask: Ask) -> WorkloadAnswer | None:
     members = [p for p in pods if (m := read_marker(p)) and m.gang.partition("/")[2] == name]
     if not members:
         return None
-    _only_one("gang", name, {pod.metadata.namespace for pod in members})
+    only_home("gang", name, {pod.metadata.namespace for pod in members})
     answer = await _of_pods("gang", f"{members[0].metadata.namespace}/{name}", 0, members, ask)
     sizes = (each.queue.gang.size for each in answer.items if each.queue and each.queue.gang)
     answer.wanted = max((answer.created, *sizes))
@@ -253,7 +255,7 @@ async def _of_pods(
             asked = msgspec.json.encode([each.resources for each in pod.spec.containers])
             alike.setdefault((pod.owner, asked, rules_text(pod), bool(pod.spec.node_name)), pod)
     answer = WorkloadAnswer(
-        workload=f"{key.replace('/', f'/{kind}/')}",
+        workload=key.replace("/", f"/{kind}/"),
         state="waiting" if bound < len(live) else "creating" if bound < wanted else "placed",
         summary="",
         wanted=wanted,

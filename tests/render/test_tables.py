@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from gpubus.cli.output import Report
-from gpubus.cli.showing import watch
+from gpubus.cli.watching import watch
 from gpubus.client.scope import Scope
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import draw_details, draw_nodes

@@ -1,7 +1,7 @@
-"""Prints what a command has read: once, or again whenever it changes."""
+"""`--watch`: prints what a command reads again whenever it changes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 from typing import Any
 
@@ -10,22 +10,13 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from gpubus.cli.output import TABLES, Output, Report, print_data
-from gpubus.cli.running import run_until_signal
-from gpubus.render.grid import Line, Page, printable, segments, text_console
+from gpubus.cli.output import TABLES, Output, Report
+from gpubus.render.grid import Line, Page, printable, segments
 from pipeline.errors import GpubusError
 
 _AGES = ("age", "duration")
 
-
-Read = Callable[[], Coroutine[Any, Any, Report]]
-
-
-def show(read: Read, output: Output, every_s: float | None) -> None:
-    if every_s is not None:
-        run_until_signal(lambda: watch(read, output, every_s, text_console()), "warning")
-    else:
-        asyncio.run(read()).print(output)
+Read = Callable[[], Awaitable[Report]]
 
 
 async def watch(read: Read, output: Output, every_s: float, console: Console) -> None:
@@ -56,7 +47,7 @@ async def _redraw(
                 page = Page(console)
                 page.say(report, "red")
             else:
-                page = _page(report, output, console)
+                page = report.page(output, console)
             lines, room = page.text(), max(1, console.height - 3)
             hidden = f" {len(lines) - room} more line(s) do not fit." if len(lines) > room else ""
             foot = f"{datetime.now():%H:%M:%S}, every {every_s:g} s. Ctrl-C stops.{hidden}"
@@ -80,8 +71,8 @@ async def _append(reports: AsyncIterator[Report | str], output: Output, console:
             typer.echo(msgspec.json.encode(report.data))
         elif output == "yaml":
             typer.echo("---")
-            print_data(report.data, output)
-        elif (page := _page(report, output, console)).text() != last_lines:
+            report.print(output)
+        elif (page := report.page(output, console)).text() != last_lines:
             last_lines = page.text()
             page.print()
             console.print()
@@ -92,9 +83,3 @@ def _without_ages(content: Any) -> Any:
     if isinstance(content, dict):
         return {key: _without_ages(value) for key, value in content.items() if key not in _AGES}
     return list(map(_without_ages, content)) if isinstance(content, list | tuple) else content
-
-
-def _page(report: Report, output: Output, console: Console) -> Page:
-    page = Page(console, wide=output == "wide")
-    report.draw(page)
-    return page
