@@ -7,7 +7,7 @@ a copy that is cut short goes on where it was. At most its last batch comes twic
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import NewTopic
@@ -29,7 +29,7 @@ _CALL_S = 30
 
 async def copy_history(source: KafkaSettings, target: KafkaSettings) -> None:
     """Copy what the source holds now, with each record's time. Nobody else may use the target."""
-    async with _copier(source, target) as copier:
+    async with _Copier(source, target).opened() as copier:
         await copier.configure({_STAMPS: "CreateTime"})
         await copier.catch_up()
         await copier.configure({})
@@ -48,7 +48,7 @@ async def restore_stamps(target: KafkaSettings) -> None:
 async def relay(source: KafkaSettings, target: KafkaSettings, done: Callable[[], bool]) -> None:
     """Pass records on as they come, until `done`. The target dates them, as it does any other."""
     while True:
-        async with _copier(source, target) as copier:
+        async with _Copier(source, target).opened() as copier:
             # With a new date, an old heartbeat would revive a dead node.
             await copier.skip_perishable()
             if done():
@@ -74,7 +74,15 @@ class _Copier:
             **target.client_options(), acks="all", max_batch_size=256 * 1024
         )
 
-    async def open(self) -> None:
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        try:
+            await self._open()
+            yield self
+        finally:
+            await asyncio.gather(shut_down(self._consumer.stop()), shut_down(self._producer.stop()))
+
+    async def _open(self) -> None:
         async with admin_call(self._source, _CALL_S) as admin:
             counts = await partition_counts(admin)
             counts = {name: count for name, count in counts.items() if not name.startswith("__")}
@@ -94,9 +102,6 @@ class _Copier:
                 new = [NewTopic(t, counts[t], 1, topic_configs=self._configs[t]) for t in missing]
                 _check(code for _, code, _ in (await admin.create_topics(new)).topic_errors)
             await self._producer.start()
-
-    async def aclose(self) -> None:
-        await asyncio.gather(shut_down(self._consumer.stop()), shut_down(self._producer.stop()))
 
     async def configure(self, changes: Mapping[str, str]) -> None:
         """Give the target's topics the source's settings, with these changes."""
@@ -146,13 +151,6 @@ class _Copier:
         for partition, offset in offsets.items():
             self._consumer.seek(partition, offset)
         await self._consumer.commit(dict(offsets))
-
-
-@contextlib.asynccontextmanager
-async def _copier(source: KafkaSettings, target: KafkaSettings) -> AsyncIterator[_Copier]:
-    async with contextlib.aclosing(_Copier(source, target)) as copier:
-        await copier.open()
-        yield copier
 
 
 async def _own_settings(admin: Any, topics: Iterable[str]) -> dict[str, dict[str, str]]:

@@ -23,53 +23,44 @@ log = logging.getLogger(__name__)
 _PERIOD_S = 3.0
 
 
-class Migration:
-    def __init__(
-        self, release: ReleasePods, old: KafkaSettings, certificates: Certificates
-    ) -> None:
-        self._release = release
-        self._old = old
-        self._certificates = certificates
+async def migrate(release: ReleasePods, old: KafkaSettings, certificates: Certificates) -> None:
+    """Returns when clients have their login, and no old broker has anything left to give."""
 
-    async def run(self) -> None:
-        """Returns when clients have their login, and no old broker has anything left to give."""
-        certificates = self._certificates
-        if not certificates.login_issued:
-            # No new server or agent starts without the login, so the old ones work on meanwhile.
-            await retried("copying the old broker's topics", self._copy_history)
-            await retried("issuing the login", partial(certificates.renew, issue_login=True))
-        await retried("relaying from the old broker", self._relay)
+    async def pods(components: str) -> list[Pod]:
+        return [pod for pod in await release.list(components) if not is_lost(pod)]
 
-    async def _copy_history(self) -> None:
-        if await self._has_old_broker():
-            await copy_history(self._old, self._certificates.settings)
+    async def has_old_broker() -> bool:
+        return any(c.name == "kafka" for pod in await pods("kafka") for c in pod.spec.containers)
+
+    async def until_no_old_client() -> None:
+        flag, waiting = f"--kafka={old.address}", Outage(log, "keeping the old broker")
+        while clients := [
+            pod.metadata.name
+            for pod in await pods("agent,server")
+            if any(flag in each.args for each in pod.spec.containers)
+        ]:
+            waiting.failed(f"{len(clients)} pod(s) still use it, such as {clients[0]}")
+            await asyncio.sleep(_PERIOD_S)
+
+    async def copy() -> None:
+        if await has_old_broker():
+            await copy_history(old, certificates.settings)
             log.info("copied the old broker's topics")
 
-    async def _relay(self) -> None:
-        if await self._has_old_broker():
-            waiting = asyncio.create_task(retried("listing pods", self._until_no_old_client))
+    async def pass_on() -> None:
+        if await has_old_broker():
+            waiting = asyncio.create_task(retried("listing pods", until_no_old_client))
             try:
-                await relay(self._old, self._certificates.settings, waiting.done)
+                await relay(old, certificates.settings, waiting.done)
             finally:
                 waiting.cancel()
             log.info("the old broker has no client left, and all of its records are copied")
 
-    async def _has_old_broker(self) -> bool:
-        pods = await self._pods("kafka")
-        return any(each.name == "kafka" for pod in pods for each in pod.spec.containers)
-
-    async def _until_no_old_client(self) -> None:
-        flag, waiting = f"--kafka={self._old.address}", Outage(log, "keeping the old broker")
-        while old := [
-            pod.metadata.name
-            for pod in await self._pods("agent,server")
-            if any(flag in each.args for each in pod.spec.containers)
-        ]:
-            waiting.failed(f"{len(old)} pod(s) still use it, such as {old[0]}")
-            await asyncio.sleep(_PERIOD_S)
-
-    async def _pods(self, components: str) -> list[Pod]:
-        return [pod for pod in await self._release.list(components) if not is_lost(pod)]
+    if not certificates.login_issued:
+        # No new server or agent starts without the login, so the old ones work on meanwhile.
+        await retried("copying the old broker's topics", copy)
+        await retried("issuing the login", partial(certificates.renew, issue_login=True))
+    await retried("relaying from the old broker", pass_on)
 
 
 async def retried(what: str, step: Callable[[], Awaitable[None]]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpubus.broker.certificates import Certificates
 from gpubus.broker.copying import restore_stamps
-from gpubus.broker.migration import Migration, retried
+from gpubus.broker.migration import migrate, retried
 from gpubus.broker.pods import ReleasePods
 from pipeline.bus.settings import KafkaSettings
 from pipeline.kube.client import KubeClient
@@ -34,10 +34,10 @@ async def operate(
                 await asyncio.sleep(_PERIOD_S)
                 await retried("looking after the broker", tend)
 
-        async def migrate() -> None:
-            await Migration(pods, KafkaSettings(address=old_broker), certificates).run()
+        async def take_over() -> None:
+            await migrate(pods, KafkaSettings(address=old_broker), certificates)
             (folder / "ready").touch()
             await retried("checking the topics", partial(restore_stamps, certificates.settings))
             await asyncio.Event().wait()
 
-        await supervise({"upkeep": keep_tending, "migration": migrate})
+        await supervise({"upkeep": keep_tending, "migration": take_over})

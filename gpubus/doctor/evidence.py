@@ -24,7 +24,7 @@ from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import KubeStruct, Metadata, Named, Node, PodSpec, PodVolume
 from pipeline.kube.statuses import FullPodStatus
 from pipeline.kube.watch import LIVE_PODS, list_of, pages
-from pipeline.kube.webhooks import WEBHOOKS, Registration, probe_webhook
+from pipeline.kube.webhooks import WEBHOOKS, Registration, Webhook, probe_webhook
 
 T = TypeVar("T")
 Read: TypeAlias = T | GpubusError
@@ -106,7 +106,9 @@ async def gather(access: Access, scheduler_config: Path | None) -> Evidence:
         registrations = await _read(list_of(client, WEBHOOKS, Registration))
         workloads = await _read(_workloads(client))
         alive = certificate = None
-        if namespace := _namespace(registrations):
+        hook = None if isinstance(registrations, GpubusError) else own_hook(registrations)
+        if hook and hook.client_config.service:
+            namespace = hook.client_config.service.namespace
             config = config or await _read(_config(client, namespace))
             alive = await _read(_renewed(client, f"{leases_path(namespace)}/{SCHEDULER}"))
             certificate = await _read(_certificate(client, namespace))
@@ -169,12 +171,9 @@ def component(pod: Workload) -> str | None:
     return labels.get("app.kubernetes.io/component") if ours else None
 
 
-def _namespace(registrations: Read[list[Registration]]) -> str | None:
-    for each in () if isinstance(registrations, GpubusError) else registrations:
-        for hook in each.webhooks if each.metadata.name == "gpubus" else ():
-            if service := hook.client_config.service:
-                return service.namespace
-    return None
+def own_hook(registrations: list[Registration]) -> Webhook | None:
+    own = (each for each in registrations if each.metadata.name == "gpubus")
+    return next((hook for each in own for hook in each.webhooks), None)
 
 
 async def _config(client: KubeClient, namespace: str) -> str:

@@ -8,12 +8,11 @@ from http import HTTPStatus
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from gpubus.doctor.evidence import Evidence, Workload, component
+from gpubus.doctor.evidence import Evidence, Workload, component, own_hook
 from gpubus.doctor.findings import Finding, UncheckedError, known, missing, some
 from gpubus.render.report import utc_span
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError
-from pipeline.kube.webhooks import Webhook
 
 _REINSTALL = "run helm upgrade again, which restores it"
 _BLIND_S = 10
@@ -103,13 +102,8 @@ def quotas(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("warning", text, f"see gpubus quota. In {min(found)}, {found[min(found)]}")
 
 
-def _own_hook(evidence: Evidence) -> Webhook | None:
-    own = (each for each in known(evidence.registrations) if each.metadata.name == "gpubus")
-    return next((hook for each in own for hook in each.webhooks), None)
-
-
 def webhook(evidence: Evidence) -> Iterator[Finding]:
-    if (hook := _own_hook(evidence)) is None:
+    if (hook := own_hook(known(evidence.registrations))) is None:
         text = "the MutatingWebhookConfiguration gpubus is missing, so GPU pods pass us by"
         yield Finding("problem", text, _REINSTALL)
         return
@@ -134,7 +128,7 @@ def webhook(evidence: Evidence) -> Iterator[Finding]:
 
 
 def certificates(evidence: Evidence) -> Iterator[Finding]:
-    hook = _own_hook(evidence)
+    hook = own_hook(known(evidence.registrations))
     bundle = _parsed(hook.client_config.ca_bundle) if hook else []
     if hook and not bundle:
         cure = "let the server patch the MutatingWebhookConfiguration gpubus; its log says why not"

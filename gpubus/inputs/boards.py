@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from gpubus.inputs.models import CUBE_MESH, board_of
+from gpubus.inputs.models import CUBE_MESH, known_size
 from pipeline.errors import UsageError
 from pipeline.events import Links
 
@@ -27,7 +27,7 @@ def links_of(gpus: Sequence["GpuSpec"]) -> list[Links | None]:
     """For each card. Raises UsageError if the links that are written cannot be."""
     if any(gpu.numa is not None or gpu.nvlinks is not None for gpu in gpus):
         return _as_written(gpus)
-    count, boards = len(gpus), {board_of(gpu.model) for gpu in gpus}
+    count, boards = len(gpus), {m.board if (m := known_size(gpu.model)) else None for gpu in gpus}
     if len(boards) != 1 or (board := boards.pop()) is None:
         return [None] * count
     if board == CUBE_MESH and count <= 8:

@@ -14,9 +14,9 @@ from typing import Any
 
 import yaml
 
+from gpubus.inputs.yaml_events import MAX_DOCUMENTS, LimitError, events
 from pipeline.errors import UsageError
 from pipeline.events import decode
-from pipeline.yaml_events import MAX_DOCUMENTS, LimitError, events
 
 _LONGEST_NUMBER = 100
 _TAG = "tag:yaml.org,2002:"

@@ -4,14 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
-from gpubus.inputs.pods import ListedPod
+from gpubus.inputs.pods import ListedPod, pod_in
 from gpubus.inputs.table import Row, read_rows
 from gpubus.inputs.text import read_text
-from gpubus.inputs.trace import allowed_models, trace_manifest
 from pipeline.errors import UsageError
-from pipeline.kube.objects import Pod
 
 _COLUMNS = ("job", "submit_s", "duration_s", "gpus_per_pod")
 _OPTIONAL = ("team", "pods", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec")
@@ -71,9 +67,8 @@ def _jobs(path: Path) -> Iterator[TraceJob]:
 def _template(row: Row) -> tuple[ListedPod, float]:
     count = row.whole("gpus_per_pod")
     row = Row(row.where, {"gpu_milli": "1000" if count else "0"} | row.cells | {"name": "job"})
-    pod = msgspec.convert(trace_manifest(row, count_column="gpus_per_pod"), Pod)
-    gpus = count and count * row.whole("gpu_milli") / 1000
-    return ListedPod("", pod, tuple(map(str.lower, allowed_models(row)))), gpus
+    pod = pod_in(row, "gpus_per_pod")._replace(name="")
+    return pod, count and count * row.whole("gpu_milli") / 1000
 
 
 def _seconds(row: Row, column: str) -> int:

@@ -41,7 +41,3 @@ KNOWN_MODELS = tuple(name for names in _MODELS for name in names)
 
 def known_size(name: str) -> Model | None:
     return _BY_NAME.get(name.strip().lower())
-
-
-def board_of(name: str) -> int | None:
-    return model.board if (model := known_size(name)) else None

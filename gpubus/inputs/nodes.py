@@ -18,11 +18,11 @@ from gpubus.inputs.models import KNOWN_MODELS, Model, known_size
 from gpubus.inputs.table import Row, read_rows
 from gpubus.inputs.text import read_text
 from gpubus.inputs.unread import say
+from gpubus.inputs.yaml_events import events
 from pipeline.errors import UsageError
 from pipeline.events import MAX_CARDS, Card, Links, Mode
 from pipeline.quantity import MIB, parse_quantity
 from pipeline.routing import MODE_LABEL
-from pipeline.yaml_events import events
 
 MAX_NODES = 10_000
 _MAX_BYTES = 8 * 2**20

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
+from gpubus.inputs.table import Row
 from gpubus.inputs.text import read_text
 from gpubus.inputs.trace import allowed_models, trace_manifest, trace_rows
 from gpubus.inputs.unread import refuse_misspelt_resources, refuse_mistakes, say, say_unused
@@ -39,21 +40,16 @@ class _Object(Struct):
 
 def load_pods(path: Path) -> list[ListedPod]:
     """The file's pods in order, less those that have ended. Raises UsageError."""
-    pods = _from_csv(path) if path.suffix.lower() in (".csv", ".tsv") else _from_objects(path)
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    pods = list(map(pod_in, trace_rows(path))) if is_table else _from_objects(path)
     if not pods:
         raise UsageError(f"{path} has no pod that is running or waiting; list at least one")
     return pods
 
 
-def _from_csv(path: Path) -> list[ListedPod]:
-    return [
-        ListedPod(
-            row.text("name"),
-            msgspec.convert(trace_manifest(row), Pod),
-            tuple(map(str.lower, allowed_models(row))),
-        )
-        for row in trace_rows(path)
-    ]
+def pod_in(row: Row, count_column: str = "num_gpu") -> ListedPod:
+    pod = msgspec.convert(trace_manifest(row, count_column), Pod)
+    return ListedPod(pod.metadata.name, pod, tuple(map(str.lower, allowed_models(row))))
 
 
 def _from_objects(path: Path) -> list[ListedPod]:

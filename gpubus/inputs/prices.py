@@ -1,6 +1,7 @@
 """The price of a GPU-hour for each model, from a CSV table or a YAML mapping."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import partial
@@ -11,8 +12,8 @@ import yaml
 
 from gpubus.inputs.table import read_rows
 from gpubus.inputs.text import read_text
+from gpubus.inputs.yaml_events import events
 from pipeline.errors import UsageError
-from pipeline.yaml_events import checked
 
 _MAX_BYTES, _MAX_ROWS, _LONGEST_MODEL = 2**20, 1000, 200
 _CURRENCY = r"[$€£¥₹]|[A-Z]{3}"
@@ -93,8 +94,9 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
     cure = "write a line for each model, such as H100: 2.50"
     text = re.sub(r"(?m)^( *)\*(?= *:)", r"\1'*'", text)  # To YAML a bare * begins an alias.
     try:
+        deque(events(text), maxlen=0)  # Raises if the text is beyond the limits.
         # Nodes, unlike a dict, keep a model that is named twice, and a name such as 4090 as text.
-        root = yaml.compose(checked(text), yaml.CSafeLoader)
+        root = yaml.compose(text, yaml.CSafeLoader)
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not YAML ({str(error)[:300]}); {cure}") from error
     if root is not None and not isinstance(root, yaml.MappingNode):

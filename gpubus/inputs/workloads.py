@@ -85,10 +85,10 @@ def load_objects(path: Path) -> Iterator[tuple[str, Json]]:
 
 
 def load_manifests(
-    path: Path | Sequence[Path], most: int, namespace: str = "default", *, recursive: bool = False
+    paths: Sequence[Path], most: int, namespace: str = "default", *, recursive: bool = False
 ) -> Manifests:
     """A path is a file, a folder or `-`. `namespace` is for the objects that name none."""
-    paths, found = [path] if isinstance(path, Path) else path, Manifests()
+    found = Manifests()
     files = [file for each in paths for file in _files(each, recursive=recursive)]
     for where, document in _documents(files):
         try:

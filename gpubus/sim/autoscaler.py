@@ -8,16 +8,16 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import msgspec
 from msgspec.structs import replace
 
 from gpubus.inputs.nodes import NodeSpec
 from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.constraints import read_constraints
 from pipeline.kube.objects import Node, Pod, Resources
-from pipeline.kube.selectors import LabelSelector, rules_of, rules_text
+from pipeline.kube.selectors import rules_of, rules_text
 from pipeline.kube.watch import LIVE_PODS, list_of
 from pipeline.quantity import parse_quantity
 from pipeline.request import GPU_RESOURCE
@@ -40,16 +40,14 @@ def _requests(pod: Pod) -> Counter[str]:
     return sum((_amounts(c.resources.requests or {}) for c in pod.spec.containers), Counter())
 
 
+def _is_unschedulable(pod: Pod) -> bool:
+    refused = any(each.reason == "Unschedulable" for each in pod.status.conditions)
+    return refused and not pod.spec.node_name
+
+
 def _repels(pod: Pod, other: Pod) -> bool:
-    rules = (pod.spec.affinity or {}).get("podAntiAffinity") or {}
-    terms = msgspec.convert(
-        rules.get("requiredDuringSchedulingIgnoredDuringExecution") or [], list[_Term]
-    )
-    return any(term.label_selector.matches(other.metadata.labels or {}) for term in terms)
-
-
-class _Term(msgspec.Struct, rename="camel"):
-    label_selector: LabelSelector = msgspec.field(default_factory=LabelSelector)
+    terms = read_constraints(pod).anti_affinity
+    return any(term.selects(other.metadata.labels or {}) for term in terms)
 
 
 @dataclass
@@ -72,21 +70,15 @@ class _Trial:
         )
 
 
+@dataclass
 class Autoscaler:
-    def __init__(
-        self,
-        client: KubeClient,
-        pools: Sequence[NodeSpec],
-        template: Callable[[NodeSpec], Node],
-        start: Callable[[NodeSpec], Awaitable[None]],
-    ) -> None:
-        self._client = client
-        self._pools = pools
-        self._template = template
-        self._start = start
-        self._numbers = itertools.count(1)
-        self._needed_at: dict[str, float] = {}
-        """Of the nodes that it has added."""
+    client: KubeClient
+    pools: Sequence[NodeSpec]
+    template: Callable[[NodeSpec], Node]
+    start: Callable[[NodeSpec], Awaitable[None]]
+    _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    _needed_at: dict[str, float] = field(default_factory=dict)
+    """Of the nodes that it has added."""
 
     async def run(self) -> None:
         outage = Outage(log, "standing in for an autoscaler")
@@ -99,23 +91,19 @@ class Autoscaler:
                 outage.failed(str(error))
 
     async def _scan(self, now: float) -> None:
-        pods = await list_of(self._client, "/api/v1/pods", Pod, {"fieldSelector": LIVE_PODS})
-        listed = await list_of(self._client, "/api/v1/nodes", Node)
+        pods = await list_of(self.client, "/api/v1/pods", Pod, {"fieldSelector": LIVE_PODS})
+        listed = await list_of(self.client, "/api/v1/nodes", Node)
         nodes = {node.metadata.name: _Trial(node) for node in listed}
         self._needed_at = {name: at for name, at in self._needed_at.items() if name in nodes}
         for pod in pods:
             if pod.spec.node_name in nodes:
                 nodes[pod.spec.node_name].add(pod)
-        for pod in pods:
-            if (
-                any(c.reason == "Unschedulable" for c in pod.status.conditions)
-                and not pod.spec.node_name
-            ):
-                home = next((each for each in nodes.values() if each.fits(pod)), None)
-                if home := home or await self._grow(pod, nodes, now):
-                    home.add(pod)
-                    if home.node.metadata.name in self._needed_at:
-                        self._needed_at[home.node.metadata.name] = now
+        for pod in filter(_is_unschedulable, pods):
+            home = next((each for each in nodes.values() if each.fits(pod)), None)
+            if home := home or await self._grow(pod, nodes, now):
+                home.add(pod)
+                if home.node.metadata.name in self._needed_at:
+                    self._needed_at[home.node.metadata.name] = now
         for name in list(self._needed_at):
             if not self._removable(nodes[name], nodes):
                 self._needed_at[name] = now
@@ -123,11 +111,11 @@ class Autoscaler:
                 await self._remove(nodes.pop(name))
 
     async def _grow(self, pod: Pod, nodes: dict[str, _Trial], now: float) -> _Trial | None:
-        for pool in self._pools if len(self._needed_at) < _MOST_NODES else ():
-            if _Trial(self._template(pool)).fits(pod):
+        for pool in self.pools if len(self._needed_at) < _MOST_NODES else ():
+            if _Trial(self.template(pool)).fits(pod):
                 spec = replace(pool, name=f"{pool.name}-{next(self._numbers)}")
-                await self._start(spec)
-                self._needed_at[spec.name], nodes[spec.name] = now, _Trial(self._template(spec))
+                await self.start(spec)
+                self._needed_at[spec.name], nodes[spec.name] = now, _Trial(self.template(spec))
                 return nodes[spec.name]
         return None
 
@@ -145,6 +133,6 @@ class Autoscaler:
         for pod in trial.pods:
             if pod.spec.node_name:
                 path = pod_path(pod.metadata.namespace, pod.metadata.name)
-                await self._client.call("DELETE", path, {"gracePeriodSeconds": 0})
-        await self._client.call("DELETE", f"/api/v1/nodes/{trial.node.metadata.name}")
+                await self.client.call("DELETE", path, {"gracePeriodSeconds": 0})
+        await self.client.call("DELETE", f"/api/v1/nodes/{trial.node.metadata.name}")
         del self._needed_at[trial.node.metadata.name]

@@ -11,14 +11,12 @@ from gpubus.sim.node import SimulatedNode
 from pipeline.errors import UsageError
 from pipeline.events import Count, MalformedError, decode
 
-FaultKind = Literal["xid", "use", "stop", "start"]
-
 _UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Fault(Struct, kw_only=True):
     node: str
-    kind: FaultKind
+    kind: Literal["xid", "use", "stop", "start"]
     gpu: int | None = None
     code: int | None = None
     mib: Count | None = None

@@ -10,7 +10,9 @@ from pipeline.kube.times import timestamp
 RUN_ANNOTATION = "sim.gpubus.io/run-seconds"
 STOP_ANNOTATION = "sim.gpubus.io/stop-seconds"
 MEMORY_ANNOTATION = "sim.gpubus.io/memory-percent"
+"""How much of each of its shares the pod uses."""
 LOAD_ANNOTATION = "sim.gpubus.io/load-percent"
+"""How busy it keeps each card on which it uses memory."""
 JOB_SECONDS = 5.0
 
 _SECONDS = r"\d{1,9}(?:\.\d+)?"
@@ -20,32 +22,22 @@ def run_seconds(pod: Pod) -> float:
     """How long the pod runs before it succeeds. No container is really started."""
     if pod.spec.restart_policy == "Always":
         return math.inf
-    if (seconds := _number(pod, RUN_ANNOTATION)) is not None:
+    if (seconds := number(pod, RUN_ANNOTATION)) is not None:
         return seconds
     command = " ".join(word for c in pod.spec.containers for word in (*c.command, *c.args))
     if sleeps := re.findall(rf"\bsleep ({_SECONDS}|inf)([smhd]\b)?", command):
         units = {"m": 60, "h": 3600, "d": 86400}
-        return max(float(number) * units.get(unit, 1) for number, unit in sleeps)
+        return max(float(count) * units.get(unit, 1) for count, unit in sleeps)
     in_job = any(owner.kind == "Job" for owner in pod.metadata.owner_references or ())
     return JOB_SECONDS if in_job else math.inf
 
 
 def stop_seconds(pod: Pod) -> float:
     """How long the pod takes to stop once it is deleted."""
-    return min(_number(pod, STOP_ANNOTATION) or 0, pod.metadata.deletion_grace_period_seconds or 0)
+    return min(number(pod, STOP_ANNOTATION) or 0, pod.metadata.deletion_grace_period_seconds or 0)
 
 
-def memory_percent(pod: Pod) -> float:
-    """How much of each of its shares the pod uses."""
-    return _number(pod, MEMORY_ANNOTATION) or 0
-
-
-def load_percent(pod: Pod) -> int:
-    """How busy it keeps each card on which it uses memory."""
-    return min(100, round(_number(pod, LOAD_ANNOTATION) or 0))
-
-
-def _number(pod: Pod, annotation: str) -> float | None:
+def number(pod: Pod, annotation: str) -> float | None:
     text = pod.annotations.get(annotation, "").strip()
     return float(text) if re.fullmatch(_SECONDS, text, re.ASCII) else None
 

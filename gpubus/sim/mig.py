@@ -128,8 +128,3 @@ class MigHardware:
 
     def running_on(self, compute: ComputeInstance) -> set[int]:
         return compute.pids & self._processes.copy().keys()
-
-    def reboot(self) -> None:
-        """MIG mode outlasts a reboot. Instances do not."""
-        self._processes.clear()
-        self.instances.clear()

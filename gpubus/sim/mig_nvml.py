@@ -30,11 +30,6 @@ class SimulatedMigNvml(SimulatedNvml):
         self._addresses = itertools.count(8, 8)
         self._instances: dict[int | None, tuple[SimulatedCard, GpuInstance]] = {}
 
-    def reboot(self) -> None:
-        for hardware in self.mig.values():
-            hardware.reboot()
-        self._instances.clear()
-
     def nvmlDeviceGetHandleByUUID(self, uuid: str) -> Any:
         for card in self.cards:
             if card.uuid == uuid:

@@ -63,13 +63,14 @@ class SimulatedNode:
         self._start_work(pod)
 
     def _start_work(self, pod: Pod) -> None:
-        if not (percent := lifecycle.memory_percent(pod)):
+        if not (percent := lifecycle.number(pod, lifecycle.MEMORY_ANNOTATION)):
             return
+        load = min(100, round(lifecycle.number(pod, lifecycle.LOAD_ANNOTATION) or 0))
         given = self.devices.memory_of(pod.metadata.uid)
         for card in self.nvml.cards:
             free = card.facts.usable_mib - sum(card.processes.values())
             if (mib := min(free, int(given.get(card.uuid, 0) * percent / 100))) > 0:
-                self.use(card.index, mib, pod.metadata.uid, lifecycle.load_percent(pod))
+                self.use(card.index, mib, pod.metadata.uid, load)
 
     def use(self, index: int, mib: int, pod_uid: str | None = None, load_percent: int = 0) -> None:
         """Set a process's memory on a card, and spare the user the wait for the next sample."""

@@ -29,8 +29,6 @@ class SimulatedCard:
     index: int
     spec: GpuSpec
     links: Links = field(default_factory=Links)
-    used_mib: int = 0
-    """In use, but by no process."""
     processes: dict[int, int] = field(default_factory=dict)
     """MiB by process id."""
     loads: dict[int, int] = field(default_factory=dict)
@@ -150,7 +148,7 @@ class SimulatedNvml:
 
     def nvmlDeviceGetMemoryInfo(self, card: SimulatedCard, version: int | None = None) -> Any:
         total, reserved = (card.spec.memory_mib or 0) * MIB, (card.spec.reserved_mib or 0) * MIB
-        used = (card.used_mib + sum(card.processes.copy().values())) * MIB
+        used = sum(card.processes.copy().values()) * MIB
         sizes = {"used": used, "reserved": reserved} if version else {"used": used + reserved}
         memory = SimpleNamespace(total=total, free=total - reserved - used, **sizes)
         return card.answer("MemoryInfo", memory)

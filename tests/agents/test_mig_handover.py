@@ -100,7 +100,7 @@ async def test_prestart_recreates_the_instances_of_live_pods_only(node, bench):
     expected = devices(bench)
     await node.admit(ended := pod_on(CARD, "c", "1g.10gb@2"))
     ended["status"]["phase"] = "Succeeded"
-    bench.nvml.reboot()
+    bench.reboot()
     await node.plugin.verify(["1"])
     with pytest.raises(HandoverError, match="the pod has ended"):
         await node.plugin.verify(["2"])
@@ -116,7 +116,7 @@ async def test_prestart_needs_the_api_server_only_to_recreate(node, bench):
 
     node.before_list = down
     await node.plugin.verify(["0"])
-    bench.nvml.reboot()
+    bench.reboot()
     with pytest.raises(HandoverError, match="once the API server answers"):
         await node.plugin.verify(["0"])
     node.before_list = lambda: None

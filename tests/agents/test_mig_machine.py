@@ -98,7 +98,7 @@ class Machine(RuleBasedStateMachine):
     @rule(reboot=st.booleans())
     def restart_containers(self, reboot):
         if reboot:
-            self.bench.nvml.reboot()
+            self.bench.reboot()
             self.busy.clear()
         failed = self.guarded(lambda *rest: self.card.restore(self.given, *rest))
         present = {device.parent.slot: device.uuid for device in self.bench.hardware.devices}

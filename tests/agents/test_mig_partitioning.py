@@ -176,7 +176,7 @@ async def test_after_a_reboot_devices_return_under_their_names_in_whatever_order
     for wanted in ("3g.40gb@4", "1g.10gb@3", "2g.20gb@0"):
         given |= await rig.provide(wanted)
     assert await rig.partitioner.intact(given)
-    rig.nvml.reboot()
+    rig.reboot()
     rig.make(slot("7g.80gb@0"), [4])
     assert not await rig.partitioner.intact(given)
     await rig.partitioner.restore(rig.shares(slot("2g.20gb@0")), given, {})
@@ -186,7 +186,7 @@ async def test_after_a_reboot_devices_return_under_their_names_in_whatever_order
 async def test_a_device_that_returns_under_another_name_is_refused_and_removed(rig):
     first, _, last = (await rig.provide("1g.10gb@0", "1g.10gb@1", "1g.10gb@2")).items()
     given = dict([first, last])
-    rig.nvml.reboot()
+    rig.reboot()
     await rig.partitioner.restore([first[0]], given, {})
     with pytest.raises(HandoverError, match=f"only ever give the container {last[1]}; delete"):
         await rig.partitioner.restore([last[0]], given, {})

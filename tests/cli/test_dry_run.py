@@ -23,7 +23,7 @@ async def test_failures_and_silence(tmp_path, monkeypatch):
 
     async def tried(*names):
         (tmp_path / "m.yaml").write_text(yaml.safe_dump_all(pod(name, gpu=1) for name in names))
-        given = load_manifests(tmp_path / "m.yaml", 10)
+        given = load_manifests([tmp_path / "m.yaml"], 10)
         found = await dry_run.dry_runs(Access(None, tmp_path / "config", tmp_path), given)
         return [(each.stored, each.refused, each.unjudged) for each in found]
 

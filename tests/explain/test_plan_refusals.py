@@ -107,7 +107,7 @@ spec:
     metadata: {{labels: {{scheduling.x-k8s.io/pod-group: g}}}}
     spec: {{containers: [{{name: c, resources: {{limits: {{nvidia.com/gpumem: 20000}}}}}}]}}
 """)
-    file = load_manifests(tmp_path / "m.yaml", 10, "team")
+    file = load_manifests([tmp_path / "m.yaml"], 10, "team")
     found = await planned(cluster(), *file.pods, pod_groups=file.pod_groups)
     assert [bool(each.node) for each in found.pods].count(True) == placed
 

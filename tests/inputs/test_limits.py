@@ -1,7 +1,6 @@
 """A small file that stands for a huge one, or a huge one, is refused by every reader."""
 
 import json
-from functools import partial
 
 import pytest
 
@@ -14,7 +13,9 @@ from gpubus.inputs.workloads import load_manifests
 from pipeline.errors import UsageError
 from tests.support.manifests import pod
 
-plan = partial(load_manifests, most=10_000)
+
+def plan(path):
+    return load_manifests([path], 10_000)
 
 
 def chain(link, count):

@@ -21,7 +21,7 @@ TEMPLATE = "template: {spec: {containers: [{name: c, resources: {limits: {cpu: 1
 
 def load(tmp_path, text):
     (tmp_path / "m.yaml").write_text(text)
-    found = load_manifests(tmp_path / "m.yaml", 10)
+    found = load_manifests([tmp_path / "m.yaml"], 10)
     return found.pods, found.left_out
 
 
@@ -150,10 +150,10 @@ def test_files_and_folders_are_read_as_kubectl_reads_them(tmp_path):
     (folder / "deeper/more.yaml").write_text(f"{THING}more")
     specs = [each["spec"] for _, each in load_objects(folder)]
     assert (len(specs), specs) == (18, kubectl_reads(tmp_path, "all"))
-    deep = load_manifests(folder, 10, recursive=True)
+    deep = load_manifests([folder], 10, recursive=True)
     assert len(deep.left_out) == len(kubectl_reads(tmp_path, "all", "-R")) == 19
     with pytest.raises(UsageError, match="name a file, or add -R"):
-        load_manifests(tmp_path, 10)
+        load_manifests([tmp_path], 10)
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))

@@ -70,6 +70,12 @@ class Bench:
             self.nvml.nvmlGpuInstanceCreateComputeInstance(handle, profile)
         return handle
 
+    def reboot(self):
+        """MIG mode outlasts a reboot. Processes and instances do not."""
+        self.card.processes.clear()
+        self.hardware.instances.clear()
+        self.nvml._instances.clear()
+
     def run_on(self, where, pid=7):
         self.card.processes[pid] = 600
         next(iter(self.layout[where].computes.values())).pids.add(pid)

@@ -10,6 +10,9 @@ from gpubus.doctor.preflight.checks import examine
 from gpubus.doctor.preflight.survey import survey
 from gpubus.doctor.preflight.values import chart_values
 from gpubus.doctor.preflight.workloads import Difference, differences
+from pipeline.errors import GpubusError
+from pipeline.events import MalformedError
+from pipeline.kube.client import ApiError
 
 
 class Preflight(Struct):
@@ -21,6 +24,10 @@ class Preflight(Struct):
 
 async def preflight(access: Access) -> Preflight:
     async with access.cluster() as client:
-        cluster = await survey(client)
+        try:
+            cluster = await survey(client)
+        except (ApiError, MalformedError) as error:  # Values from a part would be a guess.
+            cure = "check --kubeconfig, whose user must be able to read what an installer does"
+            raise GpubusError(f"{error}; {cure}") from error
     workloads = differences(cluster)
     return Preflight(examine(cluster, workloads), workloads, chart_values(cluster))

@@ -8,9 +8,7 @@ import msgspec
 
 from gpubus.doctor.evidence import read_version
 from gpubus.workloads.reading import api_groups
-from pipeline.errors import GpubusError
-from pipeline.events import MalformedError
-from pipeline.kube.client import ApiError, KubeClient, read_object
+from pipeline.kube.client import KubeClient, read_object
 from pipeline.kube.objects import KubeStruct, Metadata, Named, Pod, Resources
 from pipeline.kube.watch import LIVE_PODS, Page, list_of, pages
 from pipeline.kube.webhooks import WEBHOOKS
@@ -131,27 +129,18 @@ class Cluster:
 
 
 async def survey(client: KubeClient) -> Cluster:
-    """Read the cluster. Any failure is an error, since values from a part would be a guess."""
-    try:
-        return await _read(client)
-    except (ApiError, MalformedError) as error:
-        raise GpubusError(
-            f"{error}; check --kubeconfig, whose user must be able to read what an installer does"
-        ) from error
-
-
-async def _read(client: KubeClient) -> Cluster:
     async def names(path: str) -> frozenset[str]:
         return frozenset(each.metadata.name for each in await list_of(client, path, Named))
 
     version = await read_version(client)
     namespaces = await list_of(client, "/api/v1/namespaces", Named)
     classes = await list_of(client, "/apis/storage.k8s.io/v1/storageclasses", Named)
+    policies = await read_object(client, "/apis/nvidia.com/v1/clusterpolicies", Page[ClusterPolicy])
     cluster = Cluster(
         version=version,
         api_groups=frozenset(await api_groups(client)),
         nodes=await list_of(client, "/api/v1/nodes", Node),
-        policy=await _policy(client),
+        policy=policies.items[0] if policies and policies.items else None,
         runtime_classes=await names("/apis/node.k8s.io/v1/runtimeclasses"),
         webhooks=await names(WEBHOOKS),
         storage_classes={
@@ -167,8 +156,3 @@ async def _read(client: KubeClient) -> Cluster:
             elif _NOTABLE.search(manifest["metadata"]["name"]):
                 cluster.system_pods.append(msgspec.convert(manifest, Pod))
     return cluster
-
-
-async def _policy(client: KubeClient) -> ClusterPolicy | None:
-    found = await read_object(client, "/apis/nvidia.com/v1/clusterpolicies", Page[ClusterPolicy])
-    return found.items[0] if found and found.items else None

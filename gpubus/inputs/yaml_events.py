@@ -67,10 +67,3 @@ def events(text: str) -> Iterator[tuple[int, yaml.Event]]:
         if documents > MAX_DOCUMENTS:
             raise LimitError(f"it has over {MAX_DOCUMENTS:,} documents")
         yield depth, event
-
-
-def checked(text: str) -> str:
-    """The same text, once it is known to be within the limits."""
-    for _ in events(text):
-        pass
-    return text
