@@ -7,7 +7,7 @@ list all the others, even those that it was told to ignore. NVIDIA's class stand
 
 from collections.abc import Container, Set
 
-from pipeline.kube.objects import KubeStruct, Metadata, Node
+from pipeline.kube.objects import KubeStruct, Named, Node
 from pipeline.request import GPU_RESOURCE
 from pipeline.routing import BOOKED_RESOURCES
 
@@ -31,8 +31,7 @@ class _Spec(KubeStruct):
     extended_resource_name: str = ""
 
 
-class DeviceClass(KubeStruct):
-    metadata: Metadata
+class DeviceClass(Named):
     spec: _Spec
 
 

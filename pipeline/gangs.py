@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from pipeline.events import MalformedError, decode
-from pipeline.kube.objects import KubeStruct, Metadata, Pod
+from pipeline.kube.objects import KubeStruct, Named, Pod
 
 PLAN_ANNOTATION = "gpubus.io/gang-plan"
 """On the first member to be bound: the node of each member, by UID. A stored format."""
@@ -83,10 +83,9 @@ class _GroupStatus(KubeStruct):
     phase: str = ""
 
 
-class PodGroup(KubeStruct):
+class PodGroup(Named):
     """Of scheduler-plugins, Volcano or KAI, which agree on these fields."""
 
-    metadata: Metadata
     api_version: str = ""
     spec: _GroupSpec = field(default_factory=_GroupSpec)
     status: _GroupStatus = field(default_factory=_GroupStatus)

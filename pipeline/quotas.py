@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from pipeline.kube.objects import KubeStruct, Metadata
+from pipeline.kube.objects import Named
 from pipeline.manifests import (
     ARENA_CORES,
     GPU_PREFIXES,
@@ -60,10 +60,9 @@ PLUGINS_QUOTA = QuotaKind("scheduling.x-k8s.io/v1alpha1", "ElasticQuota")
 QUOTA_KINDS = (RESOURCE_QUOTA, NOS_QUOTA, NOS_COMPOSITE, PLUGINS_QUOTA)
 
 
-class QuotaObject(KubeStruct):
+class QuotaObject(Named):
     """Any of the kinds. It decodes whatever it holds, as one bad object must not stop a list."""
 
-    metadata: Metadata
     api_version: str = ""
     kind: str = ""
     spec: Any = None

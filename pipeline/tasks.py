@@ -1,6 +1,7 @@
 """Running long-lived loops together."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -31,6 +32,13 @@ def restarting(loops: Mapping[str, Loop], pause_s: float = 5) -> dict[str, Loop]
     return {name: partial(keep, name, loop) for name, loop in loops.items()}
 
 
+async def wait_at_most(seconds: float | None, work: Awaitable[object]) -> None:
+    """Returns when the work ends, or cancels it when the time is up."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await work
+
+
 async def until_first(*works: Awaitable[object]) -> int:
     """Once one ends, cancel the rest and wait for them. Returns its position, or raises."""
     tasks = [asyncio.ensure_future(work) for work in works]
@@ -49,8 +57,9 @@ async def until_first(*works: Awaitable[object]) -> int:
 class Outage:
     """Logs a failure that is retried: once per cause, and once when it is over."""
 
-    def __init__(self, log: logging.Logger, what: str) -> None:
-        self._log = log
+    def __init__(self, log: logging.Logger | str, what: str) -> None:
+        """`log` is a logger, or the name of one."""
+        self._log = logging.getLogger(log) if isinstance(log, str) else log
         self._what = what
         self.cause: str | None = None
 

@@ -1,12 +1,12 @@
 """The in-process bus: one partition per topic, for the local stack and for tests."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncGenerator, Sequence
 from itertools import takewhile
 
 from pipeline.bus.base import Batch, Record, check_size
+from pipeline.tasks import wait_at_most
 from pipeline.topics import Topic
 
 _IDLE_S = 0.25
@@ -55,9 +55,7 @@ class MemoryBus:
             ]
             position, grew = self._offset, self._grew
             yield Batch(records, current=frozenset({0}), replayed=True)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_IDLE_S):
-                    await grew.wait()
+            await wait_at_most(_IDLE_S, grew.wait())
             await asyncio.sleep(_GATHER_S)
 
     def _after(self, topic: Topic, position: int) -> list[Record]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient, Status
 from pipeline.kube.objects import Metadata, Named
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 
 class _Object(Protocol):
@@ -113,31 +110,24 @@ async def list_all(client: KubeClient, path: str, fields: str = "") -> list[Raw]
     return await list_of(client, path, Raw, {"fieldSelector": fields})
 
 
+@dataclass(eq=False)
 class Watcher(Generic[T]):
     """Keeps a sink up to date with one kind of object, through every outage."""
 
-    def __init__(
-        self,
-        client: KubeClient,
-        path: str,
-        kind: type[T],
-        sink: Sink[T],
-        fields: str = "",
-        *,
-        optional: bool = False,
-        breaks: _Breaks | None = None,
-    ) -> None:
-        """The cluster may lack an `optional` kind, or get it later. Meanwhile it has no objects."""
-        self._optional = optional
-        self._breaks = breaks
+    client: KubeClient
+    path: str
+    kind: type[T]
+    sink: Sink[T]
+    fields: str = ""
+    optional: bool = False
+    """The cluster may lack such a kind, or get it later. Meanwhile it has no objects."""
+    breaks: _Breaks | None = None
+
+    def __post_init__(self) -> None:
         self._broken = False
-        self._client = client
-        self._path = path
-        self._kind: type[T] = kind
-        self._sink: Sink[T] = sink
-        self._selector = {"fieldSelector": fields} if fields else {}
+        self._selector = {"fieldSelector": self.fields} if self.fields else {}
         self._version = ""
-        self.outage = Outage(log, f"watching {path}")
+        self.outage = Outage(__name__, f"watching {self.path}")
 
     async def run(self) -> None:
         pause = 0.1
@@ -150,14 +140,14 @@ class Watcher(Generic[T]):
                 pause = 0.1
             except (ApiError, MalformedError) as error:
                 self._broken = True
-                if self._breaks:
-                    self._breaks.broke(time.time())
+                if self.breaks:
+                    self.breaks.broke(time.time())
                 # After a lost connection or a 429 the watch resumes. Other errors need a list.
                 if not isinstance(error, ApiError) or error.status not in (None, 429):
                     self._version = ""
                     pause = 0.1 if resuming else pause  # No list has failed yet.
-                if self._optional and isinstance(error, ApiError) and error.status == _NO_SUCH_KIND:
-                    self._sink.listed(set(), time.monotonic())
+                if self.optional and isinstance(error, ApiError) and error.status == _NO_SUCH_KIND:
+                    self.sink.listed(set(), time.monotonic())
                     await asyncio.sleep(_LOOK_AGAIN_S)
                 elif not isinstance(error, ApiError) or error.status != _GONE:
                     self.outage.failed(str(error))
@@ -168,11 +158,11 @@ class Watcher(Generic[T]):
         """Bring the sink up to date with a consistent list."""
         started_at = time.monotonic()
         uids = set()
-        async for page in pages(self._client, self._path, self._kind, self._selector):
+        async for page in pages(self.client, self.path, self.kind, self._selector):
             for item in page.items or ():
                 uids.add(item.metadata.uid)
-                self._sink.seen(item)
-        self._sink.listed(uids, started_at)
+                self.sink.seen(item)
+        self.sink.listed(uids, started_at)
         self._version = page.metadata.resource_version
         self._follows(listed=True)
 
@@ -183,7 +173,7 @@ class Watcher(Generic[T]):
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(_WATCH_S),
         }
-        lines = self._client.lines(self._path, params, silence_s=_WATCH_S + 10)
+        lines = self.client.lines(self.path, params, silence_s=_WATCH_S + 10)
         async with contextlib.aclosing(lines):
             async for line in lines:
                 self._apply(decode(line, _Event))
@@ -192,8 +182,8 @@ class Watcher(Generic[T]):
 
     def _follows(self, *, listed: bool) -> None:
         self.outage.over()
-        if self._broken and self._breaks:
-            self._breaks.mended(time.time(), listed=listed)
+        if self._broken and self.breaks:
+            self.breaks.mended(time.time(), listed=listed)
         self._broken = False
 
     def _apply(self, event: _Event) -> None:
@@ -203,9 +193,9 @@ class Watcher(Generic[T]):
         if event.type == "BOOKMARK":  # Its object is an empty shell, with nulls for lists.
             self._version = decode(event.object, Named).metadata.resource_version
             return
-        item = decode(event.object, self._kind)
+        item = decode(event.object, self.kind)
         if event.type == "DELETED":
-            self._sink.gone(item)
+            self.sink.gone(item)
         else:
-            self._sink.seen(item)
+            self.sink.seen(item)
         self._version = item.metadata.resource_version
