@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,10 +25,8 @@ from pipeline.events import (
     PodResourcesSnapshot,
     UsageSnapshot,
 )
-from pipeline.tasks import Loop, Outage, supervise
+from pipeline.tasks import Loop, Outage, supervise, wait_at_most
 from pipeline.topics import Topic
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +63,7 @@ class Agent:
         nvml.partitioner.on_change = self._report_now.set
         self._usage_due = 0.0
         self._pods: tuple[PodDevices, ...] = ()
-        self._outage = Outage(log, f"no heartbeat from {settings.node}")
+        self._outage = Outage(__name__, f"no heartbeat from {settings.node}")
 
     def measure_soon(self) -> None:
         """Send usage with the next heartbeat, however recent the last sample is."""
@@ -91,10 +88,8 @@ class Agent:
         loops: dict[str, Loop] = {"reports": self._keep_reporting}
         if self.clearances:
             loops["clearances"] = self.clearances.run
-        try:
+        with contextlib.closing(self):
             await supervise(loops)
-        finally:
-            self.close()
 
     def close(self) -> None:
         self._driver.close()
@@ -113,9 +108,8 @@ class Agent:
                 self._outage.failed(str(error))
                 self._publisher.forget()
                 self.measure_soon()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(started + self._settings.heartbeat_s - time.monotonic()):
-                    await self._report_now.wait()
+            left_s = started + self._settings.heartbeat_s - time.monotonic()
+            await wait_at_most(left_s, self._report_now.wait())
 
     def _write_status(self, obstacle: str | None) -> None:
         if self.status_file:

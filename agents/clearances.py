@@ -1,7 +1,6 @@
 """Learns from the Node's annotations which faults an operator has cleared."""
 
 import asyncio
-import logging
 from collections.abc import Iterable
 
 from pipeline.cordon import CLEAR_PREFIX, by_card
@@ -11,8 +10,6 @@ from pipeline.kube.failures import attempt
 from pipeline.kube.objects import Node
 from pipeline.tasks import Outage
 
-log = logging.getLogger(__name__)
-
 
 class Clearances:
     """A healthy node asks the API server nothing, and a slow one delays no heartbeat."""
@@ -21,7 +18,7 @@ class Clearances:
         self._api = api
         self._path = f"/api/v1/nodes/{node}"
         self._wanted = asyncio.Event()
-        self._outage = Outage(log, f"`gpubus uncordon` cannot reach {node}")
+        self._outage = Outage(__name__, f"`gpubus uncordon` cannot reach {node}")
         self.fault_ids: dict[str, str] = {}
 
     def refresh_for(self, cards: Iterable[Card]) -> None:

@@ -1,7 +1,6 @@
 """Keeps `share` mode off a node whose cards NVIDIA's DRA driver hands out too."""
 
 import asyncio
-import logging
 
 from msgspec import Raw, Struct
 
@@ -11,8 +10,6 @@ from pipeline.kube.client import KubeClient
 from pipeline.kube.failures import attempt, ignoring
 from pipeline.kube.watch import Page
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 _DRIVER = "gpu.nvidia.com"
 """Its sibling, `compute-domain.nvidia.com`, gives out channels and no card."""
@@ -36,7 +33,9 @@ class DraGuard:
             "fieldSelector": f"spec.nodeName={node},spec.driver={_DRIVER}",
             "resourceVersion": "0",
         }
-        self._outage = Outage(log, "cannot tell whether NVIDIA's DRA driver has this node's GPUs")
+        self._outage = Outage(
+            __name__, "cannot tell whether NVIDIA's DRA driver has this node's GPUs"
+        )
 
     async def check(self) -> None:
         """Raises GpubusError if the driver publishes a card here. A failed call is only logged."""

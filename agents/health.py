@@ -65,11 +65,6 @@ class Health:
         if code not in APPLICATION_XIDS:
             self._xids[uuid].add(code)
 
-    def fault(self, uuid: str) -> str | None:
-        stored = self._faults[uuid].causes if uuid in self._faults else ()
-        fresh = (f"Xid {code}" for code in sorted(self._xids.get(uuid, ())))
-        return ", ".join(dict.fromkeys((*stored, *fresh))) or None
-
     def review(
         self,
         cards: Mapping[str, Card],
@@ -91,9 +86,8 @@ class Health:
                 if quiet_for >= self._quiet_s:
                     self._drop(uuid, "it has been quiet and passes its check")
             fault = self._faults.get(uuid)
-            reviewed.append(
-                replace(card, fault=self.fault(uuid), fault_id=fault.id if fault else None)
-            )
+            causes, fault_id = (", ".join(fault.causes), fault.id) if fault else (None, None)
+            reviewed.append(replace(card, fault=causes, fault_id=fault_id))
         self._save()
         return reviewed
 

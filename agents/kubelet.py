@@ -15,6 +15,7 @@ _OPTIONS = [
     # Else a new channel would inherit the old one's reconnect back-off.
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_TIMEOUT_S = 3.0
 _RATE_LIMIT_PAUSES_S = (0.02, 0.05, 0.1, 0.2, 0.4)
 
 
@@ -26,9 +27,8 @@ class Channel(Protocol):
 class KubeletChannel:
     """Reconnects after any failure, since a kubelet that restarts makes a new socket."""
 
-    def __init__(self, socket: Path, *, timeout_s: float = 3.0) -> None:
+    def __init__(self, socket: Path) -> None:
         self._socket = socket
-        self._timeout_s = timeout_s
         self._channel: grpc.aio.Channel | None = None
 
     async def call(self, method: str, request: bytes) -> bytes:
@@ -38,7 +38,7 @@ class KubeletChannel:
                 self._channel = grpc.aio.insecure_channel(f"unix:{self._socket}", _OPTIONS)
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
             try:
-                reply = await call(request, timeout=self._timeout_s)
+                return await call(request, timeout=_TIMEOUT_S)
             except grpc.aio.AioRpcError as error:
                 limited = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
                 if limited and (pause := next(pauses, None)):
@@ -49,7 +49,6 @@ class KubeletChannel:
                     f"the kubelet at {self._socket} failed ({error.code().name}); "
                     "check that it runs and that the socket's folder is mounted"
                 ) from error
-            return reply
 
     async def aclose(self) -> None:
         channel, self._channel = self._channel, None

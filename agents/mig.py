@@ -30,15 +30,10 @@ _PAUSE_S = 0.1
 class Partitioner:
     """`library` is the `pynvml` module, or a simulated driver; a reader has initialised it."""
 
-    def __init__(
-        self, library: Any, *, timeout_s: float = TIMEOUT_S, linger_s: float = LINGER_S
-    ) -> None:
+    def __init__(self, library: Any) -> None:
         self._nvml = library
-        self._linger_s = linger_s
         self._cards: dict[str, MigCard] = {}
-        self._threads: dict[str, BlockingCalls] = defaultdict(
-            lambda: BlockingCalls("NVML", timeout_s)
-        )
+        self._threads = defaultdict[str, BlockingCalls](lambda: BlockingCalls("NVML", TIMEOUT_S))
         self.on_change: Callable[[], None] = lambda: None
         """Called on the event loop when a layout may have changed."""
 
@@ -86,7 +81,7 @@ class Partitioner:
         self, uuid: str, wanted: Collection[MigSlot], booked: Collection[MigSlot]
     ) -> dict[MigSlot, str]:
         clock = asyncio.get_running_loop().time
-        patient_until = clock() + self._linger_s
+        patient_until = clock() + LINGER_S
         while True:
             try:
                 return await self._run(uuid, MigCard.provide, wanted, booked)

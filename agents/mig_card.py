@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from agents.errors import HandoverError
-from agents.mig_driver import MigDriver
+from agents.mig_driver import Existing, MigDriver
 from agents.mig_plan import InUseError, describe_slot, plan
 from pipeline.mig import MigInstance, MigSlot, MigTable
 from pipeline.tasks import Outage
@@ -45,7 +45,7 @@ class MigCard:
     def __init__(self, nvml: Any, uuid: str) -> None:
         self._nvml = nvml
         self._uuid = uuid
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._driver: MigDriver | None = None
         self._layout = Layout()
         self._outage = Outage(log, f"reading the MIG layout of {uuid}")
@@ -67,15 +67,29 @@ class MigCard:
 
     def devices(self, abandoned: threading.Event) -> dict[MigSlot, str]:
         """The UUID of each whole instance, once no change is under way."""
-        with self._locked(abandoned):
-            return self._devices()
+        with self._locked(abandoned), self._doing("read the layout") as driver:
+            return _whole(driver.instances())
 
     def provide(
         self, wanted: Collection[MigSlot], booked: Collection[MigSlot], abandoned: threading.Event
     ) -> dict[MigSlot, str]:
         """Reuse or create each wanted instance, and return the UUIDs of their devices."""
         with self._locked(abandoned):
-            return self._provide(wanted, booked, abandoned)
+            with self._doing("read the layout") as driver:
+                existing = driver.instances()
+            steps = plan(driver.table, (one.facts for one in existing.values()), wanted, booked)
+            uuids = _whole(existing)
+            for slot in steps.remove:
+                _raise_if(abandoned)
+                with self._doing(f"remove {describe_slot(slot)}") as driver:
+                    driver.destroy(existing[slot])
+                log.info("removed the idle %s from %s", describe_slot(slot), self._uuid)
+            for slot in steps.create:
+                _raise_if(abandoned)
+                with self._doing(f"create {describe_slot(slot)}") as driver:
+                    uuids[slot] = driver.create(slot)
+                log.info("created %s on %s as %s", describe_slot(slot), self._uuid, uuids[slot])
+            return {slot: uuids[slot] for slot in wanted}
 
     def restore(
         self, given: Mapping[MigSlot, str], booked: Collection[MigSlot], abandoned: threading.Event
@@ -87,7 +101,7 @@ class MigCard:
         back under another name is removed, and tried again after each one that succeeds.
         """
         with self._locked(abandoned):
-            present, held = self._devices(), {*booked, *given}
+            present, held = self.devices(abandoned), {*booked, *given}
             missing = [slot for slot in sorted(given) if present.get(slot) != given[slot]]
             while True:
                 failures = {}
@@ -103,7 +117,7 @@ class MigCard:
     def _recreate(
         self, slot: MigSlot, uuid: str, booked: Collection[MigSlot], abandoned: threading.Event
     ) -> None:
-        found = self._provide([slot], booked, abandoned)[slot]
+        found = self.provide([slot], booked, abandoned)[slot]
         if found != uuid:
             with self._doing(f"remove {describe_slot(slot)}") as driver:
                 if stranger := driver.instances().get(slot):
@@ -112,30 +126,6 @@ class MigCard:
                 f"the driver recreates {describe_slot(slot)} as {found}, but the kubelet will only "
                 f"ever give the container {uuid}; delete the pod"
             )
-
-    def _provide(
-        self, wanted: Collection[MigSlot], booked: Collection[MigSlot], abandoned: threading.Event
-    ) -> dict[MigSlot, str]:
-        with self._doing("read the layout") as driver:
-            existing = driver.instances()
-        steps = plan(driver.table, (one.facts for one in existing.values()), wanted, booked)
-        uuids = {slot: one.facts.uuid for slot, one in existing.items() if one.facts.uuid}
-        for slot in steps.remove:
-            _raise_if(abandoned)
-            with self._doing(f"remove {describe_slot(slot)}") as driver:
-                driver.destroy(existing[slot])
-            log.info("removed the idle %s from %s", describe_slot(slot), self._uuid)
-        for slot in steps.create:
-            _raise_if(abandoned)
-            with self._doing(f"create {describe_slot(slot)}") as driver:
-                uuids[slot] = driver.create(slot)
-            log.info("created %s on %s as %s", describe_slot(slot), self._uuid, uuids[slot])
-        return {slot: uuids[slot] for slot in wanted}
-
-    def _devices(self) -> dict[MigSlot, str]:
-        with self._doing("read the layout") as driver:
-            existing = driver.instances()
-        return {slot: one.facts.uuid for slot, one in existing.items() if one.facts.uuid}
 
     @contextlib.contextmanager
     def _locked(self, abandoned: threading.Event) -> Iterator[None]:
@@ -157,6 +147,10 @@ class MigCard:
             cause, cure = _EXPLAINED.get(error.value, (error, "look for driver errors in dmesg"))
             kind = InUseError if isinstance(error, pynvml.NVMLError_InUse) else HandoverError
             raise kind(f"NVML cannot {what} on {self._uuid} ({cause}); {cure}") from error
+
+
+def _whole(existing: Mapping[MigSlot, Existing]) -> dict[MigSlot, str]:
+    return {slot: one.facts.uuid for slot, one in existing.items() if one.facts.uuid}
 
 
 def _raise_if(abandoned: threading.Event) -> None:

@@ -62,11 +62,9 @@ class Mps:
 
     async def command(self, line: str) -> str:
         """The daemon's reply, or what went wrong."""
-        return await asyncio.to_thread(self._command, line)
-
-    def _command(self, line: str) -> str:
         try:
-            result = subprocess.run(
+            result = await asyncio.to_thread(
+                subprocess.run,
                 [self.control],
                 input=f"{line}\n".encode(),
                 capture_output=True,

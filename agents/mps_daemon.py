@@ -16,6 +16,7 @@ from agents.blocking import BlockingCalls
 from agents.mps import Mps
 from agents.nvml_calls import supported
 from pipeline.errors import GpubusError, UsageError
+from pipeline.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +130,5 @@ async def _watch(mps: Mps, daemon: Process, probe_s: float) -> tuple[bool, str]:
 
 
 async def _exits_within(daemon: Process, seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(daemon.wait(), seconds)
+    await wait_at_most(seconds, daemon.wait())
     return daemon.returncode is not None

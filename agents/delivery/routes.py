@@ -1,6 +1,7 @@
 """Chooses how cards reach containers on this node, and keeps that way open."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -85,12 +86,10 @@ class Delivery:
         return self._outage.cause
 
     async def run(self) -> None:
-        try:
+        with contextlib.closing(self._calls):
             while True:
                 await asyncio.sleep(_REVIEW_S)
                 await self.review()
-        finally:
-            self._calls.close()
 
     async def review(self) -> None:
         try:

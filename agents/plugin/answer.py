@@ -8,7 +8,6 @@ from typing import Any
 from agents.admission import Booking
 from agents.mps import DEV_SHM, Mps
 from agents.plugin.wire import wire
-from pipeline.assignment import Share
 from pipeline.events import Card, encode
 from pipeline.kube.objects import Pod
 from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit, gpu_resources
@@ -67,7 +66,7 @@ def build_answer(
             env[OWN_SHM] = "1"
         for inside, outside in mounts.items():
             answer.mounts.add(container_path=inside, host_path=outside)
-    env |= _gpushare_variables(pod, ask, booking, shares, cards)
+    env |= _gpushare_variables(pod, ask, booking, cards)
     for key, value in env.items():
         answer.envs.add(key=key, value=value)
     return answer
@@ -79,12 +78,9 @@ def _mounts_dev_shm(pod: Pod, container: str) -> bool:
 
 
 def _gpushare_variables(
-    pod: Pod,
-    ask: Ask,
-    booking: Booking,
-    shares: Sequence[Share],
-    cards: Mapping[str, Card],
+    pod: Pod, ask: Ask, booking: Booking, cards: Mapping[str, Card]
 ) -> dict[str, str]:
+    shares = booking.assignment.containers[ask.container]
     names = {c.name for c, _ in container_spans(pod) if GPUSHARE_MEMORY in gpu_resources(c)}
     if ask.container not in names or ask.memory_mib is None:
         return {}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,32 +33,20 @@ _VERIFY_WITHIN_S = 20.0
 _PAUSE_S = 0.05
 
 
+@dataclass(eq=False)
 class Handover:
     """Keeps no state, so an agent that restarts has nothing to recover."""
 
-    def __init__(
-        self,
-        node: str,
-        folder: Path,
-        pod_resources: Channel,
-        api: KubeClient,
-        cards: Callable[[], Sequence[Card]],
-        partitioner: Partitioner,
-        settings: AnswerSettings,
-        *,
-        delivery: Delivery | None,
-        driver: Callable[[], str | None],
-    ) -> None:
-        self._delivery = delivery
-        self._driver = driver
-        self._selector = {"fieldSelector": f"spec.nodeName={node},{LIVE_PODS}"}
-        self._folder = folder
-        self._pod_resources = pod_resources
-        self._api = api
-        self._cards = cards
-        self._partitioner = partitioner
-        self._settings = settings
-        self._turn = asyncio.Lock()
+    node: str
+    folder: Path
+    pod_resources: Channel
+    api: KubeClient
+    cards: Callable[[], Sequence[Card]]
+    partitioner: Partitioner
+    settings: AnswerSettings
+    delivery: Delivery | None
+    driver: Callable[[], str | None]
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
 
     async def allocate(self, slots: int) -> Any:
         """The answer for the container being admitted. A HandoverError fails its pod for good."""
@@ -67,8 +56,8 @@ class Handover:
                 f"the kubelet wants {slots} slot(s) but {pod.key}, which it seems to be admitting, "
                 f"asks for {wanted}; create the pod again"
             )
-        cards = {card.uuid: card for card in self._cards()}
-        served = served_pods(entries, pods, cards, self._settings.gpushare_unit)
+        cards = {card.uuid: card for card in self.cards()}
+        served = served_pods(entries, pods, cards, self.settings.gpushare_unit)
         for other, given in served:
             if given.whole_cards:
                 raise HandoverError(
@@ -76,17 +65,17 @@ class Handover:
                     "which; delete that pod, then create this one again"
                 )
         others = (peak_loads(other, given) for other, given in served if other is not pod)
-        booking = check_booking(pod, cards, others, self._settings.gpushare_unit)
+        booking = check_booking(pod, cards, others, self.settings.gpushare_unit)
         booked = booking.assignment.containers
         for other, given in served:
             if other is pod and not given.containers.items() <= booked.items():
                 raise HandoverError("the booking was edited during admission; create the pod again")
         shares = booked[container]
-        uuids = await self._partitioner.provide(shares, booking.with_others)
-        answer = build_answer(pod, container, booking, uuids, cards, self._settings, self._driver())
-        if self._delivery:
+        uuids = await self.partitioner.provide(shares, booking.with_others)
+        answer = build_answer(pod, container, booking, uuids, cards, self.settings, self.driver())
+        if self.delivery:
             whole = any(ask.whole for ask in booking.request.asks if ask.container == container)
-            await self._delivery.add_to(answer, shares, uuids, whole=whole)
+            await self.delivery.add_to(answer, shares, uuids, whole=whole)
         log.info("container %s of %s gets %s", container, pod.key, ", ".join(uuids))
         return answer
 
@@ -100,7 +89,7 @@ class Handover:
             async with asyncio.timeout(IDENTIFY_WITHIN_S):
                 while True:
                     with contextlib.suppress(ReadError, ApiError, MalformedError):
-                        listed = await listed_pods(self._pod_resources)
+                        listed = await listed_pods(self.pod_resources)
                         lacking = without_slot(listed, await self._pods()).values()
                         if not any(lacking):
                             return
@@ -140,21 +129,21 @@ class Handover:
                 "or later"
             )
         if any(PIPE_VARIABLE in entry.env for entry in entries):
-            if self._settings.mps is None:
+            if self.settings.mps is None:
                 raise HandoverError("the container needs MPS, which is now off; delete the pod")
             # Without a daemon CUDA ignores the limits, and says nothing.
-            if cause := await self._settings.mps.trouble():
+            if cause := await self.settings.mps.trouble():
                 raise HandoverError(
                     f"the MPS daemon is down ({cause}), so no limit would hold; "
                     "run `gpubus mps` on this node"
                 )
-        if not all([await self._partitioner.intact(mig_devices([entry])) for entry in entries]):
+        if not all([await self.partitioner.intact(mig_devices([entry])) for entry in entries]):
             await self._restore(entries)
-        if self._delivery:
+        if self.delivery:
             # Another container with these ids may have ended, and its MIG instance be gone.
             for entry in entries:
-                if await self._partitioner.intact(mig_devices([entry])):
-                    await self._delivery.verify(entry.env, devices_given(entry))
+                if await self.partitioner.intact(mig_devices([entry])):
+                    await self.delivery.verify(entry.env, devices_given(entry))
 
     async def _restore(self, own: list[Entry]) -> None:
         """Recreate MIG instances, as is needed after a reboot. Those of ended pods stay away."""
@@ -166,12 +155,12 @@ class Handover:
                 f"the container's MIG instance is gone and the node's pods cannot be listed "
                 f"({error}); it is recreated once the API server answers"
             ) from error
-        cards = {card.uuid: card for card in self._cards()}
-        served = served_pods(entries, pods, cards, self._settings.gpushare_unit)
+        cards = {card.uuid: card for card in self.cards()}
+        served = served_pods(entries, pods, cards, self.settings.gpushare_unit)
         live = {pod.metadata.uid for pod, _ in served}
         if not (own := [entry for entry in own if entry.pod_uid in live]):
             raise HandoverError("the pod has ended and its MIG instance is gone; delete the pod")
-        await self._partitioner.restore(
+        await self.partitioner.restore(
             mig_devices(own),
             mig_devices(entry for entry in entries if entry.pod_uid in live),
             added_up(peak_loads(pod, given) for pod, given in served),
@@ -184,7 +173,7 @@ class Handover:
                 while True:
                     try:
                         # In this order, each read is at least as new as the one before.
-                        listed = await listed_pods(self._pod_resources)
+                        listed = await listed_pods(self.pod_resources)
                         entries = await self._checkpoint()
                         pods = await self._pods()
                     except (ReadError, ApiError, MalformedError) as error:
@@ -206,8 +195,9 @@ class Handover:
             ) from None
 
     async def _checkpoint(self) -> list[Entry]:
-        return await asyncio.to_thread(read_checkpoint, self._folder)
+        return await asyncio.to_thread(read_checkpoint, self.folder)
 
     async def _pods(self) -> list[Pod]:
         """Read afresh: a cache that lags could hide the true pod."""
-        return await list_of(self._api, "/api/v1/pods", Pod, self._selector)
+        selector = {"fieldSelector": f"spec.nodeName={self.node},{LIVE_PODS}"}
+        return await list_of(self.api, "/api/v1/pods", Pod, selector)

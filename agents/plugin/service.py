@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -17,10 +17,10 @@ from pipeline.events import Card
 from pipeline.gpushare import card_units
 from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit
 from pipeline.request import GPU_RESOURCE
+from pipeline.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 SOCKET_NAME = "gpubus.sock"
@@ -82,27 +82,24 @@ class DevicePlugin:
                 if offered != (counts := self.counts()):
                     offered = counts
                     yield device_list(counts)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_RECOUNT_S):
-                        await ended.wait()
+                await wait_at_most(_RECOUNT_S, ended.wait())
         finally:
             self._streams.remove(ended)
 
     async def _allocate(self, request: Any, context: Context) -> Any:
-        answer = await _or_abort("Allocate", self._answer(request), context)
+        async with _or_abort("Allocate", context):
+            if len(request.containers) != 1:
+                raise HandoverError(
+                    f"the kubelet asked for {len(request.containers)} containers in one call; "
+                    "use a kubelet version that the agent supports"
+                )
+            answer = await self.allocate(len(request.containers[0].ids))
         return wire.AllocateResponse(containers=[answer]).SerializeToString()
-
-    async def _answer(self, request: Any) -> Any:
-        if len(request.containers) != 1:
-            raise HandoverError(
-                f"the kubelet asked for {len(request.containers)} containers in one call; "
-                "use a kubelet version that the agent supports"
-            )
-        return await self.allocate(len(request.containers[0].ids))
 
     async def _pre_start(self, request: Any, context: Context) -> bytes:
         if self.verify:
-            await _or_abort("PreStartContainer", self.verify(request.ids), context)
+            async with _or_abort("PreStartContainer", context):
+                await self.verify(request.ids)
         return b""
 
 
@@ -137,10 +134,11 @@ def gpushare_stand_in(
     return DevicePlugin(GPUSHARE_MEMORY, "gpubus-gpushare.sock", counts, allocate)
 
 
-async def _or_abort(method: str, step: Awaitable[T], context: Context) -> T:
+@contextlib.asynccontextmanager
+async def _or_abort(method: str, context: Context) -> AsyncIterator[None]:
     started = time.perf_counter()
     try:
-        return await step
+        yield
     except (HandoverError, ReadError) as error:
         log.warning("refused a container: %s", error)
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpubus: {error}")

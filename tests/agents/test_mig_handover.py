@@ -22,8 +22,9 @@ def bench():
 
 
 @pytest.fixture
-def node(tmp_path, bench):
-    return Node(tmp_path, [bench.card.facts], Partitioner(bench.nvml, linger_s=0))
+def node(tmp_path, bench, monkeypatch):
+    monkeypatch.setattr("agents.mig.LINGER_S", 0)
+    return Node(tmp_path, [bench.card.facts], Partitioner(bench.nvml))
 
 
 def devices(bench):

@@ -13,10 +13,15 @@ from pipeline.events import Card
 from tests.support.mig_card import MODELS, Bench, slot
 
 
+@pytest.fixture(autouse=True)
+def no_lingering(monkeypatch):
+    monkeypatch.setattr("agents.mig.LINGER_S", 0)
+
+
 class Rig(Bench):
-    def __init__(self, *model, **settings):
+    def __init__(self, *model):
         super().__init__(*model)
-        self.partitioner = Partitioner(self.nvml, **({"linger_s": 0} | settings))
+        self.partitioner = Partitioner(self.nvml)
 
     def report(self):
         return self.partitioner.described(Card(index=0, uuid=self.card.uuid, model="", mig=True))
@@ -128,8 +133,9 @@ async def test_a_refusal_names_its_cause_and_removes_nothing(rig, wanted, cause)
     assert rig.layout == before
 
 
-async def test_a_process_that_outlasts_its_pod_by_a_moment_is_waited_for():
-    rig = Rig(linger_s=60)
+async def test_a_process_that_outlasts_its_pod_by_a_moment_is_waited_for(monkeypatch):
+    monkeypatch.setattr("agents.mig.LINGER_S", 60)
+    rig = Rig()
     await rig.provide("7g.80gb@0")
     rig.run_on(slot("7g.80gb@0"))
     real = rig.nvml.nvmlDeviceGetComputeRunningProcesses
@@ -155,8 +161,11 @@ async def test_a_failure_is_reported_and_leaves_nothing_half_made(rig, call):
     assert rig.slots() == []
 
 
-async def test_a_call_that_outlives_its_deadline_keeps_others_out_and_starts_nothing_more():
-    rig = Rig(timeout_s=0.5)
+async def test_a_call_that_outlives_its_deadline_keeps_others_out_and_starts_nothing_more(
+    monkeypatch,
+):
+    monkeypatch.setattr("agents.mig.TIMEOUT_S", 0.5)
+    rig = Rig()
     rig.report()
     entered, release = rig.pause("nvmlGpuInstanceCreateComputeInstance")
     late = asyncio.create_task(rig.provide("1g.10gb@0", "1g.10gb@1"))
