@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 USAGE_HISTORY_S = 30
 
-T = TypeVar("T", Budget, Named, PodGroup, Volume, VolumeClaim)
+T = TypeVar("T", bound=Named)
 
 
 async def follow_bus(bus: Bus, view: View, metrics: Metrics) -> None:
@@ -83,18 +84,18 @@ def node_watcher(client: KubeClient, view: View) -> Watcher[Node]:
 
 def pod_group_watcher(client: KubeClient, view: View, kind: GroupKind) -> Watcher[PodGroup]:
     path = f"/apis/{kind}/{POD_GROUP_VERSIONS[kind]}/podgroups"
-    return Watcher(client, path, PodGroup, _ByName(partial(view.group_seen, kind)), optional=True)
+    return Watcher(client, path, PodGroup, ByName(partial(view.group_seen, kind)), optional=True)
 
 
 def other_watchers(client: KubeClient, view: View) -> dict[str, Loop]:
     """Of what else decides where a pod may run, and who may be evicted."""
     view.await_list("disruption budget")
-    budgets = _ByName[Budget](view.budgets.put, partial(view.listed, "disruption budget"))
+    budgets = ByName[Budget](view.budgets.put, partial(view.listed, "disruption budget"))
     claims, volumes = (
-        _ByName[VolumeClaim](view.volumes.claim_seen),
-        _ByName[Volume](view.volumes.volume_seen, scoped=False),
+        ByName[VolumeClaim](view.volumes.claim_seen),
+        ByName[Volume](view.volumes.volume_seen, scoped=False),
     )
-    namespaces = _ByName(partial(_namespace_seen, view), scoped=False)
+    namespaces = ByName(partial(_namespace_seen, view), scoped=False)
     return {
         "budgets": Watcher(client, "/apis/policy/v1/poddisruptionbudgets", Budget, budgets).run,
         "claims": Watcher(client, "/api/v1/persistentvolumeclaims", VolumeClaim, claims).run,
@@ -109,34 +110,31 @@ def _namespace_seen(view: View, name: str, namespace: Named | None) -> None:
         log.warning("namespace %s: %s", name, warning)
 
 
-class _ByName(Generic[T]):
+@dataclass(eq=False)
+class ByName(Generic[T]):
     """Passes on each object with its name, or None in its place once it is gone."""
 
-    def __init__(
-        self,
-        put: Callable[[str, T | None], None],
-        on_list: Callable[[], None] = lambda: None,
-        *,
-        scoped: bool = True,
-    ) -> None:
-        """The names of a `scoped` kind begin with the namespace."""
-        self._put: Callable[[str, T | None], None] = put
-        self._on_list, self._scoped = on_list, scoped
+    put: Callable[[str, T | None], None]
+    on_list: Callable[[], None] = lambda: None
+    scoped: bool = True
+    """The names of such a kind begin with the namespace."""
+
+    def __post_init__(self) -> None:
         self._uids: dict[str, str] = {}
 
     def seen(self, item: T) -> None:
         self._uids[name := self._name(item)] = item.metadata.uid
-        self._put(name, item)
+        self.put(name, item)
 
     def gone(self, item: T) -> None:
         self._uids.pop(name := self._name(item), None)
-        self._put(name, None)
+        self.put(name, None)
 
     def listed(self, uids: set[str], started_at: float) -> None:
         for name in [name for name, uid in self._uids.items() if uid not in uids]:
             del self._uids[name]
-            self._put(name, None)
-        self._on_list()
+            self.put(name, None)
+        self.on_list()
 
     def _name(self, item: T) -> str:
-        return f"{item.metadata.namespace}/" * self._scoped + item.metadata.name
+        return f"{item.metadata.namespace}/" * self.scoped + item.metadata.name

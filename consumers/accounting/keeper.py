@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 
 from msgspec import Raw
 
@@ -18,10 +19,8 @@ from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, UsageSnapshot, decode, encode
 from pipeline.kube.client import ApiError
 from pipeline.slices import run_sliced, sliced
-from pipeline.tasks import Outage, until_first
+from pipeline.tasks import Outage, until_first, wait_at_most
 from pipeline.topics import Topic
-
-log = logging.getLogger(__name__)
 
 ROUND_S = 10.0
 _ROUND_S_A_POD = 0.002
@@ -39,26 +38,22 @@ _USAGE_REPLAYED_S = CLOSING_EVERY_S + 600
 _LOOK_BACK_S = (_USAGE_REPLAYED_S, 8 * 3600, 7 * 86400)
 
 
+@dataclass(eq=False)
 class Keeper:
     """The leader stores the accounts. Every server follows the topic, and adds what it lacks."""
 
-    def __init__(
-        self,
-        books: Books,
-        view: View,
-        bus: Bus,
-        finished: Callable[[], AsyncGenerator[FinishedPod]],
-    ) -> None:
-        self._books = books
-        self._view = view
-        self._bus = bus
-        self._finished = finished
-        self._outage = Outage(log, "keeping the accounts")
+    books: Books
+    view: View
+    bus: Bus
+    finished: Callable[[], AsyncGenerator[FinishedPod]]
+
+    def __post_init__(self) -> None:
+        self._outage = Outage(__name__, "keeping the accounts")
         self._last: Watched | None = None
         """The last span that we stored in this term."""
         self.leading = False
         self.restored = asyncio.Event()
-        view.use.rewind()  # Report no use until the past samples have been replayed.
+        self.view.use.rewind()  # Report no use until the past samples have been replayed.
 
     def failure(self) -> str | None:
         """If it leads, why its last try to store the accounts has failed."""
@@ -66,17 +61,15 @@ class Keeper:
 
     async def run(self) -> None:
         """Restore the books, follow the topic, and store what is due. Every server runs this."""
-        while not self._view.knows_pods:
+        while not self.view.knows_pods:
             await asyncio.sleep(0.05)
-        self._books.open()
+        self.books.open()
         try:
-            while not self._view.ready:
+            while not self.view.ready:
                 await asyncio.sleep(0.05)
             await until_first(self._keep(), self._follow())
         finally:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LAST_ROUND_S):
-                    await self.stop()
+            await wait_at_most(_LAST_ROUND_S, self.stop())
 
     async def lead(self) -> None:
         """Lead until cancelled. A leader writes every pod at first and then on the hour."""
@@ -92,13 +85,13 @@ class Keeper:
     async def stop(self) -> None:
         """Store all that we have, as a standby too: we may be the only one to have it."""
         with contextlib.suppress(GpubusError):
-            if self.restored.is_set() or self._books.has_news:
-                self._books.find_sizes()
+            if self.restored.is_set() or self.books.has_news:
+                self.books.find_sizes()
                 await self.write(closing=False)
 
     async def round(self) -> None:
         """Store what is due."""
-        books = self._books
+        books = self.books
         books.find_sizes()
         try:
             await self._look_through_finished()
@@ -110,7 +103,7 @@ class Keeper:
             if books.overdue(self._round_s() + _STANDBY_WAITS_S, _QUIET_S + 2 * ROUND_S):
                 await self.write(closing=False)
             return
-        now, last, breaks = books.clock(), self._last, self._view.pod_breaks
+        now, last, breaks = books.clock(), self._last, self.view.pod_breaks
         if last and breaks.since is not None:  # The pod watch is broken.
             closing, due = False, books.has_news
         elif last:
@@ -130,19 +123,19 @@ class Keeper:
         While ends are in doubt it has no spans, so that a server which starts after our crash
         still finds the topic ending where the doubt began.
         """
-        mark, draft, watched = self._books.mark(), self._books.draft(closing=closing), None
-        if self._view.pod_breaks.doubt_since is not None or not self.restored.is_set():
+        mark, draft, watched = self.books.mark(), self.books.draft(closing=closing), None
+        if self.view.pod_breaks.doubt_since is not None or not self.restored.is_set():
             draft = (item for item in draft if not isinstance(item, Watched))
         for value, watched in records(draft):  # noqa: B007
-            await self._bus.publish(Topic.ACCOUNTS, KEY, value)
-        self._books.written(mark, watched)
+            await self.bus.publish(Topic.ACCOUNTS, KEY, value)
+        self.books.written(mark, watched)
         return watched
 
     async def hear(self, batch: Batch) -> None:
         """Take in a batch of the accounts topic."""
         if batch.reset:
-            self._books.forget_what_is_stored()
-            self._view.pod_breaks.doubt(0)
+            self.books.forget_what_is_stored()
+            self.view.pod_breaks.doubt(0)
             self._last = None
         async for record in sliced(batch.records):
             if found := own_account(record):
@@ -150,18 +143,19 @@ class Keeper:
 
     async def restore(self) -> None:
         """Load the stored totals of use, and add the samples since the last closing."""
-        use, closed_at, stored_until = self._view.use, -math.inf, 0.0
+        use, closed_at, stored_until = self.view.use, -math.inf, 0.0
         use.rewind()
         try:
             closed_at, stored_until = await self._restore_totals()
         except GpubusError as error:  # We may be denied the topic, and still have the samples.
             self._outage.failed(str(error))
-        history_s = min(self._books.clock() - closed_at + _QUIET_S, _USAGE_REPLAYED_S)
-        async for record in replayed(self._bus, Topic.USAGE, history_s):
+        history_s = min(self.books.clock() - closed_at + _QUIET_S, _USAGE_REPLAYED_S)
+        async for record in replayed(self.bus, Topic.USAGE, history_s):
             with contextlib.suppress(MalformedError):
-                self._fold(decode(record.value or b"", UsageSnapshot), record.appended_ms)
+                sample, at = decode(record.value or b"", UsageSnapshot), record.appended_ms / 1000
+                use.fold(sample, at, partial(self.books.began_by, at=at))
         await run_sliced(use.resume())
-        self._view.pod_breaks.doubt(min(stored_until, self._books.opened_at or stored_until))
+        self.view.pod_breaks.doubt(min(stored_until, self.books.opened_at or stored_until))
         try:
             await self._look_through_finished()
         except GpubusError as error:  # Each round tries again.
@@ -169,7 +163,7 @@ class Keeper:
         self.restored.set()
 
     async def _keep(self) -> None:
-        clock = self._books.clock
+        clock = self.books.clock
         while True:
             try:
                 if not self.restored.is_set():
@@ -183,36 +177,36 @@ class Keeper:
             slept_at = clock()
             await asyncio.sleep(pause_s)
             if clock() - slept_at > pause_s + _STALLED_S:  # We were paused, and saw ends late.
-                self._view.pod_breaks.doubt(slept_at)
+                self.view.pod_breaks.doubt(slept_at)
 
     async def _follow(self) -> None:
         while True:
             with contextlib.suppress(GpubusError):  # A write meets the same refusal, and names it.
-                batches = self._bus.follow([Topic.ACCOUNTS], history_s=_QUIET_S)
+                batches = self.bus.follow([Topic.ACCOUNTS], history_s=_QUIET_S)
                 async with contextlib.aclosing(batches):
                     async for batch in batches:
                         await self.hear(batch)
             await asyncio.sleep(_REFUSED_S)
 
     def _round_s(self) -> float:
-        return min(max(1.0, _ROUND_S_A_POD * len(self._view.pods)), ROUND_S)
+        return min(max(1.0, _ROUND_S_A_POD * len(self.view.pods)), ROUND_S)
 
     def _found(self, record: AccountRecord) -> None:
         for tenure in record.tenures:
-            self._books.found_stored(tenure)
+            self.books.found_stored(tenure)
         if record.watched:
-            self._books.found_watched(record.watched)
+            self.books.found_watched(record.watched)
 
     async def _look_through_finished(self) -> None:
         """Find the ends that we missed or saw late, among the pods that are still listed."""
-        books, breaks = self._books, self._view.pod_breaks
+        books, breaks = self.books, self.view.pod_breaks
         if (since := breaks.doubt_since) is None:
             return
         last_break = breaks.last
         if books.half_full:
             await self.write(closing=False)
         try:
-            async with contextlib.aclosing(self._finished()) as pods:
+            async with contextlib.aclosing(self.finished()) as pods:
                 async for pod in pods:
                     # With no accounts at all, others' pods may be from before the install.
                     books.found_finished(pod, since - _UNNOTICED_S, ours_only=not since)
@@ -223,17 +217,13 @@ class Keeper:
         if (breaks.doubt_since, breaks.last) == (since, last_break):
             breaks.doubt_since = None
 
-    def _fold(self, sample: UsageSnapshot, at_ms: int) -> None:
-        at = at_ms / 1000
-        self._view.use.fold(sample, at, lambda uid: self._books.began_by(uid, at))
-
     async def _restore_totals(self) -> tuple[float, float]:
         """Returns the time of the last closing, and the end of the last span."""
         closed_at, stored_until = -math.inf, 0.0
         for history_s in _LOOK_BACK_S:
-            async for record in stored_accounts(self._bus, history_s):
+            async for record in stored_accounts(self.bus, history_s):
                 for tenure in record.tenures:
-                    self._books.restore(tenure)
+                    self.books.restore(tenure)
                 self._found(record)
                 if watched := record.watched:
                     stored_until = max(stored_until, watched.until)

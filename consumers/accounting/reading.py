@@ -18,7 +18,7 @@ from consumers.accounting.books import Books
 from consumers.accounting.imports import Import, Imports
 from consumers.accounting.keeper import records
 from consumers.accounting.log import is_imported, replayed
-from consumers.accounting.spans import SEEN_LATE_S, Span, Spans
+from consumers.accounting.spans import SEEN_LATE_S, Spans
 from consumers.state.use import GAP_S
 from pipeline.accounts import CLOSING_EVERY_S, HeldGpu, Seconds, Tenure, Watched
 from pipeline.bus.base import Bus
@@ -100,7 +100,7 @@ class _Run:
 class Reading:
     def __init__(self, since: float, until: float, sink: Sink, labels: Sequence[str] = ()) -> None:
         self.since, self.until = since, until
-        self._sink = sink
+        self.sink = sink
         self._runs: dict[str, _Run] = {}
         self._ended: dict[str, _Run] = {}
         self._began_unwatched: dict[str, _Run] = {}
@@ -113,10 +113,6 @@ class Reading:
         self.malformed = 0
         self.closed = False
         """True once no later record can add to the span."""
-
-    def part(self, span: Span) -> "Reading":
-        """A reading of a part of the span, with the same sink."""
-        return Reading(*span, self._sink, list(self.labelled))
 
     async def read(
         self,
@@ -322,7 +318,7 @@ class Reading:
             gpus=run.gpus,
             labels=run.labels,
         )
-        self._sink(tenure, held_s, measured_s, used_s)
+        self.sink(tenure, held_s, measured_s, used_s)
 
 
 async def read_accounts(
@@ -340,7 +336,7 @@ async def read_accounts(
     whole = begin()
     whole.malformed = reading.malformed
     for span, source in stretches:
-        part = whole.part(span)
+        part = Reading(*span, whole.sink, list(whole.labelled))
         await (part.read_import(bus, now, source) if source else part.read(bus, now, books))
         whole.watched.update(part.watched.parts)
         for key, spans in whole.labelled.items():

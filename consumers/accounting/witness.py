@@ -5,9 +5,9 @@ The note is in a ConfigMap that the server makes. Helm does not own it, so it ou
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Literal
 
@@ -26,8 +26,6 @@ from pipeline.kube.objects import Metadata
 from pipeline.slices import sliced
 from pipeline.tasks import Outage
 from pipeline.topics import ACCOUNTS_KEPT_DAYS, Topic
-
-log = logging.getLogger(__name__)
 
 NAME = "gpubus-accounts"
 _KEPT_S = (ACCOUNTS_KEPT_DAYS - 1) * 86400
@@ -66,21 +64,17 @@ class _ConfigMap(Struct):
     data: dict[str, str] = {}
 
 
+@dataclass(eq=False)
 class Witness:
-    def __init__(
-        self,
-        client: KubeClient,
-        bus: Bus,
-        namespace: str,
-        topic: str,
-        clock: Callable[[], float] = time.time,
-    ) -> None:
-        self._client = client
-        self._bus = bus
-        self._path = f"/api/v1/namespaces/{namespace}/configmaps"
-        self._topic = topic
-        self._clock = clock
-        self._outage = Outage(log, "noting which time the accounts cover")
+    client: KubeClient
+    bus: Bus
+    namespace: str
+    topic: str
+    clock: Callable[[], float] = time.time
+
+    def __post_init__(self) -> None:
+        self._path = f"/api/v1/namespaces/{self.namespace}/configmaps"
+        self._outage = Outage(__name__, "noting which time the accounts cover")
 
     async def losses(self) -> list[Loss]:
         """The spans that are lost now. It writes nothing."""
@@ -127,9 +121,9 @@ class Witness:
         note = await self._check(lambda note: note)
         if note is None or note.head is None or note.until <= note.head:
             return note
-        for history_s in (self._clock() - note.until + _SEEK_EARLIER_S, None):
+        for history_s in (self.clock() - note.until + _SEEK_EARLIER_S, None):
             spans = Spans()
-            async for record in stored_accounts(self._bus, history_s):
+            async for record in stored_accounts(self.bus, history_s):
                 if record.watched:
                     spans.add(record.watched.since, record.watched.until)
             if any(part.since <= note.until <= part.until for part in spans.parts):
@@ -144,16 +138,16 @@ class Witness:
 
     async def _follow(self, note: Note) -> None:
         """Advance the note with the topic, until the next check is due."""
-        until, last_end, begun_at = note.until, note.last_end, self._clock()
+        until, last_end, begun_at = note.until, note.last_end, self.clock()
         saved_at = 0.0
-        batches = self._bus.follow([Topic.ACCOUNTS], history_s=begun_at - until + _SEEK_EARLIER_S)
+        batches = self.bus.follow([Topic.ACCOUNTS], history_s=begun_at - until + _SEEK_EARLIER_S)
         async with contextlib.aclosing(batches):
             async for batch in batches:
                 async for record in sliced(batch.records):
                     if found := own_account(record):
                         until = max(until, found.watched.until if found.watched else 0)
                         last_end = max([last_end, *(t.until for t in found.tenures if t.ended)])
-                now = self._clock()
+                now = self.clock()
                 over = batch.reset or now - begun_at > _CHECK_EVERY_S
                 wait_s = 0 if over else _BUSY_S if last_end > note.last_end else _QUIET_S
                 if (until, last_end) != (note.until, note.last_end) and now - saved_at >= wait_s:
@@ -174,25 +168,25 @@ class Witness:
                 return change(self._compared(note, head))
             if head is None:
                 return None
-            return change(Note(since=head, head=head, until=head, last_end=self._clock()))
+            return change(Note(since=head, head=head, until=head, last_end=self.clock()))
 
         return await self._edit(checked)
 
     def _compared(self, note: Note, head: float | None) -> Note:
         if note.head is None or (head is not None and head <= note.head):
             return replace(note, head=head)
-        loss = Loss(note.since, self._clock() if head is None else head, note.last_end)
+        loss = Loss(note.since, self.clock() if head is None else head, note.last_end)
         later = (each for each in note.lost if each.until > loss.until)
         return replace(note, head=head, lost=(loss, *later))
 
     def _recent(self, note: Note | None) -> list[Loss]:
         """The losses within the topic's retention. Older records have only expired."""
-        oldest = self._clock() - _KEPT_S
+        oldest = self.clock() - _KEPT_S
         lost = (each for each in (note.lost if note else ()) if each.until > oldest)
         return [replace(each, since=max(each.since, oldest)) for each in lost]
 
     async def _head(self) -> float | None:
-        async with contextlib.aclosing(stored_accounts(self._bus, None)) as stored:
+        async with contextlib.aclosing(stored_accounts(self.bus, None)) as stored:
             async for record in stored:
                 if record.watched:
                     return record.watched.since
@@ -200,8 +194,8 @@ class Witness:
 
     async def _read(self) -> tuple[_ConfigMap | None, Note | None]:
         try:
-            found = await read_object(self._client, f"{self._path}/{NAME}", _ConfigMap)
-            text = found.data.get(self._topic) if found else None
+            found = await read_object(self.client, f"{self._path}/{NAME}", _ConfigMap)
+            text = found.data.get(self.topic) if found else None
             return found, decode(text, Note) if text else None
         except MalformedError as error:
             raise GpubusError(
@@ -213,14 +207,14 @@ class Witness:
             found, old = await self._read()
             if (note := change(old)) == old:
                 return note
-            data = {self._topic: encode(note).decode()}
+            data = {self.topic: encode(note).decode()}
             with ignoring(HTTPStatus.CONFLICT):
                 if found:
                     version = {"resourceVersion": found.metadata.resource_version}
                     patch = {"metadata": version, "data": data}
-                    await self._client.call("PATCH", f"{self._path}/{NAME}", patch)
+                    await self.client.call("PATCH", f"{self._path}/{NAME}", patch)
                 else:
                     made = {"metadata": {"name": NAME}, "data": data}
-                    await self._client.call("POST", self._path, made)
+                    await self.client.call("POST", self._path, made)
                 return note
         raise GpubusError(f"others keep changing the ConfigMap {NAME}; try again")

@@ -24,6 +24,7 @@ from pipeline.topics import DECISIONS_KEPT_DAYS, Topic
 
 SINCE_S, MAX_SINCE_S = 3600, 3650 * 86400
 LIMIT, MAX_LIMIT = 200, 10_000
+_SILENCE_S, _MOST_S = 8, 25
 
 
 class Entry(Decision, frozen=True, kw_only=True):
@@ -73,11 +74,9 @@ class _Newest:
 
 
 class Historian:
-    def __init__(self, view: View, bus: Bus, *, silence_s: float = 8, most_s: float = 25) -> None:
+    def __init__(self, view: View, bus: Bus) -> None:
         self._view = view
         self._bus = bus
-        self._silence_s = silence_s
-        self._most_s = most_s
 
     async def answer(self, request: web.Request) -> History:
         now, until = time.time(), moment_in(request, "until") or math.inf
@@ -89,9 +88,9 @@ class Historian:
             )
         limit, card = whole_number(request, "limit", LIMIT, MAX_LIMIT), self._card(request)
         newest = _Newest(request.query, limit, until, card)
-        batches = past_batches(self._bus, Topic.DECISIONS, since_s, self._silence_s)
+        batches = past_batches(self._bus, Topic.DECISIONS, since_s, _SILENCE_S)
         try:
-            async with asyncio.timeout(self._most_s), contextlib.aclosing(batches):
+            async with asyncio.timeout(_MOST_S), contextlib.aclosing(batches):
                 async for batch in batches:
                     if batch.reset:
                         newest = _Newest(request.query, limit, until, card)
@@ -99,7 +98,7 @@ class Historian:
                         newest.offer(record)
         except TimeoutError:
             raise GpubusError(
-                f"that much history takes over {self._most_s:g} s to read; shorten --since"
+                f"that much history takes over {_MOST_S:g} s to read; shorten --since"
             ) from None
         except UsageError as error:  # A topic's settings, which are not the caller's doing.
             raise BusError(str(error)) from error

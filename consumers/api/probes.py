@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from importlib.metadata import version
 
 from aiohttp import hdrs, web
@@ -27,7 +28,7 @@ def probe_routes(view: View, metrics: Metrics) -> list[web.RouteDef]:
         web.get("/readyz", once_ready(view, lambda _: {"status": "ready"})),
         web.get("/healthz", always({"status": "ok"})),
         web.get("/version", always({"version": version("gpubus")})),
-        web.get("/metrics", _exposition(metrics)),
+        web.get("/metrics", partial(_exposition, metrics)),
     ]
 
 
@@ -40,15 +41,12 @@ def webhook_probe(view: View, ready: Callable[[], bool]) -> web.RouteDef:
     return web.get("/readyz/webhook", handle)
 
 
-def _exposition(metrics: Metrics) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        body = metrics.exposition(request.query.getall("name[]", ()))
-        if gzip_accepted(request.headers.get(hdrs.ACCEPT_ENCODING, "")):
-            headers["Content-Encoding"], body = "gzip", _gzipped(body)
-        return await streamed_reply(request, body, headers)
-
-    return handle
+async def _exposition(metrics: Metrics, request: web.Request) -> web.StreamResponse:
+    headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+    body = metrics.exposition(request.query.getall("name[]", ()))
+    if gzip_accepted(request.headers.get(hdrs.ACCEPT_ENCODING, "")):
+        headers["Content-Encoding"], body = "gzip", _gzipped(body)
+    return await streamed_reply(request, body, headers)
 
 
 async def _gzipped(text: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -1,7 +1,6 @@
 """What gpushare's clients read from the API server: pods' annotations and nodes' capacity."""
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from http import HTTPStatus
@@ -15,8 +14,6 @@ from pipeline.gpushare import ALLOCATION_ANNOTATION, COUNT_RESOURCE, PREFIX, car
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.manifests import GPUSHARE_MEMORY
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 _PERIOD_S = 0.5
 _PAUSE_S = 0.02
@@ -49,7 +46,7 @@ def pod_annotations(view: View, pod: GpuPod, node: str, assignment: Assignment) 
 
 async def advertise_capacity(view: View, client: KubeClient) -> None:
     """Write gpushare's capacity on `share` nodes. On others its own plugin may still do so."""
-    outage = Outage(log, "writing gpushare's node capacity")
+    outage = Outage(__name__, "writing gpushare's node capacity")
     tried: dict[tuple[str, int, int], float] = {}
     with view.followed() as changes:
         due = set(view.names())

@@ -1,6 +1,5 @@
 """Keeps nos's status annotations on the nodes that carry its partitioning label."""
 
-import logging
 from collections import Counter
 from urllib.parse import quote
 
@@ -12,8 +11,6 @@ from consumers.state.view import View
 from pipeline.kube.client import KubeClient
 from pipeline.kube.failures import attempt
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 _PERIOD_S = 2.0
 
@@ -35,7 +32,7 @@ def status(facts: NodeFacts, node: NodeState) -> dict[str, str]:
 
 
 async def mirror_nos_status(view: View, client: KubeClient) -> None:
-    outage = Outage(log, "writing nos's status annotations")
+    outage = Outage(__name__, "writing nos's status annotations")
     async for _ in rounds(view, _PERIOD_S):
         for name in view.nos_nodes():
             if (facts := view.facts(name)) is None or not facts.kube.nos_prefix:

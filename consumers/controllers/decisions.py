@@ -1,8 +1,6 @@
 """Publishes decisions, off the scheduling path."""
 
 import asyncio
-import contextlib
-import logging
 import sys
 from collections import defaultdict
 
@@ -10,10 +8,8 @@ from consumers.metrics import Metrics
 from consumers.state.outbox import Outbox
 from pipeline.bus.base import Bus, BusError
 from pipeline.events import Decision, encode
-from pipeline.tasks import Outage
+from pipeline.tasks import Outage, wait_at_most
 from pipeline.topics import Topic
-
-log = logging.getLogger(__name__)
 
 _BATCH = 500
 _IDLE_S = 0.5
@@ -22,7 +18,7 @@ _FLUSH_S = 1.0
 
 async def publish_decisions(bus: Bus, outbox: Outbox[Decision], metrics: Metrics) -> None:
     """At least once and in order, except for what the outbox sheds in a long outage."""
-    outage = Outage(log, "publishing decisions")
+    outage = Outage(__name__, "publishing decisions")
     while True:
         unsent = dict(enumerate(outbox.take(_BATCH)))
         full = len(unsent) == _BATCH
@@ -41,10 +37,8 @@ async def publish_decisions(bus: Bus, outbox: Outbox[Decision], metrics: Metrics
 
 async def flush_decisions(bus: Bus, outbox: Outbox[Decision]) -> None:
     """One short try at what is left when the server stops."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_FLUSH_S):
-            unsent = dict(enumerate(outbox.take(sys.maxsize)))
-            await _publish(bus, unsent, Outage(log, "publishing decisions"))
+    unsent = dict(enumerate(outbox.take(sys.maxsize)))
+    await wait_at_most(_FLUSH_S, _publish(bus, unsent, Outage(__name__, "publishing decisions")))
 
 
 async def _publish(bus: Bus, unsent: dict[int, Decision], outage: Outage) -> None:

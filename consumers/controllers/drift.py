@@ -1,6 +1,6 @@
 """Turns findings into Kubernetes events, and evicts pods that stay over their share if told to."""
 
-import logging
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from consumers.controllers.evictor import Evictor
@@ -14,8 +14,6 @@ from pipeline.kube.failures import attempt
 from pipeline.kube.pods import pod_reference, record_event
 from pipeline.tasks import Outage
 
-log = logging.getLogger(__name__)
-
 _PERIOD_S = 1.0
 _REPEAT_S = 1800
 """The API server keeps an event for an hour, so one that still holds is written again."""
@@ -28,29 +26,25 @@ class _Overrun(NamedTuple):
     """The last usage sample that was judged."""
 
 
+@dataclass(eq=False)
 class DriftController:
-    def __init__(
-        self,
-        view: View,
-        client: KubeClient,
-        evict_after_s: float | None,
-        evictor: Evictor,
-    ) -> None:
-        self._view = view
-        self._client = client
-        self._evict_after_s = evict_after_s
-        self._evictor = evictor
+    view: View
+    client: KubeClient
+    evict_after_s: float | None
+    evictor: Evictor
+
+    def __post_init__(self) -> None:
         self._told: dict[Subject, float] = {}
         self._overruns: dict[Subject, _Overrun] = {}
-        self._events = Outage(log, "writing events")
-        self._evictions = Outage(log, "evicting a pod that is over its share")
+        self._events = Outage(__name__, "writing events")
+        self._evictions = Outage(__name__, "evicting a pod that is over its share")
 
     async def run(self) -> None:
-        async for now in rounds(self._view, _PERIOD_S):
+        async for now in rounds(self.view, _PERIOD_S):
             await self.inspect(now)
 
     async def inspect(self, now: float) -> None:
-        found = list(findings(self._view))
+        found = list(findings(self.view))
         overdue = self._overdue(found, now)
         self._told = {subject: at for subject, at in self._told.items() if now - at < _REPEAT_S}
         news = [finding for finding in found if finding.subject not in self._told]
@@ -62,17 +56,17 @@ class DriftController:
 
     def _overdue(self, found: list[Finding], now: float) -> list[Finding]:
         """Only a new sample can convict: time alone also passes while we are blind."""
-        if self._evict_after_s is None:
+        if self.evict_after_s is None:
             return []
         overdue, overruns = [], {}
         for finding in found:
             subject = finding.subject
             if subject.reason == OVER_SHARE:
-                reports = self._view.agents.reports[subject.node]
+                reports = self.view.agents.reports[subject.node]
                 sample = reports.usage.of(reports.run)
                 last = self._overruns.get(subject, _Overrun(now, sample))
                 overruns[subject] = _Overrun(last.since, sample)
-                if sample is not last.sample and now - last.since >= self._evict_after_s:
+                if sample is not last.sample and now - last.since >= self.evict_after_s:
                     overdue.append(finding)
         self._overruns = overruns
         return overdue
@@ -83,14 +77,14 @@ class DriftController:
         def needed() -> bool:
             return any(
                 drift.pod_uid == subject.pod_uid
-                for card in self._view.node(subject.node).cards
+                for card in self.view.node(subject.node).cards
                 for drift in card.drift
             )
 
         action = Evict([subject.pod_uid or ""], Cause.OVER_SHARE, text, needed=needed)
         # A disruption budget answers 429; the next sample tries again.
         with attempt(self._evictions, f"{finding.pod}: "):
-            await self._evictor.evict(action)
+            await self.evictor.evict(action)
 
     async def _tell(self, finding: Finding) -> bool:
         reason, node, uuid, uid = finding.subject
@@ -101,7 +95,7 @@ class DriftController:
             else {"kind": "Node", "name": node, "uid": node}
         )
         try:
-            await record_event(self._client, about, "Warning", reason, finding.message)
+            await record_event(self.client, about, "Warning", reason, finding.message)
         except ApiError as error:
             self._events.failed(str(error))
             # A refusal, as in a namespace that is being deleted, must not hold up the others.
@@ -109,7 +103,7 @@ class DriftController:
                 return False
         else:
             self._events.over()
-        self._view.decisions.put(
+        self.view.decisions.put(
             Decision(
                 kind="warning",
                 node=node,

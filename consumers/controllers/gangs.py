@@ -1,10 +1,10 @@
 """What gangs need from outside a scheduling cycle: events, and a look at the past."""
 
 import contextlib
-import logging
 import math
 import sys
 from collections import Counter
+from dataclasses import dataclass
 from http import HTTPStatus
 from urllib.parse import quote
 
@@ -21,39 +21,32 @@ from pipeline.gangs import (
     read_marker,
 )
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Pod
 from pipeline.kube.pods import pod_reference, record_event
 from pipeline.kube.watch import pages
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 _PERIOD_S = 0.5
 _LOOK_BACK_AFTER_S, _LOOK_BACK_EVERY_S = 5.0, 30.0
 _VOLCANO: GroupKind = "scheduling.volcano.sh"
 
 
+@dataclass(eq=False)
 class GangController:
-    def __init__(
-        self,
-        view: View,
-        scheduler: Scheduler,
-        client: KubeClient,
-        metrics: Metrics,
-        *,
-        enqueue_volcano: bool = False,
-    ) -> None:
-        self._view = view
-        self._scheduler = scheduler
-        self._client = client
-        self._metrics = metrics
-        self._enqueue_volcano = enqueue_volcano
+    view: View
+    scheduler: Scheduler
+    client: KubeClient
+    metrics: Metrics
+    enqueue_volcano: bool = False
+
+    def __post_init__(self) -> None:
         self._look_back_at: dict[str, float] = {}
         self._told_of_slices: set[str] = set()
-        self._outage = Outage(log, "looking after gangs")
+        self._outage = Outage(__name__, "looking after gangs")
 
     async def run(self) -> None:
-        async for now in rounds(self._view, _PERIOD_S):
+        async for now in rounds(self.view, _PERIOD_S):
             await self._tell_aborts()
             causes = []
             for work in (self._look_back, self._enqueue, self._tell_slices):
@@ -64,35 +57,35 @@ class GangController:
             self._outage.failed(causes[0]) if causes else self._outage.over()
 
     async def _tell_aborts(self) -> None:
-        for abort in self._scheduler.plans.aborts.take(sys.maxsize):
+        for abort in self.scheduler.plans.aborts.take(sys.maxsize):
             text = f"No member of the gang {abort.gang} was bound, since {abort.cause}"
-            self._metrics.gang_aborts.inc()
-            self._view.decisions.put(
+            self.metrics.gang_aborts.inc()
+            self.view.decisions.put(
                 Decision(kind="gang-aborted", pod=abort.pod, pod_uid=abort.uid, reason=text)
             )
             with contextlib.suppress(ApiError):
                 about = pod_reference(abort.pod, abort.uid)
-                await record_event(self._client, about, "Warning", "GangAborted", text[:1000])
+                await record_event(self.client, about, "Warning", "GangAborted", text[:1000])
 
     async def _tell_slices(self, now: float) -> None:
-        gangs = self._view.gangs.members
+        gangs = self.view.gangs.members
         self._told_of_slices &= gangs.keys()
         for name in gangs.keys() - self._told_of_slices:
             uid = next((u for u, member in gangs.get(name, {}).items() if member.marker.sliced), "")
-            if key := self._view.pod_key(uid):
+            if key := self.view.pod_key(uid):
                 self._told_of_slices.add(name)
                 text = f"gpubus does not read {SLICE_PREFIX}*, so the gang {name} is not sliced"
                 about = pod_reference(key, uid)
-                await record_event(self._client, about, "Warning", "GangSlicesIgnored", text)
+                await record_event(self.client, about, "Warning", "GangSlicesIgnored", text)
 
     async def _look_back(self, now: float) -> None:
         """Members that have succeeded count, and the pod watch does not show them."""
-        queue = self._scheduler.queue
+        queue = self.scheduler.queue
         short = [
             name
             for name, readiness in queue.readiness.items()
             if readiness.refusal is Refusal.GANG_INCOMPLETE
-            and any(uid in queue.entries for uid in self._view.gangs.members.get(name, ()))
+            and any(uid in queue.entries for uid in self.view.gangs.members.get(name, ()))
         ]
         first_look = now + _LOOK_BACK_AFTER_S
         self._look_back_at = {name: self._look_back_at.get(name, first_look) for name in short}
@@ -104,17 +97,17 @@ class GangController:
         self._look_back_at |= dict.fromkeys(names, now + _LOOK_BACK_EVERY_S)
         counts = {name: Counter[str]() for name in names}
         path, selector = f"/api/v1/namespaces/{quote(namespace)}/pods", "status.phase=Succeeded"
-        async for page in pages(self._client, path, Pod, {"fieldSelector": selector}):
+        async for page in pages(self.client, path, Pod, {"fieldSelector": selector}):
             for pod in page.items or ():
                 marker = read_marker(pod)
-                if marker and marker.gang in counts and self._view.gangs.counts(marker.gang, pod):
+                if marker and marker.gang in counts and self.view.gangs.counts(marker.gang, pod):
                     counts[marker.gang][marker.task] += 1
         for name, by_task in counts.items():
-            self._view.succeeded_seen(name, by_task)
+            self.view.succeeded_seen(name, by_task)
 
     async def _enqueue(self, now: float) -> None:
         """Kubeflow makes no pod while a Volcano PodGroup is pending, and Volcano is not there."""
-        groups = list(self._view.gangs.groups.items()) if self._enqueue_volcano else []
+        groups = list(self.view.gangs.groups.items()) if self.enqueue_volcano else []
         for (kind, _), group in groups:
             if kind == _VOLCANO and group.status.phase in ("", "Pending"):
                 where = group.metadata
@@ -123,10 +116,8 @@ class GangController:
                     f"/podgroups/{quote(where.name)}"
                 )
                 patch = {"status": {"phase": "Inqueue"}}
-                try:
-                    await self._client.call("PATCH", f"{path}/status", patch)
-                except ApiError as error:
-                    if error.status != HTTPStatus.NOT_FOUND:
-                        raise
-                    # Its definition need not have a status subresource.
-                    await self._client.call("PATCH", path, patch)
+                with ignoring(HTTPStatus.NOT_FOUND):
+                    await self.client.call("PATCH", f"{path}/status", patch)
+                    continue
+                # Its definition need not have a status subresource.
+                await self.client.call("PATCH", path, patch)

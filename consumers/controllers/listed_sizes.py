@@ -5,7 +5,6 @@ pods without their claims, and a pod that already waits cannot be moved to it.
 """
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Set
@@ -13,6 +12,7 @@ from functools import partial
 from http import HTTPStatus
 from urllib.parse import quote
 
+from consumers.feed import ByName
 from consumers.state.changes import Changes
 from consumers.state.pods import GpuPod, lacks_listed_size
 from consumers.state.view import View
@@ -25,8 +25,6 @@ from pipeline.request import GPU_RESOURCE
 from pipeline.slices import sliced
 from pipeline.tasks import Outage, supervise
 
-log = logging.getLogger(__name__)
-
 _USUAL = frozenset({GPU_RESOURCE, HAMI_MEMORY, HAMI_PERCENTAGE, HAMI_CORES})
 """Listed ahead of any pod. The hundreds of other sizes are listed only while pods have them."""
 _PERIOD_S, _RETRY_S, _FORGET_EVERY_S = 0.25, 30.0, 600.0
@@ -36,30 +34,15 @@ _Edit = dict[str, str | None]
 """A merge patch of a node's capacity."""
 
 
-class _Classes:
-    def __init__(self) -> None:
-        self.resources: dict[str, str] = {}
-        """What each class stands for, by its UID."""
-        self.known = False
-
-    def seen(self, item: DeviceClass) -> None:
-        self.resources[item.metadata.uid] = item.spec.extended_resource_name
-
-    def gone(self, item: DeviceClass) -> None:
-        self.resources.pop(item.metadata.uid, None)
-
-    def listed(self, uids: set[str], started_at: float) -> None:
-        self.resources = {uid: self.resources[uid] for uid in uids}
-        self.known = True
-
-
 class ListedSizes:
     def __init__(self, view: View, client: KubeClient, *, gpushare_compat: bool) -> None:
         """With `gpushare_compat`, another loop lists the true amount of gpushare's memory."""
         self._view = view
         self._client = client
         self._left_alone = {GPUSHARE_MEMORY} if gpushare_compat else set()
-        self._classes = _Classes()
+        self._classes: dict[str, str] = {}
+        """What each class stands for, by its name."""
+        self._known = asyncio.Event()
         self._asked: set[frozenset[str]] = set()
         self._forget_at = 0.0
         self._wanted: Set[str] | None = None
@@ -68,18 +51,25 @@ class ListedSizes:
         self._pods_due: set[str] = set()
         self._retried: set[str] = set()
         """The waiting pods that have been tried again since a node last gained a size."""
-        self._outage = Outage(log, "listing sizes on share nodes")
+        self._outage = Outage(__name__, "listing sizes on share nodes")
 
     async def run(self) -> None:
-        classes = Watcher(self._client, DEVICE_CLASSES, DeviceClass, self._classes, optional=True)
+        sink = ByName[DeviceClass](self._class_seen, self._known.set, scoped=False)
+        classes = Watcher(self._client, DEVICE_CLASSES, DeviceClass, sink, optional=True)
         await supervise({"device classes": classes.run, "listed sizes": self._keep})
+
+    def _class_seen(self, name: str, item: DeviceClass | None) -> None:
+        if item:
+            self._classes[name] = item.spec.extended_resource_name
+        else:
+            self._classes.pop(name, None)
 
     async def _keep(self) -> None:
         with self._view.followed() as changes:
             while True:
                 await asyncio.sleep(_PERIOD_S)
                 touched = changes.take()
-                if not (self._view.ready and self._classes.known):
+                if not (self._view.ready and self._known.is_set()):
                     self._wanted, self._forget_at = None, 0  # Look at everything afterwards.
                     continue
                 await self._step(touched, time.monotonic())
@@ -112,7 +102,7 @@ class ListedSizes:
             self._retried &= self._view.unbound.keys()
             self._forget_at = now + _FORGET_EVERY_S
         self._asked.update(pods[uid].resources for uid in touched if uid in pods)
-        of_classes = set(self._classes.resources.values())
+        of_classes = set(self._classes.values())
         return {size for each in self._asked for size in sizes_to_list(each, of_classes)}
 
     def _edit(self, name: str, wanted: Set[str]) -> _Edit:

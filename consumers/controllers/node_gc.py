@@ -1,7 +1,6 @@
 """Erases removed nodes from the bus, where compaction would keep them for ever."""
 
 import asyncio
-import logging
 
 from consumers.state.view import View
 from pipeline.bus.base import Bus, BusError
@@ -9,12 +8,10 @@ from pipeline.events import Decision
 from pipeline.tasks import Outage
 from pipeline.topics import COMPACTED
 
-log = logging.getLogger(__name__)
-
 
 async def erase_removed_nodes(bus: Bus, view: View) -> None:
     """A node goes once its Node is deleted and its agent is silent, which would write it back."""
-    outage = Outage(log, "erasing removed nodes")
+    outage = Outage(__name__, "erasing removed nodes")
     while True:
         await asyncio.sleep(1)
         try:

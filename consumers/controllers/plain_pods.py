@@ -1,7 +1,6 @@
 """Steers pods without GPUs away from the nodes that are short of CPU, with a soft taint."""
 
 import asyncio
-import logging
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
@@ -14,13 +13,11 @@ from consumers.placement.scarce_cpu import is_tainted, scarcity
 from consumers.state.view import View
 from pipeline.kube.client import KubeClient
 from pipeline.kube.failures import attempt, ignoring
-from pipeline.kube.objects import KubeStruct, Metadata
+from pipeline.kube.objects import KubeStruct, Named
 from pipeline.kube.watch import list_of
 from pipeline.routing import CPU_TAINT
 from pipeline.slices import result_of, sliced
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 _PERIOD_S = 5.0
 _PAUSE_S = 0.01
@@ -31,16 +28,15 @@ class _Spec(KubeStruct):
     taints: tuple[dict[str, Any], ...] = ()
 
 
-class _Node(KubeStruct):
+class _Node(Named):
     """A patch replaces all taints, so the others are kept just as they came."""
 
-    metadata: Metadata
     spec: _Spec = field(default_factory=_Spec)
 
 
 async def steer_plain_pods(view: View, client: KubeClient, *, enabled: bool) -> None:
     """If it is not enabled, it only removes the taints that it wrote before, and then rests."""
-    outage = Outage(log, "tainting the nodes that are short of CPU")
+    outage = Outage(__name__, "tainting the nodes that are short of CPU")
     async for _ in rounds(view, _PERIOD_S):
         changed = True  # After a failed round, a node may still be wrong.
         with attempt(outage):

@@ -4,7 +4,6 @@ They measure a GPU node by its requested slots, so a node whose cards are full l
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -16,8 +15,6 @@ from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Metadata, Named
 from pipeline.kube.watch import list_of
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 _GUARDS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
 _WRITTEN = "gpubus.io/scale-down-guard"
@@ -33,7 +30,7 @@ _Marks = Mapping[str, str]
 
 async def guard_nodes(view: View, client: KubeClient, *, allow: bool = False) -> None:
     """With `allow` it only removes what it wrote before."""
-    outage = Outage(log, "guarding nodes against scale-down")
+    outage = Outage(__name__, "guarding nodes against scale-down")
     known: dict[str, _Marks] = {}
     due: set[str] = set()
     relist_at = 0.0

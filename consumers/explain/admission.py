@@ -1,6 +1,7 @@
 """What the API server and the webhook would say of a new pod, before any scheduler sees it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from fractions import Fraction
 from functools import partial
@@ -154,15 +155,12 @@ def _value(text: str | float) -> Fraction:
 
 
 def _peak(pod: Pod, kind: str) -> dict[str, Fraction]:
-    stages: dict[tuple[str, int], Fraction] = {}
+    staged: dict[str, dict[int, Fraction]] = defaultdict(lambda: defaultdict(Fraction))
     for container, span in container_spans(pod):
         for name, text in (getattr(container.resources, kind) or {}).items():
             for stage in span.stages:
-                stages[name, stage] = stages.get((name, stage), Fraction(0)) + _value(text)
-    peak: dict[str, Fraction] = {}
-    for (name, _), amount in stages.items():
-        peak[name] = max(amount, peak.get(name, amount))
-    return peak
+                staged[name][stage] += _value(text)
+    return {name: max(stages.values()) for name, stages in staged.items()}
 
 
 def _invalid(pod: Pod) -> Iterator[str]:

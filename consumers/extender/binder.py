@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
 
 from consumers.extender.gang_binder import GangBinder, Sender
@@ -35,45 +36,40 @@ Annotator = Callable[[GpuPod, str, Assignment], Mapping[str, str]]
 """Further annotations for the Binding of this pod to this node."""
 
 
+@dataclass(eq=False)
 class Binder:
-    def __init__(
-        self,
-        view: View,
-        scheduler: Scheduler,
-        client: KubeClient,
-        metrics: Metrics,
-        deadline_s: float,
-    ) -> None:
+    view: View
+    scheduler: Scheduler
+    client: KubeClient
+    metrics: Metrics
+    deadline_s: float
+
+    def __post_init__(self) -> None:
         self.annotators: list[Annotator] = []
         self.term: Callable[[], int | None] = lambda: 0
         """Set where servers elect a leader. A lone server has one endless term."""
-        self._view = view
-        self._scheduler = scheduler
-        self._client = client
-        self._metrics = metrics
-        self._deadline_s = deadline_s
         self._sending = 0
         # One task for each charge in doubt, so the ledger bounds this.
         self._settling: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
         sender = Sender(lambda: self.term(), self._try_out, self._send_member)
-        self._gangs = GangBinder(view, scheduler, sender)
+        self._gangs = GangBinder(self.view, self.scheduler, sender)
 
     async def bind(self, args: BindArgs, hung_up: Callable[[], bool] = bool) -> str:
         """Returns why the pod was not bound, or nothing. A gang's member waits for the others."""
-        pod = self._view.pods.get(args.uid)
+        pod = self.view.pods.get(args.uid)
         if pod is None or not (pod.node or pod.resource_version):
             try:
-                found = await self._client.read_pod(args.namespace, args.name, args.uid)
+                found = await self.client.read_pod(args.namespace, args.name, args.uid)
                 if found and not wants_gpu(found):  # It names a GPU resource, but asks for 0.
                     await self._send(args, {})
                     return ""
             except ApiError as error:
                 return self._conclude(args, "failed", str(error))
-            pod = self._view.pod_seen(found, now=time.monotonic()) if found else None
+            pod = self.view.pod_seen(found, now=time.monotonic()) if found else None
         if pod is None or (pod.namespace, pod.name) != (args.namespace, args.name):
             return self._conclude(args, "refused", _GONE)
-        if (plan := self._scheduler.plans.of(args.uid)) and not plan.committed:
+        if (plan := self.scheduler.plans.of(args.uid)) and not plan.committed:
             why = await self._gangs.wait(plan, args, hung_up)
             return why if args.uid in plan.sent else self._conclude(args, "refused", why)
         # A bind that cannot be sent yet must not be charged yet.
@@ -89,11 +85,11 @@ class Binder:
 
     def refiltered(self, uid: str) -> None:
         """The scheduler asks about this pod again, so it has left any bind call of it."""
-        if plan := self._scheduler.plans.of(uid):
+        if plan := self.scheduler.plans.of(uid):
             self._gangs.leave(plan, uid)
 
     async def _bind_alone(self, args: BindArgs) -> str:
-        if (pod := self._view.pods.get(args.uid)) is None:
+        if (pod := self.view.pods.get(args.uid)) is None:
             return self._conclude(args, "refused", _GONE)
         if pod.node:
             return "" if pod.node == args.node else "the pod is already bound to another node"
@@ -101,7 +97,7 @@ class Binder:
         if (term := self.term()) is None:
             return self._conclude(args, "refused", _NOT_LEADING)
         # No await may come between this check and its charge, which is why they are one call.
-        assignment = self._scheduler.placer.begin_bind(pod, args.node, now=time.monotonic())
+        assignment = self.scheduler.placer.begin_bind(pod, args.node, now=time.monotonic())
         if isinstance(assignment, str):
             return self._conclude(args, "refused", assignment)
         return await self._send_charged(args, pod, assignment, {}, term)
@@ -128,7 +124,7 @@ class Binder:
         finally:
             self._sending -= 1
         if pod.created:
-            self._metrics.wait_seconds.observe(max(0, time.time() - seconds(pod.created)))
+            self.metrics.wait_seconds.observe(max(0, time.time() - seconds(pod.created)))
         gpus = {share.uuid: None for share in assignment.shares()}
         return self._conclude(args, "bound", "", tuple(gpus))
 
@@ -144,9 +140,9 @@ class Binder:
         self, args: BindArgs, assignment: Assignment, more: Mapping[str, str], charged_in: int
     ) -> str:
         async with self._slots:
-            pod = self._view.unbound.get(args.uid)
+            pod = self.view.unbound.get(args.uid)
             if pod is None or self.term() != charged_in:
-                self._view.release(args.uid, Stage.BINDING)
+                self.view.release(args.uid, Stage.BINDING)
                 return self._conclude(args, "refused", _NOT_LEADING if pod else _GONE)
             return await self._send_charged(args, pod, assignment, more, charged_in)
 
@@ -154,7 +150,7 @@ class Binder:
         """Wait for the binds that are under way. Gangs that still gather start again elsewhere."""
         self._gangs.abort_all("the server is stopping")
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._deadline_s):
+            async with asyncio.timeout(self.deadline_s):
                 while self._sending or self._gangs.tasks:
                     await asyncio.sleep(0.01)
 
@@ -174,7 +170,7 @@ class Binder:
                 if conflict.status != HTTPStatus.CONFLICT or not tries_left:
                     raise
                 try:
-                    pod = await self._client.read_pod(args.namespace, args.name, args.uid)
+                    pod = await self.client.read_pod(args.namespace, args.name, args.uid)
                 except ApiError:
                     raise conflict from None
                 edited = pod and not pod.spec.node_name and pod.metadata.resource_version != version
@@ -202,12 +198,12 @@ class Binder:
             },
             "target": {"kind": "Node", "name": args.node},
         }
-        await self._client.call(
+        await self.client.call(
             "POST",
             pod_path(args.namespace, args.name) + "/binding",
             binding,
-            params={"timeout": f"{self._deadline_s:g}s"} | ({"dryRun": "All"} if dry_run else {}),
-            timeout_s=self._deadline_s + _REPLY_MARGIN_S,
+            params={"timeout": f"{self.deadline_s:g}s"} | ({"dryRun": "All"} if dry_run else {}),
+            timeout_s=self.deadline_s + _REPLY_MARGIN_S,
         )
 
     def _failed(self, args: BindArgs, error: ApiError) -> str:
@@ -218,21 +214,21 @@ class Binder:
             self._settling.add(task)
             task.add_done_callback(self._settling.discard)
         else:
-            self._view.release(args.uid, Stage.BINDING)
+            self.view.release(args.uid, Stage.BINDING)
         return self._conclude(args, "unknown" if unknown else "failed", str(error))
 
     async def _settle(self, args: BindArgs, *, may_yet_land: bool) -> None:
         """Once the write can no longer land, ask the API server: the watch may be lagging."""
-        await asyncio.sleep(self._deadline_s if may_yet_land else 0)
+        await asyncio.sleep(self.deadline_s if may_yet_land else 0)
         if may_yet_land:
             await self._outdate(args)
         while self._in_doubt(args.uid):
             try:
-                pod = await self._client.read_pod(args.namespace, args.name, args.uid)
+                pod = await self.client.read_pod(args.namespace, args.name, args.uid)
             except ApiError:
                 await asyncio.sleep(1)
                 continue
-            self._view.settle_bind(args.uid, pod, now=time.monotonic())
+            self.view.settle_bind(args.uid, pod, now=time.monotonic())
 
     async def _outdate(self, args: BindArgs) -> None:
         """Edit the pod, so that a Binding which is still on its way will be refused.
@@ -242,7 +238,7 @@ class Binder:
         key, refusals = f"{args.namespace}/{args.name}", 0
         while self._in_doubt(args.uid):
             try:
-                await touch(self._client, key, args.uid)
+                await touch(self.client, key, args.uid)
                 return
             except ApiError as error:
                 if error.status == HTTPStatus.NOT_FOUND:
@@ -254,14 +250,14 @@ class Binder:
             await asyncio.sleep(1)
 
     def _in_doubt(self, uid: str) -> bool:
-        charge = self._view.ledger.get(uid)
+        charge = self.view.ledger.get(uid)
         return charge is not None and charge.stage is Stage.BINDING
 
     def _conclude(self, args: BindArgs, result: str, error: str, gpus: tuple[str, ...] = ()) -> str:
         pod = f"{args.namespace}/{args.name}"
-        self._metrics.binds.labels(result).inc()
+        self.metrics.binds.labels(result).inc()
         kind = f"bind-{result}" if error else "bound"
-        self._view.decisions.put(
+        self.view.decisions.put(
             Decision(kind=kind, node=args.node, pod=pod, pod_uid=args.uid, gpus=gpus, reason=error)
         )
         if error:

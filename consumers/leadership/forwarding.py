@@ -5,19 +5,20 @@ import contextlib
 import ssl
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec import Raw
 
-from consumers.extender.wire import error_reply
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
 from consumers.metrics import Metrics
 from consumers.scheduler.gang_plans import ASSEMBLE_S
 from pipeline.events import MalformedError
-from pipeline.http import read_body
+from pipeline.http import json_reply, read_body
 from pipeline.tokens import TOKEN_HEADER
 
 NO_LEADER = "gpubus is changing its leader; the scheduler will try again"
@@ -32,20 +33,16 @@ class PeerTls(NamedTuple):
     server_name: str
 
 
+@dataclass(eq=False)
 class Forwarder:
-    def __init__(
-        self,
-        leader: Leader,
-        lease: Lease,
-        metrics: Metrics,
-        bind_deadline_s: float,
-        tls: Callable[[], PeerTls] | None,
-    ) -> None:
-        self._leader = leader
-        self._lease = lease
-        self._metrics = metrics
-        self._bind_s = ASSEMBLE_S + bind_deadline_s + _QUICK_VERB_S
-        self._tls = tls
+    leader: Leader
+    lease: Lease
+    metrics: Metrics
+    bind_deadline_s: float
+    tls: Callable[[], PeerTls] | None
+
+    def __post_init__(self) -> None:
+        self._bind_s = ASSEMBLE_S + self.bind_deadline_s + _QUICK_VERB_S
         self._starting = True
         # Binds must not queue up in front of the filter that the scheduler is waiting for.
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1024))
@@ -54,22 +51,22 @@ class Forwarder:
         await self._session.close()
 
     def has_leader(self) -> bool:
-        return self._leader.term() is not None or self._lease.leader_url is not None
+        return self.leader.term() is not None or self.lease.leader_url is not None
 
     def leader_reads_bus(self) -> bool:
-        return self._lease.leader_reads_bus()
+        return self.lease.leader_reads_bus()
 
     def around(self, handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             await self._first_election()
-            if self._leader.term() is not None:
+            if self.leader.term() is not None:
                 return await handler(request)
-            url = self._lease.leader_url
-            if url is None and self._leader.loading and request.path.endswith("/filter"):
+            url = self.lease.leader_url
+            if url is None and self.leader.loading and request.path.endswith("/filter"):
                 return await handler(request)  # It refuses every node, which tells the pod why.
             if url is None or _FORWARDED in request.headers:
                 return _try_again(request)
-            self._metrics.forwarded.inc()
+            self.metrics.forwarded.inc()
             timeout_s = self._bind_s if request.path.endswith("/bind") else _QUICK_VERB_S
             try:
                 return await self._forward(request, url, timeout_s)
@@ -82,7 +79,7 @@ class Forwarder:
         """Forward a read that needs the leader's state, and answer it here if that fails."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            if (url := self._lease.leader_url) and _FORWARDED not in request.headers:
+            if (url := self.lease.leader_url) and _FORWARDED not in request.headers:
                 with contextlib.suppress(aiohttp.ClientError, OSError, MalformedError):
                     return await self._forward(request, url, _READ_S)
             return await handler(request)
@@ -91,14 +88,14 @@ class Forwarder:
 
     async def _first_election(self) -> None:
         """A server is ready a moment before it leads. Its first calls wait for that."""
-        if self._starting and not self._leader.loading:
+        if self._starting and not self.leader.loading:
             deadline = time.monotonic() + _FIRST_ELECTION_S
             while not self.has_leader() and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
             self._starting = False
 
     async def _forward(self, request: web.Request, url: str, timeout_s: float) -> web.Response:
-        tls = self._tls() if self._tls else None
+        tls = self.tls() if self.tls else None
         tokens = {key: request.headers[key] for key in _TOKENS if key in request.headers}
         async with self._session.request(
             request.method,
@@ -111,14 +108,10 @@ class Forwarder:
             server_hostname=tls.server_name if tls else None,
             allow_redirects=False,
         ) as reply:
-            return _reply(await reply.read(), reply.status)
+            return json_reply(Raw(await reply.read()), reply.status)
 
 
 def _try_again(request: web.Request) -> web.Response:
     """After an error, unlike a refusal, the scheduler comes back by itself within 10 s."""
     has_error_field = request.path.endswith(("/filter", "/bind"))
-    return _reply(error_reply(NO_LEADER), 200 if has_error_field else 503)
-
-
-def _reply(body: bytes, status: int) -> web.Response:
-    return web.Response(body=body, status=status, content_type="application/json")
+    return json_reply({"Error": NO_LEADER}, 200 if has_error_field else 503)

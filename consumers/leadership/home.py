@@ -7,7 +7,8 @@ from http import HTTPStatus
 
 from consumers.leadership.settings import DEFAULT_NAMESPACE
 from pipeline.events import decode
-from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.client import KubeClient
+from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Named
 from pipeline.kube.webhooks import REGISTRATION, Registration
 
@@ -44,9 +45,6 @@ async def point_to(client: KubeClient, namespace: str) -> None:
 
 
 async def _visible(client: KubeClient, path: str) -> bytes | None:
-    try:
+    with ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
         return await client.call("GET", path, timeout_s=CALL_S)
-    except ApiError as error:
-        if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
-            raise
-        return None
+    return None

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from http import HTTPStatus
 from urllib.parse import quote
@@ -19,8 +18,6 @@ from pipeline.events import MalformedError
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.times import timestamp
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 RELIST_S = 600.0
 """What someone else has edited or deleted is put right after so long at the latest."""
@@ -40,7 +37,7 @@ _Job = tuple[str, str]
 
 async def mirror(view: View, client: KubeClient, metrics: Metrics, namespace: str) -> None:
     """Run until cancelled. It starts from nothing but the view and the API server."""
-    outage, pause_s = Outage(log, f"mirroring to namespace {namespace}"), RETRY_S
+    outage, pause_s = Outage(__name__, f"mirroring to namespace {namespace}"), RETRY_S
     while True:
         while not view.ready:
             await asyncio.sleep(0.1)
@@ -70,8 +67,8 @@ class _Mirror:
         self._namespace = namespace
         self._limiter = RateLimiter(stack.enter_context(view.followed()))
         self._wanted: dict[str, Table[Resource]] = {
-            "GpuNode": stack.enter_context(Table.following(GpuNodes(view))),
-            "GpuPod": stack.enter_context(Table.following(GpuPods(view))),
+            "GpuNode": Table(GpuNodes(view), stack.enter_context(view.followed())),
+            "GpuPod": Table(GpuPods(view), stack.enter_context(view.followed())),
         }
         self._stores = {kind: store(API_VERSION, f"{kind.lower()}s") for kind in self._wanted}
         self._lease_store = store("coordination.k8s.io/v1", "leases")
@@ -79,7 +76,7 @@ class _Mirror:
         # Ordered sets. Each job is of an object that is wanted or stored, which bounds them.
         self._urgent: dict[_Job, None] = {}
         self._routine: dict[_Job, None] = {}
-        self._refusals = Outage(log, "the API server refuses a mirrored object")
+        self._refusals = Outage(__name__, "the API server refuses a mirrored object")
 
     async def run(self, outage: Outage) -> None:
         relist_at = lease_check_at = 0.0

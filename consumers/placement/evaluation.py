@@ -178,7 +178,19 @@ class Evaluation:
         Give `contested` for nodes that the scheduler has offered. Its word on all but cards then
         holds, except where we have promised room that it does not know of.
         """
-        ranks = self._judge_nodes(pod, rows, held, contested)
+        assert pod.request is not None
+        ranks = self.cards.verdicts(pod.request, rows)
+        if contested is None:
+            others = self.before_cards(pod, rows)
+        else:
+            others = self._despite_offer(pod, rows, ranks, contested)
+        ranks = np.where(others == FITS, ranks, others)
+        if (fits := ranks == FITS).any() and (ahead := held()):
+            for at in np.flatnonzero(fits & np.isin(rows, self.index.rows_of(ahead))).tolist():
+                name = self.index.names[rows[at]]
+                found = self.fit(pod, charged(self._source.node(name), ahead[name]))
+                if isinstance(found, Refusal) or self.census(pod).clashes(pod, name, ahead):
+                    ranks[at] = RANK[Refusal.RESERVED]
         if room := self.quota_cost.bound([pod]):
             ranks = self._judge_quota(pod, rows, ranks, room)
         return ranks
@@ -204,28 +216,6 @@ class Evaluation:
         assert pod.request is not None
         screened = self.quota_cost.screen(pod.request, rows, room) if room else None
         return rows if screened is None else rows.compress((screened < 0) | (screened == FITS))
-
-    def _judge_nodes(
-        self,
-        pod: GpuPod,
-        rows: Ints,
-        held: Callable[[], Earmarked] = no_earmarks,
-        contested: Callable[[str], bool] | None = None,
-    ) -> Ints:
-        assert pod.request is not None
-        ranks = self.cards.verdicts(pod.request, rows)
-        if contested is None:
-            others = self.before_cards(pod, rows)
-        else:
-            others = self._despite_offer(pod, rows, ranks, contested)
-        ranks = np.where(others == FITS, ranks, others)
-        if (fits := ranks == FITS).any() and (ahead := held()):
-            for at in np.flatnonzero(fits & np.isin(rows, self.index.rows_of(ahead))).tolist():
-                name = self.index.names[rows[at]]
-                found = self.fit(pod, charged(self._source.node(name), ahead[name]))
-                if isinstance(found, Refusal) or self.census(pod).clashes(pod, name, ahead):
-                    ranks[at] = RANK[Refusal.RESERVED]
-        return ranks
 
     def _despite_offer(
         self, pod: GpuPod, rows: Ints, by_cards: Ints, contested: Callable[[str], bool]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import field
 
 from consumers.state.residents import Readiness, Resident
-from pipeline.kube.objects import KubeStruct, Metadata
+from pipeline.kube.objects import KubeStruct, Named
 from pipeline.kube.selectors import LabelSelector
 
 
@@ -21,8 +21,7 @@ class _Status(KubeStruct):
     desired_healthy: int = 0
 
 
-class Budget(KubeStruct):
-    metadata: Metadata
+class Budget(Named):
     spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
 

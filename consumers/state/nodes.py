@@ -1,7 +1,7 @@
 """One node as placement sees it: its agent's reports joined with the ledger."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 from msgspec import Struct
@@ -11,12 +11,12 @@ from consumers.state.facts import NodeFacts
 from consumers.state.ledger import Charge, Stage
 from consumers.state.measured import Drift, DriftKind, Measured, reconcile
 from consumers.state.refusals import Refusal
-from consumers.state.units import count_units, on_other_resources
+from consumers.state.units import count_units, given_out, on_other_resources
 from pipeline.assignment import Load
 from pipeline.events import STOPPING, Card, GpuSnapshot, Mode, PodResourcesSnapshot
 from pipeline.host import Host
 from pipeline.mig import MigSlot
-from pipeline.request import ALL, GPU_RESOURCE
+from pipeline.request import ALL
 
 _BOUNDLESS = 2**53
 _NO_LOAD = Load()
@@ -111,7 +111,8 @@ class _Tally:
         self.pickable = set(resources.allocatable if resources else ())
         self.unplaced = 0
         self.others = on_other_resources(gpus, resources)
-        given = _cards_given_out(resources, usable.keys())
+        # Share slots have other ids than cards, and are left out.
+        given = {pod: ids & usable.keys() for pod, ids in given_out(resources).items()}
         for pod, uuids in given.items():
             for uuid in uuids:
                 self.loads[uuid] += Load(usable[uuid], ALL, 1, exclusive=True)
@@ -194,19 +195,3 @@ def join(facts: NodeFacts) -> NodeState:
         host_free=kube.host - facts.host_used,
         units=units.free if units else None,
     )
-
-
-def _cards_given_out(
-    resources: PodResourcesSnapshot | None, uuids: Collection[str]
-) -> dict[str, set[str]]:
-    """Cards that NVIDIA's plugin gave to each pod. Share slots have other ids, and are left out."""
-    return {
-        f"{pod.namespace}/{pod.name}": {
-            device
-            for container in pod.containers
-            if container.resource == GPU_RESOURCE
-            for device in container.device_ids
-            if device in uuids
-        }
-        for pod in (resources.pods if resources else ())
-    }

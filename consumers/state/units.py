@@ -35,6 +35,19 @@ def on_other_resources(gpus: GpuSnapshot, resources: PodResourcesSnapshot | None
     }
 
 
+def given_out(resources: PodResourcesSnapshot | None) -> dict[str, set[str]]:
+    """The ids of the devices that the kubelet gave to each pod as `nvidia.com/gpu`."""
+    return {
+        f"{pod.namespace}/{pod.name}": {
+            device
+            for container in pod.containers
+            if container.resource == GPU_RESOURCE
+            for device in container.device_ids
+        }
+        for pod in (resources.pods if resources else ())
+    }
+
+
 def count_units(
     gpus: GpuSnapshot, resources: PodResourcesSnapshot | None, charges: Iterable[Charge]
 ) -> Units | None:
@@ -44,15 +57,7 @@ def count_units(
     if not any(map(_UNIT.fullmatch, resources.allocatable)):
         return None
     offered, others = set(resources.allocatable), on_other_resources(gpus, resources)
-    given = {
-        f"{pod.namespace}/{pod.name}": {
-            device
-            for container in pod.containers
-            if container.resource == GPU_RESOURCE
-            for device in container.device_ids
-        }
-        for pod in resources.pods
-    }
+    given = given_out(resources)
     free = len(offered.difference(*given.values()))
     for charge in charges:
         # The kubelet knows pods by name, so until ours is bound any entry is a namesake's.

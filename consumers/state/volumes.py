@@ -6,7 +6,7 @@ from itertools import chain
 from msgspec import field
 
 from pipeline.events import encode
-from pipeline.kube.objects import KubeStruct, Metadata, Pod
+from pipeline.kube.objects import KubeStruct, Named, Pod
 from pipeline.kube.selectors import NodeTerms, Requirement
 
 _NEWER = {
@@ -21,8 +21,7 @@ class _ClaimSpec(KubeStruct):
     volume_name: str = ""
 
 
-class VolumeClaim(KubeStruct):
-    metadata: Metadata
+class VolumeClaim(Named):
     spec: _ClaimSpec = field(default_factory=_ClaimSpec)
 
 
@@ -34,8 +33,7 @@ class _VolumeSpec(KubeStruct):
     node_affinity: _Affinity | None = None
 
 
-class Volume(KubeStruct):
-    metadata: Metadata
+class Volume(Named):
     spec: _VolumeSpec = field(default_factory=_VolumeSpec)
 
 

@@ -5,8 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from http import HTTPStatus
 from typing import Any
 
 from aiohttp import web
@@ -26,24 +24,19 @@ _WATCH_VALUES = {"true": True, "1": True, "false": False, "0": False}
 _PERIOD_S, _LONGEST_PERIOD_S = 0.1, 1.0
 _PERIOD_S_PER_WATCHER = 0.005
 """Each round costs a write for every watcher, so many watchers get fewer, larger rounds."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class WatchLimits:
-    watchers: int = 500
-    behind_s: float = 15.0
-    backlog_bytes: int = 64 * 2**20
-    """Watchers of one list share their backlogs, so this also bounds them all together."""
-    farewell_s: float = 30.0
-    """How long a reader that was cut off has to collect its last line."""
-    keep_alive_s: float = 5.0
+_MOST_WATCHERS = 500
+_BEHIND_S = 15.0
+_BACKLOG_BYTES = 64 * 2**20
+"""Watchers of one list share their backlogs, so this also bounds them all together."""
+_FAREWELL_S = 30.0
+"""How long a reader that was cut off has to collect its last line."""
+_KEEP_ALIVE_S = 5.0
 
 
 class Hub:
-    def __init__(self, view: View, metrics: Metrics, limits: WatchLimits | None = None) -> None:
+    def __init__(self, view: View, metrics: Metrics) -> None:
         self._view = view
         self._metrics = metrics
-        self._limits = limits or WatchLimits()
         self._streams: list[Stream] = []
         self._stopped = False
 
@@ -57,7 +50,7 @@ class Hub:
         async def handle(request: web.Request) -> web.StreamResponse:
             watch = _WATCH_VALUES.get(request.query.get("watch", "false").lower())
             if watch is None:
-                return _refusal(HTTPStatus.BAD_REQUEST, "watch is neither true nor false; give one")
+                return json_reply({"error": "watch is neither true nor false; give one"}, 400)
             if not watch or request.method != "GET" or not self._view.ready:
                 return await answer(request)
             return await self._watch(request, stream)
@@ -73,7 +66,7 @@ class Hub:
                 await asyncio.sleep(min(max(_PERIOD_S, period_s), _LONGEST_PERIOD_S))
                 self._drop_stalled(time.monotonic())
                 for stream in self._streams:
-                    await stream.publish(self._limits.keep_alive_s)
+                    await stream.publish(_KEEP_ALIVE_S)
         finally:
             self._stopped = True
             for stream, watcher in self._everyone():
@@ -87,10 +80,10 @@ class Hub:
 
     async def _watch(self, request: web.Request, stream: Stream) -> web.StreamResponse:
         if self._stopped or request.transport is None:
-            return _refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the server stops; watch again")
-        if self._count() >= self._limits.watchers:
-            text = f"{self._limits.watchers} watches are open, which is the limit; close some"
-            refusal = _refusal(HTTPStatus.TOO_MANY_REQUESTS, text)
+            return json_reply({"error": "the server stops; watch again"}, 503)
+        if self._count() >= _MOST_WATCHERS:
+            text = f"{_MOST_WATCHERS} watches are open, which is the limit; close some"
+            refusal = json_reply({"error": text}, 429)
             refusal.headers["Retry-After"] = "5"
             return refusal
         headers = {"Content-Type": "application/json", "Cache-Control": "no-cache"}
@@ -108,18 +101,14 @@ class Hub:
         return response
 
     def _drop_stalled(self, now: float) -> None:
-        limits = self._limits
         for stream, watcher in self._everyone():
             if watcher.ended_at is not None:
-                if now - watcher.ended_at > limits.farewell_s:
+                if now - watcher.ended_at > _FAREWELL_S:
                     # The reply then lacks its last chunk, which any HTTP client takes as an error.
                     watcher.transport.abort()
             elif watcher.transport.is_closing():
                 watcher.end()
-            elif (
-                watcher.behind_s(now) > limits.behind_s
-                or watcher.backlog_bytes > limits.backlog_bytes
-            ):
+            elif watcher.behind_s(now) > _BEHIND_S or watcher.backlog_bytes > _BACKLOG_BYTES:
                 text = "this reader fell too far behind and has missed changes; watch again"
                 watcher.end(stream.wire_format.farewell("TooSlow", text))
                 self._metrics.dropped_watchers.inc()
@@ -131,7 +120,3 @@ class Hub:
 
     def _count(self) -> int:
         return sum(len(stream.watchers) for stream in self._streams)
-
-
-def _refusal(status: HTTPStatus, text: str) -> web.Response:
-    return json_reply({"error": text}, status)

@@ -56,7 +56,8 @@ class Stream:
             await run_sliced(items.popitem() for _ in range(len(items)))  # Free them in slices.
             return
         if self._table is None:
-            self._table = self._following.enter_context(Table.following(self._source(self._view)))
+            changes = self._following.enter_context(self._view.followed())
+            self._table = Table(self._source(self._view), changes)
         # A watcher that joins during the catch-up waits for the next, so it gets no stale state.
         newcomers = [watcher for watcher in self.watchers if not watcher.begun]
         async for piece in sliced(_pieces(self._news(await self._table.catch_up(), keep_alive_s))):

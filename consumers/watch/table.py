@@ -1,6 +1,5 @@
 """A copy of the view in some format, which says what changed each time it catches up."""
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
@@ -64,12 +63,6 @@ class Table(Generic[T]):
         self._keys: dict[str, tuple[str, ...]] = {}
         self._due: set[str] = set()
         self._begun = False
-
-    @classmethod
-    @contextlib.contextmanager
-    def following(cls, source: Source[T]) -> Iterator["Table[T]"]:
-        with source.view.followed() as changes:
-            yield cls(source, changes)
 
     @property
     def whole(self) -> bool:

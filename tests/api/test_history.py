@@ -69,12 +69,13 @@ async def test_since_leaves_out_what_is_older(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("limits", "cure"),
-    [({"silence_s": 0.01}, "check that Kafka runs"), ({"most_s": 0.01}, "shorten --since")],
+    ("limit", "cure"),
+    [("_SILENCE_S", "check that Kafka runs"), ("_MOST_S", "shorten --since")],
 )
-async def test_a_read_that_does_not_end_is_an_error(limits, cure):
+async def test_a_read_that_does_not_end_is_an_error(monkeypatch, limit, cure):
+    monkeypatch.setattr(f"consumers.api.history.{limit}", 0.01)
     bus = KafkaBus(KafkaSettings(address=f"{HOST}:{free_port()}"))
-    async with asking(Historian(View(), bus, **limits).answer) as ask:
+    async with asking(Historian(View(), bus).answer) as ask:
         with pytest.raises(GpubusError, match=cure):
             await ask()
 

@@ -71,7 +71,8 @@ def test_the_list_of_pods_follows_members_that_come_and_go(world):
 
 
 async def test_so_does_a_watch(world):
-    with Table.following(PodItems(world.view)) as table:
+    with world.view.followed() as changes:
+        table = Table(PodItems(world.view), changes)
         for step, refusal in (
             (id, INCOMPLETE),
             (complete, ROOM),

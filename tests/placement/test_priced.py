@@ -8,9 +8,8 @@ import pytest
 
 from consumers.placement.index import Kind
 from consumers.placement.priced import mix
-from consumers.placement.priced.demand import share_of, tabulate
+from consumers.placement.priced.demand import pressure, share_of, surcharge, tabulate
 from consumers.placement.priced.gaps import FACE_VALUES, value_gaps
-from consumers.placement.priced.scarcity import pressure, surcharge
 from consumers.placement.priced.stranding import tabulate_stranding
 from consumers.placement.priced.turnover import Turnover
 from consumers.state.pods import Arrival

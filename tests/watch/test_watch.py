@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import socket
+from unittest import mock
 
 import aiohttp
 import pytest
@@ -12,7 +13,8 @@ from aiohttp import web
 from consumers.api.lists import watch_routes
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND, model_reads
 from consumers.metrics import Metrics
-from consumers.watch.hub import Hub, WatchLimits
+from consumers.watch import hub as hubs
+from consumers.watch.hub import Hub
 from gpubus.local.process import HOST, free_port
 from pipeline.http import json_refusals, listening
 from tests.support.manifests import pod
@@ -48,10 +50,13 @@ async def serving(world=None, **limits):
     async with aiohttp.ClientSession(connector=connector) as session:
         served = Served(world or World(), session)
         view, app = served.world.view, web.Application(middlewares=[json_refusals])
-        hub = Hub(view, served.metrics, WatchLimits(**limits))
+        hub = Hub(view, served.metrics)
         app.add_routes([*watch_routes(hub), *model_reads(view, hub, "gpus")])
-        async with listening(app, HOST, served.port), background(hub.run()) as served.hub:
-            yield served
+        with contextlib.ExitStack() as changed:
+            for name, value in limits.items():
+                changed.enter_context(mock.patch.object(hubs, f"_{name.upper()}", value))
+            async with listening(app, HOST, served.port), background(hub.run()) as served.hub:
+                yield served
 
 
 async def line(reply):
@@ -90,7 +95,7 @@ async def test_the_present_state_then_changes_then_keep_alives_then_the_end():
 
 
 async def test_a_watch_is_refused_with_its_cause():
-    async with serving(World(start=False), watchers=1) as served:
+    async with serving(World(start=False), most_watchers=1) as served:
 
         async def refusal(query):
             reply = await served.get(f"/v1/nodes?{query}")

@@ -1,6 +1,7 @@
 """The moves that would empty whole cards, or whole nodes. It works on a snapshot."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -44,32 +45,23 @@ def charges_on(cards: Collection[CardState], charges: Collection[Charge]) -> tup
     )
 
 
+@dataclass(eq=False)
 class Emptying:
     """It uses its snapshot up. Pods go only where others are, or nothing would be won."""
 
-    def __init__(
-        self,
-        snapshot: ClusterSnapshot,
-        pods: Mapping[str, GpuPod],
-        goal: Goal,
-        *,
-        movable: Collection[str] | None,
-        cramped: Collection[str],
-        budgets: Budgets,
-        held: Collection[str],
-    ) -> None:
-        """With no `movable`, pods need not have opted in. Nothing goes to the `held` nodes.
+    snapshot: ClusterSnapshot
+    pods: Mapping[str, GpuPod]
+    goal: Goal
+    movable: Collection[str] | None
+    """Without it, pods need not have opted in."""
+    cramped: Collection[str]
+    """The UIDs of the pods that fill their quotas."""
+    budgets: Budgets
+    held: Collection[str]
+    """Nothing goes to these nodes."""
 
-        `cramped` has the UIDs of the pods that fill their quotas.
-        """
-        self._snapshot = snapshot
-        self._pods = pods
-        self._goal = goal
-        self._movable = movable
-        self._cramped = cramped
-        self._budgets = budgets
-        self._held = held
-        self._evaluation = Evaluation(snapshot, snapshot, Binpack())
+    def __post_init__(self) -> None:
+        self._evaluation = Evaluation(self.snapshot, self.snapshot, Binpack())
         self._replicas = self._evaluation.replicas
         self._zones = Zones(self._evaluation)
         self._filled: set[str] = set()
@@ -79,23 +71,23 @@ class Emptying:
 
     def plan(self, wall_s: float, only: Collection[str] | None = None) -> list[Emptied]:
         """The fewest and youngest pods go first. `only` has the UUIDs of the cards to empty."""
-        nodes = list(self._snapshot.nodes())
-        self._replicas.add_all(self._snapshot, self._pods)
+        nodes = list(self.snapshot.nodes())
+        self._replicas.add_all(self.snapshot, self.pods)
         sources = sorted(
             (source for node in nodes for source in self._sources(node, only)),
             key=lambda s: (len(s.charges), _booked(s), sum(age_s(c, wall_s) for c in s.charges)),
         )
         for node in nodes:
             empty = [card for card in node.cards if not card.load.shares]
-            if node.name in self._held:
+            if node.name in self.held:
                 self._close(node.name, node.cards)
-            elif self._goal == "cards" or len(empty) == len(node.cards):
+            elif self.goal == "cards" or len(empty) == len(node.cards):
                 self._close(node.name, empty)
         found: list[Emptied] = []
         moved: list[GpuPod] = []
         misses = 0
         for source in sources:
-            pods = [self._pods[charge.uid] for charge in source.charges]
+            pods = [self.pods[charge.uid] for charge in source.charges]
             if not self._filled.isdisjoint(
                 [source.node, *(card.card.uuid for card in source.cards)]
             ):
@@ -109,21 +101,21 @@ class Emptying:
                 self._filled.update(*map(self._filled_by, places))
                 continue
             misses += not reason
-            reason = reason or _NO_ROOM.format(self._goal.removesuffix("s"))
+            reason = reason or _NO_ROOM.format(self.goal.removesuffix("s"))
             self.left[reason] = self.left.get(reason, 0) + 1
         return found
 
     def _sources(self, node: NodeState, only: Collection[str] | None) -> Iterator[Source]:
-        facts = self._snapshot.facts(node.name)
+        facts = self.snapshot.facts(node.name)
         if facts is None or node.refusal:
             return
-        for cards in [node.cards] if self._goal == "nodes" else [(card,) for card in node.cards]:
+        for cards in [node.cards] if self.goal == "nodes" else [(card,) for card in node.cards]:
             if only is None:
                 has_room = any(not card.load.exclusive for card in cards)
                 wanted = has_room and all(card.in_service for card in cards)
             else:
                 wanted = all(card.card.uuid in only for card in cards)
-            charges = facts.charges if self._goal == "nodes" else charges_on(cards, facts.charges)
+            charges = facts.charges if self.goal == "nodes" else charges_on(cards, facts.charges)
             if wanted and charges:
                 yield Source(node.name, cards, charges)
 
@@ -131,17 +123,17 @@ class Emptying:
         for charge in source.charges:
             if charge.stage is not Stage.BOOKED:
                 return "a pod is on its way there"
-            if stuck := why_stuck(self._pods[charge.uid]):
+            if stuck := why_stuck(self.pods[charge.uid]):
                 return f"a pod cannot move, as {stuck}"
-            if self._movable is not None and charge.uid not in self._movable:
+            if self.movable is not None and charge.uid not in self.movable:
                 return "a pod is not marked as movable"
-            if charge.uid in self._cramped:
+            if charge.uid in self.cramped:
                 return "a pod's quota has no room for its replacement beside it"
-        blocked = self._budgets.blocking(pod.resident for pod in all_moved)
+        blocked = self.budgets.blocking(pod.resident for pod in all_moved)
         return "a disruption budget forbids it" if blocked else None
 
     def _rehouse(self, source: Source, pods: list[GpuPod]) -> list[Placed] | None:
-        snapshot, evaluation = self._snapshot, self._evaluation
+        snapshot, evaluation = self.snapshot, self._evaluation
         snapshot.fork()
         self._close(source.node, source.cards)
         evaluation.index.catch_up()
@@ -170,14 +162,14 @@ class Emptying:
         return card is not None and charge_for(*placed, Stage.HELD).loads.keys() == {card[1]}
 
     def _filled_by(self, placed: Placed) -> list[str]:
-        if self._goal == "nodes":
+        if self.goal == "nodes":
             return [placed.node]
-        return [share.uuid for shares in placed.assignment.containers.values() for share in shares]
+        return [share.uuid for share in placed.assignment.shares()]
 
     def _close(self, name: str, cards: Collection[CardState]) -> None:
-        if cards and (facts := self._snapshot.facts(name)):
+        if cards and (facts := self.snapshot.facts(name)):
             cordons = {**facts.kube.cordons, **{card.card.uuid: "" for card in cards}}
-            self._snapshot.set_node(replace(facts, kube=replace(facts.kube, cordons=cordons)))
+            self.snapshot.set_node(replace(facts, kube=replace(facts.kube, cordons=cordons)))
 
 
 def _booked(source: Source) -> float:

@@ -90,3 +90,17 @@ def _lasting_shares(request: GpuRequest, kind: Kind) -> list[tuple[int, int]]:
     return [
         (share_of(ask, kind.usable_mib), ask.count) for ask in request.asks if ask.span.last == last
     ]
+
+
+def pressure(demand: Demand, supply: Floats) -> Floats:
+    """By shape and kind: its frequency, raised by how little of the free supply it can use."""
+    usable = 1 + (demand.allowed * supply).sum(axis=1)
+    weights: Floats = demand.allowed * (demand.frequency * (1 + supply.sum()) / usable)[:, None]
+    return weights
+
+
+def surcharge(demand: Demand, weights: Floats) -> Floats:
+    """By kind, from 0 to 1: the part of it that pods which cannot go everywhere will want."""
+    choosy = ~demand.allowed[:, 1:].all(axis=1)
+    wanted: Floats = (weights * demand.footprint)[choosy].sum(axis=0)
+    return np.minimum(1, wanted / demand.mean_footprint)

@@ -7,12 +7,11 @@ import numpy as np
 
 from consumers.placement.index import Floats, Index, Ints, Kind
 from consumers.placement.policy import Move
-from consumers.placement.priced.demand import Demand, Sliced, tabulate
+from consumers.placement.priced.demand import Demand, Sliced, pressure, surcharge, tabulate
 from consumers.placement.priced.gaps import FACE_VALUES, value_gaps
 from consumers.placement.priced.mix import Mix
 from consumers.placement.priced.prior import Prior, opens
 from consumers.placement.priced.reserve import Reserve, tabulate_reserve
-from consumers.placement.priced.scarcity import pressure, surcharge
 from consumers.placement.priced.stranding import COLUMNS, Stranding, tabulate_stranding
 from consumers.placement.priced.turnover import Turnover, draining
 from consumers.state.pods import Arrival
