@@ -4,7 +4,6 @@ So a plan meets every admission rule of the cluster, and needs to know none of t
 """
 
 import asyncio
-import contextlib
 import re
 from collections.abc import Collection
 from http import HTTPStatus
@@ -19,6 +18,7 @@ from gpubus.inputs.workloads import Json, Manifests
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.tasks import wait_at_most
 
 _MOST_S = 30.0
 _AT_ONCE = 8
@@ -44,9 +44,7 @@ async def dry_runs(access: Access, given: Manifests) -> list[DryRun]:
     try:
         # As for a write, kubectl's present cluster is not taken for the one of --server.
         async with access.cluster(to_write=True) as client:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_MOST_S):
-                    await asyncio.gather(*(work(client) for _ in range(_AT_ONCE)))
+            await wait_at_most(_MOST_S, asyncio.gather(*(work(client) for _ in range(_AT_ONCE))))
     except GpubusError as error:
         return [DryRun(unjudged=str(error))] * len(found)
     return found

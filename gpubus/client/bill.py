@@ -3,7 +3,7 @@
 from datetime import tzinfo
 from functools import cache
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from consumers.accounting.report import Item, Report
 from gpubus.inputs.prices import Prices
@@ -20,17 +20,14 @@ class Bill(Report, kw_only=True, omit_defaults=True):
 
 def make_bill(report: Report, by: list[str], zone: tzinfo, prices: Prices | None) -> Bill:
     """With prices, the report has to be by model too."""
-    bill = Bill(
+    bill = replace(
+        Bill(timezone=str(zone), **asdict(report)),
         since=report.since.astimezone(zone),
         until=report.until.astimezone(zone),
-        timezone=str(zone),
-        items=report.items,
         unknown=[
             replace(each, since=each.since.astimezone(zone), until=each.until.astimezone(zone))
             for each in report.unknown
         ],
-        unsized_pod_hours=report.unsized_pod_hours,
-        malformed=report.malformed,
     )
     if prices is None:
         return bill

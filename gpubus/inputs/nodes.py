@@ -1,5 +1,6 @@
 """Node files: our YAML, or the node CSV of the openb trace."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Callable, Hashable
@@ -238,11 +239,9 @@ def _completed(where: str, node: NodeSpec, size_needed: Callable[[str], str | No
 
 
 def _check_quantity(where: str, field: str, text: str, least: float, cure: str) -> None:
-    try:
+    with contextlib.suppress(ValueError):
         if parse_quantity(text).value >= least:
             return
-    except ValueError:
-        pass
     raise UsageError(f"{where}: {field} is {text[:40]!r}; write {cure}")
 
 

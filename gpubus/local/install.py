@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -41,30 +41,24 @@ async def kubernetes_bin() -> Path:
     """The folder that holds etcd, kubectl, the kubelet and the control plane."""
     version = os.environ.get("GPUBUS_KUBERNETES_VERSION") or _KUBERNETES_VERSION
     specs = (f"kubernetes-server={version}", f"kubernetes-client={version}", "etcd")
-    return await _install("kubernetes", specs, "conda-forge", _from_conda) / "bin"
+    return await _install("kubernetes", specs) / "bin"
 
 
 async def program(name: str, *specs: str) -> Path:
     """A program from these conda-forge packages, in a folder of their own."""
-    return (
-        await _install(specs[0].partition("=")[0], specs, "conda-forge", _from_conda) / "bin" / name
-    )
+    return await _install(specs[0].partition("=")[0], specs) / "bin" / name
 
 
 async def java() -> Path:
-    return await _install("java", _JAVA, "conda-forge", _from_conda) / "bin" / "java"
+    return await _install("java", _JAVA) / "bin" / "java"
 
 
 async def kafka_jars() -> Path:
-    return await _install("kafka", _KAFKA, "Maven Central", _from_maven)
+    return await _install("kafka", _KAFKA, maven=True)
 
 
-async def _install(
-    name: str,
-    specs: Sequence[str],
-    source: str,
-    fetch: Callable[[Sequence[str], Path], Awaitable[None]],
-) -> Path:
+async def _install(name: str, specs: Sequence[str], *, maven: bool = False) -> Path:
+    source, fetch = ("Maven Central", _from_maven) if maven else ("conda-forge", _from_conda)
     if sys.platform != "linux":
         raise GpubusError("the local stack runs on Linux only; use a Linux machine or VM")
     target = cache_dir() / f"{name}-{hashlib.sha256(repr(specs).encode()).hexdigest()[:8]}"
@@ -115,8 +109,7 @@ async def _from_conda(specs: Sequence[str], target: Path) -> None:
 
 async def _from_maven(specs: Sequence[str], target: Path) -> None:
     maven = MavenContext(repo_cache=cache_dir() / "maven", local_repos=[], timeout=60)
-    calls = BlockingCalls("Maven Central", _TIMEOUT_S)
-    try:
+    with contextlib.closing(BlockingCalls("Maven Central", _TIMEOUT_S)) as calls:
         with console.status("Resolving Kafka's dependencies"):
             wanted = [maven.create_dependency(spec) for spec in specs]
             roots, needed = await calls.run(partial(maven.resolver.resolve, wanted))
@@ -126,5 +119,3 @@ async def _from_maven(specs: Sequence[str], target: Path) -> None:
         binding = maven.create_dependency(f"{_LOG_BINDING}:{log4j}")
         for dependency in track([*roots, *needed, binding], "Fetching jars", console=console):
             shutil.copy(await calls.run(dependency.artifact.resolve), target)
-    finally:
-        calls.close()

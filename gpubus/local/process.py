@@ -9,6 +9,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -53,20 +54,17 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+@dataclass(eq=False, repr=False)  # The environment may hold passwords.
 class Child:
     """A program that logs to `<folder>/<name>.log` and notes its id in `<name>.pid`."""
 
-    def __init__(
-        self,
-        name: str,
-        command: Sequence[str | Path],
-        folder: Path,
-        env: Mapping[str, str] | None = None,
-    ) -> None:
-        self.name = name
-        self.log = folder / f"{name}.log"
-        self._command = command
-        self._env = env
+    name: str
+    command: Sequence[str | Path]
+    folder: Path
+    env: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        self.log = self.folder / f"{self.name}.log"
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -88,11 +86,11 @@ class Child:
     def start(self) -> None:
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
-                self._command,
+                self.command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=self._env,
+                env=self.env,
                 # Ctrl-C reaches us alone, and the kernel ends the child even if we are killed.
                 start_new_session=True,
                 preexec_fn=die_with_parent,

@@ -8,7 +8,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -101,20 +101,18 @@ def _claimed(folder: Path) -> Iterator[Path]:
                 shutil.rmtree(run_dir / data, ignore_errors=True)
 
 
+@dataclass(eq=False)
 class _Stack:
-    def __init__(
-        self, settings: StackSettings, run_dir: Path, cleanup: contextlib.ExitStack
-    ) -> None:
-        self._settings = settings
-        self._run_dir = run_dir
-        self._cleanup = cleanup
-        self._children: list[Child] = []
+    settings: StackSettings
+    run_dir: Path
+    cleanup: contextlib.ExitStack
+    children: list[Child] = field(default_factory=list)
 
     async def start(self) -> tuple[StackInfo, dict[str, Loop]]:
         """Start the children. Returns what is left to run in this process."""
-        settings = self._settings
+        settings = self.settings
         binaries = await install.kubernetes_bin()
-        plane = ControlPlane(binaries, self._run_dir)
+        plane = ControlPlane(binaries, self.run_dir)
         self._launch(plane.etcd())
         api_server = self._launch(plane.api_server())
         kafka = await self._kafka() if settings.over_kafka else None
@@ -132,7 +130,7 @@ class _Stack:
         if kafka is None:
             loops = self._in_this_process(plane, ports)
         else:
-            (self._run_dir / NODE_FILE).write_bytes(encode(settings.nodes))
+            (self.run_dir / NODE_FILE).write_bytes(encode(settings.nodes))
             if settings.external is None:
                 self._launch_server_and_agents(kafka, ports)
         self.kubectl = plane.write_kubectl()
@@ -147,7 +145,7 @@ class _Stack:
 
     def _in_this_process(self, plane: ControlPlane, ports: Ports) -> dict[str, Loop]:
         server = replace(
-            self._settings.server,
+            self.settings.server,
             kubeconfig=plane.kubeconfig,
             host=HOST,
             port=ports.server,
@@ -155,7 +153,7 @@ class _Stack:
             election=None,  # No other server could read this bus.
             mirror_namespace=NAMESPACE,
         )
-        bus, nodes, unit = MemoryBus(), self._settings.nodes, server.gpushare_unit
+        bus, nodes, unit = MemoryBus(), self.settings.nodes, server.gpushare_unit
         pools = load_pools(server.pool_file) if server.pool_file else ()
         return {
             "server": partial(serve, server, bus),
@@ -163,18 +161,18 @@ class _Stack:
         }
 
     def _launch_server_and_agents(self, kafka: KafkaSettings, ports: Ports) -> None:
-        server = self._settings.server
-        serving = server_command(self._run_dir, kafka, ports, str(server.policy))
+        server = self.settings.server
+        serving = server_command(self.run_dir, kafka, ports, str(server.policy))
         self._launch_own("server", *serving, *server.arguments())
         unit = f"--gpushare-unit={server.gpushare_unit}"
         pools = [f"--node-pools={server.pool_file}"] if server.pool_file else []
-        self._launch_own("agents", *agents_command(self._run_dir, kafka, ports), unit, *pools)
+        self._launch_own("agents", *agents_command(self.run_dir, kafka, ports), unit, *pools)
 
     async def until_nodes_report(self, server: ServerClient) -> None:
         deadline = time.monotonic() + _READY_WITHIN_S
-        wanted = {node.name for node in self._settings.nodes}
+        wanted = {node.name for node in self.settings.nodes}
         while True:
-            for child in self._children:
+            for child in self.children:
                 if child.exit_code is not None:
                     raise child.failure(f"exited with status {child.exit_code}")
             try:
@@ -185,13 +183,13 @@ class _Stack:
             except GpubusError as error:
                 cause = str(error)
             if time.monotonic() > deadline:
-                raise GpubusError(f"the stack did not get ready ({cause}); see {self._run_dir}")
+                raise GpubusError(f"the stack did not get ready ({cause}); see {self.run_dir}")
             await asyncio.sleep(0.2 + len(wanted) / 1000)
 
     async def apply_manifests(self) -> None:
-        for path in self._settings.manifests:
+        for path in self.settings.manifests:
             command: list[str | Path] = [self.kubectl, "apply", f"--filename={path}"]
-            with Child("kubectl-apply", command, self._run_dir, env={}) as kubectl:
+            with Child("kubectl-apply", command, self.run_dir, env={}) as kubectl:
                 await kubectl.finish()
 
     async def restart_the_fallen(self) -> None:
@@ -199,7 +197,7 @@ class _Stack:
         crashes: dict[str, list[float]] = {}
         while True:
             await asyncio.sleep(0.5)
-            for child in self._children:
+            for child in self.children:
                 if child.exit_code is not None:
                     now = time.monotonic()
                     recent = [at for at in crashes.get(child.name, ()) if now - at < 60]
@@ -210,22 +208,22 @@ class _Stack:
                     child.start()
 
     async def _kafka(self) -> KafkaSettings:
-        address = self._settings.kafka_address
+        address = self.settings.kafka_address
         if address is None:
-            broker = Broker(self._run_dir)
+            broker = Broker(self.run_dir)
             await self._launch(await broker.prepare()).wait_until(broker.ready)
             address = broker.address
-        kafka = KafkaSettings(address=address, topic_prefix=self._settings.topic_prefix)
+        kafka = KafkaSettings(address=address, topic_prefix=self.settings.topic_prefix)
         await ensure_topics(kafka)
         return kafka
 
     def _launch_own(self, name: str, *arguments: str) -> None:
         # Settings meant for a production server must not reach this one.
         env = {key: value for key, value in os.environ.items() if not key.startswith("GPUBUS_")}
-        self._launch(Child(name, [sys.executable, "-m", "gpubus", *arguments], self._run_dir, env))
+        self._launch(Child(name, [sys.executable, "-m", "gpubus", *arguments], self.run_dir, env))
 
     def _launch(self, child: Child) -> Child:
-        self._cleanup.callback(child.stop)
-        self._children.append(child)
+        self.cleanup.callback(child.stop)
+        self.children.append(child)
         child.start()
         return child

@@ -48,22 +48,18 @@ Controller = Callable[["Timeline"], bool]
 """Acts once all that fits has started, as by `Timeline.evict`. Says whether it did anything."""
 
 
+@dataclass(eq=False)
 class Timeline:
-    def __init__(
-        self,
-        cluster: Cluster,
-        jobs: Sequence[TraceJob],
-        *,
-        checkpoints: Checkpoints | None = None,
-        controllers: Sequence[Controller] = (),
-    ) -> None:
-        """`jobs` are in the order of their times."""
-        self.cluster = cluster
-        self.histories = [History(job) for job in jobs]
+    cluster: Cluster
+    jobs: Sequence[TraceJob]
+    """In the order of their times."""
+    checkpoints: Checkpoints | None = None
+    controllers: Sequence[Controller] = ()
+
+    def __post_init__(self) -> None:
+        self.histories = [History(job) for job in self.jobs]
         self.by_uid: dict[str, History] = {}
         """Of the pods that wait or run."""
-        self._checkpoints = checkpoints
-        self._controllers = controllers
         self._numbers = count()
         self._ends: list[tuple[float, int, History, JobRun]] = []
         self._alarms: list[tuple[float, str]] = []
@@ -87,7 +83,7 @@ class Timeline:
             while coming and coming[-1].job.submit_s <= now:
                 self._submit(coming.pop())
             self._settle()
-            while any(controller(self) for controller in self._controllers):
+            while any(controller(self) for controller in self.controllers):
                 self._settle()
         for uid, history in self.by_uid.items():
             history.reason = self.cluster.reason(uid)
@@ -98,7 +94,7 @@ class Timeline:
         history = self.by_uid.get(uid)
         if history is None:  # It has gone with a sibling.
             return
-        run, saving = history.runs[-1], self._checkpoints
+        run, saving = history.runs[-1], self.checkpoints
         worked_s = max(0, self.now - run.working_from_s)
         run.end_s, run.kept_s = self.now, worked_s - worked_s % saving.every_s if saving else 0
         self._clear(run)
@@ -140,7 +136,7 @@ class Timeline:
 
     def _begin(self, history: History, placements: list[Placement]) -> None:
         left_s = history.job.duration_s - sum(run.kept_s for run in history.runs)
-        restart_s = self._checkpoints.restart_s if self._checkpoints and history.runs else 0
+        restart_s = self.checkpoints.restart_s if self.checkpoints and history.runs else 0
         from_s = self.now + restart_s
         history.runs.append(run := JobRun(placements, self.now, from_s, from_s + left_s, left_s))
         heapq.heappush(self._ends, (run.end_s, next(self._numbers), history, run))

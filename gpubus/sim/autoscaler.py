@@ -5,7 +5,6 @@ It reads a pod's `Unschedulable` condition, and tries the pod with the stock sch
 
 import asyncio
 import itertools
-import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -22,8 +21,6 @@ from pipeline.kube.watch import LIVE_PODS, list_of
 from pipeline.quantity import parse_quantity
 from pipeline.request import GPU_RESOURCE
 from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
 
 _SCAN_S = 1.0
 _UNNEEDED_S = 5.0
@@ -81,7 +78,7 @@ class Autoscaler:
     """Of the nodes that it has added."""
 
     async def run(self) -> None:
-        outage = Outage(log, "standing in for an autoscaler")
+        outage = Outage(__name__, "standing in for an autoscaler")
         while True:
             await asyncio.sleep(_SCAN_S)
             try:

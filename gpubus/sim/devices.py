@@ -1,6 +1,7 @@
 """The device manager of a simulated kubelet, with its pod-resources service."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from agents.admission import Booking, Loads, check_booking
 from agents.errors import HandoverError
@@ -15,34 +16,32 @@ class AdmissionError(Exception):
     """The pod cannot be given its devices, which for a kubelet is final."""
 
 
+@dataclass(eq=False)
 class DeviceManager:
     """In `share` mode it makes the agent's own check of each booking.
 
     In `observe` mode it hands out the first free cards, knowing nothing of their models.
     """
 
-    def __init__(
-        self,
-        mode: Mode,
-        cards: Sequence[Card],
-        slots_per_card: int,
-        gpushare_unit: GpushareUnit = "GiB",
-    ) -> None:
-        self._unit = gpushare_unit
-        self._cards = {card.uuid: card for card in cards}
+    mode: Mode
+    cards: Sequence[Card]
+    slots_per_card: int
+    gpushare_unit: GpushareUnit = "GiB"
+
+    def __post_init__(self) -> None:
+        self._cards = {card.uuid: card for card in self.cards}
         self._loads: dict[str, Loads] = {}
-        self._mode = mode
-        slots = [str(slot) for slot in range(len(cards) * slots_per_card)]
-        self.devices = list(self._cards) if mode == "observe" else slots
+        slots = [str(slot) for slot in range(len(self.cards) * self.slots_per_card)]
+        self.devices = list(self._cards) if self.mode == "observe" else slots
         self._pods: dict[str, tuple[Pod, dict[str, list[str]]]] = {}
 
     def admit(self, pod: Pod) -> Booking | None:
         """Returns the booking that it has accepted, in `share` mode."""
         try:
-            request = read_request(pod, self._unit)
+            request = read_request(pod, self.gpushare_unit)
             booking = None
-            if request and self._mode == "share":
-                booking = check_booking(pod, self._cards, self._loads.values(), self._unit)
+            if request and self.mode == "share":
+                booking = check_booking(pod, self._cards, self._loads.values(), self.gpushare_unit)
         except (RequestError, HandoverError) as error:
             raise AdmissionError(str(error)) from error
         if request is None:
@@ -64,7 +63,7 @@ class DeviceManager:
 
     def memory_of(self, uid: str) -> dict[str, int]:
         """The MiB that the pod was given of each card, by UUID."""
-        if self._mode == "share":
+        if self.mode == "share":
             return {uuid: load.memory_mib for uuid, load in self._loads.get(uid, {}).items()}
         given = self._pods[uid][1].values() if uid in self._pods else ()
         return {uuid: self._cards[uuid].usable_mib for uuids in given for uuid in uuids}

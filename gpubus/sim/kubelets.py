@@ -1,8 +1,6 @@
 """Plays the kubelet's part for every simulated node, from one watch of the bound pods."""
 
 import asyncio
-import contextlib
-import logging
 import math
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -12,9 +10,7 @@ from gpubus.sim.devices import AdmissionError
 from gpubus.sim.node import SimulatedNode
 from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.kube.objects import Pod
-from pipeline.tasks import Outage
-
-log = logging.getLogger(__name__)
+from pipeline.tasks import Outage, wait_at_most
 
 _CALLS_AT_ONCE = 16
 
@@ -28,9 +24,7 @@ class _Worker:
         self.task: asyncio.Task[None]
 
     async def until_change(self, seconds: float = math.inf) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None if math.isinf(seconds) else seconds):
-                await self.changed.wait()
+        await wait_at_most(None if math.isinf(seconds) else seconds, self.changed.wait())
         self.changed.clear()
 
 
@@ -42,7 +36,7 @@ class Kubelets:
         self._nodes = nodes
         self._workers: dict[str, _Worker] = {}
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
-        self._outage = Outage(log, "reporting pods' status")
+        self._outage = Outage(__name__, "reporting pods' status")
 
     def seen(self, pod: Pod) -> None:
         if worker := self._workers.get(pod.metadata.uid):

@@ -9,7 +9,7 @@ import msgspec
 from gpubus.doctor.evidence import read_version
 from gpubus.workloads.reading import api_groups
 from pipeline.kube.client import KubeClient, read_object
-from pipeline.kube.objects import KubeStruct, Metadata, Named, Pod, Resources
+from pipeline.kube.objects import KubeStruct, Named, Pod, Resources
 from pipeline.kube.watch import LIVE_PODS, Page, list_of, pages
 from pipeline.kube.webhooks import WEBHOOKS
 from pipeline.manifests import GPU_PREFIXES
@@ -42,8 +42,7 @@ class _NodeStatus(KubeStruct):
     node_info: _NodeInfo = msgspec.field(default_factory=_NodeInfo)
 
 
-class Node(KubeStruct):
-    metadata: Metadata
+class Node(Named):
     status: _NodeStatus = msgspec.field(default_factory=_NodeStatus)
 
     @property
