@@ -14,6 +14,7 @@ from urllib.request import getproxies, proxy_bypass
 
 from pipeline.errors import UsageError
 from pipeline.kube.kubeconfig import current_context, unusable
+from pipeline.kube.login import Login
 from pipeline.tls import trusting
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -38,9 +39,6 @@ async def load_credentials(kubeconfig: Path | None, context_name: str | None = N
     """From the given file, or else the pod's service account. No default file is ever read."""
     if kubeconfig is None:
         return in_cluster_credentials(SERVICE_ACCOUNT)
-    # Imported here because its library costs 40 MB, which an agent in a cluster need not pay.
-    from pipeline.kube.login import Login
-
     context = current_context(kubeconfig, context_name)
     try:
         if os.pathsep not in str(kubeconfig):  # Only in a list may a file be missing.
@@ -51,7 +49,7 @@ async def load_credentials(kubeconfig: Path | None, context_name: str | None = N
         proxy = context.cluster.get("proxy-url") or _proxy_of_the_environment(server)
         impersonation = tuple(_impersonation(context.user))
         await (login := Login(context)).start()
-    except Exception as error:  # The library lets any error of a misshapen file through.
+    except Exception as error:  # A misshapen file can cause any error.
         raise unusable(kubeconfig, error) from error
     if proxy and not proxy.startswith(("http://", "https://")):
         raise UsageError(

@@ -2,18 +2,19 @@
 
 import asyncio
 import base64
+import contextlib
 import math
 import os
 import ssl
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.config.kube_config import KubeConfigLoader
 
 from pipeline.errors import describe
 from pipeline.kube.kubeconfig import Context
@@ -52,21 +53,22 @@ class _Reply(KubeStruct):
 
 
 class Login:
-    """The library reads credentials once, and hides a plugin's prompts. So it gets a user
-    whose token file has been read, and whose plugin has been run."""
+    """kubernetes-asyncio would read credentials only once, and hide a plugin's prompts."""
 
     tls: ssl.SSLContext
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._secure = str(context.cluster.get("server")).startswith("https")
         self._header: str | None = None
         self._renew_at = 0.0
         self._renewing = asyncio.Lock()
 
     async def start(self) -> None:
-        config = await self._load({})
-        self.tls = trusting(config.ssl_ca_cert)
-        if not config.verify_ssl:
+        cluster = self._context.cluster
+        with _file(cluster if self._secure else {}, "certificate-authority") as authority:
+            self.tls = trusting(authority)
+        if cluster.get("insecure-skip-tls-verify"):
             self.tls.check_hostname = False
             self.tls.verify_mode = ssl.CERT_NONE
         await self._renew()
@@ -95,21 +97,51 @@ class Login:
             if issued.client_certificate_data:
                 user["client-certificate-data"] = _base64(issued.client_certificate_data)
                 user["client-key-data"] = _base64(issued.client_key_data)
-        config = await self._load(user)
-        if config.cert_file:
-            self.tls.load_cert_chain(config.cert_file, config.key_file)
-        self._header = await config.get_api_key_with_prefix("BearerToken")
-        self._renew_at = renew_at
+        own = user if self._secure else {}
+        with _file(own, "client-certificate") as certificate, _file(own, "client-key") as key:
+            if certificate:
+                self.tls.load_cert_chain(certificate, key)
+        self._header, self._renew_at = await _header(user), renew_at
 
-    async def _load(self, user: dict[str, Any]) -> Configuration:
-        only = {
-            "contexts": [{"name": "_", "context": {"cluster": "_", "user": "_"}}],
-            "clusters": [{"name": "_", "cluster": self._context.cluster}],
-            "users": [{"name": "_", "user": user}],
-        }
-        config = Configuration()
-        await KubeConfigLoader(only, "_").load_and_set(config)
-        return config
+
+@contextlib.contextmanager
+def _file(settings: dict[str, Any], key: str) -> Iterator[str | None]:
+    """The file that a setting names, or for as long as it is needed one with its `-data`."""
+    if data := settings.get(f"{key}-data"):
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(base64.b64decode(data))
+            yield file.name
+    elif key in settings and not Path(settings[key]).is_file():
+        raise OSError(f"File does not exist: {settings[key]}")
+    else:
+        yield settings.get(key)
+
+
+async def _header(user: dict[str, Any]) -> str | None:
+    if "auth-provider" in user:
+        return await _header_of_provider(user)
+    if user.get("token"):
+        return f"Bearer {user['token']}"
+    if "username" in user and "password" in user:
+        return "Basic " + _base64(f"{user['username']}:{user['password']}")
+    return None
+
+
+async def _header_of_provider(user: dict[str, Any]) -> str | None:
+    """The library knows the `oidc` and `gcp` providers, and keeps what it renews in `user`.
+
+    It takes 0.2 s and 40 MB to import, which no other user has to pay.
+    """
+    from kubernetes_asyncio.client import Configuration
+    from kubernetes_asyncio.config.kube_config import KubeConfigLoader
+
+    only = {
+        "contexts": [{"name": "_", "context": {"cluster": "_", "user": "_"}}],
+        "clusters": [{"name": "_", "cluster": {"server": ""}}],
+        "users": [{"name": "_", "user": user}],
+    }
+    await KubeConfigLoader(only, "_").load_and_set(config := Configuration())
+    return await config.get_api_key_with_prefix("BearerToken")
 
 
 async def _run(plugin: _Plugin, cluster: dict[str, Any]) -> _Issued:

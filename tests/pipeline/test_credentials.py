@@ -173,7 +173,23 @@ async def test_the_proxy_of_the_environment(tmp_path, monkeypatch):
         assert (await load_credentials(file)).proxy == want, host
 
 
+ID_TOKEN = "e30.e30.signed"
+HEADERS = {
+    "Bearer secret": {"token": "secret"},
+    "Basic YTpi": {"username": "a", "password": "b"},
+    f"Bearer {ID_TOKEN}": {"auth-provider": {"name": "oidc", "config": {"id-token": ID_TOKEN}}},
+    None: {},
+}
+
+
+@pytest.mark.parametrize(("header", "user"), HEADERS.items(), ids=list(map(str, HEADERS)))
+async def test_each_kind_of_user_gives_its_header(tmp_path, header, user):
+    credentials = await load_credentials(written(tmp_path, config("a", user=user)))
+    assert await credentials.authorization() == header
+
+
 REFUSED = {
+    "does not exist: .*gone.crt": config("a", cluster={"certificate-authority": "gone.crt"}),
     "no current context": config("a", ""),
     "not an HTTP proxy": config("a", cluster={"proxy-url": "socks5://localhost:1080"}),
     "ended with status 3": config("a", user={"exec": {"apiVersion": "v1", "command": sys.executable, "args": ["-c", "exit(3)"]}}),
