@@ -1,11 +1,11 @@
 """Where the names of `gpubus.__all__` come from."""
 
-from consumers.api.models import DriftItem as DriftItem
-from consumers.api.models import GpuItem as GpuItem
-from consumers.api.models import Listing as Listing
-from consumers.api.models import NodeItem as NodeItem
-from consumers.api.models import PodGpu as PodGpu
-from consumers.api.models import PodItem as PodItem
+from consumers.api.items import DriftItem as DriftItem
+from consumers.api.items import GpuItem as GpuItem
+from consumers.api.items import Listing as Listing
+from consumers.api.items import NodeItem as NodeItem
+from consumers.api.items import PodGpu as PodGpu
+from consumers.api.items import PodItem as PodItem
 from consumers.explain.planner import PlannedPod as PlannedPod
 from consumers.placement.policy import Move as Move
 from consumers.placement.policy import Policy as Policy

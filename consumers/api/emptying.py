@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from aiohttp import web
 from msgspec import Struct
 
-from consumers.api.models import Listing
+from consumers.api.items import Listing
 from consumers.api.throttle import NotFoundError, require_ready
 from consumers.controllers.emptying import EmptyingController
 from consumers.placement.defrag.emptying import Emptied, Goal, charges_on

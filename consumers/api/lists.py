@@ -5,7 +5,8 @@ from operator import attrgetter
 
 from aiohttp import web
 
-from consumers.api.models import NodeItem, PodItem, node_item, pod_item
+from consumers.api.items import NodeItem, PodItem
+from consumers.api.models import node_item, pod_item
 from consumers.state.changes import Changes
 from consumers.state.gang_reasons import GangReasons
 from consumers.state.view import View

@@ -6,9 +6,10 @@ from collections import Counter
 
 from aiohttp import web
 
-from consumers.api.models import Listing
+from consumers.api.items import Listing
 from consumers.api.throttle import require_ready
-from consumers.explain.queue import QueueItem, QueueReport, Turn
+from consumers.explain.answers import QueueItem, Turn
+from consumers.explain.queue import QueueReport
 from consumers.explain.quotas import QuotaItem, quota_items
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler

@@ -9,17 +9,17 @@ from http import HTTPStatus
 from typing import Any
 
 from aiohttp import web
-from msgspec import Raw, field
+from msgspec import Raw
 from msgspec.structs import asdict, replace
 
 from consumers.api.queue import QueueReads
 from consumers.api.throttle import NotFoundError, require_ready, whole_number
-from consumers.explain.diagnosis import Diagnoser, Diagnosis
+from consumers.explain.answers import Answer, Diagnosis, Remedy, Step, Turn
+from consumers.explain.diagnosis import Diagnoser
 from consumers.explain.obstacles import describe_links
 from consumers.explain.outside import outside
-from consumers.explain.queue import Turn
 from consumers.explain.quotas import quota_sentences
-from consumers.explain.remedies import Remedy, Step, removal
+from consumers.explain.remedies import removal
 from consumers.placement.domains import needs_domain
 from consumers.placement.evaluation import Earmarked
 from consumers.scheduler.eviction.claims import claim_of, remaining_victims
@@ -37,7 +37,7 @@ from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Node, Pod
 from pipeline.kube.templates import namespace_labels
 from pipeline.kube.watch import list_all
-from pipeline.request import SCHEDULER_NAME, Ask
+from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
 from pipeline.slices import result_of
 
@@ -45,21 +45,6 @@ NEAREST, MAX_NEAREST = 3, 5000
 _RAISE_QUOTA = "raise the quota, or wait until pods under it end; it may then still need room"
 _SEARCH_S = 5.0
 _NAME = r"[a-z0-9][-a-z0-9.]{0,252}"
-
-
-class Answer(Diagnosis, kw_only=True):
-    pod: str
-    state: str
-    """`waiting`, `fits`, `other-scheduler`, `left-out`, `gated`, `invalid`, `no-gpu`,
-    `preempting`, `over-quota`, `gang-incomplete`, `gang-waiting`, `placing`, `binding`, `bound`,
-    `terminating` or `ended`."""
-    summary: str
-    node: str | None = None
-    asks: tuple[Ask, ...] = ()
-    scheduler_says: str | None = None
-    queue: Turn | None = None
-    quota: list[str] = field(default_factory=list)
-    """How its quotas stand, in sentences."""
 
 
 class _AnyPod(VictimRule):

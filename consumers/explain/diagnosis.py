@@ -3,19 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from consumers.explain.answers import CardVerdict, Diagnosis, NodeVerdict, Obstacle, Remedy, Step
 from consumers.explain.evaluating import being_removed, reasons_of, untolerated
 from consumers.explain.misses import model_miss, selection
-from consumers.explain.obstacles import (
-    LASTING,
-    Obstacle,
-    card_obstacles,
-    numa_obstacle,
-    pod_obstacles,
-)
-from consumers.explain.remedies import Remedy, Step, remedies_on, rule_steps
+from consumers.explain.obstacles import LASTING, card_obstacles, numa_obstacle, pod_obstacles
+from consumers.explain.remedies import remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests
 from consumers.placement.evaluation import Earmarked, Evaluation
 from consumers.placement.fit import fit
@@ -54,38 +48,6 @@ _EFFORT = {
 }
 _USUAL_EFFORT = 1.5
 _ANY_NODE = b'{"tolerations": [{"operator": "Exists"}]}'
-
-
-class CardVerdict(Struct, kw_only=True):
-    index: int
-    uuid: str
-    model: str
-    free_mib: int
-    obstacles: list[Obstacle]
-
-
-class NodeVerdict(Struct, kw_only=True):
-    name: str
-    reason: str
-    obstacles: list[Obstacle]
-    """Those of the node itself."""
-    gpus: list[CardVerdict]
-
-
-class Diagnosis(Struct, kw_only=True):
-    cause: str | None = None
-    """What to look at first, as a clause."""
-    fitting_nodes: int = 0
-    fits_on: list[str] = []
-    """Some of them."""
-    nodes: list[NodeVerdict] = []
-    """If none fits: the nearest, in order."""
-    other_nodes: dict[str, int] = {}
-    """How many of the rest give each reason."""
-    remedies: list[Remedy] = []
-    """The smallest change first. Any one of them is enough."""
-    cut_short: bool = False
-    """The search for remedies ran out of time."""
 
 
 class _OutOfTimeError(Exception):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from consumers.explain.remedies import Step
+from consumers.explain.answers import Step
 from pipeline.kube.objects import Node
 from pipeline.kube.selectors import NodeRules, Requirement
 from pipeline.request import CardFilter

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from consumers.explain.answers import Obstacle
 from consumers.placement.fit import mig
 from consumers.placement.fit.card import need, no_room, unsuitable
 from consumers.placement.neighbours import Census
@@ -40,15 +40,6 @@ _BECAUSE_OF = {
     Refusal.ANTI_AFFINITY: "anti-affinity keeps it from {}",
 }
 _NAMED = 3
-
-
-class Obstacle(Struct, frozen=True, omit_defaults=True):
-    reason: str
-    """The fixed phrase, as in the pod's events."""
-    text: str
-    short: int | None = None
-    unit: str | None = None
-    container: str | None = None
 
 
 def pod_obstacles(pod: GpuPod, node: NodeState, census: Census) -> Iterator[Obstacle]:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from consumers.explain.remedies import Step
+from consumers.explain.answers import Step
 from consumers.state.pods import reached_us
 from pipeline.device_classes import CLAIMS_ON_1_34, RIGHTS, UNALLOCATED, UNLISTED
 

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from msgspec import Struct
-
+from consumers.explain.answers import GangState, HeldRoom, QueueItem, Turn
 from consumers.scheduler.gates import GangReadiness
 from consumers.scheduler.queue import Job
 from consumers.scheduler.scheduler import Scheduler
@@ -21,62 +20,6 @@ _NEAREST_FIRST = [
     *(Refusal.PREEMPTING, Refusal.RESERVED, Refusal.QUEUED, *QUOTA_REFUSALS),
     *reversed(list(Refusal)[list(Refusal).index(Refusal.CORDONED) : -2]),
 ]
-
-
-class HeldRoom(Struct, kw_only=True):
-    node: str
-    gpus: list[int]
-    """Empty on an `observe` node, where the kubelet picks them."""
-    idle_gpus: int
-    """How many of the cards that are held have no pod."""
-
-
-class QueueItem(Struct, kw_only=True):
-    position: int | None
-    """None for what holds up nobody, since room is not all that it lacks."""
-    namespace: str
-    name: str
-    kind: str
-    """`pod` or `gang`."""
-    priority: int
-    pods: int
-    gpus: int
-    """The cards of which it wants all or a part."""
-    waited_seconds: int | None
-    state: str
-    """`placing` if it has its room, `preempting` while others stop for it, and `waiting` if it
-    lacks room. A gang is `paused` after a failed try, and `incomplete` without its members,
-    PodGroup or size. `stopped` is for what room would not help."""
-    reason: str
-    held: list[HeldRoom] = []
-
-    @property
-    def key(self) -> str:
-        return f"{self.namespace}/{self.name}"
-
-
-class GangState(Struct, kw_only=True):
-    name: str
-    size: int
-    bound: int
-    waiting: int
-    lacking: dict[str, int]
-    """By Volcano's task; "" is any member."""
-    not_ready: list[str]
-    """Members that exist, but are gated, or have no GPU and are not bound yet."""
-
-
-class Turn(Struct, kw_only=True):
-    """One pod's place in the queue."""
-
-    item: QueueItem
-    ahead: int
-    first_ahead: list[str]
-    held_for: dict[str, list[str]]
-    """The nodes on which room is held for those ahead, by whom it is for."""
-    gang: GangState | None
-    domain: str | None = None
-    """Of a job that requires one: which came nearest, and by how much it missed."""
 
 
 class QueueReport:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from consumers.explain.answers import Remedy, Step
 from consumers.explain.evaluating import untolerated
 from consumers.placement.evaluation import Evaluation, charged, fit_pod, no_earmarks
 from consumers.placement.neighbours import Census
@@ -35,35 +35,6 @@ _REMOVABLE = (Stage.BOOKED, Stage.CLAIMED)
 _TROUBLE = re.compile(
     r"node\.kubernetes\.io/(not-ready|unreachable|network-unavailable|\w+-pressure):"
 )
-
-
-class Step(Struct, frozen=True, omit_defaults=True):
-    kind: str
-    """With `value`: `ask-less`, `outrank`, `add-members` or `shrink-gang`. With `pod`: `wait` or
-    `remove`. With `gpu`: `uncordon`, `repair` or `end-use`. With `new`, where one is known:
-    `select`, `model` or `tolerate`. Others: `any-card`, `uncordon-node`, `ready-node`,
-    `start-agent`, `start-plugin`, `restore-bus`, `raise-quota`, `ungate`, `opt-in`, `volume`,
-    `port`, `pod-affinity`, `spread`, `resource` or `pod-limit`."""
-    text: str
-    gpu: int | None = None
-    pod: str | None = None
-    container: str | None = None
-    resource: str | None = None
-    value: int | None = None
-    """What to ask for instead, or the priority to exceed."""
-    old: str | None = None
-    new: str | None = None
-    """The label, model or taint to write instead of `old`."""
-
-
-class Remedy(Struct, frozen=True):
-    """Steps that together would place the pod, on this node for one.
-
-    With no node, they make room for a whole gang, or lift an obstacle that is no question of room.
-    """
-
-    node: str
-    steps: list[Step]
 
 
 _RELAXED = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from consumers.explain.remedies import Remedy, Step
+from consumers.explain.answers import Remedy, Step
 from consumers.state.pods import GpuPod
 from pipeline.manifests import HAMI_CORES, HAMI_MEMORY, HAMI_PERCENTAGE, MIG_PREFIX
 from pipeline.mig import MigProfile

@@ -1,19 +1,52 @@
 """`gpubus report` and `gpubus idle`."""
 
 import contextlib
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
 import typer
 
-from gpubus.cli.listing import ListFlags, read_selector
-from gpubus.cli.options import AccessFlags, flag
+from consumers.accounting.report import LABEL, Item, check_keys
+from consumers.accounting.report import Report as Hours
+from consumers.api.accounts import MOST_S
+from consumers.api.idle import MAX_LIMIT, IdleNamespaces, IdlePods
+from consumers.explain.waste import NamespaceWaste, PodWaste
+from gpubus.cli.listing import Columns, ListFlags, read_selector
+from gpubus.cli.options import flag
 from gpubus.cli.output import TABLES, Report
-from gpubus.cli.viewing import TimeZone, ViewFlags
+from gpubus.cli.viewing import AccessFlags, TimeZone, ViewFlags
+from gpubus.client.bill import make_bill, summed_by
+from gpubus.inputs.prices import Prices
+from gpubus.inputs.times import read_end, read_period, read_zone
+from gpubus.render.format import printable
+from gpubus.render.idle import draw_idle_namespaces, draw_idle_pods
+from gpubus.render.report import csv_text, draw_bill, warnings
 from pipeline.errors import UsageError
+
+IDLE_PODS: Columns[PodWaste] = {
+    "name": lambda each: each.pod,
+    "pod": lambda each: each.pod,
+    "namespace": lambda each: each.namespace,
+    "node": lambda each: each.node,
+    "gpus": lambda each: each.gpus,
+    "idle": lambda each: each.idle_gpu_hours,
+    "load": lambda each: each.mean_load_percent,
+    "peak": lambda each: each.peak_mib,
+    "booked": lambda each: each.booked_mib,
+}
+IDLE_NAMESPACES: Columns[NamespaceWaste] = {
+    "name": lambda each: each.namespace,
+    "namespace": lambda each: each.namespace,
+    "pods": lambda each: each.pods,
+    "gpus": lambda each: each.gpus,
+    "idle": lambda each: each.idle_gpu_hours,
+    "unused": lambda each: each.unused_mib,
+}
 
 
 async def report(
@@ -41,20 +74,10 @@ async def report(
     ] = "table",
 ) -> None:
     """Add up booked and used GPU-hours, for a month or any other span."""
-    from consumers.accounting.report import LABEL, Item, check_keys
-    from consumers.accounting.report import Report as Hours
-    from consumers.api.accounts import MOST_S
-    from gpubus.cli.columns import bill_columns
-    from gpubus.client.bill import make_bill, summed_by
-    from gpubus.inputs.prices import Prices
-    from gpubus.inputs.times import read_zone
-    from gpubus.render.grid import printable
-    from gpubus.render.report import csv_text, draw_bill, warnings
-
     viewing = ViewFlags(access=access, namespace=namespace, everywhere=everywhere)
     keys = list(dict.fromkeys(k.strip() for each in by or ["namespace"] for k in each.split(",")))
     check_keys(keys)
-    listing.check(columns := bill_columns(keys, priced=bool(prices)))
+    listing.check(columns := _bill_columns(keys, priced=bool(prices)))
     labels = [term.key for term in read_selector(listing.selector).match_expressions]
     kept = list(dict.fromkeys([*keys, "model"] if prices else keys))
     zone, priced = read_zone(timezone), Prices(prices) if prices else None
@@ -88,11 +111,16 @@ async def report(
         typer.echo(f"gpubus: {text}", err=True)
 
 
+def _bill_columns(by: Sequence[str], *, priced: bool) -> Columns[Item]:
+    fields = {key.removeprefix(LABEL).lower(): key for key in by} | {k.lower(): k for k in by}
+    fields |= {"gpu-hours": "gpu_hours", "used": "used_gpu_hours"}
+    fields |= {"cost": "cost"} if priced else {}
+    return {name: methodcaller("get", field) for name, field in fields.items()}
+
+
 def _span(
     month: str | None, since: str | None, until: str | None, now: datetime
 ) -> list[tuple[str, str]]:
-    from gpubus.inputs.times import read_end, read_period
-
     end = read_period("--to", until, now).end if until else None
     if month:
         if since or until:
@@ -121,10 +149,6 @@ async def idle(
     limit: Annotated[int, flag("limit", "Show the worst so many.", min=1, max=10_000)] = 50,
 ) -> Report:
     """Rank running pods by the GPU-hours that they have left idle, in all namespaces unless -n."""
-    from consumers.api.idle import MAX_LIMIT, IdleNamespaces, IdlePods
-    from gpubus.cli.columns import IDLE_NAMESPACES, IDLE_PODS
-    from gpubus.render.idle import draw_idle_namespaces, draw_idle_pods
-
     listing.check(IDLE_PODS if by == "pod" else IDLE_NAMESPACES)
     if listing.selector and by != "pod":
         raise UsageError("-l chooses pods, and the sums of namespaces have no labels; drop --by")

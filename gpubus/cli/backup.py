@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from gpubus.cli.commands import Group, add
-from gpubus.cli.options import AccessFlags
-
-if TYPE_CHECKING:
-    from consumers.accounting.spans import Span
+from consumers.accounting.report import moment
+from consumers.accounting.spans import Span
+from consumers.api.backup import LostSpans
+from gpubus.cli.viewing import AccessFlags
+from gpubus.client import backup
+from gpubus.render.report import utc_span
 
 
 async def export(
@@ -18,8 +19,6 @@ async def export(
     file: Annotated[Path, typer.Argument(help="The backup to write, such as accounts.gz.")],
 ) -> None:
     """Write all of the accounts to a file."""
-    from gpubus.client import backup
-
     contents = await backup.export(await access.server(), file)
     typer.echo(f"Exported {contents.trailer.records:,} record(s){_extent(contents.extents)}.")
     if skipped := contents.trailer.malformed:
@@ -31,9 +30,6 @@ async def import_(
     file: Annotated[Path, typer.Argument(help="A backup that `accounts export` wrote.")],
 ) -> None:
     """Restore the time that the accounts lack from a backup. Importing twice changes nothing."""
-    from gpubus.client import backup
-    from gpubus.render.report import utc_span
-
     with backup.opened(file) as (source, contents):
         gained, lost = await backup.restore(await access.server(to_write=True), source, contents)
     nothing = "Nothing to import: the accounts already cover all of the backup's time."
@@ -44,26 +40,14 @@ async def import_(
 
 async def accept_loss(access: AccessFlags) -> None:
     """Stop doctor from reporting the records that were lost. The report still names their time."""
-    from consumers.api.backup import LostSpans
-    from gpubus.render.report import utc_span
-
     client = await access.server(to_write=True)
     lost = await client.fetch("/v1/accounts/accept-loss", LostSpans, {})
     spans = [utc_span(each.since, each.until) for each in lost.items]
     typer.echo(f"Accepted the loss {' and '.join(spans)}." if spans else "Nothing is lost.")
 
 
-def _extent(spans: Sequence["Span"]) -> str:
-    from consumers.accounting.report import moment
-    from gpubus.render.report import utc_span
-
+def _extent(spans: Sequence[Span]) -> str:
     if not spans:
         return ""
     since, until = min(each.since for each in spans), max(each.until for each in spans)
     return f" {utc_span(moment(since), moment(until))}"
-
-
-app = typer.Typer(help="Back up the accounts, and restore them.", cls=Group)
-add(app, export)
-add(app, import_, name="import")
-add(app, accept_loss)

@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from gpubus.cli.options import Kubeconfig, Level, flag
-from gpubus.cli.running import run_until_signal
+from gpubus.broker.operator import operate
+from gpubus.cli.options import Kubeconfig, flag
+from gpubus.cli.running import Level, run_until_signal
 
 
 def broker_operator(
@@ -18,7 +19,5 @@ def broker_operator(
     log_level: Level = "info",
 ) -> None:
     """Keep the certificates of the chart's broker, and copy an earlier broker's records to it."""
-    from gpubus.broker.operator import operate
-
     work = partial(operate, kubeconfig, namespace, broker, old_broker, state_dir)
     run_until_signal(work, log_level)

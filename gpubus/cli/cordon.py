@@ -1,18 +1,18 @@
 """`gpubus cordon` and `uncordon`. They edit the Node, so Kubernetes decides who may."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
-from gpubus.cli.options import AccessFlags, flag
+from consumers.api.items import GpuItem
+from gpubus.cli.options import flag
+from gpubus.cli.viewing import AccessFlags
+from gpubus.client.discovery import Access
 from pipeline.cordon import CLEAR_PREFIX, CORDON_PREFIX, EMPTY_PREFIX
 from pipeline.errors import GpubusError, UsageError
-
-if TYPE_CHECKING:
-    from consumers.api.models import GpuItem
-    from gpubus.client.discovery import Access
+from pipeline.kube.client import ApiError
 
 NodeName = Annotated[str, typer.Argument(help="The card's node.")]
 Gpu = Annotated[str, flag("gpu", "The card's index or UUID.")]
@@ -52,7 +52,7 @@ async def uncordon(
             typer.echo(f"it stays out until its fault ends ({card.fault})")
 
 
-async def cards_named(access: "Access", node: str, gpu: str | None) -> "list[GpuItem]":
+async def cards_named(access: Access, node: str, gpu: str | None) -> list[GpuItem]:
     """The one that `--gpu` names, or without it all of the node's."""
     cards = (await (await access.server()).node(node)).gpus
     if gpu is None:
@@ -64,9 +64,7 @@ async def cards_named(access: "Access", node: str, gpu: str | None) -> "list[Gpu
     return named
 
 
-async def edit_node(access: "Access", node: str, annotations: Mapping[str, str | None]) -> None:
-    from pipeline.kube.client import ApiError
-
+async def edit_node(access: Access, node: str, annotations: Mapping[str, str | None]) -> None:
     patch = {"metadata": {"annotations": annotations}}
     async with access.cluster(to_write=True) as client:
         try:

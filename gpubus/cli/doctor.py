@@ -5,8 +5,13 @@ from typing import Annotated
 
 import msgspec
 
-from gpubus.cli.options import AccessFlags, flag
+from gpubus.cli.options import flag
 from gpubus.cli.output import Output, Report
+from gpubus.cli.viewing import AccessFlags
+from gpubus.doctor import report
+from gpubus.doctor.evidence import gather
+from gpubus.doctor.preflight import preflight as look_ahead
+from gpubus.doctor.smoke import smoke as try_a_pod
 from gpubus.stack_file import RUN_DIR
 from pipeline.errors import GpubusError, UsageError, describe
 
@@ -29,11 +34,6 @@ async def doctor(
     node: Annotated[str | None, flag("node", "With --smoke, the node to try.")] = None,
 ) -> None:
     """Check a live install, or a cluster before one, and name the cure for each finding."""
-    from gpubus.doctor import report
-    from gpubus.doctor.evidence import gather
-    from gpubus.doctor.preflight import preflight as look_ahead
-    from gpubus.doctor.smoke import smoke as try_a_pod
-
     if preflight and smoke:
         raise UsageError("--preflight is for before an install, and --smoke for after; give one")
     if write_values and not preflight:

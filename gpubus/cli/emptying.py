@@ -2,21 +2,22 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 from urllib.parse import urlencode
 
 import typer
 
+from consumers.api.emptying import DefragPlan, DrainItem
+from consumers.api.items import Listing
 from gpubus.cli.cordon import NodeName, cards_named, edit_node
-from gpubus.cli.options import AccessFlags, flag
+from gpubus.cli.options import flag
 from gpubus.cli.output import TABLES, Output, Report
-from gpubus.render.format import place
+from gpubus.cli.viewing import AccessFlags
+from gpubus.client.discovery import Access
+from gpubus.render.emptying import draw_defrag, draw_drain
+from gpubus.render.format import place, printable
 from pipeline.cordon import BEING_EMPTIED, CORDON_PREFIX, DRAIN, EMPTY_PREFIX, FORCED
 from pipeline.errors import GpubusError
-
-if TYPE_CHECKING:
-    from consumers.api.emptying import DefragPlan, DrainItem
-    from gpubus.client.discovery import Access
 
 _EVERY_S = 0.5
 _SEEN_WITHIN_S = 15.0
@@ -35,10 +36,6 @@ async def drain(
     output: Output = "table",
 ) -> None:
     """Cordon a node's cards, or one, and evict their pods within the disruption budgets."""
-    from consumers.api.emptying import DrainItem
-    from consumers.api.models import Listing
-    from gpubus.render.emptying import draw_drain
-
     cards = await cards_named(access, node, gpu)
     name = place(node, [card.index for card in cards])
     asked = {"node": node, "gpu": [card.uuid for card in cards], "force": str(force).lower()}
@@ -77,7 +74,7 @@ async def drain(
     _say(f"drained {name}; {undo} returns it to service", output)
 
 
-def _progress(before: "list[DrainItem]", items: "list[DrainItem]", output: str) -> None:
+def _progress(before: list[DrainItem], items: list[DrainItem], output: str) -> None:
     there = {(item.namespace, item.name) for item in items}
     for item in before:
         if (item.namespace, item.name) not in there:
@@ -100,9 +97,6 @@ async def defrag(
     output: Output = "table",
 ) -> None:
     """Show the moves of pods that would empty whole cards or nodes, or make them."""
-    from consumers.api.emptying import DefragPlan
-    from gpubus.render.emptying import draw_defrag
-
     path = f"/v1/defrag?goal={goal}&force={str(force).lower()}"
     plan = await (await access.server()).fetch(path, DefragPlan, timeout_s=120)
     Report(plan, lambda page: draw_defrag(page, plan, goal, applying=apply)).print(output)
@@ -110,9 +104,7 @@ async def defrag(
         await _apply(access, plan, goal + FORCED * force, timeout_s, output)
 
 
-async def _apply(
-    access: "Access", plan: "DefragPlan", text: str, wait_s: float, output: str
-) -> None:
+async def _apply(access: Access, plan: DefragPlan, text: str, wait_s: float, output: str) -> None:
     marks: dict[str, dict[str, str | None]] = {}
     for each in plan.frees:
         marks.setdefault(each.node, {}).update({EMPTY_PREFIX + uuid: text for uuid in each.uuids})
@@ -143,6 +135,4 @@ async def _apply(
 
 def _say(text: str, output: str) -> None:
     """Beside JSON or YAML, progress goes to stderr."""
-    from gpubus.render.grid import printable
-
     typer.echo(printable(text), err=output not in TABLES)

@@ -4,14 +4,34 @@ from datetime import datetime, tzinfo
 from typing import Annotated
 from urllib.parse import urlencode
 
-from gpubus.cli.listing import ListFlags, SortBy
+from consumers.api.accounts import Holder, Holders
+from consumers.api.history import Entry, History
+from gpubus.cli.listing import Columns, ListFlags, SortBy
 from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import TimeZone, ViewFlags
 from gpubus.client.scope import Scope
+from gpubus.inputs.times import duration_s, read_end, read_period, read_zone
+from gpubus.render.history import draw_history, draw_holders
+from gpubus.render.report import clock
 from pipeline.errors import UsageError
 
 _TIMEOUT_S = 120
+# Times and the indexes of cards rise, as they do without --sort-by.
+DECISIONS: Columns[Entry] = {
+    "time": lambda entry: -entry.time.timestamp(),
+    "what": lambda entry: entry.kind,
+    "node": lambda entry: entry.node,
+    "gpu": lambda entry: max((-i for i in entry.gpu_indexes if i is not None), default=None),
+    "pod": lambda entry: entry.pod,
+}
+HOLDERS: Columns[Holder] = {
+    "gpu": lambda each: None if each.gpu is None else -each.gpu,
+    "model": lambda each: each.model,
+    "pod": lambda each: each.pod,
+    "share": lambda each: each.gpu_share,
+    "since": lambda each: -each.started_at.timestamp(),
+}
 
 
 async def history(
@@ -32,12 +52,6 @@ async def history(
     sort_by: SortBy = "",
 ) -> Report:
     """Show past binds, refusals, preemptions and health changes, or who held a card."""
-    from consumers.api.accounts import Holders
-    from consumers.api.history import History
-    from gpubus.cli.columns import DECISIONS, HOLDERS
-    from gpubus.inputs.times import read_zone
-    from gpubus.render.history import draw_history, draw_holders
-
     if node is None and (at or gpu is not None):
         raise UsageError(f"{'--at' if at else '--gpu'} asks about one node; add --node")
     if at and (since or until or pod or viewing.namespace):
@@ -62,8 +76,6 @@ async def history(
 
 
 def _moment(text: str, zone: tzinfo) -> str:
-    from gpubus.inputs.times import read_period
-
     start, end = read_period("--at", text, datetime.now(zone))
     if start != end:
         raise UsageError(f"--at: {text!r} has no time of day; add one, as in '{start:%F} 03:00'")
@@ -72,9 +84,6 @@ def _moment(text: str, zone: tzinfo) -> str:
 
 def _span(since: str | None, until: str | None, zone: tzinfo) -> tuple[dict[str, object], str]:
     """The query's part, and the same in words. Without --since it is the hour before its end."""
-    from gpubus.inputs.times import duration_s, read_end, read_period
-    from gpubus.render.report import clock
-
     now = datetime.now(zone)
     if not until and (seconds := duration_s(since or "1h")):
         return {"since": seconds}, since or "1h"

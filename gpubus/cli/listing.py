@@ -3,20 +3,20 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from operator import attrgetter
+from typing import Annotated, Any, TypeVar
 
 from gpubus.cli.options import flag
 from gpubus.cli.output import Report
+from gpubus.render.grid import Page
 from pipeline.errors import UsageError
-
-if TYPE_CHECKING:
-    from gpubus.render.grid import Page
-    from pipeline.kube.selectors import LabelSelector
+from pipeline.kube.selectors import LabelSelector, Requirement
 
 T = TypeVar("T")
 Columns = Mapping[str, Callable[[T], str | float | None]]
 """What a table can be sorted by. Texts rise, figures fall, and what is unknown comes last."""
 
+NAMES: Columns[Any] = {"name": attrgetter("name"), "namespace": attrgetter("namespace")}
 _KUBECTL_KEYS = {
     ".metadata.name": "name",
     ".metadata.namespace": "namespace",
@@ -38,9 +38,7 @@ _OPERATORS = {"=": "In", "==": "In", "in": "In", "!=": "NotIn", "notin": "NotIn"
 _OPERATORS |= {">": "Gt", "<": "Lt", "": "Exists"}
 
 
-def read_selector(text: str) -> "LabelSelector":
-    from pipeline.kube.selectors import LabelSelector, Requirement
-
+def read_selector(text: str) -> LabelSelector:
     terms = []
     for part in re.split(r",(?![^()]*\))", text) if text.strip() else ():
         if not (term := _TERM.fullmatch(part.strip())):
@@ -98,7 +96,7 @@ class ListFlags:
 
         return sorted(items, key=rank)
 
-    def report(self, data: object, shown: int, draw: "Callable[[Page], None]") -> Report:
+    def report(self, data: object, shown: int, draw: Callable[[Page], None]) -> Report:
         """If `-l` left nothing to show, the table says so, and not that nothing is there."""
 
         if self.selector and not shown:

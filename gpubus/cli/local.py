@@ -6,16 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpubus.cli.options import (
-    Flags,
-    GpushareUnitFlag,
-    KafkaFlags,
-    Level,
-    StackDir,
-    TopicPrefix,
-    flag,
-)
-from gpubus.cli.running import run_on_kafka, run_until_signal
+from gpubus.cli.options import Flags, GpushareUnitFlag, StackDir, flag
+from gpubus.cli.running import KafkaFlags, Level, TopicPrefix, run_on_kafka, run_until_signal
 from gpubus.server_settings import ServerSettings
 from gpubus.stack_file import DEFAULT_DIR, StackInfo, read_stack_file
 from pipeline.bus.settings import KafkaSettings

@@ -8,26 +8,8 @@ from typing import Annotated, Literal
 import typer
 from typer.completion import completion_init, get_completion_script  # type: ignore[attr-defined]
 
-from gpubus.cli import (
-    accounts,
-    backup,
-    broker,
-    cordon,
-    doctor,
-    emptying,
-    explain,
-    history,
-    local,
-    node,
-    plan,
-    queue,
-    quota,
-    replay,
-    serve,
-    top,
-    workloads,
-)
-from gpubus.cli.commands import Group, add
+from gpubus.cli.commands import Root
+from gpubus.render.format import printable
 from pipeline.errors import GpubusError, UsageError
 
 _VARIABLE = "_GPUBUS_COMPLETE"
@@ -61,7 +43,7 @@ def completion(
 
 
 app = typer.Typer(
-    cls=Group,
+    cls=Root,
     callback=root,
     epilog="For a command's flags and examples, add -h after its name.",
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -69,36 +51,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-top_app = typer.Typer(help="Show who holds which card.", cls=Group)
-add(top_app, top.node)
-add(top_app, top.pod)
-add(top_app, top.job)
-
-add(app, node.agent)
-add(app, node.mps)
-add(app, serve.serve)
-add(app, broker.broker_operator, hidden=True)
-add(app, local.up)
-add(app, local.fault)
-add(app, replay.replay)
-add(app, local.simulate, hidden=True)
-add(app, cordon.cordon)
-add(app, cordon.uncordon)
-add(app, emptying.drain)
-add(app, emptying.defrag)
-add(app, plan.plan)
-add(app, queue.queue)
-add(app, quota.quota)
-add(app, explain.why)
-add(app, history.history)
-add(app, accounts.report)
-add(app, accounts.idle)
-add(app, workloads.jobs)
-add(app, workloads.serving)
-add(app, doctor.doctor)
-add(app, completion)
-app.add_typer(top_app, name="top")
-app.add_typer(backup.app, name="accounts")
 
 
 def main() -> None:
@@ -117,7 +69,5 @@ def main() -> None:
 
 def _fail(message: str, status: int) -> None:
     if message:
-        from gpubus.render.grid import printable
-
         print("gpubus:", *map(printable, message.split()), file=sys.stderr)
     sys.exit(status)

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from gpubus.cli.options import KafkaFlags, Kubeconfig, Level, flag
-from gpubus.cli.running import run_on_kafka, run_until_signal
+from gpubus.cli.options import Kubeconfig, flag
+from gpubus.cli.running import KafkaFlags, Level, run_on_kafka, run_until_signal
 from pipeline.assignment import LONGEST_BIND_S
 from pipeline.errors import UsageError
 from pipeline.events import DEFAULT_SLOTS, Mode

@@ -6,8 +6,16 @@ from typing import Annotated
 
 from msgspec.structs import asdict
 
-from gpubus.cli.options import AccessFlags, flag
+from consumers.api.plan import MAX_PODS
+from consumers.explain.planner import LeftOut, Plan
+from gpubus.cli.dry_run import dry_runs
+from gpubus.cli.options import flag
 from gpubus.cli.output import Output, Report
+from gpubus.cli.viewing import AccessFlags
+from gpubus.inputs.nodes import load_nodes
+from gpubus.inputs.workloads import Manifests, load_manifests
+from gpubus.render.plan import draw_plan
+from gpubus.replay.nodes import PlayedNode
 from pipeline.errors import UsageError
 
 _UNKNOWN_KIND = "plan does not know what this kind would do"
@@ -32,14 +40,6 @@ def plan(
     ] = False,
 ) -> Report:
     """Show where pods would go and what is lacking, without changing anything."""
-    from consumers.api.plan import MAX_PODS
-    from consumers.explain.planner import LeftOut, Plan
-    from gpubus.cli.dry_run import dry_runs
-    from gpubus.inputs.nodes import load_nodes
-    from gpubus.inputs.workloads import Manifests, load_manifests
-    from gpubus.render.plan import draw_plan
-    from gpubus.replay.nodes import PlayedNode
-
     given = Manifests()
     if file:
         given = load_manifests(file, MAX_PODS, namespace or access.namespace, recursive=recursive)

@@ -1,17 +1,23 @@
 """`gpubus queue`."""
 
-from gpubus.cli.listing import ListFlags
+from consumers.api.items import Listing
+from consumers.explain.answers import QueueItem
+from gpubus.cli.listing import NAMES, Columns, ListFlags
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
+from gpubus.render.queue import draw_queue
+
+QUEUE: Columns[QueueItem] = {
+    **NAMES,
+    "priority": lambda item: item.priority,
+    "gpus": lambda item: item.gpus,
+    "waited": lambda item: item.waited_seconds,
+    "reason": lambda item: item.reason,
+}
 
 
 async def queue(viewing: ViewFlags, listing: ListFlags) -> Report:
     """Show what waits for GPUs, in order, and the room that is held for it."""
-    from consumers.api.models import Listing
-    from consumers.explain.queue import QueueItem
-    from gpubus.cli.columns import QUEUE
-    from gpubus.render.queue import draw_queue
-
     listing.check(QUEUE)
     # A place in the queue means little without the other teams', so only -n narrows it.
     namespace = viewing.narrowed().namespace

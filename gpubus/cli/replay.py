@@ -4,20 +4,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar, get_args
+from typing import Annotated, TypeVar, get_args
 
 import typer
 from msgspec.structs import replace
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
+from consumers.placement.policies import make_policy
 from gpubus.cli.options import GpushareUnitFlag, flag
 from gpubus.cli.output import Output, Report
+from gpubus.inputs.jobs import load_jobs
+from gpubus.inputs.nodes import load_nodes
+from gpubus.inputs.pods import load_pods
+from gpubus.inputs.quotas import load_quotas
+from gpubus.inputs.unread import say
+from gpubus.replay.cluster import Cluster
+from gpubus.replay.plot import check_plot, save_plot, save_waits_plot
+from gpubus.replay.report import draw_summaries, draw_waits, write_placements, write_schedule
+from gpubus.replay.run import run
+from gpubus.replay.teams import counting_memory, play_teams, warnings_for
+from gpubus.replay.timeline import Checkpoints, History
+from gpubus.replay.waits import summarize
+from gpubus.replay.workload import Workload, asking_by_size, in_file_order, inflated, on_these_nodes
 from gpubus.server_settings import ServerSettings
 from pipeline.errors import UsageError
 from pipeline.manifests import GpushareUnit
 from pipeline.request import DEFAULT_POLICY, PolicyName
-
-if TYPE_CHECKING:
-    from gpubus.replay.workload import Workload
 
 _POLICIES: tuple[PolicyName, ...] = get_args(PolicyName)
 _SEED = 42
@@ -75,8 +88,6 @@ class ReplayFlags:
 
 def replay(flags: ReplayFlags) -> Report:
     """Show what a policy would do with these pods, or these jobs through time, on these nodes."""
-    from gpubus.replay.plot import check_plot
-
     pods, jobs, quotas = flags.pods, flags.jobs, flags.quotas
     source = pods or jobs
     if source is None or (pods and jobs):
@@ -112,12 +123,7 @@ def replay(flags: ReplayFlags) -> Report:
     return (_replay_jobs if jobs else _replay_pods)(source, policies, flags)
 
 
-def _workload(node_file: Path, path: Path, unit: GpushareUnit) -> "Workload":
-    from gpubus.inputs.nodes import load_nodes
-    from gpubus.inputs.pods import load_pods
-    from gpubus.inputs.unread import say
-    from gpubus.replay.workload import asking_by_size, in_file_order, on_these_nodes
-
+def _workload(node_file: Path, path: Path, unit: GpushareUnit) -> Workload:
     pods = load_pods(path)
     nodes = load_nodes(node_file, cache(partial(asking_by_size, pods, unit)))
     pods, changes = on_these_nodes(nodes, pods, unit)
@@ -129,11 +135,6 @@ def _workload(node_file: Path, path: Path, unit: GpushareUnit) -> "Workload":
 
 
 def _replay_pods(path: Path, policies: Sequence[PolicyName], flags: ReplayFlags) -> Report:
-    from gpubus.replay.plot import save_plot
-    from gpubus.replay.report import draw_summaries, write_placements
-    from gpubus.replay.run import run
-    from gpubus.replay.workload import inflated
-
     workload = _workload(flags.nodes, path, flags.gpushare_unit)
     if flags.inflate is not None:
         workload = inflated(workload, flags.inflate, flags.seed)
@@ -147,19 +148,6 @@ def _replay_pods(path: Path, policies: Sequence[PolicyName], flags: ReplayFlags)
 
 
 def _replay_jobs(path: Path, policies: Sequence[PolicyName], flags: ReplayFlags) -> Report:
-    from consumers.placement.policies import make_policy
-    from gpubus.inputs.jobs import load_jobs
-    from gpubus.inputs.nodes import load_nodes
-    from gpubus.inputs.quotas import load_quotas
-    from gpubus.inputs.unread import say
-    from gpubus.replay.cluster import Cluster
-    from gpubus.replay.plot import save_waits_plot
-    from gpubus.replay.report import draw_waits, write_schedule
-    from gpubus.replay.teams import counting_memory, play_teams, warnings_for
-    from gpubus.replay.timeline import Checkpoints, History
-    from gpubus.replay.waits import summarize
-    from gpubus.replay.workload import in_file_order
-
     jobs, quotas = load_jobs(path), load_quotas(flags.quotas) if flags.quotas else []
     size_needed = counting_memory(quotas, flags.gpushare_unit)
     nodes = load_nodes(flags.nodes, lambda model: size_needed)
@@ -189,9 +177,6 @@ def _each_policy(
     policies: Sequence[PolicyName], steps: int, run: Callable[[PolicyName, Callable[[], None]], _T]
 ) -> dict[str, _T]:
     """Run them in turn, each with a bar on a terminal."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(

@@ -1,4 +1,4 @@
-"""Running a command's coroutine: signals and logging."""
+"""Running a command until it is stopped: signals, logging and Kafka, with their flags."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,44 @@ import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable
-from typing import Literal
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
 
 import uvloop
 
+from gpubus.cli.options import flag
 from pipeline.bus.base import Bus
-from pipeline.bus.settings import KafkaSettings
+from pipeline.bus.settings import KafkaSettings, SaslMechanism
 
 LogLevel = Literal["debug", "info", "warning", "error"]
+Level = Annotated[LogLevel, flag("log-level", "How much to log.")]
+_kafka_flag = partial(flag, rich_help_panel="Kafka")
+TopicPrefix = Annotated[str, _kafka_flag("topic-prefix", "Start of the topics' names.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KafkaFlags(KafkaSettings):
+    address: Annotated[str, _kafka_flag("kafka", "Brokers: host:port, joined by commas.")]
+    topic_prefix: TopicPrefix = KafkaSettings.topic_prefix
+    partitions: Annotated[
+        int, _kafka_flag("kafka-partitions", "Of each topic, for good.", min=1, max=256)
+    ] = KafkaSettings.partitions
+    replication: Annotated[
+        int | None, _kafka_flag("kafka-replication", "Of new topics; by default up to 3.", min=1)
+    ] = None
+    tls: Annotated[bool, _kafka_flag("kafka-tls", "Use TLS, as any file below implies.")] = False
+    ca_file: Annotated[Path | None, _kafka_flag("kafka-ca-file", "Authority to trust.")] = None
+    cert_file: Annotated[Path | None, _kafka_flag("kafka-cert-file", "Our certificate.")] = None
+    key_file: Annotated[Path | None, _kafka_flag("kafka-key-file", "Its key.")] = None
+    sasl_mechanism: Annotated[
+        SaslMechanism | None, _kafka_flag("kafka-sasl-mechanism", "Use SASL.")
+    ] = None
+    sasl_username: Annotated[str | None, _kafka_flag("kafka-sasl-username", "SASL user.")] = None
+    sasl_password: Annotated[
+        str | None, _kafka_flag("kafka-sasl-password", "Prefer the variable to the flag.")
+    ] = field(default=None, repr=False)
 
 
 def tune_collector() -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Annotated
 
 from consumers.leadership.settings import DEFAULT_NAMESPACE, ElectionSettings
-from gpubus.cli.options import KafkaFlags, Level, flag
-from gpubus.cli.running import run_on_kafka, tune_collector
+from gpubus.cli.options import flag
+from gpubus.cli.running import KafkaFlags, Level, run_on_kafka, tune_collector
 from gpubus.server_settings import SecuritySettings, ServerSettings, WebhookSettings
 from pipeline.errors import UsageError
 

@@ -2,11 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
-from gpubus.cli.options import AccessFlags, flag
+from gpubus.cli.options import Flags, StackDir, flag
 from gpubus.cli.output import Output
+from gpubus.client.discovery import Access
 from gpubus.client.scope import Scope
+from gpubus.stack_file import DEFAULT_DIR
 from pipeline.errors import UsageError
 
 INTERVAL_S = 2.0
@@ -14,6 +17,24 @@ INTERVAL_S = 2.0
 Watch = Annotated[bool, flag("watch", "Keep showing it as it changes.", "-w")]
 TimeZone = Annotated[str, flag("timezone", "Of the times that are given and shown.")]
 Interval = Annotated[float, flag("interval", "Seconds between the reads of --watch.", min=0.1)]
+
+
+def _access(
+    server: Annotated[
+        str | None,
+        flag("server", "The server's URL; by default the local stack's or the cluster's."),
+    ] = None,
+    kubeconfig: Annotated[
+        Path | None,
+        flag("kubeconfig", "The cluster; by default the local stack, or else kubectl's."),
+    ] = None,
+    context: Annotated[str | None, flag("context", "The kubeconfig's context to use.")] = None,
+    folder: StackDir = DEFAULT_DIR,
+) -> Access:
+    return Access(server, kubeconfig, folder, context or None)
+
+
+AccessFlags = Annotated[Access, Flags(_access)]
 
 
 @dataclass(frozen=True, kw_only=True)

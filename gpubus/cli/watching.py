@@ -11,12 +11,18 @@ from rich.console import Console
 from rich.live import Live
 
 from gpubus.cli.output import TABLES, Output, Report
-from gpubus.render.grid import Line, Page, printable, segments
+from gpubus.cli.running import run_until_signal
+from gpubus.render.format import printable
+from gpubus.render.grid import Line, Page, segments, text_console
 from pipeline.errors import GpubusError
 
 _AGES = ("age", "duration")
 
 Read = Callable[[], Awaitable[Report]]
+
+
+def watch_until_signal(read: Read, output: Output, every_s: float) -> None:
+    run_until_signal(lambda: watch(read, output, every_s, text_console()), "warning")
 
 
 async def watch(read: Read, output: Output, every_s: float, console: Console) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from gpubus.client.authorities import SYSTEM_TLS
 from gpubus.client.server import ServerClient
 from gpubus.stack_file import STACK_FILE, StackInfo, read_stack_file
 from pipeline.errors import GpubusError, UsageError
@@ -39,7 +40,7 @@ class Access:
     async def server(self, *, to_write: bool = False) -> ServerClient:
         """A client that may read, or one that may change the accounts."""
         if self.server_url is not None:
-            return ServerClient(self.server_url.rstrip("/"))
+            return ServerClient(self.server_url.rstrip("/"), SYSTEM_TLS)
         if self.kubeconfig is None and (stack := self._stack()):
             return ServerClient(stack.server)
         account = _WRITER_ACCOUNT if to_write else VIEWER_ACCOUNT
@@ -110,7 +111,7 @@ async def _discover(credentials: Credentials, account: str) -> ServerClient:
                 ) from error
             raise _with_cure(error, VIEWER_ACCOUNT) from error
     if url := (registration.metadata.annotations or {}).get(SERVER_ANNOTATION):
-        return ServerClient(url)
+        return ServerClient(url, SYSTEM_TLS)
     service = next((hook.client_config.service for hook in registration.webhooks), None)
     if service is None:
         raise GpubusError("the webhook gpubus names no Service; give --server URL")

@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
-from consumers.api.models import Listing, NodeItem, PodItem
+from consumers.api.items import Listing, NodeItem, PodItem
 from pipeline.errors import GpubusError, UsageError, describe
 from pipeline.events import MalformedError, decode, encode
 

@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from msgspec import Struct
 
-from consumers.api.models import NodeItem, PodItem
+from consumers.api.items import NodeItem, PodItem
 from consumers.api.status import Status
 from consumers.leadership.home import leases_path
 from consumers.leadership.lease import LeaseObject

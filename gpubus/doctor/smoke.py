@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from consumers.api.models import NodeItem
+from consumers.api.items import NodeItem
 from gpubus.client.discovery import Access
 from gpubus.doctor.findings import Finding, some
 from pipeline.assignment import read_assignment

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
 
-from gpubus.render.grid import printable
+from gpubus.render.format import printable
 from pipeline.errors import UsageError
 from pipeline.manifests import RESOURCES
 

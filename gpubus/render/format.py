@@ -1,9 +1,16 @@
-"""How amounts are written in tables."""
+"""How amounts and names are written in tables."""
 
 from collections.abc import Iterable
 
 UNKNOWN = "?"
 _UNITS = (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60))
+
+
+def printable(text: str) -> str:
+    """Escape control characters, since names and reasons come from users."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def total(readings: Iterable[int | None]) -> int | None:

@@ -13,6 +13,8 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
+from gpubus.render.format import printable
+
 _GAP = "  "
 _PHRASE = 24
 """A cell as short as this is not wrapped while another could be."""
@@ -24,13 +26,6 @@ Cell = str | Sequence[str]
 class Line(NamedTuple):
     text: str = ""
     style: str = ""
-
-
-def printable(text: str) -> str:
-    """Escape control characters, since names and reasons come from users."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 class _Row(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from consumers.api.models import GpuItem, NodeItem, PodGpu, PodItem
+from consumers.api.items import GpuItem, NodeItem, PodGpu, PodItem
 from gpubus.render.format import figure, ranges, short_model, total
 from gpubus.render.grid import Grid, Page
 from pipeline.links import link_name

@@ -8,7 +8,7 @@ from typing import Self
 
 from msgspec import Struct, structs
 
-from consumers.api.models import PodGpu, PodItem
+from consumers.api.items import PodGpu, PodItem
 from gpubus.client.scope import Scope
 from gpubus.render.format import age, figure, ranges, total
 from gpubus.render.grid import Grid, Page

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from consumers.explain.queue import HeldRoom, QueueItem, Turn
+from consumers.explain.answers import HeldRoom, QueueItem, Turn
 from gpubus.render.format import UNKNOWN, age, place
 from gpubus.render.grid import Grid, Page
 

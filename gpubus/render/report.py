@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 from consumers.accounting.report import LABEL, Item, Unknown
 from gpubus.client.bill import HOURS, Bill, totals
-from gpubus.render.format import UNKNOWN
-from gpubus.render.grid import Grid, Page, printable
+from gpubus.render.format import UNKNOWN, printable
+from gpubus.render.grid import Grid, Page
 
 _SPANS_SHOWN = 10
 _CAUSES = {

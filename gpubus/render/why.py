@@ -2,9 +2,7 @@
 
 from itertools import groupby
 
-from consumers.api.why import Answer
-from consumers.explain.diagnosis import CardVerdict, NodeVerdict
-from consumers.explain.remedies import Remedy
+from consumers.explain.answers import Answer, CardVerdict, NodeVerdict, Remedy
 from gpubus.render.format import ranges, short_model
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import counted

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from consumers.api.why import Answer
+from consumers.explain.answers import Answer
 from pipeline.errors import GpubusError
 from pipeline.gangs import read_marker
 from pipeline.kube.client import ApiError, KubeClient

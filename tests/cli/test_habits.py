@@ -71,7 +71,8 @@ async def test_every_command_has_a_job_examples_that_parse_and_whole_flags(comma
         assert not re.search(r"<\w+( range)?>|\w-\n", text)
         for line in EXAMPLES[name]:
             assert f"  gpubus {line}\n" in text
-            assert parsed(line.partition(" >")[0])[0] in (each, *getattr(each, "commands", {}).values())  # fmt: skip
+            meant = getattr(each, "commands", {name: each}).values()
+            assert parsed(line.partition(" >")[0])[0] in [one.loaded for one in meant]
 
 
 def test_every_command_has_the_flags_that_apply_to_it(command):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import typer
 
-from consumers.api.models import PodItem
+from consumers.api.items import PodItem
 from gpubus.cli.main import app
 from gpubus.local.process import HOST, free_port
 from gpubus.render.grid import Page, text_console

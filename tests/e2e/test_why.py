@@ -9,7 +9,7 @@ import msgspec
 import yaml
 from rich.console import Console
 
-from consumers.api.why import Answer
+from consumers.explain.answers import Answer
 from gpubus.render.grid import Page
 from gpubus.render.why import draw_answer, draw_workload
 from gpubus.workloads.why import explain_workload

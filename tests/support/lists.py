@@ -1,7 +1,7 @@
 """What `/v1/nodes` and `/v1/pods` answer, with no server."""
 
+from consumers.api.items import Listing
 from consumers.api.lists import NodeItems, PodItems
-from consumers.api.models import Listing
 
 
 def listing(source):

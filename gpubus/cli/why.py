@@ -8,9 +8,12 @@ from urllib.parse import urlencode
 
 import typer
 
+from consumers.explain.answers import Answer
 from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
+from gpubus.render.why import draw_answer, draw_workload
+from gpubus.workloads.why import explain_workload, kind_named, only_home
 from pipeline.errors import GpubusError, UsageError
 
 _TIMEOUT_S = 120
@@ -33,9 +36,6 @@ async def why(
     ] = None,
 ) -> Report:
     """Say why a pod, workload or gang waits, and the smallest change that would start it."""
-    from consumers.api.why import Answer
-    from gpubus.render.why import draw_answer, draw_workload
-    from gpubus.workloads.why import explain_workload, kind_named, only_home
 
     def kind_of(word: str) -> str | None:
         return "pod" if word.lower() in _POD else kind_named(word)

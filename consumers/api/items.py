@@ -1,0 +1,92 @@
+"""What `/v1/nodes` and `/v1/pods` return. A public format: see docs/api.md.
+
+The command reads it, so it imports nothing of the server.
+"""
+
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from pipeline.assignment import Share
+from pipeline.events import Links
+from pipeline.mig import MigInstance, MigSlot
+
+T = TypeVar("T")
+
+
+class Listing(Struct, Generic[T]):
+    items: list[T]
+
+
+class DriftItem(Struct, kw_only=True):
+    kind: str
+    pod: str | None
+    measured_mib: int
+    booked_mib: int
+
+
+class GpuItem(Struct, kw_only=True):
+    index: int
+    uuid: str
+    model: str
+    healthy: bool
+    fault: str | None
+    fault_id: str | None
+    cordon: str | None
+    mig: bool
+    mig_desired: list[MigSlot]
+    mig_observed: tuple[MigInstance, ...]
+    usable_mib: int
+    booked_mib: int
+    booked_cores: int
+    held_mib: int
+    free_mib: int
+    measured_mib: int | None
+    utilization_percent: int | None
+    pods: tuple[str, ...]
+    drift: list[DriftItem]
+    links: Links | None = None
+
+
+class NodeItem(Struct, kw_only=True):
+    name: str
+    alive: bool
+    mode: str
+    refusal: str | None
+    unplaced_cards: int
+    gpus: list[GpuItem]
+    labels: dict[str, str] = {}
+    unschedulable: bool = False
+    """The whole node is cordoned, as by `kubectl cordon` or `kubectl drain`."""
+
+
+class PodGpu(Struct, frozen=True, kw_only=True, gc=False):
+    """What a pod has booked and uses of one card. Use that is not known is None."""
+
+    index: int
+    uuid: str
+    booked_mib: int
+    booked_cores: int
+    mig: tuple[MigSlot, ...]
+    used_mib: int | None
+    utilization_percent: int | None
+
+
+class PodItem(Struct, kw_only=True):
+    namespace: str
+    name: str
+    uid: str
+    state: str
+    """`booked`, `binding`, `waiting`, or `new` for a pod that was not turned away yet."""
+    node: str | None
+    containers: dict[str, tuple[Share, ...]]
+    whole_cards: int
+    reason: str | None
+    refusals: dict[str, int]
+    gpus: list[PodGpu] = []
+    """The cards that it has booked, and any other that it uses."""
+    labels: dict[str, str] = {}
+    owner: str | None = None
+    """What made it, such as `Job/train`."""
+    created: str | None = None
+    gang: str | None = None

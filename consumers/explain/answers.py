@@ -1,0 +1,149 @@
+"""What `/v1/why` and `/v1/queue` return. A public format: see docs/api.md.
+
+The command reads it, so it imports nothing of the server.
+"""
+
+from msgspec import Struct, field
+
+from pipeline.request import Ask
+
+
+class Obstacle(Struct, frozen=True, omit_defaults=True):
+    reason: str
+    """The fixed phrase, as in the pod's events."""
+    text: str
+    short: int | None = None
+    unit: str | None = None
+    container: str | None = None
+
+
+class Step(Struct, frozen=True, omit_defaults=True):
+    kind: str
+    """With `value`: `ask-less`, `outrank`, `add-members` or `shrink-gang`. With `pod`: `wait` or
+    `remove`. With `gpu`: `uncordon`, `repair` or `end-use`. With `new`, where one is known:
+    `select`, `model` or `tolerate`. Others: `any-card`, `uncordon-node`, `ready-node`,
+    `start-agent`, `start-plugin`, `restore-bus`, `raise-quota`, `ungate`, `opt-in`, `volume`,
+    `port`, `pod-affinity`, `spread`, `resource` or `pod-limit`."""
+    text: str
+    gpu: int | None = None
+    pod: str | None = None
+    container: str | None = None
+    resource: str | None = None
+    value: int | None = None
+    """What to ask for instead, or the priority to exceed."""
+    old: str | None = None
+    new: str | None = None
+    """The label, model or taint to write instead of `old`."""
+
+
+class Remedy(Struct, frozen=True):
+    """Steps that together would place the pod, on this node for one.
+
+    With no node, they make room for a whole gang, or lift an obstacle that is no question of room.
+    """
+
+    node: str
+    steps: list[Step]
+
+
+class CardVerdict(Struct, kw_only=True):
+    index: int
+    uuid: str
+    model: str
+    free_mib: int
+    obstacles: list[Obstacle]
+
+
+class NodeVerdict(Struct, kw_only=True):
+    name: str
+    reason: str
+    obstacles: list[Obstacle]
+    """Those of the node itself."""
+    gpus: list[CardVerdict]
+
+
+class Diagnosis(Struct, kw_only=True):
+    cause: str | None = None
+    """What to look at first, as a clause."""
+    fitting_nodes: int = 0
+    fits_on: list[str] = []
+    """Some of them."""
+    nodes: list[NodeVerdict] = []
+    """If none fits: the nearest, in order."""
+    other_nodes: dict[str, int] = {}
+    """How many of the rest give each reason."""
+    remedies: list[Remedy] = []
+    """The smallest change first. Any one of them is enough."""
+    cut_short: bool = False
+    """The search for remedies ran out of time."""
+
+
+class HeldRoom(Struct, kw_only=True):
+    node: str
+    gpus: list[int]
+    """Empty on an `observe` node, where the kubelet picks them."""
+    idle_gpus: int
+    """How many of the cards that are held have no pod."""
+
+
+class QueueItem(Struct, kw_only=True):
+    position: int | None
+    """None for what holds up nobody, since room is not all that it lacks."""
+    namespace: str
+    name: str
+    kind: str
+    """`pod` or `gang`."""
+    priority: int
+    pods: int
+    gpus: int
+    """The cards of which it wants all or a part."""
+    waited_seconds: int | None
+    state: str
+    """`placing` if it has its room, `preempting` while others stop for it, and `waiting` if it
+    lacks room. A gang is `paused` after a failed try, and `incomplete` without its members,
+    PodGroup or size. `stopped` is for what room would not help."""
+    reason: str
+    held: list[HeldRoom] = []
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class GangState(Struct, kw_only=True):
+    name: str
+    size: int
+    bound: int
+    waiting: int
+    lacking: dict[str, int]
+    """By Volcano's task; "" is any member."""
+    not_ready: list[str]
+    """Members that exist, but are gated, or have no GPU and are not bound yet."""
+
+
+class Turn(Struct, kw_only=True):
+    """One pod's place in the queue."""
+
+    item: QueueItem
+    ahead: int
+    first_ahead: list[str]
+    held_for: dict[str, list[str]]
+    """The nodes on which room is held for those ahead, by whom it is for."""
+    gang: GangState | None
+    domain: str | None = None
+    """Of a job that requires one: which came nearest, and by how much it missed."""
+
+
+class Answer(Diagnosis, kw_only=True):
+    pod: str
+    state: str
+    """`waiting`, `fits`, `other-scheduler`, `left-out`, `gated`, `invalid`, `no-gpu`,
+    `preempting`, `over-quota`, `gang-incomplete`, `gang-waiting`, `placing`, `binding`, `bound`,
+    `terminating` or `ended`."""
+    summary: str
+    node: str | None = None
+    asks: tuple[Ask, ...] = ()
+    scheduler_says: str | None = None
+    queue: Turn | None = None
+    quota: list[str] = field(default_factory=list)
+    """How its quotas stand, in sentences."""
