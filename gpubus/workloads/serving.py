@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
+from gpubus.workloads.labelled import Labelled
 from gpubus.workloads.pods import Member, MemberSpec, devices, gpus_in, gpus_of, phase_of
 from gpubus.workloads.reading import Meta, Reader, seconds_text
 from gpubus.workloads.trainers import dig
@@ -142,12 +143,34 @@ def _plain_key(server: _Server, fronts: dict[tuple[str, str], _Key]) -> _Key | N
     return _Key(meta.namespace, meta.name, engine, version) if engine else None
 
 
-def _leads_to(service: _Service, key: _Key, runners: Iterable[_Server]) -> bool:
-    if labelled := _key(service.metadata):
-        return labelled == key
-    wanted = service.spec.selector.items()
-    templates = (each.spec.template for each in runners if each.spec.template)
-    return bool(wanted) and any(wanted <= each.metadata.labels.items() for each in templates)
+def _services_of(
+    runners: Mapping[_Key, Sequence[_Server]], services: Iterable[_Service]
+) -> dict[_Key, list[_Service]]:
+    """A Service leads to the server that its labels name, or else to those that it selects."""
+    templates = Labelled(
+        (key.namespace, each.spec.template.metadata.labels, key)
+        for key, own in runners.items()
+        for each in own
+        if each.spec.template
+    )
+    found = defaultdict(list)
+    for service in services:
+        if labelled := _key(service.metadata):
+            found[labelled].append(service)
+        elif wanted := service.spec.selector:
+            for key in set(templates.chosen(service.metadata.namespace, LabelSelector(wanted))):
+                found[key].append(service)
+    return found
+
+
+def _pods_of(
+    key: _Key, name: str, runners: Sequence[_Server], pods: Labelled[Member]
+) -> list[Member]:
+    if selectors := [each.spec.selector for each in runners if each.spec.selector]:
+        return pods.chosen(key.namespace, *selectors)
+    namesakes = pods.chosen(key.namespace, LabelSelector({_LABELS[0]: key.name}))
+    labelled = [pod for pod in namesakes if _key(pod.metadata) == key]
+    return labelled or pods.chosen(key.namespace, LabelSelector({_KSERVE_LABEL: name}))
 
 
 def serving_type(text: str, present: Iterable[Serving]) -> str:
@@ -173,17 +196,11 @@ async def read_servings(reader: Reader, now: float) -> list[Serving]:
                 runners[key].append(server)
     if not runners and not fronts:
         return []
-    services: dict[str, list[_Service]] = defaultdict(list)
-    for service in await reader.list("services", _Service):
-        services[service.metadata.namespace].append(service)
-    pods: dict[str, list[Member]] = defaultdict(list)
-    for pod in await reader.list("pods", Member):
-        if pod.metadata.owner_references:
-            pods[pod.metadata.namespace].append(pod)
+    services = _services_of(runners, await reader.list("services", _Service))
+    owned = (pod for pod in await reader.list("pods", Member) if pod.metadata.owner_references)
+    pods = Labelled((pod.metadata.namespace, pod.metadata.labels, pod) for pod in owned)
     return [
-        _serving(
-            key, fronts.get(key), runners[key], services[key.namespace], pods[key.namespace], now
-        )
+        _serving(key, fronts.get(key), runners[key], services.get(key, ()), pods, now)
         for key in sorted({*runners, *fronts})
     ]
 
@@ -193,22 +210,16 @@ def _serving(
     front: _Server | None,
     runners: Sequence[_Server],
     services: Sequence[_Service],
-    neighbours: Sequence[Member],
+    all_pods: Labelled[Member],
     now: float,
 ) -> Serving:
     """An InferenceService is the `front` of the Deployments that it makes."""
     meta = (front or runners[0]).metadata
-    selectors = [each.spec.selector for each in runners if each.spec.selector]
-    if selectors:
-        pods = [p for p in neighbours if any(s.matches(p.metadata.labels) for s in selectors)]
-    else:
-        pods = [pod for pod in neighbours if _key(pod.metadata) == key]
-        pods = pods or [p for p in neighbours if p.metadata.labels.get(_KSERVE_LABEL) == meta.name]
+    pods = _pods_of(key, meta.name, runners, all_pods)
     desired = sum(each.spec.replicas for each in runners) if runners else 1
     available = sum(_available(each) for each in runners)
     specs = [(r.spec.template.spec, r.spec.replicas) for r in runners if r.spec.template]
     gpus = gpus_in(specs or [(pod.spec, 1) for pod in pods if not pod.finished])
-    services = [each for each in services if _leads_to(each, key, runners)]
     ports = {(port.name, port.port): port for each in services for port in each.spec.ports}
     return Serving(
         uuid=meta.uid,
