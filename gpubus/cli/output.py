@@ -31,4 +31,6 @@ class Report(NamedTuple):
         elif output == "json":
             typer.echo(msgspec.json.format(msgspec.json.encode(self.data)))
         else:
-            typer.echo(msgspec.yaml.encode(self.data), nl=False)
+            from gpubus.render.yaml_text import yaml_text
+
+            typer.echo(yaml_text(self.data).encode(), nl=False)
