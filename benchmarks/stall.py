@@ -1,8 +1,8 @@
-"""The longest that each read route and search holds the event loop, in ordinary decisions.
+"""The CPU of each route and search at two sizes, and the longest that it holds the event loop.
 
 The whole server runs here, on the in-process bus and a canned API server. A hold is the CPU time
 of all threads between two turns of the loop, so it counts the garbage collector and any thread
-that has the interpreter's lock, but not other processes.
+that has the interpreter's lock, but not other processes. Holds are counted in ordinary decisions.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import aiohttp
 import uvloop
@@ -27,9 +28,10 @@ from benchmarks.canned_api import CannedApi, write_kubeconfig
 from benchmarks.growth import PODS_PER_NODE, booked_pod, decide, places
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND
 from gpubus.cli.running import tune_collector
+from gpubus.local.certificate import write_certificate
 from gpubus.local.process import HOST, free_port
 from gpubus.server import serve
-from gpubus.server_settings import ServerSettings
+from gpubus.server_settings import ServerSettings, WebhookSettings
 from pipeline.bus.memory import MemoryBus
 from pipeline.errors import GpubusError
 from pipeline.events import Decision, encode
@@ -43,7 +45,13 @@ _TIMEOUT_S = 300
 Work = Callable[[], Awaitable[object]]
 
 
-def _stored(manifest: Json) -> Json:
+class Server(NamedTuple):
+    url: str
+    webhook_url: str
+    api: CannedApi
+
+
+def stored(manifest: Json) -> Json:
     """As the API server would give it back."""
     name = manifest["metadata"]["name"]
     manifest["metadata"] |= {
@@ -76,14 +84,17 @@ class Scene:
             f"{SECOND}/gpunodes": self._nodes,
         }
         others = [f"{FIRST}/gpuinfos", "/gpushare-scheduler/inspect", "/metrics"]
-        others += ["/v1/idle?limit=10000", "/v1/report", "/v1/quotas"]
+        others += ["/v1/idle?limit=10000", "/v1/report", "/v1/quotas", "/v1/status"]
+        others += [f"/gpushare-scheduler/inspect/{node_name(0)}", "/v1/accounts/export"]
+        others += [f"/v1/holders?node={node_name(0)}", f"/v1/drain?node={node_name(0)}"]
         for path in (*lists, *others, "/v1/history?limit=10000"):
             yield path, partial(self._read, path)
         yield f"/v1/nodes, {_READERS} at once", partial(self._read_at_once, "/v1/nodes")
         for path, lines in lists.items():
             yield f"{path}?watch=true", partial(self._watch, path, lines)
         yield "/v1/why", self._why
-        yield "/v1/plan", self._plan
+        yield "/v1/plan", partial(self._plan, 100)
+        yield "/v1/plan, a pod for every 5 nodes", partial(self._plan, self._nodes // 5)
         for path in ("/v1/queue", "/v1/defrag"):
             yield path, partial(self._read_with_a_wait, path)
         yield "a victim search", self._preempt
@@ -108,7 +119,7 @@ class Scene:
     async def _refused(self, priority: int) -> str:
         """A pod that wants a whole node, of which none is empty."""
         name = f"large-{next(self._numbers)}"
-        pod = self._api.unbound[name] = _stored(rig.pod(name, CARDS, None))
+        pod = self._api.unbound[name] = stored(rig.pod(name, CARDS, None))
         pod["spec"]["priority"] = priority
         names = [node_name(number) for number in range(self._nodes)]
         await self._read("/filter", {"Pod": pod, "NodeNames": names})
@@ -121,8 +132,8 @@ class Scene:
         await self._refused(0)
         await self._read(path)
 
-    async def _plan(self) -> None:
-        await self._read("/v1/plan", {"pods": rig.mixed_pods(100)})
+    async def _plan(self, pods: int) -> None:
+        await self._read("/v1/plan", {"pods": rig.mixed_pods(pods)})
 
     async def _preempt(self) -> None:
         self._api.evicted.clear()
@@ -142,7 +153,7 @@ async def longest_hold(work: Work) -> float:
 
 async def decision_seconds(url: str, nodes: int) -> float:
     """CPU time for filter, prioritize and bind, less that of the same calls answered by rote."""
-    pods = [_stored(pod) for pod in rig.mixed_pods(2 * _DECISIONS)]
+    pods = [stored(pod) for pod in rig.mixed_pods(2 * _DECISIONS)]
     reply = {"NodeNames": [node_name(0)], "Error": ""}
     replies = {"filter": reply, "prioritize": [{"Host": node_name(0), "Score": 0}], "bind": reply}
 
@@ -176,18 +187,21 @@ async def _filled_bus(nodes: int) -> MemoryBus:
 
 
 @contextlib.asynccontextmanager
-async def served(nodes: int) -> AsyncIterator[tuple[str, CannedApi]]:
+async def served(nodes: int) -> AsyncIterator[Server]:
     api = CannedApi(
-        (_stored(rig.node(number)) for number in range(nodes)),
-        (_stored(booked_pod(name, *place)) for name, place in places(nodes).items()),
+        (stored(rig.node(number)) for number in range(nodes)),
+        (stored(booked_pod(name, *place)) for name, place in places(nodes).items()),
     )
-    api_port, port = free_port(), free_port()
+    api_port, port, tls_port = free_port(), free_port(), free_port()
     with rig.scratch() as folder:
         kubeconfig = write_kubeconfig(folder / "kubeconfig", f"http://{HOST}:{api_port}")
+        write_certificate(certificate := folder / "tls.crt", key := folder / "tls.key")
         settings = ServerSettings(
             kubeconfig=kubeconfig,
             host=HOST,
             port=port,
+            webhook=WebhookSettings(tls_port, certificate, key),
+            allow_scale_down=True,  # Or it would edit each node while the routes are measured.
             election=None,
             node_lease_s=3600,
         )
@@ -199,44 +213,64 @@ async def served(nodes: int) -> AsyncIterator[tuple[str, CannedApi]]:
                         if server.done():
                             server.result()
                         await asyncio.sleep(0.2)
-                yield f"http://{HOST}:{port}", api
+                yield Server(f"http://{HOST}:{port}", f"https://{HOST}:{tls_port}", api)
             finally:
                 server.cancel()
                 await asyncio.gather(server, return_exceptions=True)
 
 
-async def run(nodes: int, rounds: int, only: str) -> bool:
-    tune_collector()
-    timeout, worst = aiohttp.ClientTimeout(total=_TIMEOUT_S), 0.0
+async def cpu_seconds(work: Work) -> float:
+    """With that of the caller, the canned API server, and what the server does meanwhile."""
+    before = time.process_time()
+    await work()
+    return time.process_time() - before
+
+
+async def measure(
+    nodes: int, rounds: int, only: str, smaller: dict[str, float]
+) -> tuple[float, dict[str, float]]:
+    """The worst hold, and each row's CPU. `smaller` has that of the size before."""
+    timeout, worst, cpu = aiohttp.ClientTimeout(total=_TIMEOUT_S), 0.0, {}
     async with (
-        served(nodes) as (url, api),
+        served(nodes) as (url, _, api),
         aiohttp.ClientSession(
             url, timeout=timeout, raise_for_status=True, auto_decompress=False
         ) as session,
     ):
         decision_s = await decision_seconds(url, nodes)
         print(f"{nodes} nodes, {nodes * PODS_PER_NODE} pods: {decision_s * 1000:.1f} ms a decision")
-        print(f"{'':62}  longest hold, ms  in decisions  median of rounds")
+        print(f"{'':62}  longest hold, ms  in decisions  median of rounds  CPU, ms  growth")
         for name, work in Scene(nodes, api, session).works():
             if only in name:
                 holds = [await longest_hold(work) / decision_s for _ in range(rounds)]
+                cpu[name] = statistics.median([await cpu_seconds(work) for _ in range(rounds)])
                 worst = max(worst, *holds)
                 print(
                     f"{name:62}  {max(holds) * decision_s * 1000:16.1f}  {max(holds):12.1f}"
-                    f"  {statistics.median(holds):16.1f}",
+                    f"  {statistics.median(holds):16.1f}  {cpu[name] * 1000:7.0f}"
+                    + (f"  {cpu[name] / smaller[name]:6.1f}" if smaller else ""),
                     flush=True,
                 )
         before = time.process_time()
         gc.collect()
         full_s = time.process_time() - before
-        print(f"A full garbage collection would take {full_s / decision_s:.0f} decisions.")
+        print(f"A full garbage collection would take {full_s / decision_s:.0f} decisions.\n")
+    return worst, cpu
+
+
+async def run(nodes: list[int], rounds: int, only: str) -> bool:
+    """The target is for the largest size."""
+    tune_collector()
+    worst, cpu = 0.0, dict[str, float]()
+    for size in sorted(nodes):
+        worst, cpu = await measure(size, rounds, only, cpu)
     print(f"The target of {TARGET} decisions is {'met' if worst <= TARGET else 'MISSED'}.")
     return worst <= TARGET
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=5000)
+    parser.add_argument("--nodes", type=int, nargs="+", default=[500, 5000])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the rows whose name has this text")
     sys.exit(not uvloop.run(run(**vars(parser.parse_args()))))
