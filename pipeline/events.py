@@ -172,7 +172,7 @@ T = TypeVar("T")
 def decode(data: bytes | str | msgspec.Raw, kind: type[T], *, deep: bool = True) -> T:
     """Parse and validate JSON that came from another process.
 
-    Without `deep`, what is nested past Python's stack is refused: cutting it out is slow.
+    Without `deep`, what is nested past Python's stack is refused, and not cut out.
     """
     try:
         try:

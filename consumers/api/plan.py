@@ -32,6 +32,7 @@ from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Named, Node, Pod
 from pipeline.kube.watch import list_all
 from pipeline.routing import RoutingSettings
+from pipeline.routing.manifest import read_manifest
 from pipeline.slices import sliced
 
 MAX_PODS = 10_000
@@ -114,7 +115,7 @@ class Planning:
         async for raw in sliced(existing):
             if one := self._existing(pod := decode(raw, Pod)):
                 found.append(one)
-                spec, unbound = decode(raw, dict[str, Any])["spec"], view.volumes.lacks(pod)
+                spec, unbound = read_manifest(raw)["spec"], view.volumes.lacks(pod)
                 doubts[one.pod.key] = list(unjudged(spec, resolved=True, unbound=unbound))
         order, held = self._queue()
         found.sort(key=lambda each: order(each.pod))

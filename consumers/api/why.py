@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Any
 
 from aiohttp import web
 from msgspec import Raw
@@ -39,6 +38,7 @@ from pipeline.kube.templates import namespace_labels
 from pipeline.kube.watch import list_all
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
+from pipeline.routing.manifest import read_manifest
 from pipeline.slices import result_of
 
 NEAREST, MAX_NEAREST = 3, 5000
@@ -120,7 +120,7 @@ class Why:
     def _outright(self, raw: bytes, manifest: Pod, pod: GpuPod) -> tuple[str, str] | None:
         """The state and its sentence, unless it is a question of room."""
         if manifest.finished:
-            status = decode(raw, dict[str, Any])["status"]
+            status = read_manifest(raw)["status"]
             cause = ": ".join(filter(None, map(status.get, ("reason", "message"))))
             how = f"{manifest.status.phase}, {cause}" if cause else manifest.status.phase
             return "ended", f"has ended ({how}) and holds no GPU."
@@ -152,7 +152,7 @@ class Why:
 
     async def _left_out(self, raw: bytes, pod: GpuPod) -> tuple[str, str] | None:
         """The state and its sentence, if the webhook leaves the pod to another scheduler."""
-        manifest = decode(raw, dict[str, Any])
+        manifest = read_manifest(raw)
         labels = await namespace_labels(self._client, pod.namespace)
         found = review(
             manifest, self._routing, namespace_labels=labels, advertised=self._view.advertised

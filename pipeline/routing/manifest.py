@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from pipeline.events import MalformedError
+from pipeline.events import MalformedError, decode, encode
 from pipeline.kube.objects import KubeStruct, Pod
 
 Json = dict[str, Any]
@@ -47,6 +47,18 @@ class _Spec(KubeStruct):
 
 class _Edited(KubeStruct):
     spec: _Spec
+
+
+def read_manifest(data: bytes | msgspec.Raw) -> Json:
+    """An object without its `managedFields`, which a tenant can fill with 100,000 maps.
+
+    Raises MalformedError.
+    """
+    parts = decode(data, dict[str, msgspec.Raw])
+    metadata = decode(parts.get("metadata", b"{}"), dict[str, msgspec.Raw])
+    if metadata.pop("managedFields", None) is not None:
+        parts["metadata"] = msgspec.Raw(encode(metadata))
+    return decode(encode(parts), Json)
 
 
 def checked(manifest: Json) -> Pod:

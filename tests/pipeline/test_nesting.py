@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.events import MalformedError, decode
+from consumers.extender.wire import read_args
+from pipeline.events import MalformedError, decode, encode
 from pipeline.nesting import MAX_DEPTH, flattened
+from pipeline.routing.manifest import read_manifest
 from tests.support.cluster import PODS, binding
 from tests.support.manifests import pod
 from tests.support.service import node, service
@@ -25,7 +27,33 @@ def test_only_the_deep_part_is_lost(before, after):
     text = f"[{json.dumps(before)}, {deep}, {json.dumps(after)}, {deep}]"
     first, cut, second, again = json.loads(flattened(text.encode()))
     assert (first, second) == (before, after)
-    assert json.dumps(cut) == json.dumps(again) == "[" * 62 + "null" + "]" * 62
+    assert json.dumps(cut) == json.dumps(again) == "[" * 63 + "]" * 63
+
+
+@pytest.mark.parametrize("shift", range(8))
+def test_long_strings_of_brackets_and_escapes_are_kept_whole(shift):
+    text = "x" * shift + '\\"[{' * 30_000
+    deep = '{"a":' * 2000 + json.dumps(text) + "}" * 2000
+    before, cut, after = decode(f"[{json.dumps(text)}, {deep}, {json.dumps(text)}]", list)
+    assert before == after == text
+    assert json.dumps(cut) == '{"a": ' * 62 + "{}" + "}" * 62
+
+
+FIELDS = {
+    "wide": "{" + ",".join(f'"k:{{\\"n\\":{n}}}":{{}}' for n in range(20_000)) + "}",
+    **{f"{n} deep": '{"f:a":' * n + "{}" + "}" * n for n in (800, 9000)},
+}
+
+
+@pytest.mark.parametrize("fields", FIELDS.values(), ids=list(FIELDS))
+def test_managed_fields_change_nothing_that_is_read_of_a_pod(fields):
+    plain = pod("a", mem=1024)
+    plain["metadata"] |= {"uid": "a", "labels": {"managedFields": "stays"}}
+    managed = {"managedFields": [{"manager": "m", "fieldsV1": msgspec.Raw(fields)}]}
+    filled = plain | {"metadata": managed | plain["metadata"]}
+    assert read_manifest(encode(filled)) == plain
+    offers = [encode({"Pod": each, "NodeNames": ["n"]}) for each in (filled, plain)]
+    assert read_args(offers[0]) == read_args(offers[1])
 
 
 @pytest.mark.parametrize(
