@@ -13,6 +13,7 @@ from consumers.api.probes import webhook_probe
 from consumers.controllers.decisions import flush_decisions
 from consumers.extender.admission import admission_routes
 from consumers.leadership.forwarding import Forwarder, PeerTls
+from consumers.leadership.gates import GateKeeper
 from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
 from consumers.leadership.readiness import WebhookReadiness, reads_bus
@@ -52,9 +53,11 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         duties: dict[str, Loop] = {}
         # Binds that queue for a connection must not keep the Lease from being renewed.
         renewing = await stack.enter_async_context(KubeClient.connect(settings.kubeconfig))
-        leading, forwarder = await _leading(
+        leading, forwarder, lease = await _leading(
             settings, core, renewing, partial(supervise, duties), tls
         )
+        gate_keeper = GateKeeper(core.view, core.scheduler.gate, client, lease)
+        stack.push_async_callback(gate_keeper.hand_over)
         accounts, keeper = accounting(core, settings.account_labels or ())
         has_leader = forwarder.has_leader if forwarder else lambda: True
         readiness = WebhookReadiness(
@@ -69,7 +72,8 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
             checking(core, settings, tls, has_leader, keeper.failure),
             Part(
                 probes=[webhook_probe(core.view, readiness)],
-                loops={"leading": leading} | (restarting({"certificates": tls.run}) if tls else {}),
+                loops={"leading": leading, "gates": gate_keeper.run}
+                | (restarting({"certificates": tls.run}) if tls else {}),
             ),
         ]
         probes = [route for part in parts for route in part.probes]
@@ -90,6 +94,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
                 client,
                 core.scheduler.evaluation,
                 _known,
+                gate_keeper.gates,
             ),
         )
         if forwarder:
@@ -142,11 +147,11 @@ def _tls(settings: ServerSettings, core: Core) -> Tls | None:
 
 async def _leading(
     settings: ServerSettings, core: Core, renewing: KubeClient, duties: Loop, tls: Tls | None
-) -> tuple[Loop, Forwarder | None]:
+) -> tuple[Loop, Forwarder | None, Lease | None]:
     """The loop that runs the leader's duties. A server without an election always leads."""
     if (election := settings.election) is None:
         core.metrics.leader.set(1)
-        return duties, None
+        return duties, None, None
     deadline_s = settings.bind_deadline_s
     url = settings.peer_url(election.advertise_host or await _own_host(settings, renewing))
     lease = Lease(renewing, election, url, settings.lease_s, partial(reads_bus, core.view))
@@ -164,7 +169,7 @@ async def _leading(
     forwarder = Forwarder(
         leader, lease, core.metrics, deadline_s, peer_tls if settings.security else None
     )
-    return partial(leader.run, duties, wind_up), forwarder
+    return partial(leader.run, duties, wind_up), forwarder, lease
 
 
 async def _own_host(settings: ServerSettings, client: KubeClient) -> str:

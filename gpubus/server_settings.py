@@ -119,6 +119,10 @@ class ServerSettings:
     shortlist_size: Annotated[
         int, _flag("shortlist-size", "How many are then passed.", min=1, max=32)
     ] = 1
+    gate_over: Annotated[
+        int,
+        _flag("gate-over", "Gate new pods once so many are unbound; 0 is never.", min=0, max=10**5),
+    ] = 8
     evict_over_share_s: Annotated[
         float | None,
         _flag("evict-over-share-seconds", "Evict a pod that is over its share for so long.", min=1),

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import traceback
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -45,7 +46,9 @@ def node_spec(node: Node) -> NodeSpec:
 
 
 def run_in_process(case: Case) -> Outcome:
-    return asyncio.run(play(case, InProcessDriver(case)))
+    """By its name, a case has no gate, or one that closes at the second or the fourth pod."""
+    gate_over = (0, 1, 3)[zlib.crc32(case.name.encode()) % 3]
+    return asyncio.run(play(case, InProcessDriver(case, gate_over)))
 
 
 class InProcessDriver:
@@ -53,8 +56,9 @@ class InProcessDriver:
 
     patience_s = PATIENCE_S
 
-    def __init__(self, case: Case) -> None:
-        self.cluster = Cluster([*map(node_spec, case.nodes)], make_policy(DEFAULT_POLICY))
+    def __init__(self, case: Case, gate_over: int = 0) -> None:
+        specs = [*map(node_spec, case.nodes)]
+        self.cluster = Cluster(specs, make_policy(DEFAULT_POLICY), gate_over=gate_over)
         self._budgets = case.of_kind("PodDisruptionBudget")
         self._statuses: dict[str, Json] = {}
         self._events: list[Event] = []

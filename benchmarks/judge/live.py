@@ -121,7 +121,8 @@ class LiveDriver:
         self._began = self._changed = time.monotonic()
         self._pods: dict[str, Json] = {}
         """As the watch last showed them."""
-        self._created: set[str] = set()
+        self._created: dict[str, list[Json]] = {}
+        """With the gates that the case has given each."""
         self._stopping: set[str] = set()
         self._removed: set[str] = set()
         self._causes: dict[str, Json] = {}
@@ -167,13 +168,17 @@ class LiveDriver:
     async def _apply(self, manifest: Json) -> None:
         key, metadata = key_of(manifest), manifest["metadata"]
         if key in self._created:
-            path, gates = pod_path(*key.split("/")), manifest["spec"].get("schedulingGates")
-            patch = {"metadata": {"labels": metadata["labels"]}, "spec": {"schedulingGates": gates}}
-            await self._call("PATCH", path, patch)
+            path, gates = pod_path(*key.split("/")), manifest["spec"].get("schedulingGates") or []
+            lifted = [g | {"$patch": "delete"} for g in self._created[key] if g not in gates]
+            patch = {"metadata": {"labels": metadata["labels"]}}
+            await self._call(
+                "PATCH", path, patch | ({"spec": {"schedulingGates": lifted}} if lifted else {})
+            )
+            self._created[key] = gates
             if "status" in manifest:
                 await self._call("PATCH", f"{path}/status", {"status": manifest["status"]})
             return
-        self._created.add(key)
+        self._created[key] = manifest["spec"].get("schedulingGates") or []
         # The player is the controller. The garbage collector spares the pods of a kind that it
         # cannot look up, and the simulated kubelet ends no pod before its grace period is over.
         owners = [o | {"apiVersion": "example.com/v1"} for o in metadata.get("ownerReferences", ())]
@@ -193,7 +198,7 @@ class LiveDriver:
 
     def _rests(self, world: World) -> bool:
         """Each pod runs or was refused, and if some wait, nothing has happened for a while."""
-        if self._pods.keys() != self._created - self._removed:
+        if self._pods.keys() != self._created.keys() - self._removed:
             return False
         waits = False
         for key, pod in self._pods.items():
@@ -274,7 +279,7 @@ class LiveDriver:
         self, method: str, path: str, body: Json | None, benign: int = HTTPStatus.NOT_FOUND
     ) -> None:
         try:
-            await self._client.call(method, path, body, timeout_s=60)
+            await self._client.call(method, path, body, timeout_s=60, strategic=True)
         except ApiError as error:
             if error.status != benign:
                 raise

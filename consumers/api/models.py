@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from consumers.api.items import DriftItem, GpuItem, NodeItem, PodGpu, PodItem
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState, NodeState
-from consumers.state.pods import GpuPod, scheduler_says
+from consumers.state.pods import IN_QUEUE, GpuPod, scheduler_says
 from consumers.state.view import View
 from pipeline.assignment import Load
 from pipeline.events import CardUsage
@@ -74,6 +74,8 @@ def pod_item(view: View, pod: GpuPod) -> PodItem:
         charge = None
     state = charge.stage.value if charge else "waiting" if pod.waiting else "new"
     reason = pod.problem or scheduler_says(pod)
+    if pod.told and not (reason or pod.refusals):  # Only the leader has the refusals.
+        reason = (pod.message or "").removeprefix(IN_QUEUE)
     return PodItem(
         namespace=pod.namespace,
         name=pod.name,

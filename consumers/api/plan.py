@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from consumers.explain.admission import Admission, Admitted, DryRun, ResourceQuota, unjudged
 from consumers.explain.planner import Candidate, LeftOut, Plan, PlannedPod, Planner
 from consumers.placement.policy import Policy
+from consumers.scheduler.lines import Job
 from consumers.scheduler.order import Key
-from consumers.scheduler.queue import Job
 from consumers.scheduler.scheduler import Scheduler
 from consumers.snapshots import snapshot_of
 from consumers.state.facts import empty_node
@@ -162,8 +162,8 @@ class Planning:
         """A pod's place in the queue as it is now, and the room that is held from it."""
         allocator, now = self._scheduler.allocator, time.monotonic()
         allocator.sync(now)
-        order, jobs = allocator.order(now), dict(allocator.queue.jobs)
-        earmarks = allocator.all_earmarks(now)
+        order, jobs = allocator.ranking.order(now), dict(allocator.queue.jobs)
+        earmarks = allocator.ranking.all_earmarks(now)
 
         def key(pod: GpuPod) -> Key:
             job = jobs.get(pod.uid) or jobs.get(pod.gang.gang if pod.gang else "")

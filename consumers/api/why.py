@@ -134,7 +134,7 @@ class Why:
             return "bound", f"does not wait for a GPU: it is bound to {pod.node}.{more}"
         if pod.problem:
             return "invalid", f"has an invalid request: {pod.problem}."
-        if gates := ", ".join(gate.name for gate in manifest.spec.scheduling_gates):
+        if gates := ", ".join(manifest.others_gates):
             return "gated", f"is not scheduled until its gates are removed: {gates}."
         if (charge := self._view.ledger.get(pod.uid)) and not charge.stage.tentative:
             return "binding", f"is being bound to {charge.node}."
@@ -166,7 +166,7 @@ class Why:
     def _held(self, pod: GpuPod) -> Earmarked:
         scheduler = self._queue.scheduler
         scheduler.evaluation.index.catch_up()
-        return scheduler.allocator.earmarks_against(scheduler.queue.job_of(pod), time.monotonic())()
+        return scheduler.ranking.against(scheduler.queue.job_of(pod), time.monotonic())()
 
     async def _add_gang_room(self, found: Diagnosis, pod: GpuPod) -> None:
         """The victim search finds who is in the way of a gang whose members each fit alone."""
@@ -224,7 +224,7 @@ def _by_turn(turn: Turn | None) -> tuple[str, str] | None:
 def _cures(state: str, manifest: Pod, pod: GpuPod, turn: Turn | None) -> list[Step]:
     """For the states that are no question of room. Any one lifts the obstacle."""
     if state == "gated":
-        gates = ", ".join(gate.name for gate in manifest.spec.scheduling_gates)
+        gates = ", ".join(manifest.others_gates)
         return [
             Step("ungate", f"have whatever set {gates} admit it, or remove its schedulingGates")
         ]

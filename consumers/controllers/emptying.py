@@ -112,7 +112,7 @@ class EmptyingController:
         limited = [pod for pod in pods.values() if view.quotas.of(pod.namespace)]
         evaluation = self._scheduler.evaluation
         cramped = {pod.uid async for pod in sliced(limited) if fills_its_quota(evaluation, pod)}
-        earmarks = self._scheduler.allocator.earmarks(view.now)
+        earmarks = self._scheduler.ranking.binding(view.now)
         emptying = Emptying(
             snapshot,
             pods,

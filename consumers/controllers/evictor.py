@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from http import HTTPStatus
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from prometheus_client import Counter
@@ -22,6 +22,8 @@ from pipeline.kube.pods import annotate, evict, pod_reference, record_event
 from pipeline.slices import batches
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _PASSED_OVER_S = 30.0
 _AT_ONCE = 8
@@ -65,16 +67,18 @@ class Evictor:
         }
         gangs.being_evicted += groups
         try:
-            for uids in groups.values():
-                await _in_batches(uids, partial(self._send, dry_run=True))
-            for each in action.claims:
-                await annotate(self._client, each.pod, each.uid, each.annotations)
+            await _each(action.victims, partial(self._send, dry_run=True))
+            await _each(
+                action.claims, lambda c: annotate(self._client, c.pod, c.uid, c.annotations)
+            )
             for name, uids in groups.items():
                 await self._mark(name, uids, action)
-            for uids in groups.values():
+            # A single pod may find free room between two victims. A gang does not look for any.
+            whole, at_once = list(groups.values()), _AT_ONCE if len(action.claims) > 1 else 1
+            for batch in (*batches(whole[:1]), *batches(whole[1:], at_once)):
                 if not action.needed():
                     return
-                await _in_batches(uids, partial(self._evict, action))
+                await _all(_in_batches(uids, partial(self._evict, action)) for uids in batch)
         finally:
             for name in groups:
                 gangs.being_evicted.remove(name)
@@ -142,6 +146,11 @@ async def _in_batches(uids: Sequence[str], call: Callable[[str], Awaitable[objec
     """A gang's first and last members go alone, and those between them several at a time."""
     first, *rest = uids
     for batch in ([first], *batches(rest[:-1], _AT_ONCE), rest[-1:]):
+        await _all(map(call, batch))
+
+
+async def _each(items: Iterable[T], call: Callable[[T], Awaitable[object]]) -> None:
+    for batch in batches(items, _AT_ONCE):
         await _all(map(call, batch))
 
 

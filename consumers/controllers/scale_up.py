@@ -121,7 +121,9 @@ class ScaleUp:
     async def _waiting(self, now: float) -> list[GpuPod]:
         view, allocator = self._view, self._scheduler.allocator
         pods: list[GpuPod] = []
-        async for job in sliced_in_order(allocator.queue.jobs.values(), allocator.order(now).key):
+        async for job in sliced_in_order(
+            allocator.queue.jobs.values(), allocator.ranking.order(now).key
+        ):
             claims = any(pod.uid in view.ledger.claims for pod in job.pods)
             volume = any("persistentvolumeclaim" in (pod.message or "").lower() for pod in job.pods)
             stopped = self._scheduler.evaluation.quota_cost.stops(job.pods)

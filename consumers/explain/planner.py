@@ -17,8 +17,8 @@ from consumers.placement.policy import Policy
 from consumers.placement.priced.mix import sizable
 from consumers.placement.quota import cost_on
 from consumers.placement.trial import place
-from consumers.scheduler.gates import gang_readiness
-from consumers.state.gangs import Gangs, Member, describe_gang
+from consumers.scheduler.readiness import Waiting, gang_readiness
+from consumers.state.gangs import Gangs, Member, Members, describe_gang
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import CardState
 from consumers.state.partitioning import PartitioningState
@@ -160,7 +160,9 @@ class Planner:
         """Those that it needs, all or none. The others then follow as plain pods."""
         live, by_uid = self._gangs.get(name), {each.pod.uid: each for each in members}
         given = {u: Member(c.pod.gang, False, False) for u, c in by_uid.items() if c.pod.gang}
-        gang = describe_gang(name, {**live.members, **given}, self._gangs.groups, live.succeeded)
+        gang = describe_gang(
+            name, Members({**live.members, **given}), self._gangs.groups, live.succeeded
+        )
         ready = [
             each.pod
             for each in members
@@ -171,7 +173,10 @@ class Planner:
         for uid in live.bound:
             if (key := live.members[uid].marker.domain) and (node := self._snapshot.home_of(uid)):
                 self._homes.setdefault(name, {})[key] = node
-        found = gang_readiness(gang, sorted(placed), ready)
+        waiting = Waiting()
+        for pod in ready:
+            waiting.add(pod, given[pod.uid].marker.task)
+        found = gang_readiness(gang, Counter(gang.members[u].marker.task for u in placed), waiting)
         done = self._place([by_uid[pod.uid] for pod in found.core]) if found.core else {}
         if found.refusal or not all(each.node for each in done.values()):
             reason = gang_reason(gang, found) if found.refusal else Refusal.GANG_ROOM.value

@@ -4,22 +4,18 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from consumers.explain.answers import GangState, HeldRoom, QueueItem, Turn
-from consumers.scheduler.gates import GangReadiness
-from consumers.scheduler.queue import Job
+from consumers.scheduler.lines import Job
+from consumers.scheduler.readiness import GangReadiness
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.gang_reasons import GangReasons
 from consumers.state.gangs import Gang
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, reached_us, scheduler_says
-from consumers.state.refusals import QUOTA_REFUSALS, Refusal
+from consumers.state.refusals import Refusal, nearest
 from consumers.state.view import View
 
 _NAMED = 3
 _BUDGET = "a disruption budget keeps the pods that have borrowed its quota"
-_NEAREST_FIRST = [
-    *(Refusal.PREEMPTING, Refusal.RESERVED, Refusal.QUEUED, *QUOTA_REFUSALS),
-    *reversed(list(Refusal)[list(Refusal).index(Refusal.CORDONED) : -2]),
-]
 
 
 class QueueReport:
@@ -32,8 +28,10 @@ class QueueReport:
         self._allocator, self._queue = scheduler.allocator, scheduler.queue
         self._quota_cost = scheduler.evaluation.quota_cost
         self._allocator.sync(now)
-        self._earmarks = {earmark.job.name: earmark for earmark in self._allocator.earmarks(now)}
-        self._order = self._allocator.order(now)
+        self._earmarks = {
+            earmark.job.name: earmark for earmark in self._allocator.ranking.binding(now)
+        }
+        self._order = self._allocator.ranking.order(now)
 
     def items(self) -> Iterator[tuple[Job, QueueItem]]:
         for job, position, state, reason in self._walk():
@@ -85,7 +83,7 @@ class QueueReport:
         ahead = [each.key for _, each in items[: (item.position or 1) - 1]]
         held = {
             self._name(earmark.job): sorted({charge.node for charge in earmark.charges})
-            for earmark in self._allocator.earmarks(self._now, job)
+            for earmark in self._allocator.ranking.binding(self._now, job)
         }
         return Turn(
             item=item,
@@ -109,7 +107,7 @@ class QueueReport:
         line = self._queue.lines.get(job.shape)
         if line is None or job.pods[0].uid in self._view.ledger.claims:
             return True
-        return self._allocator.earmark_finder.possible(line, self._view.wall_s(self._now))
+        return self._allocator.ranking.finder.possible(line, self._view.wall_s(self._now))
 
     def _standing(self, job: Job, placing: bool) -> tuple[str, str | None]:
         if placing:
@@ -132,11 +130,10 @@ class QueueReport:
         if not pod.problem and (refusal := self._over_quota(job)):
             return refusal
         refusals = pod.refusals or {}
-        nearest = next((refusal for refusal in _NEAREST_FIRST if refusal in refusals), None)
         entry = self._queue.entries.get(pod.uid)
         theirs = entry and not reached_us(pod.message or "") and scheduler_says(pod)
         commonest = max(refusals, key=refusals.__getitem__, default="")
-        return pod.problem or nearest or theirs or commonest or scheduler_says(pod)
+        return pod.problem or nearest(refusals) or theirs or commonest or scheduler_says(pod)
 
     def _name(self, job: Job) -> str:
         return job.name if job.name == job.gang else job.pods[0].key
@@ -174,7 +171,7 @@ class QueueReport:
 
     def _nearest_domain(self, job: Job) -> str | None:
         job = self._queue.jobs[job.name]
-        held = self._allocator.earmarks_against(job, self._now)
+        held = self._allocator.ranking.against(job, self._now)
         if (miss := self._queue.domains.nearest(job.pods, self._queue.reach, held)) is None:
             return None
         if miss.domain is None:

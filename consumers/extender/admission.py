@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from aiohttp import web
-from msgspec import Raw, Struct, convert
+from msgspec import Raw, Struct, convert, field
 from msgspec.structs import replace
 
 from consumers.explain.quotas import beyond_max
@@ -17,7 +17,7 @@ from consumers.state.pods import summarize
 from pipeline.events import MalformedError, decode, encode
 from pipeline.http import json_reply, read_body
 from pipeline.kube.client import KubeClient
-from pipeline.kube.objects import Pod
+from pipeline.kube.objects import QUEUE_GATE, Pod
 from pipeline.manifests import GPU_PREFIXES, MIG_PREFIX, SHARED_SUFFIX, GpushareUnit
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
 from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
@@ -25,11 +25,13 @@ from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS
 PATH = "/admit"
 
 _Json = dict[str, Any]
+_Answer = Callable[[web.Request, _Json, bool], Awaitable[_Json]]
 
 
 class _Request(Struct):
     uid: str
     object: Raw
+    dry_run: bool = field(default=False, name="dryRun")
 
 
 class _Review(Struct):
@@ -62,11 +64,12 @@ def admission_routes(
     client: KubeClient,
     evaluation: Evaluation,
     known: Callable[[web.Request], bool],
+    gates: Callable[[Pod], bool],
 ) -> list[web.RouteDef]:
     """A review does not show the namespace's labels, so the path stands for them.
 
     Anyone may call, naming any namespace. So only a `known` caller gets the warnings that tell of
-    quotas, namespaces or nodes.
+    quotas, namespaces or nodes. `gates` says whether a routed pod has to wait behind our gate.
     """
     unit, slices = settings.gpushare_unit, _SlicesOnly(advertised)
 
@@ -75,14 +78,16 @@ def admission_routes(
         found = review(manifest, settings, namespace_labels=labels, advertised=shown)
         return _with_quota_warnings(found, unit, evaluation) if known(http) else found
 
-    async def pod(path: str, http: web.Request, manifest: _Json) -> _Json:
+    async def pod(path: str, http: web.Request, manifest: _Json, dry_run: bool) -> _Json:
         found = judge(http, manifest, {ROUTING_LABEL: "enabled"} if path == ENABLED_PATH else None)
         if path == LEFT_OUT_PATH and found.outcome in ("routed", "denied"):
             found = judge(http, manifest, {ROUTING_LABEL: "ignore"})
         metrics.admissions.labels("rejected" if found.outcome == "denied" else "allowed").inc()
+        if found.outcome == "routed" and not dry_run:
+            found = _with_gate(found, gates)
         return _response(found)
 
-    async def workload(http: web.Request, manifest: _Json) -> _Json:
+    async def workload(http: web.Request, manifest: _Json, _: bool) -> _Json:
         """It never denies, and never edits."""
         try:
             told = workload_warnings(manifest, partial(judge, http), client, known=known(http))
@@ -97,13 +102,11 @@ def admission_routes(
     ]
 
 
-def _route(
-    path: str, kind: str, answer: Callable[[web.Request, _Json], Awaitable[_Json]], metrics: Metrics
-) -> web.RouteDef:
+def _route(path: str, kind: str, answer: _Answer, metrics: Metrics) -> web.RouteDef:
     async def handle(http: web.Request) -> web.Response:
         try:
             request = decode(await read_body(http), _Review, deep=False).request
-            response = await answer(http, decode(request.object, _Json))
+            response = await answer(http, decode(request.object, _Json), request.dry_run)
         except MalformedError as error:
             metrics.malformed_calls.labels("admit").inc()
             return json_reply({"error": f"not a {kind}'s AdmissionReview: {error}"}, 400)
@@ -123,6 +126,16 @@ def _with_quota_warnings(found: Review, unit: GpushareUnit, evaluation: Evaluati
     pod = summarize(convert(found.pod, Pod), unit)
     evaluation.index.catch_up()  # What a pod costs depends on the cards that there are.
     return replace(found, warnings=(*found.warnings, *beyond_max(quota_cost, pod)))
+
+
+def _with_gate(found: Review, gates: Callable[[Pod], bool]) -> Review:
+    """The API server asks again if another webhook has edited the pod, which may have it then."""
+    pod = convert(found.pod, Pod)
+    if pod.behind_gate or pod.spec.node_name or not gates(pod):
+        return found
+    wanted = [{"name": name} for name in (*pod.others_gates, QUEUE_GATE)]
+    edit = {"op": "add", "path": "/spec/schedulingGates", "value": wanted}
+    return replace(found, patch=(*found.patch, edit))
 
 
 def _response(found: Review) -> _Json:

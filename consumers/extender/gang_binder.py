@@ -17,6 +17,7 @@ from consumers.state.view import View
 from pipeline.assignment import Assignment
 from pipeline.events import encode
 from pipeline.gangs import PLAN_ANNOTATION
+from pipeline.tasks import wait_at_most
 
 _POLL_S = 0.1
 
@@ -41,6 +42,7 @@ class GangBinder:
         self._scheduler = scheduler
         self._sender = sender
         self._waiting: dict[GangPlan, dict[str, Member]] = {}
+        self._complete: dict[GangPlan, asyncio.Event] = {}
         self.tasks: set[asyncio.Task[None]] = set()
         """One for each plan, so the ledger bounds this."""
 
@@ -49,13 +51,15 @@ class GangBinder:
         if plan.nodes[args.uid] != args.node:
             return "its gang's plan has another node for it"
         if plan not in self._waiting:
-            self._waiting[plan] = {}
+            self._waiting[plan], self._complete[plan] = {}, asyncio.Event()
             self.tasks.add(task := asyncio.create_task(self._assemble(plan)))
             task.add_done_callback(self.tasks.discard)
         self.leave(plan, args.uid)
         member = Member(args, hung_up, asyncio.get_running_loop().create_future())
         self._waiting[plan][args.uid] = member
         plan.passed.add(args.uid)
+        if plan.awaited <= self._waiting[plan].keys():
+            self._complete[plan].set()
         return await asyncio.shield(member.outcome)
 
     def leave(self, plan: GangPlan, uid: str) -> None:
@@ -78,10 +82,12 @@ class GangBinder:
                 if plan.awaited <= members.keys():
                     await self._commit(plan, [members[uid] for uid in sorted(plan.awaited)])
                     break
-                await asyncio.sleep(_POLL_S)
+                self._complete[plan].clear()
+                await wait_at_most(_POLL_S, self._complete[plan].wait())
                 self._scheduler.allocator.sync(time.monotonic())
         finally:
             gangs.abort(plan, "the server could not go on")  # Unless it has ended already.
+            del self._complete[plan]
             for uid, member in self._waiting.pop(plan).items():
                 if not member.outcome.done():
                     if uid not in plan.sent and plan.committed:

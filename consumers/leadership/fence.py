@@ -2,7 +2,7 @@
 
 A Binding carries the resourceVersion that its pod had while the sender still held the Lease.
 So once every unbound GPU pod has been edited, such a call has either landed, and the next list
-shows it, or it never will.
+shows it, or it never will. A pod that still has a gate has never been in a Binding.
 """
 
 import asyncio
@@ -56,7 +56,7 @@ async def _unbound(client: KubeClient) -> dict[tuple[str, str], Pod]:
         (pod.metadata.uid, pod.metadata.resource_version): pod
         async for page in found
         for pod in page.items or ()
-        if wants_gpu(pod) and not pod.finished
+        if wants_gpu(pod) and not (pod.finished or pod.spec.scheduling_gates)
     }
 
 

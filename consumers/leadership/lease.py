@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 URL_ANNOTATION = "gpubus.io/url"
 _BLIND_ANNOTATION = "gpubus.io/blind"
 """Present while the holder cannot read the bus."""
+_UNGATES_ANNOTATION = "gpubus.io/ungates"
+"""Present while the holder is of a release that removes the queue's scheduling gate."""
 _POLL_S = 0.5
 _RENEW_S = 1.0
 _RELEASED_S = 1
@@ -93,6 +95,21 @@ class Lease:
     def leader_reads_bus(self) -> bool:
         """Whether another server holds it, and can read the bus."""
         return self.leader_url is not None and _BLIND_ANNOTATION not in self._of_leader()
+
+    @property
+    def holder_ungates(self) -> bool:
+        """Of the last holder that was seen, which may be this server."""
+        notes = self._stored and self._stored.metadata.annotations
+        return _UNGATES_ANNOTATION in (notes or {})
+
+    async def next_leader_ungates(self) -> bool:
+        """Waits until another server renews the Lease, so a dead holder does not count."""
+        since = time.monotonic()
+        while self._changed_at < since or self.leader_url is None:
+            await asyncio.sleep(_POLL_S / 5)
+            with self._noting_failure():
+                await self._read()
+        return self.holder_ungates
 
     async def renewed_by_leader(self) -> None:
         """Returns at the next sign of life from a leader that can read the bus."""
@@ -194,7 +211,8 @@ class Lease:
         if holder not in ("", self._spec.holder_identity):
             spec = replace(spec, acquire_time=stamp, lease_transitions=spec.lease_transitions + 1)
         blind = {} if self._reads_bus() else {_BLIND_ANNOTATION: "true"}
-        metadata = {"name": LEASE_NAME, "annotations": {URL_ANNOTATION: self._url, **blind}}
+        notes = {URL_ANNOTATION: self._url, _UNGATES_ANNOTATION: "true", **blind}
+        metadata = {"name": LEASE_NAME, "annotations": notes}
         method, path = "POST", ""
         if self._stored:
             method, path = "PUT", f"/{LEASE_NAME}"

@@ -26,6 +26,21 @@ class Wake:
     """`namespace/name`."""
     again: bool = False
     """An earlier try has failed."""
+    gated: bool = False
+    """The edit is the removal of our gate."""
+    nominee: str | None = None
+    """To be written first: the node that it is to try before all others, or "" for none."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tell:
+    """Write on a gated pod why it waits, unless it has changed since this version."""
+
+    uid: str
+    pod: str
+    version: str
+    reason: str
+    message: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,4 +67,4 @@ class Evict:
     """To be asked just before each pod or gang. The rest is left out once it says no."""
 
 
-Action = Wake | Annotate | Evict
+Action = Wake | Tell | Annotate | Evict

@@ -1,35 +1,35 @@
 """Gives free room to whoever is next, before anybody else can ask for it."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from consumers.placement.evaluation import Earmarked, Placed, no_earmarks
+from consumers.placement.evaluation import Earmarked, Placed
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Ints
 from consumers.placement.trial import place
-from consumers.scheduler.earmark_finder import EarmarkFinder
-from consumers.scheduler.earmarks import Earmark, Earmarks
 from consumers.scheduler.gang_plans import GangPlans
-from consumers.scheduler.order import Order, last_of
+from consumers.scheduler.lines import Band, Job, Least, Line
+from consumers.scheduler.order import Key, last_of
 from consumers.scheduler.own_room import in_own_room
-from consumers.scheduler.queue import Job, Line, Queue
+from consumers.scheduler.queue import Queue
+from consumers.scheduler.ranking import FRESH_FOR_S, Ranking
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import GpuPod, charge_for
-from consumers.state.quotas import total
 from consumers.state.reader import Reader
-from consumers.state.refusals import Refusal
 from consumers.state.view import SWEEP_S, View
 from pipeline.assignment import Load
 from pipeline.request import ALL
 
 _LOOKS_A_SLICE, _LOOKS_A_PLACEMENT = 32, 2
-_FRESH_FOR_S = 1.0
-_NODES_TAKEN_BACK = 128
+_BLOCKED_A_SECOND, _FEW = 32, 32
+_NODES_TAKEN_BACK, _LARGE_GANG = 128, 8
 _COMES_WITHIN_S = 1.0
+_WOKEN_AT_ONCE, _A_WAKE_S = 1000, 0.02
+"""When more pods than this wait to be woken, each adds so much to a turn."""
 _NO_LOAD = Load()
 
 
@@ -37,28 +37,29 @@ class _Opened(NamedTuple):
     """The nodes that have gained room, and the most that any one of them has."""
 
     rows: Ints
-    empty_cards: float
-    free_mib: float
+    most: Least
 
 
 class Allocator:
     def __init__(
-        self, view: View, reader: Reader, queue: Queue, plans: GangPlans, reserve_after_s: float
+        self, view: View, reader: Reader, queue: Queue, plans: GangPlans, ranking: Ranking
     ) -> None:
         self._view = view
         self._reader = reader
         self._evaluation = queue.evaluation
-        self._reserve_after_s = reserve_after_s
         self.queue = queue
         self.plans = plans
-        self.earmark_finder = EarmarkFinder(view, queue)
+        self.ranking = ranking
+        self._lines = queue.lines
         self._roomier: set[str] = set()
         self._looked: set[Line] = set()
         """The lines that cannot use `_roomier`, while a pass is under way."""
-        self._version, self._retried_at = -1, -np.inf
+        self._rest: tuple[int, _Opened, Iterator[tuple[Line, Job]]] | None = None
+        """Where the last slice stopped, with the queue's version."""
+        self._version, self._retried_at, self._rechecked_at = -1, -np.inf, -np.inf
+        self._quotas: object = None
         self._neighbours = -1
         self._held: set[tuple[str, str]] = set()
-        self._current: tuple[int, float, Order, Earmarks] | None = None
 
     def sync(self, now: float) -> None:
         self.queue.sync(now, self.plans.plans)
@@ -69,36 +70,36 @@ class Allocator:
     def allocate(self, now: float) -> bool:
         """One slice of a pass through the queue. Says whether more is left."""
         self.sync(now)
-        queue, roomier = self.queue, self._reader.take_roomier()
-        if not queue.lines:
+        queue, lines, roomier = self.queue, self._lines, self._reader.take_roomier()
+        if not lines:
             self._roomier.clear()
+            self._looked.clear()
+            self._rest = None
             self._view.quotas.spoken_for = {}
             return False
-        retry = now - self._retried_at >= _FRESH_FOR_S and not self._looked
+        retry = now - self._retried_at >= FRESH_FOR_S and not self._looked
         stirred = self._neighbours != self._view.residents.changes and not self._looked
         if stirred:
             self._neighbours = self._view.residents.changes
-            minding = [line for line in queue.lines.values() if line.minds_neighbours]
-            for line in minding:
-                line.unsettled = True
-            stirred = bool(minding)
+            lines.unsettled |= lines.minding
+            stirred = bool(lines.minding)
         if not (roomier or retry or stirred or self._looked or self._version != queue.version):
             return False
         self._evaluation.index.catch_up()
         if roomier:
-            self._current = None
-        blocked = [line for line in queue.lines.values() if line.blocked]
-        if retry:  # Time alone changes the order, and with it who has to respect whose hold.
+            self.ranking.outdate()
+        if retry:
             self._retried_at = now
-            for line in blocked:
-                kept_from = line.kept_from
-                if not (kept_from and kept_from <= self._earmarks_on(line.jobs[0], now)):
-                    line.unsettled = True
-        elif blocked:
-            roomier |= self._let_go(blocked, now)
+        if retry and now - self._rechecked_at >= len(lines.blocked) / _BLOCKED_A_SECOND:
+            self._recheck_blocked(now)
+        elif lines.blocked:
+            roomier |= self._let_go(now)
+        if lines.over_quota:
+            self._recheck_quotas(now)
         if roomier:
             self._roomier |= roomier
             self._looked.clear()
+            self._rest = None
         version = queue.version
         if self._pass(now):
             self._version = -1
@@ -108,46 +109,12 @@ class Allocator:
         self._version = version
         return False
 
-    def order(self, now: float) -> Order:
-        return self._now(now)[0]
-
-    def earmarks_against(self, job: Job, now: float) -> Callable[[], Earmarked]:
-        """A lazy map of the room that is earmarked for jobs ahead of this one."""
-        if not self.queue.lines:
-            return no_earmarks
-
-        def work_out() -> Earmarked:
-            # What it was given, or has evicted others for, is not taken away again.
-            own = filter(None, (self._view.ledger.get(pod.uid) for pod in job.pods))
-            mine = {charge.node for charge in own}
-            return {n: c for n, c in self._now(now)[1].against(job).items() if n not in mine}
-
-        return cache(work_out)
-
-    def earmarks(self, now: float, job: Job | None = None) -> list[Earmark]:
-        """Those that bind this job; or else those that bind the least important pod there is."""
-        self._evaluation.index.catch_up()
-        order, earmarks = self._now(now)
-        if job:
-            return [
-                earmark
-                for earmark in earmarks.binding(order.key(job))
-                if earmark.job.name != job.name
-            ]
-        waiting = (line.jobs[0].priority for line in self.queue.lines.values())
-        lowest = min((*waiting, *self._view.ledger.priorities), default=0)
-        return earmarks.binding(last_of(lowest))
-
-    def all_earmarks(self, now: float) -> list[Earmark]:
-        """With those that bind only priorities which no pod has yet."""
-        self._evaluation.index.catch_up()
-        return self._now(now)[1].binding(last_of(-(2**31)))
-
     def reserve(self, job: Job, placed: Sequence[Placed], now: float) -> None:
         view, together = self._view, len(placed) > 1
         until = now + (self.plans.seconds_for(job.name) if together else view.settings.hold_s)
         if any(self.queue.entries[pod.uid].deaf for pod in job.pods):
             until += SWEEP_S
+        until += max(0, len(self.queue.due) - _WOKEN_AT_ONCE) * _A_WAKE_S
         charges = [charge_for(*each, Stage.HELD) for each in placed]
         view.reserve(job.name, charges, Reason.TURN, until)
         if together:
@@ -155,133 +122,136 @@ class Allocator:
         for pod, node, _ in placed:
             entry = self.queue.entries[pod.uid]
             entry.turn = until, node
-            # kube-scheduler is about to ask about a new pod anyway.
-            self.queue.due[pod.uid] = now if entry.tried else now + _COMES_WITHIN_S
+            self.queue.due[pod.uid] = now + _COMES_WITHIN_S * entry.comes_by_itself
 
-    def _now(self, now: float) -> tuple[Order, Earmarks]:
-        queue, current = self.queue, self._current
-        if current is None or current[0] != queue.version or now - current[1] >= _FRESH_FOR_S:
-            wall_s, lines = self._view.wall_s(now), list(queue.lines.values())
-            possible = partial(self.earmark_finder.possible, wall_s=wall_s)
-            guaranteed = self._guaranteed if self._view.quotas.teams else None
-            if self._view.quotas.objects:
-                lines = self._within_quota(lines, possible)
-            order = Order(lines, wall_s, self._reserve_after_s, possible, guaranteed)
-            earmarks = Earmarks(
-                self.earmark_finder, lines, order, wall_s, partial(self._may_earmark, now)
-            )
-            current = self._current = queue.version, now, order, earmarks
-        return current[2:]
+    def _recheck_blocked(self, now: float) -> None:
+        """Time alone changes the order, and with it who has to respect whose hold."""
+        self._rechecked_at = now
+        for line in self._lines.blocked:
+            if not (line.kept_from and line.kept_from <= self._earmarks_on(line.jobs[0], now)):
+                self._lines.unsettled.add(line)
 
-    def _let_go(self, blocked: Sequence[Line], now: float) -> set[str]:
-        """The nodes on which less is held from these lines than when they last looked."""
-        order, earmarks = self._now(now)
-        last = max(order.key(line.jobs[0]) for line in blocked)
-        before = self._held
-        self._held = {
-            (c.node, c.uid) for earmark in earmarks.binding(last) for c in earmark.charges
-        }
+    def _recheck_quotas(self, now: float) -> None:
+        """Quota room can appear with no node gaining any."""
+        self.ranking.order(now)  # It works out what is spoken for.
+        quotas, claims = self._view.quotas, frozenset(self._view.ledger.claims)
+        moment = quotas.edition, quotas.changes, quotas.spoken_for, self._evaluation.epoch, claims
+        if moment != self._quotas:
+            self._quotas, self._rest = moment, None
+            self._lines.unsettled |= self._lines.over_quota
+            self._lines.over_quota.clear()
+
+    def _let_go(self, now: float) -> set[str]:
+        """The nodes on which less is held from the blocked lines than when they last looked."""
+        lines, key = self._lines, self.ranking.order(now).key
+        if len(lines.blocked) <= _FEW:
+            last = max(key(line.jobs[0]) for line in lines.blocked)
+        else:
+            last = last_of(min(band.priority for band in lines.bands))
+        before, earmarks = self._held, self.ranking.earmarks(now).binding(last)
+        self._held = {(c.node, c.uid) for earmark in earmarks for c in earmark.charges}
         return {node for node, _ in before - self._held}
 
-    def _guaranteed(self, job: Job) -> bool:
-        return self._evaluation.quota_cost.guaranteed(job.pods)
-
-    def _within_quota(self, lines: Sequence[Line], possible: Callable[[Line], bool]) -> list[Line]:
-        """Those that their quota does not stop. What an owner waits for is no longer lent."""
-        quotas, quota_cost = self._view.quotas, self._evaluation.quota_cost
-        quotas.spoken_for = {}
-        stops = {line: quota_cost.stops(line.jobs[0].pods) for line in lines}
-        owed = {
-            quotas.teams[job.pods[0].namespace]: quota_cost.least(job.pods)
-            for line, refusal in stops.items()
-            # Also while the pool has enough, or a borrower would get a turn and then be refused.
-            if refusal in (None, Refusal.NOTHING_TO_BORROW)
-            and self._guaranteed(job := line.jobs[0])
-            and job.pods[0].uid not in self._view.ledger.claims
-            and possible(line)
-        }
-        quotas.spoken_for = total(owed.values())
-        return [
-            line
-            for line, refusal in stops.items()
-            if not (refusal or (owed and quota_cost.stops(line.jobs[0].pods)))
-        ]
-
-    def _may_earmark(self, now: float, job: Job) -> bool:
-        return not (job.pods[0].uid in self._view.ledger.claims or self.plans.paused(job, now))
-
     def _pass(self, now: float) -> bool:
-        opened = self._opened()
-        lines = [
-            line
-            for line in self.queue.lines.values()
-            if line not in self._looked and self._worth_a_look(line, opened)
-        ]
-        if not lines:
-            return False
-        key = self.order(now).key
-        limited, stops = bool(self._view.quotas.objects), self._evaluation.quota_cost.stops
-        if limited:
-            for line in (line for line in lines if stops(line.jobs[0].pods)):
-                line.unsettled = True  # Quota room can appear with no node gaining any.
-                self._looked.add(line)
-        heap = [(key(line.jobs[0]), 0, line) for line in lines if line not in self._looked]
-        heapq.heapify(heap)
-        looks = 0
-        while heap and looks < _LOOKS_A_SLICE:
-            place, at, line = heapq.heappop(heap)
-            job = line.jobs[at]
-            if limited and key(job) > place:  # Its team has used up its guarantee meanwhile.
-                heapq.heappush(heap, (key(job), at, line))
-                continue
-            if len(job.pods) > 1 and (self.plans.paused(job, now) or self.plans.crowded(job)):
-                line.unsettled, at = True, at + 1
-            elif placed := self._try(line, job, opened.rows, now):
-                self.reserve(job, placed, now)
-                self._evaluation.index.catch_up()
-                self.sync(now)
-                if self._reader.released:  # Lesser jobs gave way, and stand in their lines again.
+        lines, looks = self._lines, 0
+        while True:
+            rest, self._rest = self._rest, None
+            if rest and rest[0] == self.queue.version and self._looked:
+                _, opened, in_turn = rest
+            else:
+                in_turn = self._in_turn(opened := self._opened(), now)
+            for line, job in in_turn:
+                if looks >= _LOOKS_A_SLICE:
+                    self._rest = self.queue.version, opened, chain([(line, job)], in_turn)
                     return True
-                opened, looks = self._opened(), looks + _LOOKS_A_PLACEMENT
-                heap = [
-                    i for i in heap if i[1] < len(i[2].jobs) and self._worth_a_look(i[2], opened)
-                ]
-                heapq.heapify(heap)
-            else:
-                line.unsettled, at, looks = at > 0, len(line.jobs), looks + 1
-                line.unsettled |= limited and bool(stops(job.pods))
-            if at < len(line.jobs):
-                heapq.heappush(heap, (key(line.jobs[at]), at, line))
-            else:
+                if line.band.payer and self._evaluation.quota_cost.stops(job.pods):
+                    lines.over_quota.add(line)
+                elif placed := self._try(line, job, opened.rows, now):
+                    lines.unsettled.add(line)
+                    self.reserve(job, placed, now)
+                    break
+                else:
+                    looks += 1
                 self._looked.add(line)
-        return bool(heap)
+                if job is line.jobs[0]:
+                    lines.unsettled.discard(line)
+            else:
+                return False
+            self._evaluation.index.catch_up()
+            self.sync(now)
+            if self._reader.released:  # Lesser jobs gave way, and stand in their lines again.
+                return True
+            looks += _LOOKS_A_PLACEMENT
+
+    def _in_turn(self, opened: _Opened, now: float) -> Iterator[tuple[Line, Job]]:
+        """The first job of each line that is worth a look, unless that is a gang that must wait."""
+        if not (bands := self._hopeful(opened)):
+            return
+        order, plans, later = self.ranking.order(now), self.plans, list[tuple[Key, Line, Job]]()
+        for line in order.in_order(bands):
+            while later and later[0][0] < order.key(line.jobs[0]):
+                yield heapq.heappop(later)[1:]
+            if not self._worth_a_look(line):
+                continue
+            free = (j for j in line.jobs if not (plans.paused(j, now) or plans.crowded(j)))
+            if (job := next(free, None)) is line.jobs[0]:
+                yield line, line.jobs[0]
+                continue
+            self._lines.unsettled.add(line)
+            if job:
+                heapq.heappush(later, (order.key(job), line, job))
+        yield from (each[1:] for each in sorted(later))
+
+    def _hopeful(self, opened: _Opened) -> list[tuple[Band, Iterable[Line]]]:
+        """A few numbers rule out most lines, and often all of them at once."""
+        lines, looked = self._lines, self._looked
+        unsettled, (empty_cards, card_mib, cpu_milli, memory_mib) = lines.unsettled, opened.most
+        smallest = lines.share_sizes[0] if lines.share_sizes else np.inf
+        if not (empty_cards or (card_mib and card_mib >= smallest)):
+            if len(unsettled) <= _FEW:
+                return [(line.band, [line]) for line in unsettled - looked]
+            empty_cards = -1
+
+        def hopeful(line: Line) -> bool:
+            least = line.least
+            fits = least[1] <= card_mib and least[0] <= empty_cards
+            fits = fits and least[2] <= cpu_milli and least[3] <= memory_mib
+            return (fits or line in unsettled) and line not in looked
+
+        return [(band, filter(hopeful, in_band)) for band, in_band in lines.bands.items()]
 
     def _opened(self) -> _Opened:
-        index = self._evaluation.index
+        index, ledger = self._evaluation.index, self._view.ledger
         rows = index.rows_of(sorted(self._roomier))
         if not len(rows):
-            return _Opened(rows, 0, 0)
+            return _Opened(rows, Least())
         cards = index.take(rows).cards
-        if self._view.ledger.claims or cards.layout.any():  # The arrays do not show this room.
-            return _Opened(rows, np.inf, np.inf)
-        return _Opened(rows, (cards.gap == ALL).sum(axis=0).max(), cards.free_mib.max())
+        if ledger.claims or cards.layout.any():  # The arrays do not show this room.
+            return _Opened(rows, Least(np.inf, np.inf, np.inf, np.inf))
+        cpu, memory = (max(0, float(spare.max())) for spare in index.spare(rows))
+        if ledger.tentative and any(b.priority > min(ledger.priorities) for b in self._lines.bands):
+            cpu = memory = np.inf  # What lesser jobs were promised may be taken back.
+        empty_cards = int((cards.gap == ALL).sum(axis=0).max())
+        return _Opened(rows, Least(empty_cards, int(cards.free_mib.max()), cpu, memory))
 
-    def _worth_a_look(self, line: Line, opened: _Opened) -> bool:
-        """Most lines are ruled out by a few numbers, however many different lines there are."""
-        if not (line.unsettled or len(opened.rows)):
+    def _worth_a_look(self, line: Line) -> bool:
+        job, lines = line.jobs[0], self._lines
+        if (
+            len(job.pods) > _LARGE_GANG
+            and line not in lines.unsettled
+            and self._awaits_victims(job)
+        ):
+            lines.blocked.add(line)  # It is tried once a second, and not as each of them ends.
             return False
-        job, pods = line.jobs[0], line.jobs[0].pods
-        if line.unsettled or len(pods) > 1 or pods[0].request is None:
-            if self._outranks_nobody(job) and self._short_of_cards(job, {}):
-                line.unsettled = line.blocked = False
-                return False
-            return line.unsettled or bool(opened.empty_cards or opened.free_mib)
-        return all(
-            ask.count <= opened.empty_cards
-            if ask.cores == ALL
-            else (ask.memory_mib or 1) <= opened.free_mib
-            for ask in pods[0].request.asks
-        )
+        unchecked = line in lines.unsettled or len(job.pods) > 1
+        if hopeless := unchecked and self._outranks_nobody(job) and self._short_of_cards(job, {}):
+            lines.unsettled.discard(line)
+            lines.blocked.discard(line)
+        return not hopeless
+
+    def _awaits_victims(self, job: Job) -> bool:
+        own = self._view.ledger.tentative.get(job.pods[0].uid)
+        return own is not None and any(map(self._view.resident, reversed(own.victims)))
 
     def _try(self, line: Line, job: Job, open_rows: Ints, now: float) -> list[Placed] | None:
         view, own = self._view, {pod.uid for pod in job.pods}
@@ -292,16 +262,15 @@ class Allocator:
             if charge.uid in own or not any(map(view.resident, charge.victims))
         ]
         if not (
-            line.unsettled
+            line in self._lines.unsettled
             or any(charge.node in self._roomier for charge in lesser)
             or self._has_room(job, open_rows)
         ):
             return None
-        held = self.earmarks_against(job, now)
+        held = self.ranking.against(job, now)
         short = job.whole and self._short_of_cards(job, held())
         for narrowed in () if short else self._preferences(job):
             if placed := place(self._evaluation, job.pods, narrowed, held):
-                line.unsettled = True
                 return placed
         if lesser and (found := self._in_place_of(lesser, job, held)):
             placed, lesser = found
@@ -310,23 +279,25 @@ class Allocator:
                 if plan := self.plans.of(charge.uid):
                     self.plans.abort(plan, "a pod of higher priority needs its room")
                 self._view.release(charge.uid, charge.stage)
-            line.unsettled = True
             return placed
         claims = [charge for charge in lesser if charge.uid in own]
         if len(claims) == len(own) and (
             placed := in_own_room(view, self._evaluation, job.pods, claims)
         ):
             return placed
-        line.blocked = bool(short and held()) or self._has_room(job, None)
-        if line.blocked:
+        self._lines.blocked.discard(line)
+        if (short and held()) or self._has_room(job, None):
+            self._lines.blocked.add(line)
             self._held |= {(c.node, c.uid) for charges in held().values() for c in charges}
+            # Room is not held for long for a job that kube-scheduler alone knows cannot start.
+            holders = (each.job for each in self.ranking.binding(now, job)) if held() else ()
+            self.queue.due |= dict.fromkeys(self.queue.to_be_tried(*holders), now)
             plain = len(job.pods) == 1 and not (lesser or self._view.quotas.objects)
             line.kept_from = self._earmarks_on(job, now) if plain else None
         return None
 
     def _earmarks_on(self, job: Job, now: float) -> frozenset[object]:
-        order, earmarks = self._now(now)
-        return earmarks.marks(order.key(job))
+        return self.ranking.earmarks(now).marks(self.ranking.order(now).key(job))
 
     def _in_place_of(
         self, lesser: list[Charge], job: Job, held: Callable[[], Earmarked]
@@ -393,7 +364,7 @@ class Allocator:
         own, namespace = {pod.uid for pod in job.pods}, job.pods[0].namespace
         if self._outranks_nobody(job):
             return []
-        guaranteed = self._guaranteed(job)
+        guaranteed = self.ranking.guaranteed(job)
         for uid in view.ledger.reservations:
             charge = view.ledger.tentative[uid]
             if uid in own:

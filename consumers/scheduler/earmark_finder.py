@@ -16,7 +16,8 @@ from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.index import Floats, Ints
 from consumers.placement.quota import fit_within
 from consumers.placement.trial import Reach, Trial, finish
-from consumers.scheduler.queue import Job, Line, Queue
+from consumers.scheduler.lines import Job, Line
+from consumers.scheduler.queue import Queue
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import NodeState, join
 from consumers.state.pods import GpuPod, charge_for
@@ -36,6 +37,7 @@ _HEAD_START_S = 60.0
 """Added to each pod's age, so that among young pods it is their number that counts."""
 _OTHER_KIND = [RANK[Refusal.MODEL], RANK[Refusal.UUID]]
 _KNOWN_FOR_S = {True: 300.0, False: 10.0}
+_LINES_A_SECOND = 10
 
 
 class _Occupancy(NamedTuple):
@@ -65,10 +67,12 @@ class EarmarkFinder:
     def possible(self, line: Line, wall_s: float) -> bool:
         """Whether its jobs would fit if every GPU pod were gone."""
         job, epoch = line.jobs[0], self.evaluation.epoch
-        known = self._possible.get(job.shape)
+        known = line.possible or self._possible.get(job.shape)
         if known is None or known[1] != epoch or known[2] <= wall_s:
             found = Round(self, wall_s, limited=False).find(job) is not None
-            known = self._possible[job.shape] = found, epoch, wall_s + _KNOWN_FOR_S[found]
+            known_for_s = max(_KNOWN_FOR_S[found], len(self.queue.lines) / _LINES_A_SECOND)
+            known = self._possible[job.shape] = found, epoch, wall_s + known_for_s
+        line.possible = known
         return known[0]
 
     def catch_up(self, wall_s: float, most: int | None = None) -> bool:

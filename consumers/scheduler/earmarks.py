@@ -5,14 +5,14 @@ afresh as pods end.
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from consumers.placement.evaluation import Earmarked
 from consumers.scheduler.earmark_finder import EarmarkFinder, Round
+from consumers.scheduler.lines import Band, Job, Line, Lines
 from consumers.scheduler.order import Key, Order, Standing, Tier
-from consumers.scheduler.queue import Job, Line
 from consumers.state.ledger import Charge
 
 _HOLDERS = 32
@@ -36,7 +36,7 @@ class Earmarks:
     def __init__(
         self,
         finder: EarmarkFinder,
-        lines: Sequence[Line],
+        lines: Lines,
         order: Order,
         wall_s: float,
         may_earmark: Callable[[Job], bool],
@@ -48,9 +48,10 @@ class Earmarks:
         self._round: Round | None = None
         self._found: list[Earmark] = []
         self._marked: dict[tuple[str, ...], frozenset[object]] = {}
-        tiers: dict[tuple[Tier, int], list[Line]] = {}
-        for line in lines:
-            tiers.setdefault(order.key(line.jobs[0])[:2], []).append(line)
+        tiers: dict[tuple[Tier, int], list[tuple[Band, list[Line]]]] = {}
+        for band, in_band in lines.bands.items():
+            for tier in order.tiers(band):
+                tiers.setdefault((tier, -band.priority), []).append((band, in_band))
         self._left = [
             (tier, for_all, tiers[tier])
             for tier in sorted(tiers, reverse=True)
@@ -60,7 +61,8 @@ class Earmarks:
     def binding(self, key: Key) -> list[Earmark]:
         """The holds that a job at this place in the order has to respect."""
         while self._left and (self._left[-1][0], self._left[-1][1]) <= (key[:2], False):
-            _, for_all, lines = self._left.pop()
+            (tier, _), for_all, bands = self._left.pop()
+            lines = self._order.in_order(bands, tier)
             self._found += self._from_lower(lines) if for_all else self._from_equals(lines)
         return [earmark for earmark in self._found if earmark.binds(key)]
 
@@ -83,14 +85,15 @@ class Earmarks:
         self._round = self._round or Round(self._finder, self._wall_s)
         return self._round
 
-    def _in_order(self, lines: Sequence[Line]) -> Iterator[Job]:
-        able = (line for line in lines if self._finder.possible(line, self._wall_s))
+    def _in_order(self, lines: Iterable[Line]) -> Iterator[Job]:
+        willing = (line for line in lines if any(map(self._may_earmark, line.jobs)))
+        able = islice(filter(self._order.able, willing), 2 * _HOLDERS)
         jobs = heapq.merge(*(line.jobs[:_HOLDERS] for line in able), key=self._order.key)
         return islice(filter(self._may_earmark, jobs), _HOLDERS)
 
-    def _from_equals(self, lines: Sequence[Line]) -> Iterator[Earmark]:
+    def _from_equals(self, lines: Iterable[Line]) -> Iterator[Earmark]:
         order = self._order
-        lines = [line for line in lines if order.standing(line.jobs[0]) is not Standing.PLAIN]
+        lines = takewhile(lambda line: order.standing(line.jobs[0]) is not Standing.PLAIN, lines)
         spoken_for: set[int] = set()
         seen: set[object] = set()
         for job in self._in_order(lines):
@@ -108,7 +111,7 @@ class Earmarks:
             if may and (charges := round_.find(job)):
                 yield Earmark(job, order.key(job), charges, from_equals=True)
 
-    def _from_lower(self, lines: Sequence[Line]) -> Iterator[Earmark]:
+    def _from_lower(self, lines: Iterable[Line]) -> Iterator[Earmark]:
         served, hopeless = {earmark.job.name for earmark in self._found}, set[object]()
         for job in self._in_order(lines):
             if job.name not in served and job.shape not in hopeless:

@@ -12,8 +12,9 @@ from consumers.placement.evaluation import Earmarked, Placed
 from consumers.placement.index import Ints
 from consumers.placement.neighbours import Census
 from consumers.placement.trial import place
+from consumers.scheduler.lines import Job
 from consumers.scheduler.own_room import in_own_room
-from consumers.scheduler.queue import Job, Queue
+from consumers.scheduler.queue import Queue
 from consumers.state.gangs import MAX_MEMBERS
 from consumers.state.ledger import Reservation, Stage
 from consumers.state.outbox import Outbox
@@ -72,7 +73,8 @@ class GangPlans:
         return setback is not None and now < setback.until
 
     def crowded(self, job: Job) -> bool:
-        return len(job.pods) + sum(len(plan.nodes) for plan in self.plans.values()) > MAX_MEMBERS
+        planned = (len(plan.nodes) for plan in self.plans.values())
+        return len(job.pods) > 1 and len(job.pods) + sum(planned) > MAX_MEMBERS
 
     def seconds_for(self, gang: str) -> float:
         return min(ASSEMBLE_S, max(0, self._view.gangs.get(gang).timeout_s) or ASSEMBLE_S)
@@ -92,7 +94,8 @@ class GangPlans:
         for plan in list(self.plans.values()):
             if not plan.committed and (cause := self._trouble(plan, now)):
                 self.abort(plan, cause, pause_from=now)
-        for name in self.setbacks.keys() - self._view.gangs.members.keys():
+        self._queue.changed_in_plans.clear()
+        for name in [name for name in self.setbacks if name not in self._view.gangs.members]:
             del self.setbacks[name]
 
     def replan(
@@ -195,7 +198,7 @@ class GangPlans:
         # After an offer of other nodes, the filter call moves the member to one of them instead.
         refused = [
             uid
-            for uid in plan.awaited - plan.passed
+            for uid in (self._queue.changed_in_plans & plan.awaited) - plan.passed
             if (entry := entries.get(uid))
             and not entry.offered
             and self._queue.offers.refuses(entry, plan.nodes[uid])

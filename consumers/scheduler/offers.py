@@ -5,7 +5,7 @@ leaves out, though our model passes it, is refused for a reason that we do not k
 """
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -39,6 +39,12 @@ class Entry:
     """The last of kube-scheduler's messages that has been read."""
     tried: bool = False
     """kube-scheduler has tried it, so it does not come again unless it is woken."""
+    told: bool = False
+    """A notice has been sent to it behind the gate, which the watch may not show yet."""
+    look: int = 0
+    """The number of the next look that `Notices` takes at it."""
+    probed: bool = False
+    """kube-scheduler's last call had only an outdated nominee, so its next has all nodes."""
     stopped: bool = False
     """kube-scheduler refuses it before it looks at any node."""
     offered: Rows = b""
@@ -65,7 +71,12 @@ class Entry:
     """It is owed quota, and only a disruption budget kept its last search from finding victims."""
 
     @property
-    def ruled_out(self) -> Hashable:
+    def comes_by_itself(self) -> bool:
+        """kube-scheduler is about to try it for the first time."""
+        return not (self.tried or self.pod.behind_gate)
+
+    @property
+    def ruled_out(self) -> tuple[bool, Rows, frozenset[str]]:
         """Equal for like pods that have the same reach."""
         return self.stopped, self.unexplained, self.declined
 
@@ -88,14 +99,16 @@ class Offers:
             entry.declined -= set(self._evaluation.names(_unpacked(offered)))
         return entry.ruled_out != before
 
-    def heard_message(self, entry: Entry) -> None:
-        """A try in which no node was left for us shows only in the pod's condition."""
-        text, known = entry.pod.message, entry.message
+    def heard_message(self, entry: Entry) -> bool:
+        """Says whether the pod's condition shows a new try, in which no node was left for us."""
+        text, known = None if entry.pod.told else entry.pod.message, entry.message
         entry.message, entry.tried = text, entry.tried or text is not None
         if text and text != known and _NO_NODE_FITS in text and not reached_us(text):
             self._evaluation.index.catch_up()
             self.heard_offer(entry, b"")
             entry.stopped, entry.asleep = bool(_BEFORE_ANY_NODE.search(text)), False
+            return True
+        return False
 
     def heard_proposal(self, entry: Entry, victims: Mapping[str, Sequence[str]]) -> None:
         entry.proposed = dict(islice(victims.items(), _PROPOSED_KEPT))

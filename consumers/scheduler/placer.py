@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,27 +11,21 @@ from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.index import NO_ROW, Ints
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.gang_plans import GangPlan
-from consumers.scheduler.gates import obstacle
-from consumers.scheduler.offers import Rows, packed
+from consumers.scheduler.lines import Job
+from consumers.scheduler.offers import packed
 from consumers.scheduler.own_room import in_own_room
-from consumers.scheduler.queue import Job
+from consumers.scheduler.readiness import obstacle
+from consumers.scheduler.shortlist import Shortlist, needs_no_scores
 from consumers.scheduler.verdicts import SCORED_NODES, Reasons, Refused, Verdict, everywhere, graded
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.refusals import BESIDE_CARDS, Refusal
 from consumers.state.view import View
 from pipeline.assignment import Assignment
-from pipeline.events import Decision
 
 _SHAPES_KEPT = 128
 _NOT_BY_SHAPE = frozenset((Refusal.RESERVED, Refusal.QUEUED, *BESIDE_CARDS))
 """They depend on a pod's place in the queue, or on promises that the scheduler does not know."""
-
-
-class Shortlist(NamedTuple):
-    over: int
-    """If more nodes than this fit, filter may pass only the best. 0 is never."""
-    size: int
 
 
 class Placer:
@@ -63,6 +56,8 @@ class Placer:
         barred: Mapping[str, str] | None = None,
     ) -> Verdict:
         """`barred` has the nodes that the caller rules out, with the reasons."""
+        if self._outdated_nominee(pod, names):
+            return everywhere(names, Refusal.QUEUED, None).verdict
         if names and pod.host.others:
             self._view.leave_uncounted(pod, names[0])
         ruled_out = list(barred or ())
@@ -83,7 +78,8 @@ class Placer:
         if barred:
             verdict = Verdict([], verdict.refused | dict(barred))
             counts = dict(Counter(verdict.refused.values()))
-        self._note_refusal(pod, counts, offer)
+        self._queue.told(pod, counts)
+        self._queue.refused(pod, counts, offer)
         if ruled_out:
             self._queue.decline(pod.uid, *ruled_out)
         return verdict
@@ -154,6 +150,15 @@ class Placer:
             self._queue.binding(pod.uid, now)
         return {pod.uid: assignment for pod, _, assignment in placed if pod.uid in plan.awaited}
 
+    def _outdated_nominee(self, pod: GpuPod, names: Sequence[str]) -> bool:
+        """kube-scheduler asks about a nominee alone, and if that is refused about all nodes."""
+        if (entry := self._queue.entries.get(pod.uid)) is None:
+            return False
+        own = self._view.ledger.get(pod.uid)
+        outdated = _only_nominee(pod, names) and not (own and own.node == pod.nominated)
+        entry.probed = outdated and not entry.probed
+        return entry.probed
+
     def _obstacle(self, pod: GpuPod) -> str | None:
         self._restore_claims()
         return obstacle(self._view, pod)
@@ -172,7 +177,7 @@ class Placer:
         if not self._queue.lines:
             return {}
         self._index.catch_up()
-        return self._allocator.earmarks_against(self._queue.job_of(pod), now)()
+        return self._allocator.ranking.against(self._queue.job_of(pod), now)()
 
     def _in_gang(self, pod: GpuPod, now: float) -> Refusal | None:
         """Why it may not be placed by itself."""
@@ -187,7 +192,7 @@ class Placer:
     def _filter(self, pod: GpuPod, names: Sequence[str], now: float) -> Verdict | Refused:
         view = self._view
         if pod.gang:  # It may be the last to gather, so it joins before room is given out.
-            offer = packed(self._evaluation.rows(names))
+            offer = None if _only_nominee(pod, names) else packed(self._evaluation.rows(names))
             self._queue.refused(pod, pod.refusals or {}, offer)
         behind = self._allocator.allocate(now)
         if pod.gang is None and view.ledger.get(pod.uid) is None:
@@ -196,9 +201,7 @@ class Placer:
         if plan := self._plans.of(pod.uid):
             if plan.nodes[pod.uid] not in names and not plan.committed:
                 gang = Job(plan.gang, tuple(view.unbound[uid] for uid in plan.nodes))
-                self._plans.replan(
-                    plan, pod, rows, self._allocator.earmarks_against(gang, now), now
-                )
+                self._plans.replan(plan, pod, rows, self._allocator.ranking.against(gang, now), now)
             if plan.failure is None and plan.nodes[pod.uid] in names:
                 self._plans.passed(plan, pod, now)
                 return Verdict([plan.nodes[pod.uid]], {})
@@ -268,8 +271,9 @@ class Placer:
     def _keeps_its_node(self, pod: GpuPod, node: str, names: Sequence[str]) -> bool:
         """Whether the node that the queue has chosen stands, without kube-scheduler's scores."""
         entry = self._queue.entries.get(pod.uid)
-        chosen = entry and (entry.tried or 0 < self._shortlist.over < len(names))
-        chosen = chosen and not pod.has_preferences and node not in self._view.shunned
+        chosen = entry and (entry.tried or entry.told or pod.nominated == node)
+        chosen = chosen or (entry and self._shortlist.decides(len(names)))
+        chosen = chosen and needs_no_scores(self._view, pod, node)
         evaluation = self._evaluation
         if not chosen and pod.constraints.spread:  # Judged afresh, it would lose to a later hold.
             chosen = bool(evaluation.unseen_neighbour(pod, node, evaluation.census(pod)))
@@ -320,15 +324,6 @@ class Placer:
             self._promise(pod, node, Stage.HELD, ahead(), now)
         return verdict
 
-    def _note_refusal(self, pod: GpuPod, counts: dict[str, int], offer: Rows | None) -> None:
-        # The scheduler retries a waiting pod after every bind, so only a new reason is news.
-        if counts and counts.keys() != (pod.refusals or {}).keys():
-            reason = "; ".join(f"{count} {text}" for text, count in sorted(counts.items()))
-            self._view.decisions.put(
-                Decision(kind="refused", pod=pod.key, pod_uid=pod.uid, reason=reason)
-            )
-        self._queue.refused(pod, counts, offer)
-
     def _promise(
         self,
         pod: GpuPod,
@@ -360,3 +355,7 @@ class Placer:
             # The arrays may have found an arrangement that the search gives up on.
             evaluation.cards.overrule(pod.request, int(evaluation.rows([node])[0]), result)
         return result
+
+
+def _only_nominee(pod: GpuPod, names: Sequence[str]) -> bool:
+    return len(names) == 1 and names[0] == pod.nominated

@@ -1,80 +1,23 @@
-"""The home of a waiting pod: its last attempt, the nodes within its reach, and its line.
+"""The home of a waiting pod: its last attempt, the nodes within its reach, and its line."""
 
-A job is what is placed in one step: a pod, or the members that a gang needs. Jobs that are alike
-stand in one line, oldest first, so that one evaluation answers for all of them.
-"""
-
-from bisect import bisect_left, insort
-from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from consumers.placement.domains import Domains, domain_key
 from consumers.placement.evaluation import Evaluation
 from consumers.placement.index import Ints
-from consumers.scheduler.gates import GangReadiness, gang_readiness
+from consumers.scheduler.gang_jobs import GangJobs
+from consumers.scheduler.lines import Band, Job, Lines
 from consumers.scheduler.offers import Entry, Offers, Rows
+from consumers.scheduler.readiness import GangReadiness
 from consumers.state.ledger import Stage
-from consumers.state.pods import GpuPod, queue_order, reached_us
+from consumers.state.pods import GpuPod, reached_us
 from consumers.state.reader import Reader
 from consumers.state.view import View
+from pipeline.events import Decision
 
-_AGE = attrgetter("age")
 _BARRED_S = 600.0
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    name: str
-    """A pod's UID, or a gang's `namespace/name`."""
-    pods: tuple[GpuPod, ...]
-    gang: str | None = None
-    resumes: bool = False
-    """It replaces members of a gang, whose others hold GPUs and are of no use without it."""
-    planned: str | None = None
-    """Its node in the plan of a gang that was left partial."""
-    priority: int = field(init=False)
-    age: tuple[float, str, str] = field(init=False)
-    since_s: float = field(init=False)
-    """When its wait began, in seconds since 1970."""
-    cards: int = field(init=False)
-    whole: int = field(init=False)
-    """Each of its pods needs at least so many empty cards on its node."""
-    shape: object = None
-
-    def __post_init__(self) -> None:
-        self.priority = min(pod.priority for pod in self.pods)
-        _, self.since_s, namespace, name = min(map(queue_order, self.pods), key=lambda k: k[1:])
-        self.age = (self.since_s, f"{namespace}/{name}", self.name)
-        self.cards = sum(pod.request.peak_count for pod in self.pods if pod.request)
-        self.whole = min(map(_whole_cards, self.pods))
-
-    @property
-    def title(self) -> str:
-        """How an event names it."""
-        return f"the gang {self.gang}" if len(self.pods) > 1 else self.pods[0].key
-
-
-def _whole_cards(pod: GpuPod) -> int:
-    return (
-        max((ask.count for ask in pod.request.asks if ask.whole), default=0) if pod.request else 0
-    )
-
-
-@dataclass(slots=True, eq=False)
-class Line:
-    jobs: list[Job]
-    unsettled: bool = True
-    """Every node has to be looked at for it, and not only those that have gained room."""
-    minds_neighbours: bool = False
-    """Any pod that comes or goes may open a node to it."""
-    blocked: bool = False
-    """Some node has room for one of its pods, but that is held, or too little for its gang."""
-    kept_from: frozenset[object] | None = field(default=None, init=False)
-    """The held room, if nothing else blocks it."""
 
 
 class Queue:
@@ -84,18 +27,24 @@ class Queue:
         self.evaluation = evaluation
         self.domains = Domains(evaluation, view.gang_homes)
         self.offers = Offers(view, evaluation, self.domains)
-        self._gang_jobs: dict[str, list[str]] = {}
+        self._gangs: dict[str, GangJobs] = {}
+        self._gang_of: dict[str, str] = {}
+        """By UID, the gang that last took note of each unbound member."""
         self.entries: dict[str, Entry] = {}
         self.jobs: dict[str, Job] = {}
-        self.lines: dict[object, Line] = {}
+        self.lines = Lines()
         self.readiness: dict[str, GangReadiness] = {}
         """Of the gangs whose members may not be placed one by one."""
         self.in_passing: set[str] = set()
         """Pods that were refused for the service's own state, and are owed another try."""
         self.due: dict[str, float] = {}
         """By UID, when to send a pod that has its room back to kube-scheduler."""
+        self.untold: dict[str, Entry] = {}
+        """The gated pods that are new to `Notices`, or whose reason to wait may have changed."""
         self.partial: set[str] = set()
         """The gangs of which some members are bound, and others of the same plan are not."""
+        self.changed_in_plans: set[str] = set()
+        """The members of planned gangs that have changed since the plans were last checked."""
         self.version = 0
         self._untried: dict[str, None] = {}
         """New pods stand in line only while others wait. Until then no order is at stake."""
@@ -114,6 +63,16 @@ class Queue:
             self.in_passing.add(pod.uid)
         else:
             self.in_passing.discard(pod.uid)
+
+    def told(self, pod: GpuPod, counts: dict[str, int]) -> None:
+        """These are the reasons that the pod is given. Only a new one is news for its history."""
+        if counts and counts.keys() != (pod.refusals or {}).keys():
+            reason = "; ".join(f"{count} {text}" for text, count in sorted(counts.items()))
+            self._view.decisions.put(
+                Decision(kind="refused", pod=pod.key, pod_uid=pod.uid, reason=reason)
+            )
+        if pod.behind_gate:
+            pod.refusals = counts
 
     def proposed(self, pod: GpuPod, victims: Mapping[str, Sequence[str]]) -> None:
         """kube-scheduler would take these nodes, if these pods were gone from them."""
@@ -165,6 +124,7 @@ class Queue:
         self.entries.clear()
         self.in_passing.clear()
         self.due.clear()
+        self.untold.clear()
 
     # Reading.
 
@@ -185,6 +145,26 @@ class Queue:
         """Its job in the queue, or the one that it would have alone."""
         found = self.jobs.get(pod.uid) or (pod.gang and self.jobs.get(pod.gang.gang))
         return found or Job(pod.uid, (pod,))
+
+    def surprised(self, job: Job) -> bool:
+        """kube-scheduler has refused one of its pods a node for a reason that we do not know."""
+        entries = (self.entries.get(pod.uid) for pod in job.pods)
+        return any(entry and any(entry.ruled_out) for entry in entries)
+
+    def to_be_tried(self, *jobs: Job) -> list[str]:
+        """The gated pods whose try could show something new. One stands for all of its like."""
+        tried: dict[object, GpuPod] = {}
+        for job in jobs:
+            each_alone = self.surprised(job)
+            for pod in (entry.pod for p in job.pods if (entry := self.entries.get(p.uid))):
+                like = pod.uid if each_alone else (self.evaluation.shape(pod), pod.volume_claims)
+                if like not in tried or not pod.behind_gate:
+                    tried[like] = pod
+        return [pod.uid for pod in tried.values() if pod.behind_gate]
+
+    def retell(self, uids: Iterable[str]) -> None:
+        entries = filter(None, map(self.entries.get, uids))
+        self.untold |= {entry.pod.uid: entry for entry in entries if entry.pod.behind_gate}
 
     def budget_blocks(self, job: Job) -> bool:
         """Whether a disruption budget blocked the last reclaim for this job's line."""
@@ -209,25 +189,32 @@ class Queue:
             self._quota_edition = self._view.quotas.edition
             self.version += 1
             reader.waiters.update(self.entries)
+            self.retell(self.entries)
         if self._volume_edition != self._view.volumes.edition:
             self._volume_edition = self._view.volumes.edition
             reader.waiters.update(uid for uid, e in self.entries.items() if e.pod.volume_claims)
         if not (reader.waiters or reader.gangs):
             return
-        uids, gangs, reader.waiters, reader.gangs = reader.waiters, reader.gangs, set(), set()
+        uids, reader.waiters = reader.waiters, set()
+        gangs, reader.gangs = {name: list[str]() for name in reader.gangs}, set()
         for uid in uids:
             pod = self._follow(uid, now)
             self._untried.pop(uid, None)
-            if pod and pod.gang:
-                gangs.add(pod.gang.gang)
-                if uid not in self._gang_jobs.get(pod.gang.gang, ()):
-                    self._stand(uid, None)  # It may have been a job by itself.
-            elif uid in self.entries and not (self.entries[uid].tried or uid in self.jobs):
+            name = pod and pod.gang and pod.gang.gang
+            if (before := self._gang_of.pop(uid, None)) != name:
+                self._stand(uid, None)
+                if before in self._gangs:
+                    self._gangs[before].disown(uid)
+                    gangs.setdefault(before, [])
+            if name:
+                self._gang_of[uid] = name
+                gangs.setdefault(name, []).append(uid)
+            elif uid in self.entries and self.entries[uid].comes_by_itself and uid not in self.jobs:
                 self._untried[uid] = None
             else:
                 self._stand(uid, self._alone(pod) if pod else None)
-        for name in gangs:
-            self._regroup(name, name in planned)
+        for name, members in gangs.items():
+            self._regroup(name, members, name in planned)
         if self.lines and self._untried:
             uids, self._untried = set(self._untried), {}
             for uid in uids:
@@ -241,16 +228,31 @@ class Queue:
         if pod is None or pod.terminating or not (entry or _waits_for_us(pod)):
             self.entries.pop(uid, None)
             self.in_passing.discard(uid)
+            self.untold.pop(uid, None)
+            self.due.pop(uid, None)
             return pod
-        entry = self.entries[uid] = entry or Entry(pod, tried=bool(pod.claim))
-        entry.pod = pod
-        self.offers.heard_message(entry)
+        if entry is None:
+            entry = self.entries[uid] = Entry(pod, tried=bool(pod.claim) and not pod.behind_gate)
+            if pod.behind_gate:
+                self.untold[uid] = entry
+        entry.pod, first_try = pod, not entry.tried
+        charge = self._view.ledger.get(uid)
+        if self.offers.heard_message(entry) and first_try and self._turn_is_lost(entry):
+            self._view.release(uid, Stage.HELD)
+        elif pod.nominated and charge is None:  # kube-scheduler would keep that node's CPU for it.
+            self.due.setdefault(uid, now)
         if entry.turn and uid not in self._view.ledger.reservations:
             (ends, node), entry.turn = entry.turn, None
             if now >= ends:
                 entry.asleep = True
                 self.let_down(uid, node)
         return pod
+
+    def _turn_is_lost(self, entry: Entry) -> bool:
+        """kube-scheduler refuses the node that is held for it. A gang's plan sees to its own."""
+        reservation = self._view.ledger.reservations.get(entry.pod.uid)
+        alone = reservation and len(reservation.uids) == 1
+        return bool(alone and entry.turn and self.offers.refuses(entry, entry.turn[1]))
 
     def _ready(self, uid: str) -> Entry | None:
         """Its entry, if the pod wants a place and has none yet."""
@@ -262,84 +264,65 @@ class Queue:
         entry = self._ready(pod.uid)
         return Job(pod.uid, (pod,)) if entry and not entry.asleep else None
 
-    def _regroup(self, name: str, planned: bool) -> None:
-        jobs = {job.name: job for job in self._jobs_of(name, planned)}
-        for key in {*self._gang_jobs.pop(name, ()), *jobs}:
-            self._stand(key, jobs.get(key))
-        if jobs:
-            self._gang_jobs[name] = list(jobs)
-
-    def _jobs_of(self, name: str, planned: bool) -> Iterator[Job]:
-        if planned:
-            return
+    def _regroup(self, name: str, changed: Sequence[str], planned: bool) -> None:
         view, gang = self._view, self._view.gangs.get(name)
-        self.readiness.pop(name, None)
-        (self.partial.add if gang.unfinished else self.partial.discard)(name)
-        ready = [entry.pod for entry in map(self._ready, gang.members) if entry]
-        if (unfinished := gang.unfinished) and gang.intact:
-            for uid in unfinished.keys() & view.unbound.keys():
-                # It may have been in bind when the last leader went, with no refusal to its name.
-                entry = self.entries.setdefault(uid, Entry(view.unbound[uid], tried=True))
-                if self._ready(uid):
-                    yield Job(uid, (entry.pod,), name, resumes=True, planned=unfinished[uid])
-            return
-        placed = [
-            uid
-            for uid, member in gang.members.items()
-            if member.bound or ((c := view.ledger.get(uid)) and c.stage is not Stage.CLAIMED)
-        ]
-        together = [pod for pod in ready if not gang.members[pod.uid].marker.singly]
-        found = gang_readiness(gang, placed, together)
-        vacant = view.gangs.vacancies.get(name, Counter())
-        resumes = Counter(pod.request for pod in found.core) <= vacant
-        resumes = resumes and any(uid in view.pods for uid in placed)
-        if found.refusal or len(found.core) > 1:
-            if gang.members:
-                self.readiness[name] = found
-            ready = [pod for pod in ready if gang.members[pod.uid].marker.singly]
-            if found.core:
-                yield Job(name, tuple(found.core), name, resumes)
-        for job in filter(None, map(self._alone, ready)):
-            job.resumes = resumes and job.pods[0] in found.core
-            yield job
+        jobs = self._gangs[name] = self._gangs.get(name) or GangJobs(name, view, self._ready)
+        unfinished = {} if planned else gang.unfinished
+        if finishing := unfinished and gang.intact:
+            # They may have been in bind when the last leader went, with no refusal to their name.
+            for uid in unfinished.keys() & view.unbound.keys() - self.entries.keys():
+                self.entries[uid], changed = Entry(view.unbound[uid], tried=True), [*changed, uid]
+        for uid in changed:
+            jobs.note(uid)
+        if planned:
+            self.changed_in_plans.update(changed)
+            found = jobs.withdrawn()
+        else:
+            found = jobs.finishing(unfinished) if finishing else jobs.changed(gang, changed)
+            (self.partial.add if unfinished else self.partial.discard)(name)
+        for key, job in found.items():
+            self._stand(key, job)
+        before = self.readiness.pop(name, None)
+        if jobs.readiness:
+            self.readiness[name] = jobs.readiness
+            if before and before.refusal != jobs.readiness.refusal:
+                self.retell(view.gangs.members.get(name, ()))
+        if not (planned or name in view.gangs.members):
+            del self._gangs[name]
 
     def _stand(self, name: str, job: Job | None) -> None:
         """Put a job in its line, in place of the one of that name."""
-        if job:
-            job.shape = self._shape(job)
         old = self.jobs.pop(name, None)
-        if job:
-            self.jobs[name] = job
+        if job is None:
+            if old:
+                self.lines.remove(old)
+                self.version += 1
+            return
+        band = self._band(job)
+        self.jobs[name], job.shape = job, self._shape(job, band)
+        if old and (job.shape, job.age) == (old.shape, old.age):
+            self.lines.renew(job)
+            return
         if old:
-            jobs = self.lines[old.shape].jobs
-            at = bisect_left(jobs, old.age, key=_AGE)
-            if job and (job.shape, job.age) == (old.shape, old.age):
-                jobs[at] = job
-                return
-            del jobs[at]
-            if not jobs:
-                del self.lines[old.shape]
-        if job:
-            if (line := self.lines.get(job.shape)) is None:
-                minds = any(self.evaluation.census(pod).matters(pod) for pod in job.pods)
-                line = self.lines[job.shape] = Line([], minds_neighbours=minds)
-            insort(line.jobs, job, key=_AGE)
-        self.version += bool(job or old)
+            self.lines.remove(old)
+        census = self.evaluation.census
+        self.lines.add(job, band, lambda: any(census(pod).matters(pod) for pod in job.pods))
+        self.version += 1
 
-    def _shape(self, job: Job) -> object:
+    def _band(self, job: Job) -> Band:
+        namespace, claims = job.pods[0].namespace, self._view.ledger.claims
+        only = job.planned or job.resumes or any(pod.uid in claims for pod in job.pods)
+        payer = namespace if self._view.quotas.of(namespace) else None
+        return Band(job.priority, payer, job.cards, job.name if only else None)
+
+    def _shape(self, job: Job, band: Band) -> object:
         """Equal for jobs that any cluster would take or refuse alike."""
-        claims, entries = self._view.ledger.claims, self.entries
         pods = [
-            (self.evaluation.shape(pod), pod.may_preempt, entries[pod.uid].ruled_out)
+            (self.evaluation.shape(pod), pod.may_preempt, self.entries[pod.uid].ruled_out)
             for pod in job.pods
         ]
-        # A claim, a planned node or a gang's domain gives room that the others have not.
-        alone = (
-            job.planned or job.resumes or any(p.uid in claims or domain_key(p) for p in job.pods)
-        )
-        namespace = job.pods[0].namespace
-        payer = namespace if self._view.quotas.of(namespace) else None
-        return job.priority, job.name if alone else None, payer, tuple(pods)
+        # Its gang's domain gives it room that the others have not.
+        return band, any(map(domain_key, job.pods)) and job.name, tuple(pods)
 
 
 def _waits_for_us(pod: GpuPod) -> bool:

@@ -20,10 +20,13 @@ from consumers.scheduler.eviction.moves import MOVES_AN_HOUR
 from consumers.scheduler.eviction.partial_gangs import PartialGangs
 from consumers.scheduler.eviction.preemptor import Preemptor
 from consumers.scheduler.gang_plans import GangPlans
+from consumers.scheduler.gate import GATE_OVER, Gate, Notices
 from consumers.scheduler.order import RESERVE_AFTER_S
-from consumers.scheduler.placer import Placer, Shortlist
+from consumers.scheduler.placer import Placer
 from consumers.scheduler.plain_pods import PlainPods
 from consumers.scheduler.queue import Queue
+from consumers.scheduler.ranking import Ranking
+from consumers.scheduler.shortlist import Shortlist
 from consumers.scheduler.verdicts import SCORED_NODES
 from consumers.state.pods import Arrival
 from consumers.state.view import View
@@ -36,6 +39,8 @@ class SchedulerSettings:
     shortlist_over: int = 0
     """If more nodes than this fit, filter may pass only the best. 0 is never."""
     shortlist_size: int = SCORED_NODES
+    gate_over: int = GATE_OVER
+    """Once so many pods are unbound, new ones wait behind the gate. 0 is never."""
     reserve_after_s: float = RESERVE_AFTER_S
     moves_per_hour: int = MOVES_AN_HOUR
 
@@ -50,13 +55,15 @@ class Scheduler:
         )
         self.queue = Queue(view, reader, self.evaluation)
         self.plans = GangPlans(view, self.queue)
-        self.allocator = Allocator(view, reader, self.queue, self.plans, settings.reserve_after_s)
+        self.ranking = Ranking(view, self.queue, self.plans, settings.reserve_after_s)
+        self.allocator = Allocator(view, reader, self.queue, self.plans, self.ranking)
         self.preemptor = Preemptor(view, self.allocator, settings.moves_per_hour)
         shortlist = Shortlist(settings.shortlist_over, settings.shortlist_size)
         self.placer = Placer(view, self.allocator, shortlist, self.preemptor.restore_claims)
         self.plain_pods = PlainPods(view, self.queue)
         self._partial_gangs = PartialGangs(view, self.queue)
-        self._edits = Edits(view, self.queue)
+        self.gate = Gate(view, self.evaluation, settings.gate_over)
+        self._edits = Edits(view, self.queue, Notices(view, self.allocator), shortlist)
         self.busy = False
         """The last step has left work undone, so the next one should follow at once."""
         self.studied: deque[Arrival] = deque(maxlen=WINDOW)
@@ -86,6 +93,7 @@ class Scheduler:
         actions += self._partial_gangs.evictions(now)
 
         # 5. Send the pods that have their room back to kube-scheduler, which has the last word.
+        #    Those that stay behind the gate are told why.
         actions += self._edits.take(now)
         return actions
 
@@ -110,7 +118,7 @@ class Scheduler:
         if index.catch_up(_NODES_A_SLICE):
             return True
         self.allocator.sync(view.now)
-        finder = self.allocator.earmark_finder
+        finder = self.ranking.finder
         if self.queue.lines and finder.catch_up(view.wall_s(view.now), 8 * _NODES_A_SLICE):
             return True
         arrivals = sizable(view.arrivals.take(sys.maxsize))

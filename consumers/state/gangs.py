@@ -28,14 +28,45 @@ class Member(Struct, frozen=True):
     """Its request, if it was a member when it was bound. A label can be added at any time."""
 
 
+class Members(dict[str, Member]):
+    """By UID, with tallies that spare a look at all of them. Use only `join` and `leave`."""
+
+    def __init__(self, members: Mapping[str, Member] | None = None) -> None:
+        super().__init__()
+        self.bound: dict[str, None] = {}
+        self.bound_tasks = Counter[str]()
+        self.sizes = Counter[tuple[GroupKind | None, int, str]]()
+        self.plans: dict[str, Mapping[str, str]] = {}
+        """By the member that carries each."""
+        for uid, member in (members or {}).items():
+            self.join(uid, member)
+
+    def join(self, uid: str, member: Member) -> None:
+        self[uid], marker = member, member.marker
+        self.sizes += {(marker.kind, marker.size, marker.size_key): 1}
+        if member.bound:
+            self.bound[uid] = None
+            self.bound_tasks += {marker.task: 1}
+        if member.plan:
+            self.plans[uid] = member.plan
+
+    def leave(self, uid: str) -> None:
+        if member := self.pop(uid, None):
+            marker = member.marker
+            self.sizes -= {(marker.kind, marker.size, marker.size_key): 1}
+            self.bound_tasks -= {marker.task: member.bound}
+            self.bound.pop(uid, None)
+            self.plans.pop(uid, None)
+
+
 class Gang(Struct, frozen=True, kw_only=True):
     name: str
     size: int = 0
     tasks: Mapping[str, int] = {}
     """The least number of members of each of Volcano's tasks."""
     timeout_s: int = 0
-    members: Mapping[str, Member]
-    """By UID, less those that are stopping."""
+    members: Members
+    """Less those that are stopping. They change with the view."""
     succeeded: Mapping[str, int] = {}
     """By task, once somebody has looked: the watch does not tell success from deletion."""
     problem: Refusal | None = None
@@ -43,7 +74,7 @@ class Gang(Struct, frozen=True, kw_only=True):
 
     @property
     def bound(self) -> list[str]:
-        return [uid for uid, member in self.members.items() if member.bound]
+        return list(self.members.bound)
 
     @property
     def unfinished(self) -> dict[str, str]:
@@ -51,15 +82,15 @@ class Gang(Struct, frozen=True, kw_only=True):
         members = self.members
         return {
             uid: node
-            for first in members.values()
-            for uid, node in first.plan.items()
+            for plan in members.plans.values()
+            for uid, node in plan.items()
             if uid in members and not members[uid].bound
         }
 
     @property
     def intact(self) -> bool:
         """No member of a plan is stopping or gone, so binding the rest would make it whole."""
-        return all(first.plan.keys() <= self.members.keys() for first in self.members.values())
+        return all(plan.keys() <= self.members.keys() for plan in self.members.plans.values())
 
     def lacks(self, present: Counter[str]) -> dict[str, int]:
         """How many members are missing, by task, if these are there. "" is any task."""
@@ -81,12 +112,14 @@ class Gangs:
         self.vacancies: dict[str, Counter[GpuRequest]] = {}
         """By gang, the requests of the founders that have left, and have not been replaced."""
         self._gang_of: dict[str, str] = {}
+        self._live: dict[str, Members] = {}
 
     def copy(self) -> "Gangs":
         other = Gangs()
         other.members = {name: dict(members) for name, members in self.members.items()}
         other.groups, other.succeeded = dict(self.groups), dict(self.succeeded)
         other._gang_of = dict(self._gang_of)
+        other._live = {name: Members(members) for name, members in self._live.items()}
         return other
 
     def name_of(self, uid: str) -> str | None:
@@ -109,12 +142,17 @@ class Gangs:
         if name := self._gang_of.pop(uid, None):
             changed.add(name)
             del self.members[name][uid]
+            self._live[name].leave(uid)
         if member:
-            self._gang_of[uid] = member.marker.gang
-            self.members.setdefault(member.marker.gang, {})[uid] = member
-            changed.add(member.marker.gang)
+            gang = self._gang_of[uid] = member.marker.gang
+            if gang not in self.members:
+                self.members[gang], self._live[gang] = {}, Members()
+            self.members[gang][uid] = member
+            if not member.terminating:
+                self._live[gang].join(uid, member)
+            changed.add(gang)
         if name and not self.members[name]:
-            del self.members[name]
+            del self.members[name], self._live[name]
             self.succeeded.pop(name, None)
             self.evictions.pop(name, None)
             self.vacancies.pop(name, None)
@@ -156,7 +194,7 @@ class Gangs:
         return succeeded.owner in owners
 
     def get(self, name: str) -> Gang:
-        live = {uid: m for uid, m in self.members.get(name, {}).items() if not m.terminating}
+        live = self._live.get(name) or Members()
         return describe_gang(name, live, self.groups, self.succeeded.get(name, {}))
 
 
@@ -169,7 +207,7 @@ def _post(member: Member) -> tuple[str, GpuRequest] | None:
 
 def describe_gang(
     name: str,
-    members: Mapping[str, Member],
+    members: Members,
     groups: Mapping[tuple[GroupKind, str], PodGroup],
     succeeded: Mapping[str, int],
 ) -> Gang:
@@ -177,9 +215,7 @@ def describe_gang(
         return Gang(name=name, members=members, problem=problem, cure=cure)
 
     sizes, spec = set(), None
-    for kind, size, key in {
-        (m.marker.kind, m.marker.size, m.marker.size_key) for m in members.values()
-    }:
+    for kind, size, key in members.sizes:
         if kind is None and not size:
             return unsized(Refusal.GANG_SIZE, f"set {key} to a whole number on every member")
         if kind is not None:

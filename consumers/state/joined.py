@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from consumers.state.agents import AgentReports
@@ -56,6 +56,7 @@ class JoinedNodes:
         self._lingering: dict[str, tuple[float, tuple[Charge, ...]]] = {}
         self._followers: list[Changes] = []
         self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self.on_pod_change: Callable[[], object] = bool
 
     # Reading.
 
@@ -187,6 +188,7 @@ class JoinedNodes:
                     reader.roomier.add(name)
 
     def _pod_changed(self, uid: str) -> None:
+        self.on_pod_change()
         for changes in self._followers:
             changes.pods.add(uid)
         if uid in self.unbound:

@@ -25,6 +25,8 @@ from pipeline.request import SCHEDULER_NAME, GpuRequest, RequestError, container
 
 # The scheduler's message has our reasons and its own, and then remarks that explain nothing.
 _REMARKS = re.compile(r" (?:no new claims to deallocate|still not schedulable|preemption: )")
+IN_QUEUE = "gpubus keeps the pod in its queue: "
+"""How our own message on a gated pod begins."""
 _NO_LABELS: dict[str, str] = {}
 _PASSING = frozenset({Refusal.LOADING, Refusal.BIND_PENDING})
 
@@ -35,7 +37,7 @@ class GpuPod(Struct, kw_only=True, gc=False):
     name: str
     created: str
     waits_since: float
-    """In seconds since 1970: its creation, or the removal of its last scheduling gate."""
+    """In seconds since 1970: its creation, or the removal of others' last scheduling gate."""
     priority: int
     has_preferences: bool
     may_preempt: bool
@@ -53,7 +55,7 @@ class GpuPod(Struct, kw_only=True, gc=False):
     terminating: bool
     grace_s: int
     message: str | None
-    """The scheduler's last word on why the pod waits."""
+    """The last word on why the pod waits: kube-scheduler's, or ours behind the gate."""
     refusals: dict[str, int] | None = None
     """Our last refusal of it: how many nodes gave each reason. Only the queue writes it."""
     resource_version: str = ""
@@ -65,6 +67,10 @@ class GpuPod(Struct, kw_only=True, gc=False):
     ours: bool = False
     """It names our scheduler."""
     gated: bool = False
+    """It has somebody else's scheduling gate."""
+    behind_gate: bool = False
+    """It has ours."""
+    nominated: str = ""
     constraints: Constraints = UNCONSTRAINED
     volume_claims: tuple[str, ...] = ()
     uncounted: frozenset[str] = frozenset()
@@ -113,6 +119,11 @@ class GpuPod(Struct, kw_only=True, gc=False):
         """It was turned away, here or before we started, and the scheduler has set it aside."""
         turned_away = self.refusals is not None or self.message is not None
         return turned_away and not self.node and not self.terminating
+
+    @property
+    def told(self) -> bool:
+        """Its message is ours."""
+        return bool(self.message and self.message.startswith(IN_QUEUE))
 
     @property
     def refused_in_passing(self) -> bool:
@@ -166,7 +177,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         condition.message
         for condition in pod.status.conditions
         if (condition.type, condition.status) == ("PodScheduled", "False")
-        and condition.reason != "SchedulingGated"
+        and (condition.reason != "SchedulingGated" or condition.message.startswith(IN_QUEUE))
     )
     created, labels = pod.metadata.creation_timestamp or "", pod.metadata.labels
     # A tenant can write this annotation too, but only to go further back in the queue.
@@ -198,8 +209,10 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         containers=() if pod.spec.node_name else tuple(c.name for c in pod.spec.containers),
         rules=rules_text(pod) if request or not pod.spec.node_name else b"{}",
         gpushare_units=0 if pod.spec.node_name else gpushare_units(pod),
-        ours=pod.spec.scheduler_name == SCHEDULER_NAME,
-        gated=bool(pod.spec.scheduling_gates),
+        ours=(ours := pod.spec.scheduler_name == SCHEDULER_NAME),
+        gated=bool(pod.spec.scheduling_gates and pod.others_gates),
+        behind_gate=bool(pod.spec.scheduling_gates) and pod.behind_gate,
+        nominated=pod.status.nominated_node_name if ours and not pod.spec.node_name else "",
         constraints=read_constraints(pod),
         volume_claims=pod.volume_claims,
         readiness=Readiness.PENDING if pod.status.phase == "Pending" else readiness,
@@ -220,7 +233,7 @@ def queue_order(pod: GpuPod) -> tuple[int, float, str, str]:
 
 
 def scheduler_says(pod: GpuPod) -> str:
-    return _REMARKS.split(pod.message or "")[0]
+    return "" if pod.told else _REMARKS.split(pod.message or "")[0]
 
 
 def lacks_listed_size(message: str) -> bool:

@@ -4,6 +4,7 @@ The phrases are fixed and hold no figures: kube-scheduler counts equal ones ("3 
 GPU memory"), and a text that changes between attempts sends the pod into a hot retry loop.
 """
 
+from collections.abc import Container
 from enum import StrEnum
 
 
@@ -82,3 +83,12 @@ BESIDE_CARDS = (
     Refusal.RESOURCE,
 )
 """Those that other pods cause, though not by taking cards."""
+_NEAREST_FIRST = [
+    *(Refusal.PREEMPTING, Refusal.RESERVED, Refusal.QUEUED, *QUOTA_REFUSALS),
+    *reversed(list(Refusal)[list(Refusal).index(Refusal.CORDONED) : -2]),
+]
+
+
+def nearest(refusals: Container[str]) -> Refusal | None:
+    """Of the nodes' reasons, the one that is nearest to a fit, if time could cure any."""
+    return next((refusal for refusal in _NEAREST_FIRST if refusal in refusals), None)

@@ -74,6 +74,8 @@ class View(Promises):
         self.arrivals: Outbox[Arrival] = Outbox()
         self.unwritten: dict[str, dict[str, str | None]] = {}
         """By UID, the annotations that are due on a pod, for the next leader. None removes one."""
+        self.strays: set[str] = set()
+        """Pods that have our gate, as a copied manifest may, and will never get a turn."""
         self.unwatched: dict[str, float] = {}
         """Pods that only the scheduler has shown, and when. The watch is behind their creation."""
         self.pod_breaks = Breaks()
@@ -245,6 +247,8 @@ class View(Promises):
             if fresh == known:  # As at each of the scheduler's retries.
                 return known
         self._host_seen(fresh, now)
+        stray = fresh.behind_gate and not (fresh.ours and fresh.request)
+        (self.strays.add if stray else self.strays.discard)(uid)
         if uid in self.unwritten and self.unwritten[uid].items() <= pod.annotations.items():
             del self.unwritten[uid]  # The leader has written them.
         if fresh.terminating and fresh.node:
@@ -333,6 +337,7 @@ class View(Promises):
         self.inheritance.forget(uid)
         self.consents.forget(uid)
         self.stopping.forget(uid)
+        self.strays.discard(uid)
         for by_uid in (self.unbound, self.heads, self.unwatched, self._expected, self.unwritten):
             by_uid.pop(uid, None)
         self._gangs_changed(self.gangs.put(uid, None))

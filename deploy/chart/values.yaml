@@ -63,6 +63,7 @@ server:
   movesPerHour: 60  # Of pods that are marked movable, for those that wait. 0 moves none.
   steerPlainPods: false  # Keep pods without GPUs off the nodes that are short of CPU, if they can.
   shortlistSize: 1  # Where over 100 nodes fit, the scheduler is offered only the best so many.
+  gateOver: 8  # Once so many GPU pods wait, new ones wait behind a scheduling gate. 0 gates none.
   accountLabels: []  # Pod labels to keep in the accounts, for `gpubus report --by label:KEY`.
   nodePools: []  # Experimental: pools of which an autoscaler is asked for nodes. See docs/autoscaling.md.
   allowScaleDown: false  # Let an autoscaler remove share nodes that hold bookings.

@@ -35,6 +35,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     tuning = SchedulerSettings(
         shortlist_over=settings.shortlist_over,
         shortlist_size=settings.shortlist_size,
+        gate_over=settings.gate_over,
         reserve_after_s=settings.reserve_after_s,
         moves_per_hour=settings.moves_per_hour,
     )

@@ -1,7 +1,7 @@
 """A fake cluster around the real view and scheduler, for replay, the benchmarks and the tests.
 
-It plays the API server, kube-scheduler and the nodes, and applies the actions of each step.
-Agents never fall silent, and nothing takes any time.
+It plays the API server, the webhook's gate, kube-scheduler and the nodes, and applies the actions
+of each step. Agents never fall silent, and nothing takes any time.
 """
 
 import dataclasses
@@ -13,12 +13,12 @@ import msgspec
 from msgspec.structs import replace
 
 from consumers.placement.policy import Policy
-from consumers.scheduler.actions import Action, Cause, Evict, Wake
+from consumers.scheduler.actions import Action, Cause, Evict, Tell, Wake
 from consumers.scheduler.gang_plans import GangPlan
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
 from consumers.state.budgets import Budget
 from consumers.state.joined import ViewSettings
-from consumers.state.pods import GpuPod, summarize
+from consumers.state.pods import GpuPod, summarize, wants_gpu
 from consumers.state.view import View
 from consumers.state.volumes import Volume, VolumeClaim
 from gpubus.inputs.nodes import NodeSpec
@@ -27,7 +27,16 @@ from gpubus.replay.nodes import PlayedNode
 from gpubus.replay.stock import StockFilters
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.bus.base import Batch, Record
-from pipeline.kube.objects import Condition, Metadata, Named, Node, Pod, PodStatus
+from pipeline.kube.objects import (
+    QUEUE_GATE,
+    Condition,
+    Metadata,
+    Named,
+    Node,
+    Pod,
+    PodStatus,
+    SchedulingGate,
+)
 from pipeline.quotas import QUOTA_KINDS, QuotaObject
 from pipeline.request import ALL, SCHEDULER_NAME
 
@@ -35,7 +44,7 @@ NO_HOST = "no node has enough free CPU and memory"
 _GANG = "pod-group.scheduling.sigs.k8s.io"
 _NO_NODE = Condition("PodScheduled", "False", message="0/1 nodes are available: 1 was ruled out")
 _READY = (Condition("Ready", "True"),)
-_ONLY_THE_BEST = SchedulerSettings(shortlist_over=1, shortlist_size=1)
+_ONLY_THE_BEST = SchedulerSettings(shortlist_over=1, shortlist_size=1, gate_over=0)
 """Filter then passes the node that prioritize would choose, which spares a call."""
 
 
@@ -196,12 +205,21 @@ class Cluster:
     def _perform(self, action: Action) -> bool:
         if isinstance(action, Evict):
             return self._evict(action)
+        pod = self.pods[action.uid]
         if isinstance(action, Wake):
             self._active[action.uid] = None
-        elif pod := self.pods.get(action.uid):
+            if action.nominee is None and not action.gated:
+                return True
+            pod.spec.scheduling_gates = tuple(map(SchedulingGate, pod.others_gates))
+            if action.nominee is not None:
+                pod.status.nominated_node_name = action.nominee
+        elif isinstance(action, Tell):
+            notice = Condition("PodScheduled", "False", action.reason, action.message)
+            pod.status.conditions = (notice,)
+        else:
             merged = {**pod.annotations, **action.annotations}
             pod.metadata.annotations = {k: v for k, v in merged.items() if v is not None}
-            self._show(action.uid)
+        self._show(action.uid)
         return True
 
     def _evict(self, action: Evict) -> bool:
@@ -222,7 +240,7 @@ class Cluster:
         """One cycle of kube-scheduler. Returns why the pod was not bound, if it knows."""
         placer, now, manifest = self.scheduler.placer, self.view.now, self.pods[uid]
         pod = self.view.unbound.get(uid) or summarize(manifest, self.view.settings.gpushare_unit)
-        if pod.node or pod.terminating or pod.gated or uid in self._assumed:
+        if pod.node or pod.terminating or manifest.spec.scheduling_gates or uid in self._assumed:
             return ""
         names = self.stock.passing(pod)
         if uid not in self.view.unbound:
@@ -233,11 +251,14 @@ class Cluster:
                 self._parked[uid] = None
             return NO_HOST
         if not names:
-            if not manifest.status.conditions:
-                manifest.status = PodStatus(conditions=(_NO_NODE,))
+            if pod.told or not manifest.status.conditions:
+                manifest.status.conditions = (_NO_NODE,)
                 self._show(uid)
             return NO_HOST
-        if not (passed := placer.filter(pod, names, now=now).passed):
+        passed = (
+            placer.filter(pod, [pod.nominated], now=now).passed if pod.nominated in names else []
+        )
+        if not (passed := passed or placer.filter(pod, names, now=now).passed):
             return _best(pod.refusals or {"": 0})
         if (plan := self.scheduler.plans.of(uid)) and not plan.committed:
             self._assume(pod, plan)
@@ -284,9 +305,16 @@ class Cluster:
                 old.annotations | pod.annotations,
             )
             own.creation_timestamp = old.metadata.creation_timestamp
+            pod.spec.scheduling_gates += (SchedulingGate(QUEUE_GATE),) * old.behind_gate
+        elif self._gates(pod):
+            pod.spec.scheduling_gates += (SchedulingGate(QUEUE_GATE),)
         own.creation_timestamp = own.creation_timestamp or self._timestamp()
         self.pods[own.uid], self._active[own.uid] = pod, None
         self._show(own.uid)
+
+    def _gates(self, pod: Pod) -> bool:
+        routed = self.settings.gate_over and not pod.spec.node_name and wants_gpu(pod)
+        return bool(routed) and self.scheduler.gate.closes_on(pod, self.view.now)
 
     def _show(self, uid: str) -> None:
         pod = self.pods[uid]

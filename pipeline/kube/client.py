@@ -64,10 +64,13 @@ class KubeClient:
         *,
         params: Mapping[str, str] | None = None,
         timeout_s: float = TIMEOUT_S,
+        strategic: bool = False,
     ) -> bytes:
-        """The body of a successful reply. A PATCH is a JSON merge patch."""
+        """The body of a successful reply. A PATCH is a JSON merge patch, or a `strategic` one."""
+        patch = "strategic-merge-patch+json" if strategic else "merge-patch+json"
+        kind = patch if method == "PATCH" else "json"
         timeout = aiohttp.ClientTimeout(total=timeout_s)
-        async with self._request(method, path, body, params, timeout) as response:
+        async with self._request(method, path, body, params, timeout, kind) as response:
             return await response.read()
 
     async def lines(
@@ -105,10 +108,10 @@ class KubeClient:
         body: object,
         params: Mapping[str, str] | None,
         timeout: aiohttp.ClientTimeout,
+        kind: str = "json",
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         credentials = self._credentials
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Content-Type": kind}
+        headers = {"Content-Type": f"application/{kind}"}
         try:
             if authorization := await credentials.authorization():
                 headers["Authorization"] = authorization

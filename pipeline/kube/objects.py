@@ -9,6 +9,8 @@ ObjectName = Annotated[str, Meta(pattern=r"^[a-z0-9][-a-z0-9.]*\Z", max_length=2
 Uid = Annotated[str, Meta(min_length=1, max_length=253)]
 Resources = dict[str, str | int | float]
 
+QUEUE_GATE = "gpubus.io/queue"
+
 
 class KubeStruct(Struct, rename="camel"):
     pass
@@ -78,7 +80,7 @@ class PodVolume(KubeStruct, gc=False):
     ephemeral: _Unread | None = None
 
 
-class _Gate(KubeStruct, gc=False):
+class SchedulingGate(KubeStruct, gc=False):
     name: str = ""
 
 
@@ -103,7 +105,8 @@ class PodSpec(KubeStruct):
     tolerations: tuple[dict[str, object], ...] = ()
     host_network: bool = False
     volumes: tuple[PodVolume, ...] = ()
-    scheduling_gates: tuple[_Gate, ...] = ()
+    scheduling_gates: tuple[SchedulingGate, ...] = ()
+    resource_claims: tuple[_Unread, ...] = ()
     priority: int = 0
     termination_grace_period_seconds: int = 30
     preemption_policy: str = "PreemptLowerPriority"
@@ -127,6 +130,7 @@ class PodStatus(KubeStruct):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerSize, ...] = ()
     init_container_statuses: tuple[ContainerSize, ...] = ()
+    nominated_node_name: str = ""
 
 
 class Pod(KubeStruct):
@@ -150,6 +154,15 @@ class Pod(KubeStruct):
         return any(
             kind and kind.get("preferredDuringSchedulingIgnoredDuringExecution") for kind in kinds
         ) or any(rule.get("whenUnsatisfiable") == "ScheduleAnyway" for rule in rules)
+
+    @property
+    def behind_gate(self) -> bool:
+        """It has gpubus's own scheduling gate."""
+        return any(gate.name == QUEUE_GATE for gate in self.spec.scheduling_gates)
+
+    @property
+    def others_gates(self) -> list[str]:
+        return [gate.name for gate in self.spec.scheduling_gates if gate.name != QUEUE_GATE]
 
     @property
     def volume_claims(self) -> tuple[str, ...]:

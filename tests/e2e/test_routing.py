@@ -136,7 +136,9 @@ async def routed_with(stack, api, settings):
         return await handler(request)
 
     app = web.Application(middlewares=[noting])
-    app.add_routes(admission_routes(settings, Metrics(View()), (), api, None, lambda _: False))
+    app.add_routes(
+        admission_routes(settings, Metrics(View()), (), api, None, *[lambda _: False] * 2)
+    )
     before = json.loads(await api.call("GET", REGISTRATION))["webhooks"]
     address = before[0]["clientConfig"] | {"url": f"https://{HOST}:{port}/admit"}
     async with listening(app, HOST, port, tls):

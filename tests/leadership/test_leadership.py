@@ -16,6 +16,7 @@ from gpubus.server import ServerSettings, serve
 from gpubus.sim.fleet import run_fleet
 from pipeline.bus.base import Batch
 from pipeline.bus.memory import MemoryBus
+from pipeline.kube.objects import QUEUE_GATE
 from pipeline.topics import Topic
 from tests.support.bus import events
 from tests.support.cluster import Cluster, args, binding
@@ -404,3 +405,45 @@ async def test_calls_that_use_up_every_connection_do_not_starve_the_lease(start,
     await until(renewed, timeout=10)  # The calls would give up after 15 s.
     release.set()
     await calls
+
+
+async def gated_backlog(server):
+    """A pod that cannot start, with our gate and another's. Returns a reader of its gates."""
+    gates = [{"name": "example.com/theirs"}, {"name": QUEUE_GATE}]
+    await server.create(pod("w", mem=99999, spec={"schedulerName": "gpubus", "schedulingGates": gates}))  # fmt: skip
+
+    async def seen():
+        return "/w" in (await server.http("/v1/pods"))[1].replace('"name":"', "/")
+
+    async def ours():
+        found = (await server.pod("w"))["spec"]["schedulingGates"]
+        assert found in (gates, gates[:1])
+        return found == gates
+
+    await until(seen)
+    return ours
+
+
+async def test_gates_stay_through_a_hand_over_and_go_with_the_last_server(start):
+    a, b = await pair(start, NEVER_S)
+    has_our_gate = await gated_backlog(a)
+    await a.stop()
+    await until(b.leads)
+    assert await has_our_gate()
+    await b.stop()
+    assert not await has_our_gate()
+
+
+async def test_a_standby_removes_the_gates_under_a_leader_that_knows_none(start, api, namespace):
+    path = f"{leases_path(namespace)}/gpubus"
+    old = {"holderIdentity": "old", "leaseDurationSeconds": NEVER_S}
+    url = {"gpubus.io/url": f"http://{HOST}:{free_port()}"}
+    await api.call("PATCH", path, {"metadata": {"annotations": url}, "spec": old})
+    standby = await start(NEVER_S)
+    has_our_gate = await gated_backlog(standby)
+
+    async def opened():
+        return not await has_our_gate()
+
+    await until(opened)
+    assert not await standby.leads()

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from consumers.placement.trial import place
-from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.order import RESERVE_AFTER_S
 from consumers.scheduler.queue import Queue
+from consumers.scheduler.ranking import Ranking
 from consumers.state.reader import Reader
 from tests.support.quotas import elastic
 from tests.support.site import CARD_MIB, NEVER, Site, apart_from, job
@@ -36,24 +36,28 @@ def event(site, draw, name, teams):
         site.cluster.advance(site.view.now + 1)
 
 
-def earmarks(allocator, now):
-    return [(c.uid, c.node) for each in allocator.all_earmarks(now) for c in each.charges]
+def earmarks(ranking, now):
+    return [(c.uid, c.node) for each in ranking.all_earmarks(now) for c in each.charges]
 
 
 @pytest.mark.parametrize("teams", [False, True], ids=["no quotas", "teams"])
 @pytest.mark.parametrize("seed", range(8))
 def test_no_job_waits_that_could_start_and_the_same_room_is_held(seed, teams):
-    site, draw = Site(3, 2, 2), random.Random(seed)
-    view, queue, allocator = site.view, site.scheduler.queue, site.scheduler.allocator
+    site, draw = Site(3, 2, 2, gate_over=seed % 3), random.Random(seed)
+    view, queue, ranking = site.view, site.scheduler.queue, site.scheduler.ranking
     site.apply(*[elastic("x", 32, 64), elastic("y", 48)] * teams)
     for number in range(30):
         event(site, draw, f"j{number}", teams)
         for waiting in queue.jobs.values():
-            held = allocator.earmarks_against(waiting, view.now)
+            held = ranking.against(waiting, view.now)
             assert not place(queue.evaluation, waiting.pods, queue.reach, held), number
 
-        fresh = Allocator(view, Reader(view.node), queue, site.scheduler.plans, RESERVE_AFTER_S)
-        assert earmarks(allocator, view.now) == earmarks(fresh, view.now), number
+        fresh = Ranking(view, queue, site.scheduler.plans, RESERVE_AFTER_S)
+        assert earmarks(ranking, view.now) == earmarks(fresh, view.now), number
+
+        order, heads = ranking.order(view.now), [line.jobs[0] for line in queue.lines.values()]
+        merged = [line.jobs[0] for line in order.in_order(queue.lines.bands.items())]
+        assert merged == sorted(heads, key=order.key), number
 
         other = Queue(view, reader := Reader(view.node), queue.evaluation)
         other.entries, reader.waiters = dict(queue.entries), set(view.unbound)

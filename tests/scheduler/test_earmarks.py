@@ -256,7 +256,7 @@ def test_a_job_is_told_of_the_holds_that_bind_it_and_operators_of_those_that_bin
     allocator, jobs = rig.scheduler.allocator, rig.scheduler.queue.jobs
 
     def names(job=None):
-        return [each.job.pods[0].name for each in allocator.earmarks(0, job)]
+        return [each.job.pods[0].name for each in allocator.ranking.binding(0, job)]
 
     assert [names(jobs[f"uid-{n}"]) for n in ("high", "overdue")] == [[], ["high"]]
     assert names() == names(jobs["uid-last"]) == ["high", "overdue"]
@@ -294,7 +294,7 @@ def test_a_hold_does_not_bind_an_equal_even_once_a_lower_pod_has_met_it():
     rig.world.end("a0")
     assert list(rig.earmarks()) == ["big"]
     equal = rig.scheduler.queue.job_of(rig.world.offer(waiter("equal", priority=5, gpu=1)))
-    assert rig.scheduler.allocator.earmarks(0, equal) == []
+    assert rig.scheduler.ranking.binding(0, equal) == []
 
 
 def test_a_node_is_passed_over_once_too_much_of_it_is_held():
@@ -308,13 +308,13 @@ def test_a_node_is_passed_over_once_too_much_of_it_is_held():
     assert fits.call_count <= 21
 
 
-@pytest.mark.parametrize("asker", ["earmarks", "all_earmarks"])
+@pytest.mark.parametrize("asker", ["binding", "all_earmarks"])
 def test_what_is_held_is_told_as_it_is_now_even_between_steps(asker):
     rig = occupied(cards(9, 9), cards(9, 9, 9))
     rig.wait(waiter("big", priority=5, gpu=4))
     assert nodes_held(rig) == {"big": "a"}
     rig.world.end("b0", "b1")
-    (found,) = getattr(rig.scheduler.allocator, asker)(1)
+    (found,) = getattr(rig.scheduler.ranking, asker)(1)
     assert found.charges[0].node == "b"
 
 

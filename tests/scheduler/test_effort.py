@@ -111,6 +111,16 @@ def test_a_step_tries_32_lines_in_vain():
         assert (tries.call_count, rig.scheduler.busy) == (40, False)
 
 
+def test_a_long_pass_goes_on_where_its_last_slice_stopped():
+    rig = Stepper(1)
+    rig.wait(waiter("first", gpu=1))
+    for number in range(80):
+        rig.world.offer(waiter(f"p{number}", mem=10 + number))
+    with counting(Allocator, "_try") as tries, counting(Allocator, "_hopeful") as scans:
+        rig.actions()
+    assert (tries.call_count, scans.call_count) == (80, 1)
+
+
 def test_like_pods_are_refused_on_one_judgement():
     rig = Stepper(1, 1)
     with counting(Evaluation, "judge") as judgements:
@@ -195,7 +205,7 @@ def test_a_node_is_searched_once_for_like_members_and_never_if_nobody_there_may_
     rig.wait(*members("g", 3, priority=5, gpu=1))
     with counting(NodeSearch, "run") as searches:
         assert rig.victims() == ["a0", "b0", "c0"]
-    assert sorted(call.args[0]._node for call in searches.call_args_list) == list("aabbcd")
+    assert sorted(call.args[0]._node for call in searches.call_args_list) == list("aabbc")
 
 
 def test_like_members_that_do_not_fit_are_not_rearranged():
@@ -246,7 +256,7 @@ def test_no_place_is_sought_on_cards_that_are_held_or_on_a_node_that_has_no_room
     rig.actions()
     rig.world.end("a0", "a1")
     with counting(allocator, "place") as places:
-        assert tried(rig) == ["greedy", "p", "q"]
+        assert tried(rig) == ["p", "q"]
     assert places.call_count == 0
 
 
@@ -362,7 +372,7 @@ def test_like_pods_share_what_is_worked_out_from_an_offer():
 
 @pytest.mark.parametrize("over", [1, 2])
 def test_a_pod_that_the_queue_has_placed_is_not_judged_on_every_node(over):
-    rig = Stepper(1, shortlist_over=over)
+    rig = Stepper(1, shortlist_over=over, shortlist_size=1)
     rig.wait(waiter("big", gpu=2))
     for name in "bc":
         rig.add(name, 1)
@@ -396,7 +406,7 @@ def test_a_scheduler_is_at_rest_until_it_has_work_and_its_policy_studies_new_pod
 def test_the_tally_of_nodes_comes_in_slices_too():
     rig = Stepper(1, 1, 1)
     rig.scheduler.evaluation.index.catch_up()
-    finder = rig.scheduler.allocator.earmark_finder
+    finder = rig.scheduler.ranking.finder
     assert [finder.catch_up(0, 2) for _ in range(2)] == [True, False]
 
 

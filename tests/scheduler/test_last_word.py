@@ -71,7 +71,7 @@ async def test_a_pod_that_is_refused_before_any_node_evicts_nobody_and_holds_not
     rig = crowded("a")
     rig.turn_away(URGENT, reason)
     await rig.run(3)
-    assert (rig.evicted, rig.world.scheduler.allocator.all_earmarks(rig.world.now)) == ([], [])
+    assert (rig.evicted, rig.world.scheduler.ranking.all_earmarks(rig.world.now)) == ([], [])
 
 
 @pytest.mark.parametrize(("priority", "want"), [(0, ["holder"]), (10, [])])

@@ -42,7 +42,7 @@ def test_filter_and_bind_obey_it(rig):
 async def test_the_queue_held_room_and_victims_obey_it(rig):
     rig.filter(waiter("p", gpu=1, priority=1))
     rig.world.idle()
-    (earmark,) = rig.world.scheduler.allocator.earmarks(rig.world.now)
+    (earmark,) = rig.world.scheduler.ranking.binding(rig.world.now)
     assert (rig.world.due(), earmark.charges[0].node) == ([], "mine")
     await rig.run(1)
     rig.world.end(*rig.evicted)

@@ -278,7 +278,7 @@ def test_no_pod_starts_where_a_higher_or_an_older_like_one_could_and_in_the_end_
                 assert all(m["metadata"]["creationTimestamp"] >= stamp for m in others)
         pods = sorted(world.view.unbound.values(), key=lambda p: -p.priority)
         top = [p for p in pods if p.priority == pods[0].priority]
-        if not any(h.from_equals for h in world.scheduler.allocator.earmarks(world.now)):
+        if not any(h.from_equals for h in world.scheduler.ranking.binding(world.now)):
             evaluation = world.scheduler.evaluation
             unserved = (p for p in top if world.view.ledger.get(p.uid) is None)
             assert not any(len(evaluation.fitting(p, evaluation.rows("ab"))) for p in unserved)

@@ -53,7 +53,7 @@ DATA = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "dat
 
 
 class Site:
-    def __init__(self, *widths, has=None, zones=""):
+    def __init__(self, *widths, has=None, zones="", **settings):
         """Nodes a, b… with 64 cores, and so many cards or these. Each `has` these resources too."""
         card = GpuSpec(model="Tesla T4", memory_mib=CARD_MIB, reserved_mib=0)
         specs = [
@@ -64,7 +64,7 @@ class Site:
             )
             for n, (name, width) in enumerate(zip("abcdef", widths, strict=False))
         ]
-        self.cluster = Cluster(specs, make_policy(DEFAULT_POLICY))
+        self.cluster = Cluster(specs, make_policy(DEFAULT_POLICY), **settings)
         self.view, self.scheduler = self.cluster.view, self.cluster.scheduler
         self.cluster.advance(1_800_000_000)
         self.evicted, self.stubborn, self.recreated = [], set(), set()
@@ -127,7 +127,7 @@ class Site:
 
     def earmarks(self, *, from_equals=False):
         """The nodes on which room is held, by job."""
-        found = self.scheduler.allocator.all_earmarks(self.view.now)
+        found = self.scheduler.ranking.all_earmarks(self.view.now)
         return {
             each.job.name: "".join(sorted(c.node for c in each.charges))
             for each in found

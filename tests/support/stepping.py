@@ -73,7 +73,7 @@ class Stepper(ReclaimingRig):
 
     def order(self):
         self.world.due()
-        key = self.scheduler.allocator.order(self.world.now).key
+        key = self.scheduler.ranking.order(self.world.now).key
         return [_name(job) for job in sorted(self.scheduler.queue.jobs.values(), key=key)]
 
     def earmarks(self, *, from_equals=False):
@@ -81,7 +81,7 @@ class Stepper(ReclaimingRig):
         self.world.due()
         return {
             _name(each.job): sorted(uuid for c in each.charges for uuid in c.loads or [c.node])
-            for each in self.scheduler.allocator.all_earmarks(self.world.now)
+            for each in self.scheduler.ranking.all_earmarks(self.world.now)
             if each.from_equals >= from_equals
         }
 

@@ -126,6 +126,10 @@ class Index:
         """Of those that have one."""
         return np.fromiter(filter(None, map(self._rows.get, names)), np.int64)
 
+    @property
+    def node_count(self) -> int:
+        return len(self._rows)
+
     def occupied(self) -> Ints:
         return np.sort(self.rows_of(self._rows))
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from consumers.scheduler.eviction.search import Choice
-from consumers.scheduler.queue import Job, Queue
+from consumers.scheduler.lines import Job
+from consumers.scheduler.queue import Queue
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import charge_for
 from consumers.state.residents import Resident

@@ -15,7 +15,7 @@ from consumers.placement.defrag.moves import (
 from consumers.placement.evaluation import Earmarked, Evaluation, Placed
 from consumers.scheduler.actions import Cause
 from consumers.scheduler.eviction.rules import Cost, VictimRule
-from consumers.scheduler.queue import Job
+from consumers.scheduler.lines import Job
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.view import View

@@ -1,8 +1,9 @@
 """Makes room for the waiting jobs that may evict, one job at a time and in the queue's order."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import count, islice, takewhile
 from math import inf
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from consumers.scheduler.eviction.claims import ClaimWatch, claim, claim_of, rem
 from consumers.scheduler.eviction.moves import Moves
 from consumers.scheduler.eviction.rules import Rights, VictimRule
 from consumers.scheduler.eviction.search import Choice, Search
-from consumers.scheduler.queue import Job
+from consumers.scheduler.lines import Job, Line
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
@@ -26,10 +27,13 @@ from pipeline.assignment import CLAIM_ANNOTATION
 
 _RETRY_S, _LONGEST_RETRY_S = 2.0, 60.0
 """A budget can open, or a victim start, with no change that concerns the job."""
-_SOON_S = 0.2
+_SOON_S, _POLL_S, _TRIED_WITHIN_S = 0.2, 0.04, 1.0
 _DOMAINS_TRIED = 8
 _WORK_A_SLICE = 16
-_LINES_A_PAUSE = 32
+_PATIENCE, _LONG_SEARCHES = 2000, 4
+"""After so much work a search goes on beside the others, unless so many do already."""
+_FEW = 32
+"""So many lines are looked at in each step, and so many of a band retry at the full rate."""
 _NOBODY = VictimRule()
 
 Right = Callable[[Job], VictimRule | None]
@@ -43,10 +47,10 @@ class _Retry(NamedTuple):
 class Preemptor:
     def __init__(self, view: View, allocator: Allocator, moves_per_hour: int) -> None:
         self._view = view
-        self._allocator = allocator
+        self._allocator, self._ranking = allocator, allocator.ranking
         self._queue, self._evaluation = allocator.queue, allocator.queue.evaluation
         rights = Rights(view, self._evaluation.quota_cost)
-        self._moves = Moves(view, self._evaluation, allocator.earmarks_against, moves_per_hour)
+        self._moves = Moves(view, self._evaluation, allocator.ranking.against, moves_per_hour)
         self.rights: list[Right] = [
             rights.to_idle_pods,
             self._moves.rule_for,
@@ -58,29 +62,52 @@ class Preemptor:
         self._retries: dict[str, _Retry] = {}
         """By the first job of each line: those behind it would find the same."""
         self._round: Work[Evict | None] | None = None
+        self._long: dict[str, Work[Evict | None]] = {}
+        self._unpolled: list[Line] = []
+        self._promising: deque[str] = deque(maxlen=_FEW)
+        """The last jobs for which victims were found."""
         self._evicting: Evict | None = None
+        self._released: list[str] = []
+        """The gated pods that kube-scheduler is to try before victims go for them."""
+        self._tried_by = -inf
         self._unrestored: list[str] | None = None
-        self._now = 0.0
+        self._now, self._polled_at = 0.0, -inf
 
     @property
     def searching(self) -> bool:
-        return self._round is not None
+        return not (self._evicting or self._awaits_try()) and bool(self._round or self._long)
 
     def make_room(self, now: float) -> list[Evict]:
         """One slice of a round through the queue. It rests while an eviction is under way."""
+        if not self._queue.lines:
+            self._long.clear()
         if self._evicting or not self._queue.lines:
             self._round = None
             return []
-        self._now, self._round = now, self._round or self._go_through_queue()
-        work, self._round = self._round, None  # A search that raises is not resumed.
+        self._now = now
+        if self._awaits_try():
+            return []
+        # Work that raises is not resumed.
+        work, self._round = self._round or self._go_through_queue(), None
+        if not self._slice_of(work):
+            self._round = work
+        if self._long and self.searching:
+            work = self._long.pop(name := next(iter(self._long)))
+            if name in self._queue.jobs and not self._slice_of(work):
+                self._long[name] = work
+        return [self._evicting] if self._evicting else []
+
+    def _slice_of(self, work: Work[Evict | None]) -> bool:
+        """Says whether it has ended."""
         try:
             for _ in range(_WORK_A_SLICE):
                 next(work)
+                if self._awaits_try():
+                    break
         except StopIteration as end:
             self._evicting = end.value
-            return [end.value] if end.value else []
-        self._round = work
-        return []
+            return True
+        return False
 
     def done(self, action: Evict, now: float, *, failed: bool) -> None:
         if action is not self._evicting:
@@ -123,7 +150,7 @@ class Preemptor:
         self._allocator.sync(self._now)
         self._evaluation.index.catch_up()
         jobs = {job.name: job for job in map(queue.job_of, pods_with_claims)}
-        for job in sorted(jobs.values(), key=self._allocator.order(self._now).key):
+        for job in sorted(jobs.values(), key=self._ranking.order(self._now).key):
             if any(view.node(pod.claim).refusal for pod in job.pods if pod.claim):
                 self._unrestored += (pod.uid for pod in job.pods)  # Its node has yet to report.
             elif job.name in queue.jobs and not view.ledger.get(job.pods[0].uid):
@@ -134,45 +161,105 @@ class Preemptor:
 
     def stand_by(self) -> None:
         self._unrestored, self._round, self._evicting = [], None, None
+        self._long.clear()
 
     def take_over(self) -> None:
         self._unrestored, self._retries = None, {}
 
     def _go_through_queue(self) -> Work[Evict | None]:
-        heads = {line.jobs[0].name: line.jobs[0] for line in self._queue.lines.values()}
-        self._retries = {name: retry for name, retry in self._retries.items() if name in heads}
-        due = []
-        for number, job in enumerate(heads.values(), 1):
-            is_due = self._retries.get(job.name, _Retry()).due_at <= self._now
-            if is_due and any(right(job) for right in self.rights) and self._may_evict(job):
-                due.append(job)
-            if not number % _LINES_A_PAUSE:
+        due = set()
+        for number, job in enumerate(self._polled(), 1):
+            if self._retries.get(job.name, _Retry()).due_at <= self._now and self._has_right(job):
+                due.add(job)
+            if not number % _FEW:
                 yield
-        for job in sorted(due, key=self._allocator.order(self._now).key) if due else ():
-            pause_s = self._retries.get(job.name, _Retry()).pause_s
-            self._retries[job.name] = _Retry(
-                self._now + pause_s, min(2 * pause_s, _LONGEST_RETRY_S)
-            )
-            for right in self.rights:
-                rule = right(job) if self._may_evict(job) else None
-                if rule and (found := (yield from self._choose(job, rule))):
-                    if found[0].leaving:
-                        yield from self._offer_ahead(job, set(heads.values()).difference(due))
-                    if action := self._claim(job, right, *found):
-                        return action
-                    break
+        for job in sorted(due, key=self._ranking.order(self._now).key) if due else ():
+            work = self._make_room_for(job, due)
+            try:
+                for number in count():
+                    if number >= _PATIENCE and len(self._long) < _LONG_SEARCHES:
+                        self._long[job.name] = work
+                        break
+                    yield next(work)
+            except StopIteration as end:
+                action: Evict | None = end.value
+                if action:
+                    return action
         return None
 
-    def _offer_ahead(self, job: Job, pausing: Iterable[Job]) -> Work[None]:
+    def _polled(self) -> list[Job]:
+        """The first jobs of all lines; or of many, those that have changed and a few in turn."""
+        lines, jobs = self._queue.lines, self._queue.jobs
+        if not self._unpolled or len(lines) <= _FEW:
+            self._unpolled = list(lines.values())
+            heads = {line.jobs[0].name for line in self._unpolled}
+            self._retries = {name: each for name, each in self._retries.items() if name in heads}
+        polled = set(lines.headed_anew)
+        if len(lines) <= _FEW or self._now >= self._polled_at + _POLL_S:
+            self._polled_at = self._now
+            polled.update(self._unpolled[-_FEW:])
+            del self._unpolled[-_FEW:]
+        polled.update(lines[jobs[name].shape] for name in self._promising if name in jobs)
+        lines.headed_anew.clear()
+        return [line.jobs[0] for line in polled if line.jobs]
+
+    def _make_room_for(self, job: Job, due: Container[Job]) -> Work[Evict | None]:
+        pause_s = self._retries.get(job.name, _Retry()).pause_s
+        self._retries[job.name] = _Retry(
+            self._now + pause_s * self._crowd(job), min(2 * pause_s, _LONGEST_RETRY_S)
+        )
+        for right in self.rights:
+            rule = right(job) if self._may_evict(job) else None
+            if rule and (found := (yield from self._choose(job, rule))):
+                self._promising.append(job.name)
+                if found[0].victims and (untried := self._queue.to_be_tried(job)):
+                    if not (yield from self._have_tried(untried)):
+                        return None
+                    if self._queue.surprised(job):
+                        return (yield from self._make_room_for(job, due))
+                if found[0].leaving:
+                    yield from self._offer_ahead(job, due)
+                return self._claim(job, right, *found)
+        return None
+
+    def _have_tried(self, uids: list[str]) -> Work[bool]:
+        """Nobody goes before kube-scheduler has tried the job, as it may know of an obstacle."""
+        self._queue.due |= dict.fromkeys(uids, self._now)
+        self._released, self._tried_by = uids, self._now + _TRIED_WITHIN_S
+        yield
+        self._released = []
+        return all(map(self._was_tried, uids))
+
+    def _was_tried(self, uid: str) -> bool:
+        return uid not in self._queue.entries or self._queue.entries[uid].tried
+
+    def _awaits_try(self) -> bool:
+        return self._now < self._tried_by and not all(map(self._was_tried, self._released))
+
+    def _crowd(self, job: Job) -> float:
+        """By how much its pauses are longer, so that a band of any size costs the same."""
+        line = self._queue.lines.get(job.shape)
+        band = self._queue.lines.bands[line.band] if line else []
+        if not line or len(band) <= _FEW or job.age < band[_FEW].jobs[0].age:
+            return 1
+        able = self._ranking.order(self._now).able
+        return 1 if line in islice(filter(able, band), _FEW) else len(band) / _FEW
+
+    def _offer_ahead(self, job: Job, due: Container[Job]) -> Work[None]:
         """The room of stopping pods goes first to the jobs ahead, though they are not due yet."""
-        key = self._allocator.order(self._now).key
-        for other in sorted((each for each in pausing if key(each) < key(job)), key=key):
-            if any(right(other) for right in self.rights) and self._may_evict(other):
+        order = self._ranking.order(self._now)
+        heads = (line.jobs[0] for line in order.in_order(self._queue.lines.bands.items()))
+        for other in list(takewhile(lambda each: order.key(each) < order.key(job), heads)):
+            if other not in due and self._has_right(other):
                 self._claim_for_free(other)
                 yield
 
+    def _has_right(self, job: Job) -> bool:
+        searching = job.name in self._long
+        return not searching and any(right(job) for right in self.rights) and self._may_evict(job)
+
     def _may_evict(self, job: Job) -> bool:
-        """It still waits, kube-scheduler has tried it, and it does not wait for victims already."""
+        """It still waits, is not on its way to kube-scheduler, and awaits no victims already."""
         view, entries = self._view, [self._queue.entries.get(pod.uid) for pod in job.pods]
         current = self._queue.jobs.get(job.name)
         if current is None or [p.uid for p in current.pods] != [p.uid for p in job.pods]:
@@ -180,7 +267,8 @@ class Preemptor:
         if self._allocator.plans.paused(job, self._now):
             return False
         if not all(
-            e and e.tried and e.pod.may_preempt and e.barred_until <= self._now for e in entries
+            e and not e.comes_by_itself and e.pod.may_preempt and e.barred_until <= self._now
+            for e in entries
         ):
             return False
         # The watch has yet to show what had ended before this pod came.
@@ -214,7 +302,7 @@ class Preemptor:
         if not (others and any(pod.constraints.order_matters for pod in job.pods)):
             return False
         self._evaluation.index.catch_up()
-        held = self._allocator.earmarks_against(job, self._now)
+        held = self._ranking.against(job, self._now)
         return bool(place(self._evaluation, job.pods, self._queue.reach, held, assumed=others))
 
     def _where(self, job: Job) -> Iterator[tuple[Reach, Sequence[str]]]:
@@ -245,7 +333,7 @@ class Preemptor:
             self._evaluation,
             job.pods,
             rule,
-            held=self._allocator.earmarks_against(job, self._now)(),
+            held=self._ranking.against(job, self._now)(),
             yielding=self._allocator.yielding_to(job),
             required=required,
             keep_budgets=keep_budgets,
@@ -293,7 +381,7 @@ class Preemptor:
         terms = {t for c in choice.victims for t in residents.all[c.uid].constraints.anti_affinity}
         for entry in (self._queue.entries[pod.uid] for pod in job.pods):
             repelled = any(residents.selects(term, entry.pod.resident) for term in terms)
-            entry.deaf = repelled and not entry.offered
+            entry.deaf = repelled and entry.tried and not entry.offered
 
     def _claim_for_free(self, job: Job) -> bool:
         """Pods that have begun to stop since the search may make its room without victims."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from consumers.placement.evaluation import Placed
 from consumers.placement.quota import QuotaCost, covered
 from consumers.scheduler.actions import Cause
-from consumers.scheduler.queue import Job
+from consumers.scheduler.lines import Job
 from consumers.state.ledger import Charge
 from consumers.state.quotas import Account, Room, namespace_of, tightest, total
 from consumers.state.replacements import ExpectedReplacement, stand_in_for

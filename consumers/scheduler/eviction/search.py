@@ -5,7 +5,7 @@ It works on a `Trial`, so it knows all that placement knows. It evicts nothing.
 
 import heapq
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
-from itertools import count
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 from consumers.placement.evaluation import Earmarked, Evaluation, Placed
@@ -35,6 +35,15 @@ class Choice(NamedTuple):
     """Those in the way that cost nothing: pods that are stopping anyway, and lesser promises."""
 
 
+class _Hopeful(NamedTuple):
+    least: Cost
+    """No victims on this node cost less."""
+    name: str
+
+
+_Priced = list[tuple[Cost, Picks]]
+
+
 class Search:
     def __init__(
         self,
@@ -59,8 +68,8 @@ class Search:
         self._required = tuple(self._victims.charges(u for u in required if u not in view.stopping))
         self._gang = pods[0].gang and pods[0].gang.gang
         self._picks: list[Charge] = []
-        self._known: dict[Hashable, list[Picks]] = {}
-        self._nodes: dict[int, list[str]] = {}
+        self._known: dict[Hashable, _Priced] = {}
+        self._nodes: dict[int, list[_Hopeful]] = {}
         self._allowed: dict[int, set[str]] = {}
         self._choice: Choice | None = None
         self._refused = 0
@@ -118,8 +127,8 @@ class Search:
         trial, pool = self._trial(reach, None, self._free), dict[str, Charge]()
         self._nodes = {}
         for pod in {trial.kind(pod)[0]: pod for pod in self._pods}.values():
-            names = yield from self._hopeful_nodes(trial, pod)
-            for name in names[: _NODES_CLEARED + len(self._pods)]:
+            nodes = yield from self._hopeful_nodes(trial, pod)
+            for _, name in islice(nodes, _NODES_CLEARED + len(self._pods)):
                 pool |= {charge.uid: charge for charge in self._pool(trial, pod, name)}
                 yield
         picks: list[Charge] = []
@@ -134,27 +143,24 @@ class Search:
 
     def _options(self, trial: Trial, pod: GpuPod) -> Options:
         """The ways to place one more pod, with the cheapest victims first."""
-        names = iter((yield from self._hopeful_nodes(trial, pod)))
-        numbers = count()
-        while True:
-            heap: list[tuple[Cost, int, str, Picks, bool]] = []
-            enough = self._rule.enough_nodes
-            for name in names:
-                found = yield from self._on(trial, pod, name, ())
-                heap += ((self._cost(picks), next(numbers), name, picks, False) for picks in found)
-                if found and (not found[0] or (enough := enough - 1) <= 0):
-                    break
+        nodes, numbers = (yield from self._hopeful_nodes(trial, pod)), count()
+        heap: list[tuple[Cost, int, str, Picks, bool]] = []
+        upcoming, enough = next(nodes, None), self._rule.enough_nodes
+        while upcoming or heap:
             if not heap:
-                return
-            heapq.heapify(heap)
-            while heap:
-                _, _, name, picks, fresh = heapq.heappop(heap)
-                if (yield from self._take(trial, pod, name, picks)) or fresh:
-                    continue
+                enough = self._rule.enough_nodes
+            if upcoming and enough > 0 and not (heap and heap[0][0] <= upcoming.least):
+                name, upcoming = upcoming.name, next(nodes, None)
+                for cost, picks in (found := (yield from self._on(trial, pod, name, ()))):
+                    heapq.heappush(heap, (cost, next(numbers), name, picks, False))
+                enough -= bool(found)
+                continue
+            _, _, name, picks, fresh = heapq.heappop(heap)
+            if not ((yield from self._take(trial, pod, name, picks)) or fresh):
                 # These were chosen without regard to the victims of the job's other pods.
                 self._crossed = True
-                for picks in (yield from self._on(trial, pod, name, tuple(self._picks))):
-                    heapq.heappush(heap, (self._cost(picks), next(numbers), name, picks, True))
+                for cost, picks in (yield from self._on(trial, pod, name, tuple(self._picks))):
+                    heapq.heappush(heap, (cost, next(numbers), name, picks, True))
 
     def _take(
         self, trial: Trial, pod: GpuPod, name: str, picks: Picks
@@ -176,7 +182,7 @@ class Search:
         del self._picks[before:]
         return could
 
-    def _on(self, trial: Trial, pod: GpuPod, name: str, beside: Picks) -> Work[list[Picks]]:
+    def _on(self, trial: Trial, pod: GpuPod, name: str, beside: Picks) -> Work[_Priced]:
         """Some least sets of victims for the pod on this node, the cheapest first."""
         # What its neighbours say changes with each pod that is placed, on any node.
         lasting = not (beside or trial.census.refusal(pod, name))
@@ -184,14 +190,16 @@ class Search:
         if lasting and key in self._known:
             return self._known[key]
         search = NodeSearch(trial, pod, name, lambda p: self._may_go([*beside, *p]), self._cost)
-        found = yield from search.run(self._pool(trial, pod, name), self._is_guarded)
+        sets = yield from search.run(self._pool(trial, pod, name), self._is_guarded)
+        found = [(self._cost(picks), picks) for picks in sets]
         if lasting:
             self._known[key] = found
         return found
 
-    def _hopeful_nodes(self, trial: Trial, pod: GpuPod) -> Work[list[str]]:
+    def _hopeful_nodes(self, trial: Trial, pod: GpuPod) -> Work[Iterator[_Hopeful]]:
         """First those that may need no victim, and then those with the cheapest one."""
         evaluation, kind = self._evaluation, trial.kind(pod)[0]
+        nothing = self._rule.cost(())
         if kind not in self._nodes:
             assert pod.request is not None
             evaluation.index.catch_up()
@@ -206,10 +214,13 @@ class Search:
                     yield
             self._allowed[kind] = {name for *_, name in ranked}
             self._nodes[kind] = [
-                n for full, hopeless, _, n in sorted(ranked) if not (full and hopeless)
+                _Hopeful(cheapest if full else nothing, name)
+                for full, hopeless, cheapest, name in sorted(ranked)
+                if not (full and hopeless)
             ]
-        touched = (name for name in trial.touched() if name in self._allowed[kind])
-        return list(dict.fromkeys((*touched, *self._nodes[kind])))
+        touched = dict.fromkeys(name for name in trial.touched() if name in self._allowed[kind])
+        others = (each for each in self._nodes[kind] if each.name not in touched)
+        return chain((_Hopeful(nothing, name) for name in touched), others)
 
     def _pool(self, trial: Trial, pod: GpuPod, name: str) -> list[Charge]:
         """The running pods that could be in its way there."""

@@ -12,6 +12,8 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  # To tell a gated pod why it waits, and to nominate its node.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
@@ -45,7 +47,6 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpubus], verbs: [get, update]}
   {{- if .Values.server.nodePools }}
   - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
-  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   {{- end }}
   {{- if not .Values.tls.serverSecret }}
   - apiGroups: [""]

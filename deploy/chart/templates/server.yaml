@@ -20,6 +20,7 @@ spec:
       {{- include "gpubus.pod" (list . $server) | nindent 6 }}
       {{- include "gpubus.spread" "server" | nindent 6 }}
       securityContext: {{ include "gpubus.podSecurityContext" . }}
+      terminationGracePeriodSeconds: 60  # The last server to stop removes the scheduling gates.
       containers:
         - name: server
           {{- include "gpubus.image" (list .Values.image .Chart.AppVersion) | nindent 10 }}
@@ -53,6 +54,7 @@ spec:
             - --reserve-after-seconds={{ dig "reserveAfterSeconds" 43200 $server | int }}
             - --moves-per-hour={{ dig "movesPerHour" 60 $server | int }}
             - --shortlist-size={{ dig "shortlistSize" 1 $server | int }}
+            - --gate-over={{ dig "gateOver" 8 $server | int }}
             {{- if $server.steerPlainPods }}
             - --steer-plain-pods
             {{- end }}

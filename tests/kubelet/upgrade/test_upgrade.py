@@ -8,12 +8,14 @@ from datetime import UTC, datetime
 import pytest
 import yaml
 
-from tests.chart.helm import HelmError, render
+from tests.chart.helm import HelmError, helm, render
 from tests.kubelet.chart.cluster import cluster_for_charts, one_release
-from tests.kubelet.chart.release import APPS, CLASSES, CORE, SANDBOX
+from tests.kubelet.chart.release import APPS, CLASSES, CORE, NAMESPACE, SANDBOX
 from tests.kubelet.chart.stream import stream_of_pods
-from tests.kubelet.chart.test_release import run
+from tests.kubelet.chart.test_release import QUICK, run
+from tests.kubelet.rig.agent import NODE
 from tests.kubelet.rig.images import RELEASED
+from tests.support.manifests import pod
 from tests.support.servers import until
 
 pytestmark = pytest.mark.timeout(900)
@@ -229,3 +231,21 @@ async def test_an_external_kafka_needs_no_storage_and_no_new_setting(release, po
         await release.helm("upgrade", *NEW_IMAGE)
         await release.until_rolled_out()
     assert (await names(release, "kafka"), await bill(release, *span)) == ([], before)
+
+    # No gate outlasts the roll-back, and the old release starts the pods that had one.
+    await pods.delete_all()
+    closed = {"spec": {"unschedulable": True}}
+    await release.call("PATCH", f"/api/v1/nodes/{NODE}", closed)
+    for number in range(12):
+        await pods.create(pod(f"w{number}", gpu=1, mem=256, spec=QUICK))
+
+    async def gated():
+        return [each for each in await pods.items() if each["spec"].get("schedulingGates")]
+
+    assert len(await gated()) >= 4
+    await helm("rollback", "gpubus", "-n", NAMESPACE, kubeconfig=release.rig.plane.kubeconfig)
+    await release.until_rolled_out()
+    assert await gated() == []
+    await release.call("PATCH", f"/api/v1/nodes/{NODE}", {"spec": {"unschedulable": None}})
+    for number in range(12):
+        await pods.bound(f"w{number}")
