@@ -1,13 +1,20 @@
-"""What another process has used, from /proc."""
+"""What other processes have used."""
 
-import os
+import asyncio
 import re
+import time
+from collections.abc import Iterable
 from pathlib import Path
+
+from gpubus.local.process import Child
+from pipeline.errors import GpubusError
+
+_QUIET_CORES, _QUIET_FOR_S, _QUIET_WITHIN_S = 0.25, 1.0, 600
 
 
 def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """By the clock of clock_getcpuclockid(3), since /proc counts only in steps of 10 ms."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def peak_mib(pid: int) -> int:
@@ -15,12 +22,29 @@ def peak_mib(pid: int) -> int:
     return round(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024)
 
 
-def family_cpu_seconds(pid: int | None = None) -> float:
-    """Of a process, by default this one, and its living descendants."""
-    pid = pid or os.getpid()
-    try:
-        listed = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
-        own = cpu_seconds(pid)
-    except OSError:  # It has just ended.
-        return 0
-    return own + sum(family_cpu_seconds(int(child)) for child in " ".join(listed).split())
+class Meter:
+    """The CPU time that these processes use from now on."""
+
+    def __init__(self, children: Iterable[Child]) -> None:
+        self._before = {child: cpu_seconds(child.pid) for child in children}
+        self.started = time.monotonic()
+
+    def ms(self, per: int = 1) -> dict[str, float]:
+        """By name, and their sum under `all`."""
+        used = {
+            child.name: 1000 * (cpu_seconds(child.pid) - before) / per
+            for child, before in self._before.items()
+        }
+        return used | {"all": sum(used.values())}
+
+
+async def quiet(children: Iterable[Child]) -> None:
+    """Waits for a second in which they do little more than follow the bus."""
+    deadline, children = time.monotonic() + _QUIET_WITHIN_S, list(children)
+    while True:
+        meter = Meter(children)
+        await asyncio.sleep(_QUIET_FOR_S)
+        if (used := meter.ms())["all"] < 1000 * _QUIET_CORES * _QUIET_FOR_S:
+            return
+        if time.monotonic() > deadline:
+            raise GpubusError(f"the processes never came to rest; their last second's ms: {used}")

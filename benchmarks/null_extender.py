@@ -18,18 +18,9 @@ class _Args(Struct, rename="pascal"):
     node_names: list[str]
 
 
-async def serve(kubeconfig: Path, port: int, refuse: bool = False) -> None:
-    refusals = 0
-
+async def serve(kubeconfig: Path, port: int) -> None:
     async def passed(request: web.Request) -> web.Response:
         return web.Response(body=encode(decode(await request.read(), _Args)))
-
-    async def refused(request: web.Request) -> web.Response:
-        nonlocal refusals
-        refusals += 1
-        names = decode(await request.read(), _Args).node_names
-        reasons = dict.fromkeys(names, "not enough unused GPUs")
-        return web.Response(body=encode({"NodeNames": [], "FailedAndUnresolvableNodes": reasons}))
 
     async def scored(request: web.Request) -> web.Response:
         first = decode(await request.read(), _Args).node_names[0]
@@ -45,12 +36,8 @@ async def serve(kubeconfig: Path, port: int, refuse: bool = False) -> None:
     async def ready(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
-    async def counted(_: web.Request) -> web.Response:
-        return web.Response(text=f'calls_count{{verb="filter"}} {refusals}\n')
-
     app = web.Application()
-    app.add_routes([web.get("/metrics", counted)])
-    verbs = {"/filter": refused if refuse else passed, "/prioritize": scored, "/bind": bound}
+    verbs = {"/filter": passed, "/prioritize": scored, "/bind": bound}
     app.add_routes([*(web.post(*verb) for verb in verbs.items()), web.get("/readyz", ready)])
     async with KubeClient.connect(kubeconfig) as client, listening(app, HOST, port):
         await asyncio.Event().wait()
@@ -60,5 +47,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kubeconfig", type=Path, required=True)
     parser.add_argument("--port", type=int, required=True)
-    parser.add_argument("--refuse", action="store_true", help="pass no node, instead of all")
     uvloop.run(serve(**vars(parser.parse_args())))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 
 from pipeline.errors import GpubusError
 from pipeline.kube.client import KubeClient
@@ -17,7 +17,8 @@ class Progress:
     def __init__(self) -> None:
         self.decided: set[str] = set()
         """Bound, or turned away at least once."""
-        self.bound: set[str] = set()
+        self.bound: dict[str, float] = {}
+        """When the watch showed each so, by UID."""
         self.first_bind = self.last_bind = time.monotonic()
         self.watching = False
 
@@ -26,7 +27,7 @@ class Progress:
         if pod.spec.node_name and uid not in self.bound:
             self.last_bind = time.monotonic()
             self.first_bind = self.first_bind if self.bound else self.last_bind
-            self.bound.add(uid)
+            self.bound[uid] = self.last_bind
         if pod.spec.node_name or pod.status.conditions:
             self.decided.add(uid)
 
@@ -36,11 +37,16 @@ class Progress:
     def listed(self, uids: set[str], started_at: float) -> None:
         self.watching = True
 
+    async def binds(self, uids: Collection[str]) -> list[float]:
+        """Waits until these are bound. Returns the times, in order."""
+        await until(lambda: all(uid in self.bound for uid in uids), "the last bind")
+        return sorted(self.bound[uid] for uid in uids)
+
 
 @contextlib.asynccontextmanager
-async def watched(client: KubeClient) -> AsyncIterator[Progress]:
-    progress = Progress()
-    watching = asyncio.create_task(Watcher(client, PODS, Pod, progress).run())
+async def watched(client: KubeClient, progress: Progress | None = None) -> AsyncIterator[Progress]:
+    progress = progress or Progress()
+    watching = asyncio.create_task(Watcher(client, "/api/v1/pods", Pod, progress).run())
     try:
         await until(lambda: progress.watching, "the pod list")
         yield progress

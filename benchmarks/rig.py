@@ -5,25 +5,30 @@ import contextlib
 import logging
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import aiohttp
 
 from benchmarks.audit import Json
-from benchmarks.beacons import CARDS, Tenants, node_name
+from benchmarks.beacons import CARD_MIB, CARDS, Tenants, card_uuid, node_name
 from gpubus.local import install
 from gpubus.local.broker import Broker
 from gpubus.local.control_plane import ControlPlane
 from gpubus.local.process import HOST, Child, free_port
+from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment, Share
 from pipeline.events import DEFAULT_SLOTS, decode, encode
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Named
 from pipeline.manifests import HAMI_MEMORY
-from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
+from pipeline.request import ALL, GPU_RESOURCE, SCHEDULER_NAME
 
 _CALLS_AT_ONCE = 24
+_POD_GROUP = "pod-group.scheduling.sigs.k8s.io"
+AT_ONCE = {"gracePeriodSeconds": 0}
+"""With no kubelet, only such a deletion ends a bound pod."""
 ALONE = "--no-leader-elect"
 """A rig has one server, and a take-over would edit each waiting pod while it is measured."""
 
@@ -58,11 +63,21 @@ def beacons(address: str, tenants: Tenants) -> Iterator[Child]:
             yield child
 
 
+@contextlib.asynccontextmanager
+async def bus(nodes: int) -> AsyncIterator[str]:
+    """Kafka's address, with the reports of so many nodes."""
+    async with kafka() as address:
+        with beacons(address, {node_name(number): [] for number in range(nodes)}):
+            yield address
+
+
 @dataclass(frozen=True)
 class Rig:
     folder: Path
     plane: ControlPlane
     client: KubeClient
+    children: Sequence[Child] = ()
+    """etcd and the API server."""
 
     async def create(self, path: str, manifests: Iterable[Json]) -> dict[str, str]:
         """Returns the UIDs by name."""
@@ -87,10 +102,10 @@ class Rig:
 async def cluster(nodes: int) -> AsyncIterator[Rig]:
     with scratch() as folder:
         plane = ControlPlane(await install.kubernetes_bin(), folder)
-        with plane.etcd(), plane.api_server() as api_server:
+        with plane.etcd() as etcd, plane.api_server() as api_server:
             await api_server.wait_until(plane.ready)
             async with KubeClient.connect(plane.kubeconfig) as client:
-                rig = Rig(folder, plane, client)
+                rig = Rig(folder, plane, client, (etcd, api_server))
                 await rig.create("/api/v1/nodes", map(node, range(nodes)))
                 yield rig
 
@@ -105,15 +120,44 @@ def node(number: int) -> Json:
     }
 
 
-def pod(name: str, cards: int, memory_mib: int | None) -> Json:
+def pod(name: str, cards: int, memory_mib: int | None, namespace: str = "default") -> Json:
     """As the webhook would leave it."""
     limits = {GPU_RESOURCE: str(cards)} | ({HAMI_MEMORY: str(memory_mib)} if memory_mib else {})
     resources = {"limits": limits, "requests": {"cpu": str(2 * cards), "memory": "8Gi"}}
     container = {"name": "main", "image": "none", "resources": resources}
     return {
-        "metadata": {"name": name, "namespace": "default"},
+        "metadata": {"name": name, "namespace": namespace},
         "spec": {"schedulerName": SCHEDULER_NAME, "containers": [container]},
     }
+
+
+def submitted(manifest: Json) -> Json:
+    """As a user would write it, so only the webhook can send it to our scheduler."""
+    spec = {key: value for key, value in manifest["spec"].items() if key != "schedulerName"}
+    return manifest | {"spec": spec}
+
+
+def holders(nodes: Iterable[int], cards: int) -> list[Json]:
+    """Bound pods of so many whole cards each, which fill these nodes."""
+    found = []
+    for name, first in product(map(node_name, nodes), range(0, CARDS, cards)):
+        indexes = range(first, first + cards)
+        shares = tuple(Share(card_uuid(name, at), at, CARD_MIB, ALL) for at in indexes)
+        assignment = Assignment(version=1, containers={"main": shares}).to_json()
+        manifest = pod(f"{name}-{first}", cards, None)
+        manifest["metadata"]["annotations"] = {ASSIGNMENT_ANNOTATION: assignment}
+        manifest["spec"]["nodeName"] = name
+        found.append(manifest)
+    return found
+
+
+def gang(name: str, size: int, namespace: str = "default") -> list[Json]:
+    """Submitted pods of one card each. One alone is no gang."""
+    members = [submitted(pod(f"{name}-{at}", 1, None, namespace)) for at in range(size)]
+    for member in members if size > 1 else ():
+        labels = {f"{_POD_GROUP}/name": name, f"{_POD_GROUP}/min-available": str(size)}
+        member["metadata"]["labels"] = labels
+    return members
 
 
 def mixed_pods(count: int) -> list[Json]:
