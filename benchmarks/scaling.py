@@ -98,6 +98,16 @@ def backlog(make: Callable[[int], Json], quota: Json | None = None) -> Callable[
     return run
 
 
+def at_once(size: int) -> Timings:
+    """A new leader meets a backlog in which no two pods are alike."""
+    (cluster, _), timings = full_cluster(50), Timings()
+    for number in range(size):
+        cluster.apply(pod(f"w{number}", mib=45_000 + number))
+    with timed(timings, "first pass"):
+        assert not cluster.settle()
+    return timings
+
+
 def preempting_gang(size: int) -> Timings:
     (cluster, _), timings = full_cluster(130), Timings()
     with timed(timings, "arrive and choose victims"):
@@ -107,6 +117,7 @@ def preempting_gang(size: int) -> Timings:
         started = []
         for each in cluster.evicted:
             cluster.end(each.uid)
+            cluster.advance(cluster.view.now + 0.01)
             started += cluster.settle()
     assert len(started) == size
     return timings
@@ -122,6 +133,7 @@ CASES: dict[str, tuple[int, Callable[[int], Timings]]] = {
     "memory": (10_000, backlog(lambda n: pod(f"w{n}", mib=45_000 + n * 7919 % 30_000))),
     "cpu": (10_000, backlog(lambda n: pod(f"w{n}", cpu_milli=100 + n))),
     "quota": (10_000, backlog(lambda n: pod(f"w{n}", mib=45_000 + n), _QUOTA)),
+    "at-once": (10_000, at_once),
     "spare-members": (3000, backlog(lambda n: pod(f"w{n}", gang=2))),
     "victims": (900, preempting_gang),
 }

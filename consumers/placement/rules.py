@@ -53,8 +53,8 @@ Demands = tuple[tuple[Rule, Hashable], ...]
 
 def demands_of(pod: GpuPod, volumes: Volumes, *, offered: bool = False) -> Demands:
     """For nodes that kube-scheduler has `offered`, only those that it does not know of."""
-    rules = (rule for rule in RULES if not (offered and rule.stock))
-    return tuple((rule, demand) for rule in rules if (demand := rule.demand(pod, volumes)))
+    rules = [rule for rule in RULES if not rule.stock] if offered else RULES
+    return tuple([(rule, demand) for rule in rules if (demand := rule.demand(pod, volumes))])
 
 
 def rule_refusal(demands: Demands, kube: KubeNode | None) -> Refusal | None:

@@ -33,13 +33,14 @@ _UNKNOWN = Wiring((), ())
 
 
 def wiring_of(cards: Sequence[CardState]) -> Wiring:
-    if not any(each.card.links for each in cards):
-        return _UNKNOWN
-    return _wiring(tuple((each.card.index, each.card.links, each.card.mig) for each in cards))
+    ends = [(each.card.index, each.card.links, each.card.mig) for each in cards]
+    return _wiring(tuple(ends))
 
 
 @lru_cache(maxsize=1024)
 def _wiring(cards: tuple[tuple[int, Links | None, bool], ...]) -> Wiring:
+    if not any(links for _, links, _ in cards):
+        return _UNKNOWN
     ends = [(index, None if mig else links) for index, links, mig in cards]
     scores = tuple(tuple(0 if a is b else _pair_score(a, b) for b in ends) for a in ends)
     differ = len({scores[a][b] for a, b in combinations(range(len(ends)), 2)}) > 1

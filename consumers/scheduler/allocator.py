@@ -25,7 +25,7 @@ from pipeline.assignment import Load
 from pipeline.request import ALL
 
 _LOOKS_A_SLICE, _LOOKS_A_PLACEMENT = 32, 2
-_BLOCKED_A_SECOND, _FEW = 32, 32
+_BLOCKED_A_SECOND, _MEMBERS_A_SECOND, _FEW = 32, 64, 32
 _NODES_TAKEN_BACK, _LARGE_GANG = 128, 8
 _COMES_WITHIN_S = 1.0
 _WOKEN_AT_ONCE, _A_WAKE_S = 1000, 0.02
@@ -128,6 +128,9 @@ class Allocator:
         """Time alone changes the order, and with it who has to respect whose hold."""
         self._rechecked_at = now
         for line in self._lines.blocked:
+            if now < line.rechecked_at + len(line.jobs[0].pods) // _MEMBERS_A_SECOND:
+                continue
+            line.rechecked_at = now
             if not (line.kept_from and line.kept_from <= self._earmarks_on(line.jobs[0], now)):
                 self._lines.unsettled.add(line)
 
@@ -241,7 +244,7 @@ class Allocator:
             and line not in lines.unsettled
             and self._awaits_victims(job)
         ):
-            lines.blocked.add(line)  # It is tried once a second, and not as each of them ends.
+            lines.blocked.add(line)  # It is tried now and then, and not as each of them ends.
             return False
         unchecked = line in lines.unsettled or len(job.pods) > 1
         if hopeless := unchecked and self._outranks_nobody(job) and self._short_of_cards(job, {}):

@@ -1,6 +1,6 @@
 """Which room to earmark for a job: where the least, and the youngest, pods have to end."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import islice
 from typing import NamedTuple
@@ -10,13 +10,13 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from consumers.placement.domains import needs_domain
-from consumers.placement.evaluation import Placed, host_refusal
+from consumers.placement.evaluation import host_refusal
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.index import Floats, Ints
 from consumers.placement.quota import fit_within
 from consumers.placement.trial import Reach, Trial, finish
-from consumers.scheduler.lines import Job, Line
+from consumers.scheduler.lines import Job, Line, Possible
 from consumers.scheduler.queue import Queue
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import NodeState, join
@@ -38,6 +38,7 @@ _HEAD_START_S = 60.0
 _OTHER_KIND = [RANK[Refusal.MODEL], RANK[Refusal.UUID]]
 _KNOWN_FOR_S = {True: 300.0, False: 10.0}
 _LINES_A_SECOND = 10
+_FINDINGS_KEPT = 256
 
 
 class _Occupancy(NamedTuple):
@@ -53,6 +54,12 @@ class _Occupancy(NamedTuple):
     largest: Floats
 
 
+class _WorkedOut(NamedTuple):
+    hopeful: dict[object, Ints]
+    pools: dict[object, Ints]
+    earmarks: dict[object, list[Charge] | None]
+
+
 class EarmarkFinder:
     def __init__(self, view: View, queue: Queue) -> None:
         self.view = view
@@ -62,18 +69,40 @@ class EarmarkFinder:
         self._stamps: Ints = np.zeros(0, np.int64)
         self._emptied: LRUCache[object, tuple[NodeState, NodeState]] = LRUCache(1024)
         self._fitted: LRUCache[object, tuple[NodeState, Assignment | Refusal]] = LRUCache(1024)
-        self._possible: LRUCache[object, tuple[bool, int, float]] = LRUCache(1024)
+        self._possible: LRUCache[object, Possible] = LRUCache(1024)
+        self._moment: object = None
+        self._worked_out = _WorkedOut({}, {}, {})
 
     def possible(self, line: Line, wall_s: float) -> bool:
         """Whether its jobs would fit if every GPU pod were gone."""
-        job, epoch = line.jobs[0], self.evaluation.epoch
-        known = line.possible or self._possible.get(job.shape)
-        if known is None or known[1] != epoch or known[2] <= wall_s:
+        job, epoch, upsets = line.jobs[0], self.evaluation.epoch, self.view.upsets
+        lines, known = self.queue.lines, line.possible or self._possible.get(job.shape)
+        if (
+            not known
+            or known.epoch != epoch
+            or (known.until_s <= wall_s and known.upsets != upsets)
+        ):
             found = Round(self, wall_s, limited=False).find(job) is not None
-            known_for_s = max(_KNOWN_FOR_S[found], len(self.queue.lines) / _LINES_A_SECOND)
-            known = self._possible[job.shape] = found, epoch, wall_s + known_for_s
+            until_s = wall_s + max(_KNOWN_FOR_S[found], len(lines) / _LINES_A_SECOND)
+            # Its neighbours and its running fellows may be GPU pods too.
+            lasts = found and line not in lines.minding and not self.fellows(job)
+            known = Possible(found, epoch, until_s, upsets if lasts else None)
+            self._possible[job.shape] = known
         line.possible = known
-        return known[0]
+        return known.answer
+
+    def fellows(self, job: Job) -> frozenset[str]:
+        """The bound members of its gang."""
+        gang = job.pods[0].gang
+        return frozenset(self.view.gangs.get(gang.gang).bound if gang else ())
+
+    def worked_out(self) -> _WorkedOut:
+        """What rounds have found since a node last changed."""
+        view, evaluation = self.view, self.evaluation
+        moment = evaluation.index.changes, evaluation.epoch, view.residents.changes, view.upsets
+        if moment != self._moment or max(map(len, self._worked_out)) > _FINDINGS_KEPT:
+            self._moment, self._worked_out = moment, _WorkedOut({}, {}, {})
+        return self._worked_out
 
     def catch_up(self, wall_s: float, most: int | None = None) -> bool:
         """Tally the nodes that have changed, or `most` of them. Says whether more are left."""
@@ -153,8 +182,7 @@ class _Future(Trial):
     def __init__(self, round_: "Round", job: Job, reach: Reach, room: Room | None) -> None:
         self._round, self._finder, self.view = round_, round_.finder, round_.finder.view
         super().__init__(self._finder.evaluation, job.pods, reach, lambda: round_.held, room)
-        gang = job.pods[0].gang
-        self._fellows = frozenset(self.view.gangs.get(gang.gang).bound if gang else ())
+        self._fellows = self._finder.fellows(job)
         self._own = {pod.uid for pod in job.pods}
         self._attracted = [pod for pod in job.pods if pod.constraints.affinity][:_TRIES]
 
@@ -191,7 +219,8 @@ class _Future(Trial):
     def _nodes_for(self, pod: GpuPod, useless: Collection[str]) -> Iterator[str]:
         """Where the least, and the youngest, have to end."""
         assert pod.request is not None
-        evaluation, on, taken = self.evaluation, self._round.on, self._round.taken_with(self.placed)
+        evaluation, on = self.evaluation, self._round.on
+        taken = self._round.taken_with([each[:2] for each in self.placed])
         rows, need = (
             evaluation.affordable(pod, self.kind(pod)[1], self._room_for(pod)),
             _percent(pod),
@@ -224,13 +253,13 @@ class Round:
         self._taken: Floats = np.zeros(len(ages))
         self._spare = float(on.free.sum())
         self.held: dict[str, list[Charge]] = {}
-        self._rows: dict[object, Ints] = {}
-        self._pools: dict[object, Ints] = {}
+        self._rows, self._pools, self._earmarks = finder.worked_out()
+        self._served: tuple[Job, ...] = ()
 
     def hopeful(self, job: Job, pod: GpuPod) -> Ints:
         entry = self.finder.queue.entries[pod.uid]
         key = (
-            job.shape,
+            job.name if needs_domain([pod]) else None,
             pod.request,
             pod.host,
             self.finder.evaluation.demands(pod),
@@ -254,34 +283,44 @@ class Round:
 
     def find(self, job: Job) -> list[Charge] | None:
         """Hold room for all of its pods, or for none."""
-        hopeful = partial(self.hopeful, job)
-        if not needs_domain(job.pods):
-            return self._find(job, hopeful)
-        domains = self.finder.queue.domains.narrowed(job.pods, hopeful, now=False)
-        return next(filter(None, (self._find(job, each) for each in islice(domains, _TRIES))), None)
+        room = self._room(job) if self._limited else None
+        if room:  # What a quota leaves differs from round to round.
+            self._earmarks = {}
+        if (key := (*self._served, job)) not in self._earmarks:
+            self._earmarks[key] = self._search(job, room)
+        found = self._earmarks[key]
+        if found:
+            self._hold(job, found, room)
+        return found
 
-    def taken_with(self, placed: Sequence[Placed]) -> Floats:
+    def taken_with(self, placed: Sequence[tuple[GpuPod, str]]) -> Floats:
         """By row, the percents of a card that are earmarked, and that these pods would add."""
         if not placed:
             return self._taken
         taken = self._taken.copy()
-        rows = self.finder.evaluation.index.rows_of(each.node for each in placed)
-        np.add.at(taken, rows, [_percent(each.pod) for each in placed])
+        rows = self.finder.evaluation.index.rows_of(node for _, node in placed)
+        np.add.at(taken, rows, [_percent(pod) for pod, _ in placed])
         return taken
 
-    def _find(self, job: Job, hopeful: Reach) -> list[Charge] | None:
-        room = self._room(job) if self._limited else None
-        if (placed := finish(_Future(self, job, hopeful, room).place())) is None:
-            return None
-        found = [charge_for(*each, Stage.HELD) for each in placed]
+    def _search(self, job: Job, room: Room | None) -> list[Charge] | None:
+        reaches: Iterable[Reach] = [hopeful := partial(self.hopeful, job)]
+        if needs_domain(job.pods):
+            domains = self.finder.queue.domains
+            reaches = islice(domains.narrowed(job.pods, hopeful, now=False), _TRIES)
+        tries = (finish(_Future(self, job, reach, room).place()) for reach in reaches)
+        placed = next(filter(None, tries), None)
+        return placed and [charge_for(*each, Stage.HELD) for each in placed]
+
+    def _hold(self, job: Job, found: list[Charge], room: Room | None) -> None:
         if room:
             cost, payer = total(map(self.finder.view.quotas.cost, found)), job.pods[0].namespace
             self._spent[payer] = total([cost, self._spent.get(payer, {})])
         for charge in found:
             self.held.setdefault(charge.node, []).append(charge)
-        self._taken = self.taken_with(placed)
+        pods = {pod.uid: pod for pod in job.pods}
+        self._served += (job,)
+        self._taken = self.taken_with([(pods[charge.uid], charge.node) for charge in found])
         self._spare = float(np.maximum(0, self.on.free - self._taken).sum())
-        return found
 
     def _room(self, job: Job) -> Room | None:
         quota_cost, payer = self.finder.evaluation.quota_cost, job.pods[0].namespace

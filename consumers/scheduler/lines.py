@@ -8,6 +8,7 @@ their age can rank stand in one band, again oldest first.
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -82,6 +83,16 @@ def _least(job: Job) -> Least:
     return Least(empty, mib, pod.host.cpu_milli, pod.host.memory_mib)
 
 
+class Possible(NamedTuple):
+    """An answer of `EarmarkFinder.possible`, and for how long it holds."""
+
+    answer: bool
+    epoch: int
+    until_s: float
+    upsets: int | None
+    """It lasts beyond its time while the view has this count."""
+
+
 @dataclass(slots=True, eq=False)
 class Line:
     jobs: list[Job]
@@ -89,8 +100,8 @@ class Line:
     least: Least
     kept_from: frozenset[object] | None = None
     """The held room, if nothing else blocks it."""
-    possible: tuple[bool, int, float] | None = None
-    """For `EarmarkFinder.possible`."""
+    rechecked_at: float = -inf
+    possible: Possible | None = None
 
 
 def _age_of(line: Line) -> Age:

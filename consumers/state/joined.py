@@ -1,7 +1,9 @@
 """The lowest layer of the view: agents' reports, Node objects and the ledger, joined by node."""
 
 import contextlib
+import operator
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -52,10 +54,13 @@ class JoinedNodes:
         self.emptying_since: dict[str, Mapping[str, str]] = {}
         self.traits_edition = 0
         """Rises whenever a node's labels, taints or units change."""
+        self.upsets = 0
+        """Rises whenever a node may have changed by more than a GPU pod's coming or going."""
         self._states: dict[str, NodeState] = {}
+        self._last_joins: deque[tuple[NodeFacts, NodeState]] = deque(maxlen=2)
         self._lingering: dict[str, tuple[float, tuple[Charge, ...]]] = {}
         self._followers: list[Changes] = []
-        self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self._kept_readers: list[weakref.ref[Reader]] = []
         self.on_pod_change: Callable[[], object] = bool
 
     # Reading.
@@ -143,6 +148,7 @@ class JoinedNodes:
             self.gpushare_offers.pop(node.metadata.name, None)
             if summary.gpushare_units is not None:
                 self.gpushare_offers[node.metadata.name] = summary.gpushare_units
+            self.upsets += 1
             self._changed(node.metadata.name, roomier=True)
 
     def node_gone(self, name: str) -> None:
@@ -170,8 +176,12 @@ class JoinedNodes:
         """One more reader of changes, for as long as somebody keeps it."""
         reader = Reader(self.node, self._kube_nodes)
         reader.waiters.update(self.unbound)
-        self._readers.add(reader)
+        self._kept_readers = [*map(weakref.ref, (*self._readers, reader))]
         return reader
+
+    @property
+    def _readers(self) -> Iterator[Reader]:
+        return filter(None, map(operator.call, self._kept_readers))
 
     def _move(self, uid: str, resident: Resident | None) -> None:
         for name in self.residents.put(uid, resident):
@@ -202,8 +212,14 @@ class JoinedNodes:
             reader.gangs |= names
 
     def _join(self, name: str) -> NodeState:
-        facts = self.facts(name)
-        return join(facts) if facts else NodeState(name=name, refusal=Refusal.NO_AGENT)
+        if (facts := self.facts(name)) is None:
+            return NodeState(name=name, refusal=Refusal.NO_AGENT)
+        # A pod's hold is taken back before each check, which leaves the node as it just was.
+        for known, state in self._last_joins:
+            if known == facts:
+                return state
+        self._last_joins.append((facts, state := join(facts)))
+        return state
 
 
 def cards_of(agents: AgentReports, name: str) -> tuple[Card, ...]:

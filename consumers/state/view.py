@@ -136,6 +136,7 @@ class View(Promises):
                 self._charge(charge)
             # Most records repeat what we know, and must neither spoil caches nor wake pods.
             if name not in self._states or self._states[name] != self._join(name):
+                self.upsets += 1
                 self._changed(name, roomier=True)
         self.quotas.nodes_reported(changed)
         for changes in self._followers:
@@ -244,6 +245,10 @@ class View(Promises):
             fresh.terminating |= resident.terminating  # Nor does it come back.
         if known is not None and not fresh.node:
             self._carry_over(known, fresh, now)
+            if fresh.told and fresh.message != known.message:  # Our notice is no news to the queue.
+                known.message, known.resource_version = fresh.message, fresh.resource_version
+                for changes in self._followers:
+                    changes.pods.add(uid)
             if fresh == known:  # As at each of the scheduler's retries.
                 return known
         self._host_seen(fresh, now)
@@ -257,6 +262,7 @@ class View(Promises):
             member = self._member(pod, fresh, bound_before=bool(resident and resident.bound))
             self._gangs_changed(self.gangs.put(uid, member))
         if fresh.request is None and fresh.problem is None:
+            self.upsets += 1
             self.heads.pop(uid, None)
             if fresh.gang:
                 self.heads[uid] = fresh

@@ -12,7 +12,7 @@ from consumers.placement.trial import Trial
 from consumers.scheduler import allocator, earmark_finder
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.earmark_finder import EarmarkFinder
-from consumers.scheduler.eviction import moves
+from consumers.scheduler.eviction import moves, preemptor
 from consumers.scheduler.eviction.on_node import NodeSearch
 from consumers.scheduler.eviction.search import Search
 from consumers.scheduler.order import Order
@@ -148,11 +148,26 @@ def test_earmarks_are_chosen_afresh_from_what_is_known_of_unchanged_nodes():
     with (
         counting(EarmarkFinder, "_tally") as tallies,
         counting(Trial, "place") as places,
-        counting(earmark_finder, "fit") as fits,
         counting(earmark_finder, "join") as joins,
     ):
         assert len(rig.earmarks()) == len(rig.earmarks()) == 2
-    assert [each.call_count for each in (tallies, places, fits, joins)] == [0, 2, 0, 0]
+        assert places.call_count == 0
+        rig.world.end("a0")
+        assert len(rig.earmarks()) == 2
+    assert (tallies.call_count, places.call_count, joins.call_count) == (1, 2, 1)
+
+
+def test_a_job_stays_possible_with_no_look_until_more_than_gpu_pods_have_changed():
+    rig = Stepper(1, host={"cpu": "8"})
+    rig.wait(waiter("p", gpu=1, cpu=6))
+    rig.order()
+    (line,), finder = rig.scheduler.queue.lines.values(), rig.scheduler.ranking.finder
+    assert finder.possible(line, 0)
+    with counting(Trial, "place") as places:
+        assert (finder.possible(line, 1000), places.call_count) == (True, 0)
+    rig.start("a", waiter("plain", cpu=4))
+    rig.scheduler.evaluation.index.catch_up()
+    assert not finder.possible(line, 1000)
 
 
 def test_upkeep_comes_in_slices_and_remembers_the_pods_for_a_plan():
@@ -282,7 +297,7 @@ def test_like_jobs_that_cannot_hold_room_are_looked_at_once():
     rig.order()
     with counting(Trial, "place") as places, counting(EarmarkFinder, "hopeful") as hopes:
         assert list(rig.earmarks()) == ["p0"]
-    assert (places.call_count, hopes.call_count) == (3, 2)  # One asks whether any could run.
+    assert (places.call_count, hopes.call_count) == (2, 1)
 
 
 def test_a_node_search_asks_once_about_each_set_and_only_about_one_cards_pods():
@@ -445,3 +460,21 @@ def test_a_job_is_not_tried_while_empty_cards_are_too_few_for_its_largest_contai
     rig.wait(waiter("first", gpu=2))
     rig.world.offer(waiter("p", gpu=1, init=[container("large", gpu=2)]))
     assert tried(rig) == []
+
+
+def test_a_long_search_delays_no_other_job(monkeypatch):
+    monkeypatch.setattr(preemptor, "_PATIENCE", 8)
+    rig = Stepper(*[8] * 4)
+    rig.wait(*members("g", 24, priority=9, gpu=1), waiter("p", priority=5, gpu=1))
+    first = rig.eviction()
+    rig.carry_out(first)
+    assert [first.job, rig.eviction().job] == ["uid-p", "default/g"]
+
+
+def test_kinds_of_job_that_could_never_run_do_not_slow_the_retries_of_one_behind_them():
+    rig = Stepper(1)
+    rig.view.stopping.pass_over("uid-a0", 5)
+    rig.wait(*(waiter(f"huge{n}", age=9, priority=5, mem=101 + n) for n in range(320)))
+    rig.wait(waiter("p", priority=5, mem=100))
+    assert not any(rig.eviction(after=0.1) for _ in range(40))
+    assert any(rig.eviction(after=0.1) for _ in range(40))

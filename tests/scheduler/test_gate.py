@@ -202,6 +202,16 @@ def test_a_reason_is_written_once():
     assert sorted(each.uid for each in site.actions) == ["w0", "w1", "w2"]
 
 
+def test_a_notice_is_news_to_watchers_but_does_not_regroup_a_gang():
+    site = Gated(1)
+    site.apply(*job("g", 3, gpu=1))
+    site.cluster.settle()
+    before = site.scheduler.queue.jobs["default/g"]
+    with site.view.followed() as changes:
+        site.run(2)
+    assert (changes.pods, site.scheduler.queue.jobs["default/g"]) == ({"g0", "g1", "g2"}, before)
+
+
 def test_a_standby_gives_the_leaders_reason_and_keeps_nothing_of_pods_that_are_gone():
     site = Gated(1, 1)
     standby = Scheduler(site.view, make_policy(DEFAULT_POLICY), site.cluster.settings)

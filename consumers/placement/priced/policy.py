@@ -27,6 +27,8 @@ _FREE_GPU = 0.005 / 8
 """And then the emptier node."""
 
 _CARDS_A_POD, _SHORTEST_PERIOD, _LONGEST_PERIOD = 30, 20, 200
+_SHAPES_AN_EVENT = 8
+"""A refresh reads every shape of the mix, so among many it comes more seldom."""
 _PERIODS_A_TABLE = 5
 _LEARNT, _TRUSTED = 40, 1024
 """In cards asked for: when the learnt prices take over, and when the prior has faded out."""
@@ -147,6 +149,7 @@ class Priced:
         seen, changes = self._refreshed_at
         events = max(self._mix.seen - seen, index.changes - changes if seen else 0)
         period = min(max(index.card_count // _CARDS_A_POD, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+        period = max(period, len(self._mix.counts) // _SHAPES_AN_EVENT)
         new_cards = len(index.kinds) > len(self._prices.values)
         if not self._mix.seen or not index.card_count:
             return None

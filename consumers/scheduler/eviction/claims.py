@@ -1,5 +1,6 @@
 """The room that a job is owed, from the choice of its victims until its turn."""
 
+from math import inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from pipeline.assignment import CLAIM_ANNOTATION
 
 _STALLED_S = 30.0
 _PASSED_OVER_S = 300.0
+_MANY, _SELDOM_S = 64, 0.5
+"""More claims than this are not gone through again at the end of each victim."""
 
 
 def claim(view: View, job: Job, choice: Choice) -> None:
@@ -52,11 +55,14 @@ class ClaimWatch:
         self._view = view
         self._queue = queue
         self._progress: dict[str, _Progress] = {}
+        self._followed_at = -inf
 
     def follow(self, now: float) -> list[str]:
         """Returns the names of the jobs that have lost their claims."""
         view, before, ended = self._view, self._progress, []
-        self._progress = {}
+        if len(view.ledger.claims) > _MANY and now < self._followed_at + _SELDOM_S:
+            return []
+        self._progress, self._followed_at = {}, now
         for reservation in {
             view.ledger.reservations[uid]: None for uid in sorted(view.ledger.claims)
         }:

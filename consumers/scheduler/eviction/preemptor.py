@@ -29,6 +29,8 @@ _RETRY_S, _LONGEST_RETRY_S = 2.0, 60.0
 """A budget can open, or a victim start, with no change that concerns the job."""
 _SOON_S, _POLL_S, _TRIED_WITHIN_S = 0.2, 0.04, 1.0
 _DOMAINS_TRIED = 8
+_MEMBERS_A_SECOND = 1000
+"""A large gang's right to evict is checked at this rate, and not in every step."""
 _WORK_A_SLICE = 16
 _PATIENCE, _LONG_SEARCHES = 2000, 4
 """After so much work a search goes on beside the others, unless so many do already."""
@@ -169,8 +171,12 @@ class Preemptor:
     def _go_through_queue(self) -> Work[Evict | None]:
         due = set()
         for number, job in enumerate(self._polled(), 1):
-            if self._retries.get(job.name, _Retry()).due_at <= self._now and self._has_right(job):
-                due.add(job)
+            if (retry := self._retries.get(job.name, _Retry())).due_at <= self._now:
+                if self._has_right(job):
+                    due.add(job)
+                elif len(job.pods) > _FEW:
+                    due_at = self._now + len(job.pods) / _MEMBERS_A_SECOND
+                    self._retries[job.name] = retry._replace(due_at=due_at)
             if not number % _FEW:
                 yield
         for job in sorted(due, key=self._ranking.order(self._now).key) if due else ():
