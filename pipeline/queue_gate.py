@@ -4,10 +4,13 @@ from typing import Any
 
 from pipeline.kube.client import KubeClient, pod_path
 from pipeline.kube.objects import QUEUE_GATE
+from pipeline.kube.pods import pod_reference, record_event
 from pipeline.kube.times import timestamp
 
 
-async def tell(client: KubeClient, key: str, version: str, reason: str, message: str) -> None:
+async def tell(
+    client: KubeClient, key: str, uid: str, version: str, reason: str, message: str
+) -> None:
     """Say why the pod waits, where `kubectl describe` shows it and where autoscalers look.
 
     The version is a precondition, so a pod that has been bound since is left alone.
@@ -21,6 +24,7 @@ async def tell(client: KubeClient, key: str, version: str, reason: str, message:
     }
     status = {"message": message, "conditions": [condition]}
     await _patch(client, key, "/status", {"resourceVersion": version}, status=status)
+    await record_event(client, pod_reference(key, uid), "Warning", "FailedScheduling", message)
 
 
 async def nominate(client: KubeClient, key: str, uid: str, node: str) -> None:

@@ -31,6 +31,7 @@ from gpubus.sim.lifecycle import RUN_ANNOTATION, STOP_ANNOTATION
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.objects import QUEUE_GATE
 
 _CASES_PER_STACK, _CASES_AT_ONCE = 50, 7
 _QUIET_S, _LONGEST_WAIT_S, _LONGEST_SETTLE_S = 1.0, 2.0, 10.0
@@ -203,6 +204,9 @@ class LiveDriver:
         waits = False
         for key, pod in self._pods.items():
             conditions = {c["type"] for c in pod["status"].get("conditions", ())}
+            if pod["spec"].get("schedulingGates") == [{"name": QUEUE_GATE}]:
+                # The API server wrote its condition, so only our message shows that it was judged.
+                conditions = conditions if pod["status"].get("message") else set()
             bound = bool(pod["spec"].get("nodeName"))
             if ("Ready" if bound else "PodScheduled") not in conditions:
                 return False

@@ -68,7 +68,14 @@ class Performer:
                 await self._wake(action)
             elif isinstance(action, Tell):
                 outage = self._telling
-                await tell(self._client, action.pod, action.version, action.reason, action.message)
+                await tell(
+                    self._client,
+                    action.pod,
+                    action.uid,
+                    action.version,
+                    action.reason,
+                    action.message,
+                )
             elif isinstance(action, Annotate):
                 outage = self._annotating
                 await annotate(self._client, action.pod, action.uid, action.annotations)

@@ -98,9 +98,9 @@ class EarmarkFinder:
 
     def worked_out(self) -> _WorkedOut:
         """What rounds have found since a node last changed."""
-        view, evaluation = self.view, self.evaluation
+        view, evaluation, known = self.view, self.evaluation, self._worked_out
         moment = evaluation.index.changes, evaluation.epoch, view.residents.changes, view.upsets
-        if moment != self._moment or max(map(len, self._worked_out)) > _FINDINGS_KEPT:
+        if moment != self._moment or len(known.earmarks) + len(known.hopeful) > _FINDINGS_KEPT:
             self._moment, self._worked_out = moment, _WorkedOut({}, {}, {})
         return self._worked_out
 
@@ -309,7 +309,7 @@ class Round:
             reaches = islice(domains.narrowed(job.pods, hopeful, now=False), _TRIES)
         tries = (finish(_Future(self, job, reach, room).place()) for reach in reaches)
         placed = next(filter(None, tries), None)
-        return placed and [charge_for(*each, Stage.HELD) for each in placed]
+        return [charge_for(*each, Stage.HELD) for each in placed] if placed else None
 
     def _hold(self, job: Job, found: list[Charge], room: Room | None) -> None:
         if room:

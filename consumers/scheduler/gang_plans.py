@@ -13,7 +13,7 @@ from consumers.placement.index import Ints
 from consumers.placement.neighbours import Census
 from consumers.placement.trial import place
 from consumers.scheduler.lines import Job
-from consumers.scheduler.own_room import in_own_room
+from consumers.scheduler.own_room import as_promised, in_own_room
 from consumers.scheduler.queue import Queue
 from consumers.state.gangs import MAX_MEMBERS
 from consumers.state.ledger import Reservation, Stage
@@ -154,7 +154,9 @@ class GangPlans:
         pods = [replace(view.unbound[uid], constraints=UNCONSTRAINED) for uid in plan.nodes]
         evaluation = self._queue.evaluation
         placed = place(evaluation, pods, lambda p: index.rows_of([plan.nodes[p.uid]]), gone=own)
-        return placed or in_own_room(view, evaluation, pods, own)
+        if placed:
+            return as_promised(view, evaluation, placed, own)
+        return in_own_room(view, evaluation, pods, own)
 
     def abort(self, plan: GangPlan, cause: str, *, pause_from: float | None = None) -> None:
         """Release the gang's room. If the gang is at fault, delay its next try from that time."""

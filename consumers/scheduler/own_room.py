@@ -4,7 +4,7 @@ A claim lies on top of its victims, so its node seems fuller than it will ever b
 around the earlier promises, and their pods need not wait for its victims.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -19,11 +19,32 @@ def in_own_room(
     view: View, evaluation: Evaluation, pods: Sequence[GpuPod], promised: Sequence[Charge]
 ) -> list[Placed] | None:
     """`promised` has each pod's hold or claim, which may just have been taken back."""
-    own = {charge.uid: charge for charge in promised}
-    if not view.ledger.claims - own.keys() or any(map(view.resident, promised[0].victims)):
+    claims = view.ledger.claims - {charge.uid for charge in promised}
+    if not claims or any(map(view.resident, promised[0].victims)):
         return None
+    return _on_own_cards(view, evaluation, pods, promised, claims)
+
+
+def as_promised(
+    view: View, evaluation: Evaluation, placed: list[Placed], promised: Sequence[Charge]
+) -> list[Placed]:
+    """The promised cards if they still do, since better ones may be earmarked for another job."""
+    own = {charge.uid: charge.assignment for charge in promised}
+    if all(each.assignment == own[each.pod.uid] for each in placed):
+        return placed
+    return _on_own_cards(view, evaluation, [each.pod for each in placed], promised) or placed
+
+
+def _on_own_cards(
+    view: View,
+    evaluation: Evaluation,
+    pods: Sequence[GpuPod],
+    promised: Sequence[Charge],
+    without: Iterable[str] = (),
+) -> list[Placed] | None:
+    own = {charge.uid: charge for charge in promised}
     evaluation.index.catch_up()
-    gone = filter(None, map(view.ledger.tentative.get, view.ledger.claims | own.keys()))
+    gone = filter(None, map(view.ledger.tentative.get, {*without, *own}))
     confined = [_on_its_cards(pod, own[pod.uid]) for pod in pods]
     rows_of = evaluation.index.rows_of
     placed = place(evaluation, confined, lambda pod: rows_of([own[pod.uid].node]), gone=gone) or []

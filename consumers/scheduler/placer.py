@@ -6,14 +6,14 @@ from itertools import compress
 
 import numpy as np
 
-from consumers.placement.evaluation import Earmarked, charged
+from consumers.placement.evaluation import Earmarked, Placed, charged
 from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.index import NO_ROW, Ints
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.gang_plans import GangPlan
 from consumers.scheduler.lines import Job
 from consumers.scheduler.offers import packed
-from consumers.scheduler.own_room import in_own_room
+from consumers.scheduler.own_room import as_promised, in_own_room
 from consumers.scheduler.readiness import obstacle
 from consumers.scheduler.shortlist import Shortlist, needs_no_scores
 from consumers.scheduler.verdicts import SCORED_NODES, Reasons, Refused, Verdict, everywhere, graded
@@ -89,13 +89,13 @@ class Placer:
         if self._obstacle(pod) or self._in_gang(pod, now):
             return {}
         held = self._held(pod, now)
-        self._view.release(pod.uid, Stage.HELD)
+        own = self._view.release(pod.uid, Stage.HELD)
         rows = self._evaluation.rows(names)
         rows = rows[self._evaluation.judge(pod, rows, lambda: held, self._contested) == FITS]
         if not len(rows):
             return {}
         ranked = self._evaluation.ranked(pod, rows, SCORED_NODES)
-        self._promise(pod, ranked[0], Stage.HELD, held, now)
+        self._promise(pod, ranked[0], Stage.HELD, held, now, own)
         return graded(ranked)
 
     def preempt(self, pod: GpuPod, victims: Mapping[str, Sequence[str]]) -> None:
@@ -321,7 +321,7 @@ class Placer:
         # With one node left the scheduler will skip prioritize.
         if own or len(verdict.passed) == 1:
             node = own.node if own and own.node in verdict.passed else verdict.passed[0]
-            self._promise(pod, node, Stage.HELD, ahead(), now)
+            self._promise(pod, node, Stage.HELD, ahead(), now, own)
         return verdict
 
     def _promise(
@@ -346,6 +346,9 @@ class Placer:
             result = evaluation.fit(pod, charged(state, held[node]))
             if isinstance(result, Refusal) or census.clashes(pod, node, held):
                 result = Refusal.RESERVED
+        elif isinstance(result, Assignment) and own and own.node == node and self._queue.lines:
+            (kept,) = as_promised(self._view, evaluation, [Placed(pod, node, result)], [own])
+            result = kept.assignment
         if isinstance(result, Refusal) and own and own.node == node:
             placed = in_own_room(self._view, evaluation, [pod], [own])
             result = placed[0].assignment if placed else result

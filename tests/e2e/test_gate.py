@@ -50,6 +50,7 @@ async def test_a_gated_pod_is_told_why_and_starts_at_its_turn(stack, full, gpubu
     await full.create(pod("first", gpu=1))
     await full.create(pod("second", gpu=1))
     assert (await told(full, "first"))["reason"] == "Unschedulable"
+    await full.refused("second", "not enough unused GPUs")
     described = stack.kubectl("describe", "pod", "first")
     assert re.search(rf"^Message: +{IN_QUEUE}not enough unused GPUs$", described, re.M)
     assert "not enough unused GPUs" in gpubus("why", "second")
@@ -60,8 +61,8 @@ async def test_a_gated_pod_is_told_why_and_starts_at_its_turn(stack, full, gpubu
     assert (await full.node_of("first"), await gates(full, "second")) == ("b", [QUEUE_GATE])
     assert "message" not in (await full.pod("first"))["status"]
     events = await full.items("/api/v1/namespaces/default/events")
-    refused = {e["involvedObject"]["name"] for e in events if e["reason"] == "FailedScheduling"}
-    assert refused.isdisjoint({"first", "second"})
+    said = {e["message"] for e in events if e["involvedObject"]["name"] == "second"}
+    assert said == {f"{IN_QUEUE}not enough unused GPUs"}
 
 
 async def test_kueues_gate_stays_and_its_pod_starts_once_kueue_has_let_it_go(full):

@@ -5,10 +5,11 @@ from unittest.mock import patch
 import pytest
 
 from consumers.placement.trial import Trial
+from gpubus.inputs.nodes import GpuSpec
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, elastic, member
-from tests.support.site import HOST, near
+from tests.support.site import HOST, NEVER, Site, job, near
 from tests.support.stepping import Stepper
 from tests.support.world import card
 
@@ -365,3 +366,16 @@ def test_among_equally_free_cards_the_one_with_fewer_pods_is_held():
         rig.start("a", waiter(name, mem=size, annotations={"nvidia.com/use-gpuuuid": f"a-{at}"}))
     rig.wait(waiter("big", priority=5, gpu=1))
     assert rig.earmarks() == {"big": ["a-1"]}
+
+
+@pytest.mark.parametrize("size", [1, 2], ids=["pod", "gang"])
+@pytest.mark.parametrize("nodes", [1, 2], ids=["filter alone", "with prioritize"])
+def test_no_later_check_moves_a_share_onto_an_earmarked_card(size, nodes):
+    cards = [GpuSpec(model=model, memory_mib=16384, reserved_mib=0) for model in "XY"]
+    site = Site(*[cards, cards[1:]][:nodes], shortlist_over=0)
+    only_x = {"nvidia.com/use-gputype": "X"}
+    packed = {f"hami.io/{each}-scheduler-policy": "binpack" for each in ("gpu", "node")}
+    site.submit(job("old", mem=8192, annotations=only_x))
+    site.submit(job("big", gpu=1, priority=5, spec=NEVER, annotations=only_x))
+    site.submit(job("small", size, mem=4096, annotations=packed))
+    assert [card.load.memory_mib for card in site.view.node("a").cards] == [8192, 4096 * size]

@@ -98,7 +98,7 @@ def test_a_second_placer_sees_the_same_nodes_and_leaves_nothing_behind(world):
     )
     del second
     gc.collect()
-    assert len(world.view._readers) == 1
+    assert len([*world.view._readers]) == 1
 
 
 @pytest.mark.parametrize("method", ["study", "card_cost", "node_cost"])
