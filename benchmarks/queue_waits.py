@@ -35,7 +35,7 @@ def nodes_for(jobs: Sequence[TraceJob], load_percent: int) -> list[NodeSpec]:
     first, last = jobs[0].submit_s, jobs[-1].submit_s
     held = sum(job.gpus * min(job.duration_s, last - job.submit_s) for job in jobs)
     count = round(held / max(1, last - first) / (load_percent / 100) / WIDTH)
-    cards = (GpuSpec(model="V100", memory_mib=32768, reserved_mib=0),) * WIDTH
+    cards = (GpuSpec(model="Tesla V100-SXM2-32GB", memory_mib=32768),) * WIDTH
     return [NodeSpec(name=f"node-{number:04}", gpus=cards) for number in range(max(1, count))]
 
 

@@ -121,7 +121,7 @@ class ServerSettings:
     ] = 1
     gate_over: Annotated[
         int,
-        _flag("gate-over", "Gate new pods once so many are unbound; 0 is never.", min=0, max=10**5),
+        _flag("gate-over", "Gate new pods once so many wait; 0 is never.", min=0, max=10**5),
     ] = 8
     evict_over_share_s: Annotated[
         float | None,

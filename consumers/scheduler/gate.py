@@ -8,8 +8,7 @@ import heapq
 from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import count, islice
-
-import numpy as np
+from typing import NamedTuple
 
 from consumers.placement.evaluation import REFUSALS, Evaluation
 from consumers.placement.fit.card import FITS
@@ -20,49 +19,69 @@ from consumers.scheduler.offers import Entry
 from consumers.state.pods import IN_QUEUE, GpuPod, summarize
 from consumers.state.refusals import BESIDE_CARDS, QUOTA_REFUSALS, Refusal, nearest
 from consumers.state.view import View
-from pipeline.host import host_need
 from pipeline.kube.objects import Pod
 
 GATE_OVER = 8
 _SHOWN_WITHIN_S = 2.0
 """The watch is taken to show a pod so soon after its admission."""
+_ADMISSIONS_KEPT = 100_000
 _MANY_NODES = 100
 """Among more, even a few waiting pods keep kube-scheduler busy."""
+_NOMINEES_PAY = 1000
+"""From so many nodes on, a nominee saves kube-scheduler more than the gate's two writes cost."""
 _FIRST_LOOK_S, _LONGEST_PAUSE_S = 1.0, 300.0
 _LOOKS_A_SECOND, _LOOKS_A_SLICE = 10, 16
 
 
+class _Admission(NamedTuple):
+    at: float
+    cards_before: int
+    """Of all the pods that were admitted before it."""
+    free_cards: float
+
+
 class Gate:
     def __init__(self, view: View, evaluation: Evaluation, over: int) -> None:
-        """Once `over` pods are unbound, new ones are gated. With 0 none is."""
+        """Once `over` pods wait, new ones are gated. With 0 none is."""
         self._view = view
         self._evaluation = evaluation
-        self._admitted: deque[float] = deque([-np.inf] * over, maxlen=over)
+        self._over = over
+        self._recent: deque[_Admission] = deque(maxlen=_ADMISSIONS_KEPT)
+        self._cards = 0
 
     def closes_on(self, manifest: Pod, now: float) -> bool:
-        """Count a new pod, and say whether it gets the gate.
-
-        A gate cannot be added later, so in a burst even pods that would fit now get one.
-        """
-        view, admitted = self._view, self._admitted
-        if not admitted:
+        """Count a new pod, and say whether it gets the gate."""
+        view, index = self._view, self._evaluation.index
+        if not (self._over and view.ready):
             return False
-        crowded = len(view.unbound) >= len(admitted) or admitted[0] > now - _SHOWN_WITHIN_S
-        admitted.append(now)
-        if not (crowded or self._has_no_room(manifest)):
-            return False
-        # Only kube-scheduler can tell whether some pods could ever start.
-        if manifest.spec.resource_claims or view.volumes.lacks(manifest):
-            return False
-        return all(name in view.advertised for name, _ in host_need(manifest).others if "/" in name)
-
-    def _has_no_room(self, manifest: Pod) -> bool:
-        index = self._evaluation.index
-        if index.node_count <= _MANY_NODES or not self._view.ready:
+        pod = summarize(manifest, view.settings.gpushare_unit)
+        if pod.request is None:
             return False
         index.catch_up()
-        pod = summarize(manifest, self._view.settings.gpushare_unit)
-        return bool(pod.request) and not len(self._evaluation.fitting(pod, index.occupied()))
+        closes = self._in_backlog(pod, pod.request.peak_count, now) or (
+            index.node_count > _MANY_NODES
+            and not len(self._evaluation.fitting(pod, index.occupied()))
+        )
+        # Only kube-scheduler can tell whether some pods could ever start.
+        if not closes or manifest.spec.resource_claims or view.volumes.lacks(manifest):
+            return False
+        return all(name in view.advertised for name, _ in pod.host.others if "/" in name)
+
+    def _in_backlog(self, pod: GpuPod, cards: int, now: float) -> bool:
+        """A gate cannot be added later, so a burst gets it as soon as the room may run out."""
+        unbound, recent, index = self._view.unbound, self._recent, self._evaluation.index
+        while recent and recent[0].at <= now - _SHOWN_WITHIN_S:
+            recent.popleft()
+        crowded = max(len(unbound), len(recent)) >= self._over
+        recent.append(_Admission(now, self._cards, free := index.free_cards))
+        self._cards += cards
+        return crowded and (
+            pod.gang is not None
+            or index.node_count >= _NOMINEES_PAY
+            or self._cards - recent[0].cards_before > recent[0].free_cards
+            or (len(unbound) + 1) * cards > free
+            or sum(each.waiting for each in unbound.values()) >= self._over
+        )
 
 
 class Notices:

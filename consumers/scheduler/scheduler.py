@@ -40,7 +40,7 @@ class SchedulerSettings:
     """If more nodes than this fit, filter may pass only the best. 0 is never."""
     shortlist_size: int = SCORED_NODES
     gate_over: int = GATE_OVER
-    """Once so many pods are unbound, new ones wait behind the gate. 0 is never."""
+    """Once so many pods wait, new ones wait behind the gate. 0 is never."""
     reserve_after_s: float = RESERVE_AFTER_S
     moves_per_hour: int = MOVES_AN_HOUR
 

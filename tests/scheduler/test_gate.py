@@ -83,7 +83,14 @@ def test_a_burst_is_gated_before_the_watch_shows_any_of_it():
     assert closes == [False, False, False, True, True, False]
 
 
-def test_a_burst_that_fits_starts_whole_with_no_notice():
+def test_a_burst_is_gated_only_from_where_the_room_may_run_out_but_a_gang_at_once():
+    site = Site(8, gate_over=2)
+    site.apply(*singles("w", 3, gpu=2), *job("g", 2, gpu=1), *singles("late", 2, gpu=2))
+    gated = [name for name, pod in site.cluster.pods.items() if pod.behind_gate]
+    assert gated == ["g0", "g1", "late0", "late1"]
+
+
+def test_a_gated_burst_that_fits_starts_whole_with_no_notice():
     site = Gated(8, 8)
     site.end(*(f"{node}{n}" for node in "ab" for n in range(8)))
     site.apply(*singles("w", 10, gpu=1), *job("g", 6, gpu=1))

@@ -130,6 +130,11 @@ class Index:
     def node_count(self) -> int:
         return len(self._rows)
 
+    @property
+    def free_cards(self) -> float:
+        """All gaps together."""
+        return sum(self._room) / ALL
+
     def occupied(self) -> Ints:
         return np.sort(self.rows_of(self._rows))
 
