@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PASSED_OVER_S = 30.0
-_AT_ONCE = 8
+_AT_ONCE = 16
 _MAYBE_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 
