@@ -31,7 +31,7 @@ from benchmarks.chaos.watch import read_json
 from benchmarks.chaos.wire import Wire
 from benchmarks.progress import until
 from consumers.leadership.home import LEASE_NAME, leases_path
-from consumers.leadership.lease import URL_ANNOTATION
+from consumers.leadership.lease import UNGATES_ANNOTATION, URL_ANNOTATION
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.local import install
 from gpubus.local.broker import Broker
@@ -276,8 +276,9 @@ class Cluster:
 
     async def _witness(self) -> Server:
         """A standby for the whole run: its Lease is another one, held by a server that is not."""
+        notes = {URL_ANNOTATION: f"http://{HOST}:0", UNGATES_ANNOTATION: "true"}
         lease = {
-            "metadata": {"name": LEASE_NAME, "annotations": {URL_ANNOTATION: f"http://{HOST}:0"}},
+            "metadata": {"name": LEASE_NAME, "annotations": notes},
             "spec": {"holderIdentity": "nobody", "leaseDurationSeconds": 10**6},
         }
         await self.client.call("POST", leases_path("default"), lease)

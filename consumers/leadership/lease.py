@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 URL_ANNOTATION = "gpubus.io/url"
 _BLIND_ANNOTATION = "gpubus.io/blind"
 """Present while the holder cannot read the bus."""
-_UNGATES_ANNOTATION = "gpubus.io/ungates"
+UNGATES_ANNOTATION = "gpubus.io/ungates"
 """Present while the holder is of a release that removes the queue's scheduling gate."""
 _POLL_S = 0.5
 _RENEW_S = 1.0
@@ -100,7 +100,7 @@ class Lease:
     def holder_ungates(self) -> bool:
         """Of the last holder that was seen, which may be this server."""
         notes = self._stored and self._stored.metadata.annotations
-        return _UNGATES_ANNOTATION in (notes or {})
+        return UNGATES_ANNOTATION in (notes or {})
 
     async def next_leader_ungates(self) -> bool:
         """Waits until another server renews the Lease, so a dead holder does not count."""
@@ -211,7 +211,7 @@ class Lease:
         if holder not in ("", self._spec.holder_identity):
             spec = replace(spec, acquire_time=stamp, lease_transitions=spec.lease_transitions + 1)
         blind = {} if self._reads_bus() else {_BLIND_ANNOTATION: "true"}
-        notes = {URL_ANNOTATION: self._url, _UNGATES_ANNOTATION: "true", **blind}
+        notes = {URL_ANNOTATION: self._url, UNGATES_ANNOTATION: "true", **blind}
         metadata = {"name": LEASE_NAME, "annotations": notes}
         method, path = "POST", ""
         if self._stored:

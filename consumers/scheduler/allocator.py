@@ -20,6 +20,7 @@ from consumers.scheduler.ranking import FRESH_FOR_S, Ranking
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.reader import Reader
+from consumers.state.refusals import Refusal
 from consumers.state.view import SWEEP_S, View
 from pipeline.assignment import Load
 from pipeline.request import ALL
@@ -167,8 +168,10 @@ class Allocator:
                 if looks >= _LOOKS_A_SLICE:
                     self._rest = self.queue.version, opened, chain([(line, job)], in_turn)
                     return True
-                if line.band.payer and self._evaluation.quota_cost.stops(job.pods):
+                if line.band.payer and (stop := self._evaluation.quota_cost.stops(job.pods)):
                     lines.over_quota.add(line)
+                    if stop is Refusal.NOTHING_TO_BORROW:
+                        self._test_owners(job, now)
                 elif placed := self._try(line, job, opened.rows, now):
                     lines.unsettled.add(line)
                     self.reserve(job, placed, now)
@@ -185,6 +188,11 @@ class Allocator:
             if self._reader.released:  # Lesser jobs gave way, and stand in their lines again.
                 return True
             looks += _LOOKS_A_PLACEMENT
+
+    def _test_owners(self, borrower: Job, now: float) -> None:
+        owners = self.ranking.owners
+        if any(job.pods[0].behind_gate for job in owners) and self._has_room(borrower, None):
+            self.queue.have_tried(owners, now)
 
     def _in_turn(self, opened: _Opened, now: float) -> Iterator[tuple[Line, Job]]:
         """The first job of each line that is worth a look, unless that is a gang that must wait."""
@@ -292,9 +300,8 @@ class Allocator:
         if (short and held()) or self._has_room(job, None):
             self._lines.blocked.add(line)
             self._held |= {(c.node, c.uid) for charges in held().values() for c in charges}
-            # Room is not held for long for a job that kube-scheduler alone knows cannot start.
-            holders = (each.job for each in self.ranking.binding(now, job)) if held() else ()
-            self.queue.due |= dict.fromkeys(self.queue.to_be_tried(*holders), now)
+            if held():
+                self.queue.have_tried((each.job for each in self.ranking.binding(now, job)), now)
             plain = len(job.pods) == 1 and not (lesser or self._view.quotas.objects)
             line.kept_from = self._earmarks_on(job, now) if plain else None
         return None

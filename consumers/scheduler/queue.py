@@ -162,6 +162,10 @@ class Queue:
                     tried[like] = pod
         return [pod.uid for pod in tried.values() if pod.behind_gate]
 
+    def have_tried(self, jobs: Iterable[Job], now: float) -> None:
+        """Nothing is kept for long for a job that kube-scheduler alone knows cannot start."""
+        self.due |= dict.fromkeys(self.to_be_tried(*jobs), now)
+
     def retell(self, uids: Iterable[str]) -> None:
         entries = filter(None, map(self.entries.get, uids))
         self.untold |= {entry.pod.uid: entry for entry in entries if entry.pod.behind_gate}
@@ -302,6 +306,7 @@ class Queue:
         self.jobs[name], job.shape = job, self._shape(job, band)
         if old and (job.shape, job.age) == (old.shape, old.age):
             self.lines.renew(job)
+            self.version += [pod.uid for pod in job.pods] != [pod.uid for pod in old.pods]
             return
         if old:
             self.lines.remove(old)

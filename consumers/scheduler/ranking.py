@@ -33,6 +33,8 @@ class Ranking:
         self._reserve_after_s = reserve_after_s
         self._quota_cost = queue.evaluation.quota_cost
         self.finder = EarmarkFinder(view, queue)
+        self.owners: list[Job] = []
+        """The jobs for which quota is spoken for."""
         self._current: _Current | None = None
 
     def outdate(self) -> None:
@@ -108,8 +110,8 @@ class Ranking:
         for band, lines in self._queue.lines.bands.items():
             if self._may_be_owed(band) and (job := self._first_owed(lines, possible)):
                 firsts.setdefault(quotas.teams[job.pods[0].namespace], []).append(job)
-        first = (min(jobs, key=lambda job: (-job.priority, job.age)) for jobs in firsts.values())
-        quotas.spoken_for = total(self._quota_cost.least(job.pods) for job in first)
+        self.owners = [min(jobs, key=lambda j: (-j.priority, j.age)) for jobs in firsts.values()]
+        quotas.spoken_for = total(self._quota_cost.least(job.pods) for job in self.owners)
 
     def _first_owed(self, lines: Iterable[Line], possible: Callable[[Line], bool]) -> Job | None:
         for line in lines:

@@ -292,6 +292,52 @@ def test_room_is_not_kept_for_a_gated_pod_that_only_kube_scheduler_refuses():
     assert site.nodes_of("w") == "a"
 
 
+def test_nor_does_such_a_pod_keep_a_share_from_evicting():
+    site = Gated(1)
+    site.never_offer("refused")
+    site.submit(job("refused", gpu=1, priority=9, spec=NEVER), job("w", mem=4000, priority=5))
+    site.run(10)
+    assert (site.evicted, site.nodes_of("w")) == (["a0"], "a")
+
+
+def test_nor_does_it_keep_its_teams_quota_from_being_lent():
+    site = Gated(2)
+    site.never_offer("refused")
+    site.apply(elastic("team", least=32), elastic("default", least=0))
+    site.submit(job("team/refused", gpu=2, spec=NEVER), job("w", gpu=1))
+    site.cluster.end("a0")
+    site.stubborn.add("a1")
+    site.run(5)
+    assert site.nodes_of("w") == "a"
+
+
+@pytest.mark.parametrize("gate_over", [0, 1, 8])
+@pytest.mark.parametrize("kinds", [2, 12, 100])
+def test_jobs_evict_in_the_queues_order_whoever_of_them_is_gated(gate_over, kinds):
+    site = Site(4, gate_over=gate_over)
+    site.submit(singles("low", 4, gpu=1))
+    site.run(5)
+    count = max(12, kinds)
+    for number in range(count):
+        needs = {"cpu": f"{1000 + (number * kinds // count if kinds > 2 else number >= 8)}m"}
+        site.apply(*job(f"w{number:03}", gpu=1, priority=5, needs=needs))
+    site.run(10)
+    running = sorted(name for name, pod in site.cluster.pods.items() if pod.spec.node_name)
+    assert running == ["w000", "w001", "w002", "w003"]
+
+
+def test_a_gang_may_lose_a_member_between_two_slices_of_a_pass():
+    site = Gated(1, 1, 1)
+    site.apply(*(job(f"w{n}", gpu=1, on="c", needs={"cpu": f"{1000 + n}m"})[0] for n in range(32)))
+    site.submit(job("g", 3, gpu=1, labels={"pod-group.scheduling.sigs.k8s.io/min-available": "2"}))
+    site.cluster.end("a0")
+    site.cluster.end("b0")
+    site.scheduler.step(site.view.now)
+    assert site.scheduler.busy
+    site.end("g1")
+    assert site.nodes_of("g") == "ab"
+
+
 def test_one_pod_is_tried_for_all_like_ones_that_hold_room():
     site = Gated(2)
     site.submit(singles("big", 5, gpu=2, priority=5, spec=NEVER), job("w", gpu=1))

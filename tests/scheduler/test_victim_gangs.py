@@ -185,7 +185,7 @@ async def test_a_stored_mark_counts_if_it_can_be_read_and_only_for_its_own_gang(
     assert rig.events == want
 
 
-@pytest.mark.parametrize(("refused", "gone"), [("", 20), ("w3", 8)])
+@pytest.mark.parametrize(("refused", "gone"), [("", 20), ("w3", 16)])
 async def test_a_large_gang_goes_several_at_a_time_and_each_with_its_record(refused, gone):
     rig, names = ReclaimingRig(), [f"w{n}" for n in range(20)]
     for name in names:
@@ -202,7 +202,7 @@ async def test_a_large_gang_goes_several_at_a_time_and_each_with_its_record(refu
     rig.call, rig.refuse = slowly, lambda name, dry_run: name == refused and not dry_run
     with pytest.raises(ApiError) if refused else contextlib.nullcontext():
         await rig.evictor.evict(Evict([f"uid-{n}" for n in names], Cause.PRIORITY, "for a test"))
-    assert most == [8]
+    assert most == [16]
     assert rig.evicted == [name for name in names if name != refused][:gone]
     assert len(rig.events) == gone
 

@@ -1,5 +1,6 @@
 """Makes room for the waiting jobs that may evict, one job at a time and in the queue's order."""
 
+import heapq
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
@@ -20,6 +21,7 @@ from consumers.scheduler.eviction.moves import Moves
 from consumers.scheduler.eviction.rules import Rights, VictimRule
 from consumers.scheduler.eviction.search import Choice, Search
 from consumers.scheduler.lines import Job, Line
+from consumers.scheduler.order import Key
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
@@ -65,6 +67,9 @@ class Preemptor:
         """By the first job of each line: those behind it would find the same."""
         self._round: Work[Evict | None] | None = None
         self._long: dict[str, Work[Evict | None]] = {}
+        self._due: list[tuple[Key, str]] = []
+        """A heap of the jobs that are to search, which outlasts an eviction."""
+        self._in_due: set[str] = set()
         self._unpolled: list[Line] = []
         self._promising: deque[str] = deque(maxlen=_FEW)
         """The last jobs for which victims were found."""
@@ -77,12 +82,14 @@ class Preemptor:
 
     @property
     def searching(self) -> bool:
-        return not (self._evicting or self._awaits_try()) and bool(self._round or self._long)
+        return not (self._evicting or self._awaits_try()) and bool(
+            self._round or self._long or self._due
+        )
 
     def make_room(self, now: float) -> list[Evict]:
         """One slice of a round through the queue. It rests while an eviction is under way."""
         if not self._queue.lines:
-            self._long.clear()
+            self._forget_searches()
         if self._evicting or not self._queue.lines:
             self._round = None
             return []
@@ -163,24 +170,24 @@ class Preemptor:
 
     def stand_by(self) -> None:
         self._unrestored, self._round, self._evicting = [], None, None
-        self._long.clear()
+        self._forget_searches()
+
+    def _forget_searches(self) -> None:
+        for each in (self._long, self._due, self._in_due):
+            each.clear()
 
     def take_over(self) -> None:
         self._unrestored, self._retries = None, {}
 
     def _go_through_queue(self) -> Work[Evict | None]:
-        due = set()
-        for number, job in enumerate(self._polled(), 1):
-            if (retry := self._retries.get(job.name, _Retry())).due_at <= self._now:
-                if self._has_right(job):
-                    due.add(job)
-                elif len(job.pods) > _FEW:
-                    due_at = self._now + len(job.pods) / _MEMBERS_A_SECOND
-                    self._retries[job.name] = retry._replace(due_at=due_at)
-            if not number % _FEW:
-                yield
-        for job in sorted(due, key=self._ranking.order(self._now).key) if due else ():
-            work = self._make_room_for(job, due)
+        yield from self._note_due()
+        searched: set[Job] = set()
+        while self._due and not (searched and self._queue.lines.headed_anew):
+            self._in_due.remove(name := heapq.heappop(self._due)[1])
+            if (job := self._queue.jobs.get(name)) is None:
+                continue
+            searched.add(job)
+            work = self._make_room_for(job, searched)
             try:
                 for number in count():
                     if number >= _PATIENCE and len(self._long) < _LONG_SEARCHES:
@@ -192,6 +199,19 @@ class Preemptor:
                 if action:
                     return action
         return None
+
+    def _note_due(self) -> Work[None]:
+        for number, job in enumerate(self._polled(), 1):
+            retry = self._retries.get(job.name, _Retry())
+            if retry.due_at <= self._now and job.name not in self._in_due:
+                if self._has_right(job):
+                    self._in_due.add(job.name)
+                    heapq.heappush(self._due, (self._ranking.order(self._now).key(job), job.name))
+                elif len(job.pods) > _FEW:
+                    due_at = self._now + len(job.pods) / _MEMBERS_A_SECOND
+                    self._retries[job.name] = retry._replace(due_at=due_at)
+            if not number % _FEW:
+                yield
 
     def _polled(self) -> list[Job]:
         """The first jobs of all lines; or of many, those that have changed and a few in turn."""
@@ -209,7 +229,7 @@ class Preemptor:
         lines.headed_anew.clear()
         return [line.jobs[0] for line in polled if line.jobs]
 
-    def _make_room_for(self, job: Job, due: Container[Job]) -> Work[Evict | None]:
+    def _make_room_for(self, job: Job, searched: Container[Job]) -> Work[Evict | None]:
         pause_s = self._retries.get(job.name, _Retry()).pause_s
         self._retries[job.name] = _Retry(
             self._now + pause_s * self._crowd(job), min(2 * pause_s, _LONGEST_RETRY_S)
@@ -219,14 +239,25 @@ class Preemptor:
             if rule and (found := (yield from self._choose(job, rule))):
                 self._promising.append(job.name)
                 if found[0].victims and (untried := self._queue.to_be_tried(job)):
-                    if not (yield from self._have_tried(untried)):
+                    if not (yield from self._have_tried(untried)) or self._overtaken(job):
                         return None
                     if self._queue.surprised(job):
-                        return (yield from self._make_room_for(job, due))
+                        return (yield from self._make_room_for(job, searched))
                 if found[0].leaving:
-                    yield from self._offer_ahead(job, due)
+                    yield from self._offer_ahead(job, searched)
                 return self._claim(job, right, *found)
+        if job.name in self._queue.jobs:
+            holders = (each.job for each in self._ranking.binding(self._now, job))
+            self._queue.have_tried(holders, self._now)
         return None
+
+    def _overtaken(self, job: Job) -> bool:
+        """A job ahead has been tried meanwhile, and so has the first right to these victims."""
+        key, anew = self._ranking.order(self._now).key, self._queue.lines.headed_anew
+        heads = (line.jobs[0] for line in anew)
+        if overtaken := any(key(each) < key(job) and self._has_right(each) for each in heads):
+            self._retries.pop(job.name, None)
+        return overtaken
 
     def _have_tried(self, uids: list[str]) -> Work[bool]:
         """Nobody goes before kube-scheduler has tried the job, as it may know of an obstacle."""
@@ -251,12 +282,12 @@ class Preemptor:
         able = self._ranking.order(self._now).able
         return 1 if line in islice(filter(able, band), _FEW) else len(band) / _FEW
 
-    def _offer_ahead(self, job: Job, due: Container[Job]) -> Work[None]:
+    def _offer_ahead(self, job: Job, searched: Container[Job]) -> Work[None]:
         """The room of stopping pods goes first to the jobs ahead, though they are not due yet."""
         order = self._ranking.order(self._now)
         heads = (line.jobs[0] for line in order.in_order(self._queue.lines.bands.items()))
         for other in list(takewhile(lambda each: order.key(each) < order.key(job), heads)):
-            if other not in due and self._has_right(other):
+            if other not in searched and self._has_right(other):
                 self._claim_for_free(other)
                 yield
 

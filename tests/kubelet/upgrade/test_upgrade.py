@@ -234,10 +234,10 @@ async def test_an_external_kafka_needs_no_storage_and_no_new_setting(release, po
 
     # No gate outlasts the roll-back, and the old release starts the pods that had one.
     await pods.delete_all()
-    closed = {"spec": {"unschedulable": True}}
-    await release.call("PATCH", f"/api/v1/nodes/{NODE}", closed)
+    later = {"example.com/later": "true"}
     for number in range(12):
-        await pods.create(pod(f"w{number}", gpu=1, mem=256, spec=QUICK))
+        await pods.create(pod(f"w{number}", gpu=1, mem=256, spec=QUICK | {"nodeSelector": later}))
+        await pods.refused(f"w{number}", "node")
 
     async def gated():
         return [each for each in await pods.items() if each["spec"].get("schedulingGates")]
@@ -246,6 +246,6 @@ async def test_an_external_kafka_needs_no_storage_and_no_new_setting(release, po
     await helm("rollback", "gpubus", "-n", NAMESPACE, kubeconfig=release.rig.plane.kubeconfig)
     await release.until_rolled_out()
     assert await gated() == []
-    await release.call("PATCH", f"/api/v1/nodes/{NODE}", {"spec": {"unschedulable": None}})
+    await release.call("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": later}})
     for number in range(12):
         await pods.bound(f"w{number}")
