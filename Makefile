@@ -6,7 +6,8 @@ BIN := .venv/bin
 .PHONY: demo test test-first test-second test-runtime test-upgrade test-gpu test-install test-oldest chaos judge differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
-	bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling
+	bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
+	bench-commands bench-managed-fields bench-replay
 
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
@@ -80,7 +81,7 @@ bench-trace: .venv/.local
 	@test -n "$(TRACE)" || { echo "give the folder of the openb CSVs: make $@ TRACE=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.live_trace "$(TRACE)" $(ARGS)
 
-bench-backlog bench-gangs bench-reclaim bench-quota bench-throughput bench-growth bench-watchers bench-scrape bench-stall bench-report bench-use: bench-%: .venv/.local
+bench-backlog bench-commands bench-gangs bench-reclaim bench-quota bench-throughput bench-growth bench-watchers bench-scrape bench-stall bench-report bench-use: bench-%: .venv/.local
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-packing bench-churn bench-queue-shares bench-plain-pods: bench-%: .venv/.plot
@@ -101,8 +102,12 @@ bench-scale-up: .venv/.local
 bench-moves: .venv/.plot
 	$(BIN)/python -m benchmarks.moves "$(TRACES)" $(ARGS)
 
-bench-scaling: .venv/.plot
-	$(BIN)/python -m benchmarks.scaling $(ARGS)
+bench-scaling bench-managed-fields: bench-%: .venv/.local
+	$(BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)
+
+bench-replay: .venv/.local
+	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.replay_cpu "$(TRACES)/venus-sep" $(ARGS)
 
 bench-idle-day: .venv/.plot
 	$(BIN)/python -m benchmarks.idle_day $(ARGS)

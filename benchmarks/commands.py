@@ -83,7 +83,7 @@ async def _fill(stack: StackInfo, nodes: int) -> int:
     return wanted
 
 
-def _cpu_seconds(python: Path, line: str, folder: Path) -> float:
+def cpu_seconds(python: Path, line: str, folder: Path) -> float:
     """With bytecode, as after `pip install`, and with none of this shell's settings."""
     env = {"HOME": str(folder), "GPUBUS_DIR": str(folder), "PATH": os.defpath, "COLUMNS": "120"}
     env["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
@@ -115,7 +115,7 @@ def _measure(nodes: int, pythons: Sequence[Path], rounds: int, only: str) -> dic
             print(f"\n{nodes} nodes, {asyncio.run(_fill(stack.info, nodes))} pods")
             for command in filter(re.compile(only).search, COMMANDS):
                 line = command.format(folder=folder, kubeconfig=stack.info.kubeconfig)
-                runs = [[_cpu_seconds(p, line, folder) for p in pythons] for _ in range(rounds + 1)]
+                runs = [[cpu_seconds(p, line, folder) for p in pythons] for _ in range(rounds + 1)]
                 own, *other = medians[command] = [
                     statistics.median(each) for each in zip(*runs[1:], strict=True)
                 ]
