@@ -14,6 +14,7 @@ from consumers.scheduler.queue import Queue
 from consumers.state.quotas import Account, total
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
+from pipeline.quotas import Amounts
 
 FRESH_FOR_S = 1.0
 
@@ -111,7 +112,12 @@ class Ranking:
             if self._may_be_owed(band) and (job := self._first_owed(lines, possible)):
                 firsts.setdefault(quotas.teams[job.pods[0].namespace], []).append(job)
         self.owners = [min(jobs, key=lambda j: (-j.priority, j.age)) for jobs in firsts.values()]
-        quotas.spoken_for = total(self._quota_cost.least(job.pods) for job in self.owners)
+        quotas.spoken_for = total(map(self._owed_to, self.owners))
+
+    def _owed_to(self, job: Job) -> Amounts:
+        """A guarantee of memory gives no right to the compute that other teams lend."""
+        units = self._view.quotas.teams[job.pods[0].namespace].min
+        return {u: n for u, n in self._quota_cost.least(job.pods).items() if u in units}
 
     def _first_owed(self, lines: Iterable[Line], possible: Callable[[Line], bool]) -> Job | None:
         for line in lines:

@@ -379,3 +379,12 @@ def test_no_later_check_moves_a_share_onto_an_earmarked_card(size, nodes):
     site.submit(job("big", gpu=1, priority=5, spec=NEVER, annotations=only_x))
     site.submit(job("small", size, mem=4096, annotations=packed))
     assert [card.load.memory_mib for card in site.view.node("a").cards] == [8192, 4096 * size]
+
+
+def test_a_job_that_is_owed_memory_does_not_keep_compute_from_being_lent():
+    site, cores = Site(1, 2), "nvidia.com/gpucores"
+    site.apply(elastic("owner", least=16), elastic("lender", least=200, key=cores))
+    site.apply(elastic("borrower", least=0, key=cores))
+    site.submit(job("other", gpu=1, on="a"), job("owner/owed", gpu=1, on="a", spec=NEVER))
+    site.submit(job("borrower/w", gpu=2, on="b"))
+    assert site.nodes_of("w") == "b"
