@@ -1,17 +1,16 @@
 """The annotations by which a pod, or its namespace, agrees to be evicted."""
 
-import re
 from collections.abc import Iterator, Mapping
 from math import inf
 from typing import NamedTuple
+
+from pipeline.quantity import parse_duration
 
 RECLAIM_ANNOTATION = "gpubus.io/reclaim-when-idle"
 MOVABLE_ANNOTATION = "gpubus.io/movable"
 REPLACES_ANNOTATION = "gpubus.io/replaces"
 """gpubus writes `idle` or `moved` on the replacement of a pod that it evicted as such."""
 
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhd]) ?"
 _YES_OR_NO = {"true": True, "false": False}
 
 
@@ -53,10 +52,5 @@ def consent_warnings(annotations: Mapping[str, str]) -> Iterator[str]:
 
 
 def _seconds(text: str) -> float:
-    """0 if it is no duration. `1M` is none, as it may mean a month."""
-    text = text.strip()
-    if text.lower() == "never":
-        return inf
-    if not re.fullmatch(f"(?:{_PART}){{1,4}}", text):
-        return 0
-    return sum(float(count) * _UNITS_S[unit] for count, unit in re.findall(_PART, text))
+    """0 if it is no duration."""
+    return inf if text.strip().lower() == "never" else parse_duration(text) or 0

@@ -77,6 +77,8 @@ class _GroupSpec(KubeStruct):
     min_member: int = 0
     min_task_member: dict[str, int] = field(default_factory=dict)
     schedule_timeout_seconds: int = 0
+    queue: str = ""
+    preemptibility: str = ""
 
 
 class _GroupStatus(KubeStruct):

@@ -1,4 +1,4 @@
-"""Kubernetes quantities such as `8k`, `16Gi` and `500m`."""
+"""Kubernetes quantities such as `8k`, `16Gi` and `500m`, and durations such as `1h30m`."""
 
 import re
 from fractions import Fraction
@@ -15,6 +15,8 @@ _SCALES: dict[str, Fraction] = (
 _FORM = re.compile(
     r"([+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30}))(?:([eE][+-]?\d{1,2})|([A-Za-z]{0,2}))", re.ASCII
 )
+_UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(ms|[smhd]) ?"
 
 
 class Quantity(NamedTuple):
@@ -30,3 +32,10 @@ def parse_quantity(text: str | int | float) -> Quantity:
     if not match or (suffix := match[3] or "") not in _SCALES:
         raise ValueError(f"{str(text)[:40]!r} is not a quantity")
     return Quantity(Fraction(match[1] + (match[2] or "")) * _SCALES[suffix], suffix)
+
+
+def parse_duration(text: str) -> float | None:
+    """In seconds, or None if it is no duration. `1M` is none, as it may mean a month."""
+    if not re.fullmatch(f"0|(?:{_PART}){{1,4}}", text.strip()):
+        return None
+    return sum(float(count) * _UNITS_S[unit] for count, unit in re.findall(_PART, text))

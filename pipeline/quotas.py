@@ -1,6 +1,6 @@
 """The one quota type, read from HAMi's, nos's and scheduler-plugins' objects.
 
-docs/quota.md is the user's side of this file.
+`pipeline.teams` reads trees into the same type. docs/quota.md is the user's side of this file.
 """
 
 from collections.abc import Mapping
@@ -23,8 +23,11 @@ from pipeline.quantity import MIB, parse_quantity
 from pipeline.request import GPU_RESOURCE
 
 MEMORY, CORES, DEVICES = "memory_mib", "cores", "devices"
+CARDS, CARD = "cards", 1000
+"""Cards of any model, counted in thousandths."""
+ANY_MODEL = "*"
 Amounts = Mapping[str, int]
-"""By unit: one of the three above, or a MIG profile's name."""
+"""By unit: one of the four above, a MIG profile's name, or the cards of some models."""
 
 _NOS_MEMORY = "nos.nebuly.com/gpu-memory"
 _MOST = 2**50
@@ -48,8 +51,15 @@ class QuotaKind(NamedTuple):
         """As kubectl takes it."""
         return f"{self.plural}.{self.group}".rstrip(".")
 
+    @property
+    def namespaced(self) -> bool:
+        return self not in TREE_KINDS and self != NAMESPACE
+
+    def key(self, namespace: str, name: str) -> str:
+        return f"{namespace}/{name}" if self.namespaced else name
+
     def path(self, namespace: str = "") -> str:
-        within = f"/namespaces/{namespace}" if namespace else ""
+        within = f"/namespaces/{namespace}" if namespace and self.namespaced else ""
         return f"/{'apis' if self.group else 'api'}/{self.api_version}{within}/{self.plural}"
 
 
@@ -57,7 +67,13 @@ RESOURCE_QUOTA = QuotaKind("v1", "ResourceQuota")
 NOS_QUOTA = QuotaKind("nos.nebuly.com/v1alpha1", "ElasticQuota")
 NOS_COMPOSITE = QuotaKind("nos.nebuly.com/v1alpha1", "CompositeElasticQuota")
 PLUGINS_QUOTA = QuotaKind("scheduling.x-k8s.io/v1alpha1", "ElasticQuota")
-QUOTA_KINDS = (RESOURCE_QUOTA, NOS_QUOTA, NOS_COMPOSITE, PLUGINS_QUOTA)
+TEAM = QuotaKind("gpubus.io/v1alpha1", "Team")
+KAI_QUEUE = QuotaKind("scheduling.run.ai/v2", "Queue")
+ELASTIC_KINDS = (NOS_QUOTA, NOS_COMPOSITE, PLUGINS_QUOTA)
+TREE_KINDS = (TEAM, KAI_QUEUE)
+QUOTA_KINDS = (RESOURCE_QUOTA, *ELASTIC_KINDS, *TREE_KINDS)
+NAMESPACE = QuotaKind("v1", "Namespace")
+"""One that is in no team is a team of its own."""
 
 
 class QuotaObject(Named):
@@ -88,6 +104,14 @@ class Key(NamedTuple):
         return f"{amount}Mi" if self.sized and amount else str(-(-amount // self.scale))
 
 
+class Window(NamedTuple):
+    """A span in which these amounts replace the guarantee's. Times are in seconds since 1970."""
+
+    since: float
+    until: float
+    min: Amounts
+
+
 class Quota(Struct, frozen=True, kw_only=True):
     kind: QuotaKind
     namespace: str
@@ -97,19 +121,34 @@ class Quota(Struct, frozen=True, kw_only=True):
     namespaces: tuple[str, ...]
     """Those whose pods it counts."""
     min: Amounts = {}
+    """In a tree the keys name models, as they were written, and the amounts are in `CARD`s."""
     max: Amounts = {}
     keys: Mapping[str, Key] = {}
     """Those that are enforced, as they were written."""
     problems: tuple[str, ...] = ()
     """What cannot be read or is not enforced, for its owner."""
+    parent: str = ""
+    weight: int = CARD
+    """Its part of the surplus, in thousandths."""
+    rank: int = 100
+    """Siblings of a higher rank take all the surplus that they want first."""
+    reclaim_after_s: float | None = None
+    """Younger jobs are no victims of other teams. None leaves it to the parent."""
+    preempt_after_s: float | None = None
+    """The same for a higher priority."""
+    windows: tuple[Window, ...] = ()
 
     @property
     def key(self) -> str:
-        return f"{self.namespace}/{self.name}"
+        return self.kind.key(self.namespace, self.name)
 
     @property
     def elastic(self) -> bool:
-        return self.kind != RESOURCE_QUOTA
+        return self.kind in ELASTIC_KINDS
+
+    @property
+    def in_tree(self) -> bool:
+        return self.kind in TREE_KINDS
 
 
 def read_quota(kind: QuotaKind, item: QuotaObject, unit: GpushareUnit) -> Quota | None:

@@ -127,7 +127,7 @@ class Planning:
             traits.pop(name, None)
         gangs, quotas = view.gangs.copy(), view.quotas.copy()
         for each in candidates:
-            quotas.book(each.pod.namespace, each.pod.uid, None)
+            quotas.book(each.pod.payer, each.pod.uid, None)
         for group in question.pod_groups:
             for kind in POD_GROUP_VERSIONS.keys() & {group.api_version.partition("/")[0]}:
                 gangs.groups[kind, group.key] = group

@@ -109,7 +109,7 @@ class EmptyingController:
             if facts := view.facts(name):
                 snapshot.set_node(facts)
                 pods |= {charge.uid: view.pods[charge.uid] for charge in facts.charges}
-        limited = [pod for pod in pods.values() if view.quotas.of(pod.namespace)]
+        limited = [pod for pod in pods.values() if view.quotas.limits(pod.payer)]
         evaluation = self._scheduler.evaluation
         cramped = {pod.uid async for pod in sliced(limited) if fills_its_quota(evaluation, pod)}
         earmarks = self._scheduler.ranking.binding(view.now)

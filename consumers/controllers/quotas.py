@@ -10,7 +10,8 @@ from http import HTTPStatus
 from itertools import islice
 
 from consumers.controllers.rounds import rounds
-from consumers.state.quotas import Account, exceeds, less
+from consumers.state.cards import exceeds, less
+from consumers.state.teams import Account
 from consumers.state.view import View
 from pipeline.kube.client import ApiError, KubeClient, pod_path
 from pipeline.kube.pods import record_event
@@ -65,7 +66,7 @@ class QuotaController:
         return loops
 
     def seen(self, kind: QuotaKind, item: QuotaObject, *, gone: bool = False) -> None:
-        name = kind, f"{item.metadata.namespace}/{item.metadata.name}"
+        name = kind, kind.key(item.metadata.namespace, item.metadata.name)
         self._view.quota_seen(kind, item, gone=gone)
         if not gone and (name in self._view.quotas.objects or _ours_in(kind, item)):
             self._objects[name], self._due[name] = item, None
@@ -91,7 +92,7 @@ class QuotaController:
             self._edition = quotas.edition
             self._due |= dict.fromkeys(self._objects)
         touched, quotas.touched = quotas.touched, set()
-        self._due |= {(a.quota.kind, a.quota.key): None for n in touched for a in quotas.of(n)}
+        self._due |= {(a.quota.kind, a.quota.key): None for a in touched}
         for name in list(islice(self._due, _LOOKS_A_PERIOD)):
             self._due.pop(name, None)
             for write in list(islice(self._writes(name), left)):
@@ -131,7 +132,8 @@ class QuotaController:
     def _labels(self, account: Account) -> Iterator[_Write]:
         """As nos does: the oldest pods are within the guarantee, for as far as it goes."""
         view, left, over = self._view, account.min, False
-        costs = {u: c for n in account.namespaces for u, c in view.quotas.costs.get(n, {}).items()}
+        payers = (payer for payer in view.quotas.costs if payer.namespace in account.namespaces)
+        costs = {uid: cost for payer in payers for uid, cost in view.quotas.costs[payer].items()}
         pods = [pod for pod in map(view.pods.get, costs) if pod and pod.node]
         for pod in sorted(pods, key=lambda p: (p.created, p.priority, costs[p.uid][MEMORY], p.key)):
             over = over or exceeds(costs[pod.uid], left)

@@ -211,7 +211,7 @@ class Planner:
         self._placed.add(pod.uid)
         if (quotas := self._evaluation.quota_cost.quotas).objects and pod.request:
             cost = cost_on(quotas, self._snapshot.node(node), pod.request, assignment)
-            quotas.book(pod.namespace, pod.uid, cost)
+            quotas.book(pod.payer, pod.uid, cost)
         if pod.gang and domain_key(pod):
             self._homes.setdefault(pod.gang.gang, {})[pod.gang.domain] = node
         return PlannedPod(

@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from consumers.placement.quota import QuotaCost
 from consumers.scheduler.scheduler import Scheduler
+from consumers.state.cards import exceeds, total
 from consumers.state.pods import GpuPod
-from consumers.state.quotas import Account, Quotas, exceeds
+from consumers.state.quotas import Quotas
+from consumers.state.teams import Account
 from pipeline.quotas import CORES, DEVICES, MEMORY, Amounts
 
 _NOUNS = {MEMORY: "MiB", CORES: "cores", DEVICES: "device(s)"}
@@ -84,19 +86,19 @@ def quota_items(scheduler: Scheduler) -> Iterator[QuotaItem | None]:
             waiting_pods=sum(waiting[name] for name in names),
             stopped_pods=sum(stopped[name] for name in names),
             blocked_pods=sum(blocked[name] for name in names),
-            problems=list(account.problems),
+            problems=quotas.problems(account),
         )
 
 
 def quota_sentences(quota_cost: QuotaCost, pods: Sequence[GpuPod]) -> list[str]:
     """How each of their quotas stands, in figures, and what would let them past it."""
-    quotas, namespace = quota_cost.quotas, pods[0].namespace
+    quotas, seat = quota_cost.quotas, quota_cost.quotas.seat(pods[0].payer)
     if (room := quota_cost.room(pods)) is None:
         return []
     least = quota_cost.least(pods)
-    own = quotas.charge_of(namespace, [pod.uid for pod in pods])
-    found = [text for account in quotas.of(namespace) for text in _maxima(account, least, own)]
-    if (team := quotas.teams.get(namespace)) and team.min:
+    own = total(cost for _, cost in quotas.own((pod.payer, pod.uid) for pod in pods).values())
+    found = [text for account in seat.limited for text in _maxima(account, least, own)]
+    if (team := seat.team).min:
         where = "is within" if quota_cost.guaranteed(pods) else "would borrow beyond"
         uses = ", ".join(
             f"{team.used.get(unit, 0) - own.get(unit, 0)} of {_amount(amount, unit)}"
@@ -118,7 +120,7 @@ def beyond_max(quota_cost: QuotaCost, pod: GpuPod) -> list[str]:
     return [
         f"the request is at least {_amount(least[unit], unit)}, and {_name(account)} allows "
         f"{most} in all, so it will wait for ever; ask for less, or raise the quota"
-        for account in quota_cost.quotas.of(pod.namespace)
+        for account in quota_cost.quotas.seat(pod.payer).limited
         for unit, most in account.quota.max.items()
         if least.get(unit, 0) > most
     ]

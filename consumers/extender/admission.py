@@ -121,7 +121,7 @@ def _with_quota_warnings(found: Review, unit: GpushareUnit, evaluation: Evaluati
     if found.outcome != "routed":
         return found
     quota_cost = evaluation.quota_cost
-    if not quota_cost.quotas.of(found.pod.get("metadata", {}).get("namespace", "default")):
+    if not quota_cost.quotas.objects:
         return found
     pod = summarize(convert(found.pod, Pod), unit)
     evaluation.index.catch_up()  # What a pod costs depends on the cards that there are.

@@ -39,6 +39,8 @@ _ROOM_ALONE = _CURABLE.copy()
 _ROOM_ALONE[[RANK[Refusal.RESERVED], *(RANK[refusal] for refusal in BESIDE_CARDS)]] = True
 _RULES_KEPT = 128
 _UNKNOWN = -1
+_BORROWED = 1e9
+"""More than any policy's cost, so that a pod takes its own team's cards before another's."""
 _SHORT_OF = {"cpu": Refusal.CPU, "memory": Refusal.HOST_MEMORY, "pods": Refusal.PODS}
 
 Earmarked = Mapping[str, Sequence[Charge]]
@@ -279,6 +281,8 @@ class Evaluation:
                 at, request = beside
                 crowded = self.cards.verdicts(request, rows[at])[0] != FITS
                 costs[at] = np.inf if crowded else self.cards.costs(request, pod.host, rows[at])
+            if (lent := self.quota_cost.borrowing(pod, rows)) is not None:
+                costs[lent] += _BORROWED
             rows = rows[best_first(costs, rows, most)]
         return self.names(rows)
 

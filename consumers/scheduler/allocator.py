@@ -21,6 +21,7 @@ from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
+from consumers.state.teams import Account
 from consumers.state.view import SWEEP_S, View
 from pipeline.assignment import Load
 from pipeline.request import ALL
@@ -168,9 +169,9 @@ class Allocator:
                 if looks >= _LOOKS_A_SLICE:
                     self._rest = self.queue.version, opened, chain([(line, job)], in_turn)
                     return True
-                if line.band.payer and (stop := self._evaluation.quota_cost.stops(job.pods)):
+                if stop := self._evaluation.quota_cost.stops(job.pods):
                     lines.over_quota.add(line)
-                    if stop is Refusal.NOTHING_TO_BORROW:
+                    if stop is Refusal.NOTHING_TO_BORROW or self._view.quotas.forest.has_tree:
                         self._test_owners(job, now)
                 elif placed := self._try(line, job, opened.rows, now):
                     lines.unsettled.add(line)
@@ -371,23 +372,33 @@ class Allocator:
     def yielding_to(self, job: Job) -> list[Charge]:
         """The job's own claims, and the room that lesser jobs were promised but have not taken."""
         view, found = self._view, []
-        own, namespace = {pod.uid for pod in job.pods}, job.pods[0].namespace
         if self._outranks_nobody(job):
             return []
-        guaranteed = self.ranking.guaranteed(job)
+        own, team = {pod.uid for pod in job.pods}, view.quotas.team(job.party.payer)
+        guaranteed = self._evaluation.quota_cost.guaranteed(job.pods)
         for uid in view.ledger.reservations:
             charge = view.ledger.tentative[uid]
+            other = view.quotas.team(charge.payer)
+            lent = other is not team and bool(other.guarantee.borrowed(other.used))
             if uid in own:
                 found.append(charge)
             elif len(found) < _NODES_TAKEN_BACK and (
-                (charge.priority < job.priority and not view.quotas.protects(charge, namespace))
-                or (
-                    guaranteed
-                    and charge.stage is Stage.CLAIMED
-                    and view.quotas.borrows(charge, namespace)
-                )
+                (charge.priority < job.priority and _priority_counts(team, other, lent=lent))
+                or (guaranteed and lent and charge.stage is Stage.CLAIMED)
             ):
                 gang = view.gangs.name_of(uid)
                 if not (gang and view.gangs.get(gang).unfinished):
                     found.append(charge)
         return found
+
+
+def _priority_counts(team: Account, other: Account, *, lent: bool) -> bool:
+    """Whether a higher priority of one team takes the other's hold or claim.
+
+    It does not if a guarantee or a share covers that, or if it would itself borrow: it could not
+    evict the pod, and might be evicted for it again and again.
+    """
+    if team is other or not (team.quota.in_tree or other.quota.in_tree or other.quota.elastic):
+        return True
+    borrows = team.quota.elastic and min(team.unused().values(), default=0) <= 0
+    return not (borrows or team.quota.in_tree or other.quota.in_tree) and (lent or not other.min)

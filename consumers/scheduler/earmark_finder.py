@@ -18,11 +18,13 @@ from consumers.placement.quota import fit_within
 from consumers.placement.trial import Reach, Trial, finish
 from consumers.scheduler.lines import Job, Line, Possible
 from consumers.scheduler.queue import Queue
+from consumers.state.cards import tightest, total
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import NodeState, join
 from consumers.state.pods import GpuPod, charge_for
-from consumers.state.quotas import Room, tightest, total
+from consumers.state.quotas import Room
 from consumers.state.refusals import Refusal
+from consumers.state.teams import Account
 from consumers.state.view import View
 from pipeline.assignment import Assignment
 from pipeline.host import Host
@@ -240,9 +242,9 @@ class Round:
     """Holds room for one job after another, each beside those before it."""
 
     def __init__(self, finder: EarmarkFinder, wall_s: float, *, limited: bool = True) -> None:
-        """If it is `limited`, no more is held for a namespace than its quota would let it take."""
+        """If it is `limited`, no more is held for a team than its quota would let it take."""
         self._limited = limited and bool(finder.view.quotas.objects)
-        self._spent: dict[str, Amounts] = {}
+        self._spent: dict[Account, Amounts] = {}
         finder.catch_up(wall_s)
         self.finder = finder
         self.on = on = _Occupancy(*finder.table)
@@ -313,8 +315,9 @@ class Round:
 
     def _hold(self, job: Job, found: list[Charge], room: Room | None) -> None:
         if room:
-            cost, payer = total(map(self.finder.view.quotas.cost, found)), job.pods[0].namespace
-            self._spent[payer] = total([cost, self._spent.get(payer, {})])
+            quotas = self.finder.view.quotas
+            team = quotas.team(job.party.payer)
+            self._spent[team] = total([*map(quotas.cost, found), self._spent.get(team, {})])
         for charge in found:
             self.held.setdefault(charge.node, []).append(charge)
         pods = {pod.uid: pod for pod in job.pods}
@@ -323,11 +326,13 @@ class Round:
         self._spare = float(np.maximum(0, self.on.free - self._taken).sum())
 
     def _room(self, job: Job) -> Room | None:
-        quota_cost, payer = self.finder.evaluation.quota_cost, job.pods[0].namespace
-        if (room := quota_cost.room(job.pods)) and quota_cost.guaranteed(job.pods):
-            # It is ahead of others only as far as the guarantee goes.
-            room = Room(tightest(room.own, quota_cost.quotas.guarantee(payer)), room.pool)
-        return room and room.less(self._spent.get(payer, {}))
+        room = self.finder.evaluation.quota_cost.room(job.pods)
+        # It is ahead of others only as far as its guarantee or its share goes.
+        if left := self.finder.queue.shares.standing(job).left:
+            room = Room(tightest(room.own, left), room.pool) if room else Room(left, {})
+        return room and room.less(
+            self._spent.get(self.finder.view.quotas.team(job.party.payer), {})
+        )
 
 
 def _percent(pod: GpuPod) -> float:

@@ -6,13 +6,14 @@ afresh as pods end.
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from consumers.placement.evaluation import Earmarked
 from consumers.scheduler.earmark_finder import EarmarkFinder, Round
 from consumers.scheduler.lines import Band, Job, Line, Lines
-from consumers.scheduler.order import Key, Order, Standing, Tier
+from consumers.scheduler.order import Key, Order, Standing
+from consumers.scheduler.shares import Tier
 from consumers.state.ledger import Charge
 
 _HOLDERS = 32
@@ -48,11 +49,16 @@ class Earmarks:
         self._round: Round | None = None
         self._found: list[Earmark] = []
         self._marked: dict[tuple[str, ...], frozenset[object]] = {}
+        self._lines = lines
+
+    @cached_property
+    def _left(self) -> list[tuple[tuple[Tier, int], bool, list[tuple[Band, list[Line]]]]]:
+        """What has yet to be worked out, with the next at the end."""
         tiers: dict[tuple[Tier, int], list[tuple[Band, list[Line]]]] = {}
-        for band, in_band in lines.bands.items():
-            for tier in order.tiers(band):
+        for band, in_band in self._lines.bands.items():
+            for tier in self._order.tiers(band):
                 tiers.setdefault((tier, -band.priority), []).append((band, in_band))
-        self._left = [
+        return [
             (tier, for_all, tiers[tier])
             for tier in sorted(tiers, reverse=True)
             for for_all in (True, False)
@@ -62,7 +68,8 @@ class Earmarks:
         """The holds that a job at this place in the order has to respect."""
         while self._left and (self._left[-1][0], self._left[-1][1]) <= (key[:2], False):
             (tier, _), for_all, bands = self._left.pop()
-            lines = self._order.in_order(bands, tier)
+            holders = ((band, self._order.holders(band, lines)) for band, lines in bands)
+            lines = self._order.in_order(bands if for_all else holders, tier)
             self._found += self._from_lower(lines) if for_all else self._from_equals(lines)
         return [earmark for earmark in self._found if earmark.binds(key)]
 
@@ -74,32 +81,26 @@ class Earmarks:
             self._marked[names] = frozenset((c.node, c.uid, *c.loads.items()) for c in charges)
         return self._marked[names]
 
-    def against(self, job: Job) -> Earmarked:
-        held: dict[str, list[Charge]] = {}
-        for earmark in self.binding(self._order.key(job)):
-            for charge in earmark.charges if earmark.job.name != job.name else ():
-                held.setdefault(charge.node, []).append(charge)
-        return held
-
     def _begun(self) -> Round:
         self._round = self._round or Round(self._finder, self._wall_s)
         return self._round
 
-    def _in_order(self, lines: Iterable[Line]) -> Iterator[Job]:
+    def _in_order(
+        self, lines: Iterable[Line], wanted: Callable[[Job], bool] = bool
+    ) -> Iterator[Job]:
         willing = (line for line in lines if any(map(self._may_earmark, line.jobs)))
         able = islice(filter(self._order.able, willing), 2 * _HOLDERS)
-        jobs = heapq.merge(*(line.jobs[:_HOLDERS] for line in able), key=self._order.key)
+        jobs = heapq.merge(
+            *(takewhile(wanted, line.jobs[:_HOLDERS]) for line in able), key=self._order.key
+        )
         return islice(filter(self._may_earmark, jobs), _HOLDERS)
 
     def _from_equals(self, lines: Iterable[Line]) -> Iterator[Earmark]:
         order = self._order
-        lines = takewhile(lambda line: order.standing(line.jobs[0]) is not Standing.PLAIN, lines)
         spoken_for: set[int] = set()
         seen: set[object] = set()
-        for job in self._in_order(lines):
+        for job in self._in_order(lines, lambda job: order.standing(job) is not Standing.PLAIN):
             standing, round_ = order.standing(job), self._begun()
-            if standing is Standing.PLAIN:
-                return
             may = standing is Standing.RESUMING
             if standing is Standing.OVERDUE and job.shape not in seen:
                 # Each set of nodes has its own first job.

@@ -14,18 +14,29 @@ from typing import NamedTuple
 
 from consumers.state.pods import GpuPod, queue_order
 from pipeline.request import ALL
+from pipeline.teams import Payer
 
 Age = tuple[float, str, str]
 _AGE = attrgetter("age")
 
 
-class Band(NamedTuple):
+class Party(NamedTuple):
+    """Jobs that fairness cannot tell apart."""
+
     priority: int
-    payer: str | None
-    """The namespace, if it has a quota."""
+    payer: Payer
+    person: str
+
+
+class Band(NamedTuple):
+    party: Party
     cards: int
     only: str | None
     """The name of a job that has a standing of its own."""
+
+    @property
+    def priority(self) -> int:
+        return self.party.priority
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +50,7 @@ class Job:
     planned: str | None = None
     """Its node in the plan of a gang that was left partial."""
     priority: int = field(init=False)
+    party: Party = field(init=False)
     age: Age = field(init=False)
     since_s: float = field(init=False)
     """When its wait began, in seconds since 1970."""
@@ -49,6 +61,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self.priority = min(pod.priority for pod in self.pods)
+        self.party = Party(self.priority, self.pods[0].payer, self.pods[0].person)
         self.since_s, namespace, name = min(queue_order(pod)[1:] for pod in self.pods)
         self.age = (self.since_s, f"{namespace}/{name}", self.name)
         self.cards = sum(pod.request.peak_count for pod in self.pods if pod.request)
@@ -114,6 +127,8 @@ class Lines(dict[object, Line]):
     def __init__(self) -> None:
         super().__init__()
         self.bands: dict[Band, list[Line]] = {}
+        self.parties: dict[Party, dict[Band, list[Line]]] = {}
+        """The same bands."""
         self.share_sizes: list[float] = []
         """The `card_mib` of each line that needs no empty card, from the smallest up."""
         self.unsettled: set[Line] = set()
@@ -166,12 +181,17 @@ class Lines(dict[object, Line]):
             self.headed_anew.add(line)
 
     def _join_band(self, line: Line) -> None:
-        insort(self.bands.setdefault(line.band, []), line, key=_age_of)
+        if (band := self.bands.get(line.band)) is None:
+            band = self.bands[line.band] = []
+            self.parties.setdefault(line.band.party, {})[line.band] = band
+        insort(band, line, key=_age_of)
         self.headed_anew.add(line)
 
     def _leave_band(self, line: Line) -> None:
         band = self.bands[line.band]
         del band[bisect_left(band, _age_of(line), key=_age_of)]
         if not band:
-            del self.bands[line.band]
+            del self.bands[line.band], self.parties[line.band.party][line.band]
+            if not self.parties[line.band.party]:
+                del self.parties[line.band.party]
         self.headed_anew.discard(line)

@@ -3,10 +3,13 @@
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from functools import partial
 from itertools import chain, filterfalse, islice, takewhile, tee
 from math import inf
 
-from consumers.scheduler.lines import Band, Job, Line, Lines
+from consumers.scheduler.lines import Band, Job, Line, Lines, Party
+from consumers.scheduler.shares import Shares, Tier
+from consumers.state.quotas import Quotas
 
 RESERVE_AFTER_S = 12 * 3600.0
 PROMOTE_AFTER_S = 600.0
@@ -18,7 +21,7 @@ _BIG = 8
 
 
 class Standing(IntEnum):
-    """Within one priority."""
+    """Among one person's jobs of one priority."""
 
     RESUMING = 0
     OVERDUE = 1
@@ -26,21 +29,24 @@ class Standing(IntEnum):
     PLAIN = 3
 
 
-class Tier(IntEnum):
-    """It counts before priority."""
-
-    FINISHING = 0
-    """A gang that was left partial."""
-    GUARANTEED = 1
-    OTHER = 2
-
-
-Key = tuple[Tier, int, Standing, tuple[bool, int], tuple[float, str, str]]
+Turn = tuple[float, ...]
+"""The recent use of a job's teams, from the root down, and last that of its person."""
+_RESUMING: Turn = (-2.0,)
+STARVED: Turn = (-1.0,)
+Key = tuple[Tier, int, Turn, Standing, tuple[bool, int], tuple[float, str, str]]
+Oldest = dict[Party, tuple[str, float]]
+"""The name of each party's oldest job, if that is overdue, and since when it has been the oldest."""
 
 
 def last_of(priority: int) -> Key:
     """Behind every job of this priority that holds room."""
-    return Tier.OTHER, -priority, Standing.PLAIN, (True, 0), (-inf, "", "")
+    return Tier.OTHER, -priority, (inf,), Standing.PLAIN, (True, 0), (-inf, "", "")
+
+
+def within_party(key: Key) -> Key:
+    """Without the recent use, so that keys from different moments compare."""
+    tier, priority, turn, standing, size, age = key
+    return tier, priority, min(turn, (0.0,)), standing, size, age
 
 
 class Order:
@@ -49,87 +55,136 @@ class Order:
     def __init__(
         self,
         lines: Lines,
+        quotas: Quotas,
+        shares: Shares,
         wall_s: float,
         reserve_after_s: float,
         able: Callable[[Line], bool],
-        guaranteed: Callable[[Job], bool],
-        may_be_owed: Callable[[Band], bool],
+        oldest: Oldest,
     ) -> None:
         """A line is `able` if its quota allows it, and it would fit once all GPU pods were gone.
 
-        No job of a band is `guaranteed` unless the band `may_be_owed`.
+        It keeps `oldest` up to date, for the orders that follow.
         """
-        self.able, self._guaranteed, self._may_be_owed = able, guaranteed, may_be_owed
+        self.able, self._lines, self._quotas, self._shares = able, lines, quotas, shares
+        self._wall_s, self._oldest = wall_s, oldest
         self._overdue_before = wall_s - reserve_after_s
         self._resumes_after = wall_s - RESUME_WITHIN_S
-        aged: dict[int, list[Job]] = {}
-
-        def is_aged(job: Job) -> bool:
-            return job.since_s <= wall_s - PROMOTE_AFTER_S
-
-        for band, in_band in lines.bands.items():
-            old = takewhile(lambda line: is_aged(line.jobs[0]), in_band if band.cards > 1 else ())
-            for line in islice(filter(able, old), _PROMOTED):
-                aged.setdefault(band.priority, []).extend(filter(is_aged, line.jobs[:_PROMOTED]))
-        self._promoted = {
-            job.name
-            for jobs in aged.values()
-            for job in heapq.nsmallest(_PROMOTED, jobs, key=lambda job: (job.cards < _BIG, job.age))
-        }
+        self._parties: dict[Party, tuple[Turn, Job | None, set[str]]] = {}
+        self._keys: dict[Job, Key] = {}
 
     def promoted(self, job: Job) -> bool:
-        return job.name in self._promoted
+        return job.cards > 1 and job.name in self._of(job.party)[2]
 
     def standing(self, job: Job) -> Standing:
         if job.resumes and job.since_s > self._resumes_after:
             return Standing.RESUMING
         if job.since_s <= self._overdue_before:
             return Standing.OVERDUE
-        return Standing.PROMOTED if job.name in self._promoted else Standing.PLAIN
+        return Standing.PROMOTED if self.promoted(job) else Standing.PLAIN
 
     def key(self, job: Job) -> Key:
         """The lowest goes first. A gang that was left partial is finished before all else."""
-        standing = self.standing(job)
-        small = standing is Standing.PROMOTED and job.cards < _BIG
-        cards = job.cards if standing >= Standing.PROMOTED else 0
-        tier = Tier.OTHER if job.planned is None else Tier.FINISHING
-        if job.planned is None and self._guaranteed(job):
-            tier = Tier.GUARANTEED
-        return tier, -job.priority, standing, (small, cards), job.age
+        if (key := self._keys.get(job)) is None:
+            standing, (turn, starved, _) = self.standing(job), self._of(job.party)
+            small = standing is Standing.PROMOTED and job.cards < _BIG
+            cards = job.cards if standing >= Standing.PROMOTED else 0
+            if standing is Standing.RESUMING or (starved and starved.name == job.name):
+                turn = _RESUMING if standing is Standing.RESUMING else STARVED
+            key = self._tier(job), -job.priority, turn, standing, (small, cards), job.age
+            self._keys[job] = key
+        return key
 
     def tiers(self, band: Band) -> list[Tier]:
         """Those that its jobs may be in."""
+        return list(Tier) if band.only else self._shares.tiers(band.party.payer)
+
+    def holders(self, band: Band, lines: Sequence[Line]) -> Iterable[Line]:
+        """Those of a band's lines whose first jobs may hold room from their equals."""
         if band.only:
-            return list(Tier)
-        return [Tier.GUARANTEED, Tier.OTHER] if self._may_be_owed(band) else [Tier.OTHER]
+            return [line for line in lines if self.standing(line.jobs[0]) is not Standing.PLAIN]
+        overdue = takewhile(lambda line: line.jobs[0].since_s <= self._overdue_before, lines)
+        if band.cards <= 1 or not self._of(band.party)[2]:
+            return overdue
+        aged = (line for line in self._aged(lines) if line.jobs[0].since_s > self._overdue_before)
+        return chain(overdue, (line for line in aged if self.promoted(line.jobs[0])))
 
     def in_order(
         self, bands: Iterable[tuple[Band, Iterable[Line]]], tier: Tier | None = None
     ) -> Iterator[Line]:
         """Some lines of each band, by their first jobs. It looks only as far as it is asked."""
-        by_tier: dict[Tier, list[Iterable[Line]]] = {}
+        by_tier: dict[Tier, list[tuple[Band, Iterable[Line]]]] = {}
         for band, lines in bands:
-            for own, run in self._runs(band, lines):
-                by_tier.setdefault(own, []).append(run)
+            tiers = self.tiers(band)
+            if len(tiers) == 1:
+                by_tier.setdefault(tiers[0], []).append((band, lines))
+                continue
+            for own, copy in zip(tiers, tee(lines, len(tiers)), strict=True):
+                by_tier.setdefault(own, []).append((band, filter(partial(self._is_in, own), copy)))
         wanted = (by_tier[each] for each in sorted(by_tier) if tier in (None, each))
         return chain.from_iterable(map(self._merged, wanted))
 
-    def _merged(self, runs: Sequence[Iterable[Line]]) -> Iterable[Line]:
+    def _tier(self, job: Job) -> Tier:
+        return Tier.FINISHING if job.planned else self._shares.standing(job).tier
+
+    def _is_in(self, tier: Tier, line: Line) -> bool:
+        return self.key(line.jobs[0])[0] is tier
+
+    def _merged(self, bands: Sequence[tuple[Band, Iterable[Line]]]) -> Iterable[Line]:
+        runs = [run for band, lines in bands for run in self._runs(band, lines)]
         if len(runs) == 1:
             return runs[0]
         return heapq.merge(*runs, key=lambda line: self.key(line.jobs[0]))
 
-    def _runs(self, band: Band, lines: Iterable[Line]) -> list[tuple[Tier, Iterable[Line]]]:
-        """The band in parts, within each of which age alone gives the order."""
-        if band.only:
-            return [(self.key(line.jobs[0])[0], [line]) for line in lines]
-        runs = [(Tier.OTHER, lines)]
-        if self._may_be_owed(band):
-            within, beyond = _parted(lines, self._guaranteed)
-            runs = [(Tier.GUARANTEED, within), (Tier.OTHER, beyond)]
-        if band.cards > 1 and self._promoted:
-            runs = [(tier, part) for tier, run in runs for part in _parted(run, self.promoted)]
+    def _runs(self, band: Band, lines: Iterable[Line]) -> list[Iterable[Line]]:
+        """A band's lines of one tier in parts, within each of which age alone gives the order."""
+        _, starved, promoted = self._of(band.party)
+        runs = [lines]
+        if len(self._lines.bands.get(band, ())) > 1:
+            if starved and starved.cards == band.cards:
+                runs = [*_parted(lines, lambda job: job.name == starved.name)]
+            if promoted and band.cards > 1:
+                runs = [part for run in runs for part in _parted(run, self.promoted)]
         return runs
+
+    def _of(self, party: Party) -> tuple[Turn, Job | None, set[str]]:
+        """Its turn, its job that has been passed over for too long, and the promoted ones."""
+        if (found := self._parties.get(party)) is None:
+            team, at = self._quotas.team(party.payer), self._wall_s
+            own = team.people.get(party.person)
+            turn = (*(each.recent.rank(at) for each in team.path), own.rank(at) if own else 0.0)
+            bands = self._lines.parties.get(party, {})
+            aged = [
+                job
+                for band, lines in bands.items()
+                for line in (self._aged(lines) if band.cards > 1 else ())
+                for job in takewhile(self._is_aged, line.jobs[:_PROMOTED])
+            ]
+            first = heapq.nsmallest(_PROMOTED, aged, key=lambda job: (job.cards < _BIG, job.age))
+            found = turn, self._starved(party, bands.values()), {job.name for job in first}
+            self._parties[party] = found
+        return found
+
+    def _is_aged(self, job: Job) -> bool:
+        return job.since_s <= self._wall_s - PROMOTE_AFTER_S
+
+    def _aged(self, lines: Iterable[Line]) -> Iterator[Line]:
+        aged = takewhile(lambda line: self._is_aged(line.jobs[0]), lines)
+        return islice(filter(self.able, aged), _PROMOTED)
+
+    def _starved(self, party: Party, bands: Iterable[list[Line]]) -> Job | None:
+        """Only one job at a time, so that a flood's tail does not pass everybody at once."""
+        heads = []
+        for lines in bands:
+            overdue = takewhile(lambda line: line.jobs[0].since_s <= self._overdue_before, lines)
+            heads += [line.jobs[0] for line in islice(filter(self.able, overdue), 1)]
+        if not heads:
+            return None
+        job = min(heads, key=lambda job: job.age)
+        name, since_s = self._oldest.setdefault(party, (job.name, job.since_s))
+        if name != job.name:
+            _, since_s = self._oldest[party] = job.name, self._wall_s
+        return job if since_s <= self._overdue_before else None
 
 
 def _parted(

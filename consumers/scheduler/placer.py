@@ -223,7 +223,7 @@ class Placer:
         if moment != self._moment:
             self._moment = moment
             self._turned_away.clear()
-        payer = pod.namespace if quotas.objects else ""
+        payer = pod.payer if quotas.objects else None
         shape = self._evaluation.shape(pod), payer
         if known := self._turned_away.get(shape):
             refused = known.verdict.refused

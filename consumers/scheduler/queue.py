@@ -11,6 +11,7 @@ from consumers.scheduler.gang_jobs import GangJobs
 from consumers.scheduler.lines import Band, Job, Lines
 from consumers.scheduler.offers import Entry, Offers, Rows
 from consumers.scheduler.readiness import GangReadiness
+from consumers.scheduler.shares import Shares
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod, reached_us
 from consumers.state.reader import Reader
@@ -33,6 +34,7 @@ class Queue:
         self.entries: dict[str, Entry] = {}
         self.jobs: dict[str, Job] = {}
         self.lines = Lines()
+        self.shares = Shares(view, evaluation, self.jobs)
         self.readiness: dict[str, GangReadiness] = {}
         """Of the gangs whose members may not be placed one by one."""
         self.in_passing: set[str] = set()
@@ -189,10 +191,9 @@ class Queue:
     def sync(self, now: float, planned: Container[str] = ()) -> None:
         """`planned` has the gangs that are on their way to their nodes."""
         reader = self._reader
-        if self._quota_edition != self._view.quotas.edition:  # Lines part and join by quota.
+        if self._quota_edition != self._view.quotas.edition:
             self._quota_edition = self._view.quotas.edition
             self.version += 1
-            reader.waiters.update(self.entries)
             self.retell(self.entries)
         if self._volume_edition != self._view.volumes.edition:
             self._volume_edition = self._view.volumes.edition
@@ -297,6 +298,8 @@ class Queue:
     def _stand(self, name: str, job: Job | None) -> None:
         """Put a job in its line, in place of the one of that name."""
         old = self.jobs.pop(name, None)
+        if old or job:
+            self.shares.note(name)
         if job is None:
             if old:
                 self.lines.remove(old)
@@ -315,16 +318,15 @@ class Queue:
         self.version += 1
 
     def _band(self, job: Job) -> Band:
-        namespace, claims = job.pods[0].namespace, self._view.ledger.claims
+        claims = self._view.ledger.claims
         only = job.planned or job.resumes or any(pod.uid in claims for pod in job.pods)
-        payer = namespace if self._view.quotas.of(namespace) else None
-        return Band(job.priority, payer, job.cards, job.name if only else None)
+        return Band(job.party, job.cards, job.name if only else None)
 
     def _shape(self, job: Job, band: Band) -> object:
         """Equal for jobs that any cluster would take or refuse alike."""
         pods = [
-            (self.evaluation.shape(pod), pod.may_preempt, self.entries[pod.uid].ruled_out)
-            for pod in job.pods
+            (self.evaluation.shape(p), p.may_preempt, p.payer, self.entries[p.uid].ruled_out)
+            for p in job.pods
         ]
         # Its gang's domain gives it room that the others have not.
         return band, any(map(domain_key, job.pods)) and job.name, tuple(pods)

@@ -20,6 +20,7 @@ from msgspec import Struct
 
 from pipeline.assignment import Assignment, Load
 from pipeline.host import Host
+from pipeline.teams import Payer
 
 
 class Stage(StrEnum):
@@ -45,6 +46,8 @@ class Charge(Struct, frozen=True, kw_only=True, gc=False):
     loads: Mapping[str, Load]
     host: Host = Host()
     priority: int = 0
+    payer: Payer = Payer("")
+    person: str = ""
     victims: tuple[str, ...] = ()
     """Of a claim: the UIDs of the pods that have to stop first."""
     whole_cards: int = 0

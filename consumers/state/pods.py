@@ -22,6 +22,7 @@ from pipeline.kube.selectors import rules_text
 from pipeline.kube.stamps import seconds
 from pipeline.manifests import GpushareUnit, gpushare_units, read_request
 from pipeline.request import SCHEDULER_NAME, GpuRequest, RequestError, container_spans
+from pipeline.teams import USER_ANNOTATION, Keep, Payer, payer_of
 
 # The scheduler's message has our reasons and its own, and then remarks that explain nothing.
 _REMARKS = re.compile(r" (?:no new claims to deallocate|still not schedulable|preemption: )")
@@ -39,6 +40,9 @@ class GpuPod(Struct, kw_only=True, gc=False):
     waits_since: float
     """In seconds since 1970: its creation, or the removal of others' last scheduling gate."""
     priority: int
+    payer: Payer
+    person: str
+    """Whose work it is, or nothing if that is not known."""
     has_preferences: bool
     may_preempt: bool
     static: bool
@@ -107,7 +111,7 @@ class GpuPod(Struct, kw_only=True, gc=False):
             terminating=self.terminating,
             grace_s=self.grace_s,
             readiness=self.readiness,
-            pinned=self.static or self.daemon,
+            pinned=self.static or self.daemon or (self.payer.keep is Keep.YES and not self.request),
         )
 
     @property
@@ -191,6 +195,8 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         created=created,
         waits_since=max(seconds(created), ungated_s) if created else inf,
         priority=pod.spec.priority,
+        payer=payer_of(pod),
+        person=sys.intern(pod.annotations.get(USER_ANNOTATION, "")[:253]),
         has_preferences=pod.has_preferences,
         may_preempt=pod.spec.preemption_policy != "Never",
         static=pod.static,
@@ -258,6 +264,8 @@ def charge_for(pod: GpuPod, node: str, assignment: Assignment, stage: Stage) -> 
         loads=assignment.peak_loads({ask.container: ask.span for ask in pod.request.asks}),
         host=pod.host,
         priority=pod.priority,
+        payer=pod.payer,
+        person=pod.person,
         whole_cards=assignment.whole_cards,
     )
 
@@ -273,6 +281,7 @@ def plain_charge(uid: str, pod: Resident) -> Charge:
         loads={},
         host=pod.need,
         priority=pod.priority,
+        payer=Payer(pod.namespace),
     )
 
 
@@ -294,6 +303,8 @@ def booking_of(pod: Pod, summary: GpuPod) -> Charge:
         loads=loads,
         host=summary.host,
         priority=summary.priority,
+        payer=summary.payer,
+        person=summary.person,
         whole_cards=0 if loads else count,
         running=summary.running,
         started_at=pod.status.start_time,

@@ -1,55 +1,36 @@
 """What each quota allows, and how much of it the ledger has charged. Nothing of it is stored."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
+from consumers.state.cards import exceeds, less, tightest, total, unit_of
 from consumers.state.ledger import Charge, Ledger, Reason
+from consumers.state.recent import Recent
 from consumers.state.refusals import Refusal
+from consumers.state.teams import Account, Forest, Seat, overdrawn
 from pipeline.assignment import Load
 from pipeline.events import Card
-from pipeline.quotas import (
-    CORES,
-    DEVICES,
-    MEMORY,
-    NOS_COMPOSITE,
-    PLUGINS_QUOTA,
-    Amounts,
-    Quota,
-    QuotaKind,
-)
+from pipeline.quotas import CARD, CARDS, CORES, DEVICES, MEMORY, Amounts, Quota, QuotaKind
 from pipeline.request import ALL
+from pipeline.teams import Payer
 
+_PRUNE_EVERY_S = 3600.0
+_FORGOTTEN = 1.0
+"""Recent use of under a thousandth of a card."""
 
-def total(costs: Iterable[Amounts]) -> dict[str, int]:
-    found: dict[str, int] = {}
-    for cost in costs:
-        for unit, amount in cost.items():
-            found[unit] = found.get(unit, 0) + amount
-    return found
-
-
-def exceeds(cost: Amounts, left: Amounts) -> bool:
-    """A quota that is overdrawn in one unit does not stop a pod that takes none of it."""
-    return any(cost.get(unit, 0) > max(0, amount) for unit, amount in left.items())
-
-
-def less(left: Amounts, cost: Amounts) -> dict[str, int]:
-    return {unit: amount - cost.get(unit, 0) for unit, amount in left.items()}
-
-
-def tightest(one: Amounts, other: Amounts) -> dict[str, int]:
-    return {**one, **{unit: min(amount, one.get(unit, amount)) for unit, amount in other.items()}}
+Sizes = Mapping[str, tuple[str, int]]
+"""The model and usable memory of a node's cards, by UUID."""
+Priced = tuple[Payer, Amounts]
 
 
 class Room(NamedTuple):
-    """What a namespace may still be charged. A unit that is absent has no limit."""
+    """What a payer may still be charged. A unit that is absent has no limit."""
 
     own: Amounts
     pool: Amounts
-    """Of the sum of all guarantees."""
+    """Of the sum of the elastic quotas' guarantees."""
 
     def refusal(self, cost: Amounts) -> Refusal | None:
         if exceeds(cost, self.own):
@@ -62,307 +43,342 @@ class Room(NamedTuple):
     def plus(self, cost: Amounts) -> "Room":
         return self.less({unit: -amount for unit, amount in cost.items()})
 
-
-@dataclass(eq=False, slots=True)
-class Account:
-    """One quota as it is enforced. That of an elastic quota is called a team."""
-
-    quota: Quota
-    namespaces: list[str] = field(default_factory=list)
-    min: Amounts = field(default_factory=dict)
-    used: dict[str, int] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-
-    def unused(self) -> dict[str, int]:
-        """Of its guarantee. It is negative for what is borrowed."""
-        return less(self.min, self.used)
+    def within(self, other: "Room") -> "Room":
+        return Room(tightest(self.own, other.own), tightest(self.pool, other.pool))
 
 
-@dataclass(slots=True)
-class _Table:
-    accounts: dict[tuple[QuotaKind, str], Account] = field(default_factory=dict)
-    by_namespace: dict[str, list[Account]] = field(default_factory=dict)
-    teams: dict[str, Account] = field(default_factory=dict)
-    """By namespace."""
-    pool: dict[str, int] = field(default_factory=dict)
-    """The sum of all guarantees, less all that their teams use."""
+def sizes_of(cards: Iterable[Card]) -> Sizes:
+    return {card.uuid: (card.model, card.usable_mib) for card in cards}
 
 
 class Quotas:
-    """It listens to the ledger only while there is a quota."""
-
     def __init__(
         self,
         ledger: Ledger,
         cards: Callable[[str], Sequence[Card]],
+        wall_s: Callable[[], float] = float,
         *,
         lend_unguaranteed: bool = False,
         card_mib: int | None = None,
     ) -> None:
-        """`card_mib` is what a whole card costs, if not its real memory."""
+        """`card_mib` is what a whole card costs in memory, if not its real size."""
         self._ledger = ledger
-        self._cards = cards
+        self._cards, self._wall_s = cards, wall_s
         self.lend_unguaranteed, self.card_mib = lend_unguaranteed, card_mib
         self.objects: dict[tuple[QuotaKind, str], Quota] = {}
+        self.kai_runs = False
         self.edition = 0
-        """Rises whenever a quota comes, goes or is edited."""
+        """Rises whenever a quota comes, goes or is edited, and as a window opens or closes."""
+        self.fleet_edition = 0
+        """Rises whenever a node's cards change."""
         self.changes = 0
         """Rises whenever use changes, or is about to."""
-        self.costs: dict[str, dict[str, Amounts]] = {}
-        """Of every charge, by namespace and UID."""
-        self.touched: set[str] = set()
-        """The namespaces whose use has changed, for the one who writes it down."""
-        self.spoken_for: Amounts = {}
-        """The part of the pool that work within a guarantee waits for, and that is not lent."""
-        self._used: dict[str, dict[str, int]] = {}
-        self._largest: dict[str, int] = {}
-        self._built: _Table | None = _Table()
+        self.costs: dict[Payer, dict[str, Amounts]] = {}
+        """Of every charge, by its UID."""
+        self.touched: set[Account] = set()
+        """The objects whose use has changed, for the one who writes it down."""
+        self.spoken_for: Mapping[Account | None, Amounts] = {}
+        """What work within a guarantee waits for, and is not lent: of a parent's limit, or under
+        None of the pool."""
+        self.next_window_s = inf
+        """When a window next opens or closes."""
+        self._used: dict[Payer, dict[str, int]] = {}
+        self._recent: dict[tuple[Payer, str], Recent] = {}
+        self._written_off: set[str] = set()
+        self._sizes: dict[str, Sizes] = {}
+        self._gone: set[str] = set()
+        self._models: frozenset[str] = frozenset()
+        self._built: Forest | None = None
+        self._overdrawn: tuple[object, dict[Account, str]] = (None, {})
+        self._pruned_s = 0.0
+        ledger.listeners["quotas"] = self.charged
 
     # Following the cluster.
 
     def put(self, kind: QuotaKind, key: str, quota: Quota | None) -> None:
         if self.objects.get((kind, key)) == quota:
             return
-        was_active = bool(self.objects)
         if quota:
             self.objects[kind, key] = quota
         else:
             del self.objects[kind, key]
-        self.edition += 1
-        self._built = None
-        if not self.objects:
-            del self._ledger.listeners["quotas"]
-            self.costs, self._used, self._largest = {}, {}, {}
-        elif not was_active:
-            self._ledger.listeners["quotas"] = self.charged
-            for charge in self._ledger:
-                self.charged(None, charge)
+        self._outdate()
+
+    def kai_seen(self, *, runs: bool) -> None:
+        """While KAI itself serves its queues, they are only shown."""
+        if runs != self.kai_runs:
+            self.kai_runs = runs
+            self._outdate()
+
+    def tick(self) -> None:
+        wall_s = self._wall_s()
+        if wall_s >= self.next_window_s:
+            self._outdate()
+        if wall_s >= self._pruned_s + _PRUNE_EVERY_S:
+            self._pruned_s = wall_s
+            kept = {k: r for k, r in self._recent.items() if r.rank(wall_s) >= _FORGOTTEN}
+            if 2 * len(kept) < len(self._recent):
+                self._recent = kept
+                self._outdate()
 
     def charged(self, old: Charge | None, new: Charge | None) -> None:
-        charge = new or old
-        assert charge is not None
-        if old and new and not (old.whole_cards or new.whole_cards) and old.loads == new.loads:
-            self.changes += 1  # Only its stage has changed.
-            self.touched.add(namespace_of(charge))
+        cost = self.cost(new) if new and new.uid not in self._written_off else None
+        if old and new and (old.payer, old.person) == (new.payer, new.person):
+            sized_anew = old is new and cost is not None
+            self._recharge(new, cost, (sized_anew and new.bound_at) or self._wall_s())
             return
-        if new and new.whole_cards:
-            self._largest.setdefault(new.node, self._largest_on(new.node))
-        self.book(namespace_of(charge), charge.uid, self.cost(new) if new else None)
+        if old:
+            self._written_off.discard(old.uid)
+            self._recharge(old, None, self._wall_s())
+        if new:
+            self._recharge(new, cost, new.bound_at or self._wall_s())
 
-    def book(self, namespace: str, uid: str, cost: Amounts | None) -> None:
+    def write_off(self, charge: Charge) -> None:
+        """A pod that should long have stopped keeps its cards, but no longer costs its team."""
+        self._written_off.add(charge.uid)
+        self.charged(charge, charge)
+
+    def book(self, payer: Payer, uid: str, cost: Amounts | None) -> Amounts:
+        """Returns what it had cost until now."""
         self.changes += 1
-        costs = self.costs.setdefault(namespace, {})
+        costs = self.costs.setdefault(payer, {})
         before = costs.pop(uid, {})
         if cost is not None:
             costs[uid] = cost
         if cost != before:
-            self._add(namespace, before, -1)
-            self._add(namespace, cost or {}, 1)
+            change = total([cost or {}, {unit: -amount for unit, amount in before.items()}])
+            _add(self._used.setdefault(payer, {}), change)
+            if self._built:
+                self._count(self._built, payer, change)
         if not costs:
-            del self.costs[namespace]
-            self._used.pop(namespace, None)
+            del self.costs[payer]
+            self._used.pop(payer, None)
+        return before
+
+    def recall(self, payer: Payer, person: str, cards: float, since: float, until: float) -> None:
+        """Add the use of a pod that had ended before this view began."""
+        self._remember(payer, person, round(cards * CARD), since)
+        self._remember(payer, person, -round(cards * CARD), until)
 
     def nodes_reported(self, names: Collection[str]) -> None:
-        """The kubelet's cards may have been booked before their size was known."""
-        for name in self._largest.keys() & names:
-            if self._largest[name] != self._largest_on(name):
-                del self._largest[name]
+        """Cards may have been booked before their size was known. It stays known if they go."""
+        for name in names:
+            sizes = sizes_of(self._cards(name))
+            if bool(sizes) == (name in self._gone) and name in self._sizes:
+                self._gone ^= {name}
+                self.fleet_edition += 1
+            if sizes and sizes != self._sizes.get(name):
+                self._sizes[name] = sizes
+                self.fleet_edition += 1
+                if not (models := {model for model, _ in sizes.values()}) <= self._models:
+                    self._models |= models
+                    self._outdate()
                 for charge in self._ledger.on(name):
                     self.charged(charge, charge)
+        for name in [name for name in self._gone if not self._ledger.on(name)]:
+            self._gone.remove(name)
+            del self._sizes[name]
 
     def copy(self) -> "Quotas":
         """For a what-if, which changes it through `book`. It shares nothing that changes."""
         other = copy.copy(self)
         other._ledger, other._built, other.touched = Ledger(), None, set()
-        other.objects = dict(self.objects)
-        other.costs = {name: dict(costs) for name, costs in self.costs.items()}
-        other._used = {name: dict(used) for name, used in self._used.items()}
+        other.objects, other._sizes, other._recent = dict(self.objects), dict(self._sizes), {}
+        other.costs = {payer: dict(costs) for payer, costs in self.costs.items()}
+        other._used = {payer: dict(used) for payer, used in self._used.items()}
+        other.spoken_for = {None: self.spoken_for.get(None, {})}
         return other
 
     # Reading.
 
     @property
+    def forest(self) -> Forest:
+        if self._built is None:
+            wall_s, quotas = self._wall_s(), self.objects.values()
+            self._built = forest = Forest(quotas, self._models, wall_s, kai_runs=self.kai_runs)
+            edges = (at for quota in quotas for each in quota.windows for at in each[:2])
+            self.next_window_s = min((at for at in edges if at > wall_s), default=inf)
+            for payer, used in self._used.items():
+                self._count(forest, payer, used)
+            for (payer, person), recent in self._recent.items():
+                for each in _recents(forest.seat(payer).team, person):
+                    each.add(recent)
+        return self._built
+
+    @property
     def accounts(self) -> Collection[Account]:
-        return self._table.accounts.values()
+        """Of the objects."""
+        return self.forest.accounts.values()
 
     def account(self, kind: QuotaKind, key: str) -> Account | None:
-        return self._table.accounts.get((kind, key))
+        return self.forest.accounts.get((kind, key))
 
-    @property
-    def teams(self) -> Mapping[str, Account]:
-        """By namespace."""
-        return self._table.teams
+    def problems(self, account: Account) -> list[str]:
+        """What is wrong with its object, for its owner."""
+        if self._overdrawn[0] != (moment := (self.forest, self.fleet_edition)):
+            nodes = (sizes for name, sizes in self._sizes.items() if name not in self._gone)
+            cards = [card for sizes in nodes for card in sizes.values()]
+            memory = sum(max(mib, self.card_mib or 0) for _, mib in cards)
+            fleet = {MEMORY: memory, CORES: len(cards) * ALL, DEVICES: len(cards)}
+            by_model = total({model: CARD} for model, _ in cards)
+            self._overdrawn = moment, overdrawn(self.forest, by_model, fleet) if cards else {}
+        return [*account.problems, *filter(None, [self._overdrawn[1].get(account)])]
 
-    @property
-    def pool(self) -> Amounts:
-        return self._table.pool
+    def seat(self, payer: Payer) -> Seat:
+        return self.forest.seat(payer)
 
-    def of(self, namespace: str) -> Sequence[Account]:
-        return self._table.by_namespace.get(namespace, ())
+    def team(self, payer: Payer) -> Account:
+        return self.forest.seat(payer).team
+
+    def limits(self, payer: Payer) -> bool:
+        """Whether anything could stop its pods."""
+        seat = self.seat(payer)
+        return bool(seat.limited or self._pooled(seat.team))
+
+    def protected(self, payer: Payer) -> bool:
+        """A do-not-evict mark holds unless the team's marked pods are beyond its guarantee."""
+        seat = self.seat(payer)
+        return seat.marked and not (seat.kept and seat.kept.guarantee.borrowed(seat.kept.used))
 
     def cost(self, charge: Charge) -> Amounts:
         booked = charge.assignment.card_mib if charge.assignment else 0
-        largest = (self._largest_on(charge.node) or booked) if charge.whole_cards else 0
-        return self.cost_of(charge.loads.values(), charge.whole_cards, largest)
+        sizes = self._sizes.get(charge.node, {})
+        return self.cost_of(charge.loads, charge.whole_cards, sizes, booked)
 
-    def cost_of(self, loads: Iterable[Load], whole_cards: int, largest_mib: int) -> Amounts:
+    def cost_of(
+        self, loads: Mapping[str, Load], whole_cards: int, sizes: Sizes, unknown_mib: int = 0
+    ) -> Amounts:
         """`whole_cards` are of the kubelet's choosing, so each costs as the node's largest."""
-        memory = whole_cards * (self.card_mib or largest_mib)
-        cost = {MEMORY: memory, CORES: whole_cards * ALL, DEVICES: whole_cards}
-        for load in loads:
+        cost = {MEMORY: 0, CORES: 0, DEVICES: 0, CARDS: 0}
+        if whole_cards:
+            model, mib = max(sizes.values(), key=lambda card: card[1], default=("", unknown_mib))
+            each = {MEMORY: self.card_mib or mib or unknown_mib, CORES: ALL, DEVICES: 1}
+            each |= {CARDS: CARD, unit_of(model): CARD}
+            cost = {unit: whole_cards * amount for unit, amount in each.items()}
+        for uuid, load in loads.items():
             whole = load.exclusive and not load.instances
+            model, mib = sizes.get(uuid, ("", 0))
+            part = max(1, min(CARD, load.memory_mib * CARD // mib)) if mib and not whole else CARD
             cost[MEMORY] += (whole and self.card_mib) or load.memory_mib
             cost[CORES] += load.cores
             cost[DEVICES] += load.shares
+            cost[CARDS] += part
+            cost[unit_of(model)] = cost.get(unit_of(model), 0) + part
             for slot in load.instances:
                 cost[slot.profile] = cost.get(slot.profile, 0) + 1
         return cost
 
-    def charge_of(self, namespace: str, uids: Iterable[str]) -> Amounts:
-        """What these pods of one namespace are charged now."""
-        costs = self.costs.get(namespace, {})
-        return total(costs[uid] for uid in uids if uid in costs)
+    def priced(self, charges: Iterable[Charge]) -> dict[str, Priced]:
+        """What each is charged now, by UID."""
+        return {c.uid: (c.payer, self.costs.get(c.payer, {}).get(c.uid, {})) for c in charges}
 
-    def room(
-        self, namespace: str, own: Collection[str] = (), gone: Iterable[Charge] = ()
-    ) -> Room | None:
-        """For the pods whose UIDs are `own`, once their charges and these others have ended.
+    def used_without(self, account: Account, gone: Iterable[Priced]) -> Amounts:
+        """Its use once these charges have ended."""
+        ended = [cost for payer, cost in gone if account in self.seat(payer).accounts]
+        return less(account.used, total(ended)) if ended else account.used
+
+    def own(self, pods: Iterable[tuple[Payer, str]]) -> dict[str, Priced]:
+        """What these pods, each given by its payer and its UID, are charged now."""
+        found = ((uid, payer, self.costs.get(payer, {}).get(uid)) for payer, uid in pods)
+        return {uid: (payer, cost) for uid, payer, cost in found if cost}
+
+    def room(self, pods: Sequence[tuple[Payer, str]], gone: Iterable[Charge] = ()) -> Room | None:
+        """For these pods together, once their charges and these others have ended.
 
         None is no limit.
         """
-        if not self.of(namespace):
+        payers = [payer for payer in dict(pods) if self.limits(payer)] if self.objects else []
+        if not payers:
             return None
-        costs = self.costs.get(namespace, {})
-        ended = {uid: (namespace, costs[uid]) for uid in own if uid in costs} | self.priced(gone)
-        room = self._room_without(namespace, ended.values())
+        cases = [ended := self.own(pods) | self.priced(gone)]
         if claims := [self._ledger.tentative[u] for u in self._ledger.claims if u not in ended]:
             # A claim is charged on top of its victims, but the two never run together.
             victims = filter(None, map(self._ledger.get, {u for c in claims for u in c.victims}))
-            one, other = (
-                self._room_without(namespace, (ended | self.priced(each)).values())
-                for each in (claims, victims)
-            )
-            room = Room(tightest(one.own, other.own), tightest(one.pool, other.pool))
+            cases = [ended | self.priced(each) for each in (claims, victims)]
         # Pods that have been given their turn are not sent back for an owner who came later.
-        turn = own and all(self._has_turn(uid) for uid in own)
-        if self.spoken_for and room.pool and not turn:
-            team = self.teams[namespace]
-            back = (cost for name, cost in ended.values() if self.teams.get(name) is team)
-            owed, lent = total([team.unused(), *back]), less(room.pool, self.spoken_for)
-            pool = {u: max(lent[u], min(left, owed[u])) for u, left in room.pool.items()}
-            room = Room(room.own, pool)
+        spoken_for = {} if all(self._has_turn(uid) for _, uid in pods) else self.spoken_for
+        room, *others = (
+            self._room_without(self.seat(payer), case.values(), spoken_for)
+            for payer in payers
+            for case in cases
+        )
+        for other in others:
+            room = room.within(other)
         return room
 
     def _has_turn(self, uid: str) -> bool:
         reservation = self._ledger.reservations.get(uid)
         return reservation is not None and reservation.reason is Reason.TURN
 
-    def _room_without(self, namespace: str, gone: Collection[tuple[str, Amounts]]) -> Room:
-        """Once these charges have ended, each given with its namespace."""
-        table, own = self._table, dict[str, int]()
-        for account in table.by_namespace.get(namespace, ()):
-            left = less(account.quota.max, account.used)
-            for name, cost in gone:
-                if name in account.namespaces:
-                    left = {unit: amount + cost.get(unit, 0) for unit, amount in left.items()}
+    def _room_without(
+        self, seat: Seat, gone: Collection[Priced], spoken_for: Mapping[Account | None, Amounts]
+    ) -> Room:
+        team, own = seat.team, dict[str, int]()
+
+        def unspoken(left: dict[str, int], of: Account | None) -> dict[str, int]:
+            if not spoken_for.get(of):
+                return left
+            owed, lent = (
+                team.guarantee.left(self.used_without(team, gone)),
+                less(left, spoken_for[of]),
+            )
+            return {
+                unit: max(lent[unit], min(amount, max(owed.get(u, 0) for u in unit.split("|"))))
+                for unit, amount in left.items()
+            }
+
+        for account in seat.limited:
+            left = unspoken(account.allowance(self.used_without(account, gone)), account)
             own = tightest(own, left) if own else left
-        team = table.teams.get(namespace)
-        if team is None or self.lend_unguaranteed:
+        if not self._pooled(team):
             return Room(own, {})
-        pool = {unit: table.pool[unit] for unit in team.min}
-        for name, cost in gone:
-            for unit in pool.keys() & table.teams[name].min.keys() if name in table.teams else ():
-                pool[unit] += cost.get(unit, 0)
-        return Room(own, pool)
+        pool = {unit: self.forest.pool[unit] for unit in team.min}
+        for payer, cost in gone:
+            for account in self.seat(payer).accounts:
+                for unit in pool.keys() & account.min.keys() if _in_pool(account) else ():
+                    pool[unit] += cost.get(unit, 0)
+        return Room(own, unspoken(pool, None))
 
-    def guarantee(self, namespace: str, own: Collection[str] = ()) -> Amounts:
-        """What is left of its team's guarantee, as if the pods in `own` were not charged."""
-        if (team := self._table.teams.get(namespace)) is None:
-            return {}
-        back = self.charge_of(namespace, own)
-        return {unit: left + back.get(unit, 0) for unit, left in team.unused().items()}
+    def _pooled(self, team: Account) -> bool:
+        return bool(team.quota.elastic and team.min and not self.lend_unguaranteed)
 
-    def fair_parts(self) -> dict[Account, Amounts]:
-        """Each team's part of the guarantees that their owners do not use, by its own."""
-        teams = dict.fromkeys(self.teams.values())
-        all_min = total(team.min for team in teams)
-        idle = total({u: max(0, left) for u, left in team.unused().items()} for team in teams)
-        return {
-            team: {u: least * idle[u] // (all_min[u] or 1) for u, least in team.min.items()}
-            for team in teams
-        }
+    def _outdate(self) -> None:
+        self.edition += 1
+        self._built, self.next_window_s, self.touched = None, inf, set()
 
-    def protects(self, charge: Charge, namespace: str) -> bool:
-        """Whether this hold or claim stands against a higher priority of that namespace.
+    def _recharge(self, charge: Charge, cost: Amounts | None, at: float) -> None:
+        before = self.book(charge.payer, charge.uid, cost)
+        if cards := (cost[CARDS] if cost else 0) - before.get(CARDS, 0):
+            self._remember(charge.payer, charge.person, cards, at)
+        if self._built and self.objects:  # Its stage may be all that has changed.
+            self.touched.update(self._built.seat(charge.payer).accounts)
 
-        It does if a guarantee covers it, or if the other would borrow: that one could not evict
-        the pod, and might be evicted for it again and again.
-        """
-        team, other = self.teams.get(namespace_of(charge)), self.teams.get(namespace)
-        if team is None or team is other:
-            return False
-        borrows = other is not None and min(other.unused().values(), default=0) <= 0
-        return borrows or min(team.unused().values(), default=-1) >= 0
+    def _remember(self, payer: Payer, person: str, cards: int, at: float) -> None:
+        if (own := self._recent.get((payer, person))) is None:
+            own = self._recent[payer, person] = Recent()
+        others = _recents(self._built.seat(payer).team, person) if self._built else ()
+        for each in (own, *others):
+            each.change(cards, at)
 
-    def borrows(self, charge: Charge, namespace: str) -> bool:
-        """Whether the charge is of a team that is over its guarantee, and not this namespace's."""
-        team = self.teams.get(namespace_of(charge))
-        other = team is not None and team is not self.teams.get(namespace)
-        return bool(team and other and min(team.unused().values(), default=0) < 0)
-
-    def priced(self, charges: Iterable[Charge]) -> dict[str, tuple[str, Amounts]]:
-        """The namespace and cost of each, by UID."""
-        return {c.uid: (name := namespace_of(c), self.charge_of(name, [c.uid])) for c in charges}
-
-    def _largest_on(self, node: str) -> int:
-        known = self._largest.get(node, 0)
-        return max((card.usable_mib for card in self._cards(node)), default=known)
-
-    def _add(self, namespace: str, change: Amounts, sign: int) -> None:
-        if not change:
-            return
-        table = self._built
-        accounts = table.by_namespace.get(namespace, ()) if table else ()
-        for used in (self._used.setdefault(namespace, {}), *(a.used for a in accounts)):
-            for unit, amount in change.items():
-                used[unit] = used.get(unit, 0) + sign * amount
-        if table and accounts:
-            self.touched.add(namespace)
-            for unit in table.teams[namespace].min if namespace in table.teams else ():
-                table.pool[unit] -= sign * change.get(unit, 0)
-
-    @property
-    def _table(self) -> _Table:
-        if self._built is None:
-            self._built = _table_of(self.objects.values(), self._used)
-        return self._built
+    def _count(self, forest: Forest, payer: Payer, change: Amounts) -> None:
+        forest.top.changes += 1
+        for account in forest.seat(payer).accounts:
+            account.changes += 1
+            _add(account.used, change)
+            for unit in account.min if _in_pool(account) else ():
+                forest.pool[unit] -= change.get(unit, 0)
 
 
-def namespace_of(charge: Charge) -> str:
-    return charge.pod.partition("/")[0]
+def _in_pool(account: Account) -> bool:
+    return bool(account.path) and account.quota.elastic
 
 
-def _table_of(quotas: Iterable[Quota], used: Mapping[str, Amounts]) -> _Table:
-    """A namespace has one elastic quota: a composite before a plain one, and then the oldest."""
-    table, pool = _Table(), Counter[str]()
-    ordered = sorted(quotas, key=lambda q: (q.kind != NOS_COMPOSITE, q.created, q.key, q.kind))
-    pooled = {unit: 0 for quota in ordered for unit in quota.min}
-    for quota in ordered:
-        account = Account(quota, problems=list(quota.problems))
-        table.accounts[quota.kind, quota.key] = account
-        for name in quota.namespaces if quota.keys else ():
-            if quota.elastic and (first := table.teams.setdefault(name, account)) is not account:
-                account.problems.append(
-                    f"it does not apply to the namespace {name}, which has the "
-                    f"{first.quota.kind.kind} {first.quota.key}; keep one"
-                )
-            else:
-                account.namespaces.append(name)
-                table.by_namespace.setdefault(name, []).append(account)
-        account.used = total(used.get(name, {}) for name in account.namespaces)
-        if account.namespaces:
-            # To scheduler-plugins a key that `min` lacks is 0, and to nos it is no limit.
-            account.min = {**pooled, **quota.min} if quota.kind == PLUGINS_QUOTA else quota.min
-            pool.update(account.unused())
-    table.pool = dict(pool)
-    return table
+def _add(used: dict[str, int], change: Amounts) -> None:
+    for unit, amount in change.items():
+        used[unit] = used.get(unit, 0) + amount
+
+
+def _recents(team: Account, person: str) -> list[Recent]:
+    if person not in team.people:
+        team.people[person] = Recent()
+    return [*(each.recent for each in team.path), team.people[person]]

@@ -15,6 +15,9 @@ class Stopping:
         self.stuck: set[str] = set()
         """Those of them that should long have stopped. They count as running."""
         self._due: dict[str, float] = {}
+        self._graces: dict[str, float] = {}
+        self.lost: set[str] = set()
+        """Those that are past all of their grace period, as on a node that is down."""
         self._passed_over: dict[str, float] = {}
 
     def __contains__(self, uid: object) -> bool:
@@ -33,6 +36,9 @@ class Stopping:
         if uid not in self.stuck:
             end = now + min(pod.grace_s, LONGEST_GRACE_S) + _STUCK_AFTER_S
             self._due[uid] = min(end, self._due.get(uid, end))
+        if uid not in self.lost:
+            end = now + pod.grace_s + _STUCK_AFTER_S
+            self._graces[uid] = min(end, self._graces.get(uid, end))
 
     def pass_over(self, uid: str, until: float) -> None:
         """The API server has refused to evict it."""
@@ -48,7 +54,16 @@ class Stopping:
             del self._passed_over[uid]
         return bool(overdue)
 
+    def newly_lost(self, now: float) -> list[str]:
+        found = [uid for uid, end in self._graces.items() if end < now]
+        for uid in found:
+            del self._graces[uid]
+        self.lost.update(found)
+        return found
+
     def forget(self, uid: str) -> None:
+        self.lost.discard(uid)
+        self._graces.pop(uid, None)
         self.stuck.discard(uid)
         self.nodes.pop(uid, None)
         self._due.pop(uid, None)

@@ -32,7 +32,8 @@ from pipeline.consent import REPLACES_ANNOTATION, read_consent
 from pipeline.events import Decision
 from pipeline.gangs import GroupKind, PodGroup, read_eviction, read_plan
 from pipeline.kube.objects import Named, Pod
-from pipeline.quotas import QuotaKind, QuotaObject, read_quota
+from pipeline.quotas import TREE_KINDS, QuotaKind, QuotaObject, read_quota
+from pipeline.teams import read_keep, read_team
 
 _ENDED_KEPT = 10_000
 _LINGER_S = 10.0
@@ -59,6 +60,7 @@ class View(Promises):
         self.quotas = Quotas(
             self.ledger,
             partial(cards_of, self.agents),
+            lambda: self.wall_s(self.now),
             lend_unguaranteed=self.settings.lend_unguaranteed,
             card_mib=(self.settings.quota_card_gb or 0) * 1024 or None,
         )
@@ -154,6 +156,9 @@ class View(Promises):
         """End all that lasts only for a time."""
         self._expire_promises(now)
         self.quotas.changes += self.stopping.expire(now)
+        for charge in filter(None, map(self.ledger.get, self.stopping.newly_lost(now))):
+            self.quotas.write_off(charge)
+        self.quotas.tick()
         for name in [name for name, (end, _) in self._lingering.items() if end <= now]:
             del self._lingering[name]
         for uid in [uid for uid, at in self.unwatched.items() if now - at > _UNWATCHED_S]:
@@ -184,6 +189,21 @@ class View(Promises):
             self.gangs.groups[kind, name] = group
         if (old and old.spec) != (group and group.spec):
             self._gangs_changed({name})
+            for pod in filter(None, map(self.pods.get, self.gangs.members.get(name, ()))):
+                if self._follow_group(pod):
+                    self._pod_changed(pod.uid)
+                    if (charge := self.ledger.get(pod.uid)) and not charge.stage.tentative:
+                        self.ledger.put(replace(charge, payer=pod.payer))
+
+    def _follow_group(self, pod: GpuPod) -> bool:
+        """KAI's PodGroup overrules its members' labels. Says whether that has changed the pod."""
+        before, gang = pod.payer, pod.gang
+        if gang and gang.kind == "scheduling.run.ai":
+            if group := self.gangs.groups.get((gang.kind, gang.gang)):
+                keep = read_keep(group.spec.preemptibility)
+                keep, queue = before.keep if keep is None else keep, group.spec.queue
+                pod.payer = before._replace(queue=queue or before.queue, keep=keep)
+        return pod.payer != before
 
     def gang_homes(self, gang: str) -> dict[str, str]:
         """By the label that members name as their domain, a node that one of them has."""
@@ -201,8 +221,11 @@ class View(Promises):
             self._gangs_changed({gang})
 
     def quota_seen(self, kind: QuotaKind, item: QuotaObject, *, gone: bool = False) -> None:
-        quota = None if gone else read_quota(kind, item, self.settings.gpushare_unit)
-        self.quotas.put(kind, f"{item.metadata.namespace}/{item.metadata.name}", quota)
+        if kind in TREE_KINDS:
+            quota = None if gone else read_team(kind, item)
+        else:
+            quota = None if gone else read_quota(kind, item, self.settings.gpushare_unit)
+        self.quotas.put(kind, kind.key(item.metadata.namespace, item.metadata.name), quota)
 
     def quotas_listed(self, kind: QuotaKind, uids: set[str]) -> None:
         for quota in list(self.quotas.objects.values()):
@@ -239,6 +262,9 @@ class View(Promises):
         if uid in self._ended:
             return None
         known, fresh = self.pods.get(uid), summarize(pod, self.settings.gpushare_unit)
+        self._follow_group(fresh)
+        if known:  # A later edit of its annotation makes it nobody else's.
+            fresh.person = known.person
         if (resident := self.residents.all.get(uid)) is not None:
             if resident.bound and not fresh.node:
                 return known  # A pod is never unbound, so this copy is older.
@@ -395,7 +421,7 @@ class View(Promises):
             pod.replaces = replacement.why
             self.unwritten.setdefault(pod.uid, {})[REPLACES_ANNOTATION] = replacement.why
             if room := self.forget_replacement(replacement.stand_in.uid):
-                room = replace(room, uid=pod.uid, pod=pod.key, host=pod.host)
+                room = replace(room, uid=pod.uid, pod=pod.key, host=pod.host, payer=pod.payer)
                 self.reserve(pod.uid, [room], Reason.MOVE, now + self.settings.hold_s)
         # Or each idle pod's replacement would evict the next one.
         pod.may_preempt &= pod.replaces != "idle"

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from consumers.placement.policies import make_policy
+from consumers.state.joined import ViewSettings
 from gpubus.cli.options import GpushareUnitFlag, flag
 from gpubus.cli.output import Output, Report
 from gpubus.inputs.jobs import load_jobs
@@ -160,9 +161,15 @@ def _replay_jobs(path: Path, policies: Sequence[PolicyName], flags: ReplayFlags)
     saving = Checkpoints(flags.checkpoint_seconds) if flags.checkpoint_seconds else None
 
     def play(policy: PolicyName, advance: Callable[[], None]) -> list[History]:
-        cluster = Cluster(nodes, make_policy(policy), reserve_after_s=flags.reserve_after_seconds)
-        cluster.view.quotas.lend_unguaranteed = flags.lend_unguaranteed
-        return play_teams(cluster, jobs, quotas, saving, advance, flags.gpushare_unit)
+        cluster = Cluster(
+            nodes,
+            make_policy(policy),
+            ViewSettings(
+                gpushare_unit=flags.gpushare_unit, lend_unguaranteed=flags.lend_unguaranteed
+            ),
+            reserve_after_s=flags.reserve_after_seconds,
+        )
+        return play_teams(cluster, jobs, quotas, saving, advance)
 
     plays = _each_policy(policies, len(jobs), play)
     summaries = [summarize(name, histories, gpus) for name, histories in plays.items()]

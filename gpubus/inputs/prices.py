@@ -14,6 +14,7 @@ from gpubus.inputs.table import read_rows
 from gpubus.inputs.text import read_text
 from gpubus.inputs.yaml_events import events
 from pipeline.errors import UsageError
+from pipeline.models import closest, words
 
 _MAX_BYTES, _MAX_ROWS, _LONGEST_MODEL = 2**20, 1000, 200
 _CURRENCY = r"[$€£¥₹]|[A-Z]{3}"
@@ -21,7 +22,6 @@ _PRICE = re.compile(
     rf"({_CURRENCY})? ?\+?(\d{{0,9}})(?:([.,])(\d{{1,17}}))?([eE][-+]?\d\d?)? ?({_CURRENCY})?",
     re.ASCII,
 )
-_BRANDS = frozenset({"nvidia", "tesla"})
 
 
 class Prices:
@@ -38,31 +38,29 @@ class Prices:
         for where, model, text in rows:
             if len(model) > _LONGEST_MODEL:
                 raise UsageError(f"{where}: {model[:40]!r}... is too long; write a model's name")
-            price, words = self._price(where, text, commas=commas), _words(model)
-            if not words and model != "*":
+            price, key = self._price(where, text, commas=commas), words(model)
+            if not key and model != "*":
                 raise UsageError(f"{where}: {model[:40]!r} names no model; write * for all others")
-            if self._prices.setdefault(words, (model, price))[1] != price:
+            if self._prices.setdefault(key, (model, price))[1] != price:
                 raise UsageError(f"{where}: {model[:60]} has a second price; keep one")
 
     def of(self, model: str | None) -> float | None:
         """The price in the most specific row whose words are all in the model's name."""
-        name = _words(model or "")
-        fitting = [words for words in self._prices if words <= name]
-        closest = [self._prices[a] for a in fitting if not any(a < b for b in fitting)]
-        if len({price for _, price in closest}) > 1:
-            rows = " and ".join(row for row, _ in closest)
+        fitting = [self._prices[row] for row in closest(self._prices, model or "")]
+        if len({price for _, price in fitting}) > 1:
+            rows = " and ".join(row for row, _ in fitting)
             raise UsageError(f"{self._path}: {rows} both fit {model}; add a row of that very name")
-        return closest[0][1] if closest else None
+        return fitting[0][1] if fitting else None
 
     def strays(self, models: Iterable[str | None]) -> dict[str, str]:
         """Each row that fits none of the models, with the nearest model that has no row but `*`."""
-        names = {model: _words(model) for model in sorted(set(filter(None, models)))}
-        rows = {words: row for words, (row, _) in self._prices.items() if words}
-        lacking = [m for m, name in names.items() if not any(words <= name for words in rows)]
+        names = {model: words(model) for model in sorted(set(filter(None, models)))}
+        rows = {key: row for key, (row, _) in self._prices.items() if key}
+        lacking = [m for m, name in names.items() if not any(key <= name for key in rows)]
         return {
-            row: max(lacking, key=partial(_likeness, words))
-            for words, row in rows.items()
-            if lacking and not any(words <= name for name in names.values())
+            row: max(lacking, key=partial(_likeness, key))
+            for key, row in rows.items()
+            if lacking and not any(key <= name for name in names.values())
         }
 
     def _price(self, where: str, text: str, *, commas: bool) -> float:
@@ -110,11 +108,5 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
 
 def _likeness(row: frozenset[str], model: str) -> float:
     """How alike they are, word by word, since a row may leave out most of a name."""
-    name = _words(model)
+    name = words(model)
     return sum(max((SequenceMatcher(None, a, b).ratio() for b in name), default=0) for a in row)
-
-
-def _words(model: str) -> frozenset[str]:
-    """Whole words, so that A10 is no A100. A size such as `80 GB` or `80G` is the word 80gb."""
-    name = re.sub(r"\b(\d+)\s*g(?:i?b)?\b", r"\1gb", model.lower())
-    return frozenset(re.findall(r"[^\W_]+", name)) - _BRANDS

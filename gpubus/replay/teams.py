@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from consumers.placement.quota import covered
-from consumers.state.ledger import Ledger
-from consumers.state.quotas import Account, Quotas, less, total
+from consumers.state.cards import total
+from consumers.state.joined import ViewSettings
+from consumers.state.teams import Account
+from consumers.state.view import View
 from gpubus.inputs.jobs import TraceJob
 from gpubus.replay.cluster import Cluster
 from gpubus.replay.timeline import Checkpoints, History, Timeline
 from pipeline.manifests import GpushareUnit
-from pipeline.quotas import MEMORY, Amounts, QuotaKind, QuotaObject, read_quota
+from pipeline.quotas import MEMORY, NAMESPACE, Amounts, QuotaKind, QuotaObject, read_quota
+from pipeline.teams import Payer
 
 Manifests = Sequence[tuple[QuotaKind, QuotaObject]]
 
@@ -25,25 +28,25 @@ class _Marking:
         histories, cluster = timeline.histories, timeline.cluster
         while self._next < len(histories) and histories[self._next].job.submit_s <= timeline.now:
             history, self._next = histories[self._next], self._next + 1
-            if team := cluster.view.quotas.teams.get(history.job.team):
+            pods = list(filter(None, map(cluster.view.pods.get, history.uids)))
+            if pods and (team := cluster.view.quotas.team(pods[0].payer)).guarantee:
                 live = {h: cost for h, cost in self._live.get(team, {}).items() if not h.ended}
-                pods = filter(None, map(cluster.view.pods.get, history.uids))
-                cost = cluster.scheduler.evaluation.quota_cost.least(list(pods))
-                history.guaranteed = covered(cost, less(team.min, total(live.values())))
+                cost = cluster.scheduler.evaluation.quota_cost.least(pods)
+                history.guaranteed = covered(cost, team.guarantee.left(total(live.values())))
                 self._live[team] = live | {history: cost}
         return False
 
 
-def _put(book: Quotas, manifests: Manifests, unit: GpushareUnit) -> None:
-    for quota in filter(None, (read_quota(kind, item, unit) for kind, item in manifests)):
-        book.put(quota.kind, quota.key, quota)
-
-
 def warnings_for(manifests: Manifests, jobs: Sequence[TraceJob], unit: GpushareUnit) -> list[str]:
     """What a cluster would say in events, and the teams that nothing limits."""
-    _put(book := Quotas(Ledger(), lambda name: ()), manifests, unit)
+    view = View(ViewSettings(gpushare_unit=unit))
+    for kind, item in manifests:
+        view.quota_seen(kind, item)
+    book = view.quotas
     found = [f"{a.quota.key}: {problem}" for a in book.accounts for problem in a.problems]
-    if manifests and (free := sorted(t for t in {job.team for job in jobs} if not book.of(t))):
+    seats = {team: book.seat(Payer(team)) for team in {job.team for job in jobs}}
+    free = sorted(t for t, s in seats.items() if s.team.quota.kind == NAMESPACE and not s.limited)
+    if manifests and free:
         found.append(f"{len(free)} team(s) have no quota, such as {', '.join(free[:3])}")
     return found
 
@@ -61,9 +64,9 @@ def play_teams(
     quotas: Manifests,
     checkpoints: Checkpoints | None = None,
     advance: Callable[[], None] = lambda: None,
-    unit: GpushareUnit = "GiB",
 ) -> list[History]:
     """Each job's `team` is its namespace."""
-    _put(cluster.view.quotas, quotas, unit)
+    for kind, item in quotas:
+        cluster.view.quota_seen(kind, item)
     controllers = [_Marking()] if quotas else []
     return Timeline(cluster, jobs, checkpoints=checkpoints, controllers=controllers).play(advance)

@@ -15,6 +15,7 @@ from gpubus.render.grid import Page, text_console
 from gpubus.render.quotas import draw_quotas
 from gpubus.render.why import draw_answer
 from pipeline.routing import RoutingSettings
+from pipeline.teams import Payer
 from tests.scheduler.test_quota import shares, teams
 from tests.support.quotas import capped, elastic
 
@@ -58,7 +59,7 @@ def test_a_plan_spends_its_own_copy_of_the_quota():
     traits = {"n0": view.kube_node("n0").traits}
     planner = Planner(ClusterSnapshot.of(view), traits, Binpack(), quotas=view.quotas.copy())
     assert [pod.reasons for pod in planner.plan(pods, ()).pods] == [{}, {Refusal.QUOTA: 1}, {}]
-    assert not view.quotas.of("a")[0].used
+    assert not view.quotas.seat(Payer("a")).accounts[-1].used
 
 
 async def test_why_blames_the_quota_and_the_table_is_drawn(capsys):

@@ -9,7 +9,7 @@ from consumers.placement.evaluation import Evaluation
 from consumers.placement.guarded import Guarded
 from consumers.placement.index import Index
 from consumers.placement.trial import Trial
-from consumers.scheduler import allocator, earmark_finder
+from consumers.scheduler import allocator, earmark_finder, shares
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.earmark_finder import EarmarkFinder
 from consumers.scheduler.eviction import moves, preemptor
@@ -17,7 +17,6 @@ from consumers.scheduler.eviction.on_node import NodeSearch
 from consumers.scheduler.eviction.search import Search
 from consumers.scheduler.order import Order
 from consumers.scheduler.queue import Queue
-from consumers.state.quotas import Quotas
 from tests.support.gangs import members
 from tests.support.manifests import container, waiter
 from tests.support.quotas import elastic, member
@@ -186,7 +185,7 @@ def test_upkeep_comes_in_slices_and_remembers_the_pods_for_a_plan():
 NO_RIGHT = {
     "an equal": lambda rig: waiter("p", gpu=1),
     "a pod that never preempts": lambda rig: waiter("p", priority=5, gpu=1, spec=NEVER),
-    "an owner, while nobody borrows": lambda rig: rig.quotas(elastic("o", 1)) or member("o", gpu=1),
+    "an owner, while nobody borrows": lambda rig: rig.quotas(elastic("o", 1), elastic("default", 1)) or member("o", gpu=1),
     "a pod for which too little is free to move any": lambda rig: rig.add("b", 1) or rig.start("b", movable("x", mem=10)) or waiter("p", gpu=1),
     "a gang for which too little is": lambda rig: rig.add("b", 1) or rig.start("b", movable("x", mem=10)) or rig.wait(waiter("g0", gang="g", size=2, mem=95, cores=50)) or waiter("g1", gang="g", size=2, mem=95, cores=50),
 }  # fmt: skip
@@ -339,7 +338,7 @@ def test_the_teams_standing_is_worked_out_once_for_all_lines():
     rig = Stepper(1)
     rig.quotas(elastic("o", 1))
     rig.wait(*(member(f"o{n}", priority=5, mem=n + 1, spec=NEVER) for n in range(3)))
-    with counting(Quotas, "fair_parts") as parts:
+    with counting(shares, "divide") as parts:
         rig.actions()
     assert parts.call_count == 1
 
@@ -348,7 +347,7 @@ def test_an_owner_searches_once_if_no_budget_is_in_its_way():
     rig = Stepper()
     rig.quotas(elastic("o", 1), elastic("x", 0))
     rig.add("a", 1)
-    rig.start("a", member("x", mem=10), waiter("peer", mem=50))
+    rig.start("a", member("x", mem=10), waiter("peer", priority=1, mem=50))
     rig.wait(member("o", mem=90))
     with counting(Search, "run") as searches:
         assert rig.victims() is None

@@ -5,6 +5,7 @@ import pytest
 from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import H100
 from pipeline.quotas import NOS_QUOTA
+from pipeline.teams import Payer
 from tests.placement.test_mig import h100
 from tests.support.manifests import container
 from tests.support.quotas import GB, PLUGINS, Teams, capped, elastic, member
@@ -66,7 +67,7 @@ def test_holds_count_in_a_burst_and_bind_checks_again():
 def test_a_whole_card_goes_where_the_quota_can_pay_for_it(nodes):
     rig = teams(capped("a", mem=20 * GIB), nodes=nodes)
     rig.submit(member("a1", gpu=1))
-    assert rig.world.view.quotas.of("a")[0].used["memory_mib"] == 16 * GIB
+    assert rig.world.view.quotas.seat(Payer("a")).accounts[-1].used["memory_mib"] == 16 * GIB
 
 
 def test_a_set_figure_replaces_the_real_memory_of_a_whole_card():

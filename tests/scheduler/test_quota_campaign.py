@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from pipeline.teams import Payer
 from tests.placement.test_mig import h100
 from tests.support.manifests import container
 from tests.support.quotas import GB, PLUGINS, Teams, capped, elastic, member
@@ -128,7 +129,8 @@ class Campaign:
         quotas = self.rig.world.view.quotas
         for namespace in "abcde":
             uids = [f"uid-{n}" for n, m in self.live.items() if m["spec"].get("nodeName")]
-            assert quotas.charge_of(namespace, uids).get("memory_mib", 0) == use[namespace]["mib"]
+            own = quotas.own((Payer(namespace), uid) for uid in uids).values()
+            assert sum(cost["memory_mib"] for _, cost in own) == use[namespace]["mib"]
 
     def audit_victims(self, victims, before):
         """A team loses pods to another only while it is over its guarantee."""

@@ -188,8 +188,8 @@ def test_how_far_a_team_is_over_is_a_part_of_its_guarantee():
     assert owner(teams(*pods, o=100, x=300, y=100)) == ["y0"]
 
 
-@pytest.mark.parametrize(("least", "want"), [(100, ["x0"]), (101, None)])
-def test_no_team_is_taken_below_its_guarantee(least, want):
+@pytest.mark.parametrize(("least", "want"), [(199, ["x0"]), (200, None)])
+def test_a_pod_that_straddles_its_teams_guarantee_can_be_taken(least, want):
     assert owner(teams([member("x0", gpu=1)], [member("x1", gpu=1)], o=100, x=least)) == want
 
 
@@ -374,7 +374,7 @@ def test_a_dearer_card_is_taken_if_a_victim_of_the_same_team_pays_for_it():
     rig = Stepper()
     rig.quotas(elastic("o", 500, 500, **MIB))
     rig.node("a", [400], member("o-low", gpu=1))
-    rig.node("b", [100], waiter("peer", priority=5, gpu=1))
+    rig.node("b", [100], waiter("peer", priority=6, gpu=1))
     assert owner(rig, priority=5, gpu=1) == ["o-low"]
 
 

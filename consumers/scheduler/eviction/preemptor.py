@@ -20,8 +20,8 @@ from consumers.scheduler.eviction.claims import ClaimWatch, claim, claim_of, rem
 from consumers.scheduler.eviction.moves import Moves
 from consumers.scheduler.eviction.rules import Rights, VictimRule
 from consumers.scheduler.eviction.search import Choice, Search
-from consumers.scheduler.lines import Job, Line
-from consumers.scheduler.order import Key
+from consumers.scheduler.lines import Job, Line, Party
+from consumers.scheduler.order import Key, within_party
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
@@ -53,12 +53,13 @@ class Preemptor:
         self._view = view
         self._allocator, self._ranking = allocator, allocator.ranking
         self._queue, self._evaluation = allocator.queue, allocator.queue.evaluation
-        rights = Rights(view, self._evaluation.quota_cost)
+        rights = Rights(view, self._evaluation.quota_cost, self._queue.shares)
         self._moves = Moves(view, self._evaluation, allocator.ranking.against, moves_per_hour)
         self.rights: list[Right] = [
             rights.to_idle_pods,
             self._moves.rule_for,
-            rights.to_borrowed_quota,
+            rights.to_its_share,
+            rights.to_its_guarantee,
             rights.by_priority,
         ]
         """They are tried in turn. The first two cost less than the loss of a pod that works."""
@@ -67,8 +68,9 @@ class Preemptor:
         """By the first job of each line: those behind it would find the same."""
         self._round: Work[Evict | None] | None = None
         self._long: dict[str, Work[Evict | None]] = {}
-        self._due: list[tuple[Key, str]] = []
-        """A heap of the jobs that are to search, which outlasts an eviction."""
+        self._due: dict[Party, list[tuple[Key, str]]] = {}
+        """Heaps of the jobs that are to search. They outlast an eviction, and the parties' turns
+        do not."""
         self._in_due: set[str] = set()
         self._unpolled: list[Line] = []
         self._promising: deque[str] = deque(maxlen=_FEW)
@@ -183,8 +185,7 @@ class Preemptor:
         yield from self._note_due()
         searched: set[Job] = set()
         while self._due and not (searched and self._queue.lines.headed_anew):
-            self._in_due.remove(name := heapq.heappop(self._due)[1])
-            if (job := self._queue.jobs.get(name)) is None:
+            if (job := self._next_due()) is None:
                 continue
             searched.add(job)
             work = self._make_room_for(job, searched)
@@ -200,13 +201,28 @@ class Preemptor:
                     return action
         return None
 
+    def _next_due(self) -> Job | None:
+        """None if it no longer waits."""
+        jobs, key = self._queue.jobs, self._ranking.order(self._now).key
+
+        def place_of(party: Party) -> tuple[object, ...]:
+            job = jobs.get(self._due[party][0][1])
+            return key(job) if job else ()
+
+        party = min(self._due, key=place_of)
+        self._in_due.remove(name := heapq.heappop(self._due[party])[1])
+        if not self._due[party]:
+            del self._due[party]
+        return jobs.get(name)
+
     def _note_due(self) -> Work[None]:
         for number, job in enumerate(self._polled(), 1):
             retry = self._retries.get(job.name, _Retry())
             if retry.due_at <= self._now and job.name not in self._in_due:
                 if self._has_right(job):
                     self._in_due.add(job.name)
-                    heapq.heappush(self._due, (self._ranking.order(self._now).key(job), job.name))
+                    key = within_party(self._ranking.order(self._now).key(job))
+                    heapq.heappush(self._due.setdefault(job.party, []), (key, job.name))
                 elif len(job.pods) > _FEW:
                     due_at = self._now + len(job.pods) / _MEMBERS_A_SECOND
                     self._retries[job.name] = retry._replace(due_at=due_at)

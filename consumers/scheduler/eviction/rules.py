@@ -1,19 +1,20 @@
 """Whom a waiting job may evict. Each reason to make room is one small rule for the one search."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple
 
 from consumers.placement.evaluation import Placed
-from consumers.placement.quota import QuotaCost, covered
+from consumers.placement.quota import QuotaCost
 from consumers.scheduler.actions import Cause
+from consumers.scheduler.eviction.lending import Lent
 from consumers.scheduler.lines import Job
+from consumers.scheduler.shares import Shares, Tier
+from consumers.state.cards import exceeds, tightest
 from consumers.state.ledger import Charge
-from consumers.state.quotas import Account, Room, namespace_of, tightest, total
+from consumers.state.quotas import Room
 from consumers.state.replacements import ExpectedReplacement, stand_in_for
 from consumers.state.view import View
-from pipeline.kube.stamps import seconds
-from pipeline.quotas import Amounts
+from pipeline.quotas import NAMESPACE, Amounts
 
 _FRESH_FOR_S = 2.0
 _REPLACED_WITHIN_S = 420.0
@@ -42,7 +43,7 @@ class VictimRule:
         priorities = [charge.priority for charge in victims]
         return max(priorities, default=-inf), len(victims), sum(priorities), sum(map(size, victims))
 
-    def limit(self, room: Room) -> Room:
+    def limit(self, room: Room | None) -> Room | None:
         """What the job's cards may cost, given what its quota allows."""
         return room
 
@@ -59,80 +60,66 @@ def size(charge: Charge) -> int:
     return sum(load.memory_mib for load in charge.loads.values()) or charge.whole_cards
 
 
-class _Borrowed(NamedTuple):
-    """What may be taken from each team."""
-
-    teams: Mapping[str, Account]
-    spare: Mapping[Account, Amounts]
-    """Only of the teams and units that are over."""
-    price: Callable[[Charge], Amounts]
-
-    def allows(self, victims: Iterable[Charge]) -> bool:
-        """No team falls below what it is owed, in some unit that each of its victims takes."""
-        by_team: dict[Account, list[Amounts]] = {}
-        for charge in filter(size, victims):
-            team = self.teams.get(namespace_of(charge))
-            if team is None or team not in self.spare:
-                return False
-            by_team.setdefault(team, []).append(self.price(charge))
-        return all(
-            any(
-                all(cost.get(unit) for cost in costs) and sum(c[unit] for c in costs) <= spare
-                for unit, spare in self.spare[team].items()
-            )
-            for team, costs in by_team.items()
-        )
-
-    def over(self, charge: Charge) -> float:
-        """How far its team is over, as a part of its guarantee."""
-        team = self.teams.get(namespace_of(charge))
-        spare = self.spare.get(team, {}) if team else {}
-        return max((n / (team.min[u] or 1) for u, n in spare.items() if team), default=0)
-
-
 class PriorityRule(VictimRule):
-    """Lower priorities go, but never at the cost of another team's guarantee."""
+    """Lower priorities go, but never at the cost of what another team is owed."""
 
     takes_plain_pods = True
 
-    def __init__(self, job: Job, borrowed: _Borrowed, *, guaranteed: bool) -> None:
-        self._priority, self._borrowed = job.priority, borrowed
-        self._team = borrowed.teams.get(job.pods[0].namespace)
-        self._borrows = self._team is not None and not guaranteed
+    def __init__(self, job: Job, lent: Lent | None, owed: Amounts | None = None) -> None:
+        """`lent` is None where there are no quotas."""
+        self._priority, self._lent, self._owed = job.priority, lent, owed
 
     def allows(self, victims: Sequence[Charge]) -> bool:
         if any(charge.priority >= self._priority for charge in victims):
             return False
-        if not (teams := self._borrowed.teams):
+        if (lent := self._lent) is None:
             return True
-        others = [c for c in victims if size(c) and teams.get(namespace_of(c)) is not self._team]
-        if others and self._borrows:
+        victims = list(filter(size, victims))
+        if any(lent.exempt(charge) or lent.too_young(charge, reclaim=False) for charge in victims):
             return False
-        return self._borrowed.allows(c for c in others if namespace_of(c) in teams)
+        others = [charge for charge in victims if lent.team_of(charge) is not lent.team]
+        if others and lent.team.quota.kind != NAMESPACE and not lent.guaranteed:
+            return False
+        in_trees = [charge for charge in others if lent.team_of(charge).quota.in_tree]
+        elastic = [charge for charge in others if lent.team_of(charge).quota.elastic]
+        return lent.are_lent(elastic, to_guarantee=True) and lent.are_lent(
+            in_trees, to_guarantee=lent.guaranteed
+        )
+
+    def accepts(self, placed: Sequence[Placed], victims: Sequence[Charge]) -> bool:
+        """Another team's pods go only for cards that the job's guarantee covers."""
+        lent = self._lent
+        if not (lent and lent.team.quota.in_tree and self._owed):
+            return True
+        own = all(lent.team_of(charge) is lent.team for charge in filter(size, victims))
+        return own or not exceeds(lent.cost_of(placed), self._owed)
 
 
 class BorrowedRule(VictimRule):
-    """What other teams have borrowed goes, at any priority."""
+    """What other teams have been lent goes, at any priority."""
 
     cause = Cause.BORROWED
     text = "Evicted as its team had borrowed GPU quota that is owed to {job}"
+    enough_nodes = inf
 
-    def __init__(self, borrowed: _Borrowed, owed: Amounts) -> None:
-        self._borrowed, self._owed = borrowed, owed
+    def __init__(self, lent: Lent, owed: Amounts, *, to_guarantee: bool) -> None:
+        """Other teams keep their shares; or with `to_guarantee`, only their guarantees."""
+        self._lent, self._owed, self._to_guarantee = lent, owed, to_guarantee
 
     def allows(self, victims: Sequence[Charge]) -> bool:
-        return self._borrowed.allows(victims)
+        lent = self._lent
+        if any(lent.exempt(charge) or lent.too_young(charge, reclaim=True) for charge in victims):
+            return False
+        return lent.may_take(victims, to_guarantee=self._to_guarantee)
 
     def cost(self, victims: Sequence[Charge]) -> Cost:
-        """The fewest go. Then the team that is furthest over, a low priority, and the newest."""
-        worth = (
-            (-self._borrowed.over(c), c.priority, -seconds(c.started_at) if c.started_at else -inf)
-            for c in victims
-        )
-        return len(victims), *max(worth, default=()), *super().cost(victims)
+        """Within each team the lowest priority goes first. Then the least work is lost."""
+        lent, taken = self._lent, list(filter(size, victims))
+        rank, over = (max(map(each, taken), default=0) for each in (lent.rank, lent.over))
+        return rank, sum(map(lent.work, taken)), len(victims), -over, *super().cost(victims)
 
-    def limit(self, room: Room) -> Room:
-        return Room(tightest(room.own, self._owed), room.pool)
+    def limit(self, room: Room | None) -> Room:
+        return Room(tightest(room.own, self._owed), room.pool) if room else Room(self._owed, {})
 
 
 class IdleRule(VictimRule):
@@ -161,19 +148,14 @@ def _is_idle(view: View, uid: str) -> bool:
     return after_s is not None and (view.use.idle_for(uid, view.now) or 0) >= after_s
 
 
-class _Standing(NamedTuple):
-    over_guarantee: _Borrowed
-    over_fair_part: _Borrowed
-    fair_parts: Mapping[Account, Amounts]
-
-
 class Rights:
     """Gives a job its rules. They are asked for every line at every step, so they are cheap."""
 
-    def __init__(self, view: View, quota_cost: QuotaCost) -> None:
+    def __init__(self, view: View, quota_cost: QuotaCost, shares: Shares) -> None:
         self._view = view
-        self._quota_cost = quota_cost
-        self._known: tuple[object, _Standing] | None = None
+        self._quota_cost, self._shares = quota_cost, shares
+        self._moment: object = None
+        self._lending: dict[object, bool] = {}
         self._lowest_idle, self._looked_at = inf, -inf
 
     def to_idle_pods(self, job: Job) -> IdleRule | None:
@@ -186,47 +168,37 @@ class Rights:
             self._looked_at = view.now
         return IdleRule(view, job.priority) if self._lowest_idle <= job.priority else None
 
-    def to_borrowed_quota(self, job: Job) -> BorrowedRule | None:
-        """For a job within its guarantee, or else within its fair part of what is lent."""
-        namespace, quotas = job.pods[0].namespace, self._quota_cost.quotas
-        if namespace not in quotas.teams or not self._standing().over_guarantee.spare:
+    def to_its_share(self, job: Job) -> BorrowedRule | None:
+        """In a tree a guarantee tries this first, as a team below its share would evict in turn."""
+        standing, team = self._shares.standing(job), self._view.quotas.team(job.party.payer)
+        if not standing.reclaims or (team.quota.elastic and standing.tier is Tier.GUARANTEED):
             return None
-        over_guarantee, over_fair_part, fair_parts = self._standing()
-        least = self._quota_cost.least(job.pods)
-        owed = quotas.guarantee(namespace, [pod.uid for pod in job.pods])
-        if covered(least, owed):
-            return BorrowedRule(over_guarantee, owed)
-        owed = total([owed, fair_parts[quotas.teams[namespace]]])
-        within = over_fair_part.spare and covered(least, owed)
-        return BorrowedRule(over_fair_part, owed) if within else None
+        return self._borrowed(job, standing.left, to_guarantee=False)
+
+    def to_its_guarantee(self, job: Job) -> BorrowedRule | None:
+        """A job within its team's share may draw on a parent's guarantee."""
+        if not (standing := self._shares.standing(job)).reclaims:
+            return None
+        for team in reversed(self._view.quotas.team(job.party.payer).path):
+            if (owed := self._quota_cost.owed(job.pods, team)) is not None:
+                return self._borrowed(job, tightest(owed, standing.left), to_guarantee=True)
+        return None
 
     def by_priority(self, job: Job) -> PriorityRule | None:
         view = self._view
         if job.priority <= min((*view.ledger.priorities, *view.residents.priorities), default=inf):
             return None
-        guaranteed = self._quota_cost.guaranteed(job.pods)
-        return PriorityRule(job, self._standing().over_guarantee, guaranteed=guaranteed)
+        if not (view.quotas.forest.has_tree or view.quotas.forest.elastic):
+            return PriorityRule(job, None)
+        return PriorityRule(job, self._lent(job), self._quota_cost.owed(job.pods))
 
-    def _standing(self) -> _Standing:
-        quotas = self._quota_cost.quotas
-        if self._known is None or self._known[0] != (quotas.edition, quotas.changes):
-            parts, over_min, over_fair = quotas.fair_parts(), {}, {}
-            leaving = self._leaving()
-            for team, part in parts.items():
-                left = total([team.unused(), *leaving.get(team, ())])
-                if over := {u: -left[u] for u in team.min if left[u] < 0}:
-                    over_min[team] = over
-                if over := {u: n - part[u] for u, n in over.items() if n > part[u]}:
-                    over_fair[team] = over
-            one, other = (_Borrowed(quotas.teams, s, quotas.cost) for s in (over_min, over_fair))
-            self._known = (quotas.edition, quotas.changes), _Standing(one, other, parts)
-        return self._known[1]
+    def _borrowed(self, job: Job, owed: Amounts, *, to_guarantee: bool) -> BorrowedRule | None:
+        if self._moment != self._shares.moment:
+            self._moment, self._lending = self._shares.moment, {}
+        lent, case = self._lent(job), (job.party.payer, self._shares.scope(job), to_guarantee)
+        if case not in self._lending:
+            self._lending[case] = lent.exists(to_guarantee=to_guarantee)
+        return BorrowedRule(lent, owed, to_guarantee=to_guarantee) if self._lending[case] else None
 
-    def _leaving(self) -> dict[Account, list[Amounts]]:
-        """What each team is about to give back, or has yet to get, and so cannot lose."""
-        view, quotas, found = self._view, self._quota_cost.quotas, dict[Account, list[Amounts]]()
-        uids = (*view.stopping.leaving(), *view.ledger.claims) if quotas.teams else ()
-        for namespace, cost in quotas.priced(filter(None, map(view.ledger.get, uids))).values():
-            if team := quotas.teams.get(namespace):
-                found.setdefault(team, []).append(cost)
-        return found
+    def _lent(self, job: Job) -> Lent:
+        return Lent(self._view, self._shares, self._quota_cost, job)

@@ -15,9 +15,10 @@ from consumers.placement.trial import MOST_FITS, Options, Reach, Trial, Work, fi
 from consumers.scheduler.eviction.on_node import NodeSearch, Picks
 from consumers.scheduler.eviction.rules import Cost, VictimRule, size
 from consumers.scheduler.eviction.victims import Victims
+from consumers.state.cards import counted, total
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, charge_for
-from consumers.state.quotas import Room, total
+from consumers.state.quotas import Room
 from consumers.state.view import View
 
 _CANDIDATES = 256
@@ -292,8 +293,10 @@ class Search:
         def lacking(victims: Sequence[Charge]) -> int:
             """By how much the job is over, in millionths of its own cost."""
             room = self._room([*self._free, *victims]) or ()
-            over = ((cost[u] - n, cost[u]) for left in room for u, n in left.items() if cost.get(u))
-            return sum(-(-(10**6) * short // whole) for short, whole in over if short > 0)
+            both = ((counted(cost, unit), n) for left in room for unit, n in left.items())
+            return sum(
+                -(-(10**6) * (whole - n) // whole) for whole, n in both if whole and whole > n
+            )
 
         candidates = None
         while short := lacking(taken := self._whole(picks)):
@@ -315,10 +318,11 @@ class Search:
 
     def _quota_candidates(self) -> list[Charge]:
         """Running pods whose end may open the job's quota, the cheapest first."""
-        view, quotas, namespace = self._view, self._view.quotas, self._pods[0].namespace
-        names = {name for account in quotas.of(namespace) for name in account.namespaces}
-        names.update(quotas.teams if namespace in quotas.teams else ())
-        uids = (uid for name in sorted(names) for uid in quotas.costs.get(name, ()))
+        view, quotas = self._view, self._view.quotas
+        seat = quotas.seat(self._pods[0].payer)
+        bounds = {*seat.limited, *(quotas.forest.elastic if seat.team.quota.elastic else ())}
+        payers = (p for p in sorted(quotas.costs) if not bounds.isdisjoint(quotas.seat(p).accounts))
+        uids = (uid for payer in payers for uid in quotas.costs[payer])
         charges = (c for c in map(view.ledger.get, uids) if c and c.stage is Stage.BOOKED)
         allowed = (charge for charge in charges if self._rule.allows([charge]))
         return sorted(allowed, key=lambda charge: self._rule.cost([charge]))
@@ -336,7 +340,7 @@ class Search:
         uids = [charge.uid for charge in victims]
         if not self._rule.allows(victims) or self._victims.static(uids):
             return False
-        if any(map(view.stopping.immovable, uids)):
+        if any(map(view.stopping.immovable, uids)) or self._victims.marked(uids):
             return False
         if any(pod.pinned for c in picks if not size(c) and (pod := view.resident(c.uid))):
             return False
@@ -356,9 +360,7 @@ class Search:
     # Trials.
 
     def _room(self, gone: Collection[Charge]) -> Room | None:
-        uids = [pod.uid for pod in self._pods]
-        room = self._view.quotas.room(self._pods[0].namespace, uids, gone)
-        return room and self._rule.limit(room)
+        return self._rule.limit(self._evaluation.quota_cost.room(self._pods, gone))
 
     def _rooms(self) -> Iterator[Room | None]:
         """What the job's cards may cost: first what its quota has left, then any amount.
@@ -369,7 +371,7 @@ class Search:
             yield None
             return
         least = self._evaluation.quota_cost.least(self._pods)
-        own, pool = ({u: n for u, n in left.items() if least.get(u, 0) <= n} for left in room)
+        own, pool = ({u: n for u, n in left.items() if counted(least, u) <= n} for left in room)
         tight, loose = self._rule.limit(Room(own, pool)), self._rule.limit(Room({}, {}))
         yield tight
         if loose != tight:

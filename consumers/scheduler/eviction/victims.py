@@ -49,6 +49,11 @@ class Victims:
         pods = (self._view.pods.get(uid) or self._view.heads.get(uid) for uid in uids)
         return any(pod and pod.static for pod in pods)
 
+    def marked(self, uids: Collection[str]) -> bool:
+        """Whether one of them has a do-not-evict mark that holds."""
+        pods = filter(None, (self._view.pods.get(uid) or self._view.heads.get(uid) for uid in uids))
+        return any(pod.payer.keep and self._view.quotas.protected(pod.payer) for pod in pods)
+
     def charges(self, uids: Iterable[str]) -> list[Charge]:
         """What each takes of its node. Those that have ended are left out."""
         view = self._view

@@ -1,0 +1,175 @@
+"""What other teams have been lent, and which of their pods one job may take it back from."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from math import inf
+
+from consumers.placement.evaluation import Placed
+from consumers.placement.quota import QuotaCost
+from consumers.scheduler.lines import Job
+from consumers.scheduler.shares import Shares, use_of
+from consumers.state.cards import less, total
+from consumers.state.ledger import Charge, Stage
+from consumers.state.pods import charge_for
+from consumers.state.quotas import Priced
+from consumers.state.teams import Account
+from consumers.state.view import View
+from pipeline.kube.stamps import seconds
+from pipeline.quotas import CARDS, KAI_QUEUE, Amounts
+
+_CRITICAL = 2_000_000_000
+"""The priority of `system-cluster-critical`."""
+_START_S = 60.0
+"""What it costs to start a pod again, however young it is."""
+
+
+class Lent:
+    """It reads each team's use once, so make a new one for each decision."""
+
+    def __init__(self, view: View, shares: Shares, quota_cost: QuotaCost, job: Job) -> None:
+        self._view, self._shares, self._quota_cost, self._job = view, shares, quota_cost, job
+        self._quotas = view.quotas
+        self._wall_s = view.wall_s(view.now)
+        self.team = view.quotas.team(job.pods[0].payer)
+        self.guaranteed = quota_cost.guaranteed(job.pods)
+        self._staying: dict[Account, Amounts] = {}
+        self._rights: dict[Account, tuple[bool, bool]] = {}
+        self._lowest: dict[Account, int] = {}
+
+    def team_of(self, charge: Charge) -> Account:
+        return self._quotas.team(charge.payer)
+
+    def cost_of(self, placed: Iterable[Placed]) -> Amounts:
+        return total(self._quotas.cost(charge_for(*each, Stage.CLAIMED)) for each in placed)
+
+    def exempt(self, charge: Charge) -> bool:
+        """System-critical pods, and those that the operator has left out, are not teams' to take."""
+        pod = self._view.pods.get(charge.uid)
+        return charge.priority >= _CRITICAL or bool(pod and not (pod.ours or charge.assignment))
+
+    def too_young(self, charge: Charge, *, reclaim: bool) -> bool:
+        team = self.team_of(charge)
+        # As in KAI, a queue's time for reclaim is that of its branch, and not of its leaf.
+        path = team.path[: len(team.path) - len(team.apart_from(self.team)) + 1]
+        own = reclaim and team.quota.kind == KAI_QUEUE
+        for quota in (each.quota for each in reversed(path if own else team.path)):
+            if (least_s := quota.reclaim_after_s if reclaim else quota.preempt_after_s) is not None:
+                return self.age_s(charge) < least_s
+        return False
+
+    def age_s(self, charge: Charge) -> float:
+        start = seconds(charge.started_at) if charge.started_at else charge.bound_at or inf
+        return max(0.0, self._wall_s - start)
+
+    def work(self, charge: Charge) -> float:
+        """What its eviction loses, in seconds of a thousandth of a card."""
+        worked_s = self.age_s(charge) + _START_S if charge.started_at else 0
+        return self._cost(charge).get(CARDS, 0) * worked_s
+
+    def over(self, charge: Charge) -> float:
+        """How far its team is over its guarantee, as a part of that."""
+        team = self.team_of(charge)
+        borrowed = team.guarantee.borrowed(team.used).items()
+        return max(
+            (n / (team.min.get(u) or sum(team.min.values()) or 1) for u, n in borrowed), default=0
+        )
+
+    def rank(self, charge: Charge) -> int:
+        """By how much it outranks its team's lowest pod, which its replacement would evict."""
+        if not self._lowest:
+            for each in self._view.ledger if len(self._view.ledger.priorities) > 1 else [charge]:
+                team = self.team_of(each)
+                self._lowest[team] = min(each.priority, self._lowest.get(team, each.priority))
+        return charge.priority - self._lowest.get(self.team_of(charge), charge.priority)
+
+    def exists(self, *, to_guarantee: bool) -> bool:
+        """Whether any team has something that the job might take."""
+        teams = (
+            team for team in map(self._quotas.team, self._quotas.costs) if team is not self.team
+        )
+        if not (to_guarantee or self.team.quota.in_tree):
+            teams = (team for team in teams if team.quota.elastic)
+        return any(self._is_over(t, t.used, None, to_guarantee=to_guarantee) for t in teams)
+
+    def may_take(self, victims: Iterable[Charge], *, to_guarantee: bool) -> bool:
+        """Whether the job's right reaches them, down to each team's share or to its guarantee."""
+        victims = [charge for charge in victims if self._cost(charge)]
+        if not all(self._reaches(charge, to_guarantee=to_guarantee) for charge in victims):
+            return False
+        return self.are_lent(victims, to_guarantee=to_guarantee)
+
+    def are_lent(self, victims: Sequence[Charge], *, to_guarantee: bool) -> bool:
+        """Whether, as each job of them goes, its team still has more than it is owed.
+
+        So the last may take a team below that. It would otherwise keep any amount in one gang.
+        """
+        taken: dict[Account, Amounts] = {}
+        for team, cost in sorted(self._jobs_of(victims), key=lambda job: job[1].get(CARDS, 0)):
+            for account in team.apart_from(self.team):
+                used = less(self._use_of(account), before := taken.get(account, {}))
+                if not self._is_over(account, used, cost, to_guarantee=to_guarantee):
+                    return False
+                taken[account] = total([before, cost])
+        return True
+
+    def _reaches(self, charge: Charge, *, to_guarantee: bool) -> bool:
+        team = self.team_of(charge)
+        if team is self.team:
+            return False
+        if not self.team.quota.in_tree:
+            # A tenant may have written this guarantee itself.
+            outranked = self.guaranteed and to_guarantee and charge.priority <= self._job.priority
+            return team.quota.elastic or outranked
+        if team not in self._rights:
+            pods, own = self._job.pods, self.team.apart_from(team)
+            cards, left = self._quota_cost.least(pods)[CARDS], self._shares.left_of_share
+            self._rights[team] = (
+                any(self._quota_cost.owed(pods, each) is not None for each in own),
+                all(cards <= left(self._job, each) for each in own),
+            )
+        guaranteed, within_share = self._rights[team]
+        return guaranteed or (within_share and team.quota.in_tree and not to_guarantee)
+
+    def _is_over(
+        self, team: Account, used: Amounts, cost: Amounts | None, *, to_guarantee: bool
+    ) -> bool:
+        """In a unit of this cost, or in any. A tree does not heed an elastic quota."""
+        pooled = team.quota.elastic and not self.team.quota.in_tree
+        if pooled and not to_guarantee:
+            over = less(used, self._shares.fair_limit(team))
+            return any(0 < (cost.get(u, 0) if cost else 1) <= over.get(u, 0) for u in team.min)
+        borrowed = team.guarantee.borrowed(used)
+        if (pooled or team.quota.in_tree) and not any(map((cost or used).get, borrowed)):
+            return False
+        if to_guarantee:
+            return True
+        scope = self._shares.scope(self._job)
+        return use_of(scope, used) > self._shares.share(team, scope)
+
+    def _jobs_of(self, victims: Sequence[Charge]) -> Iterator[tuple[Account, Amounts]]:
+        """The cost of each gang that goes whole, and of each other pod."""
+        gangs: dict[tuple[Account, str], list[Amounts]] = {}
+        for charge in victims:
+            if name := self._view.gangs.name_of(charge.uid):
+                gangs.setdefault((self.team_of(charge), name), []).append(self._cost(charge))
+            else:
+                yield self.team_of(charge), self._cost(charge)
+        for (team, name), costs in gangs.items():
+            gang = self._view.gangs.get(name)
+            spare = 0 if gang.problem else len(gang.bound) - gang.size
+            yield from ((team, cost) for cost in (costs if len(costs) <= spare else [total(costs)]))
+
+    def _cost(self, charge: Charge) -> Amounts:
+        return self._quotas.costs.get(charge.payer, {}).get(charge.uid, {})
+
+    def _use_of(self, account: Account) -> Amounts:
+        if account not in self._staying:
+            self._staying[account] = dict(self._quotas.used_without(account, self._leaving))
+        return self._staying[account]
+
+    @cached_property
+    def _leaving(self) -> list[Priced]:
+        """What teams are about to give back, or have yet to get, and so cannot lose."""
+        view = self._view
+        uids = (*view.stopping.leaving(), *view.ledger.claims)
+        return list(self._quotas.priced(filter(None, map(view.ledger.get, uids))).values())

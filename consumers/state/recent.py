@@ -1,0 +1,37 @@
+"""Recent use: the cards that someone has held, with each moment counting half as much a day later."""
+
+from dataclasses import dataclass
+
+HALF_LIFE_S = 24 * 3600.0
+_PRESENT = 0.03
+"""What is held now also counts as if for an hour to come, so that a burst is dealt out in turns."""
+
+
+@dataclass(slots=True)
+class Recent:
+    """Starts and ends may be given in any order, so that a restart can add what it has missed."""
+
+    held: int = 0
+    _gap: float = 0.0
+    """By how much the mean differs from what is held, at `_at`. It fades."""
+    _at: float = 0.0
+
+    def change(self, cards: int, at: float) -> None:
+        """So many thousandths of a card more were held from this time on."""
+        self.add(Recent(cards, -cards, at))
+
+    def add(self, other: "Recent") -> None:
+        self.held += other.held
+        if other._at > self._at:
+            self._gap, self._at = self._faded(other._at), other._at
+        self._gap += other._faded(self._at)
+
+    def mean(self, at: float) -> float:
+        return max(0.0, self.held + self._faded(at))
+
+    def rank(self, at: float) -> float:
+        """The lowest goes first. It is rounded, so that equal pasts are equal."""
+        return round(self.mean(at) + _PRESENT * self.held, 3)
+
+    def _faded(self, at: float) -> float:
+        return self._gap * 0.5 ** ((at - self._at) / HALF_LIFE_S) if at > self._at else self._gap
