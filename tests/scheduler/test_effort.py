@@ -336,8 +336,8 @@ def test_a_pod_that_has_nowhere_to_go_is_not_weighed_for_a_move():
 
 def test_the_teams_standing_is_worked_out_once_for_all_lines():
     rig = Stepper(1)
-    rig.quotas(elastic("o", 1))
-    rig.wait(*(member(f"o{n}", priority=5, mem=n + 1, spec=NEVER) for n in range(3)))
+    rig.quotas(elastic("o", 1, key="nvidia.com/gpumem"), elastic("x", 9, key="nvidia.com/gpumem"))
+    rig.wait(*(member(f"o{n}", priority=5, mem=n + 2, spec=NEVER) for n in range(3)))
     with counting(shares, "divide") as parts:
         rig.actions()
     assert parts.call_count == 1

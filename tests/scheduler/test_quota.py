@@ -160,10 +160,10 @@ async def test_where_cards_are_free_the_fewest_victims_go_for_the_sum_alone():
     assert "b1" in rig.bound()
 
 
-async def test_the_team_that_is_furthest_over_loses_its_newest_pod():
+async def test_the_borrower_that_has_done_the_least_work_goes():
     rig = teams(elastic("a", 8), elastic("b", 4), elastic("c", 12))
     rig.submit(*shares("a1 a2 a3 b1 b2 b3", 4))
-    for name, day in {"a1": 9, "a2": 9, "a3": 9, "b1": 1, "b2": 3, "b3": 2}.items():
+    for name, day in {"a1": 1, "a2": 2, "a3": 2, "b1": 1, "b2": 3, "b3": 2}.items():
         rig.world.update(name, status={"startTime": f"2026-01-0{day}T00:00:00Z"})
     rig.submit(*shares("c1", 4))
     assert await rig.settle() == ["b2"]
@@ -243,15 +243,17 @@ async def test_a_victims_replacement_does_not_take_back_a_fair_part_by_its_prior
 
 @pytest.mark.parametrize("lend", [False, True])
 @pytest.mark.parametrize("grace_s", [30, 120])
-async def test_a_borrowers_pod_that_never_stops_keeps_no_lender_waiting(grace_s, lend):
+async def test_a_pod_that_never_stops_keeps_its_card_but_not_its_teams_quota(grace_s, lend):
     rig = teams(elastic("a", 16), elastic("b", 16), lend_unguaranteed=lend)
     rig.submit(*shares("a1 a2", 16, spec={"terminationGracePeriodSeconds": grace_s}))
     rig.submit(*shares("b1", 16))
     await rig.run(grace_s + 30)
     assert len(rig.evicted) == 1
     await rig.run(65)
-    assert sorted(rig.evicted) == ["a1", "a2"]
-    rig.end(rig.evicted[1])
+    assert (len(rig.evicted), rig.bound()) == (1, ["a1", "a2"])
+    assert rig.world.view.quotas.team(Payer("a")).used["devices"] == 1
+    rig.node("new", [16 * GIB])
+    rig.drain()
     assert "b1" in rig.bound()
 
 

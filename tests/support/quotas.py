@@ -22,6 +22,28 @@ def elastic(namespace, least, most=None, key=GB, api=NOS, over=None, name="team"
     return manifest_of(api, kind, namespace, name, spec | ({"namespaces": over} if over else {}))
 
 
+def team(name, *namespaces, **spec):
+    """Its one namespace has its name, unless others are given."""
+    spec = {"namespaces": list(namespaces or [name])} | spec
+    return {
+        "apiVersion": "gpubus.io/v1alpha1",
+        "kind": "Team",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
+
+
+def kai_queue(name, quota=0, weight=1, limit=-1, **spec):
+    gpu = {"quota": quota, "overQuotaWeight": weight, "limit": limit}
+    spec = {"resources": {"gpu": gpu}} | spec
+    return {
+        "apiVersion": "scheduling.run.ai/v2",
+        "kind": "Queue",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
+
+
 def manifest_of(api, kind, namespace, name, spec):
     metadata = {"namespace": namespace, "name": name}
     return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
