@@ -93,7 +93,10 @@ scheduler:
   podAnnotations: {}
 
 quotas:
-  installCrds: []  # Of nos.nebuly.com and scheduling.x-k8s.io, the elastic quotas that you lack.
+  installTeamCrd: true  # Set it to false if you manage the definition of Team yourself.
+  # Those that you lack: nos.nebuly.com and scheduling.x-k8s.io for elastic quotas, and
+  # scheduling.run.ai for KAI's queues.
+  installCrds: []
   lendUnguaranteed: false  # Let teams borrow cards beyond the sum of all minimums.
   cardGb: 0  # What a whole card costs a quota, as in nos. 0 is its real memory.
 

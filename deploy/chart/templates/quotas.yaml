@@ -1,4 +1,7 @@
-{{- $wanted := (.Values.quotas | default dict).installCrds | default list }}
+{{- $quotas := .Values.quotas | default dict }}
+{{- $wanted := $quotas.installCrds | default list }}
+{{- /* An upgrade with --reuse-values has no such value. */}}
+{{- if dig "installTeamCrd" true $quotas }}{{ $wanted = append $wanted "gpubus.io" }}{{ end }}
 {{- range (.Files.Get "files/quotas.yaml" | fromYaml).items }}
 {{- if has .spec.group $wanted }}
 {{- /* Removing a definition would delete the users' own objects. */}}

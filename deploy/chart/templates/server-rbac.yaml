@@ -30,6 +30,16 @@ rules:
   - apiGroups: [nos.nebuly.com, scheduling.x-k8s.io]
     resources: [elasticquotas/status, compositeelasticquotas/status]
     verbs: [patch]
+  - {apiGroups: [gpubus.io], resources: [teams], verbs: [list, watch]}
+  - {apiGroups: [gpubus.io], resources: [teams/status], verbs: [patch]}
+  - {apiGroups: [scheduling.run.ai], resources: [queues], verbs: [list, watch]}
+  - {apiGroups: [scheduling.run.ai], resources: [queues/status], verbs: [patch]}
+  # To see whether KAI itself serves its queues.
+  - {apiGroups: [kai.scheduler], resources: [configs], verbs: [list]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list]}
+  # To say that these are not enforced.
+  - {apiGroups: [scheduling.volcano.sh], resources: [queues], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [list]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   - apiGroups: [admissionregistration.k8s.io]
