@@ -96,6 +96,10 @@ bench-queue: .venv/.plot
 	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.queue_waits "$(TRACES)" $(ARGS)
 
+bench-fair-order: .venv/.plot
+	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.fair_order "$(TRACES)" $(ARGS)
+
 bench-scale-up: .venv/.local
 	$(BIN)/python -m benchmarks.scale_up $(ARGS)
 
