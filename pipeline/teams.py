@@ -182,7 +182,7 @@ class _Reading:
 
     def _window(self, given: Any) -> Window | None:
         spec = self.map("a window", given)
-        since, until = (_moment(str(spec.get(key))) for key in ("from", "until"))
+        since, until = (read_moment(str(spec.get(key))) for key in ("from", "until"))
         if since is None or until is None or until <= since:
             self.problems.append(
                 f"its window from {str(spec.get('from'))[:40]} is not read; give it a from and a "
@@ -192,7 +192,7 @@ class _Reading:
         return Window(since, until, self._cards("window's guarantee", spec.get("guarantee")))
 
 
-def _moment(text: str) -> float | None:
+def read_moment(text: str) -> float | None:
     if not (match := _MOMENT.fullmatch(text.strip())):
         return None
     day, time, hours, minutes = match.groups("0")

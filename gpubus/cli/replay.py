@@ -20,6 +20,7 @@ from gpubus.inputs.nodes import load_nodes
 from gpubus.inputs.pods import load_pods
 from gpubus.inputs.quotas import load_quotas
 from gpubus.inputs.unread import say
+from gpubus.render.format import printable
 from gpubus.replay.cluster import Cluster
 from gpubus.replay.plot import check_plot, save_plot, save_waits_plot
 from gpubus.replay.report import draw_summaries, draw_waits, write_placements, write_schedule
@@ -32,6 +33,7 @@ from gpubus.server_settings import ServerSettings
 from pipeline.errors import UsageError
 from pipeline.manifests import GpushareUnit
 from pipeline.request import DEFAULT_POLICY, PolicyName
+from pipeline.teams import read_moment
 
 _POLICIES: tuple[PolicyName, ...] = get_args(PolicyName)
 _SEED = 42
@@ -74,7 +76,16 @@ class ReplayFlags:
         float, flag("reserve-after-seconds", "For --jobs, as for `gpubus serve`.", min=0)
     ] = ServerSettings.reserve_after_s
     quotas: Annotated[
-        Path | None, flag("quotas", "For --jobs: quota manifests. A job's team is its namespace.")
+        Path | None, flag("quotas", "For --jobs: Teams, Queues or quotas, as kubectl takes them.")
+    ] = None
+    start: Annotated[
+        str | None,
+        flag(
+            "start",
+            "For a Team's windows: the date of the jobs' second 0, such as 2027-03-01T00:00:00Z.",
+            show_default="1970-01-01T00:00:00Z",
+            metavar="TIME",
+        ),
     ] = None
     lend_unguaranteed: Annotated[
         bool, flag("lend-unguaranteed", "For --quotas, as for `gpubus serve`.")
@@ -108,6 +119,7 @@ def replay(flags: ReplayFlags) -> Report:
         ("--reserve-after-seconds", reserving, "--jobs", jobs),
         ("--lend-unguaranteed", flags.lend_unguaranteed, "--quotas", quotas),
         ("--checkpoint-seconds", flags.checkpoint_seconds, "--quotas", quotas),
+        ("--start", flags.start, "--quotas", quotas),
         ("--gpushare-unit", flags.gpushare_unit != "GiB", "--pods or --quotas", pods or quotas),
     ):
         if given and not met:
@@ -156,21 +168,22 @@ def _replay_jobs(path: Path, policies: Sequence[PolicyName], flags: ReplayFlags)
         say(flags.nodes, "a jobs file has no tolerations, so every job may use the tainted nodes")
         nodes = [replace(node, taints=()) for node in nodes]
     gpus = in_file_order(nodes, []).capacity
-    for warning in warnings_for(quotas, jobs, flags.gpushare_unit):
-        typer.echo(f"gpubus: {warning}", err=True)
     saving = Checkpoints(flags.checkpoint_seconds) if flags.checkpoint_seconds else None
+    if (start_s := read_moment(flags.start) if flags.start else 0) is None:
+        raise UsageError("--start is no time; write it with its zone, as in 2027-03-01T00:00:00Z")
+
+    def cluster(policy: PolicyName) -> Cluster:
+        unit, lend = flags.gpushare_unit, flags.lend_unguaranteed
+        settings = ViewSettings(gpushare_unit=unit, lend_unguaranteed=lend)
+        after_s = flags.reserve_after_seconds
+        return Cluster(nodes, make_policy(policy), settings, reserve_after_s=after_s)
 
     def play(policy: PolicyName, advance: Callable[[], None]) -> list[History]:
-        cluster = Cluster(
-            nodes,
-            make_policy(policy),
-            ViewSettings(
-                gpushare_unit=flags.gpushare_unit, lend_unguaranteed=flags.lend_unguaranteed
-            ),
-            reserve_after_s=flags.reserve_after_seconds,
-        )
-        return play_teams(cluster, jobs, quotas, saving, advance)
+        return play_teams(cluster(policy), jobs, quotas, saving, advance, start_s)
 
+    if flags.quotas:
+        for warning in warnings_for(cluster("binpack"), quotas, jobs, start_s):
+            typer.echo(printable(f"gpubus: {warning}"), err=True)
     plays = _each_policy(policies, len(jobs), play)
     summaries = [summarize(name, histories, gpus) for name, histories in plays.items()]
     if flags.schedule:

@@ -10,7 +10,7 @@ from gpubus.inputs.text import read_text
 from pipeline.errors import UsageError
 
 _COLUMNS = ("job", "submit_s", "duration_s", "gpus_per_pod")
-_OPTIONAL = ("team", "pods", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec")
+_OPTIONAL = ("team", "user", "pods", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec")
 _IF_ABSENT = {"team": "default", "pods": "1", "cpu_milli": "0", "memory_mib": "0"}
 _SHAPE = ("gpus_per_pod", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec")
 _SUMS = ("total", "totals", "grand total", "sum")
@@ -28,6 +28,7 @@ class TraceJob(NamedTuple):
     """What each of its pods asks for."""
     gpus: float
     """The GPUs of all of its pods together."""
+    user: str = ""
 
 
 def load_jobs(path: Path) -> list[TraceJob]:
@@ -61,7 +62,8 @@ def _jobs(path: Path) -> Iterator[TraceJob]:
             raise UsageError(f"{path} has over {_MAX_PODS} pods; replay a shorter time")
         submit_s, duration_s = _seconds(row, "submit_s"), _seconds(row, "duration_s")
         team = row.text("team").lower()  # As a namespace is.
-        yield TraceJob(name, team, submit_s, duration_s, pods, template, pods * gpus)
+        user = row.cells.get("user", "")
+        yield TraceJob(name, team, submit_s, duration_s, pods, template, pods * gpus, user)
 
 
 def _template(row: Row) -> tuple[ListedPod, float]:

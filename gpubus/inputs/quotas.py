@@ -1,6 +1,7 @@
 """The quotas in a file of manifests."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -9,9 +10,12 @@ from gpubus.inputs.unread import refuse_misspelt_resources, refuse_mistakes, say
 from gpubus.inputs.workloads import Json, load_objects
 from pipeline.errors import UsageError
 from pipeline.quotas import (
+    KAI_QUEUE,
     NOS_COMPOSITE,
     QUOTA_KINDS,
     RESOURCE_QUOTA,
+    TEAM,
+    TREE_KINDS,
     QuotaKind,
     QuotaObject,
     key_of,
@@ -23,7 +27,14 @@ _TOP_KEYS = ("apiVersion", "kind", "metadata", "spec", "status")
 _SPEC_KEYS = {
     RESOURCE_QUOTA: ("hard", "scopes", "scopeSelector"),
     NOS_COMPOSITE: ("min", "max", "namespaces"),
+    TEAM: ("parent", "namespaces", "guarantee", "limit", "weight", "minRuntime", "windows"),
+    KAI_QUEUE: (
+        *("displayName", "parentQueue", "resources", "priority"),
+        *("preemptMinRuntime", "reclaimMinRuntime"),
+    ),
 }
+_WINDOW_KEYS = ("from", "until", "guarantee")
+_RESOURCE_KEYS = ("quota", "limit", "overQuotaWeight")
 
 
 def load_quotas(path: Path) -> list[tuple[QuotaKind, QuotaObject]]:
@@ -33,8 +44,8 @@ def load_quotas(path: Path) -> list[tuple[QuotaKind, QuotaObject]]:
     for where, manifest in load_objects(path):
         spec = manifest.get("spec")
         kind = QuotaKind(str(manifest.get("apiVersion")), str(manifest.get("kind")))
-        limits = isinstance(spec, dict) and spec.keys() & {"min", "max", "hard"}
-        if not (limits or kind.kind.lower().endswith("quota")):
+        limits = isinstance(spec, dict) and spec.keys() & {"min", "max", "hard", "guarantee"}
+        if not (limits or kind.kind.lower().endswith(("quota", "team", "queue"))):
             others.append(kind.kind)
             continue
         if kind not in QUOTA_KINDS:
@@ -45,13 +56,15 @@ def load_quotas(path: Path) -> list[tuple[QuotaKind, QuotaObject]]:
         except msgspec.ValidationError as error:
             raise UsageError(f"{where}: {error}; give a file that kubectl apply takes") from error
         resources += _checked(where, kind, manifest)
-        if (name := (kind, item.metadata.namespace, item.metadata.name)) in found:
-            raise UsageError(f"{where}: {'/'.join(name[1:])[:100]} is there twice; delete one")
-        found[name] = kind, item
+        if (kind, key := kind.key(item.metadata.namespace, item.metadata.name)) in found:
+            raise UsageError(f"{where}: {key[:100]} is there twice; delete one")
+        found[kind, key] = kind, item
         if len(found) > _MOST:
             raise UsageError(f"{path} has over {_MOST} quotas; trim it")
     if not found:
-        raise UsageError(f"{path} has no quota; give ResourceQuotas or ElasticQuotas")
+        raise UsageError(
+            f"{path} has no quota; give Teams, Queues, ElasticQuotas or ResourceQuotas"
+        )
     say_unused(path, "kinds", (kind for kind in others if kind != "Namespace"))
     say_unused(path, "resources", resources)
     return list(found.values())
@@ -61,12 +74,14 @@ def _checked(where: str, kind: QuotaKind, manifest: Json) -> list[str]:
     """Refuses a key that the kind lacks. Returns the resources that no other warning names."""
     if not isinstance(spec := manifest.get("spec", {}), dict):
         raise UsageError(f"{where}: spec is no map; give a file that kubectl apply takes")
-    for given, known in ((manifest, _TOP_KEYS), (spec, _SPEC_KEYS.get(kind, ("min", "max")))):
-        if unknown := [key for key in given if key not in known]:
+    for given, known in ((manifest, _TOP_KEYS), *_maps(kind, spec)):
+        if isinstance(given, dict) and (unknown := [key for key in given if key not in known]):
             raise UsageError(
                 f"{where}: {kind.kind} has no key {unknown[0][:80]} there; correct its spelling "
                 f"or its indent, or use one of {', '.join(known)}"
             )
+    if kind in TREE_KINDS:
+        return []
     refuse_mistakes(where, manifest["metadata"], ("namespace",))
     unread = []
     for section in ("min", "max", "hard"):
@@ -76,3 +91,13 @@ def _checked(where: str, kind: QuotaKind, manifest: Json) -> list[str]:
             refuse_misspelt_resources(where, dict.fromkeys(names))
         unread += names if section == "hard" else []
     return unread
+
+
+def _maps(kind: QuotaKind, spec: Json) -> Iterator[tuple[object, tuple[str, ...]]]:
+    """The spec and the maps within it, each with the keys that it may have."""
+    yield spec, _SPEC_KEYS.get(kind, ("min", "max"))
+    if isinstance(windows := spec.get("windows"), list):
+        yield from ((window, _WINDOW_KEYS) for window in windows)
+    if isinstance(resources := spec.get("resources"), dict):
+        yield resources, ("gpu", "cpu", "memory")
+        yield from ((each, _RESOURCE_KEYS) for each in resources.values())

@@ -19,6 +19,7 @@ _MEMBER = "(pod|replica|worker|node|machine|inst|instance|task)"
 _SYNONYMS = {
     "pods": rf"{_COUNT}{_MEMBER}s?|{_MEMBER}s?(count|num|s)|(gang|world)size|parallelism",
     "team": r"(team|namespace|ns|tenant|group|project|queue|vc|account|org|department)(name|id)?",
+    "user": r"(user|person|owner|submitter)(name|id)?",
     "gpu_milli": rf"milligpus?|(gpu)?(share|frac|fraction|percent|pct)|(gpumem|vram)[a-z]*{_EACH}",
     "gpu_spec": r"(gpu|card|accelerator)s?(type|model|name|product|kind)s?",
     "cpu_milli": rf"({_COUNT}|plan|milli)?(v?cpus?|cores)(m|num|count|cores)?{_EACH}",

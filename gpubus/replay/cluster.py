@@ -37,8 +37,9 @@ from pipeline.kube.objects import (
     PodStatus,
     SchedulingGate,
 )
-from pipeline.quotas import QUOTA_KINDS, QuotaObject
+from pipeline.quotas import KAI_QUEUE, QUOTA_KINDS, QuotaObject
 from pipeline.request import ALL, SCHEDULER_NAME
+from pipeline.teams import QUEUE_LABEL, USER_ANNOTATION
 
 NO_HOST = "no node has enough free CPU and memory"
 _GANG = "pod-group.scheduling.sigs.k8s.io"
@@ -132,12 +133,21 @@ class Cluster:
             quota_kind = next(k for k in QUOTA_KINDS if (manifest["apiVersion"], kind) == k[:])
             view.quota_seen(quota_kind, msgspec.convert(manifest, QuotaObject))
 
-    def submit(self, name: str, namespace: str, template: ListedPod, count: int = 1) -> list[str]:
-        """Create a pod, or a gang of them. Returns their UIDs. No name may be used twice."""
+    def submit(
+        self, name: str, namespace: str, template: ListedPod, count: int = 1, user: str = ""
+    ) -> list[str]:
+        """Create a pod, or a gang of them. Returns their UIDs. No name may be used twice.
+
+        If a `Queue` has the namespace's name, they name that queue.
+        """
         uids = [f"{name}-{number:03}" for number in range(count)]
-        gang = {f"{_GANG}/name": name, f"{_GANG}/min-available": str(count)} if count > 1 else {}
+        labels = dict(template.pod.metadata.labels or {})
+        if count > 1:
+            labels |= {f"{_GANG}/name": name, f"{_GANG}/min-available": str(count)}
+        if (KAI_QUEUE, namespace) in self.view.quotas.objects:
+            labels.setdefault(QUEUE_LABEL, namespace)
         for uid in uids:
-            self._create(uid, namespace, template, (template.pod.metadata.labels or {}) | gang)
+            self._create(uid, namespace, template, dict(labels), user)
         return uids
 
     def delete(self, uid: str) -> None:
@@ -286,9 +296,13 @@ class Cluster:
 
     # The API server and the nodes.
 
-    def _create(self, uid: str, namespace: str, listed: ListedPod, labels: dict[str, str]) -> None:
+    def _create(
+        self, uid: str, namespace: str, listed: ListedPod, labels: dict[str, str], user: str = ""
+    ) -> None:
         given = listed.pod
         notes = {k: v for k, v in given.annotations.items() if k != ASSIGNMENT_ANNOTATION}
+        if user:
+            notes[USER_ANNOTATION] = user
         metadata = Metadata(uid, namespace, uid, labels=labels, annotations=notes)
         metadata.owner_references = given.metadata.owner_references
         if listed.models:

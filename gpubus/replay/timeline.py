@@ -11,6 +11,9 @@ from consumers.scheduler.order import PROMOTE_AFTER_S
 from gpubus.inputs.jobs import TraceJob
 from gpubus.replay.cluster import Cluster, Placement
 
+_RETRY_S = 60
+"""A job that has found no victims may let so long pass before it looks again."""
+
 
 class Checkpoints(NamedTuple):
     """A job saves its work after every `every_s` of it, and takes `restart_s` to load it again."""
@@ -63,6 +66,9 @@ class Timeline:
         self._numbers = count()
         self._ends: list[tuple[float, int, History, JobRun]] = []
         self._alarms: list[tuple[float, str]] = []
+        self._openings: list[float] = []
+        """When time alone changes who may be evicted, or what a team may have."""
+        self._window_s = inf
         self._gathered: dict[History, list[Placement]] = {}
 
     @property
@@ -108,11 +114,25 @@ class Timeline:
         alarms, waiting = self._alarms, self.cluster.view.unbound
         while alarms and (alarms[0][0] <= self.now or alarms[0][1] not in waiting):
             heapq.heappop(alarms)
-        return min(alarms[0][0] if alarms else inf, self._ends[0][0] if self._ends else inf)
+        if self._window_s != (window_s := self.cluster.view.quotas.next_window_s):
+            self._window_s = window_s
+            self._open_at(window_s)
+        while self._openings and self._openings[0] <= self.now:
+            heapq.heappop(self._openings)
+        return min(
+            alarms[0][0] if alarms else inf,
+            self._ends[0][0] if self._ends else inf,
+            self._openings[0] if self._openings and waiting else inf,
+        )
+
+    def _open_at(self, at_s: float) -> None:
+        for each in (at_s, at_s + _RETRY_S) if at_s < inf else ():
+            heapq.heappush(self._openings, ceil(each))
 
     def _submit(self, history: History) -> None:
         job = history.job
-        uids = self.cluster.submit(f"{next(self._numbers):08}", job.team, job.template, job.pods)
+        name = f"{next(self._numbers):08}"
+        uids = self.cluster.submit(name, job.team, job.template, job.pods, job.user)
         history.uids = uids
         self.by_uid |= dict.fromkeys(uids, history)
         # Its place in the order changes then, which may let it into room that is held for others.
@@ -140,6 +160,12 @@ class Timeline:
         from_s = self.now + restart_s
         history.runs.append(run := JobRun(placements, self.now, from_s, from_s + left_s, left_s))
         heapq.heappush(self._ends, (run.end_s, next(self._numbers), history, run))
+        view = self.cluster.view
+        if view.quotas.objects and (pod := view.pods.get(placements[0].uid)):
+            path = [each.quota for each in view.quotas.team(pod.payer).path]
+            for least_s in {s for q in path for s in (q.reclaim_after_s, q.preempt_after_s)}:
+                if least_s and self.now + least_s < run.end_s:
+                    self._open_at(self.now + least_s)
 
     def _clear(self, run: JobRun) -> None:
         for placement in run.placements:

@@ -50,9 +50,9 @@ def test_a_column_that_stands_for_an_absent_one_is_refused(tmp_path, load, colum
 @pytest.mark.parametrize("load", TABLES)
 def test_other_columns_are_named_once(tmp_path, capsys, load):
     for _ in range(2):
-        table(tmp_path, load, "qos", "pod_phase", "gpu_util", "user", "node", "")
+        table(tmp_path, load, "qos", "pod_phase", "gpu_util", "host", "node", "")
     (line,) = capsys.readouterr().err.splitlines()
-    assert "not used: qos, pod_phase, gpu_util, user, node, column " in line
+    assert "not used: qos, pod_phase, gpu_util, host, node, column " in line
 
 
 def test_a_synonym_beside_the_column_itself_is_only_unused(tmp_path, capsys):
