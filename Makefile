@@ -7,7 +7,7 @@ BIN := .venv/bin
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
-	bench-commands bench-managed-fields bench-replay
+	bench-commands bench-managed-fields bench-replay bench-fair-order
 
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)

@@ -9,7 +9,7 @@ import contextlib
 import json
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import msgspec
@@ -29,7 +29,7 @@ from gpubus.scheduler_config import scheduler_config
 from pipeline.kube.objects import Pod
 from pipeline.kube.watch import list_of
 from pipeline.manifests import HAMI_MEMORY
-from pipeline.quotas import NOS_QUOTA, RESOURCE_QUOTA, QuotaKind, QuotaObject
+from pipeline.quotas import NOS_QUOTA, RESOURCE_QUOTA, TEAM, QuotaKind, QuotaObject
 from pipeline.request import DEFAULT_POLICY, GPU_RESOURCE
 
 _TURN = 25
@@ -50,12 +50,27 @@ def _quotas(count: int) -> Iterator[tuple[QuotaKind, Json]]:
         yield kind, _manifest(kind, f"team-{number}", spec)
 
 
-def fold(nodes: int, pods: int, quotas: int) -> Json:
+def _tree(count: int) -> tuple[list[tuple[QuotaKind, Json]], int]:
+    """So many Teams, five deep, each with a limit. Returns them and the number of leaves."""
+    sizes = [max(1, round(count * 0.75 / 4**up)) for up in (4, 3, 2, 1)]
+    sizes.append(count - sum(sizes))
+    found = []
+    for depth, size in enumerate(sizes):
+        for number in range(size):
+            spec: Json = {"limit": {"A100": 10**6}, "weight": 1 + number % 3}
+            spec |= {"parent": f"t{depth - 1}-{number % sizes[depth - 1]}"} if depth else {}
+            if depth == len(sizes) - 1:
+                spec |= {"namespaces": [f"team-{number}"], "guarantee": {"A100": 1}}
+            found.append((TEAM, {"metadata": {"name": f"t{depth}-{number}"}, "spec": spec}))
+    return found, sizes[-1]
+
+
+def fold(nodes: int, pods: int, objects: Iterable[tuple[QuotaKind, Json]], namespaces: int) -> Json:
     """The two arms take turns every few pods, so that a noisy machine slows both alike."""
     cards = (GpuSpec(model="A100", memory_mib=81920),) * CARDS
     specs = [NodeSpec(name=node_name(number), gpus=cards) for number in range(nodes)]
     arms = {arm: Cluster(specs, make_policy(DEFAULT_POLICY)) for arm in ("none", "quotas")}
-    for kind, manifest in _quotas(quotas):
+    for kind, manifest in objects:
         arms["quotas"].view.quota_seen(kind, msgspec.convert(manifest, QuotaObject))
     templates = [ListedPod("", msgspec.convert(each, Pod)) for each in rig.mixed_pods(pods)]
     spent = dict.fromkeys(arms, 0.0)
@@ -63,7 +78,7 @@ def fold(nodes: int, pods: int, quotas: int) -> Json:
         for arm, cluster in list(arms.items())[:: 1 if first // _TURN % 2 else -1]:
             before = time.process_time()
             for number in range(first, min(pods, first + _TURN)):
-                cluster.submit(f"p{number}", f"team-{number % quotas}", templates[number])
+                cluster.submit(f"p{number}", f"team-{number % namespaces}", templates[number])
                 if not cluster.settle():
                     raise SystemExit("a pod did not fit; give more --nodes or fewer --pods")
             spent[arm] += time.process_time() - before
@@ -152,10 +167,14 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=2000)
     parser.add_argument("--quotas", type=int, default=500)
+    parser.add_argument("--teams", type=int, default=2000)
     parser.add_argument("--only", choices=("fold", "live"))
     args = parser.parse_args()
     size = args.nodes, args.pods, args.quotas
-    report = {"fold": fold(*size)} if args.only != "live" else {}
+    report = {}
+    if args.only != "live":
+        report["fold"] = fold(args.nodes, args.pods, _quotas(args.quotas), args.quotas)
+        report["fold, a tree"] = fold(args.nodes, args.pods, *_tree(args.teams))
     if args.only != "fold":
         report["live"] = uvloop.run(live(*size))
     print(json.dumps(report, indent=2))
