@@ -7,7 +7,7 @@ BIN := .venv/bin
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
-	bench-commands bench-managed-fields bench-replay bench-fair-order
+	bench-commands bench-managed-fields bench-replay bench-splits bench-fair-order
 
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
@@ -81,7 +81,7 @@ bench-trace: .venv/.local
 	@test -n "$(TRACE)" || { echo "give the folder of the openb CSVs: make $@ TRACE=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.live_trace "$(TRACE)" $(ARGS)
 
-bench-backlog bench-commands bench-gangs bench-reclaim bench-quota bench-throughput bench-growth bench-watchers bench-scrape bench-stall bench-report bench-use: bench-%: .venv/.local
+bench-backlog bench-commands bench-gangs bench-reclaim bench-quota bench-splits bench-throughput bench-growth bench-watchers bench-scrape bench-stall bench-report bench-use: bench-%: .venv/.local
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-packing bench-churn bench-queue-shares bench-plain-pods: bench-%: .venv/.plot

@@ -25,10 +25,12 @@ QUEUE_LABEL = "kai.scheduler/queue"
 PREEMPTIBILITY_LABEL = "kai.scheduler/preemptibility"
 DEFAULT_QUEUE = "default-queue"
 UNLIMITED = 10**9 * CARD
+MOST_KEYS, MOST_WINDOWS, MOST_NAMESPACES = 64, 256, 10_000
+VALID = "Valid"
+"""The condition that names what is wrong with a Team or a Queue."""
 
 _VOLCANO_MARK = "volcano.sh/preemptable"
 _KEPT_FROM_PRIORITY = 100
-_MOST_KEYS, _MOST_WINDOWS = 64, 256
 _MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[Tt ](\d\d:\d\d:\d\d)(?:\.\d+)?(?:[Zz]|([-+]\d\d):(\d\d))")
 
 
@@ -93,8 +95,8 @@ class _Reading:
         for key, amount in least.items():
             if any(name <= words(key) and limit < amount for name, limit in limits.items()):
                 self.problems.append(f"its guarantee of {key} is over its limit; raise the limit")
-        windows = self._list("windows", spec.get("windows"), _MOST_WINDOWS)
-        names = self._list("namespaces", spec.get("namespaces"), 10_000)
+        windows = self._list("windows", spec.get("windows"), MOST_WINDOWS)
+        names = self._list("namespaces", spec.get("namespaces"), MOST_NAMESPACES)
         runtime = self._duration("minRuntime", spec.get("minRuntime"))
         weight = spec.get("weight")
         return replace(
@@ -154,8 +156,8 @@ class _Reading:
             if (key != ANY_MODEL and not words(key)) or "/" in key:
                 cure = 'write a model such as H100, or "*" for cards of any model'
                 self.problems.append(f"{key!r} in its {name} names no model; {cure}")
-            elif len(found) >= _MOST_KEYS:
-                self.problems.append(f"its {name} has over {_MOST_KEYS} models; use shorter names")
+            elif len(found) >= MOST_KEYS:
+                self.problems.append(f"its {name} has over {MOST_KEYS} models; use shorter names")
             elif same:
                 self.problems.append(f"its {name} has both {same} and {key}; keep one")
                 found[same] = min(found[same], self._thousandths(f"{name} of {key}", value))

@@ -20,6 +20,7 @@ from consumers.state.inheritance import Inheritance
 from consumers.state.joined import ViewSettings, cards_of
 from consumers.state.ledger import Reason, Stage
 from consumers.state.outbox import Outbox
+from consumers.state.peers import Peers
 from consumers.state.pods import Arrival, GpuPod, booking_of, summarize
 from consumers.state.promises import Promises
 from consumers.state.quotas import Quotas
@@ -64,6 +65,7 @@ class View(Promises):
             lend_unguaranteed=self.settings.lend_unguaranteed,
             card_mib=(self.settings.quota_card_gb or 0) * 1024 or None,
         )
+        self.peers = Peers()
         self.gangs = Gangs()
         self.heads: dict[str, GpuPod] = {}
         """Gangs' members without GPUs, such as a Ray head, by UID."""
@@ -232,6 +234,10 @@ class View(Promises):
             if quota.kind == kind and quota.uid not in uids:
                 self.quotas.put(kind, quota.key, None)
         self.listed(kind.resource)
+
+    def team_notes(self) -> list[str]:
+        """Whole sentences on the budgets in the cluster that gpubus does not enforce."""
+        return list(self.peers.notes(self.quotas))
 
     # Pods.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from gpubus.doctor import nodes, scheduler, service
+from gpubus.doctor import nodes, quotas, scheduler, service
 from gpubus.doctor.evidence import Evidence
 from gpubus.doctor.findings import Finding, UncheckedError
 from gpubus.doctor.preflight import Preflight
@@ -18,7 +18,7 @@ _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
     "leases": nodes.leases,
     "plugins": nodes.plugins,
     "plain pods": nodes.plain_pods,
-    "quotas": service.quotas,
+    "quotas": quotas.quotas,
     "scheduler": scheduler.scheduler,
     "webhook": service.webhook,
     "certificates": service.certificates,

@@ -1,4 +1,4 @@
-"""Checks of the server: its bus, accounts, quotas, webhook and certificates."""
+"""Checks of the server: its bus, accounts, webhook and certificates."""
 
 import contextlib
 from collections import defaultdict
@@ -93,13 +93,6 @@ def accounts(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("problem", text, cure)
     if status.witness_problem:
         raise UncheckedError(f"a loss of records would not be noticed: {status.witness_problem}")
-
-
-def quotas(evidence: Evidence) -> Iterator[Finding]:
-    """It has a row only when a quota is not enforced as it is written."""
-    if not isinstance(evidence.status, GpubusError) and (found := evidence.status.quota_problems):
-        text = f"{some(found)}: not all of the quota is enforced"
-        yield Finding("warning", text, f"see gpubus quota. In {min(found)}, {found[min(found)]}")
 
 
 def webhook(evidence: Evidence) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Makes the local stack ready for the mirror's objects, PodGroups and elastic quotas."""
+"""Makes the local stack ready for the mirror's objects, PodGroups, teams and quotas."""
 
 import asyncio
 from http import HTTPStatus

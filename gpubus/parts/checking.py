@@ -4,14 +4,13 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 from aiohttp import web
 
 from consumers.accounting.witness import Loss, Witness
 from consumers.api.backup import accept, fill, lost_spans
-from consumers.api.status import Status
+from consumers.api.status import Status, quota_problems, teamless_namespaces
 from consumers.api.throttle import in_turn
 from consumers.placement.scarce_cpu import scarcity
 from consumers.security.tls import Tls
@@ -71,9 +70,10 @@ def checking(
             [] if settings.steer_plain_pods else (await result_of(scarcity(core.view))).starved
         )
         ends = tls.current.ends if tls else {}
-        troubled = islice((each for each in core.view.quotas.accounts if each.problems), 100)
         status = Status(
-            quota_problems={each.quota.key: each.problems[0] for each in troubled},
+            quota_problems=await quota_problems(core.view.quotas),
+            team_notes=core.view.team_notes(),
+            teamless_namespaces=await teamless_namespaces(core.view.quotas),
             waiting_for=core.view.waiting_for,
             checks_callers=settings.security is not None,
             namespace=settings.election.namespace if settings.election else None,

@@ -10,6 +10,7 @@ from consumers.controllers.evictor import Evictor
 from consumers.controllers.gangs import GangController
 from consumers.controllers.listed_sizes import ListedSizes
 from consumers.controllers.node_gc import erase_removed_nodes
+from consumers.controllers.peers import PeerLookout
 from consumers.controllers.performer import Performer
 from consumers.controllers.quotas import QuotaController
 from consumers.controllers.scale_down import guard_nodes
@@ -76,6 +77,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "placement": partial(_tend, scheduler),
             **{kind: pod_group_watcher(client, view, kind).run for kind in POD_GROUP_VERSIONS},
             **quotas.watchers(),
+            "peers": PeerLookout(view, client).run,
         },
         leader_loops={
             **restarting({"scheduler": performer.run}, pause_s=0.5),

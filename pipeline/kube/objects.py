@@ -34,6 +34,7 @@ class Metadata(KubeStruct):
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
     owner_references: list[Owner] | None = None
+    generation: int = 0
 
 
 class Named(KubeStruct):

@@ -26,7 +26,7 @@ T_contra = TypeVar("T_contra", contravariant=True)
 LIVE_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 _PAGE = 500
 _WATCH_S = 60
-_GONE, _NO_SUCH_KIND = 410, 404
+_GONE, _NO_SUCH_KIND, _FORBIDDEN = 410, 404, 403
 _LOOK_AGAIN_S = 5
 _RESUME_WITHIN_S, _LIST_WITHIN_S = 1, 5
 
@@ -122,6 +122,8 @@ class Watcher(Generic[T]):
     optional: bool = False
     """The cluster may lack such a kind, or get it later. Meanwhile it has no objects."""
     breaks: _Breaks | None = None
+    forbidden: Callable[[], None] = lambda: None
+    """Is called whenever we are not allowed to read. The sink keeps what it has."""
 
     def __post_init__(self) -> None:
         self._broken = False
@@ -146,6 +148,8 @@ class Watcher(Generic[T]):
                 if not isinstance(error, ApiError) or error.status not in (None, 429):
                     self._version = ""
                     pause = 0.1 if resuming else pause  # No list has failed yet.
+                if isinstance(error, ApiError) and error.status == _FORBIDDEN:
+                    self.forbidden()
                 if self.optional and isinstance(error, ApiError) and error.status == _NO_SUCH_KIND:
                     self.sink.listed(set(), time.monotonic())
                     await asyncio.sleep(_LOOK_AGAIN_S)

@@ -29,6 +29,7 @@ EVERYTHING = {
     "tls": {"serverSecret": "server", "schedulerSecret": "scheduler", "schedulerCommonName": "a: b"},
     "gpushare": {"compat": True, "unit": "MiB"},
     "mirror": {"namespace": "default", "installCrds": False},
+    "quotas": {"installTeamCrd": False},
     "rbac": {"viewers": [{"kind": "Group", "name": "ml"}], "publicDiscovery": False},
     "dashboards": {"enabled": True},
 }  # fmt: skip

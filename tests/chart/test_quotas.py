@@ -12,3 +12,11 @@ async def test_they_reach_the_server_and_install_only_the_named_definitions():
         "compositeelasticquotas.nos.nebuly.com",
         "elasticquotas.nos.nebuly.com",
     ]
+
+
+async def test_teams_are_defined_by_default_and_outlast_the_release():
+    for values in {}, {"quotas": None}, {"quotas": {"installTeamCrd": None}}:  # As --reuse-values.
+        objects = await render(values)
+        notes = objects["CustomResourceDefinition", "teams.gpubus.io"]["metadata"]["annotations"]
+        assert notes["helm.sh/resource-policy"] == "keep"
+        assert ("CustomResourceDefinition", "queues.scheduling.run.ai") not in objects

@@ -81,7 +81,7 @@ class Reader:
             file.write_text(manifest)
 
     async def clear(self):
-        kinds = "deploy,rs,sts,job,pod,elasticquotas.scheduling.x-k8s.io"
+        kinds = "deploy,rs,sts,job,pod,teams,elasticquotas.scheduling.x-k8s.io"
 
         async def empty():
             await self.run(f"kubectl delete {kinds} --all -A --wait=false")
@@ -127,7 +127,7 @@ async def test_every_example_starts(reader):
     rounds = [
         {"team-quotas": 0, "team-work": 4, "training-gang": 2},
         {"workload": 9},
-        {"too-big": 1, "first-share": 1, "notebook": 1},
+        {"teams": 0, "too-big": 1, "first-share": 1, "notebook": 1},
         {"vllm": 2},
         {"mig": 2},
     ]

@@ -5,7 +5,7 @@
 {{- range (.Files.Get "files/quotas.yaml" | fromYaml).items }}
 {{- if has .spec.group $wanted }}
 {{- /* Removing a definition would delete the users' own objects. */}}
-{{- $_ := set .metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+{{- $_ := set .metadata "annotations" (dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Prune=false,Delete=false") }}
 {{- $_ := set .metadata "labels" (include "gpubus.labels" (list $ "server") | fromYaml) }}
 ---
 {{ toYaml . }}
