@@ -23,6 +23,9 @@ from pipeline.assignment import Assignment
 from pipeline.quotas import CARD, CARDS, CORES, DEVICES, MEMORY, Amounts
 from pipeline.request import ALL, Ask, GpuRequest
 
+_MOST_A_DEVICE = {CARDS: CARD, CORES: ALL}
+"""By the unit, without its models."""
+
 Fit = Callable[[NodeState], Assignment | Refusal]
 
 
@@ -61,15 +64,16 @@ class QuotaCost:
 
         Most pods are far from their limit, and this spares them all further work.
         """
-        if (room := self.room(pods)) is None:
+        if not self.quotas.objects:
             return None
         sizes = (each.usable_mib for each in (node.cards if node else self._index.kinds))
         count = sum(ask.count for pod in pods if pod.request for ask in pod.request.asks)
-        most = {MEMORY: max(self.quotas.card_mib or 0, *sizes, 0), CORES: ALL}
-        for left in room:
-            for unit, amount in left.items():
-                if amount < count * most.get(unit, CARD if unit.startswith(CARDS) else 1):
-                    return room
+        largest_mib = max(self.quotas.card_mib or 0, *sizes, 0)
+        for payer in {pod.payer for pod in pods}:
+            for unit, left in self.quotas.least_left(payer):
+                each = largest_mib if unit == MEMORY else _MOST_A_DEVICE.get(unit.partition("/")[0], 1)
+                if left < count * each:
+                    return self.room(pods)
         return None
 
     def least(self, pods: Sequence[GpuPod]) -> Amounts:

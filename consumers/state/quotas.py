@@ -1,11 +1,11 @@
 """What each quota allows, and how much of it the ledger has charged. Nothing of it is stored."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-from consumers.state.cards import exceeds, less, tightest, total, unit_of
+from consumers.state.cards import counted, exceeds, less, tightest, total, unit_of
 from consumers.state.ledger import Charge, Ledger, Reason
 from consumers.state.recent import Recent
 from consumers.state.refusals import Refusal
@@ -122,7 +122,12 @@ class Quotas:
                 self._outdate()
 
     def charged(self, old: Charge | None, new: Charge | None) -> None:
-        cost = self.cost(new) if new and new.uid not in self._written_off else None
+        if new is None or new.uid in self._written_off:
+            cost = None
+        elif old and old is not new and _cost_alike(old, new):  # Only its stage has changed.
+            cost = self.costs[old.payer][old.uid]
+        else:
+            cost = self.cost(new)
         if old and new and (old.payer, old.person) == (new.payer, new.person):
             sized_anew = old is new and cost is not None
             self._recharge(new, cost, (sized_anew and new.bound_at) or self._wall_s())
@@ -234,6 +239,18 @@ class Quotas:
         """Whether anything could stop its pods."""
         seat = self.seat(payer)
         return bool(seat.limited or self._pooled(seat.team))
+
+    def least_left(self, payer: Payer) -> Iterator[tuple[str, int]]:
+        """Units and amounts such that any `room` has at least the lowest of each. It is cheap."""
+        seat = self.seat(payer)
+        for account in seat.limited:
+            if account.capped_at_guarantee or account in self.spoken_for:
+                yield CARDS, 0
+            for unit, most in account.max.items():
+                yield unit, most - counted(account.used, unit)
+        if self._pooled(seat.team):
+            pool, spoken_for = self.forest.pool, self.spoken_for.get(None, {})
+            yield from ((unit, pool[unit] - spoken_for.get(unit, 0)) for unit in seat.team.min)
 
     def protected(self, payer: Payer) -> bool:
         """A do-not-evict mark holds unless the team's marked pods are beyond its guarantee."""
@@ -365,8 +382,12 @@ class Quotas:
         for account in forest.seat(payer).accounts:
             account.changes += 1
             _add(account.used, change)
-            for unit in account.min if _in_pool(account) else ():
+            for unit in account.min if forest.pool and _in_pool(account) else ():
                 forest.pool[unit] -= change.get(unit, 0)
+
+
+def _cost_alike(one: Charge, other: Charge) -> bool:
+    return one.takes_same_room(other) and not (one.whole_cards or other.whole_cards)
 
 
 def _in_pool(account: Account) -> bool:

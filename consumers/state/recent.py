@@ -18,13 +18,10 @@ class Recent:
 
     def change(self, cards: int, at: float) -> None:
         """So many thousandths of a card more were held from this time on."""
-        self.add(Recent(cards, -cards, at))
+        self._add(cards, -cards, at)
 
     def add(self, other: "Recent") -> None:
-        self.held += other.held
-        if other._at > self._at:
-            self._gap, self._at = self._faded(other._at), other._at
-        self._gap += other._faded(self._at)
+        self._add(other.held, other._gap, other._at)
 
     def mean(self, at: float) -> float:
         return max(0.0, self.held + self._faded(at))
@@ -32,6 +29,13 @@ class Recent:
     def rank(self, at: float) -> float:
         """The lowest goes first. It is rounded, so that equal pasts are equal."""
         return round(self.mean(at) + _PRESENT * self.held, 3)
+
+    def _add(self, held: int, gap: float, at: float) -> None:
+        self.held += held
+        if at > self._at:
+            self._gap, self._at = self._faded(at) + gap, at
+        else:
+            self._gap += gap * 0.5 ** ((self._at - at) / HALF_LIFE_S)
 
     def _faded(self, at: float) -> float:
         return self._gap * 0.5 ** ((at - self._at) / HALF_LIFE_S) if at > self._at else self._gap
