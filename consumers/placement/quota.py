@@ -71,7 +71,9 @@ class QuotaCost:
         largest_mib = max(self.quotas.card_mib or 0, *sizes, 0)
         for payer in {pod.payer for pod in pods}:
             for unit, left in self.quotas.least_left(payer):
-                each = largest_mib if unit == MEMORY else _MOST_A_DEVICE.get(unit.partition("/")[0], 1)
+                each = (
+                    largest_mib if unit == MEMORY else _MOST_A_DEVICE.get(unit.partition("/")[0], 1)
+                )
                 if left < count * each:
                     return self.room(pods)
         return None

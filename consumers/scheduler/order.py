@@ -10,6 +10,8 @@ from math import inf
 from consumers.scheduler.lines import Band, Job, Line, Lines, Party
 from consumers.scheduler.shares import Shares, Tier
 from consumers.state.quotas import Quotas
+from consumers.state.teams import Account
+from pipeline.teams import Payer
 
 RESERVE_AFTER_S = 12 * 3600.0
 PROMOTE_AFTER_S = 600.0
@@ -34,6 +36,8 @@ Turn = tuple[float, ...]
 _RESUMING: Turn = (-2.0,)
 STARVED: Turn = (-1.0,)
 Key = tuple[Tier, int, Turn, Standing, tuple[bool, int], tuple[float, str, str]]
+Run = tuple[Band, Iterable[Line]]
+"""Some of a band's lines, in its order."""
 Oldest = dict[Party, tuple[str, float]]
 """The name of each party's oldest job, if that is overdue, and since when it has been the oldest."""
 
@@ -70,11 +74,14 @@ class Order:
         self._wall_s, self._oldest = wall_s, oldest
         self._overdue_before = wall_s - reserve_after_s
         self._resumes_after = wall_s - RESUME_WITHIN_S
-        self._parties: dict[Party, tuple[Turn, Job | None, set[str]]] = {}
+        self._parties: dict[Party, tuple[Job | None, set[str]]] = {}
         self._keys: dict[Job, Key] = {}
+        self._tiers: dict[Payer, list[Tier]] = {}
+        self._turns: dict[Party, Turn] = {}
+        self._ranks: dict[Account, Turn] = {}
 
     def promoted(self, job: Job) -> bool:
-        return job.cards > 1 and job.name in self._of(job.party)[2]
+        return job.cards > 1 and job.name in self._of(job.party)[1]
 
     def standing(self, job: Job) -> Standing:
         if job.resumes and job.since_s > self._resumes_after:
@@ -86,7 +93,8 @@ class Order:
     def key(self, job: Job) -> Key:
         """The lowest goes first. A gang that was left partial is finished before all else."""
         if (key := self._keys.get(job)) is None:
-            standing, (turn, starved, _) = self.standing(job), self._of(job.party)
+            standing, turn = self.standing(job), self._turn(job.party)
+            starved, _ = self._of(job.party)
             small = standing is Standing.PROMOTED and job.cards < _BIG
             cards = job.cards if standing >= Standing.PROMOTED else 0
             if standing is Standing.RESUMING or (starved and starved.name == job.name):
@@ -97,32 +105,59 @@ class Order:
 
     def tiers(self, band: Band) -> list[Tier]:
         """Those that its jobs may be in."""
-        return list(Tier) if band.only else self._shares.tiers(band.party.payer)
+        if band.only:
+            return list(Tier)
+        if (found := self._tiers.get(band.party.payer)) is None:
+            found = self._tiers[band.party.payer] = self._shares.tiers(band.party.payer)
+        return found
 
     def holders(self, band: Band, lines: Sequence[Line]) -> Iterable[Line]:
         """Those of a band's lines whose first jobs may hold room from their equals."""
         if band.only:
             return [line for line in lines if self.standing(line.jobs[0]) is not Standing.PLAIN]
         overdue = takewhile(lambda line: line.jobs[0].since_s <= self._overdue_before, lines)
-        if band.cards <= 1 or not self._of(band.party)[2]:
+        if band.cards <= 1 or not self._of(band.party)[1]:
             return overdue
         aged = (line for line in self._aged(lines) if line.jobs[0].since_s > self._overdue_before)
         return chain(overdue, (line for line in aged if self.promoted(line.jobs[0])))
 
-    def in_order(
-        self, bands: Iterable[tuple[Band, Iterable[Line]]], tier: Tier | None = None
-    ) -> Iterator[Line]:
+    def in_order(self, bands: Iterable[Run], tier: Tier | None = None) -> Iterator[Line]:
         """Some lines of each band, by their first jobs. It looks only as far as it is asked."""
-        by_tier: dict[Tier, list[tuple[Band, Iterable[Line]]]] = {}
-        for band, lines in bands:
-            tiers = self.tiers(band)
-            if len(tiers) == 1:
-                by_tier.setdefault(tiers[0], []).append((band, lines))
+        bands = list(bands)
+        tiers = {each for band, _ in bands for each in self.tiers(band)} if tier is None else {tier}
+        if len(tiers) > 1:
+            copies = [(band, iter(tee(lines, len(tiers)))) for band, lines in bands]
+        else:
+            copies = [(band, iter([iter(lines)])) for band, lines in bands]
+        for own in sorted(tiers):
+            among = [(band, next(each)) for band, each in copies if own in self.tiers(band)]
+            for group in self._groups(among):
+                runs = [run for band, lines in group for run in self._runs(band, lines, own)]
+                yield from heapq.merge(*runs, key=self._key_of) if len(runs) > 1 else runs[0]
+
+    def _groups(self, bands: list[Run]) -> Iterator[list[Run]]:
+        """The bands in parts, each of which is wholly ahead of the next."""
+        by_priority: dict[int, list[Run]] = {}
+        for each in bands:
+            by_priority.setdefault(each[0].party.priority, []).append(each)
+        for _, equals in sorted(by_priority.items(), reverse=True):
+            if len(equals) == 1 or any(self._may_skip_its_turn(band) for band, _ in equals):
+                yield equals
                 continue
-            for own, copy in zip(tiers, tee(lines, len(tiers)), strict=True):
-                by_tier.setdefault(own, []).append((band, filter(partial(self._is_in, own), copy)))
-        wanted = (by_tier[each] for each in sorted(by_tier) if tier in (None, each))
-        return chain.from_iterable(map(self._merged, wanted))
+            by_turn: dict[Turn, list[Run]] = {}
+            for each in equals:
+                by_turn.setdefault(self._turn(each[0].party), []).append(each)
+            yield from (by_turn[turn] for turn in sorted(by_turn))
+
+    def _may_skip_its_turn(self, band: Band) -> bool:
+        if not (lines := self._lines.bands.get(band)):
+            return False
+        job = lines[0].jobs[0]
+        overdue = job.since_s <= self._overdue_before
+        return job.resumes or (overdue and self._of(band.party)[0] is not None)
+
+    def _key_of(self, line: Line) -> Key:
+        return self.key(line.jobs[0])
 
     def _tier(self, job: Job) -> Tier:
         return Tier.FINISHING if job.planned else self._shares.standing(job).tier
@@ -130,15 +165,11 @@ class Order:
     def _is_in(self, tier: Tier, line: Line) -> bool:
         return self.key(line.jobs[0])[0] is tier
 
-    def _merged(self, bands: Sequence[tuple[Band, Iterable[Line]]]) -> Iterable[Line]:
-        runs = [run for band, lines in bands for run in self._runs(band, lines)]
-        if len(runs) == 1:
-            return runs[0]
-        return heapq.merge(*runs, key=lambda line: self.key(line.jobs[0]))
-
-    def _runs(self, band: Band, lines: Iterable[Line]) -> list[Iterable[Line]]:
+    def _runs(self, band: Band, lines: Iterable[Line], tier: Tier) -> list[Iterable[Line]]:
         """A band's lines of one tier in parts, within each of which age alone gives the order."""
-        _, starved, promoted = self._of(band.party)
+        starved, promoted = self._of(band.party)
+        if len(self.tiers(band)) > 1:
+            lines = filter(partial(self._is_in, tier), lines)
         runs = [lines]
         if len(self._lines.bands.get(band, ())) > 1:
             if starved and starved.cards == band.cards:
@@ -147,12 +178,21 @@ class Order:
                 runs = [part for run in runs for part in _parted(run, self.promoted)]
         return runs
 
-    def _of(self, party: Party) -> tuple[Turn, Job | None, set[str]]:
-        """Its turn, its job that has been passed over for too long, and the promoted ones."""
+    def _turn(self, party: Party) -> Turn:
+        if (found := self._turns.get(party)) is None:
+            own = (team := self._quotas.team(party.payer)).people.get(party.person)
+            found = self._turns[party] = (*self._rank(team), own.rank(self._wall_s) if own else 0.0)
+        return found
+
+    def _rank(self, team: Account) -> Turn:
+        if (found := self._ranks.get(team)) is None:
+            above = self._rank(team.path[-2]) if len(team.path) > 1 else ()
+            found = self._ranks[team] = (*above, team.recent.rank(self._wall_s))
+        return found
+
+    def _of(self, party: Party) -> tuple[Job | None, set[str]]:
+        """Its job that has been passed over for too long, and the promoted ones."""
         if (found := self._parties.get(party)) is None:
-            team, at = self._quotas.team(party.payer), self._wall_s
-            own = team.people.get(party.person)
-            turn = (*(each.recent.rank(at) for each in team.path), own.rank(at) if own else 0.0)
             bands = self._lines.parties.get(party, {})
             aged = [
                 job
@@ -161,7 +201,7 @@ class Order:
                 for job in takewhile(self._is_aged, line.jobs[:_PROMOTED])
             ]
             first = heapq.nsmallest(_PROMOTED, aged, key=lambda job: (job.cards < _BIG, job.age))
-            found = turn, self._starved(party, bands.values()), {job.name for job in first}
+            found = self._starved(party, bands.values()), {job.name for job in first}
             self._parties[party] = found
         return found
 

@@ -115,6 +115,7 @@ class Shares:
         self._everything: Scope = frozenset()
         self._moment: object = None
         self._standings: dict[Job, Entitlement] = {}
+        self._shares: dict[tuple[Account, Scope], int] = {}
 
     def note(self, name: str) -> None:
         if self._quotas.objects:
@@ -125,14 +126,13 @@ class Shares:
         """Equal for as long as every job has the same standing."""
         if not self._quotas.objects:
             return None
-        forest = self._caught_up()
-        return forest, forest.top.changes
+        self._caught_up()
+        return self._moment
 
     def standing(self, job: Job) -> Entitlement:
-        if (moment := self.moment) is None:
+        if not self._quotas.objects:
             return _NONE
-        if moment != self._moment:
-            self._moment, self._standings = moment, {}
+        self._caught_up()
         if (found := self._standings.get(job)) is None:
             found = self._standings[job] = self._standing(job)
         return found
@@ -148,24 +148,19 @@ class Shares:
         if not self._quotas.objects:
             return [Tier.OTHER]
         forest, team = self._caught_up(), self._quotas.team(payer)
-        found = [Tier.GUARANTEED] * any(left > 0 for left in team.unused().values())
+        found = [Tier.GUARANTEED] * bool(team.guarantee and max(team.unused().values()) > 0)
         if team.quota.elastic:
             below = any(left > 0 for left in less(self._in_units(team)[1], team.used).values())
         else:
-            below = forest.has_tree and self.share(team) > team.used.get(CARDS, 0)
+            below = forest.has_tree and self._share(team, self._everything) > team.used.get(
+                CARDS, 0
+            )
         return [*found, *(Tier.OWED, Tier.FAIR) * below, Tier.OTHER]
 
     def share(self, team: Account, scope: Scope | None = None) -> int:
         """In thousandths of a card. It is never more than the team uses and waits for."""
-        parent, scope = self._caught_up().top, scope or self._everything
-        amount = sum(self._capacity.get(unit, 0) for unit in scope)
-        for child in team.path:
-            known = self._divided.get((parent, scope))
-            if known is None or known[0] != (parent.changes, amount):
-                known = (parent.changes, amount), self._divide(parent, scope, amount)
-                self._divided[parent, scope] = known
-            parent, amount = child, known[1].get(child, 0)
-        return amount
+        self._caught_up()
+        return self._share(team, scope or self._everything)
 
     def fair_limit(self, team: Account) -> Amounts:
         """Up to where an elastic quota may evict, and beyond which it may be evicted for that."""
@@ -208,6 +203,19 @@ class Shares:
         return _NONE
 
     # Dividing.
+
+    def _share(self, team: Account, scope: Scope) -> int:
+        if (found := self._shares.get((team, scope))) is None:
+            if len(team.path) > 1:
+                amount = self._share(parent := team.path[-2], scope)
+            else:
+                parent, amount = self._quotas.forest.top, use_of(scope, self._capacity)
+            known = self._divided.get((parent, scope))
+            if known is None or known[0] != (parent.changes, amount):
+                known = (parent.changes, amount), self._divide(parent, scope, amount)
+                self._divided[parent, scope] = known
+            found = self._shares[team, scope] = known[1].get(team, 0)
+        return found
 
     def _divide(self, parent: Account, scope: Scope, amount: int) -> dict[Account, int]:
         found = ((child, self._claimant(child, scope)) for child in parent.children)
@@ -278,6 +286,8 @@ class Shares:
                 )
                 self._wishes[name] = wish
                 self._want(forest, wish, 1)
+        if self._moment != (moment := (self._built_for, forest.top.changes)):
+            self._moment, self._standings, self._shares = moment, {}, {}
         return forest
 
     def _want(self, forest: Forest, wish: _Wish, sign: int) -> None:

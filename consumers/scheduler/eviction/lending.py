@@ -16,6 +16,7 @@ from consumers.state.teams import Account
 from consumers.state.view import View
 from pipeline.kube.stamps import seconds
 from pipeline.quotas import CARDS, KAI_QUEUE, Amounts
+from pipeline.teams import Payer
 
 _CRITICAL = 2_000_000_000
 """The priority of `system-cluster-critical`."""
@@ -33,8 +34,11 @@ class Lent:
         self.team = view.quotas.team(job.pods[0].payer)
         self.guaranteed = quota_cost.guaranteed(job.pods)
         self._staying: dict[Account, Amounts] = {}
-        self._rights: dict[Account, tuple[bool, bool]] = {}
+        self._rights: dict[tuple[Account, ...], tuple[bool, bool]] = {}
         self._lowest: dict[Account, int] = {}
+        self._runtimes: dict[tuple[Payer, bool], float] = {}
+        self._alone: dict[object, bool] = {}
+        self._over: dict[Payer, float] = {}
 
     def team_of(self, charge: Charge) -> Account:
         return self._quotas.team(charge.payer)
@@ -48,14 +52,14 @@ class Lent:
         return charge.priority >= _CRITICAL or bool(pod and not (pod.ours or charge.assignment))
 
     def too_young(self, charge: Charge, *, reclaim: bool) -> bool:
-        team = self.team_of(charge)
-        # As in KAI, a queue's time for reclaim is that of its branch, and not of its leaf.
-        path = team.path[: len(team.path) - len(team.apart_from(self.team)) + 1]
-        own = reclaim and team.quota.kind == KAI_QUEUE
-        for quota in (each.quota for each in reversed(path if own else team.path)):
-            if (least_s := quota.reclaim_after_s if reclaim else quota.preempt_after_s) is not None:
-                return self.age_s(charge) < least_s
-        return False
+        if (case := (charge.payer, reclaim)) not in self._runtimes:
+            path = (team := self.team_of(charge)).path
+            if reclaim and team.quota.kind == KAI_QUEUE:  # KAI takes the time of its whole branch.
+                path = path[: len(path) - len(team.apart_from(self.team)) + 1]
+            quotas = (each.quota for each in reversed(path))
+            times = (q.reclaim_after_s if reclaim else q.preempt_after_s for q in quotas)
+            self._runtimes[case] = next((each for each in times if each is not None), 0)
+        return bool(least_s := self._runtimes[case]) and self.age_s(charge) < least_s
 
     def age_s(self, charge: Charge) -> float:
         start = seconds(charge.started_at) if charge.started_at else charge.bound_at or inf
@@ -66,13 +70,25 @@ class Lent:
         worked_s = self.age_s(charge) + _START_S if charge.started_at else 0
         return self._cost(charge).get(CARDS, 0) * worked_s
 
+    def least_work(self, charges: Iterable[Charge], cards: int) -> float | None:
+        """No choice of these pods frees so many cards for less. None if all would not."""
+        lacking, work = cards, 0.0
+        # However small a share is, its end may empty each of its cards.
+        frees = ((len(c.loads) or c.whole_cards, self.work(c)) for c in charges)
+        for freed, cost in sorted(frees, key=lambda each: each[1] / (each[0] or 1)):
+            work += cost * min(1, lacking / (freed or 1))
+            if (lacking := lacking - freed) <= 0:
+                return work
+        return None
+
     def over(self, charge: Charge) -> float:
         """How far its team is over its guarantee, as a part of that."""
-        team = self.team_of(charge)
-        borrowed = team.guarantee.borrowed(team.used).items()
-        return max(
-            (n / (team.min.get(u) or sum(team.min.values()) or 1) for u, n in borrowed), default=0
-        )
+        if charge.payer not in self._over:
+            team = self.team_of(charge)
+            whole, borrowed = sum(team.min.values()), team.guarantee.borrowed(team.used)
+            parts = (amount / (team.min.get(unit, whole) or 1) for unit, amount in borrowed.items())
+            self._over[charge.payer] = max(parts, default=0)
+        return self._over[charge.payer]
 
     def rank(self, charge: Charge) -> int:
         """By how much it outranks its team's lowest pod, which its replacement would evict."""
@@ -84,19 +100,32 @@ class Lent:
 
     def exists(self, *, to_guarantee: bool) -> bool:
         """Whether any team has something that the job might take."""
-        teams = (
-            team for team in map(self._quotas.team, self._quotas.costs) if team is not self.team
+        return any(
+            self._reaches(team, -inf, to_guarantee=to_guarantee)
+            and self._is_over(team, team.used, None, to_guarantee=to_guarantee)
+            for team in map(self._quotas.team, self._quotas.costs)
         )
-        if not (to_guarantee or self.team.quota.in_tree):
-            teams = (team for team in teams if team.quota.elastic)
-        return any(self._is_over(t, t.used, None, to_guarantee=to_guarantee) for t in teams)
 
-    def may_take(self, victims: Iterable[Charge], *, to_guarantee: bool) -> bool:
+    def may_take(self, victims: Sequence[Charge], *, to_guarantee: bool) -> bool:
         """Whether the job's right reaches them, down to each team's share or to its guarantee."""
+        case = None
+        if len(victims) == 1:  # A search asks this of every pod in the cluster, and most are alike.
+            case = (
+                victims[0].payer,
+                victims[0].priority,
+                to_guarantee,
+                *self._cost(victims[0]).items(),
+            )
+            if case in self._alone:
+                return self._alone[case]
         victims = [charge for charge in victims if self._cost(charge)]
-        if not all(self._reaches(charge, to_guarantee=to_guarantee) for charge in victims):
-            return False
-        return self.are_lent(victims, to_guarantee=to_guarantee)
+        found = all(
+            self._reaches(self.team_of(charge), charge.priority, to_guarantee=to_guarantee)
+            for charge in victims
+        ) and self.are_lent(victims, to_guarantee=to_guarantee)
+        if case:
+            self._alone[case] = found
+        return found
 
     def are_lent(self, victims: Sequence[Charge], *, to_guarantee: bool) -> bool:
         """Whether, as each job of them goes, its team still has more than it is owed.
@@ -112,22 +141,21 @@ class Lent:
                 taken[account] = total([before, cost])
         return True
 
-    def _reaches(self, charge: Charge, *, to_guarantee: bool) -> bool:
-        team = self.team_of(charge)
+    def _reaches(self, team: Account, priority: float, *, to_guarantee: bool) -> bool:
         if team is self.team:
             return False
         if not self.team.quota.in_tree:
             # A tenant may have written this guarantee itself.
-            outranked = self.guaranteed and to_guarantee and charge.priority <= self._job.priority
+            outranked = self.guaranteed and to_guarantee and priority <= self._job.priority
             return team.quota.elastic or outranked
-        if team not in self._rights:
-            pods, own = self._job.pods, self.team.apart_from(team)
+        if (own := self.team.apart_from(team)) not in self._rights:
+            pods = self._job.pods
             cards, left = self._quota_cost.least(pods)[CARDS], self._shares.left_of_share
-            self._rights[team] = (
+            self._rights[own] = (
                 any(self._quota_cost.owed(pods, each) is not None for each in own),
                 all(cards <= left(self._job, each) for each in own),
             )
-        guaranteed, within_share = self._rights[team]
+        guaranteed, within_share = self._rights[own]
         return guaranteed or (within_share and team.quota.in_tree and not to_guarantee)
 
     def _is_over(

@@ -43,6 +43,10 @@ class VictimRule:
         priorities = [charge.priority for charge in victims]
         return max(priorities, default=-inf), len(victims), sum(priorities), sum(map(size, victims))
 
+    def least_cost(self, candidates: Sequence[Charge], cards: int) -> Cost | None:
+        """No victims among these, of one node, empty so many cards for less. None if none do."""
+        return min((self.cost([charge]) for charge in candidates), default=None)
+
     def limit(self, room: Room | None) -> Room | None:
         """What the job's cards may cost, given what its quota allows."""
         return room
@@ -100,7 +104,6 @@ class BorrowedRule(VictimRule):
 
     cause = Cause.BORROWED
     text = "Evicted as its team had borrowed GPU quota that is owed to {job}"
-    enough_nodes = inf
 
     def __init__(self, lent: Lent, owed: Amounts, *, to_guarantee: bool) -> None:
         """Other teams keep their shares; or with `to_guarantee`, only their guarantees."""
@@ -117,6 +120,15 @@ class BorrowedRule(VictimRule):
         lent, taken = self._lent, list(filter(size, victims))
         rank, over = (max(map(each, taken), default=0) for each in (lent.rank, lent.over))
         return rank, sum(map(lent.work, taken)), len(victims), -over, *super().cost(victims)
+
+    def least_cost(self, candidates: Sequence[Charge], cards: int) -> Cost | None:
+        if not candidates:
+            return None
+        lent = self._lent
+        if cards <= 1:
+            return self.cost([min(candidates, key=lambda each: (lent.rank(each), lent.work(each)))])
+        work = lent.least_work(candidates, cards)
+        return None if work is None else (min(map(lent.rank, candidates)), work)
 
     def limit(self, room: Room | None) -> Room:
         return Room(tightest(room.own, self._owed), room.pool) if room else Room(self._owed, {})

@@ -207,9 +207,12 @@ class Search:
             rows = trial.open_rows(pod)
             with_cards = evaluation.cards.verdicts(pod.request, rows) == FITS
             ranked = []
-            for name, has_cards in zip(evaluation.names(rows), with_cards.tolist(), strict=True):
-                allowed = (c for c in self._view.ledger.on(name) if self._rule.allows([c]))
-                cheapest = min((self._rule.cost([charge]) for charge in allowed), default=None)
+            whole = max((ask.count for ask in pod.request.asks if ask.whole), default=0)
+            lacking = (whole - evaluation.index.whole[rows]).tolist()
+            names = evaluation.names(rows)
+            for name, has_cards, cards in zip(names, with_cards.tolist(), lacking, strict=True):
+                allowed = [c for c in self._view.ledger.on(name) if self._rule.allows([c])]
+                cheapest = self._rule.least_cost(allowed, cards)
                 ranked.append((not has_cards, cheapest is None, cheapest or (), name))
                 if not len(ranked) % 16:
                     yield
