@@ -7,6 +7,9 @@ Json = dict[str, Any]
 
 T4, H100 = "Tesla T4", "NVIDIA H100 80GB HBM3"
 USABLE_MIB = {T4: 14910, H100: 81079}
+MODELS, ANY = {T4: "T4", H100: "H100"}, "*"
+"""The keys of a team's amounts."""
+QUEUE, PREEMPTIBILITY = "kai.scheduler/queue", "kai.scheduler/preemptibility"
 HOSTNAME, ZONE, POOL = "kubernetes.io/hostname", "topology.kubernetes.io/zone", "example.com/pool"
 GPU, GPU_MEMORY, GPU_CORES = "nvidia.com/gpu", "nvidia.com/gpumem", "nvidia.com/gpucores"
 MIG_PREFIX, GPU_TYPE, RDMA = "nvidia.com/mig-", "nvidia.com/use-gputype", "rdma/hca"
@@ -63,6 +66,12 @@ class Case:
     nodes: list[Node] = field(default_factory=list)
     objects: list[Json] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    flood: bool = False
+    """All of its pods are alike, and there are too many for a search."""
+
+    @property
+    def tree(self) -> list[Json]:
+        return self.of_kind("Team") + self.of_kind("Queue")
 
     def of_kind(self, kind: str) -> list[Json]:
         return [each for each in self.objects if each["kind"] == kind]

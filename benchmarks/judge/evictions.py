@@ -64,7 +64,8 @@ def choice_of_victims(
     for event, victim in review.evicted[review.evicted.index(group[0]) :]:
         earlier.world.pods[event.key], earlier.world.placed[event.key] = victim.pod, victim
     # Nor could it know that a later job would take a team nearer to its guarantee.
-    if (why := objection(world, job, victims)) and objection(earlier.world, job, victims):
+    at = max(at for at, event in review.played.events if event == group[-1][0])
+    if (why := objection(world, job, victims, at)) and objection(earlier.world, job, victims, at):
         yield Finding("forbidden-victim", f"{what}, but {why}")
     elif not can_start(world, job, victims, [], Counter()):
         if not _overtaken(review, job):

@@ -79,4 +79,4 @@ def _fold(this: Review) -> None:
         count = len(world.placed)
         world.fold(at, event)
         this.ends += len(world.placed) < count
-    world.now = this.played.ended
+    world.advance(this.played.ended)

@@ -13,6 +13,8 @@ from benchmarks.judge.case import (
     GPU_MEMORY,
     GPU_TYPE,
     MIG_PREFIX,
+    PREEMPTIBILITY,
+    QUEUE,
     Json,
     key_of,
 )
@@ -62,6 +64,9 @@ class Pod:
     owner: str
     permanent: bool
     """It is a static pod or a DaemonSet's, so it neither ends nor may be evicted."""
+    queue: str
+    marked: bool
+    """It asks not to be evicted."""
     gated: bool
     grace: int
     phase: str
@@ -121,6 +126,10 @@ def read_pod(manifest: Json) -> Pod:
         gang_size=int(labels.get(GANG_SIZE, 0)),
         owner=owner.get("uid", ""),
         permanent=owner.get("kind") in ("DaemonSet", "Node"),
+        queue=labels.get(QUEUE, ""),
+        marked=labels[PREEMPTIBILITY] == "non-preemptible"
+        if PREEMPTIBILITY in labels
+        else QUEUE in labels and spec["priority"] >= 100,
         gated=bool(spec.get("schedulingGates")),
         grace=spec["terminationGracePeriodSeconds"],
         phase=status.get("phase", ""),

@@ -18,10 +18,13 @@ from benchmarks.judge.fit import (
     whole_card,
 )
 from benchmarks.judge.quotas import Use
-from benchmarks.judge.world import AGED_S, OVERDUE_S, REPLACEMENT_S, Job, World
+from benchmarks.judge.world import AGED_S, OVERDUE_S, REPLACEMENT_S, Job, World, cards_of
 
 _REPLACING, _OVERDUE, _AGED_LARGE, _AGED, _OTHER = range(5)
+_BEYOND, _SHARE, _FAIR, _GUARANTEED = range(4)
 _TIMESTAMP_S = 1.0
+Rank = tuple[int, int]
+"""A tier and a priority. The higher goes first."""
 
 
 class Queue:
@@ -31,6 +34,8 @@ class Queue:
         self.jobs = world.jobs()
         self.claimants = claimants
         self._usable: dict[str, bool] = {}
+        self._known_ranks: dict[str, set[Rank]] = {}
+        self._shares: dict[str, list[Counter[str]]] = {}
         self._layouts: dict[str, list[tuple[Placed, ...]]] = {}
 
     def lasting(self, job: Job) -> list[Placed]:
@@ -57,30 +62,55 @@ class Queue:
             self._usable[job.name] = next(self.homes(job), None) is not None
         return self._usable[job.name]
 
-    def _use(self, job: Job, placed: list[Placed]) -> Use:
-        return self.world.quotas.use([*job.pods, *(each.pod for each in placed)])
+    def _tiers(self, job: Job) -> set[int]:
+        """Its possible places by its team's guarantee and share."""
+        world, quotas = self.world, self.world.quotas
+        if not quotas.teams:
+            return {_BEYOND}
+        if quotas.seat(job.pods[0]) not in quotas.teams:
+            return set(range(_BEYOND, _GUARANTEED + quotas.elastic))
+        rivals = quotas.use(p for other in self.jobs if other.name != job.name for p in other.pods)
+        found: set[int] = set()
+        for each in world.variants(job):
+            uses = world.use(world.present(), each) + rivals, world.use(world.staying(), each)
+            found.update(*(self._tiers_at(each, use) for use in uses))
+        return set(range(min(found), max(found) + 1))
 
-    def _ranks(self, job: Job) -> set[tuple[bool, int]]:
-        """Whether it is within its guarantee, and its priority. The higher goes first."""
-        quotas, team = self.world.quotas, job.namespace
-        if not quotas.least:
-            return {(False, job.priority)}
-        if team not in quotas.least:
-            return {(False, job.priority), (True, job.priority)}
-        rivals = [p for other in self.jobs if other.name != job.name for p in other.pods]
-        surely = quotas.within(team, self._use(job, self.world.present()) + quotas.use(rivals))
-        perhaps = quotas.within(team, self._use(job, self.world.staying()))
-        return {(surely, job.priority), (perhaps, job.priority)}
+    def _tiers_at(self, job: Job, use: Use) -> set[int]:
+        world, quotas = self.world, self.world.quotas
+        if quotas.within(job.pods[0], use):
+            return {_GUARANTEED}
+        seat, model, _ = quotas.charge(job.pods[0])
+        team, tiers = quotas.teams[seat], set[int]()
+        held = quotas.held(team, use)
+        if quotas.elastic:
+            limits = [
+                quotas.fair_limit(team, world.use(e)) for e in (world.present(), world.running())
+            ]
+            if held.total() <= min(limits):
+                return {_FAIR}
+            tiers = {_FAIR} if held.total() <= max(limits) else set()
+        if model not in self._shares:
+            self._shares[model] = world.shares(model)
+        by_share = {_SHARE if held[model] <= s[seat] else _BEYOND for s in self._shares[model]}
+        return tiers | (by_share or {_SHARE, _BEYOND})
 
-    def _rank_pairs(self, job: Job, other: Job) -> list[tuple[tuple[bool, int], tuple[bool, int]]]:
-        pairs = list(product(self._ranks(job), self._ranks(other)))
-        if job.namespace != other.namespace:
+    def _ranks(self, job: Job) -> set[Rank]:
+        if job.name not in self._known_ranks:
+            self._known_ranks[job.name] = {(tier, job.priority) for tier in self._tiers(job)}
+        return self._known_ranks[job.name]
+
+    def _rank_pairs(self, job: Job, other: Job) -> list[tuple[Rank, Rank]]:
+        quotas, pairs = self.world.quotas, list(product(self._ranks(job), self._ranks(other)))
+        if quotas.charge(job.pods[0])[:2] != quotas.charge(other.pods[0])[:2]:
             return pairs
-        # Within one team, the dearer job is within the guarantee only if the cheaper is too.
-        cost, others = (self.world.quotas.use(each.pods).total() for each in (job, other))
+        # Within one team, the dearer job is in a tier only if the cheaper is too.
+        cost, others = (quotas.use(each.pods).total() for each in (job, other))
         return [
-            (a, b) for a, b in pairs if a[0] == b[0] or (cost < others if a[0] else others < cost)
-        ]
+            (a, b)
+            for a, b in pairs
+            if a[0] == b[0] or (cost < others if a[0] > b[0] else others < cost)
+        ] or pairs
 
     def may_outrank(self, job: Job, other: Job) -> bool:
         return any(a > b for a, b in self._rank_pairs(job, other))
@@ -114,6 +144,11 @@ class Queue:
             return False
         if self.must_outrank(job, other):
             return True
+        if job.pods[0].namespace != other.pods[0].namespace:
+            mine, theirs = self._classes(job), self._classes(other)
+            if min(theirs) == _REPLACING or mine == {_REPLACING}:
+                return min(theirs) != _REPLACING
+            return _OVERDUE not in theirs and self._has_used_less(job, other)
         older = job.since + _TIMESTAMP_S <= other.since
         alike = sorted(p.ask for p in job.pods) == sorted(p.ask for p in other.pods)
         by_size = (job.cards < other.cards and other.whole) or (alike and older)
@@ -122,13 +157,23 @@ class Queue:
             for a, b in product(self._classes(job), self._classes(other))
         )
 
+    def _has_used_less(self, job: Job, other: Job) -> bool:
+        """It is clear only without objects, if its team holds fewer cards and has used no more."""
+        world, mine, theirs = self.world, job.pods[0].namespace, other.pods[0].namespace
+        return (
+            not world.quotas.teams
+            and all(pod.ask.whole for pod in world.pods.values())
+            and cards_of(world.present())[mine] < cards_of(world.running())[theirs]
+            and world.recent.get(mine, 0) <= world.recent.get(theirs, 0)
+        )
+
     def may_hold(self, job: Job, against: Job) -> bool:
         world = self.world
         if job.name in self.claimants:
             return True
         if self.must_outrank(against, job) or not self.room_would_help(job):
             return False
-        if not world.quotas.allows(job.namespace, self._use(job, world.staying())):
+        if not world.allows(job, world.staying()):
             return False
         if self.may_outrank(job, against) or world.site.fits(job.pods, world.staying()):
             return True
@@ -151,7 +196,7 @@ class Queue:
         """Only the first of all jobs is sure to find room that nobody else holds."""
         world = self.world
         entitled = self._classes(job) <= {_REPLACING, _OVERDUE} or (
-            job.priority > against.priority and (job.whole or job.cards > 1)
+            self.must_outrank(job, against) and (job.whole or job.cards > 1)
         )
         rivals = [other for other in self.jobs if other.name not in (job.name, against.name)]
         return (
@@ -162,7 +207,7 @@ class Queue:
             and all(self.must_precede(job, o) for o in rivals if self.room_would_help(o))
             and self.room_would_help(job)
             and world.quotas.allows(
-                job.namespace, self._use(job, world.present()) + self.spoken_for(job)
+                job.pods[0], world.use(world.present(), job) + self.spoken_for(job)
             )
         )
 
@@ -171,20 +216,20 @@ class Queue:
 
     def spoken_for(self, job: Job) -> Use:
         """The most quota that may be kept from this job for others that wait."""
-        quotas = self.world.quotas
-        if job.namespace not in quotas.least:
+        world, quotas = self.world, self.world.quotas
+        if (seat := quotas.seat(job.pods[0])) not in quotas.teams:
             return Use()
 
         def counts(other: Job) -> bool:
-            if other.namespace == job.namespace:
-                possible = quotas.allows(other.namespace, quotas.use(other.pods))
-                return possible and not self.must_precede(job, other)
-            return quotas.within(other.namespace, self._use(other, self.world.staying()))
+            if quotas.seat(other.pods[0]) == seat or not quotas.elastic:
+                return world.allows(other, []) and not self.must_precede(job, other)
+            return quotas.within(other.pods[0], world.use(world.staying(), other))
 
         return quotas.use(
             pod
             for other in self.jobs
             if other.name != job.name
+            and quotas.seat(other.pods[0]) in quotas.teams
             and (
                 other.name in self.world.awaiting
                 or self.may_hold(other, job)

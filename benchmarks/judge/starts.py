@@ -1,9 +1,9 @@
 """Judges what started in a round: its room, its gang, its quota and its turn."""
 
-from collections import Counter
 from collections.abc import Iterator
-from itertools import permutations
+from dataclasses import replace
 
+from benchmarks.judge.case import MODELS
 from benchmarks.judge.fit import Placed, loads, shares_on
 from benchmarks.judge.queue import Queue
 from benchmarks.judge.review import Finding, Review, names
@@ -59,17 +59,19 @@ def affinity_and_spread(review: Review) -> Iterator[Finding]:
 
 def within_quotas(review: Review) -> Iterator[Finding]:
     """A team may start beside one that was at its limit, so any order does."""
-    quotas = review.world.quotas
-    new = quotas.use(each.pod for each in review.started.values())
-    old = quotas.use(e.pod for e in review.world.present() if e.pod.key not in review.started)
-    if not any(
-        all(
-            quotas.allows(team, old + Counter({each: new[each] for each in order[: at + 1]}))
-            for at, team in enumerate(order)
-        )
-        for order in permutations(+new)
-    ):
-        yield Finding("over-quota", f"{names(review.started)} brought use to {dict(old + new)}")
+    world = review.world
+    left = [each for each in review.started.values() if each.shares]
+    use = world.use(world.present())
+
+    def may_be_last(each: Placed) -> bool:
+        model = MODELS[world.site.nodes[each.node].model]
+        return world.quotas.allows(replace(each.pod, ask=each.pod.ask._replace(model=model)), use)
+
+    while last := next(filter(may_be_last, left), None):
+        left.remove(last)
+        use -= world.use([last])
+    if left:
+        yield Finding("over-quota", f"{names(e.pod.key for e in left)} brought use to {dict(use)}")
 
 
 def turns(review: Review) -> Iterator[Finding]:

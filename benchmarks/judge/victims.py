@@ -1,4 +1,4 @@
-"""Whom a job may evict, and a search of all sets of victims, by docs/preemption.md and quota.md."""
+"""Whom a job may evict, and a search of all sets of victims, by docs/preemption.md and teams.md."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
@@ -7,18 +7,24 @@ from typing import NamedTuple
 from benchmarks.judge.fit import Placed, attracts
 from benchmarks.judge.pods import Pod
 from benchmarks.judge.quotas import Use
+from benchmarks.judge.trees import Team
 from benchmarks.judge.world import Job, World
 
 Victims = tuple[Pod, ...]
+Over = Callable[[Team, str, Use], bool]
+"""Whether, with this use, the team has more of a model than it may keep."""
 
 
 class Right(NamedTuple):
     """One reason for which a job has to evict, if that lets it start."""
 
     name: str
+    job: Job
+    """On the model for which it has the right."""
     covers: Callable[[Pod], bool]
-    floor: Callable[[str], float]
-    """The least that another team must keep."""
+    over: Over
+    straddles: bool
+    """Its last victim may take a team below what it keeps."""
 
 
 def choices(world: World, pods: Sequence[Pod]) -> list[list[Victims]]:
@@ -34,67 +40,115 @@ def choices(world: World, pods: Sequence[Pod]) -> list[list[Victims]]:
 
 def used(world: World, job: Job | None, without: Victims = ()) -> Use:
     """What the teams use once the job runs, and these victims and the stopping pods are gone."""
-    staying = world.staying({pod.key for pod in without})
-    return world.quotas.use([*(job.pods if job else ()), *(each.pod for each in staying)])
+    return world.use(world.staying({pod.key for pod in without}), job)
 
 
 def can_start(world: World, job: Job, victims: Victims, held: list[Placed], kept: Use) -> bool:
     """Once they are gone, beside the room that is `held` and the quota that is `kept`."""
-    return world.quotas.allows(job.namespace, used(world, job, victims) + kept) and world.site.fits(
-        job.pods, world.staying({pod.key for pod in victims}) + held
+    return world.admits(job, world.staying({pod.key for pod in victims}), held, kept)
+
+
+def _over_guarantee(world: World) -> Over:
+    return lambda team, model, use: not world.quotas.covers(team, model, use)
+
+
+def _over_share(world: World, shares: dict[str, int]) -> Over:
+    return lambda team, model, use: (
+        world.quotas.held(team, use)[model] > shares[team.name]
+        and not world.quotas.covers(team, model, use)
     )
 
 
 def rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
     """Only those that the manual promises beyond doubt."""
-    quotas, team = world.quotas, job.namespace
-    if not all(pod.preempts for pod in job.pods):
-        return
-    before = used(world, None)
-    most = quotas.use([*job.pods, *(each.pod for each in world.present())]) + kept
-    borrows = team in quotas.least and not quotas.within(team, most)
+    if all(pod.preempts for pod in job.pods):
+        for variant in world.variants(job):
+            yield from _rights(world, variant, kept)
 
-    def foreign(pod: Pod) -> bool:
-        return pod.namespace != team and pod.namespace in quotas.least
+
+def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
+    quotas, first = world.quotas, job.pods[0]
+    seat, model, _ = quotas.charge(first)
+    most, over = world.use(world.present(), job) + kept, _over_guarantee(world)
+    borrows = seat in quotas.teams and not quotas.within(first, most)
 
     def lower(pod: Pod) -> bool:
-        return pod.priority < job.priority and not (borrows and pod.namespace != team)
+        other = quotas.seat(pod)
+        apart = borrows if quotas.elastic else quotas.teams.keys() & {seat, other}
+        return pod.priority < job.priority and (other == seat or not apart)
 
     def lent(pod: Pod) -> bool:
-        return foreign(pod) and bool(pod.ask.cards or pod.gang)
+        foreign = quotas.seat(pod) != seat and quotas.seat(pod) in quotas.teams
+        return foreign and bool(pod.ask.cards or pod.gang) and world.model_of(pod) in (model, "")
 
-    if quotas.allows(team, most):
-        yield Right("preemption", lower, quotas.least.__getitem__)
-    if quotas.within(team, most):
-        yield Right("reclaim", lent, quotas.least.__getitem__)
-    elif (
-        borrows
-        and not kept
-        and quotas.least[team] <= before[team] < most[team] <= quotas.fair_limit(team, before)
-    ):
-        yield Right("reclaim", lent, lambda other: float(quotas.fair_limit(other, before)))
+    def owed(pod: Pod) -> bool:
+        if (other := quotas.seat(pod)) in quotas.teams:
+            return lent(pod) and not any(over(t, model, most) for t in quotas.branch(seat, other))
+        return bool(pod.ask.cards) and (pod.priority <= job.priority or not quotas.elastic)
+
+    if quotas.allows(first, most):
+        yield Right("preemption", job, lower, over, straddles=False)
+    if quotas.within(first, most):
+        yield Right("reclaim", job, owed, over, straddles=True)
+    elif borrows and not kept and quotas.elastic:
+        team, before = quotas.teams[seat], used(world, None)
+        now, then = (quotas.held(team, each).total() for each in (before, most))
+
+        def over_fair(other: Team, _: str, use: Use) -> bool:
+            return quotas.held(other, use).total() > quotas.fair_limit(other, before)
+
+        if team.guarantee.total() <= now < then <= quotas.fair_limit(team, before):
+            yield Right("reclaim", job, lent, over_fair, straddles=False)
+    elif borrows and not quotas.elastic and (readings := world.shares(model)):
+        largest = {name: max(each[name] for each in readings) for name in quotas.teams}
+        path = quotas.path(seat)
+        if all(quotas.held(t, most)[model] <= each[t.name] for each in readings for t in path):
+            yield Right("reclaim", job, lent, _over_share(world, largest), straddles=True)
 
 
-def search(world: World, job: Job, right: Right, held: list[Placed], kept: Use) -> Victims | None:
+def taken_in_turn(world: World, job: Job, victims: Victims, over: Over, *, straddles: bool) -> bool:
+    """In some order, each of these lone pods and gangs goes while all of its branch is over."""
+    quotas, seat = world.quotas, world.quotas.seat(job.pods[0])
+    units: dict[str, list[Placed]] = {}
+    for pod in victims:
+        if pod.ask.cards:
+            units.setdefault(pod.gang or pod.key, []).append(world.placed[pod.key])
+    left, costs = used(world, None, victims), [world.use(unit) for unit in units.values()]
+
+    def may_be_last(cost: Use) -> bool:
+        before = left + (cost if straddles else Use(dict.fromkeys(cost, 1)))
+        return any(
+            all(over(team, charge.model, before) for team in quotas.branch(charge.seat, seat))
+            for charge in cost
+        )
+
+    while last := next(filter(may_be_last, costs), None):
+        costs.remove(last)
+        left += last
+    return not costs
+
+
+def search(world: World, right: Right, held: list[Placed], kept: Use) -> Victims | None:
     """Some set of victims that the right allows and that lets the job start."""
-    quotas, own = world.quotas, job.pods[0].gang
+    quotas, job, own = world.quotas, right.job, right.job.pods[0].gang
     pods = [
         each.pod
         for each in world.running()
-        if right.covers(each.pod) and not each.pod.permanent and not (own and each.pod.gang == own)
+        if right.covers(each.pod)
+        and not world.shields(each.pod, world.now)
+        and not (own and each.pod.gang == own)
     ]
     groups = choices(world, pods)
 
     def allowed(victims: Victims) -> bool:
-        left = used(world, None, victims)
-        teams = {pod.namespace for pod in victims if pod.ask.cards} & quotas.least.keys()
-        kept_enough = all(left[team] >= right.floor(team) for team in teams - {job.namespace})
-        return kept_enough and not world.refusal(victims)
+        return not world.refusal(victims) and taken_in_turn(
+            world, job, victims, right.over, straddles=right.straddles
+        )
 
     def harmless(pod: Pod) -> bool:
         """Taking it can neither bar another victim nor hurt the job, so it is always taken."""
         return not (
-            pod.namespace in quotas.least.keys() - {job.namespace}
+            quotas.branch(quotas.seat(pod), quotas.seat(job.pods[0]))
             or any(budget.covers.matches(pod) for budget in world.budgets)
             or any(attracts(p, pod) or any(t.matches(pod) for t in p.spread) for p in job.pods)
         )
@@ -117,25 +171,53 @@ def search(world: World, job: Job, right: Right, held: list[Placed], kept: Use) 
     return choose(0, ())
 
 
-def objection(world: World, job: Job, victims: Victims) -> str:
+def objection(world: World, job: Job, victims: Victims, at: float) -> str:
     """Why no reading of the manual lets the job evict these pods. Budgets are checked apart."""
-    quotas, team = world.quotas, job.namespace
     if not any(pod.preempts for pod in job.pods):
         return "its preemptionPolicy is Never"
-    before, after = used(world, None), used(world, job, victims)
-    borrows = team in quotas.least and not quotas.within(team, after)
-    fair = team in quotas.least and after[team] <= quotas.fair_limit(team, before)
     for pod in victims:
-        foreign = pod.namespace != team and pod.namespace in quotas.least
-        with_gpus = pod.ask.cards or any(
-            pod.gang and v.gang == pod.gang and v.ask.cards for v in victims
-        )
-        if pod.permanent:
-            return f"{pod.key} is a static pod or a DaemonSet's"
-        if pod.priority < job.priority and not (borrows and foreign and pod.ask.cards):
-            continue
-        if not (foreign and fair and with_gpus):
+        fellows = world.members(pod.gang) if pod.gang else [pod]
+        if all(world.shields(each, at) for each in fellows):
+            return f"{pod.key} {world.shields(pod, at)}"
+    if not taken_in_turn(world, job, victims, _over_guarantee(world), straddles=True):
+        return "not all of them were beyond their teams' guarantees"
+    return min(_lacks_right(world, variant, victims) for variant in world.variants(job))
+
+
+def _lacks_right(world: World, job: Job, victims: Victims) -> str:
+    quotas, first = world.quotas, job.pods[0]
+    seat, model, _ = quotas.charge(first)
+    after, path = used(world, job, victims), quotas.path(seat)
+    guaranteed = any(quotas.covers(team, model, after) for team in path)
+    for pod in victims:
+        other, lower = quotas.seat(pod), pod.priority < job.priority
+        if (
+            not any(v.ask.cards for v in victims if v is pod or (pod.gang and v.gang == pod.gang))
+            or other == seat
+            or not quotas.teams.keys() & {seat, other}
+        ):
+            right = lower
+        elif other not in quotas.teams:
+            right = guaranteed and (pod.priority <= job.priority or not quotas.elastic)
+        elif not path:
+            right = lower and quotas.elastic
+        else:
+            right = guaranteed or _within_share(world, job, victims)
+        if not right:
             return f"neither priority nor quota gives it a right to {pod.key}"
-        if after[pod.namespace] < quotas.least[pod.namespace]:
-            return f"{pod.namespace} is taken below its guarantee"
     return ""
+
+
+def _within_share(world: World, job: Job, victims: Victims) -> bool:
+    """In some reading it stays within its share, and the victims' teams are over theirs."""
+    quotas = world.quotas
+    seat, model, _ = quotas.charge(job.pods[0])
+    held = quotas.held(quotas.teams[seat], used(world, job, victims))[model]
+    if quotas.elastic:
+        return held <= quotas.fair_limit(quotas.teams[seat], used(world, None))
+    readings = world.shares(model)
+    return not readings or any(
+        held <= shares[seat]
+        and taken_in_turn(world, job, victims, _over_share(world, shares), straddles=True)
+        for shares in readings
+    )

@@ -12,7 +12,6 @@ from benchmarks.judge.victims import (
     can_start,
     rights,
     search,
-    used,
 )
 from benchmarks.judge.world import Job, World
 
@@ -29,7 +28,7 @@ def waiting(review: Review, queue: Queue, job: Job) -> Iterator[Finding]:
         else:
             yield Finding("no-start", f"{job.name} fits, and waits")
         return
-    if not world.quotas.allows(job.namespace, used(world, job)):
+    if not world.allows(job, world.staying()):
         review.seen.add("a job over quota")
     elif world.site.fits(job.pods, world.present()):
         review.seen.add("a job kept out of held room")
@@ -62,7 +61,7 @@ def always_found(queue: Queue, job: Job, right: Right, below: float = math.inf) 
     for held in queue.holds(job):
         if can_start(world, job, (), held, kept):
             return ""
-        if not (found := search(world, job, modest, held, kept)):
+        if not (found := search(world, modest, held, kept)):
             return ""
     return names(pod.key for pod in found or ())
 
@@ -76,7 +75,5 @@ def starts_now(queue: Queue, job: Job, ignoring: Job | None = None) -> bool:
     if ignoring and ignoring.name not in world.awaiting:
         queue = Queue(world, queue.claimants)
         queue.jobs = [other for other in queue.jobs if other.name != ignoring.name]
-    use = world.quotas.use([*job.pods, *(each.pod for each in present)]) + queue.spoken_for(job)
-    return world.quotas.allows(job.namespace, use) and all(
-        world.site.fits(job.pods, present + held) for held in queue.holds(job)
-    )
+    kept = queue.spoken_for(job)
+    return all(world.admits(job, present, held, kept) for held in queue.holds(job))

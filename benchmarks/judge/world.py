@@ -1,18 +1,20 @@
 """The cluster as the record shows it at one moment: who runs, who stops and which jobs wait."""
 
 import copy
+from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from benchmarks.judge.case import Case, Json
+from benchmarks.judge.case import MODELS, Case, Json
 from benchmarks.judge.fit import Placed, Site
 from benchmarks.judge.pods import Pod, Term, read_pod
-from benchmarks.judge.quotas import Quotas
+from benchmarks.judge.quotas import Quotas, Use
 from benchmarks.judge.record import Applied, Bound, Deleted, Event, Evicted, Gone
 
 LONGEST_GRACE_S, STUCK_AFTER_S = 300, 30
 AGED_S, OVERDUE_S, REPLACEMENT_S = 600, 12 * 3600, 1800
+HALF_LIFE_S = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,6 @@ class Job:
     pods: tuple[Pod, ...]
     since: float
     priority: int
-
-    @property
-    def namespace(self) -> str:
-        return self.pods[0].namespace
 
     @property
     def gang(self) -> str:
@@ -59,6 +57,11 @@ def read_budget(manifest: Json) -> Budget:
     return Budget(metadata["name"], covers, spec["minAvailable"], lenient)
 
 
+def cards_of(placed: Iterable[Placed]) -> Counter[str]:
+    """By namespace. A share counts as a whole card."""
+    return Counter(each.pod.namespace for each in placed for _ in each.shares)
+
+
 class World:
     def __init__(self, case: Case) -> None:
         self.site = Site(case)
@@ -69,6 +72,10 @@ class World:
         self.placed: dict[str, Placed] = {}
         self.since: dict[str, float] = {}
         """When each pod's wait began."""
+        self.began: dict[str, float] = {}
+        """When each pod was bound."""
+        self.recent: dict[str, float] = {}
+        """By namespace, the mean of the cards that it has held, in which the past fades."""
         self.ended: dict[str, tuple[Pod, float]] = {}
         """The pods that ran and were told to stop, and when."""
         self.awaiting: frozenset[str] = frozenset()
@@ -78,10 +85,20 @@ class World:
         twin = copy.copy(self)
         twin.pods, twin.placed = dict(self.pods), dict(self.placed)
         twin.since, twin.ended = dict(self.since), dict(self.ended)
+        twin.began = dict(self.began)
         return twin
 
-    def fold(self, at: float, event: Event) -> None:
+    def advance(self, at: float) -> None:
+        if at > self.now:
+            fade, held = 0.5 ** ((at - self.now) / HALF_LIFE_S), cards_of(self.present())
+            self.recent = {
+                name: self.recent.get(name, 0) * fade + held[name] * (1 - fade)
+                for name in {*held, *self.recent}
+            }
         self.now = at
+
+    def fold(self, at: float, event: Event) -> None:
+        self.advance(at)
         match event:
             case Applied(manifest):
                 pod = read_pod(manifest)
@@ -94,6 +111,7 @@ class World:
                     self.placed[pod.key] = self.placed[pod.key]._replace(pod=pod)
             case Bound(key, node, shares):
                 self.placed[key] = Placed(self.pods[key], node, shares)
+                self.began[key] = at
             case Evicted(key) | Deleted(key) if key in self.placed:
                 if not self.placed[key].stopping:
                     self.placed[key] = self.placed[key]._replace(stopping_since=at)
@@ -105,6 +123,59 @@ class World:
     def stuck_at(self, each: Placed) -> float:
         assert each.stopping_since is not None
         return each.stopping_since + min(each.pod.grace, LONGEST_GRACE_S) + STUCK_AFTER_S
+
+    def uncounted_at(self, each: Placed) -> float:
+        """From then on, a pod that has not stopped no longer counts for its team."""
+        assert each.stopping_since is not None
+        return each.stopping_since + each.pod.grace + STUCK_AFTER_S
+
+    def model_of(self, pod: Pod) -> str:
+        """Of a bound pod's cards."""
+        return MODELS[self.site.nodes[self.placed[pod.key].node].model] * bool(pod.ask.cards)
+
+    def use(self, placed: Iterable[Placed], job: Job | None = None) -> Use:
+        quotas = self.quotas
+        used = quotas.use(job.pods if job else ())
+        for each in placed:
+            if not each.stopping or self.now < self.uncounted_at(each):
+                model = MODELS[self.site.nodes[each.node].model]
+                used[quotas.charge(each.pod, model)] += quotas.cost(each.pod)
+        return used
+
+    def variants(self, job: Job) -> list[Job]:
+        """The job on each model that it accepts, where teams tell models apart."""
+        if not self.quotas.teams or self.quotas.charge(job.pods[0]).model:
+            return [job]
+        return [
+            replace(job, pods=tuple(replace(p, ask=p.ask._replace(model=model)) for p in job.pods))
+            for model in self.quotas.models
+        ]
+
+    def allows(self, job: Job, placed: list[Placed]) -> bool:
+        """Its limits leave it a model."""
+        return any(self.quotas.allows(v.pods[0], self.use(placed, v)) for v in self.variants(job))
+
+    def admits(self, job: Job, placed: list[Placed], held: list[Placed], kept: Use) -> bool:
+        """It can start beside these pods, the room that is `held` and the quota that is `kept`."""
+        return any(
+            self.quotas.allows(variant.pods[0], self.use(placed, variant) + kept)
+            and self.site.fits(variant.pods, placed + held)
+            for variant in self.variants(job)
+        )
+
+    def shields(self, pod: Pod, at: float) -> str:
+        return self.quotas.shields(pod, at - self.began[pod.key])
+
+    def shares(self, model: str) -> list[Counter[str]]:
+        """One division for each reading of what a team asks for, or none if that is unclear."""
+        able = [p for job in self.jobs() if self.admits(job, [], [], Use()) for p in job.pods]
+        demands = [
+            self.use(placed) + self.quotas.use(waiting)
+            for placed in (self.running(), self.present())
+            for waiting in (able, self.waiting())
+        ]
+        readings = [self.quotas.shares(demand, model) for demand in demands]
+        return [] if None in readings else [each for each in readings if each is not None]
 
     def present(self) -> list[Placed]:
         return list(self.placed.values())
@@ -178,8 +249,12 @@ class World:
 
     def deadlines(self) -> list[float]:
         """The moments at which time alone changes what the rules say."""
+        stopping = [each for each in self.placed.values() if each.stopping]
+        runtimes = {team.min_runtime for team in self.quotas.teams.values()}
         return [
-            *(self.stuck_at(each) for each in self.placed.values() if each.stopping),
+            *map(self.stuck_at, stopping),
+            *map(self.uncounted_at, stopping),
+            *(self.began[key] + seconds for key in self.placed for seconds in runtimes if seconds),
             *(self.since[pod.key] + s for pod in self.waiting() for s in (AGED_S, OVERDUE_S)),
             *(at + REPLACEMENT_S for _, at in self.ended.values()),
         ]
