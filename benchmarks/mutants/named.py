@@ -12,9 +12,9 @@ _NAMED = {
         "job.cards if standing is Standing.PROMOTED else 0",
     ),
     "two teams share one line": (
-        "consumers/scheduler/queue.py",
-        "payer = namespace if self._view.quotas.of(namespace) else None",
-        "payer = None",
+        "consumers/scheduler/lines.py",
+        "Party(self.priority, self.pods[0].payer, ",
+        "Party(self.priority, self.pods[0].payer._replace(namespace=''), ",
     ),
     "succeeded members stand in for waiting ones": (
         "consumers/scheduler/gates.py",
