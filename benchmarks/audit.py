@@ -159,6 +159,7 @@ class NodeBook:
         }
         cards = json.loads(metadata["annotations"][CARDS_ANNOTATION])
         self.usable: dict[str, int] = {card["uuid"]: card["usable_mib"] for card in cards}
+        self.model: str = cards[0]["model"] if cards else ""
         self.booked = dict.fromkeys(self.usable, CardUse())
         self.profiles: dict[str, dict[str, Json]] = {
             card["uuid"]: {each["name"]: each for each in card["mig"]}

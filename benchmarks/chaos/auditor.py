@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from benchmarks.audit import BOOKING, Books, Json, has_ended
-from benchmarks.chaos.backlog import Backlog, Clocks, holds_room, may_go_first
+from benchmarks.chaos.backlog import Backlog, Clocks, holds_room, may_go_first, may_yield
 from benchmarks.chaos.evictions import Budgets, Evictions, Suitor
 from benchmarks.chaos.facts import (
     RECOVERY_S,
@@ -17,6 +17,7 @@ from benchmarks.chaos.facts import (
     name_of,
     node_of,
     size_of,
+    team_of,
 )
 from benchmarks.chaos.gangs import Gangs
 from benchmarks.chaos.quotas import Hours, Quotas, read_limits
@@ -24,6 +25,8 @@ from benchmarks.chaos.starts import Starts
 
 _LOOK_EVERY_S = 0.2
 """At most, for whether each waiting job fits. A break that is shorter may go unnoticed."""
+_COUNTED_PAST_GRACE_S = 25
+"""The 30 s of docs/teams.md, less the time that a watch may take to show a deletion."""
 
 
 class Auditor:
@@ -46,6 +49,9 @@ class Auditor:
         self.hours = Hours(self.books)
         self._backlog = Backlog(self.books)
         self._charged: dict[str, Json] = {}
+        self._counted: dict[str, Json] = {}
+        """Those of the charged pods that count for their teams."""
+        self._uncounted_at: dict[str, float] = {}
         self._staying: dict[str, Json] = {}
         self._settled = Books(nodes)
         """As they will be once the pods that are stopping have gone."""
@@ -103,6 +109,8 @@ class Auditor:
 
     def tick(self, now: float, recovered_at: float) -> None:
         self.ticked_at = now
+        for name in [name for name, at in self._uncounted_at.items() if at <= now]:
+            self._uncount(name, now)
         self._look(now, at_once=True)
         for name, since in self._fitting.since.items():
             waited_s = now - max(since, recovered_at)
@@ -132,6 +140,7 @@ class Auditor:
         self._settled.charge(pod)
         self._settled_quotas.charge(pod)
         self.quotas.charge(pod)
+        self._counted[name] = pod
         self.hours.starts(pod, now)
         for fault in self.books.charge(pod):
             self.violations.add(Violation.BOOKING_LOST, name, fault)
@@ -154,15 +163,24 @@ class Auditor:
             willing = name in self.dismissed or pod["status"]["phase"] == "Succeeded"
             if not willing:
                 self._evicted(pod, now)
+            grace_s = pod["metadata"].get("deletionGracePeriodSeconds", math.inf)
+            self._uncounted_at[name] = now + grace_s + _COUNTED_PAST_GRACE_S
             self.gangs.stops(pod, now, dismissed=willing)
             self._settled.charge(first, -1)
             self._settled_quotas.charge(first, -1)
         if last := self._charged.pop(name, None) if freed else None:
             self.books.charge(last, -1)
-            self.quotas.charge(last, -1)
+            self._uncount(name, now)
             self.hours.ends(last, now)
         if changed or first or last:
             self._changed(pod, now)
+
+    def _uncount(self, name: str, now: float) -> None:
+        self._uncounted_at.pop(name, None)
+        if pod := self._counted.pop(name, None):
+            self.evictions.uses_less(team_of(pod), now)
+            self.quotas.charge(pod, -1)
+            self._changed_at = now
 
     def _evicted(self, pod: Json, now: float) -> None:
         """It must have been marked for it, and go for a waiting job or with its gang."""
@@ -181,6 +199,7 @@ class Auditor:
             job.name: Suitor(
                 job.size > 1 or not clocks.within_quota(job, now),
                 now - clocks.since[job.name] if job.name in clocks.since else None,
+                may_yield(job, self.quotas),
             )
             for job in self._backlog.jobs.values()
             if self.evictions.may_evict(job.name, pod)

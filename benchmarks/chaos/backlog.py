@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.audit import Books, CardUse, Json, Wish, wish_of
+from benchmarks.audit import Books, Json, Wish, wish_of
 from benchmarks.chaos.facts import claim_of, job_of, name_of, priority_of, size_of, team_of
-from benchmarks.chaos.quotas import Quotas, dearest
+from benchmarks.chaos.quotas import Cost, Quotas, dearest
 
 _PROMOTED_AFTER_S = 595
 """The ten minutes of docs/queue.md, less the time that a watch may take to show a new pod."""
@@ -28,7 +28,7 @@ class Job:
     """Equal for equal wishes, and quicker to compare."""
     nodes: frozenset[str]
     """Those on which it could ever run."""
-    cost: CardUse
+    cost: Cost
     """The most that each of its pods takes of a quota."""
     priority: int
     size: int
@@ -42,6 +42,10 @@ class Job:
     def complete(self) -> bool:
         return len(self.claims) + self.running >= self.size
 
+    @property
+    def total(self) -> Cost:
+        return Cost({unit: len(self.claims) * amount for unit, amount in self.cost.items()})
+
     def promoted(self, now: float) -> bool:
         aged = now - self.since >= _PROMOTED_AFTER_S
         return aged and len(self.claims) * sum(ask.cards for ask in self.wish.asks) > 1
@@ -51,7 +55,7 @@ class Backlog:
     def __init__(self, books: Books) -> None:
         self.jobs: dict[str, Job] = {}
         self._books = books
-        self._kinds: dict[Wish, tuple[int, frozenset[str], CardUse]] = {}
+        self._kinds: dict[Wish, tuple[int, frozenset[str], Cost]] = {}
 
     def waits(self, pod: Json, now: float) -> bool:
         """Says whether that is news."""
@@ -95,6 +99,16 @@ def may_go_first(other: Job, job: Job, now: float) -> bool:
     return other.priority >= job.priority or other.running > 0
 
 
+def may_yield(job: Job, quotas: Quotas) -> bool:
+    """Whether work of any priority can be ahead of it, by a guarantee or a share."""
+    return bool(quotas.sharing) and not quotas.guarantees(job.team, job.total)
+
+
+def may_stand_better(other: Job, job: Job) -> bool:
+    """The audit works out no shares, but a team's dearer job is never in a better tier."""
+    return other.team != job.team or bool(job.total - other.total)
+
+
 class Clocks:
     """Since when each job has fitted these books without a break."""
 
@@ -119,9 +133,9 @@ class Clocks:
             for kind, wish in {job.kind: job.wish for job in jobs}.items()
         }
         answers: dict[object, bool] = {}
-        before, self.since, owed = self.since, {}, self._quotas.owed()
+        before, self.since = self.since, {}
         for job in jobs:
-            standing = job.team in owed, job.priority, job.running, job.promoted(now)
+            standing = job.team, job.priority, job.running, job.promoted(now)
             like = (job.kind, standing, *job.claims.values())
             if like not in answers:
                 answers[like] = self._fits(job, rooms[job.kind], jobs, now)
@@ -130,6 +144,7 @@ class Clocks:
 
     def within_quota(self, job: Job, now: float) -> bool:
         """Beside the jobs that may have been given some of it, or for which it may be kept."""
+        yields = may_yield(job, self._quotas)
         for limit in self._quotas.of(job.team):
             left = limit.most - self._quotas.used[limit]
             for other in self._backlog.jobs.values():
@@ -138,8 +153,9 @@ class Clocks:
                     or other.team != job.team
                     or any(other.claims.values())
                     or self._rule(other, job, now)
+                    or (yields and may_stand_better(other, job))
                 ):
-                    left -= len(other.claims) * limit.of(other.cost)
+                    left -= len(other.claims) * other.cost[limit.unit]
                     if left < 0:
                         return False
         return True
@@ -148,8 +164,10 @@ class Clocks:
         if sum(rooms.values()) < len(job.claims):
             return False
         rivals, owed = Counter[frozenset[str]](), self._quotas.owed()
+        yields = may_yield(job, self._quotas)
         for other in jobs:
-            if other is not job and (other.team in owed or self._rule(other, job, now)):
+            better = other.team in owed or (yields and may_stand_better(other, job))
+            if other is not job and (better or self._rule(other, job, now)):
                 rivals[other.nodes] += len(other.claims)
             elif other is not job and any(other.claims.values()):
                 rivals.update(frozenset([claim]) for claim in other.claims.values())

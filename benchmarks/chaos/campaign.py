@@ -20,7 +20,7 @@ from benchmarks.chaos.owner import Owner
 from benchmarks.chaos.plan import Round, catalogue, plan
 from benchmarks.chaos.report import Report
 from benchmarks.chaos.settings import Settings
-from benchmarks.chaos.teams import BUDGETS, QUOTAS, TEAMS
+from benchmarks.chaos.teams import BUDGETS, QUOTAS, TEAMS, TREE
 from benchmarks.chaos.watch import ALL_PODS, follow_pods, read_json
 from benchmarks.chaos.workload import Workload
 from pipeline.bus.kafka import KafkaBus
@@ -41,11 +41,11 @@ async def run_campaign(settings: Settings, folder: Path) -> Report:
         await cluster.start()
         await stack.enter_async_context(_serving(cluster))
         await cluster.connect()
-        nodes, budgets, plain, elastic = [
+        nodes, budgets, plain, elastic, tree = [
             (await read_json(cluster.audit_client, path))["items"]
-            for path in ("/api/v1/nodes", BUDGETS, *QUOTAS)
+            for path in ("/api/v1/nodes", BUDGETS, *QUOTAS, TREE)
         ]
-        auditor = Auditor(nodes, budgets, plain + elastic)
+        auditor = Auditor(nodes, budgets, plain + elastic + tree)
         version = (await read_json(cluster.audit_client, ALL_PODS))["metadata"]["resourceVersion"]
         owners = await stack.enter_async_context(KubeClient.connect(cluster.plane.kubeconfig))
         workload = Workload(

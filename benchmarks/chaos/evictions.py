@@ -3,6 +3,7 @@
 The pod watch shows the moment, and what waited then. The victim's event says for whom it went.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +41,8 @@ class Suitor(NamedTuple):
     """It may need victims on several nodes: it is a gang, or it lacks quota."""
     fitted_s: float | None
     """For how long it had had other room, counting the pods that were stopping as gone."""
+    yields: bool
+    """Work of any priority can be ahead of it, by a guarantee or a share."""
 
 
 class Eviction(NamedTuple):
@@ -49,6 +52,8 @@ class Eviction(NamedTuple):
     """Its own, or those of its gang."""
     suitors: Mapping[str, Suitor]
     """The waiting jobs that were entitled to evict it."""
+    guaranteed_s: float
+    """For how long its team had been within its guarantee."""
 
 
 class Evictions:
@@ -64,8 +69,9 @@ class Evictions:
         self.standing: dict[str, tuple[str, int]] = {}
         """The team and priority of each job."""
         self._left_at: dict[str, float] = {}
-        self._takers: dict[str, list[tuple[float, int]]] = defaultdict(list)
-        """By node: when a pod claimed it or was bound to it, and its priority."""
+        self._takers: dict[str, list[tuple[float, int, str]]] = defaultdict(list)
+        """By node: when a pod claimed it or was bound to it, its priority and its job."""
+        self._borrowed_at: dict[str, float] = {}
 
     def waits(self, pod: Json) -> None:
         self._jobs[pod["metadata"]["uid"]] = job_of(pod)
@@ -75,17 +81,24 @@ class Evictions:
         self._left_at[job_of(pod)] = now
 
     def takes(self, pod: Json, now: float) -> None:
-        if priority_of(pod):
-            self._takers[node_of(pod) or claim_of(pod)].append((now, priority_of(pod)))
+        if priority_of(pod) or job_of(pod) in self.standing:
+            self._takers[node_of(pod) or claim_of(pod)].append((now, priority_of(pod), job_of(pod)))
+
+    def uses_less(self, team: str, now: float) -> None:
+        """Called before a pod of the team ceases to count."""
+        if self._quotas.borrows(team, ()):
+            self._borrowed_at[team] = now
 
     def may_evict(self, job: str, victim: Json) -> bool:
         team, priority = self.standing[job]
-        return priority > priority_of(victim) or self._quotas.lend(team, team_of(victim))
+        return self._quotas.may_evict(team, team_of(victim), priority - priority_of(victim))
 
     def evicted(
         self, pod: Json, nodes: frozenset[str], suitors: Mapping[str, Suitor], now: float
     ) -> None:
-        self._firsts.append(Eviction(now, pod, nodes, suitors))
+        borrows = self._quotas.borrows(team_of(pod), nodes)
+        since = now if borrows else self._borrowed_at.get(team_of(pod), -math.inf)
+        self._firsts.append(Eviction(now, pod, nodes, suitors, now - since))
 
     def event(self, event: Json) -> None:
         if event.get("reason") in REASONS and (whom := _FOR_WHOM.search(event["message"])):
@@ -121,7 +134,26 @@ class Evictions:
                 findings.add(Violation.NEEDLESS_EVICTION, name_of(eviction.pod), text)
         for job, evictions in self.by_job().items():
             counts.update(self._judge_nodes(job, evictions, findings, touches))
+        for job, each in self._between_teams():
+            if each.guaranteed_s > NOTICE_S and not blinded(touches, each.at - NOTICE_S, each.at):
+                text = f"of {team_of(each.pod)} went for {job} of {self.standing[job][0]}"
+                findings.add(Violation.GUARANTEE_TAKEN, name_of(each.pod), text)
         return counts
+
+    def _between_teams(self) -> Iterator[tuple[str, Eviction]]:
+        for each, job in self.attributed():
+            if job in self.standing and self.standing[job][0] != team_of(each.pod):
+                yield job, each
+
+    def reclaimers(self) -> Counter[str]:
+        """How many jobs of the tree's teams evicted for each kind of other team."""
+        tree = self._quotas.in_tree
+        jobs = {
+            (job, "in the tree" if team_of(each.pod) in tree else "outside it")
+            for job, each in self._between_teams()
+            if self.standing[job][0] in tree
+        }
+        return Counter(where for _, where in jobs)
 
     @property
     def preemptors(self) -> int:
@@ -148,18 +180,23 @@ class Evictions:
     def _judge_nodes(
         self, job: str, evictions: Sequence[Eviction], findings: Findings, touches: Touches
     ) -> Iterator[str]:
-        """A claim ends if a higher pod takes its room, its node is lost, or an outage stalls it."""
-        home, last, spreads = evictions[0].nodes, evictions[0].at, False
+        """A claim ends if a pod ahead takes its room, its node is lost, or an outage stalls it."""
+        home, last, spreads, yields = evictions[0].nodes, evictions[0].at, False, False
         for each in evictions:
             spreads |= job in each.suitors and each.suitors[job].spreads
+            yields |= job in each.suitors and each.suitors[job].yields
             if spreads and not home & each.nodes:
                 yield "on a second node, for a gang or a quota"
             elif not home & each.nodes:
                 takers = [taker for node in home for taker in self._takers[node]]
-                higher = (at for at, priority in takers if priority > self.standing[job][1])
+                higher = (
+                    at
+                    for at, priority, taker in takers
+                    if priority > self.standing[job][1] or (yields and taker != job)
+                )
                 stalled = each.at - last > RECOVERY_S and touches(last, each.at, _BLINDING_S)
                 if any(last - NOTICE_S <= at <= each.at + NOTICE_S for at in higher):
-                    yield "on a second node, as a higher pod took the first"
+                    yield "on a second node, as a pod ahead took the first"
                 elif stalled or blinded(touches, last, each.at, ("agents", "bus")):
                     yield "on a second node, as a fault took the first"
                 else:

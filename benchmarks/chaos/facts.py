@@ -50,7 +50,8 @@ class Violation(StrEnum):
     OVER_BUDGET = "disruption budgets exceeded"
     PARTIAL_GANG = "gangs partial for longer than the roll-back time"
     SPLIT_GANG = "gangs evicted only in part"
-    OVER_QUOTA = "quotas exceeded"
+    OVER_QUOTA = "quotas and limits exceeded"
+    GUARANTEE_TAKEN = "pods that another team took from within a guarantee"
     WRONG_HOURS = f"teams whose reported GPU-hours are over {HOURS_WITHIN:.1%} out"
 
 

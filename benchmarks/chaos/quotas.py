@@ -1,11 +1,12 @@
 """Each team's use against its quota, and its GPU time. It has no I/O and no clock."""
 
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from benchmarks.audit import Books, CardUse, Json, Wish
+from benchmarks.audit import Books, CardUse, Json, NodeBook, Wish
 from benchmarks.chaos.facts import (
     HOURS_WITHIN,
     LARGE_TEAMS,
@@ -17,36 +18,61 @@ from benchmarks.chaos.facts import (
 )
 
 _UNITS = {"nvidia.com/gpumem": "mib", "nvidia.com/gpucores": "cores"}
+_ANY_MODEL, _CARDS = "*", " cards"
+_CARD = 1000
+
+Cost = Counter[str]
+"""By unit: `mib`, `cores`, and in thousandths `* cards` and those of each model, as `T4 cards`."""
 
 
 class Limit(NamedTuple):
+    name: str
     teams: frozenset[str]
+    """The namespaces that it bounds together."""
     unit: str
-    """A field of `CardUse`."""
     most: int
     guarantee: int = 0
     pooled: bool = False
     """It is the sum of the elastic quotas' guarantees in its unit."""
 
     def __str__(self) -> str:
-        return f"{self.unit} of {'the pool' if self.pooled else min(self.teams)}"
+        return f"{self.unit} of {self.name}"
 
-    def of(self, use: CardUse) -> int:
-        return int(getattr(use, self.unit))
+    @property
+    def in_tree(self) -> bool:
+        return self.unit.endswith(_CARDS)
+
+    def counts(self, model: str) -> bool:
+        return not self.in_tree or self.unit in _card_units(model)
 
 
-def read_limits(quotas: Iterable[Json]) -> list[Limit]:
-    """Of ResourceQuotas and ElasticQuotas with HAMi's keys, in plain numbers."""
-    limits, guaranteed, elastic = [], Counter[str](), defaultdict(set)
-    for quota in quotas:
+def read_limits(quotas: Sequence[Json]) -> list[Limit]:
+    """Of Teams, and of ResourceQuotas and ElasticQuotas with HAMi's keys, in plain numbers."""
+    tree = {each["metadata"]["name"]: each["spec"] for each in quotas if "limit" in each["spec"]}
+    limits, guaranteed, elastic = list(_of_tree(tree)), Counter[str](), defaultdict(set)
+    for quota in (each for each in quotas if "limit" not in each["spec"]):
         spec, team = quota["spec"], team_of(quota)
         for key, text in (spec.get("hard") or spec["max"]).items():
             unit, least = _UNITS[key.removeprefix("limits.")], spec.get("min", {}).get(key, "0")
-            limits.append(Limit(frozenset([team]), unit, _whole(text), _whole(least)))
+            limits.append(Limit(team, frozenset([team]), unit, _whole(text), _whole(least)))
         for key, text in spec.get("min", {}).items():
             guaranteed[_UNITS[key]] += _whole(text)
             elastic[_UNITS[key]].add(team)
-    return limits + [Limit(frozenset(elastic[u]), u, n, pooled=True) for u, n in guaranteed.items()]
+    pools = guaranteed.items()
+    return limits + [Limit("the pool", frozenset(elastic[u]), u, n, pooled=True) for u, n in pools]
+
+
+def _of_tree(tree: Mapping[str, Json]) -> Iterator[Limit]:
+    """Only a leaf has a guarantee of its own, on one key, and it has a limit on that key too."""
+
+    def namespaces(name: str) -> frozenset[str]:
+        below = (namespaces(child) for child, spec in tree.items() if spec.get("parent") == name)
+        return frozenset(tree[name].get("namespaces", ())).union(*below)
+
+    for name, spec in tree.items():
+        for key, cards in spec["limit"].items():
+            least = round(_CARD * spec.get("guarantee", {}).get(key, 0))
+            yield Limit(name, namespaces(name), key + _CARDS, round(_CARD * cards), least)
 
 
 def _whole(text: str) -> int:
@@ -54,18 +80,25 @@ def _whole(text: str) -> int:
     return int(text.replace("k", "000"))
 
 
-def dearest(books: Books, wish: Wish) -> CardUse:
+def _card_units(model: str) -> list[str]:
+    return [key + _CARDS for key in (_ANY_MODEL, *re.findall(r"\w+", model))]
+
+
+def _cost(node: NodeBook, card: str, use: CardUse) -> Cost:
+    part = int(_CARD * use.billed(node.usable[card]))
+    return Cost(dict.fromkeys(_card_units(node.model), part) | {"mib": use.mib, "cores": use.cores})
+
+
+def dearest(books: Books, wish: Wish) -> Cost:
     """The most that it can cost on a card for which the audit can tell that it fits."""
-    total = CardUse()
+    total = Cost()
     for ask in wish.asks:
-        offers = [
-            u
-            for node in books.nodes.values()
-            for card in node.usable
-            for u in node.offers(card, ask)
-        ]
-        mib, cores = max((u.mib for u in offers), default=0), 100 if ask.profile else ask.cores
-        total = total.plus(CardUse(mib, cores), ask.cards)
+        most = Cost(cores=100 if ask.profile else ask.cores)
+        for node in books.nodes.values():
+            for card in node.usable:
+                for use in node.offers(card, ask):
+                    most |= _cost(node, card, use)
+        total.update({u: ask.cards * n for u, n in most.items()})
     return total
 
 
@@ -73,6 +106,9 @@ class Quotas:
     def __init__(self, books: Books, limits: Sequence[Limit], findings: Findings) -> None:
         self.used = dict.fromkeys(limits, 0)
         self.peaks = dict.fromkeys(limits, 0)
+        self.in_tree = {team for limit in limits if limit.in_tree for team in limit.teams}
+        self.sharing = self.in_tree.union(*(limit.teams for limit in limits if limit.pooled))
+        """The teams that lend and borrow."""
         self._books = books
         self._findings = findings
 
@@ -83,21 +119,34 @@ class Quotas:
         """The teams that use less than they are guaranteed."""
         return {min(limit.teams) for limit, used in self.used.items() if used < limit.guarantee}
 
-    def guarantees(self, team: str, cost: CardUse | None = None, times: int = 1) -> bool:
-        """Whether the team is within a guarantee, and would be with this much more."""
+    def guarantees(self, team: str, cost: Cost) -> bool:
+        """Whether the team would be within a guarantee with this much more, on any card."""
         limits = [limit for limit in self.of(team) if limit.guarantee]
         return bool(limits) and all(
-            self.used[limit] + times * limit.of(cost or CardUse()) <= limit.guarantee
+            limit.counts("") and self.used[limit] + cost[limit.unit] <= limit.guarantee
             for limit in limits
         )
 
-    def lend(self, one: str, other: str) -> bool:
-        """Whether these are two teams that borrow from each other."""
-        return one != other and any(limit.pooled and other in limit.teams for limit in self.of(one))
+    def borrows(self, team: str, nodes: Iterable[str]) -> bool:
+        """Whether some of what it has on these nodes may be beyond its guarantee."""
+        limits = [limit for limit in self.of(team) if limit.guarantee]
+        return not limits or any(
+            self.used[limit] > limit.guarantee
+            or not all(limit.counts(self._books.nodes[node].model) for node in nodes)
+            for limit in limits
+        )
+
+    def may_evict(self, one: str, other: str, higher_by: int) -> bool:
+        """Whether a job of one team, whose priority is so much higher, can have a right to it."""
+        if one != other and one in self.sharing:
+            return other in self.sharing or bool(self.in_tree) or higher_by >= 0
+        return higher_by > 0 and (one == other or other not in self.in_tree)
 
     def charge(self, pod: Json, times: int = 1) -> None:
+        node = self._books.nodes[node_of(pod)]
+        costs = [_cost(node, card, use) for card, use in self._books.uses(pod).items()]
         for limit in self.of(team_of(pod)):
-            cost = sum(map(limit.of, self._books.uses(pod).values()))
+            cost = sum(each[limit.unit] for each in costs)
             self.used[limit] += times * cost
             self.peaks[limit] = max(self.peaks[limit], self.used[limit])
             if times * cost > 0 and self.used[limit] > limit.most:

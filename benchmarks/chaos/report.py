@@ -24,6 +24,7 @@ _TIMED = (
     Violation.NEEDLESS_EVICTION,
     Violation.VAIN_EVICTION,
     Violation.PARTIAL_GANG,
+    Violation.GUARANTEE_TAKEN,
     Violation.WRONG_HOURS,
 )
 """The checks that a server which is starved of CPU could fail."""
@@ -62,9 +63,12 @@ class Report:
 
     def short_of(self) -> list[str]:
         large, counts = self.scene.auditor.starts.large(), self._progress()
+        evictions = self.scene.auditor.evictions
         least = self.scene.settings.preemptions // _PREEMPTIONS_A_LARGE_ONE
         for kind in LARGE_KINDS:
             counts[f"starts after {LARGE_VICTIMS} evictions ({kind})"] = large[kind], least
+        if self.scene.auditor.quotas.in_tree:
+            counts["reclaims by the tree's teams"] = evictions.reclaimers().total(), least
         return [f"only {n} {what}, of {goal}" for what, (n, goal) in counts.items() if n < goal]
 
     def _progress(self) -> dict[str, tuple[int, int]]:
@@ -163,6 +167,7 @@ class Report:
         yield "Evictions, by what became of their job", _counts({o: outcomes[o] for o in Outcome})
         yield "From a job's first eviction to its start", _spread(auditor.starts.waits_s())
         yield f"Starts after {LARGE_VICTIMS} evictions", _counts({k: large[k] for k in LARGE_KINDS})
+        yield "Reclaims by the tree's teams", _counts(auditor.evictions.reclaimers())
         yield "Disruptions under a budget", str(auditor.budgets.disruptions)
         peaks = (f"{limit} {peak / limit.most:.1%}" for limit, peak in auditor.quotas.peaks.items())
         yield "Quotas, at their fullest", ", ".join(peaks) or "none"

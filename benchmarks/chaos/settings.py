@@ -11,8 +11,8 @@ class Settings:
     preemptions: int = 200
     gangs: int = 200
     largest_gang: int = 64
-    teams: int = 5
-    """So many of the five have a quota."""
+    teams: int = 7
+    """So many of the seven have a quota, or a place in the tree."""
     minutes: int = 60
     """After so long, no count of pods, preemptions or gangs is waited for."""
     pods_per_s: float = 10

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from benchmarks.audit import Books, Json, wish_of
-from benchmarks.chaos.backlog import Backlog, Job
+from benchmarks.chaos.backlog import Backlog, Job, may_yield
 from benchmarks.chaos.evictions import NOTICE_S, Eviction, Evictions, blinded
 from benchmarks.chaos.facts import (
     LARGE_VICTIMS,
@@ -48,6 +48,7 @@ class _History:
     """Of one job."""
 
     size: int = 1
+    mib: float = math.inf
     nodes: set[str] = field(default_factory=set)
     """All that it has claimed."""
     started_at: float = math.inf
@@ -75,7 +76,7 @@ class Starts:
         if (job := self._backlog.jobs.get(job_of(pod))) is None:
             return
         history, claim = self._jobs[job.name], claim_of(pod)
-        history.size = job.size
+        history.size, history.mib = job.size, job.total["mib"]
         if claim != claimed_before:
             history.notes.append((now, f"{name_of(pod)} claims {claim or 'nothing'}"))
             if claimed_before:
@@ -118,18 +119,17 @@ class Starts:
         if node_of(pod) in history.nodes and room < len(job.claims):
             return Outcome.ROOM_TAKEN
         for limit in self._quotas.of(job.team):
-            cost = len(job.claims) * limit.of(job.cost)
+            cost = job.total[limit.unit]
             if team_of(pod) in limit.teams and self._quotas.used[limit] + cost > limit.most:
                 return Outcome.QUOTA_TAKEN
         return None
 
     def _is_ahead(self, pod: Json, job: Job) -> bool:
-        """By priority, or as work within a guarantee, which the job is not sure to be."""
-        quotas = self._quotas
+        """By priority, or by a guarantee or a share, unless the job is sure to be guaranteed."""
+        quotas, team = self._quotas, team_of(pod)
+        cheaper = self._jobs[job_of(pod)].mib < job.total["mib"]
         return priority_of(pod) > job.priority or (
-            bool(node_of(pod))
-            and quotas.guarantees(team_of(pod))
-            and not quotas.guarantees(job.team, job.cost, len(job.claims))
+            may_yield(job, quotas) and (team != job.team or cheaper)
         )
 
     def judge(

@@ -1,10 +1,13 @@
 """The namespaces in which pods arrive, and the rules that the operator has set for them."""
 
+from collections.abc import Mapping
+
+from benchmarks.audit import Json
 from benchmarks.chaos.facts import BORROWER, LARGE_TEAMS, LARGE_VICTIMS, LENDER
 from benchmarks.chaos.member import eventually
 from pipeline.kube.client import ApiError, KubeClient
 
-TEAMS = tuple(f"team-{letter}" for letter in "abcde")
+TEAMS = tuple(f"team-{letter}" for letter in "abcdefg")
 WITH_BUDGET = TEAMS[:2]
 PRIORITIES = {"high": 100, "urgent": 1000}
 GUARDED = {"guarded": "true"}
@@ -12,6 +15,7 @@ GUARDED = {"guarded": "true"}
 BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 _NOS = "nos.nebuly.com"
 QUOTAS = ("/api/v1/resourcequotas", f"/apis/{_NOS}/v1alpha1/elasticquotas")
+TREE = "/apis/gpubus.io/v1alpha1/teams"
 _LEAST_READY = 2
 _MEMORY, _CORES = "nvidia.com/gpumem", "nvidia.com/gpucores"
 _CARD = {_MEMORY: 16384, _CORES: 100}
@@ -22,7 +26,14 @@ _PARTS = (
     {"min": {_MEMORY: 0.18}, "max": {_MEMORY: 0.30}},
     {"min": {_MEMORY: 0.24}, "max": {_MEMORY: 0.40}},
 )
-"""Of the cluster, for each team. Each asks for about a quarter, so some borrow and some lend."""
+"""Of the cluster, for each team. Each asks for up to 30%, so some borrow and some lend."""
+_TREE = (
+    ("lab", "", {"limit": {"*": 0.28, "V100": 0.16}}),
+    ("models", "lab", {"limit": {"*": 0.25}}),
+    (TEAMS[5], "models", {"guarantee": {"T4": 0.08}, "limit": {"T4": 0.14}}),
+    (TEAMS[6], "lab", {"guarantee": {"*": 0.12}, "limit": {"*": 0.22}}),
+)
+"""Each Team's name, parent, and parts of the cluster. The last two teams are its leaves."""
 
 
 async def set_up(client: KubeClient, cards: int, with_quota: int) -> None:
@@ -36,7 +47,10 @@ async def set_up(client: KubeClient, cards: int, with_quota: int) -> None:
         spec = {"minAvailable": _LEAST_READY, "selector": {"matchLabels": GUARDED}}
         path = f"/apis/policy/v1/namespaces/{team}/poddisruptionbudgets"
         await client.call("POST", path, {"metadata": {"name": "guarded"}, "spec": spec})
-    await _define_elastic_quotas(client)
+    await _define(client, QUOTAS[1], "ElasticQuota", "Namespaced")
+    await _define(client, TREE, "Team", "Cluster")
+    for name, parent, shares in _TREE if with_quota > len(_PARTS) else ():
+        await _add_team(client, name, parent, shares, cards, listed=name in TEAMS[:with_quota])
     for team, parts in zip(TEAMS[:with_quota], _PARTS, strict=False):
         prefix = "" if "min" in parts else "limits."
         amounts = {
@@ -60,22 +74,41 @@ async def _add_quota(client: KubeClient, team: str, spec: dict[str, dict[str, st
     await client.call("POST", f"{group}/namespaces/{team}/{plural}", quota)
 
 
-async def _define_elastic_quotas(client: KubeClient) -> None:
+async def _add_team(
+    client: KubeClient,
+    name: str,
+    parent: str,
+    parts: Mapping[str, Mapping[str, float]],
+    cards: int,
+    *,
+    listed: bool,
+) -> None:
+    spec: Json = {
+        section: {model: round(part * cards, 1) for model, part in each.items()}
+        for section, each in parts.items()
+    }
+    spec |= {"namespaces": [name] * listed} | ({"parent": parent} if parent else {})
+    kind = {"apiVersion": "gpubus.io/v1alpha1", "kind": "Team"}
+    await client.call("POST", TREE, {**kind, "metadata": {"name": name}, "spec": spec})
+
+
+async def _define(client: KubeClient, path: str, kind: str, scope: str) -> None:
+    group, name, plural = path.split("/")[2:]
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    version = {"name": "v1alpha1", "served": True, "storage": True, "subresources": {"status": {}}}
+    version = {"name": name, "served": True, "storage": True, "subresources": {"status": {}}}
     spec = {
-        "group": _NOS,
-        "scope": "Namespaced",
-        "names": {"kind": "ElasticQuota", "plural": "elasticquotas"},
+        "group": group,
+        "scope": scope,
+        "names": {"kind": kind, "plural": plural},
         "versions": [version | {"schema": {"openAPIV3Schema": schema}}],
     }
-    definition = {"metadata": {"name": f"elasticquotas.{_NOS}"}, "spec": spec}
+    definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
     await client.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
 
     async def served() -> bool:
         try:
-            return bool(await client.call("GET", QUOTAS[1]))
+            return bool(await client.call("GET", path))
         except ApiError:
             return False
 
-    await eventually(served, "ElasticQuotas to be served")
+    await eventually(served, f"{kind}s to be served")

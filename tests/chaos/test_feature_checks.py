@@ -186,6 +186,61 @@ def test_a_lender_may_evict_a_borrower_of_its_own_priority_beside_free_cards():
     assert judged(auditor) == {}
 
 
+def tree(key="*"):
+    """Both leaves are guaranteed 0.4 of a card, and may have 1 each and 1.5 together."""
+    leaf = {"parent": "lab", "guarantee": {key: 0.4}, "limit": {key: 1}}
+    specs = {name: leaf | {"namespaces": [name]} for name in ("red", "blue")}
+    specs["lab"] = {"limit": {key: 1.5}}
+    return [{"metadata": {"name": name}, "spec": spec} for name, spec in specs.items()]
+
+
+@pytest.mark.parametrize("key", ["*", "Test", "H100"])
+@pytest.mark.parametrize("over", [0, 1])
+@pytest.mark.parametrize(("team", "left"), [("red", 200), ("blue", 700)])
+def test_a_limit_holds_at_each_level_of_a_tree_on_its_models(key, team, left, over):
+    pods = bound("x", 800, team="red"), bound("y", left + over, "b", team=team)
+    auditor = cluster("ab", *pods, quotas=tree(key))
+    assert found(auditor) == ({Violation.OVER_QUOTA: ["y"]} if over and key != "H100" else {})
+
+
+@pytest.mark.parametrize(("now", "counts"), [(50, True), (61, False)])
+def test_a_pod_that_outstays_its_grace_period_ceases_to_count(now, counts):
+    auditor = cluster("ab", first := bound("x", 800, team="red"), quotas=tree())
+    auditor.dismissed.add("x")
+    auditor.seen(edited(first, "metadata", deletionTimestamp="", deletionGracePeriodSeconds=30), 0)
+    auditor.tick(now, recovered_at=0)
+    auditor.seen(bound("y", 800, "b", team="red"), now)
+    assert found(auditor) == ({Violation.OVER_QUOTA: ["y"]} if counts else {})
+
+
+RECLAIMS = {
+    "from a borrower": ("*", ("red", 500), "blue", None),
+    "from a namespace in no team": ("*", ("free", 300), "blue", None),
+    "on a model without a guarantee": ("H100", ("red", 300), "blue", None),
+    "from within a guarantee": ("Test", ("red", 300), "blue", Violation.GUARANTEE_TAKEN),
+    "for a namespace in no team": ("*", ("red", 500), "free", Violation.BOOKING_LOST),
+}
+
+
+@pytest.mark.parametrize(("key", "victim", "team", "kind"), RECLAIMS.values(), ids=list(RECLAIMS))
+def test_only_a_team_reclaims_and_only_what_is_borrowed(key, victim, team, kind):
+    pods = bound("x", victim[1], team=victim[0]), waiting("job", 900, team=team, priority=9)
+    auditor = cluster("a", *pods, quotas=tree(key))
+    evict(auditor, "x", 10, "job", "Reclaimed")
+    assert judged(auditor) == ({kind: ["x"]} if kind else {})
+    assert auditor.evictions.reclaimers().total() == (team == "blue")
+
+
+@pytest.mark.parametrize(("stopped_at", "excused"), [(9, True), (5, False)])
+def test_a_server_may_not_know_yet_that_a_team_has_ceased_to_borrow(stopped_at, excused):
+    pods = bound("x", 300, team="red"), bound("y", 300, team="red")
+    auditor = cluster("a", *pods, waiting("job", 900, team="blue"), quotas=tree())
+    stop(auditor, "y", stopped_at)
+    auditor.gone(auditor.pods["y"], stopped_at)
+    evict(auditor, "x", 10, "job", "Reclaimed")
+    assert judged(auditor) == ({} if excused else {Violation.GUARANTEE_TAKEN: ["x"]})
+
+
 def test_a_report_is_held_to_half_a_percent_of_each_teams_hours():
     auditor = cluster("ab", bound("x", 250, team="red"), bound("y", 1000, "b", team="blue"))
     stop(auditor, "x", 3600)

@@ -107,7 +107,7 @@ def test_only_a_job_ahead_may_take_the_room(evicted, taker, at, outcome):
 POOL = {
     "a guarantee takes the pool": ("blue", 500, Outcome.QUOTA_TAKEN),
     "a guarantee leaves enough": ("blue", 400, VAIN),
-    "a borrower takes the pool": ("blue", 501, VAIN),
+    "a borrower, which may be within its share": ("blue", 501, Outcome.QUOTA_TAKEN),
     "a team outside the pool": ("green", 500, VAIN),
 }
 
@@ -120,6 +120,15 @@ def test_only_a_job_ahead_may_take_the_quota(team, mib, outcome):
     go(auditor, "x", 10)
     auditor.seen(bound("t", mib, "b", team=team), 12)
     assert judged(auditor) == {outcome: 1}
+
+
+def test_no_borrower_is_ahead_of_a_job_within_its_guarantee():
+    quotas = [quota(name, min="500", max="1000") for name in ("red", "blue")]
+    pods = bound("x", 1000, team="blue"), waiting("big", 500, "a", team="red")
+    auditor = cluster("ab", *pods, quotas=quotas)
+    go(auditor, "x", 10)
+    auditor.seen(bound("t", 501, "b", team="blue"), 12)
+    assert judged(auditor) == {VAIN: 1}
 
 
 @pytest.mark.parametrize(
