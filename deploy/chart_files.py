@@ -8,6 +8,7 @@ import yaml
 from consumers.compat.crds import definitions, pod_group_definitions, quota_definitions
 from consumers.extender.admission import PATH
 from gpubus.scheduler_config import in_cluster_config
+from pipeline.routing.creators import WORKLOADS, plural, policy_objects
 from pipeline.routing.registration import registration_template
 
 CHART = Path(__file__).parent / "chart"
@@ -28,6 +29,13 @@ def chart_files() -> dict[Path, str]:
             left_schedulers="{{ .Values.webhook.leaveSchedulers | default list | toJson }}",
             mapped="{{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}",
         ),
+        "people": {
+            "items": policy_objects(),
+            "rules": [
+                {"apiGroups": [group], "resources": list(map(plural, kinds)), "verbs": ["get"]}
+                for group, kinds in WORKLOADS.items()
+            ],
+        },
         "pod-groups": {"items": pod_group_definitions()},
         "quotas": {"items": quota_definitions()},
         "crds": {"items": definitions()},

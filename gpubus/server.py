@@ -95,6 +95,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
                 core.scheduler.evaluation,
                 _known,
                 gate_keeper.gates,
+                settings.shared_accounts,
             ),
         )
         if forwarder:

@@ -20,6 +20,7 @@ from pipeline.assignment import LONGEST_BIND_S
 from pipeline.errors import UsageError
 from pipeline.request import DEFAULT_POLICY, PolicyName
 from pipeline.routing import RoutingSettings
+from pipeline.routing.people import SharedAccounts
 
 if TYPE_CHECKING:
     from consumers.explain.scale_up import Pool
@@ -104,6 +105,14 @@ class ServerSettings:
             resolve_path=True,
         ),
     ] = None
+    user_label: Annotated[
+        str | None,
+        _flag("user-label", "The pod label in which a shared account names people.", metavar="KEY"),
+    ] = None
+    user_label_accounts: Annotated[
+        list[str] | None,
+        _flag("user-label-account", "Only it may use that label. Repeatable.", metavar="USERNAME"),
+    ] = None
     lend_unguaranteed: Annotated[
         bool, _flag("lend-unguaranteed", "Let teams borrow cards that no quota guarantees.")
     ] = False
@@ -152,6 +161,12 @@ class ServerSettings:
         from consumers.security.local import is_loopback
 
         check_label_keys(self.account_labels or (), "--account-label")
+        check_label_keys([self.user_label] if self.user_label else (), "--user-label")
+        if self.user_label_accounts and not self.user_label:
+            raise UsageError(
+                "--user-label-account: no label is named for it; also give --user-label, such as "
+                "hub.jupyter.org/username"
+            )
         if self.lease_s < self.bind_deadline_s + _RENEWAL_MARGIN_S:
             raise UsageError(
                 "the leader stops binding one bind deadline before its Lease ends; make "
@@ -187,6 +202,10 @@ class ServerSettings:
     @property
     def webhook_routing(self) -> RoutingSettings:
         return structs.replace(self.routing, gpushare_unit=self.gpushare_unit)
+
+    @property
+    def shared_accounts(self) -> SharedAccounts:
+        return SharedAccounts(self.user_label or "", tuple(self.user_label_accounts or ()))
 
     def arguments(self) -> list[str]:
         """As flags of `gpubus serve`: the routing, and each setting that has a flag of its own."""

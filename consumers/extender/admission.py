@@ -1,37 +1,52 @@
 """The admission webhook over HTTP. `pipeline.routing` decides."""
 
 import base64
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
 from aiohttp import web
-from msgspec import Raw, Struct, convert, field
+from msgspec import Raw, Struct, ValidationError, convert, field
 from msgspec.structs import replace
 
 from consumers.explain.quotas import beyond_max
-from consumers.extender.workloads import workload_warnings
+from consumers.extender.owners import Owners
+from consumers.extender.workloads import creator_patch, workload_warnings
 from consumers.metrics import Metrics
 from consumers.placement.evaluation import Evaluation
 from consumers.state.pods import summarize
+from consumers.state.teams import Forest
 from pipeline.events import MalformedError, decode, encode
 from pipeline.http import json_reply, read_body
 from pipeline.kube.client import KubeClient
-from pipeline.kube.objects import QUEUE_GATE, Pod
+from pipeline.kube.objects import QUEUE_GATE, Named, Pod
 from pipeline.manifests import GPU_PREFIXES, MIG_PREFIX, SHARED_SUFFIX, GpushareUnit
+from pipeline.quotas import KAI_QUEUE
+from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
+from pipeline.routing.manifest import metadata_patch
+from pipeline.routing.people import SharedAccounts, inherited_labels, person_of
 from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
+from pipeline.teams import QUEUE_LABEL, USER_ANNOTATION
 
 PATH = "/admit"
 
 _Json = dict[str, Any]
-_Answer = Callable[[web.Request, _Json, bool], Awaitable[_Json]]
 
 
-class _Request(Struct):
+class _User(Struct):
+    username: str = ""
+
+
+class _Request(Struct, rename="camel"):
     uid: str
     object: Raw
-    dry_run: bool = field(default=False, name="dryRun")
+    old_object: Named | None = None
+    user_info: _User = field(default_factory=_User)
+    dry_run: bool = False
+
+
+_Answer = Callable[[web.Request, _Json, _Request], Awaitable[_Json]]
 
 
 class _Review(Struct):
@@ -65,35 +80,44 @@ def admission_routes(
     evaluation: Evaluation,
     known: Callable[[web.Request], bool],
     gates: Callable[[Pod], bool],
+    shared: SharedAccounts,
 ) -> list[web.RouteDef]:
     """A review does not show the namespace's labels, so the path stands for them.
 
     Anyone may call, naming any namespace. So only a `known` caller gets the warnings that tell of
     quotas, namespaces or nodes. `gates` says whether a routed pod has to wait behind our gate.
     """
-    unit, slices = settings.gpushare_unit, _SlicesOnly(advertised)
+    unit, slices, owners = settings.gpushare_unit, _SlicesOnly(advertised), Owners(client)
 
     def judge(http: web.Request, manifest: _Json, labels: dict[str, str] | None) -> Review:
         shown = advertised if known(http) else slices
-        found = review(manifest, settings, namespace_labels=labels, advertised=shown)
+        return review(manifest, settings, namespace_labels=labels, advertised=shown)
+
+    def warned(http: web.Request, found: Review) -> Review:
         return _with_quota_warnings(found, unit, evaluation) if known(http) else found
 
-    async def pod(path: str, http: web.Request, manifest: _Json, dry_run: bool) -> _Json:
+    async def pod(path: str, http: web.Request, manifest: _Json, request: _Request) -> _Json:
         found = judge(http, manifest, {ROUTING_LABEL: "enabled"} if path == ENABLED_PATH else None)
         if path == LEFT_OUT_PATH and found.outcome in ("routed", "denied"):
             found = judge(http, manifest, {ROUTING_LABEL: "ignore"})
         metrics.admissions.labels("rejected" if found.outcome == "denied" else "allowed").inc()
-        if found.outcome == "routed" and not dry_run:
+        found = await _with_person(found, request.user_info.username, owners, shared)
+        if found.outcome == "routed" and not request.dry_run:
             found = _with_gate(found, gates)
-        return _response(found)
+        return _response(warned(http, found))
 
-    async def workload(http: web.Request, manifest: _Json, _: bool) -> _Json:
-        """It never denies, and never edits."""
+    async def workload(http: web.Request, manifest: _Json, request: _Request) -> _Json:
+        """It never denies, and leaves the pods' template alone."""
+
+        def foresee(template: _Json, labels: dict[str, str] | None) -> Review:
+            return warned(http, judge(http, template, labels))
+
         try:
-            told = workload_warnings(manifest, partial(judge, http), client, known=known(http))
-            return {"allowed": True, "warnings": await told}
-        except (KeyError, TypeError, AttributeError) as error:
+            patch = creator_patch(manifest, request.user_info.username, request.old_object)
+            told = await workload_warnings(manifest, foresee, client, known=known(http))
+        except (KeyError, TypeError, AttributeError, ValidationError) as error:
             raise MalformedError(str(error)) from error
+        return _allowed(patch, told)
 
     paths = "", ENABLED_PATH, LEFT_OUT_PATH
     return [
@@ -106,7 +130,7 @@ def _route(path: str, kind: str, answer: _Answer, metrics: Metrics) -> web.Route
     async def handle(http: web.Request) -> web.Response:
         try:
             request = decode(await read_body(http), _Review, deep=False).request
-            response = await answer(http, decode(request.object, _Json), request.dry_run)
+            response = await answer(http, decode(request.object, _Json), request)
         except MalformedError as error:
             metrics.malformed_calls.labels("admit").inc()
             return json_reply({"error": f"not a {kind}'s AdmissionReview: {error}"}, 400)
@@ -116,6 +140,20 @@ def _route(path: str, kind: str, answer: _Answer, metrics: Metrics) -> web.Route
     return web.post(PATH + path, handle)
 
 
+async def _with_person(
+    found: Review, account: str, owners: Owners, shared: SharedAccounts
+) -> Review:
+    """A pod that is left out but names our scheduler gets its person too, since it queues."""
+    ours = found.pod["spec"].get("schedulerName") == SCHEDULER_NAME
+    if not ours or found.outcome in ("denied", "untouched"):
+        return found
+    metadata = convert(found.pod, Named).metadata
+    ancestors = await owners.of(metadata)
+    person = {USER_ANNOTATION: person_of(metadata, account, ancestors, shared) or None}
+    edits = metadata_patch(found.pod, annotations=person, labels=inherited_labels(ancestors))
+    return replace(found, patch=(*found.patch, *edits))
+
+
 def _with_quota_warnings(found: Review, unit: GpushareUnit, evaluation: Evaluation) -> Review:
     """Warns of a pod that its quota could never let run. It is admitted: the quota may grow."""
     if found.outcome != "routed":
@@ -123,9 +161,19 @@ def _with_quota_warnings(found: Review, unit: GpushareUnit, evaluation: Evaluati
     quota_cost = evaluation.quota_cost
     if not quota_cost.quotas.objects:
         return found
-    pod = summarize(convert(found.pod, Pod), unit)
+    pod = summarize(manifest := convert(found.pod, Pod), unit)
     evaluation.index.catch_up()  # What a pod costs depends on the cards that there are.
-    return replace(found, warnings=(*found.warnings, *beyond_max(quota_cost, pod)))
+    missing = _missing_queue(quota_cost.quotas.forest, manifest)
+    return replace(found, warnings=(*found.warnings, *missing, *beyond_max(quota_cost, pod)))
+
+
+def _missing_queue(forest: Forest, pod: Pod) -> list[str]:
+    name = (pod.metadata.labels or {}).get(QUEUE_LABEL)
+    if not name or forest.queue_named(name):
+        return []
+    if not any(kind == KAI_QUEUE and forest.queue_named(key) for kind, key in forest.accounts):
+        return []
+    return [f"{QUEUE_LABEL} has no effect, since there is no Queue {name}; see `gpubus quota`"]
 
 
 def _with_gate(found: Review, gates: Callable[[Pod], bool]) -> Review:
@@ -143,9 +191,13 @@ def _response(found: Review) -> _Json:
         return {"allowed": False, "status": {"code": 400, "message": found.reason}}
     if found.outcome == "untouched":
         return {"allowed": True}
+    return _allowed(found.patch, found.warnings)
+
+
+def _allowed(patch: Sequence[_Json], warnings: Sequence[str]) -> _Json:
     return {
         "allowed": True,
         "patchType": "JSONPatch",
-        "patch": base64.b64encode(encode(found.patch)).decode(),
-        "warnings": found.warnings,
+        "patch": base64.b64encode(encode(patch)).decode(),
+        "warnings": warnings,
     }

@@ -188,6 +188,8 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
     ungated = pod.annotations.get(UNGATED_ANNOTATION, "")
     ungated_s = int(ungated) if ungated.isdecimal() and len(ungated) < 12 else 0
     readiness = Readiness.READY if pod.ready else Readiness.UNREADY
+    ours = pod.spec.scheduler_name == SCHEDULER_NAME
+    vouched = ours and request and not pod.static  # The webhook writes no other pod's person.
     return GpuPod(
         uid=pod.metadata.uid,
         namespace=sys.intern(pod.metadata.namespace),
@@ -196,7 +198,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         waits_since=max(seconds(created), ungated_s) if created else inf,
         priority=pod.spec.priority,
         payer=payer_of(pod),
-        person=sys.intern(pod.annotations.get(USER_ANNOTATION, "")[:253]),
+        person=sys.intern(pod.annotations.get(USER_ANNOTATION, "")[:253]) if vouched else "",
         has_preferences=pod.has_preferences,
         may_preempt=pod.spec.preemption_policy != "Never",
         static=pod.static,
@@ -215,7 +217,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         containers=() if pod.spec.node_name else tuple(c.name for c in pod.spec.containers),
         rules=rules_text(pod) if request or not pod.spec.node_name else b"{}",
         gpushare_units=0 if pod.spec.node_name else gpushare_units(pod),
-        ours=(ours := pod.spec.scheduler_name == SCHEDULER_NAME),
+        ours=ours,
         gated=bool(pod.spec.scheduling_gates and pod.others_gates),
         behind_gate=bool(pod.spec.scheduling_gates) and pod.behind_gate,
         nominated=pod.status.nominated_node_name if ours and not pod.spec.node_name else "",

@@ -65,6 +65,8 @@ server:
   shortlistSize: 1  # Where over 100 nodes fit, the scheduler is offered only the best so many.
   gateOver: 8  # Once so many GPU pods wait, new ones wait behind a scheduling gate. 0 gates none.
   accountLabels: []  # Pod labels to keep in the accounts, for `gpubus report --by label:KEY`.
+  userLabel: ""  # The pod label in which a shared account names people, such as hub.jupyter.org/username.
+  userLabelAccounts: []  # Only these may use it, such as [system:serviceaccount:jhub:hub]. See docs/teams.md.
   nodePools: []  # Experimental: pools of which an autoscaler is asked for nodes. See docs/autoscaling.md.
   allowScaleDown: false  # Let an autoscaler remove share nodes that hold bookings.
   extraArgs: []

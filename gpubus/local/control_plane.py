@@ -14,6 +14,7 @@ from gpubus.local.commands import CERT_FILE, KEY_FILE, KUBECONFIG
 from gpubus.local.process import HOST, Child, free_port
 from gpubus.scheduler_config import scheduler_config, stock_config
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.routing.creators import CONTROLLER_MANAGER
 
 # No node lifecycle controller: simulated nodes send no Node heartbeats.
 _CONTROLLERS = (
@@ -29,25 +30,26 @@ class ControlPlane:
         self._binaries = binaries
         self._folder = folder
         self._etcd = f"http://{HOST}:{free_port()}"
-        self._token = secrets.token_urlsafe(24)
+        self._tokens = {name: secrets.token_urlsafe(24) for name in ("admin", CONTROLLER_MANAGER)}
         gates = os.environ.get("GPUBUS_KUBERNETES_FEATURE_GATES")
         self._gates = [f"--feature-gates={gates}"] if gates else []
         self.port = free_port()
         self.cert_file, self.key_file = folder / CERT_FILE, folder / KEY_FILE
         self.kubeconfig = folder / KUBECONFIG
         write_certificate(self.cert_file, self.key_file)
-        _write_secret(folder / "tokens.csv", f"{self._token},admin,admin,system:masters\n")
+        users = (f"{token},{name},{name},system:masters\n" for name, token in self._tokens.items())
+        _write_secret(folder / "tokens.csv", "".join(users))
         self.write_kubeconfig(self.kubeconfig, self.port)
 
-    def write_kubeconfig(self, path: Path, port: int) -> None:
+    def write_kubeconfig(self, path: Path, port: int, user: str = "admin") -> None:
         authority = base64.b64encode(self.cert_file.read_bytes()).decode()
         cluster = {"server": f"https://{HOST}:{port}", "certificate-authority-data": authority}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": "gpubus", "cluster": cluster}],
-            "users": [{"name": "admin", "user": {"token": self._token}}],
-            "contexts": [{"name": "gpubus", "context": {"cluster": "gpubus", "user": "admin"}}],
+            "users": [{"name": user, "user": {"token": self._tokens[user]}}],
+            "contexts": [{"name": "gpubus", "context": {"cluster": "gpubus", "user": user}}],
             "current-context": "gpubus",
         }
         _write_secret(path, yaml.safe_dump(config))
@@ -112,9 +114,12 @@ class ControlPlane:
         return Child(name, command + self._gates, self._folder, env={})
 
     def controllers(self) -> Child:
+        # Under its usual name, by which the webhook tells its pods from a person's.
+        kubeconfig = self._folder / "controllers.kubeconfig"
+        self.write_kubeconfig(kubeconfig, self.port, CONTROLLER_MANAGER)
         return self._child(
             "kube-controller-manager",
-            f"--kubeconfig={self.kubeconfig}",
+            f"--kubeconfig={kubeconfig}",
             f"--controllers={_CONTROLLERS}",
             "--leader-elect=false",
             "--secure-port=0",

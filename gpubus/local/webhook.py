@@ -3,14 +3,19 @@
 import asyncio
 import base64
 import contextlib
+from http import HTTPStatus
 from pathlib import Path
 
 from consumers.extender.admission import PATH, webhook_configuration
 from gpubus.local.process import HOST
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.failures import ignoring
 from pipeline.kube.webhooks import SERVER_ANNOTATION, WEBHOOKS, probe_webhook
 from pipeline.routing import RoutingSettings
+from pipeline.routing.creators import policy_objects
+
+_POLICY_RESOURCES = "validatingadmissionpolicies", "validatingadmissionpolicybindings"
 
 
 async def register_webhook(
@@ -29,6 +34,9 @@ async def register_webhook(
     if server:
         configuration["metadata"]["annotations"][SERVER_ANNOTATION] = server
     async with KubeClient.connect(kubeconfig) as client:
+        for resource, body in zip(_POLICY_RESOURCES, policy_objects(), strict=True):
+            with ignoring(HTTPStatus.CONFLICT):
+                await client.call("POST", f"/apis/{body['apiVersion']}/{resource}", body)
         await client.call("POST", WEBHOOKS, configuration)
         for _ in range(300):
             with contextlib.suppress(ApiError):

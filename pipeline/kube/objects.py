@@ -21,6 +21,7 @@ class Owner(KubeStruct):
     uid: str = ""
     name: str = ""
     controller: bool = False
+    api_version: str = ""
 
 
 class Metadata(KubeStruct):

@@ -1,6 +1,6 @@
 """A pod as JSON, for the fields that only the webhook reads or edits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -80,6 +80,17 @@ def inside(parent: Json, *keys: str) -> Json:
         parent[key] = parent.get(key) or {}
         parent = parent[key]
     return parent
+
+
+def metadata_patch(manifest: Json, **changes: Mapping[str, str | None]) -> list[Json]:
+    """Sets `labels` or `annotations` in place, and returns the edits. None removes a key."""
+    before = dict(manifest["metadata"])
+    for part, changed in changes.items():
+        old = before.get(part) or {}
+        new = {key: value for key, value in {**old, **changed}.items() if value is not None}
+        if new != old:
+            manifest["metadata"][part] = new
+    return list(json_patch(before, manifest["metadata"], "/metadata"))
 
 
 def json_patch(old: Any, new: Any, path: str = "") -> Iterator[Json]:

@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.events import encode
 from pipeline.manifests import GPU_PREFIXES, KAI_FRACTION, KAI_MEMORY, KAI_MEMORY_PATTERN
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
+from pipeline.routing.creators import BUILT_IN, NOTE_CHANGES, NOTE_IS_COPIED, workload_rules
 from pipeline.routing.settings import (
     HAMI_ROUTING_LABEL,
     ROUTING_LABEL,
@@ -65,6 +66,11 @@ def registration_template(
     tolerates = (
         f"object.spec.?tolerations.orValue([]).exists(t, t.?key.orValue('') == '{SHARE_TAINT}')"
     )
+    # An operator's kind keeps its pods' templates anywhere, so every new one gets its note.
+    of_interest = (
+        f"!({NOTE_IS_COPIED}) && ({NOTE_CHANGES} || (request.kind.group in {list(BUILT_IN)} ? "
+        f"({wants_gpu.replace('object.', f'{_TEMPLATE}.')}) : oldObject == null))"
+    )
     enabled = {"key": ROUTING_LABEL, "operator": "In", "values": ["enabled"]}
     # The same four under any settings: Helm could not remove one whose caBundle the server owns.
     return {
@@ -83,18 +89,11 @@ def registration_template(
                 gpu | {"not-routed": f"!({_NAMES_US} && {tolerates})"},
             )
             | {"failurePolicy": "Ignore", "timeoutSeconds": 2},
-            # It only warns.
-            _hook(
-                "workloads",
-                _under(client_config, WORKLOADS_PATH),
-                {"wants-gpu": wants_gpu.replace("object.", f"{_TEMPLATE}.")},
-            )
+            # It warns, and notes who created the workload.
+            _hook("workloads", _under(client_config, WORKLOADS_PATH), {"wants-gpu": of_interest})
             | _namespaces(_not_in(ROUTING_LABEL, "ignore"))
             | {
-                "rules": [
-                    _workloads("apps", "deployments", "statefulsets", "daemonsets"),
-                    _workloads("batch", "jobs", "cronjobs"),
-                ],
+                "rules": workload_rules(),
                 "failurePolicy": "Ignore",
                 "reinvocationPolicy": "Never",
                 "timeoutSeconds": 2,
@@ -122,15 +121,6 @@ def _hook(name: str, client_config: dict[str, Any], conditions: dict[str, str]) 
         "sideEffects": "None",
         "admissionReviewVersions": ["v1"],
         "timeoutSeconds": 10,
-    }
-
-
-def _workloads(group: str, *resources: str) -> dict[str, Any]:
-    return {
-        "apiGroups": [group],
-        "apiVersions": ["v1"],
-        "resources": list(resources),
-        "operations": ["CREATE", "UPDATE"],
     }
 
 

@@ -28,6 +28,8 @@ from pipeline.routing.variables import check_variables
 _GROUPS = ("nvidia.com/", "aliyun.com/")
 _KINDS = ("limits", "requests")
 _BOOKED = frozenset(BOOKED_RESOURCES)
+KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_PEERS_QUEUES = {KUEUE_LABEL: "Kueue", "scheduling.volcano.sh/queue-name": "Volcano"}
 _COUNT_ADDED = "gpubus.io/count-added"
 """The containers with an instance or a slice whose `nvidia.com/gpu` the webhook wrote."""
 
@@ -59,6 +61,7 @@ def route(
     warnings += _other_resources(pod, advertised)
     warnings += [f"{key} has no effect under gpubus" for key in unread_annotations(pod)]
     warnings += consent_warnings(pod.annotations)
+    warnings += _peers_queues(pod)
     if (chosen := pod.spec.scheduler_name) not in ("default-scheduler", SCHEDULER_NAME):
         warnings.append(
             f"schedulerName {chosen} was replaced by {SCHEDULER_NAME}, which books the GPUs; "
@@ -160,6 +163,12 @@ def _counts_beside_devices(manifest: Json, pod: Pod, asks: Mapping[str, Ask]) ->
             )
     if added:
         inside(manifest, "metadata", "annotations")[_COUNT_ADDED] = ",".join(added)
+
+
+def _peers_queues(pod: Pod) -> Iterator[str]:
+    for key, peer in _PEERS_QUEUES.items():
+        if key in pod.annotations or key in (pod.metadata.labels or ()):
+            yield f"gpubus does not enforce {peer}'s queues, so only {peer} acts on {key}"
 
 
 def _other_resources(pod: Pod, advertised: Container[str] | None) -> Iterator[str]:

@@ -16,7 +16,7 @@ EVERYTHING = {
     "imagePullSecrets": [{"name": "123"}],
     "agent": {"mode": "observe", "cdiKind": "nvidia.com/gpu", "privileged": False, "maxUnavailable": 2},
     "mps": {"enabled": True},
-    "server": {"policy": "spread", "accountLabels": ["example.com/team"], "tlsPort": 10250, "extraArgs": ["--shortlist-over=0"], "podAnnotations": {"note": "a: {{ b }} #"}},
+    "server": {"policy": "spread", "accountLabels": ["example.com/team"], "userLabel": "a.b/user", "userLabelAccounts": ["system:serviceaccount:a:hub"], "tlsPort": 10250, "extraArgs": ["--shortlist-over=0"], "podAnnotations": {"note": "a: {{ b }} #"}},
     "kafka": {
         "enabled": False,
         "topicPrefix": "true",

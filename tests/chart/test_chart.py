@@ -100,7 +100,7 @@ async def test_values_reach_the_commands_unchanged():
         "gpushare_unit": "MiB",
     }
     wanted = {
-        ("Deployment", "server"): both | {"namespace": "123", "policy": "spread", "webhook_port": 10250, "shortlist_over": 0, "scheduler_common_name": "a: b", "tls_secret": None, "mirror_namespace": "default", "gpushare_compat": True},
+        ("Deployment", "server"): both | {"namespace": "123", "policy": "spread", "user_label": "a.b/user", "user_label_accounts": ["system:serviceaccount:a:hub"], "webhook_port": 10250, "shortlist_over": 0, "scheduler_common_name": "a: b", "tls_secret": None, "mirror_namespace": "default", "gpushare_compat": True},
         ("DaemonSet", "agent-share"): both | {"mode": "share", "use_mps": True, "cdi_kind": "nvidia.com/gpu"},
         ("DaemonSet", "agent-observe"): both | {"mode": "observe", "use_mps": False, "cdi_kind": None},
     }  # fmt: skip
@@ -199,6 +199,7 @@ REFUSED = {
     "kafka.enabled=false": "list yours in kafka.external.brokers",
     f"{EXTERNAL},kafka.persistence.existingClaim=a": "clear kafka.persistence.existingClaim",
     f"{EXTERNAL},kafka.external.tls.caSecret=a": "set kafka.external.tls.enabled=true",
+    "server.userLabelAccounts={hub}": "set server.userLabel",
     f"{EXTERNAL},kafka.external.sasl.mechanism=PLAIN": "SASL is only partly set",
     "tls.serverSecret=a": "give both tls.serverSecret and tls.schedulerSecret",
     "tls.schedulerCommonName=a": "is for supplied certificates",

@@ -32,6 +32,8 @@ async def test_a_local_stack_hands_its_settings_to_its_server(monkeypatch, capsy
         bus_outage_s=30,
         gpushare_compat=True,
         account_labels=["team", "app"],
+        user_label="hub.jupyter.org/username",
+        user_label_accounts=["system:serviceaccount:jhub:hub"],
         routing=RoutingSettings(routing="opt-in", leave_schedulers=("volcano",)),
     )
     await command(f"serve --kafka=127.0.0.1:1 {' '.join(settings.arguments())}")

@@ -10,16 +10,18 @@ from pathlib import Path
 import pytest
 
 from pipeline.errors import GpubusError
+from pipeline.teams import QUEUE_LABEL, USER_ANNOTATION
 from tests.support.manifests import container, pod
 from tests.support.servers import until
 
 ZONE = "topology.kubernetes.io/zone"
+HUB_LABEL = "hub.jupyter.org/username"
 CARDS = [{"model": "X", "memory_mib": 16384}] * 2
 NODES = [
     {"name": zone, "labels": {ZONE: zone}, "gpus": CARDS} for zone in ("east", "north", "west")
 ]
 # The default policy learns from earlier pods, and may then rightly keep a gap open for their like.
-FLAGS = ["--policy=binpack"]
+FLAGS = ["--policy=binpack", f"--user-label={HUB_LABEL}"]
 
 
 def applied(stack, manifest):
@@ -174,3 +176,57 @@ def test_doctor_as_a_kubectl_plugin_finds_the_stack_from_the_kubeconfig(stack, t
     assert [
         each["check"] for each in json.loads(done.stdout)["items"] if each["level"] != "ok"
     ] == ["guards"]
+
+
+async def test_work_is_its_creators_and_cannot_be_made_anothers(stack, cluster):
+    def kubectl(user, *words, manifest=None):
+        who = f"--as={user}", "--as-group=system:masters"
+        return stack.kubectl(*who, *words, stdin=manifest and json.dumps(manifest))
+
+    def workload(version, kind, name, **spec):
+        own = {"labels": {"app": name}, "annotations": {USER_ANNOTATION: "forged"}}
+        template = {"metadata": own, "spec": pod(mem=1)["spec"]}
+        notes = {f"gpubus.io/{kind.lower()}-creator": "forged"}
+        metadata = {"name": name, "annotations": notes, "labels": {QUEUE_LABEL: name}}
+        if kind == "Job":
+            template["spec"]["restartPolicy"] = "Never"
+        else:
+            spec["selector"] = {"matchLabels": {"app": name}}
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec | {"template": template}}  # fmt: skip
+
+    async def people(count):
+        found = {
+            each["metadata"]["labels"][QUEUE_LABEL]: each["metadata"]["annotations"].get(USER_ANNOTATION)
+            for each in await cluster.items()
+        }  # fmt: skip
+        return len(found) == count and found
+
+    job, notebook = workload("batch/v1", "Job", "job"), pod("notebook", mem=1)
+    notebook["metadata"]["labels"] = {HUB_LABEL: "cy", QUEUE_LABEL: "notebook"}
+    for user, manifest in (
+        ("ann", job),
+        ("bob", workload("apps/v1", "Deployment", "web")),
+        ("bob", workload("apps/v1", "StatefulSet", "set")),
+        ("system:serviceaccount:default:hub", notebook),
+    ):
+        kubectl(user, "create", "-f-", manifest=manifest)
+    want = {"job": "ann", "web": "bob", "set": "bob", "notebook": "cy"}
+    assert await until(lambda: people(4)) == want
+
+    edit = "annotate", "--overwrite", "job/job", "gpubus.io/job-creator=bob"
+    assert json.loads(kubectl("bob", *edit, "-ojson"))["metadata"]["annotations"]["gpubus.io/job-creator"] == "ann"  # fmt: skip
+    for change in (f"{USER_ANNOTATION}=ann", f"{USER_ANNOTATION}-"):
+        with pytest.raises(GpubusError, match="says whose work this is"):
+            kubectl("bob", "annotate", "--overwrite", "pod/notebook", change)
+
+    # The API server does not call the webhook here, as if it were down.
+    unseen = {"metadata": {"name": "unseen", "labels": {"gpubus.io/webhook": "ignore"}}}
+    await cluster.api.call("POST", "/api/v1/namespaces", unseen)
+    job["spec"]["suspend"] = True
+    with pytest.raises(GpubusError, match="says whose work this is"):
+        kubectl("bob", "-nunseen", "create", "-f-", manifest=job)
+    del job["metadata"]["annotations"]
+    kubectl("bob", "-nunseen", "create", "-f-", manifest=job)
+    with pytest.raises(GpubusError, match="says whose work this is"):
+        kubectl("bob", "-nunseen", *edit)
+    stack.kubectl("delete", "job/job", "deployment/web", "statefulset/set", "--cascade=foreground")

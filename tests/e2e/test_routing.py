@@ -17,6 +17,7 @@ from pipeline.http import listening
 from pipeline.kube.client import ApiError
 from pipeline.kube.webhooks import REGISTRATION, read_registration
 from pipeline.routing import review
+from pipeline.routing.people import SharedAccounts
 from tests.pipeline.test_routing import ENABLED, IGNORE, WHOSE, labelled, with_env
 from tests.support.cluster import PODS, assignment
 from tests.support.manifests import container, pod
@@ -137,7 +138,9 @@ async def routed_with(stack, api, settings):
 
     app = web.Application(middlewares=[noting])
     app.add_routes(
-        admission_routes(settings, Metrics(View()), (), api, None, *[lambda _: False] * 2)
+        admission_routes(
+            settings, Metrics(View()), (), api, None, *[lambda _: False] * 2, SharedAccounts()
+        )
     )
     before = json.loads(await api.call("GET", REGISTRATION))["webhooks"]
     address = before[0]["clientConfig"] | {"url": f"https://{HOST}:{port}/admit"}

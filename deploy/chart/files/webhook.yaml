@@ -125,9 +125,10 @@ webhooks:
   - apiGroups:
     - apps
     apiVersions:
-    - v1
+    - '*'
     resources:
     - deployments
+    - replicasets
     - statefulsets
     - daemonsets
     operations:
@@ -136,16 +137,68 @@ webhooks:
   - apiGroups:
     - batch
     apiVersions:
-    - v1
+    - '*'
     resources:
     - jobs
     - cronjobs
     operations:
     - CREATE
     - UPDATE
+  - apiGroups:
+    - batch.volcano.sh
+    apiVersions:
+    - '*'
+    resources:
+    - jobs
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - jobset.x-k8s.io
+    apiVersions:
+    - '*'
+    resources:
+    - jobsets
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - kubeflow.org
+    apiVersions:
+    - '*'
+    resources:
+    - pytorchjobs
+    - tfjobs
+    - mpijobs
+    - xgboostjobs
+    - paddlejobs
+    - jaxjobs
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - ray.io
+    apiVersions:
+    - '*'
+    resources:
+    - rayclusters
+    - rayjobs
+    - rayservices
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - trainer.kubeflow.org
+    apiVersions:
+    - '*'
+    resources:
+    - trainjobs
+    operations:
+    - CREATE
+    - UPDATE
   matchConditions:
   - name: wants-gpu
-    expression: (object.spec.?jobTemplate.orValue(object).spec.template.spec.?containers.orValue([]) + object.spec.?jobTemplate.orValue(object).spec.template.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({}) || object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$')
+    expression: '!(request.kind.kind == ''ReplicaSet'' && [''system:kube-controller-manager'', ''system:serviceaccount:kube-system:''].exists(c, request.userInfo.username.startsWith(c))) && ((object == null ? '''' : object.metadata.?annotations.orValue({})[?''gpubus.io/'' + (request.kind.kind == ''ReplicaSet'' ? ''deployment'' : request.kind.kind.lowerAscii()) + ''-creator''].orValue('''')) != (oldObject == null ? '''' : oldObject.metadata.?annotations.orValue({})[?''gpubus.io/'' + (request.kind.kind == ''ReplicaSet'' ? ''deployment'' : request.kind.kind.lowerAscii()) + ''-creator''].orValue('''')) || (request.kind.group in [''apps'', ''batch''] ? ((object.spec.?jobTemplate.orValue(object).spec.template.spec.?containers.orValue([]) + object.spec.?jobTemplate.orValue(object).spec.template.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith(''nvidia.com/gpu'') || key.startsWith(''nvidia.com/mig-'') || key.startsWith(''aliyun.com/gpu'') || key.startsWith(''nvidia.com/vgpu'') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != ''0'')) || ''gpu-fraction'' in object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({}) || object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({})[?''gpu-memory''].orValue('''').matches(''^[0-9]+$'')) : oldObject == null))'
   failurePolicy: Ignore
   reinvocationPolicy: Never
   sideEffects: None

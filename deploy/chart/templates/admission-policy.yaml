@@ -42,3 +42,8 @@ kind: ValidatingAdmissionPolicyBinding
 spec:
   policyName: gpubus
   validationActions: [Deny]
+{{- range (.Files.Get "files/people.yaml" | fromYaml).items }}
+{{- $_ := set .metadata "labels" (include "gpubus.labels" (list $ "server") | fromYaml) }}
+---
+{{ toYaml . }}
+{{- end }}

@@ -25,6 +25,9 @@
 {{- if and (not $tls.serverSecret) (ne $tls.schedulerCommonName "gpubus-scheduler") }}
 {{- fail "tls.schedulerCommonName is for supplied certificates; leave it alone, or give tls.serverSecret and tls.schedulerSecret" }}
 {{- end }}
+{{- if and $server.userLabelAccounts (not $server.userLabel) }}
+{{- fail "server.userLabelAccounts is set, but no label is named for them; set server.userLabel, or clear server.userLabelAccounts" }}
+{{- end }}
 {{- if and .Values.mirror.namespace (not .Values.mirror.enabled) }}
 {{- fail "mirror.namespace is set, but the mirror is off; set mirror.enabled=true, or clear mirror.namespace" }}
 {{- end }}

@@ -40,6 +40,8 @@ rules:
   # To say that these are not enforced.
   - {apiGroups: [scheduling.volcano.sh], resources: [queues], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [list]}
+  # To see who created the workload of a new pod.
+  {{- (.Files.Get "files/people.yaml" | fromYaml).rules | toYaml | nindent 2 }}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   - apiGroups: [admissionregistration.k8s.io]

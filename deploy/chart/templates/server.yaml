@@ -64,6 +64,12 @@ spec:
             {{- if (.Values.gangs | default dict).enqueueVolcanoGroups }}
             - --enqueue-volcano-groups
             {{- end }}
+            {{- with $server.userLabel }}
+            - {{ print "--user-label=" . | quote }}
+            {{- end }}
+            {{- range $server.userLabelAccounts }}
+            - {{ print "--user-label-account=" . | quote }}
+            {{- end }}
             {{- range $server.accountLabels }}
             - {{ print "--account-label=" . | quote }}
             {{- end }}

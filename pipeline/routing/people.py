@@ -1,0 +1,75 @@
+"""Whose work a new pod is, and which labels it takes from its owners."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pipeline.kube.objects import Metadata
+from pipeline.routing.creators import BUILT_IN, OWN_CONTROLLERS, SERVICE_ACCOUNT, Creator
+from pipeline.teams import PREEMPTIBILITY_LABEL, QUEUE_LABEL
+
+INHERITED_LABELS = (QUEUE_LABEL, PREEMPTIBILITY_LABEL)
+
+
+class SharedAccounts(NamedTuple):
+    """Accounts that create pods for many people, and name each one in a label."""
+
+    label: str = ""
+    names: tuple[str, ...] = ()
+    """With none, any service account is one, but only for pods that have no owner."""
+
+
+class Ancestor(NamedTuple):
+    """A workload that owns a pod, or owns its owner."""
+
+    group: str
+    uid: str
+    creator: Creator
+    labels: Mapping[str, str]
+    """Its own, of `INHERITED_LABELS`."""
+    selects_by: frozenset[str]
+    """Those of `INHERITED_LABELS` that its selector reads."""
+
+
+def person_of(
+    pod: Metadata, account: str, ancestors: Sequence[Ancestor], shared: SharedAccounts
+) -> str:
+    """The person behind the `account` that creates the pod, or "" if that cannot be known.
+
+    `ancestors` has the nearest first. A service account is nobody, since a tenant could make a new
+    one for each job.
+    """
+    creator = Creator(account, ancestors[0].uid if ancestors else "")
+    for owner in ancestors:
+        if creator.owner_uid != owner.uid or not _controls(creator.account, owner, pod.namespace):
+            break
+        creator = owner.creator
+    if shared.names:
+        names_people = creator.account in shared.names
+    else:
+        names_people = account.startswith(SERVICE_ACCOUNT) and not pod.owner_references
+    if names_people and (named := (pod.labels or {}).get(shared.label)):
+        return named
+    return (
+        "" if creator.account.startswith((SERVICE_ACCOUNT, *OWN_CONTROLLERS)) else creator.account
+    )
+
+
+def _controls(account: str, owner: Ancestor, namespace: str) -> bool:
+    """Whether to believe the account that it acts for this owner. Anyone can write a reference."""
+    if owner.group in BUILT_IN:
+        return account.startswith(OWN_CONTROLLERS)
+    tenants = f"{SERVICE_ACCOUNT}{namespace}:"
+    return account.startswith(SERVICE_ACCOUNT) and not account.startswith(tenants)
+
+
+def inherited_labels(ancestors: Sequence[Ancestor]) -> dict[str, str]:
+    """As in KAI, the top owner has the last word.
+
+    But a controller would replace for ever a pod that its selector no longer matches.
+    """
+    return {
+        key: value
+        for owner in ancestors
+        for key, value in owner.labels.items()
+        if key not in ancestors[0].selects_by
+    }
