@@ -22,7 +22,7 @@ from benchmarks.meters import peak_mib
 from consumers.accounting.keeper import ROUND_S, records
 from consumers.accounting.report import read_report
 from gpubus.cli.running import tune_collector
-from pipeline.accounts import CLOSING_EVERY_S, KEY, HeldGpu, Tenure, Watched
+from pipeline.accounts import CLOSING_EVERY_S, KEY, HeldGpu, Owner, Tenure, Watched
 from pipeline.bus.kafka import KafkaBus
 from pipeline.bus.kafka_topics import ensure_topics
 from pipeline.bus.settings import KafkaSettings
@@ -58,7 +58,7 @@ class Month:
                 news[slot] = self._begin(slot, end)
                 heapq.heapreplace(running, news[slot])
             yield from (_as_of(each, now) for *_, each in (running if closing else news.values()))
-            yield Watched(now - ROUND_S, now, closing, ("team",))
+            yield Watched(now - ROUND_S, now, closing, ("team",), owners=True)
 
     def _begin(self, slot: int, start: float) -> tuple[float, int, Tenure]:
         rng, (node, index) = self._random, divmod(slot, CARDS)
@@ -77,6 +77,7 @@ class Month:
             labels={"team": team},
             peak_mib=rng.randrange(15_000),
             streak_s=0.0,
+            owner=Owner(("research", team), f"user-{rng.randrange(500)}", f"Job/trainer-{uid[:8]}"),
         )
         return end, slot, tenure
 
@@ -91,6 +92,7 @@ def _as_of(tenure: Tenure, now: float) -> Tenure:
         used_gpu_s=round(age * 0.4, 1),
         idle_s=round(age * 0.3, 1),
         sampled_at=now,
+        guaranteed_s=round(age * 0.6, 3),
     )
 
 

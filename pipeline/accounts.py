@@ -31,6 +31,19 @@ class HeldGpu(Struct, frozen=True, omit_defaults=True, gc=False):
     """Absent if it is not known which card this is."""
 
 
+class Owner(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Whose a pod has been since its last tenure."""
+
+    team: tuple[str, ...] = ()
+    """From the root down. An elastic quota is `namespace/name`. A namespace in no team has none,
+    or `namespace:NAME` while a team has its name."""
+    user: str = ""
+    job: str = ""
+    """Its gang's name, or else its workload, such as `Job/train`."""
+    queue: str = ""
+    """The queue of KAI's that it names, whether or not that exists."""
+
+
 class Tenure(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One pod's hold on its GPUs, from its start until some time."""
 
@@ -56,6 +69,11 @@ class Tenure(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     watched_s: Seconds = 0.0
     """For how long its memory was known."""
     sampled_at: Seconds | None = None
+    owner: Owner | None = None
+    """Absent in older records."""
+    guaranteed_s: Seconds = 0.0
+    """Its time within its team's guarantee. A minute in a team that uses twice its guarantee gives
+    30. If an earlier tenure has it and this one does not, the writer did not know it."""
 
 
 class Watched(Struct, frozen=True, gc=False):
@@ -67,6 +85,8 @@ class Watched(Struct, frozen=True, gc=False):
     """Every pod that ran at the span's end has been listed as of then, too."""
     label_keys: tuple[str, ...] = ()
     """The labels that were being recorded."""
+    owners: bool = False
+    """Owners and guaranteed time were being recorded."""
 
 
 class Imported(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -14,7 +14,10 @@ from typing import NamedTuple
 from cachetools import FIFOCache
 from msgspec import Raw, structs
 
+from consumers.accounting.catch_up import CatchUp
 from consumers.accounting.finished import FinishedPod
+from consumers.accounting.meters import Meters, team_of
+from consumers.accounting.owners import owner_of
 from consumers.accounting.spans import SEEN_LATE_S
 from consumers.state.holdings import held_gpus
 from consumers.state.inheritance import Inheritance
@@ -27,6 +30,7 @@ from pipeline.events import encode
 from pipeline.kube.objects import Pod
 from pipeline.kube.stamps import seconds
 from pipeline.request import GpuRequest
+from pipeline.slices import run_sliced, sliced
 
 ENDS_KEPT = 50_000
 _UNSIZED_KEPT = 20_000
@@ -40,7 +44,7 @@ _REPORTED_WITHIN_S = 5
 
 
 class _Entry(NamedTuple):
-    """A tenure that cannot be made again from the view: an end, or the last with old labels."""
+    """A tenure that cannot be made again from the view: an end, or the last before a change."""
 
     serial: int
     noted_at: float
@@ -87,6 +91,13 @@ class Books:
         self._passed_over = False
         """Whether the topic has skipped a span of time that we watched."""
         self._readers: dict[int, list[Raw | Watched]] = {}
+        self._meters = Meters(view.quotas)
+        self._followed: tuple[int, int] | None = None
+        """The editions of the teams and the cards that the meters have. None until they run."""
+        self._catch_up: CatchUp | None = None
+        """From when the meters begin to run, until they have the time before that too."""
+        self.counted: set[str] | None = set()
+        """The pods from before `opened_at` that the view has had, until the rest are recalled."""
         view.ledger.listeners["accounts"] = self._changed
         view.bookkeeper = self
 
@@ -97,6 +108,60 @@ class Books:
 
     def began_by(self, uid: str, at: float) -> bool:
         return self._starts.get(uid, at) <= at
+
+    # Teams.
+
+    async def begin_metering(self) -> None:
+        """Call it once the teams have been listed, and before `restore`."""
+        if self._followed is None:
+            self._followed, self._catch_up = (-1, -1), CatchUp(self._view, round(self.clock(), 3))
+        await run_sliced(self.follow_teams())
+
+    def follow_teams(self) -> Iterator[None]:
+        """Take in the edits of teams, their windows, and the sizes of cards."""
+        editions = self._view.quotas.edition, self._view.quotas.fleet_edition
+        if self._followed not in (None, editions):
+            for uid in list(self._starts):
+                if uid in self._starts and (charge := self._view.ledger.get(uid)):
+                    self._meter(charge)
+                yield
+            self._followed = editions
+
+    async def catch_up(self, closed_at: float, stored_until: float) -> None:
+        """Add the guaranteed time from before the meters ran. Call it after `restore`."""
+        if (past := self._catch_up) is None:
+            return
+        starts = {uid: start for uid, start in self._starts.items() if start < past.until}
+        totals = await past.totals(starts, closed_at, stored_until)
+        async for uid, total_s in sliced(totals.items()):
+            if pod := self._meters.pods.get(uid):
+                pod.offset_s += total_s
+        self._catch_up = None
+        async for uid, stored in sliced(past.running.items()):
+            pod, charge = self._meters.pods.get(uid), self._view.ledger.get(uid)
+            if pod and charge and stored.owner and stored.owner.team != pod.team:
+                # The tree was edited while no server ran.
+                last = self._running(charge, min(stored_until, past.until))
+                self._turn(charge, structs.replace(last, owner=stored.owner, guaranteed_s=0.0))
+
+    def _meter(self, charge: Charge) -> None:
+        if self._followed is None:
+            return
+        quotas, now = self._view.quotas, self.clock()
+        old, since = self._meters.pods.get(charge.uid), self._starts[charge.uid]
+        if old and old.team != team_of(quotas, charge.payer):
+            self._turn(charge, self._running(charge, self._seen_until()))
+        elif old and old.guaranteed != quotas.team(charge.payer).min:
+            self._due(charge)  # Then no reader has to spread an hour's total across the change.
+        since = max(since, self._catch_up.until) if self._catch_up else since
+        self._meters.put(charge.uid, charge.payer, quotas.cost(charge), now, since)
+
+    def _guaranteed_s(self, uid: str, start: float, until: float) -> float:
+        """0 if it is not known."""
+        pod = self._meters.pods.get(uid)
+        if pod is None or (self._catch_up and start < self._catch_up.until):
+            return 0.0
+        return round(max(0.0, min(pod.seconds(until), until - start)), 3)
 
     # What is to be stored.
 
@@ -202,6 +267,8 @@ class Books:
 
     def restore(self, tenure: Tenure) -> None:
         """Go on from what is stored of a pod that still runs."""
+        if self._catch_up:
+            self._catch_up.note(tenure, runs=tenure.uid in self._starts)
         if tenure.uid not in self._starts:
             return
         self._starts[tenure.uid] = tenure.start
@@ -218,8 +285,7 @@ class Books:
         if uid in self._starts and (charge := self._view.ledger.get(uid)):
             tenure = self._running(charge, self.clock())
             if tenure.labels != self._kept(labels):
-                self._note(f"{uid} {self._serial}", tenure)
-                self._due(charge)
+                self._turn(charge, tenure)
 
     def ending(self, uid: str, last: Pod | None) -> None:
         """Date the pod's end earlier if a broken watch has delayed the news of it."""
@@ -247,25 +313,46 @@ class Books:
             return
         charge = Inheritance(unit).adopt(pod, charge, view.cards(charge.node))
         tenure = self._tenure(charge, summary, self._start(charge, summary), until, ended=True)
+        if tenure.start >= since and self._followed and uid not in self._starts:
+            # No total of it may be stored, so it gets the part that it would have now.
+            now = self.clock()
+            metered = self._meters.put(uid, charge.payer, view.quotas.cost(charge), now, now)
+            part = metered.seconds(now + 1)
+            self._meters.remove(uid, now)
+            guaranteed_s = round(max(0.0, part) * (tenure.until - tenure.start), 3)
+            tenure = structs.replace(tenure, guaranteed_s=guaranteed_s)
         self._note_last(charge, summary, tenure)
 
     def _changed(self, old: Charge | None, new: Charge | None) -> None:
         if new is not None:
             if new.stage is Stage.BOOKED and new.uid not in self._starts:
-                self._starts[new.uid] = self._start(new, self._view.pods.get(new.uid))
+                start = self._starts[new.uid] = self._start(new, self._view.pods.get(new.uid))
+                self._meter(new)
+                if self.counted is not None and start <= (self.opened_at or start):
+                    self.counted.add(new.uid)
                 if self.opened_at is not None:  # Pods of the first list are not new.
                     self._due(new)
                     if not self._view.cards(new.node):
                         self._awaiting_cards.add(new.uid)
+            elif (
+                old and new.uid in self._starts and (old.payer, old.loads) != (new.payer, new.loads)
+            ):
+                self._meter(new)
         elif old is not None and old.uid in self._starts:
             uid, until, ended = self._last_sight or ("", 0, True)
             if uid != old.uid:
                 until, ended = self.clock(), True
             pod, start = self._view.pods.get(old.uid), self._starts.pop(old.uid)
             self._note_last(old, pod, self._tenure(old, pod, start, until, ended=ended))
+            self._meters.remove(old.uid, self.clock())
             self._unwritten.pop(old.uid, None)
             self._sizes.pop(old.uid, None)
             self._awaiting_cards.discard(old.uid)
+
+    def _turn(self, charge: Charge, last: Tenure) -> None:
+        """Keep a pod's last tenure with its old labels or team, and then write its new ones."""
+        self._note(f"{charge.uid} {self._serial}", last)
+        self._due(charge)
 
     def _due(self, charge: Charge) -> None:
         self._sizes[charge.uid] = held_gpus(self._view, charge)
@@ -308,8 +395,9 @@ class Books:
             if edges[-1] < mended_at and broken_at < until:
                 edges += max(edges[-1], broken_at), min(mended_at, until)
         edges = [round(at, 3) for at in (*edges, until)]
+        keys, last = self._label_keys, len(edges) - 2
         return [
-            Watched(edges[at], edges[at + 1], closing and at + 2 == len(edges), self._label_keys)
+            Watched(edges[at], edges[at + 1], closing and at == last, keys, owners=True)
             for at in range(0, len(edges), 2)
         ]
 
@@ -348,6 +436,8 @@ class Books:
         use = self._view.use.of(charge.uid)
         known = use or Use(0)
         gpus = held_gpus(self._view, charge, pod.request if pod else None)
+        metered = self._meters.pods.get(charge.uid)
+        team = metered.team if metered else team_of(self._view.quotas, charge.payer)
         return Tenure(
             uid=charge.uid,
             pod=charge.pod,
@@ -364,4 +454,6 @@ class Books:
             peak_mib=known.peak_mib if known.peak_mib >= 0 else None,
             watched_s=round(known.watched_s, 1),
             sampled_at=use.sampled_at if use else None,
+            owner=owner_of(charge, pod, team),
+            guaranteed_s=self._guaranteed_s(charge.uid, start, until),
         )

@@ -92,6 +92,7 @@ class Keeper:
     async def round(self) -> None:
         """Store what is due."""
         books = self.books
+        await run_sliced(books.follow_teams())
         books.find_sizes()
         try:
             await self._look_through_finished()
@@ -142,9 +143,10 @@ class Keeper:
                 self._found(found)
 
     async def restore(self) -> None:
-        """Load the stored totals of use, and add the samples since the last closing."""
+        """Load the stored totals, and add the samples, starts and ends since the last closing."""
         use, closed_at, stored_until = self.view.use, -math.inf, 0.0
         use.rewind()
+        await self.books.begin_metering()
         try:
             closed_at, stored_until = await self._restore_totals()
         except GpubusError as error:  # We may be denied the topic, and still have the samples.
@@ -155,6 +157,7 @@ class Keeper:
                 sample, at = decode(record.value or b"", UsageSnapshot), record.appended_ms / 1000
                 use.fold(sample, at, partial(self.books.began_by, at=at))
         await run_sliced(use.resume())
+        await self.books.catch_up(closed_at, stored_until)
         self.view.pod_breaks.doubt(min(stored_until, self.books.opened_at or stored_until))
         try:
             await self._look_through_finished()

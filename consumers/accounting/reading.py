@@ -20,7 +20,7 @@ from consumers.accounting.keeper import records
 from consumers.accounting.log import is_imported, replayed
 from consumers.accounting.spans import SEEN_LATE_S, Spans
 from consumers.state.use import GAP_S
-from pipeline.accounts import CLOSING_EVERY_S, HeldGpu, Seconds, Tenure, Watched
+from pipeline.accounts import CLOSING_EVERY_S, HeldGpu, Owner, Seconds, Tenure, Watched
 from pipeline.bus.base import Bus
 from pipeline.events import MalformedError, decode
 from pipeline.slices import run_sliced, sliced
@@ -35,12 +35,14 @@ LOOK_BACK_S = CLOSING_EVERY_S + _SLACK_S
 _STARTS_DIFFER_S = 2
 """By how much two servers' records of one pod's start may differ."""
 
-Sink = Callable[[Tenure, float, float, float], None]
-"""Is given a pod, and for a stretch of it: seconds held, seconds measured and GPU-seconds used.
+Sink = Callable[[Tenure, float, float, float, float, float], None]
+"""Is given a pod, and for a stretch of it: seconds held, seconds measured, GPU-seconds used,
+seconds guaranteed, and when the stretch began.
 
 Negative amounts take back a stretch, when another server turns out to have seen the pod end sooner,
 or when a pod that was counted without a size gets one.
 """
+_NO_OWNER = Raw(b"null")
 
 
 class _Entry(Struct, gc=False):
@@ -56,6 +58,8 @@ class _Entry(Struct, gc=False):
     labels: Raw = Raw(b"null")
     measured_s: Seconds = 0.0
     used_gpu_s: Seconds = 0.0
+    owner: Raw = _NO_OWNER
+    guaranteed_s: Seconds = 0.0
 
 
 class _Record(Struct, gc=False):
@@ -75,6 +79,11 @@ def _labels(text: bytes) -> tuple[Raw, dict[str, str]]:
     return Raw(text), {} if text == b"null" else decode(text, dict[str, str])
 
 
+@lru_cache(maxsize=4096)
+def _owner(text: bytes) -> tuple[Raw, Owner | None]:
+    return Raw(text), None if text == b"null" else decode(text, Owner)
+
+
 class _Run:
     """A pod's time that has yet to be counted, and its totals at both ends of that.
 
@@ -82,25 +91,38 @@ class _Run:
     """
 
     __slots__ = (
-        *("gpus", "gpus_text", "inside", "labels", "labels_text", "node", "pod"),
+        *("gpus", "gpus_text", "labels", "labels_text", "node", "pod"),
         *("measured_before_s", "measured_s", "since", "start", "until", "used_before_s", "used_s"),
+        *("guaranteed_before_s", "guaranteed_s", "limit", "owner", "owner_text", "part"),
     )
 
-    def __init__(self, first: _Entry, *, inside: bool) -> None:
-        self.inside = inside
-        """Whether `since` is at or after the start of the reading's span."""
+    def __init__(self, first: _Entry, limit: float) -> None:
+        self.limit = limit
+        """How far it may grow before it is counted. 0 while `since` is before the span."""
         self.pod, self.node, self.start = first.pod, first.node, first.start
         self.gpus_text, self.gpus = _gpus(bytes(first.gpus))
         self.labels_text, self.labels = _labels(bytes(first.labels))
         self.since, self.until = first.start, first.until
         self.measured_s, self.used_s = first.measured_s, first.used_gpu_s
-        self.measured_before_s = self.used_before_s = 0.0
+        self.owner_text, self.owner = _owner(bytes(first.owner))
+        self.guaranteed_s = first.guaranteed_s
+        self.measured_before_s = self.used_before_s = self.guaranteed_before_s = 0.0
+        self.part = 0.0
+        """The guaranteed part of its life so far. It goes on where no record says otherwise."""
 
 
 class Reading:
-    def __init__(self, since: float, until: float, sink: Sink, labels: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        since: float,
+        until: float,
+        sink: Sink,
+        labels: Sequence[str] = (),
+        next_break: Callable[[float], float] | None = None,
+    ) -> None:
+        """Of a stretch that the sink is given, only the time between two tenures crosses a break."""
         self.since, self.until = since, until
-        self.sink = sink
+        self.sink, self.next_break = sink, next_break
         self._runs: dict[str, _Run] = {}
         self._ended: dict[str, _Run] = {}
         self._began_unwatched: dict[str, _Run] = {}
@@ -110,6 +132,7 @@ class Reading:
         self.watched = Spans()
         self.labelled = {key: Spans() for key in labels}
         """When each of these labels was being recorded."""
+        self.with_owners = Spans()
         self.malformed = 0
         self.closed = False
         """True once no later record can add to the span."""
@@ -153,7 +176,7 @@ class Reading:
 
     def fold(self, value: bytes) -> Iterator[None] | None:
         """Count one record. For a closing it returns steps to run before the next record."""
-        find, until = self._runs.get, self.until
+        find = self._runs.get
         try:
             record = decode(value, _Record, deep=False)
             for new in record.tenures:
@@ -162,15 +185,17 @@ class Reading:
                     if (run := self._begin(new)) is None:
                         continue
                 elif (
-                    run.inside
-                    and run.until < new.until <= until
+                    run.until < new.until <= run.limit
                     and 0.0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S
                     and new.gpus == run.gpus_text
                     and new.labels == run.labels_text
+                    and new.owner == run.owner_text
+                    and new.guaranteed_s >= run.guaranteed_s
                 ):
                     run.until = new.until
                     run.measured_s = new.measured_s
                     run.used_s = new.used_gpu_s
+                    run.guaranteed_s = new.guaranteed_s
                 elif new.until > run.until:
                     self._turn(new, run)
                 if new.ended:
@@ -209,8 +234,13 @@ class Reading:
             self._take_back(new.uid, ended, ended.start)
         elif new.start > self.until + _SLACK_S or self._is_forgotten(new):
             return None
-        run = self._runs[new.uid] = _Run(new, inside=new.start >= self.since)
+        run = self._runs[new.uid] = _Run(new, self._limit(new.start))
         return run
+
+    def _limit(self, since: float) -> float:
+        if not self.since <= since < self.until:
+            return 0.0
+        return min(self.until, self.next_break(since)) if self.next_break else self.until
 
     def _is_forgotten(self, new: _Entry) -> bool:
         """Whether an earlier record must have had this pod, which we do not know."""
@@ -241,11 +271,12 @@ class Reading:
         surplus_s = min(run.measured_s, run.until - run.start) - measured_s
         run.since = run.until = until
         if held_s > 0:
-            self._give(uid, run, -held_s, -min(held_s, surplus_s), 0.0)
+            self._give(uid, run, -held_s, -min(held_s, surplus_s), 0.0, -held_s * run.part)
 
     def _turn(self, new: _Entry, run: _Run) -> None:
-        """Go on across an end of the span, a change of labels or cards, or a break in totals."""
+        """Go on across an end of the span, a change of the pod, or a break in its totals."""
         (gpus_text, gpus), labels = _gpus(bytes(new.gpus)), _labels(bytes(new.labels))
+        owner = _owner(bytes(new.owner))
         exact = bool(gpus) and gpus[0].index is not None
         if not run.gpus or (exact and run.gpus[0].index is None):
             run.gpus = gpus  # What we knew of the cards was less.
@@ -253,14 +284,24 @@ class Reading:
         if not 0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S:
             run.measured_before_s = run.used_before_s = 0  # Totals that began at another time.
         run.gpus_text, (run.labels_text, run.labels) = gpus_text, labels
-        run.until, run.measured_s, run.used_s = new.until, new.measured_s, new.used_gpu_s
+        if owner[1]:  # A server of an older release does not take a pod out of its team.
+            run.owner_text, run.owner = owner
+        self._go_on(run, new.until, new.guaranteed_s)
+        run.measured_s, run.used_s = new.measured_s, new.used_gpu_s
         self._count(new.uid, run)
         if exact:  # A new size counts from now on, so that no past report changes.
             run.gpus = gpus
 
+    def _go_on(self, run: _Run, until: float, guaranteed_s: float = 0.0) -> None:
+        """Lengthen a run that has just been counted. A total of 0 after a higher one is unknown."""
+        run.guaranteed_s = guaranteed_s or run.guaranteed_s + run.part * (until - run.until)
+        run.until = until
+
     def _note(self, watched: Watched) -> Iterator[None] | None:
         if watched.since <= watched.until:
             self.watched.add(watched.since, watched.until)
+            if watched.owners:
+                self.with_owners.add(watched.since, watched.until)
             for key, spans in self.labelled.items():
                 if key in watched.label_keys:
                     spans.add(watched.since, watched.until)
@@ -290,13 +331,13 @@ class Reading:
         """Extend the run to the end of its watched span, unless a closing in between lacks it."""
         if (end := self.watched.end_of(run.until)) < self._closing_after(run.until):
             self._count(uid, run)
-            run.until = end
+            self._go_on(run, end)
 
     def _count(self, uid: str, run: _Run) -> None:
         """Give the sink what is within the span. Use is taken to be even between two tenures."""
         since, until = run.since, run.until
         held_s = until - since
-        if not run.inside or until > self.until:
+        if until > run.limit:
             held_s = min(until, self.until) - max(since, self.since)
         if held_s > 0.0:
             measured_s = run.measured_s - run.measured_before_s
@@ -304,11 +345,17 @@ class Reading:
             if not 0.0 <= measured_s <= held_s == until - since:
                 part = held_s / max(until - since, measured_s - GAP_S)
                 measured_s, used_s = min(held_s, measured_s * part), used_s * part
-            self._give(uid, run, held_s, measured_s, used_s if used_s > 0.0 else 0.0)
+            part = (run.guaranteed_s - run.guaranteed_before_s) / (until - since)
+            guaranteed_s = held_s * min(part, 1.0) if part > 0.0 else 0.0
+            self._give(uid, run, held_s, measured_s, used_s if used_s > 0.0 else 0.0, guaranteed_s)
         run.since, run.measured_before_s, run.used_before_s = until, run.measured_s, run.used_s
-        run.inside = until >= self.since
+        run.guaranteed_before_s, run.limit = run.guaranteed_s, self._limit(until)
+        if run.guaranteed_s and until > run.start:
+            run.part = min(1.0, run.guaranteed_s / (until - run.start))
 
-    def _give(self, uid: str, run: _Run, held_s: float, measured_s: float, used_s: float) -> None:
+    def _give(
+        self, uid: str, run: _Run, held_s: float, measured_s: float, used_s: float, sure_s: float
+    ) -> None:
         tenure = Tenure(
             uid=uid,
             pod=run.pod,
@@ -317,8 +364,9 @@ class Reading:
             until=run.until,
             gpus=run.gpus,
             labels=run.labels,
+            owner=run.owner,
         )
-        self.sink(tenure, held_s, measured_s, used_s)
+        self.sink(tenure, held_s, measured_s, used_s, sure_s, max(run.since, self.since))
 
 
 async def read_accounts(
@@ -336,9 +384,10 @@ async def read_accounts(
     whole = begin()
     whole.malformed = reading.malformed
     for span, source in stretches:
-        part = Reading(*span, whole.sink, list(whole.labelled))
+        part = Reading(*span, whole.sink, list(whole.labelled), whole.next_break)
         await (part.read_import(bus, now, source) if source else part.read(bus, now, books))
         whole.watched.update(part.watched.parts)
+        whole.with_owners.update(part.with_owners.parts)
         for key, spans in whole.labelled.items():
             spans.update(part.labelled[key].parts)
     return whole

@@ -2,34 +2,57 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from functools import partial
 from operator import itemgetter
 
 from msgspec import Struct, field
 
 from consumers.accounting.books import Books
+from consumers.accounting.days import Days
 from consumers.accounting.reading import Reading, read_accounts
-from pipeline.accounts import Tenure
+from consumers.accounting.spans import Spans
+from pipeline.accounts import Owner, Tenure
 from pipeline.bus.base import Bus
 from pipeline.errors import UsageError
-from pipeline.slices import sliced_in_order
+from pipeline.slices import sliced, sliced_in_order
 
 MAX_ROWS = 100_000
 MAX_LABELS = 16
 LABEL = "label:"
+NO_OWNERS = "no-owners"
 _NOTHING_S = 1e-6
 """A row with less time than this is only a rounding error, and is left out."""
 _LABEL_KEY = re.compile(
     r"(?:[a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?", re.ASCII
 )
+_NOBODY = Owner()
+_BELOW = "\0"
+"""Joins the names of a team's path. It sorts a team's children straight after it."""
+
+
+def _namespace(tenure: Tenure) -> str:
+    return tenure.pod.partition("/")[0]
+
+
+def _job(tenure: Tenure) -> str:
+    job = (tenure.owner or _NOBODY).job
+    return f"{_namespace(tenure)}/{job}" if job else tenure.pod
+
+
 _KEYS: dict[str, Callable[[Tenure], str]] = {
-    "namespace": lambda tenure: tenure.pod.partition("/")[0],
+    "namespace": _namespace,
     "pod": lambda tenure: tenure.pod,
+    "team": lambda tenure: _BELOW.join((tenure.owner or _NOBODY).team) or _namespace(tenure),
+    "user": lambda tenure: (tenure.owner or _NOBODY).user,
+    "job": _job,
 }
+_PARTS = ("day", "model")
+"""The keys that divide one pod's hours."""
 
 Item = dict[str, str | float | None]
-"""The keys, and `gpu_hours`, `measured_gpu_hours` and `used_gpu_hours`."""
+"""The keys, and `gpu_hours`, `measured_gpu_hours`, `used_gpu_hours`, `guaranteed_gpu_hours` and
+`borrowed_gpu_hours`. With `team` comes `parent`, the path of the team that has these hours too."""
 
 
 class Unknown(Struct, kw_only=True):
@@ -38,7 +61,8 @@ class Unknown(Struct, kw_only=True):
     since: datetime = field(name="from")
     until: datetime = field(name="to")
     reason: str
-    """`no-records`, `not-watched`, or `label:KEY` for a label that was not being recorded."""
+    """`no-records`, `not-watched`, `label:KEY` for a label that was not being recorded, or
+    `no-owners` where teams, people, jobs and guarantees were not."""
 
 
 class Report(Struct, kw_only=True):
@@ -63,9 +87,10 @@ def check_label_keys(keys: Sequence[str], flag: str) -> None:
 
 def check_keys(by: Sequence[str]) -> None:
     for key in by:
-        if key != "model" and key not in _KEYS and not key.startswith(LABEL):
+        if key not in _PARTS and key not in _KEYS and not key.startswith(LABEL):
             raise UsageError(
-                f"--by: {key[:80]!r} is not known; write namespace, model, pod or label:KEY"
+                f"--by: {key[:80]!r} is not known; "
+                "write namespace, team, user, job, pod, model, day or label:KEY"
             )
     check_label_keys(_labels(by), "--by")
 
@@ -73,13 +98,14 @@ def check_keys(by: Sequence[str]) -> None:
 class Tally:
     """Adds up what a `Reading` finds."""
 
-    def __init__(self, by: Sequence[str], namespace: str | None) -> None:
+    def __init__(self, by: Sequence[str], namespace: str | None, zone: tzinfo) -> None:
         check_keys(by)
         self._by = list(dict.fromkeys(by))
-        self._others = [key for key in self._by if key != "model"]
+        self._others = [key for key in self._by if key not in _PARTS]
         self._keys = [_KEYS.get(key) or _label_of(key.removeprefix(LABEL)) for key in self._others]
         self._prefix = f"{namespace}/" if namespace else ""
         self._by_model = "model" in by
+        self._days = Days(zone) if "day" in by else None
         self._rows: dict[tuple[str, ...], list[float]] = {}
         self._unsized_s = 0.0
 
@@ -87,9 +113,34 @@ class Tally:
         """Empty the tally, and return a reading that fills it."""
         self._rows.clear()
         self._unsized_s = 0.0
+        if self._days:
+            return Reading(since, until, self._add_days, _labels(self._by), self._days.end)
         return Reading(since, until, self._add, _labels(self._by))
 
-    def _add(self, tenure: Tenure, held_s: float, measured_s: float, used_s: float) -> None:
+    def _add_days(
+        self,
+        tenure: Tenure,
+        held_s: float,
+        measured_s: float,
+        used_s: float,
+        guaranteed_s: float,
+        since: float,
+    ) -> None:
+        assert self._days
+        for day, part in self._days.parts(since, abs(held_s)):
+            amounts = held_s * part, measured_s * part, used_s * part, guaranteed_s * part
+            self._add(tenure, *amounts, since, day)
+
+    def _add(
+        self,
+        tenure: Tenure,
+        held_s: float,
+        measured_s: float,
+        used_s: float,
+        guaranteed_s: float,
+        _since: float,
+        day: str = "",
+    ) -> None:
         if self._prefix and not tenure.pod.startswith(self._prefix):
             return
         # Plain loops, as a month has a million calls and each comprehension is one more.
@@ -102,11 +153,12 @@ class Tally:
         for key in self._keys:
             keys.append(key(tenure))
         for gpu in tenure.gpus:
-            group = (*keys, gpu.model if self._by_model else "")
+            group = (*keys, day, gpu.model if self._by_model else "")
             row = self._rows.get(group) or self._new_row(group)
             row[0] += gpu.share * held_s
             row[1] += gpu.share * measured_s
             row[2] += gpu.share / whole * used_s
+            row[3] += gpu.share * guaranteed_s
 
     def _new_row(self, group: tuple[str, ...]) -> list[float]:
         if len(self._rows) >= MAX_ROWS:
@@ -114,29 +166,54 @@ class Tally:
                 f"the report would have over {MAX_ROWS:,} rows; ask for one namespace with -n, "
                 "for a shorter time, or for fewer keys"
             )
-        return self._rows.setdefault(group, [0.0, 0.0, 0.0])
+        return self._rows.setdefault(group, [0.0, 0.0, 0.0, 0.0])
+
+    async def _add_to_parents(self) -> None:
+        place = self._others.index("team")
+        own = [(group, tuple(row)) async for group, row in sliced(self._rows.items())]
+        async for group, amounts in sliced(own):
+            team = group[place]
+            while team := team.rpartition(_BELOW)[0]:
+                above = (*group[:place], team, *group[place + 1 :])
+                row = self._rows.get(above) or self._new_row(above)
+                row[:] = map(sum, zip(row, amounts, strict=True))
 
     async def report(self, reading: Reading) -> Report:
-        names = [*self._others, "model"]
+        if "team" in self._by:
+            await self._add_to_parents()
+        names = [*self._others, *_PARTS]
         places = [names.index(key) for key in self._by]
         items: list[Item] = []
         async for group in sliced_in_order(self._rows, itemgetter(*places)):
             if self._rows[group][0] < _NOTHING_S:
                 continue
-            booked, measured, used = (round(max(0.0, each) / 3600, 6) for each in self._rows[group])
-            items.append(
-                {names[place]: group[place] or None for place in places}
-                | {"gpu_hours": booked, "measured_gpu_hours": measured}
-                | {"used_gpu_hours": used if measured else None}
-            )
+            items.append(_item({names[place]: group[place] for place in places}, self._rows[group]))
+        unknown = list(unknown_spans(reading))
+        if {"team", "user", "job"} & {*self._by} or any(row[3] for row in self._rows.values()):
+            unknown += _unrecorded(reading, reading.with_owners, NO_OWNERS)
         return Report(
             since=moment(reading.since),
             until=moment(reading.until),
             items=items,
-            unknown=list(unknown_spans(reading)),
+            unknown=unknown,
             unsized_pod_hours=round(max(0.0, self._unsized_s) / 3600, 6),
             malformed=reading.malformed,
         )
+
+
+def _item(keys: dict[str, str], row: list[float]) -> Item:
+    item: Item = {key: value or None for key, value in keys.items()}
+    if "team" in keys:
+        *above, item["team"] = keys["team"].split(_BELOW)
+        item["parent"] = "/".join(above) or None
+    booked, measured, used, guaranteed = (round(max(0.0, each) / 3600, 6) for each in row)
+    return item | {
+        "gpu_hours": booked,
+        "measured_gpu_hours": measured,
+        "used_gpu_hours": used if measured else None,
+        "guaranteed_gpu_hours": min(booked, guaranteed),
+        "borrowed_gpu_hours": round(max(0.0, booked - guaranteed), 6),
+    }
 
 
 async def read_report(
@@ -148,9 +225,10 @@ async def read_report(
     now: float,
     namespace: str | None = None,
     books: Books | None = None,
+    zone: tzinfo = UTC,
 ) -> Report:
-    """Times are in seconds since 1970."""
-    tally = Tally(by, namespace)
+    """Times are in seconds since 1970. The zone says where days end."""
+    tally = Tally(by, namespace, zone)
     begin = partial(tally.reading, since, min(until, round(now - 0.001, 3)))
     return await tally.report(await read_accounts(bus, now, books, begin))
 
@@ -161,10 +239,14 @@ def unknown_spans(reading: Reading) -> Iterator[Unknown]:
         reason = "not-watched" if parts and parts[0].since <= since else "no-records"
         yield Unknown(since=moment(since), until=moment(until), reason=reason)
     for key, spans in reading.labelled.items():
-        for part in parts:
-            within = max(part.since, reading.since), min(part.until, reading.until)
-            for since, until in spans.holes(*within):
-                yield Unknown(since=moment(since), until=moment(until), reason=LABEL + key)
+        yield from _unrecorded(reading, spans, LABEL + key)
+
+
+def _unrecorded(reading: Reading, recorded: Spans, reason: str) -> Iterator[Unknown]:
+    for part in reading.watched.parts:
+        within = max(part.since, reading.since), min(part.until, reading.until)
+        for since, until in recorded.holes(*within):
+            yield Unknown(since=moment(since), until=moment(until), reason=reason)
 
 
 def moment(seconds: float) -> datetime:

@@ -17,6 +17,7 @@ from pipeline.accounts import Tenure
 from pipeline.bus.base import Bus, BusError
 from pipeline.errors import UsageError
 from pipeline.events import MAX_CARDS
+from pipeline.zones import read_zone
 
 MOST_S = 900
 _DAY_S = 86400
@@ -55,9 +56,12 @@ class Accountant:
             limit = "--to" if since >= until else "the present"
             raise UsageError(f"--from is not before {limit}; choose an earlier time")
         by, namespace = query.getall("by", ["namespace"]), query.get("namespace")
+        # To find a zone by its name takes a look through the system's files.
+        zone = await asyncio.to_thread(read_zone, query.get("timezone", "UTC"))
+        bus, books = self._bus, self._books
         async with self.reading():
             return await read_report(
-                self._bus, since, until, by, now=now, namespace=namespace, books=self._books
+                bus, since, until, by, now=now, namespace=namespace, books=books, zone=zone
             )
 
     async def holders(self, request: web.Request) -> Holders:

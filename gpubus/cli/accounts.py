@@ -22,11 +22,12 @@ from gpubus.cli.output import TABLES, Report
 from gpubus.cli.viewing import AccessFlags, TimeZone, ViewFlags
 from gpubus.client.bill import make_bill, summed_by
 from gpubus.inputs.prices import Prices
-from gpubus.inputs.times import read_end, read_period, read_zone
+from gpubus.inputs.times import read_end, read_period
 from gpubus.render.format import printable
 from gpubus.render.idle import draw_idle_namespaces, draw_idle_pods
 from gpubus.render.report import csv_text, draw_bill, warnings
 from pipeline.errors import UsageError
+from pipeline.zones import read_zone
 
 IDLE_PODS: Columns[PodWaste] = {
     "name": lambda each: each.pod,
@@ -62,7 +63,11 @@ async def report(
     timezone: TimeZone = "UTC",
     by: Annotated[
         list[str] | None,
-        flag("by", "namespace (the default), model, pod or label:KEY. Repeatable.", metavar="KEY"),
+        flag(
+            "by",
+            "namespace (the default), team, user, job, pod, model, day or label:KEY. Repeatable.",
+            metavar="KEY",
+        ),
     ] = None,
     prices: Annotated[
         Path | None, flag("prices", "A CSV or YAML file of each model's price for a GPU-hour.")
@@ -85,6 +90,8 @@ async def report(
     query += [("by", key) for key in dict.fromkeys([*kept, *(LABEL + k for k in labels)])]
     if only := viewing.narrowed().namespace:
         query.append(("namespace", only))
+    if "day" in keys:
+        query.append(("timezone", str(zone)))
 
     def labels_of(item: Item) -> dict[str, str]:
         return {key: str(value) for key in labels if (value := item[LABEL + key])}
@@ -114,6 +121,8 @@ async def report(
 def _bill_columns(by: Sequence[str], *, priced: bool) -> Columns[Item]:
     fields = {key.removeprefix(LABEL).lower(): key for key in by} | {k.lower(): k for k in by}
     fields |= {"gpu-hours": "gpu_hours", "used": "used_gpu_hours"}
+    fields |= {"guaranteed": "guaranteed_gpu_hours", "borrowed": "borrowed_gpu_hours"}
+    fields |= {"parent": "parent"} if "team" in by else {}
     fields |= {"cost": "cost"} if priced else {}
     return {name: methodcaller("get", field) for name, field in fields.items()}
 

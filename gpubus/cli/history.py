@@ -11,10 +11,11 @@ from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import TimeZone, ViewFlags
 from gpubus.client.scope import Scope
-from gpubus.inputs.times import duration_s, read_end, read_period, read_zone
+from gpubus.inputs.times import duration_s, read_end, read_period
 from gpubus.render.history import draw_history, draw_holders
 from gpubus.render.report import clock
 from pipeline.errors import UsageError
+from pipeline.zones import read_zone
 
 _TIMEOUT_S = 120
 # Times and the indexes of cards rise, as they do without --sort-by.

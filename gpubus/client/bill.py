@@ -9,6 +9,8 @@ from consumers.accounting.report import Item, Report
 from gpubus.inputs.prices import Prices
 
 HOURS = ("gpu_hours", "measured_gpu_hours", "used_gpu_hours")
+SPLIT = ("guaranteed_gpu_hours", "borrowed_gpu_hours")
+"""They add up to `gpu_hours`."""
 
 
 class Bill(Report, kw_only=True, omit_defaults=True):
@@ -44,6 +46,7 @@ def make_bill(report: Report, by: list[str], zone: tzinfo, prices: Prices | None
 
 def summed_by(keys: list[str], items: list[Item]) -> list[Item]:
     """One item for all those that agree in these keys."""
+    keys = [*keys, "parent"] if "team" in keys else keys
     groups: dict[tuple[object, ...], list[Item]] = {}
     for item in items:
         groups.setdefault(tuple(item[key] for key in keys), []).append(item)
@@ -53,8 +56,8 @@ def summed_by(keys: list[str], items: list[Item]) -> list[Item]:
 def totals(items: list[Item]) -> Item:
     """Add up the items. The cost is unknown if any item's is, and use only if all are."""
     sums: Item = {}
-    for key in (*HOURS, "cost") if "cost" in items[0] else HOURS:
-        known = [float(value) for item in items if (value := item[key]) is not None]
+    for key in (*HOURS, *SPLIT, *(["cost"] if "cost" in items[0] else [])):
+        known = [float(value) for item in items if (value := item.get(key)) is not None]
         whole = len(known) == len(items) if key == "cost" else bool(known)
         sums[key] = round(sum(known), 6) if whole else None
     return sums

@@ -1,10 +1,8 @@
 """Months, dates, times and durations, as people type them. dateutil reads the calendar's forms."""
 
-import contextlib
 import re
-from datetime import UTC, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, time, timedelta, timezone
 from typing import NamedTuple
-from zoneinfo import ZoneInfo, available_timezones
 
 from dateutil import parser
 from dateutil.relativedelta import relativedelta
@@ -15,7 +13,6 @@ from pipeline.errors import UsageError
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"([0-9]{1,9}) ?([smhdw]) ?"
 _UNIT_WORD = re.compile(r"(?:sec(?:ond)?|min(?:ute)?|h(?:ou)?r|day|week)s?", re.I | re.A)
-_OFFSET = re.compile(r"(?:utc|gmt)?([+-])(\d\d?)(?::?(\d\d))?", re.ASCII)
 _CLOCK = re.compile(r"\d:\d\d|\d ?[ap]m\b")
 _FORMS = "write it as 90s, 7d, 03:00, 2026-11-03, '2026-11-03 14:30', 2026-11 or 'last month'"
 
@@ -39,22 +36,6 @@ def duration_s(text: str) -> int | None:
     if not re.fullmatch(f"(?:{_PART})+", text):
         return None
     return sum(int(count) * _UNITS_S[unit] for count, unit in re.findall(_PART, text))
-
-
-def read_zone(name: str) -> tzinfo:
-    text = name.strip().lower().replace(" ", "_")
-    if text in ("z", "utc", "gmt"):
-        return UTC
-    if match := _OFFSET.fullmatch(text):
-        offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
-        with contextlib.suppress(ValueError):
-            return timezone(-offset if match[1] == "-" else offset)
-    for known in available_timezones():
-        if known.lower() == text:
-            return ZoneInfo(known)
-    raise UsageError(
-        f"--timezone: {name[:60]!r} is not known; write it as Europe/Berlin, UTC or +05:30"
-    )
 
 
 def read_period(flag: str, text: str, now: datetime) -> Period:

@@ -10,6 +10,7 @@ from aiohttp import web
 from consumers.accounting.books import Books
 from consumers.accounting.finished import finished_pods
 from consumers.accounting.keeper import Keeper
+from consumers.accounting.recall import recall_once
 from consumers.api import idle
 from consumers.api.accounts import Accountant
 from consumers.api.backup import Backups
@@ -30,6 +31,7 @@ def accounting(core: Core, label_keys: Sequence[str]) -> tuple[Part, Keeper]:
     accountant = Accountant(core.view, core.bus, books, keeper.restored)
     backups = Backups(accountant, core.bus, books)
     core.metrics.accounts_failing.set_function(lambda: keeper.failure() is not None)
+    recall = partial(recall_once, core.bus, books, core.view.quotas, keeper.restored)
     part = Part(
         reads=[
             web.get("/v1/report", in_turn(accountant.report)),
@@ -41,7 +43,9 @@ def accounting(core: Core, label_keys: Sequence[str]) -> tuple[Part, Keeper]:
             web.get("/v1/accounts/coverage", in_turn(backups.coverage)),
             web.post("/v1/accounts/import", in_turn(backups.store_piece)),
         ],
-        loops=restarting({"books": keeper.run, "waste": partial(_export_waste, core)}),
+        loops=restarting(
+            {"books": keeper.run, "recent use": recall, "waste": partial(_export_waste, core)}
+        ),
         leader_loops=restarting({"accounts": keeper.lead}),
     )
     return part, keeper

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from consumers.accounting.report import LABEL, Item, Unknown
-from gpubus.client.bill import HOURS, Bill, totals
+from consumers.accounting.report import LABEL, NO_OWNERS, Item, Unknown
+from gpubus.client.bill import HOURS, SPLIT, Bill, totals
 from gpubus.render.format import UNKNOWN, printable
 from gpubus.render.grid import Grid, Page
 
@@ -15,6 +15,8 @@ _SPANS_SHOWN = 10
 _CAUSES = {
     "no-records": "the accounts have no records of it, so pods that ended in it are missing",
     "not-watched": "no server was watching, so pods that were deleted in it may lack hours",
+    NO_OWNERS: "an older release kept the accounts, so its hours count as borrowed, by namespace "
+    "and pod, and for no user",
 }
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _NOT_TEXT = re.compile(
@@ -31,15 +33,22 @@ def draw_bill(
     only = f", only namespace {namespace}" if namespace else ""
     only += f", only pods with {selector}" if selector else ""
     page.say(f"{clock(bill.since)} to {clock(bill.until)}, {bill.timezone}{only}", "bold")
-    figures = ["GPU-HOURS", "MEASURED", "USED"]
+    split = any(item.get("guaranteed_gpu_hours") for item in bill.items)
+    figures = ["GPU-HOURS", *(["GUARANTEED", "BORROWED"] if split else []), "MEASURED", "USED"]
     if bill.currency is not None:
         figures.append(f"COST {bill.currency}".strip())
-    grid = Grid(*(key.removeprefix(LABEL).upper() for key in by), *figures, right=figures)
+    keys, roots = list(by), [item for item in bill.items if not item.get("parent")]
+    if nested := len(roots) < len(bill.items):
+        keys.insert(keys.index("team") + 1, "parent")
+    grid = Grid(*(key.removeprefix(LABEL).upper() for key in keys), *figures, right=figures)
     for item in bill.items:
-        grid.add(*(str(item[key] or "-") for key in by), *_figures(item))
+        grid.add(*(str(item[key] or "-") for key in keys), *_figures(item, split=split))
     if len(bill.items) > 1:
-        grid.add("total", *[""] * (len(by) - 1), *_figures(totals(bill.items)), style="bold")
+        total = _figures(totals(roots), split=split)
+        grid.add("total", *[""] * (len(keys) - 1), *total, style="bold")
     page.table(grid)
+    if nested:
+        page.say("A team's row includes its children's hours. The total counts them once.")
     if not bill.items:
         page.say("No GPU time is on record for that span.")
     for text in warnings(bill):
@@ -79,11 +88,12 @@ def csv_text(bill: Bill, by: Sequence[str]) -> str:
     span = [each.isoformat(timespec="seconds") for each in (bill.since, bill.until)]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*by, *figures, "from", "to", "complete"])
+    names = [*by, "parent"] if "team" in by else by
+    writer.writerow([*names, *figures, "from", "to", "complete", *SPLIT])
     for item in bill.items:
-        keys = (_as_text(str(item[key] or "")) for key in by)
-        numbers = ("" if item[key] is None else f"{item[key]:.6f}" for key in figures)
-        writer.writerow([*keys, *numbers, *span, "yes" if complete else "no"])
+        keys = (item[key] if key == "day" else _as_text(str(item[key] or "")) for key in names)
+        numbers, split = _numbers(item, figures), _numbers(item, SPLIT)
+        writer.writerow([*keys, *numbers, *span, "yes" if complete else "no", *split])
     return text.getvalue()
 
 
@@ -99,10 +109,15 @@ def _as_text(cell: str) -> str:
     return printable(f"'{cell}" if _NOT_TEXT.fullmatch(cell) else cell)
 
 
-def _figures(item: Item) -> list[str]:
+def _numbers(item: Item, keys: Sequence[str]) -> list[str]:
+    return ["" if item.get(key) is None else f"{item[key]:.6f}" for key in keys]
+
+
+def _figures(item: Item, *, split: bool) -> list[str]:
     booked, measured, used = (item[key] for key in HOURS)
     part = float(measured or 0) / float(booked or 1)
-    cells = [f"{booked:,.3f}", f"{part:.0%}", UNKNOWN if used is None else f"{used:,.3f}"]
+    cells = [f"{item[key]:,.3f}" for key in ("gpu_hours", *(SPLIT if split else ()))]
+    cells += [f"{part:.0%}", UNKNOWN if used is None else f"{used:,.3f}"]
     if "cost" in item:
         cells.append(UNKNOWN if item["cost"] is None else f"{item['cost']:,.2f}")
     return cells

@@ -17,6 +17,7 @@ from pipeline.events import UsageSnapshot
 from pipeline.kube.client import ApiError
 from pipeline.topics import Topic
 from tests.support.manifests import decoded, pod
+from tests.support.quotas import typed
 from tests.support.use import start
 from tests.support.world import EPOCH_MS, World, card
 
@@ -57,6 +58,8 @@ class Server:
         self.books = Books(self.world.view, labels, rig.clock)
         self.keeper = Keeper(self.books, self.world.view, rig.bus, self.finished)
         self.heard = len(rig.bus.accounts)
+        for quota in rig.quotas:
+            self.world.view.quota_seen(*typed(quota))
         for manifest in rig.running.values():
             self.see(manifest)
         self.books.open()
@@ -90,7 +93,7 @@ class Rig:
 
     def __init__(self):
         self.now, self.bus, self.servers = 0.0, FlakyBus(), []
-        self.running, self.finished = {}, {}
+        self.running, self.finished, self.quotas = {}, {}, []
         self._scheduler = World(lease_s=1e9)
         self._agent = self._scheduler.add_node("a", card(16000, "T4"), card(80000, "H100"))
 
@@ -107,11 +110,20 @@ class Rig:
         self.servers.append(server)
         return server
 
-    def bind(self, key, *, kubelet_off_s=0, **asked):
+    def apply(self, *quotas):
+        self.quotas += quotas
+        for server in self.servers:
+            for quota in quotas:
+                server.world.view.quota_seen(*typed(quota))
+
+    def bind(self, key, *, kubelet_off_s=0, metadata=None, **asked):
         """As `run`, with the API server's stamp."""
         servers, self.servers = self.servers, []
         self.run(key, **asked)
         manifest = self.running[key.partition("/")[2]]
+        for field, value in (metadata or {}).items():
+            old = manifest["metadata"].get(field)
+            manifest["metadata"][field] = old | value if old else value
         scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": self.stamp()}
         manifest["status"] = {"startTime": self.stamp(kubelet_off_s), "conditions": [scheduled]}
         self.servers = servers

@@ -10,7 +10,7 @@ from consumers.accounting.books import Books
 from consumers.accounting.reading import Reading
 from consumers.state.holdings import held_gpus
 from gpubus.inputs.mig_tables import H100
-from pipeline.accounts import KEY, AccountRecord, HeldGpu, Tenure, Watched
+from pipeline.accounts import KEY, AccountRecord, HeldGpu, Owner, Tenure, Watched
 from pipeline.errors import UsageError
 from pipeline.events import encode
 from pipeline.topics import Topic
@@ -21,7 +21,7 @@ from tests.support.world import World, card
 
 HOUR = 3600
 MIG_CARD = card(81559, "H100", reserved_mib=480, mig=True, mig_profiles=H100)
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "v1" / "accounts.json"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
 
 
 async def hours_pass(rig, leader, count):
@@ -319,8 +319,18 @@ def test_a_hold_is_not_accounted():
     assert [type(each) for each in books.draft(closing=True)] == [Watched]
 
 
-def test_version_1_is_read_as_it_was_meant():
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("accounts.json", (None, 7200, 7190, 360, 0)),
+        (
+            "accounts-owners.json",
+            (Owner(("research", "speech"), "ada", "Job/train", "asr"), 7200, 0, 0, 5400),
+        ),
+    ],
+)
+def test_version_1_is_read_as_it_was_meant(name, meant):
     found = []
-    reading = Reading(0, 2e9, lambda tenure, *amounts: found.append((tenure.pod, *amounts)))
-    list(reading.fold(FIXTURE.read_bytes()))
-    assert found == [("research/notebook", 7200, 7190, 360)]
+    reading = Reading(0, 2e9, lambda tenure, *amounts: found.append((tenure.owner, *amounts[:4])))
+    list(reading.fold((FIXTURES / name).read_bytes()))
+    assert found == [meant]

@@ -123,6 +123,39 @@ async def test_the_commands_across_a_restart(serving, command, tmp_path):
         assert "is not before --to" in await command("report --from 1h --to 2h", 2)
 
 
+async def test_the_team_that_had_used_more_goes_second_after_a_restart(serving, command):
+    async def offer(namespace):
+        manifest = pod(gpu=1, spec={"schedulerName": "gpubus"}) | {"metadata": {"name": "p"}}
+        path = f"/api/v1/namespaces/{namespace}/pods"
+        created = json.loads(await cluster.api.call("POST", path, manifest))
+        return created, (await cluster.verb("filter", args(created, "a")))["NodeNames"]
+
+    async def order_is(*namespaces):
+        items = json.loads((await cluster.http("/v1/queue"))[1])["items"]
+        return tuple(item["namespace"] for item in items) == namespaces
+
+    async def days():
+        by = "--by team,user,job,day --timezone +05:30"
+        items = (await command.json(f"report --from 1h {by}"))["items"]
+        return items if sum(item["gpu_hours"] for item in items) > 0.5 / 3600 else None
+
+    async with serving() as cluster:
+        await schedule(cluster, "used", 0)
+        used = (await until(days))[-1]
+        assert (used["team"], used["job"]) == ("default", "default/used")
+        await cluster.delete("used", gracePeriodSeconds=0)
+        await cluster.until_booked("a", [0])
+    async with serving() as cluster:
+        for name in ("fills", "modest"):
+            await cluster.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        filler, passed = await offer("fills")
+        assert passed
+        assert not (await cluster.verb("bind", binding(filler, "a") | {"PodNamespace": "fills"}))["Error"]  # fmt: skip
+        for namespace in ("default", "modest"):  # By age and by name, default would be first.
+            assert not (await offer(namespace))[1]
+        await until(lambda: order_is("modest", "default"))
+
+
 async def bill(command, until=""):
     found = await command.json(f"report --from 1h --by pod {until and '--to ' + until}")
     return {item["pod"].removeprefix("default/"): item["gpu_hours"] for item in found["items"]}

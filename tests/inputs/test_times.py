@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 
 from gpubus.cli import accounts, history
-from gpubus.inputs.times import read_period, read_zone
+from gpubus.inputs.times import read_period
 from pipeline.errors import UsageError
+from pipeline.zones import read_zone
 
 NOW = datetime(2026, 3, 29, 12, 0, tzinfo=read_zone("europe/berlin"))
 FEBRUARY = "2026-02-01T00:00+01:00", "2026-03-01T00:00+01:00"

@@ -22,6 +22,7 @@ KINDS = {
     "decision": events.Decision,
     "decision-stopped": events.Decision,
     "accounts": AccountRecord,
+    "accounts-owners": AccountRecord,
     "assignment": Assignment,
     "assignment-observe": Assignment,
     "assignment-observe-sized": Assignment,

@@ -8,16 +8,17 @@ from rich.console import Console
 from consumers.accounting.report import Report, Unknown
 from gpubus.client.bill import make_bill
 from gpubus.inputs.prices import Prices
-from gpubus.inputs.times import read_zone
 from gpubus.render.grid import Page
 from gpubus.render.report import csv_text, draw_bill
+from pipeline.zones import read_zone
 
 FIRST, THIRD, LAST = (datetime(2026, *day, 23, tzinfo=UTC) for day in [(10, 31), (11, 2), (11, 30)])
 BY = ["label:team"]
 
 
-def item(team, model, booked, measured=0.0, used=None):
+def item(team, model, booked, measured=0.0, used=None, guaranteed=0.0):
     hours = {"gpu_hours": booked, "measured_gpu_hours": measured, "used_gpu_hours": used}
+    hours |= {"guaranteed_gpu_hours": guaranteed, "borrowed_gpu_hours": booked - guaranteed}
     return {"label:team": team, "model": model} | hours
 
 
@@ -68,4 +69,36 @@ def test_users_text_stays_text_in_a_spreadsheet():
         "from": "2026-10-31T23:00:00+00:00",
         "to": "2026-11-30T23:00:00+00:00",
         "complete": "yes",
+        "guaranteed_gpu_hours": "0.000000",
+        "borrowed_gpu_hours": "1.500000",
     }
+
+
+def test_a_tree_is_priced_by_row_and_counted_once(tmp_path):
+    (tmp_path / "p.csv").write_text("model,price\nH100,$2\nT4,$1\n")
+    rows = [
+        ("lab", None, "H100", 10, 4),
+        ("lab", None, "T4", 5, 0),
+        ("red", "lab", "H100", 10, 4),
+        ("red", None, "T4", 1, 1),
+    ]
+    items = [
+        item("", model, hours, guaranteed=sure)
+        | {"team": team, "parent": parent, "day": "2026-11-02"}
+        for team, parent, model, hours, sure in rows
+    ]
+    report, page = Report(since=FIRST, until=LAST, items=items, unknown=[]), Page(Console(width=80))
+    bill = make_bill(report, ["team", "day"], UTC, Prices(tmp_path / "p.csv"))
+    draw_bill(page, bill, ["team"], "", None)
+    assert [line.text for line in page.text()][2:] == [
+        "TEAM   PARENT  GPU-HOURS  GUARANTEED  BORROWED  MEASURED  USED  COST $",
+        "lab    -          15.000       4.000    11.000        0%     ?   25.00",
+        "red    lab        10.000       4.000     6.000        0%     ?   20.00",
+        "red    -           1.000       1.000     0.000        0%     ?    1.00",
+        "total             16.000       5.000    11.000        0%     ?   26.00",
+        "",
+        "A team's row includes its children's hours. The total counts them once.",
+    ]
+    head, _, child, _ = csv_text(bill, ["team", "day"]).splitlines()
+    assert head.startswith("team,day,parent,gpu_hours,")
+    assert child.startswith("red,2026-11-02,lab,10.000000,")

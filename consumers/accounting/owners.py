@@ -1,0 +1,31 @@
+"""Whose a pod is, as its tenure says it, and what a stored tenure cost its team."""
+
+from consumers.accounting.meters import Path
+from consumers.state.ledger import Charge
+from consumers.state.pods import GpuPod
+from pipeline.accounts import Owner, Tenure
+from pipeline.teams import Payer
+
+
+def owner_of(charge: Charge, pod: GpuPod | None, team: Path) -> Owner:
+    return Owner(team, charge.person, _job(pod) if pod else "", charge.payer.queue)
+
+
+def stored_payer(tenure: Tenure) -> Payer:
+    """It lacks the do-not-evict mark, which has no part in finding the team."""
+    return Payer(tenure.pod.partition("/")[0], tenure.owner.queue if tenure.owner else "")
+
+
+def team_cards(tenure: Tenure) -> list[float]:
+    """For each of its `gpus`. To a team, each device that the kubelet chose is a whole card."""
+    return [max(1, round(gpu.share)) if gpu.index is None else gpu.share for gpu in tenure.gpus]
+
+
+def _job(pod: GpuPod) -> str:
+    if pod.gang:
+        return pod.gang.gang.partition("/")[2][:253]
+    kind, _, name = pod.owner_name.partition("/")
+    revision = (pod.labels or {}).get("pod-template-hash")
+    if kind == "ReplicaSet" and revision and name.endswith(f"-{revision}"):
+        return f"Deployment/{name.removesuffix(f'-{revision}')}"[:320]
+    return "" if pod.static else pod.owner_name[:320]

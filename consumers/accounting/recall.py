@@ -1,0 +1,64 @@
+"""Gives the queue back the recent use of pods that had ended before this server began."""
+
+import asyncio
+
+from consumers.accounting.books import Books
+from consumers.accounting.owners import stored_payer, team_cards
+from consumers.accounting.reading import Reading, read_accounts
+from consumers.state.quotas import Quotas
+from consumers.state.recent import HALF_LIFE_S
+from pipeline.accounts import Tenure
+from pipeline.bus.base import Bus
+from pipeline.errors import GpubusError
+from pipeline.slices import sliced
+from pipeline.tasks import Outage
+from pipeline.teams import Payer
+
+RECALLED_S = 4 * HALF_LIFE_S
+"""Older use would count for less than a sixteenth."""
+_PEOPLE_KEPT = 100_000
+_RETRY_S = 30.0
+
+
+async def recall_once(bus: Bus, books: Books, quotas: Quotas, restored: asyncio.Event) -> None:
+    """It waits for the accounts, so that it has the ends that they find among finished pods."""
+    await restored.wait()
+    outage = Outage(__name__, "reading the teams' recent use")
+    while books.counted is not None:
+        try:
+            await recall(bus, books, quotas)
+            outage.over()
+        except GpubusError as error:
+            outage.failed(str(error))
+            await asyncio.sleep(_RETRY_S)
+    await asyncio.Future()
+
+
+async def recall(bus: Bus, books: Books, quotas: Quotas) -> None:
+    """It adds nothing until it has read all, so a read that fails can be repeated."""
+    until, counted = books.opened_at, books.counted
+    assert until is not None
+    assert counted is not None
+    means: dict[tuple[Payer, str], float] = {}
+
+    def weight(since: float, held_s: float) -> float:
+        """What a card that was held then adds to the mean. Negative seconds take it back."""
+        part: float = 0.5 ** ((until - since) / HALF_LIFE_S) * (
+            2 ** (abs(held_s) / HALF_LIFE_S) - 1
+        )
+        return part if held_s > 0 else -part
+
+    def note(tenure: Tenure, held_s: float, *rest: float) -> None:
+        key = stored_payer(tenure), tenure.owner.user if tenure.owner else ""
+        if tenure.uid not in counted and (key in means or len(means) < _PEOPLE_KEPT):
+            means[key] = means.get(key, 0.0) + sum(team_cards(tenure)) * weight(rest[-1], held_s)
+
+    def begin() -> Reading:
+        means.clear()
+        return Reading(until - RECALLED_S, until, note)
+
+    await read_accounts(bus, books.clock(), books, begin)
+    books.counted = None
+    # All of someone's pods are given as one last second that weighs the same.
+    async for (payer, person), mean in sliced(means.items()):
+        quotas.recall(payer, person, mean / weight(until - 1, 1), until - 1, until)
