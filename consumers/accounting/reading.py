@@ -80,8 +80,11 @@ def _labels(text: bytes) -> tuple[Raw, dict[str, str]]:
 
 
 @lru_cache(maxsize=4096)
-def _owner(text: bytes) -> tuple[Raw, Owner | None]:
-    return Raw(text), None if text == b"null" else decode(text, Owner)
+def _owner(text: bytes) -> Owner | None:
+    """None if it is absent or malformed. The pod's hours count all the same."""
+    with contextlib.suppress(MalformedError):
+        return decode(text, Owner, deep=False)
+    return None
 
 
 class _Run:
@@ -93,7 +96,7 @@ class _Run:
     __slots__ = (
         *("gpus", "gpus_text", "labels", "labels_text", "node", "pod"),
         *("measured_before_s", "measured_s", "since", "start", "until", "used_before_s", "used_s"),
-        *("guaranteed_before_s", "guaranteed_s", "limit", "owner", "owner_text", "part"),
+        *("guaranteed_before_s", "guaranteed_s", "limit", "owner_text"),
     )
 
     def __init__(self, first: _Entry, limit: float) -> None:
@@ -104,11 +107,13 @@ class _Run:
         self.labels_text, self.labels = _labels(bytes(first.labels))
         self.since, self.until = first.start, first.until
         self.measured_s, self.used_s = first.measured_s, first.used_gpu_s
-        self.owner_text, self.owner = _owner(bytes(first.owner))
+        self.owner_text = first.owner.copy()
         self.guaranteed_s = first.guaranteed_s
         self.measured_before_s = self.used_before_s = self.guaranteed_before_s = 0.0
-        self.part = 0.0
-        """The guaranteed part of its life so far. It goes on where no record says otherwise."""
+
+    def guaranteed_part(self) -> float:
+        """Of its life so far. It goes on where no record says otherwise."""
+        return min(1.0, self.guaranteed_s / max(self.until - self.start, 0.001))
 
 
 class Reading:
@@ -119,10 +124,12 @@ class Reading:
         sink: Sink,
         labels: Sequence[str] = (),
         next_break: Callable[[float], float] | None = None,
+        *,
+        owners: bool = False,
     ) -> None:
-        """Of a stretch that the sink is given, only the time between two tenures crosses a break."""
+        """A stretch crosses a break only between two tenures. `owners` are read only if asked."""
         self.since, self.until = since, until
-        self.sink, self.next_break = sink, next_break
+        self.sink, self.next_break, self.owners = sink, next_break, owners
         self._runs: dict[str, _Run] = {}
         self._ended: dict[str, _Run] = {}
         self._began_unwatched: dict[str, _Run] = {}
@@ -269,14 +276,15 @@ class Reading:
         held_s = min(run.until, self.until) - max(until, self.since)
         measured_s = min(run.measured_s, until - run.start)
         surplus_s = min(run.measured_s, run.until - run.start) - measured_s
+        guaranteed_s = held_s * run.guaranteed_part()
+        run.guaranteed_s -= (run.until - until) * run.guaranteed_part()
         run.since = run.until = until
         if held_s > 0:
-            self._give(uid, run, -held_s, -min(held_s, surplus_s), 0.0, -held_s * run.part)
+            self._give(uid, run, -held_s, -min(held_s, surplus_s), 0.0, -guaranteed_s)
 
     def _turn(self, new: _Entry, run: _Run) -> None:
         """Go on across an end of the span, a change of the pod, or a break in its totals."""
         (gpus_text, gpus), labels = _gpus(bytes(new.gpus)), _labels(bytes(new.labels))
-        owner = _owner(bytes(new.owner))
         exact = bool(gpus) and gpus[0].index is not None
         if not run.gpus or (exact and run.gpus[0].index is None):
             run.gpus = gpus  # What we knew of the cards was less.
@@ -284,8 +292,8 @@ class Reading:
         if not 0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S:
             run.measured_before_s = run.used_before_s = 0  # Totals that began at another time.
         run.gpus_text, (run.labels_text, run.labels) = gpus_text, labels
-        if owner[1]:  # A server of an older release does not take a pod out of its team.
-            run.owner_text, run.owner = owner
+        if new.owner != _NO_OWNER:  # A server of an older release takes no pod out of its team.
+            run.owner_text = new.owner.copy()
         self._go_on(run, new.until, new.guaranteed_s)
         run.measured_s, run.used_s = new.measured_s, new.used_gpu_s
         self._count(new.uid, run)
@@ -294,8 +302,9 @@ class Reading:
 
     def _go_on(self, run: _Run, until: float, guaranteed_s: float = 0.0) -> None:
         """Lengthen a run that has just been counted. A total of 0 after a higher one is unknown."""
-        run.guaranteed_s = guaranteed_s or run.guaranteed_s + run.part * (until - run.until)
-        run.until = until
+        if run.guaranteed_s and not guaranteed_s:
+            guaranteed_s = run.guaranteed_s + run.guaranteed_part() * (until - run.until)
+        run.until, run.guaranteed_s = until, guaranteed_s
 
     def _note(self, watched: Watched) -> Iterator[None] | None:
         if watched.since <= watched.until:
@@ -346,12 +355,12 @@ class Reading:
                 part = held_s / max(until - since, measured_s - GAP_S)
                 measured_s, used_s = min(held_s, measured_s * part), used_s * part
             part = (run.guaranteed_s - run.guaranteed_before_s) / (until - since)
-            guaranteed_s = held_s * min(part, 1.0) if part > 0.0 else 0.0
+            guaranteed_s = 0.0 if part <= 0.0 else held_s * part if part < 1.0 else held_s
             self._give(uid, run, held_s, measured_s, used_s if used_s > 0.0 else 0.0, guaranteed_s)
         run.since, run.measured_before_s, run.used_before_s = until, run.measured_s, run.used_s
-        run.guaranteed_before_s, run.limit = run.guaranteed_s, self._limit(until)
-        if run.guaranteed_s and until > run.start:
-            run.part = min(1.0, run.guaranteed_s / (until - run.start))
+        run.guaranteed_before_s = run.guaranteed_s
+        if until >= run.limit:
+            run.limit = self._limit(until)
 
     def _give(
         self, uid: str, run: _Run, held_s: float, measured_s: float, used_s: float, sure_s: float
@@ -364,9 +373,10 @@ class Reading:
             until=run.until,
             gpus=run.gpus,
             labels=run.labels,
-            owner=run.owner,
+            owner=_owner(bytes(run.owner_text)) if self.owners else None,
         )
-        self.sink(tenure, held_s, measured_s, used_s, sure_s, max(run.since, self.since))
+        since = run.since if run.since > self.since else self.since
+        self.sink(tenure, held_s, measured_s, used_s, sure_s, since)
 
 
 async def read_accounts(
@@ -384,7 +394,7 @@ async def read_accounts(
     whole = begin()
     whole.malformed = reading.malformed
     for span, source in stretches:
-        part = Reading(*span, whole.sink, list(whole.labelled), whole.next_break)
+        part = Reading(*span, whole.sink, [*whole.labelled], whole.next_break, owners=whole.owners)
         await (part.read_import(bus, now, source) if source else part.read(bus, now, books))
         whole.watched.update(part.watched.parts)
         whole.with_owners.update(part.with_owners.parts)

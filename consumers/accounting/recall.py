@@ -55,7 +55,7 @@ async def recall(bus: Bus, books: Books, quotas: Quotas) -> None:
 
     def begin() -> Reading:
         means.clear()
-        return Reading(until - RECALLED_S, until, note)
+        return Reading(until - RECALLED_S, until, note, owners=True)
 
     await read_accounts(bus, books.clock(), books, begin)
     books.counted = None

@@ -113,9 +113,10 @@ class Tally:
         """Empty the tally, and return a reading that fills it."""
         self._rows.clear()
         self._unsized_s = 0.0
+        owners, labels = not {"team", "user", "job"}.isdisjoint(self._by), _labels(self._by)
         if self._days:
-            return Reading(since, until, self._add_days, _labels(self._by), self._days.end)
-        return Reading(since, until, self._add, _labels(self._by))
+            return Reading(since, until, self._add_days, labels, self._days.end, owners=owners)
+        return Reading(since, until, self._add, labels, owners=owners)
 
     def _add_days(
         self,
@@ -189,7 +190,7 @@ class Tally:
                 continue
             items.append(_item({names[place]: group[place] for place in places}, self._rows[group]))
         unknown = list(unknown_spans(reading))
-        if {"team", "user", "job"} & {*self._by} or any(row[3] for row in self._rows.values()):
+        if reading.owners or any(row[3] for row in self._rows.values()):
             unknown += _unrecorded(reading, reading.with_owners, NO_OWNERS)
         return Report(
             since=moment(reading.since),

@@ -331,6 +331,8 @@ def test_a_hold_is_not_accounted():
 )
 def test_version_1_is_read_as_it_was_meant(name, meant):
     found = []
-    reading = Reading(0, 2e9, lambda tenure, *amounts: found.append((tenure.owner, *amounts[:4])))
+    reading = Reading(
+        0, 2e9, lambda pod, *amounts: found.append((pod.owner, *amounts[:4])), owners=True
+    )
     list(reading.fold((FIXTURES / name).read_bytes()))
     assert found == [meant]

@@ -123,7 +123,21 @@ async def test_the_commands_across_a_restart(serving, command, tmp_path):
         assert "is not before --to" in await command("report --from 1h --to 2h", 2)
 
 
-async def test_the_team_that_had_used_more_goes_second_after_a_restart(serving, command):
+@pytest.fixture
+async def other_teams(api):
+    names = "fills-the-card", "modest"
+    for name in names:
+        await api.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+    yield names
+    for name in names:
+        await api.call("DELETE", f"/api/v1/namespaces/{name}/pods", {"gracePeriodSeconds": 0})
+
+
+async def test_the_team_that_had_used_more_goes_second_after_a_restart(
+    serving, command, other_teams
+):
+    third, modest = other_teams
+
     async def offer(namespace):
         manifest = pod(gpu=1, spec={"schedulerName": "gpubus"}) | {"metadata": {"name": "p"}}
         path = f"/api/v1/namespaces/{namespace}/pods"
@@ -146,14 +160,12 @@ async def test_the_team_that_had_used_more_goes_second_after_a_restart(serving, 
         await cluster.delete("used", gracePeriodSeconds=0)
         await cluster.until_booked("a", [0])
     async with serving() as cluster:
-        for name in ("fills", "modest"):
-            await cluster.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
-        filler, passed = await offer("fills")
+        filler, passed = await offer(third)
         assert passed
-        assert not (await cluster.verb("bind", binding(filler, "a") | {"PodNamespace": "fills"}))["Error"]  # fmt: skip
-        for namespace in ("default", "modest"):  # By age and by name, default would be first.
+        assert not (await cluster.verb("bind", binding(filler, "a") | {"PodNamespace": third}))["Error"]  # fmt: skip
+        for namespace in ("default", modest):  # By age and by name, default would be first.
             assert not (await offer(namespace))[1]
-        await until(lambda: order_is("modest", "default"))
+        await until(lambda: order_is(modest, "default"))
 
 
 async def bill(command, until=""):
