@@ -20,6 +20,7 @@ from tests.support.quotas import elastic, kai_queue, team
 
 HOUR = 3600
 GUARANTEED = "guaranteed_gpu_hours"
+OURS = {"schedulerName": "gpubus"}
 
 
 async def passes(rig, hours):
@@ -91,7 +92,7 @@ async def test_a_job_is_a_gang_or_a_workload_or_the_pod(rig, leader):
         "d": owned("ReplicaSet", "llm-5d9") | {"labels": {"pod-template-hash": "5d9"}} | ada,
         "e": {},
     }.items():
-        rig.bind(f"x/{name}", mem=2000, metadata=metadata)
+        rig.bind(f"x/{name}", mem=2000, spec=OURS, metadata=metadata)
     await passes(rig, 8)
     assert await rig.hours(by=("job",), server=leader) == {
         "x/Deployment/llm": 1,
@@ -251,7 +252,7 @@ async def test_a_new_server_has_the_recent_use_that_an_old_one_has(rig, leader):
 
     rig.apply(kai_queue("q"))
     rig.now += 0.5
-    rig.bind("x/ended", mem=8000, metadata={"annotations": {"gpubus.io/user": "ada"}})
+    rig.bind("x/ended", mem=8000, spec=OURS, metadata={"annotations": {"gpubus.io/user": "ada"}})
     rig.bind("x/ends-later", mem=4000)
     rig.bind("x/runs", mem=2000)
     rig.bind("y/queued", model="H100", gpu=1, labels={"kai.scheduler/queue": "q"})
