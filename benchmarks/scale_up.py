@@ -18,7 +18,7 @@ from benchmarks import rig
 from benchmarks.audit import Json
 from benchmarks.launch import launched_stack
 from benchmarks.progress import PODS
-from consumers.explain.planner import Plan
+from consumers.explain.plans import Plan
 from gpubus.client.server import ServerClient
 from gpubus.inputs.pools import load_pools
 from gpubus.replay.nodes import PlayedNode

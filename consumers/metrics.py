@@ -107,5 +107,6 @@ class Metrics:
         await run_sliced(self._fleet.refresh())
         yield generate_latest(self.registry.restricted_registry(names) if names else self.registry)
         families = (family for family in FAMILIES if not names or f"gpubus_{family}" in names)
-        async for piece in sliced(chain.from_iterable(map(self._fleet.pieces, families))):
+        pieces = chain.from_iterable(map(self._fleet.pieces, families))
+        async for piece in sliced(chain(pieces, self.quotas.team_pieces(names))):
             yield piece

@@ -6,7 +6,7 @@ from consumers.api.items import Listing as Listing
 from consumers.api.items import NodeItem as NodeItem
 from consumers.api.items import PodGpu as PodGpu
 from consumers.api.items import PodItem as PodItem
-from consumers.explain.planner import PlannedPod as PlannedPod
+from consumers.explain.plans import PlannedPod as PlannedPod
 from consumers.placement.policy import Move as Move
 from consumers.placement.policy import Policy as Policy
 from consumers.state.partitioning import PartitioningState as PartitioningState

@@ -8,7 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from consumers.explain.admission import Admission
-from consumers.explain.planner import Candidate, PlannedPod, Planner
+from consumers.explain.planner import Candidate, Planner
+from consumers.explain.plans import PlannedPod
 from consumers.placement.policies import PolicyChoice, make_policy
 from consumers.state import snapshot
 from consumers.state.facts import empty_node

@@ -10,9 +10,11 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
-from consumers.explain.admission import Admission, Admitted, DryRun, ResourceQuota, unjudged
-from consumers.explain.planner import Candidate, LeftOut, Plan, PlannedPod, Planner
+from consumers.explain.admission import Admission, Admitted, ResourceQuota, unjudged
+from consumers.explain.planner import Candidate, Planner
+from consumers.explain.plans import MAX_PODS, DryRun, LeftOut, Plan, PlannedPod
 from consumers.placement.policy import Policy
+from consumers.scheduler.earmarks import Earmark
 from consumers.scheduler.lines import Job
 from consumers.scheduler.order import Key
 from consumers.scheduler.scheduler import Scheduler
@@ -35,7 +37,6 @@ from pipeline.routing import RoutingSettings
 from pipeline.routing.manifest import read_manifest
 from pipeline.slices import sliced
 
-MAX_PODS = 10_000
 _MAX_NODES = 10_000
 _UNPLANNED = "plan could not judge its pod affinity to the pods that are left out"
 
@@ -117,8 +118,9 @@ class Planning:
                 found.append(one)
                 spec, unbound = read_manifest(raw)["spec"], view.volumes.lacks(pod)
                 doubts[one.pod.key] = list(unjudged(spec, resolved=True, unbound=unbound))
-        order, held = self._queue()
-        found.sort(key=lambda each: order(each.pod))
+        order, earmarks = self._queue()
+        keys = {each.pod.uid: order(each.pod) async for each in sliced(found)}
+        found.sort(key=lambda each: keys[each.pod.uid])
         candidates, too_many = found[:MAX_PODS], f"a plan takes only the first {MAX_PODS:,} pods"
         moving = {each.pod.uid for each in candidates}
         snapshot = await snapshot_of(view, set(view.names()) - without, moving)
@@ -140,8 +142,13 @@ class Planning:
         uses = [self._use(each.pod) for each in candidates]
         admitted = await self._admit(question, traits, snapshot)
         candidates += [self._given(*each) async for each in sliced(enumerate(admitted))]
+        # A key reads the live shares, so the thread must not ask for one.
+        keys |= {each.pod.uid: order(each.pod) async for each in sliced(candidates[len(uses) :])}
         studied = list(self._scheduler.studied)
         pods = dict(view.pods)
+
+        def held(pod: GpuPod) -> Sequence[Charge]:
+            return [c for each in earmarks if each.binds(keys[pod.uid]) for c in each.charges]
 
         def work() -> Plan:
             policy = self._new_policy()
@@ -158,8 +165,8 @@ class Planning:
         # The snapshot shares nothing that changes, so scheduling goes on meanwhile.
         return await asyncio.to_thread(work)
 
-    def _queue(self) -> tuple[Callable[[GpuPod], Any], Callable[[GpuPod], Sequence[Charge]]]:
-        """A pod's place in the queue as it is now, and the room that is held from it."""
+    def _queue(self) -> tuple[Callable[[GpuPod], Key], list[Earmark]]:
+        """A pod's place in the queue as it is now, and all the room that is held."""
         allocator, now = self._scheduler.allocator, time.monotonic()
         allocator.sync(now)
         order, jobs = allocator.ranking.order(now), dict(allocator.queue.jobs)
@@ -169,9 +176,7 @@ class Planning:
             job = jobs.get(pod.uid) or jobs.get(pod.gang.gang if pod.gang else "")
             return order.key(job or Job(pod.uid, (pod,)))
 
-        return key, lambda pod: [
-            c for earmark in earmarks if earmark.binds(key(pod)) for c in earmark.charges
-        ]
+        return key, earmarks
 
     def _existing(self, pod: Pod) -> Candidate | None:
         known = self._view.pods.get(pod.metadata.uid)

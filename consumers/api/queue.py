@@ -10,12 +10,13 @@ from consumers.api.items import Listing
 from consumers.api.throttle import require_ready
 from consumers.explain.answers import QueueItem, Turn
 from consumers.explain.queue import QueueReport
-from consumers.explain.quotas import QuotaItem, quota_items
+from consumers.explain.quota_items import quota_items
+from consumers.explain.standings import QuotaItem, Standings
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
-from pipeline.slices import sliced
+from pipeline.slices import run_sliced, sliced
 
 _STATES = ("placing", "preempting", "waiting", "paused", "incomplete", "stopped")
 _QUEUE_EVERY_S, _QUOTAS_EVERY_S = 5.0, 15.0
@@ -30,10 +31,13 @@ class QueueReads:
 
     async def answer(self, _: web.Request) -> Listing[QueueItem]:
         require_ready(self._view)
-        return Listing([item async for _, item in sliced(self._report().items())])
+        report = self._report()
+        await run_sliced(report.sort())
+        return Listing([item async for _, item in sliced(report.items())])
 
     async def turn(self, pod: GpuPod) -> Turn | None:
         report = self._report()
+        await run_sliced(report.sort())
         return report.turn(pod, [each async for each in sliced(report.items())])
 
     async def measure(self, metrics: Metrics) -> None:
@@ -48,9 +52,9 @@ class QueueReads:
         finally:
             _set(metrics, Counter(), 0)
 
-    async def quotas(self, _: web.Request) -> Listing[QuotaItem]:
+    async def quotas(self, _: web.Request) -> Standings:
         require_ready(self._view)
-        return Listing(await self._quota_items())
+        return Standings(await self._quota_items(), self._view.team_notes())
 
     async def measure_quotas(self, metrics: Metrics) -> None:
         """A leader's loop: only it knows of holds and claims."""
@@ -59,7 +63,7 @@ class QueueReads:
             while True:
                 while not self._view.ready:
                     await asyncio.sleep(1)
-                series.items = await self._quota_items() if self._view.quotas.objects else []
+                series.items = await self._quota_items()
                 await asyncio.sleep(_QUOTAS_EVERY_S if len(series.items) > _FEW_QUOTAS else 2)
         finally:
             series.items = []

@@ -15,15 +15,17 @@ from consumers.api.queue import QueueReads
 from consumers.api.throttle import NotFoundError, require_ready, whole_number
 from consumers.explain.answers import Answer, Diagnosis, Remedy, Step, Turn
 from consumers.explain.diagnosis import Diagnoser
+from consumers.explain.in_the_way import spared_pods, stuck_pods
 from consumers.explain.obstacles import describe_links
 from consumers.explain.outside import outside
-from consumers.explain.quotas import quota_sentences
+from consumers.explain.quotas import mark_stops, quota_sentences
 from consumers.explain.remedies import removal
 from consumers.placement.domains import needs_domain
 from consumers.placement.evaluation import Earmarked
 from consumers.scheduler.eviction.claims import claim_of, remaining_victims
 from consumers.scheduler.eviction.rules import VictimRule
 from consumers.scheduler.eviction.search import Search
+from consumers.scheduler.lines import Job
 from consumers.snapshots import snapshot_of
 from consumers.state.gang_reasons import GangReasons
 from consumers.state.ledger import Charge
@@ -40,9 +42,14 @@ from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
 from pipeline.routing.manifest import read_manifest
 from pipeline.slices import result_of
+from pipeline.teams import PREEMPTIBILITY_LABEL
 
 NEAREST, MAX_NEAREST = 3, 5000
 _RAISE_QUOTA = "raise the quota, or wait until pods under it end; it may then still need room"
+_UNMARK = (
+    "create it again without its do-not-evict mark, or with the label "
+    f"{PREEMPTIBILITY_LABEL}=preemptible; it may then still need room"
+)
 _SEARCH_S = 5.0
 _NAME = r"[a-z0-9][-a-z0-9.]{0,252}"
 
@@ -76,7 +83,7 @@ class Why:
             return Answer(pod=pod.key, state="no-gpu", summary=text)
         if (known := self._view.pods.get(pod.uid)) and known.uncounted:
             pod = replace(pod, host=known.host)
-        quota: list[str] = []
+        quota, in_the_way = list[str](), list[str]()
         found, turn = Diagnosis(), await self._queue.turn(pod)
         outcome = self._outright(raw, manifest, pod)
         outcome = outcome or await self._left_out(raw, pod) or _by_turn(turn)
@@ -88,12 +95,20 @@ class Why:
             found = await self._diagnose(pod, nearest)
             _add_outside(found, pod)
             outcome = _conclusion(found, manifest.spec.scheduler_name, turn)
-            stop, quota = self._quota(pod)
+            scheduler = self._queue.scheduler
+            job, cost = scheduler.queue.job_of(pod), scheduler.evaluation.quota_cost
+            stop, quota = cost.stops(job.pods), quota_sentences(cost, job.pods)
+            self._drop_futile_priority(found, job)
             if stop and outcome[0] != "other-scheduler":
                 outcome = "over-quota", f"waits for quota: {turn.item.reason if turn else stop}."
                 found.remedies.append(Remedy("", [Step("raise-quota", _RAISE_QUOTA)]))
+                if mark_stops(cost, job.pods):
+                    found.remedies.append(Remedy("", [Step("unmark", _UNMARK)]))
             elif outcome[0] == "gang-waiting" and found.fitting_nodes and not found.cause:
                 await self._add_gang_room(found, pod)
+            if outcome[0] in ("waiting", "gang-waiting", "over-quota"):
+                in_the_way = stuck_pods(self._view, pod, found)
+                in_the_way += await result_of(spared_pods(scheduler, job))
         outdated = GangReasons(self._view).current(pod).message != pod.message
         return Answer(
             pod=pod.key,
@@ -104,6 +119,7 @@ class Why:
             scheduler_says=None if outdated else scheduler_says(pod) or None,
             queue=turn,
             quota=quota,
+            in_the_way=in_the_way,
             **asdict(found),
         )
 
@@ -144,11 +160,17 @@ class Why:
             return "preempting", f"is preempting, and room is kept for it on {claim.node}.{more}"
         return None
 
-    def _quota(self, pod: GpuPod) -> tuple[str | None, list[str]]:
-        """Why a quota stops its job, if one does, and the figures."""
-        scheduler = self._queue.scheduler
-        pods, quota_cost = scheduler.queue.job_of(pod).pods, scheduler.evaluation.quota_cost
-        return quota_cost.stops(pods), quota_sentences(quota_cost, pods)
+    def _drop_futile_priority(self, found: Diagnosis, job: Job) -> None:
+        """No priority passes a job that is ahead for its team's guarantee or share."""
+        ranking, now = self._queue.scheduler.ranking, time.monotonic()
+        tier = ranking.order(now).key(job)[0]
+        ahead = (each for each in ranking.binding(now, job) if each.key[0] < tier)
+        held = {charge.node for each in ahead for charge in each.charges}
+        found.remedies = [
+            each
+            for each in found.remedies
+            if each.node not in held or all(step.kind != "outrank" for step in each.steps)
+        ]
 
     async def _left_out(self, raw: bytes, pod: GpuPod) -> tuple[str, str] | None:
         """The state and its sentence, if the webhook leaves the pod to another scheduler."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct, field
 
+from consumers.explain.plans import DryRun
 from consumers.state.volumes import Volumes
 from pipeline.kube.objects import KubeStruct, Metadata, Pod, Resources
 from pipeline.quantity import parse_quantity
@@ -34,16 +35,6 @@ class ResourceQuota(Struct):
     metadata: Metadata
     spec: _QuotaSpec = field(default_factory=_QuotaSpec)
     status: _QuotaStatus = field(default_factory=_QuotaStatus)
-
-
-class DryRun(Struct, kw_only=True, omit_defaults=True):
-    """What the API server said when it was asked to create a pod without storing it."""
-
-    stored: dict[str, Any] | None = None
-    """The pod with the defaults and edits of every admission rule."""
-    refused: str | None = None
-    unjudged: str | None = None
-    """Why there is no verdict, or only part of one."""
 
 
 class Admitted(NamedTuple):

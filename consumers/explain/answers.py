@@ -22,8 +22,8 @@ class Step(Struct, frozen=True, omit_defaults=True):
     """With `value`: `ask-less`, `outrank`, `add-members` or `shrink-gang`. With `pod`: `wait` or
     `remove`. With `gpu`: `uncordon`, `repair` or `end-use`. With `new`, where one is known:
     `select`, `model` or `tolerate`. Others: `any-card`, `uncordon-node`, `ready-node`,
-    `start-agent`, `start-plugin`, `restore-bus`, `raise-quota`, `ungate`, `opt-in`, `volume`,
-    `port`, `pod-affinity`, `spread`, `resource` or `pod-limit`."""
+    `start-agent`, `start-plugin`, `restore-bus`, `raise-quota`, `unmark`, `ungate`, `opt-in`,
+    `volume`, `port`, `pod-affinity`, `spread`, `resource` or `pod-limit`."""
     text: str
     gpu: int | None = None
     pod: str | None = None
@@ -88,7 +88,8 @@ class HeldRoom(Struct, kw_only=True):
 
 class QueueItem(Struct, kw_only=True):
     position: int | None
-    """None for what holds up nobody, since room is not all that it lacks."""
+    """A forecast, as teams and people take turns. It is None for what holds up nobody, since
+    room is not all that it lacks."""
     namespace: str
     name: str
     kind: str
@@ -104,6 +105,10 @@ class QueueItem(Struct, kw_only=True):
     PodGroup or size. `stopped` is for what room would not help."""
     reason: str
     held: list[HeldRoom] = []
+    team: str = ""
+    """The name of its Team or Queue, its elastic quota's `namespace/name`, or its namespace."""
+    user: str = ""
+    """Empty if the person is not known."""
 
     @property
     def key(self) -> str:
@@ -132,6 +137,8 @@ class Turn(Struct, kw_only=True):
     gang: GangState | None
     domain: str | None = None
     """Of a job that requires one: which came nearest, and by how much it missed."""
+    order: list[str] = []
+    """Whose turn it is and why, in sentences."""
 
 
 class Answer(Diagnosis, kw_only=True):
@@ -147,3 +154,5 @@ class Answer(Diagnosis, kw_only=True):
     queue: Turn | None = None
     quota: list[str] = field(default_factory=list)
     """How its quotas stand, in sentences."""
+    in_the_way: list[str] = field(default_factory=list)
+    """In sentences, the pods that it may not evict yet, and those that are stuck in Terminating."""

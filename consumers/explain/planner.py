@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from consumers.explain.evaluating import reasons_of
+from consumers.explain.plans import LayoutChange, Plan, PlannedPod
 from consumers.explain.queue import gang_reason
 from consumers.placement.domains import Domains, domain_key
 from consumers.placement.evaluation import Earmarked, Evaluation, Placed
@@ -26,9 +26,8 @@ from consumers.state.pods import Arrival, GpuPod, charge_for
 from consumers.state.quotas import Quotas
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
-from pipeline.assignment import Share
 from pipeline.kube.objects import Node
-from pipeline.mig import MigSlot, open_starts, profile_named
+from pipeline.mig import open_starts, profile_named
 
 _PASSES = 8
 
@@ -37,40 +36,6 @@ class Candidate(NamedTuple):
     pod: GpuPod
     known: bool = False
     """It exists in the cluster, so the policy has counted it."""
-
-
-class PlannedPod(Struct, kw_only=True):
-    pod: str
-    moved_from: str | None
-    node: str | None = None
-    containers: dict[str, tuple[Share, ...]] = {}
-    whole_cards: int = 0
-    reasons: dict[str, int] = {}
-    """If it fits nowhere: how many nodes give each reason."""
-    lacking: dict[str, int] = {}
-    refused: str | None = None
-    """Why it would not even be created."""
-    warnings: list[str] = []
-
-
-class LeftOut(Struct):
-    pod: str
-    """Or the kind and name of an object whose pods are not known."""
-    reason: str
-
-
-class LayoutChange(Struct, kw_only=True):
-    node: str
-    index: int
-    uuid: str
-    before: list[MigSlot]
-    after: list[MigSlot]
-
-
-class Plan(Struct, kw_only=True):
-    pods: list[PlannedPod]
-    layouts: list[LayoutChange]
-    left_out: list[LeftOut] = []
 
 
 class Planner:
@@ -145,7 +110,7 @@ class Planner:
             if pod.gang and (members := gangs.pop(pod.gang.gang, None)):
                 done |= self._place_gang(pod.gang.gang, members)
             misses = misses if count == len(self._placed) else {}
-            shape = self._evaluation.shape(pod), pod.problem, pod.priority, pod.namespace, pod.gang
+            shape = self._evaluation.shape(pod), pod.problem, pod.priority, pod.payer, pod.gang
             if pod.uid not in done and shape in misses:
                 done[pod.uid] = replace(misses[shape], pod=pod.key, moved_from=pod.node or None)
             elif pod.uid not in done:

@@ -1,9 +1,11 @@
 """What waits, in order, and for whom room is held. A public format: see docs/queue.md."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from consumers.explain.answers import GangState, HeldRoom, QueueItem, Turn
+from consumers.explain.turns import forecast, turn_sentences
 from consumers.scheduler.lines import Job
 from consumers.scheduler.readiness import GangReadiness
 from consumers.scheduler.scheduler import Scheduler
@@ -32,8 +34,26 @@ class QueueReport:
             earmark.job.name: earmark for earmark in self._allocator.ranking.binding(now)
         }
         self._order = self._allocator.ranking.order(now)
+        self._sorted = False
+        self._placing: dict[str, list[GpuPod]] = {}
+        for uid, reservation in view.ledger.reservations.items():
+            if view.ledger.tentative[uid].stage is Stage.HELD and uid in view.unbound:
+                self._placing.setdefault(reservation.owner, []).append(view.unbound[uid])
+        self._jobs = list(self._queue.jobs.values())
+
+    def sort(self) -> Iterator[None]:
+        """It yields wherever it may be paused. `items` does the same at one go, if need be."""
+        able, stopped = list[Job](), list[Job]()
+        for job in self._jobs:
+            self._order.key(job)
+            (able if self._has_place(job) else stopped).append(job)
+            yield None
+        able = yield from forecast(sorted(able, key=self._order.key), self._order, self._queue)
+        self._jobs, self._sorted = able + sorted(stopped, key=self._order.key), True
 
     def items(self) -> Iterator[tuple[Job, QueueItem]]:
+        if not self._sorted:
+            deque(self.sort(), maxlen=0)
         for job, position, state, reason in self._walk():
             yield job, self._item(job, position, state, reason or self._reason(job))
 
@@ -44,19 +64,14 @@ class QueueReport:
 
     def _walk(self) -> Iterator[tuple[Job, int | None, str, str | None]]:
         """Each job with its position and state, and its reason unless that is its last refusal."""
-        view, queue = self._view, self._queue
-        placing: dict[str, list[GpuPod]] = {}
-        for uid, reservation in view.ledger.reservations.items():
-            if view.ledger.tentative[uid].stage is Stage.HELD and uid in view.unbound:
-                placing.setdefault(reservation.owner, []).append(view.unbound[uid])
+        view, queue, placing = self._view, self._queue, self._placing
         jobs = [
             Job(by, tuple(own), None if by == own[0].uid else by) for by, own in placing.items()
         ]
-        jobs += sorted(queue.jobs.values(), key=self._order.key)
         stopped, position, listed = [], 0, set[str]()
-        for job in jobs:
+        for job in jobs + self._jobs:
             listed.update(pod.uid for pod in job.pods)
-            if job.name in placing or (self._could_run(job) and not self._over_quota(job)):
+            if job.name in placing or self._has_place(job):
                 position += 1
                 yield job, position, *self._standing(job, job.name in placing)
             else:
@@ -85,6 +100,7 @@ class QueueReport:
             self._name(earmark.job): sorted({charge.node for charge in earmark.charges})
             for earmark in self._allocator.ranking.binding(self._now, job)
         }
+        waiting = [j for j, each in items if each.position and each.state != "placing"]
         return Turn(
             item=item,
             ahead=len(ahead),
@@ -92,11 +108,15 @@ class QueueReport:
             held_for=held,
             gang=self._gang_state(pod),
             domain=self._nearest_domain(job) if job.name in self._queue.jobs else None,
+            order=turn_sentences(job, waiting, self._order, self._queue, self._view),
         )
 
     def idle_gpus(self) -> int:
         held = (self._rooms(earmark.charges) for earmark in self._earmarks.values())
         return sum(room.idle_gpus for rooms in held for room in rooms)
+
+    def _has_place(self, job: Job) -> bool:
+        return self._could_run(job) and not self._over_quota(job)
 
     def _over_quota(self, job: Job) -> Refusal | None:
         """A job with a claim is having its quota opened."""
@@ -155,6 +175,8 @@ class QueueReport:
             state=state,
             reason=str(reason),
             held=self._rooms(earmark.charges if earmark else own),
+            team=self._view.quotas.team(job.party.payer).quota.key,
+            user=job.party.person,
         )
 
     def _rooms(self, charges: Sequence[Charge]) -> list[HeldRoom]:

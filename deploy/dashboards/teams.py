@@ -1,9 +1,10 @@
-"""Each team's quota, beside what it books and uses."""
+"""Each team's budget in cards, and each quota's in its own units, beside what is used."""
 
 from deploy.dashboards.board import BAD_ABOVE_ZERO, MIB, Board, Column
 from deploy.dashboards.queries import once
 
 _TEAM, _BY = "{{quota}}", "quota, kind"
+_BY_TEAM = "team, kind, parent"
 
 
 def _memory(figure: str) -> str:
@@ -22,8 +23,46 @@ def _of_namespaces(metric: str) -> str:
     return f"sum by ({_BY}) ({members} * on (pod_namespace) group_left () {figure})"
 
 
+def _cards(figure: str, *matchers: str) -> str:
+    return once(f"team_{figure}_gpus", _BY_TEAM, 'model="*"', *matchers)
+
+
+def _add_teams(page: Board) -> None:
+    root, waiting = 'parent=""', once("team_waiting_pods", _BY_TEAM)
+    page.number("Teams", "With the namespaces that are in none.", f"count({waiting})")
+    for title, figure, text in (
+        ("Cards guaranteed", "guaranteed", "To all Teams and Queues."),
+        ("Cards used", "used", "Booked or promised."),
+        ("Cards borrowed", "borrowed", "By the roots, beyond their guarantees."),
+    ):
+        page.number(title, text, f"sum({_cards(figure, root)})")
+    page.number(
+        "Pods waiting", "Of all teams.", f"sum({once('team_waiting_pods', _BY_TEAM, root)})"
+    )
+    mistakes = f"sum({once('team_problems', _BY_TEAM)})"
+    page.number("Mistakes", "`gpubus quota` names them.", mistakes, colors=BAD_ABOVE_ZERO)
+    figures = ("guaranteed", "limit", "used", "share", "borrowed")
+    by_model = f"{_BY_TEAM}, model"
+    page.table(
+        "Cards",
+        "A team includes its children, and the model * is all of its cards together.",
+        ["parent", "team", "kind", "model"],
+        [Column(name.capitalize(), once(f"team_{name}_gpus", by_model)) for name in figures],
+        span=24,
+    )
+    for title, text, query in (
+        ("Cards by team", "A team includes its children.", _cards("used")),
+        ("Share", "In cards. It is never more than a team asks for.", _cards("share")),
+        ("Recent use", "In cards. The lowest goes next.", once("team_recent_gpus", _BY_TEAM)),
+        ("Waiting by team", "In pods.", waiting),
+    ):
+        page.graph(title, text, {"{{team}}": query})
+
+
 def board() -> Board:
-    page = Board("teams", "Teams", "Each quota's guarantee, beside what is booked and used.")
+    page = Board("teams", "Teams", "Each team's guarantee, beside what is booked and used.")
+    _add_teams(page)
+    page.row("Elastic quotas and ResourceQuotas")
     measured = _of_namespaces("namespace_measured_mib")
     page.number("Quotas", "Those about GPUs.", f"count({_pods('waiting')})")
     page.number("Guaranteed", "GPU memory, of all teams.", f"sum({_memory('min')})", MIB)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from consumers.explain.admission import DryRun
+from consumers.explain.plans import DryRun
 from gpubus.client.discovery import Access
 from gpubus.inputs.workloads import Json, Manifests
 from pipeline.errors import GpubusError

@@ -11,7 +11,7 @@ JOBS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Find out why a pod waits": {
         "why": ("why notebook", "why deploy/llm -n ml"),
-        "queue": ("queue", "queue -n ml --sort-by waited"),
+        "queue": ("queue", "queue -n ml --sort-by waited", "queue --unfold -o wide"),
         "quota": ("quota", "quota --sort-by borrows", "quota -n ml -o json"),
         "plan": ("plan -f job.yaml", "plan -R -f manifests/", "plan --without gpu-1"),
         "history": ("history --pod notebook", "history --node gpu-1 --gpu 0 --at 03:00"),

@@ -6,8 +6,7 @@ from typing import Annotated
 
 from msgspec.structs import asdict
 
-from consumers.api.plan import MAX_PODS
-from consumers.explain.planner import LeftOut, Plan
+from consumers.explain.plans import MAX_PODS, LeftOut, Plan
 from gpubus.cli.dry_run import dry_runs
 from gpubus.cli.options import flag
 from gpubus.cli.output import Output, Report

@@ -1,8 +1,11 @@
 """`gpubus queue`."""
 
+from typing import Annotated
+
 from consumers.api.items import Listing
 from consumers.explain.answers import QueueItem
 from gpubus.cli.listing import NAMES, Columns, ListFlags
+from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
 from gpubus.render.queue import draw_queue
@@ -13,10 +16,16 @@ QUEUE: Columns[QueueItem] = {
     "gpus": lambda item: item.gpus,
     "waited": lambda item: item.waited_seconds,
     "reason": lambda item: item.reason,
+    "team": lambda item: item.team,
+    "user": lambda item: item.user or None,
 }
 
 
-async def queue(viewing: ViewFlags, listing: ListFlags) -> Report:
+async def queue(
+    viewing: ViewFlags,
+    listing: ListFlags,
+    unfold: Annotated[bool, flag("unfold", "Give each job of a sweep its own row.")] = False,
+) -> Report:
     """Show what waits for GPUs, in order, and the room that is held for it."""
     listing.check(QUEUE)
     # A place in the queue means little without the other teams', so only -n narrows it.
@@ -32,5 +41,7 @@ async def queue(viewing: ViewFlags, listing: ListFlags) -> Report:
         items = [item for item in items if (item.namespace, item.kind, item.name) in names]
     items = listing.sorted(items, QUEUE)
     return listing.report(
-        Listing(items), len(items), lambda page: draw_queue(page, items, namespace, elsewhere)
+        Listing(items),
+        len(items),
+        lambda page: draw_queue(page, items, namespace, elsewhere, unfold=unfold),
     )

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from consumers.api.items import Listing
-from consumers.explain.quotas import QuotaItem
+from consumers.explain.standings import QuotaItem, Standings
 from gpubus.cli.listing import NAMES, Columns, ListFlags, SortBy
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
@@ -16,27 +15,45 @@ def _memory(figure: str) -> Callable[[QuotaItem], int | None]:
     return lambda item: next((getattr(e, figure) for e in item.limits if e.unit == MEMORY), None)
 
 
+def _cards(figure: str) -> Callable[[QuotaItem], float | None]:
+    return lambda item: getattr(item.cards, figure) if item.cards else None
+
+
 QUOTAS: Columns[QuotaItem] = {
     **NAMES,
     "quota": lambda item: item.key,
     "min": _memory("min"),
     "max": _memory("max"),
     "booked": _memory("used"),
-    "borrows": _memory("borrowed"),
+    "borrows": lambda item: (_cards if item.only_a_team else _memory)("borrowed")(item),
     "lends": _memory("lent"),
     "waiting": lambda item: item.waiting_pods,
     "over-quota": lambda item: item.stopped_pods,
+    "team": lambda item: item.key,
+    **{figure: _cards(figure) for figure in ("guarantee", "limit", "used", "share")},
+    "recent": lambda item: item.recent_use,
+    "weight": lambda item: item.weight,
 }
 
 
 async def quota(viewing: ViewFlags, sort_by: SortBy = "") -> Report:
-    """Show each GPU quota: its limits and use, what it borrows or lends, and what waits on it."""
+    """Show each GPU quota and team: its limits, use and share, what it borrows, and what waits."""
     listing = ListFlags(sort_by=sort_by)
     listing.check(QUOTAS)
     # What one team lends another borrows, so only -n narrows it.
     namespace = viewing.narrowed().namespace
     client = await viewing.access.server()
-    found = await client.fetch("/v1/quotas", Listing[QuotaItem])
-    items = [q for q in found.items if namespace in (None, q.namespace, *q.namespaces)]
-    items = listing.sorted(items, QUOTAS)
-    return Report(Listing(items), lambda page: draw_quotas(page, items, namespace))
+    found = await client.fetch("/v1/quotas", Standings)
+    items = listing.sorted(_over(namespace, found.items) if namespace else found.items, QUOTAS)
+    notes = found.notes
+    return Report(Standings(items, notes), lambda page: draw_quotas(page, items, namespace, notes))
+
+
+def _over(namespace: str, items: list[QuotaItem]) -> list[QuotaItem]:
+    """Those that count its pods, with their parents."""
+    parents, found = set(), []
+    for item in reversed(items):
+        if namespace in (item.namespace, *item.namespaces) or (item.kind, item.name) in parents:
+            parents.add((item.kind, item.parent))
+            found.append(item)
+    return found[::-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from consumers.explain.planner import Plan
+from consumers.explain.plans import Plan
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import counted
 from pipeline.assignment import Share

@@ -7,31 +7,66 @@ from gpubus.render.format import UNKNOWN, age, place
 from gpubus.render.grid import Grid, Page
 
 _NODES_NAMED = 4
+_SWEEP = 5
+"""So many like jobs of one person share a row."""
 
 
 def draw_queue(
-    page: Page, items: Sequence[QueueItem], namespace: str | None, elsewhere: int
+    page: Page,
+    items: Sequence[QueueItem],
+    namespace: str | None,
+    elsewhere: int,
+    *,
+    unfold: bool = False,
 ) -> None:
     if not items:
         where = f" in namespace {namespace}" if namespace else ""
         others = f" Others have {elsewhere} waiting; -A shows all." if elsewhere else ""
         page.say(f"Nothing waits for a GPU{where}.{others}")
     numbers = ("#", "PRIORITY", "GPUS", "WAITED")
-    grid = Grid("NAME", *numbers, "HELD", "REASON", right=numbers)
-    for item in items:
+    grid = Grid("NAME", *numbers, "HELD", "REASON", right=numbers, wide=("TEAM", "USER"))
+    rows = [[item] for item in items] if unfold else _folded(items)
+    for row in rows:
+        item = row[0]
+        waits = [each.waited_seconds for each in row if each.waited_seconds is not None]
+        places = sorted(each.position for each in row if each.position)
+        whose = f" by {item.user}" if item.user else ""
         size = "" if item.state == "incomplete" else f" of {item.pods}"  # Its reason gives that.
+        name = f"{item.key} (gang{size})" if item.kind == "gang" else item.key
         grid.add(
-            f"{item.key} (gang{size})" if item.kind == "gang" else item.key,
-            str(item.position or "-"),
+            f"{name} and {len(row) - 1} more{whose}" if row[1:] else name,
+            f"{places[0]}-{places[-1]}" if places[1:] else str(item.position or "-"),
             str(item.priority),
             str(item.gpus),
-            UNKNOWN if item.waited_seconds is None else age(item.waited_seconds),
+            age(max(waits)) if waits else UNKNOWN,
             _rooms(item.held) or "-",
             item.reason,
+            item.team or "-",
+            item.user or "-",
         )
     page.table(grid)
+    if len(rows) < len(items):
+        page.say("A sweep has one row, with its first and last number; --unfold lists each job.")
     if any(item.position is None for item in items):
         page.say("Those without a number lack more than room, and hold up nobody.")
+
+
+def _folded(items: Sequence[QueueItem]) -> list[list[QueueItem]]:
+    """A sweep stands where its first job does. A job for which room is held keeps its own row."""
+
+    def likeness(item: QueueItem) -> object:
+        whose = item.namespace, item.team, item.user, item.key if item.held else ""
+        return whose, item.kind, item.priority, item.pods, item.gpus, item.state, item.reason
+
+    sweeps: dict[object, list[QueueItem]] = {}
+    for item in items:
+        sweeps.setdefault(likeness(item), []).append(item)
+    found = ((item, sweeps[likeness(item)]) for item in items)
+    return [
+        [item] if len(sweep) < _SWEEP else sweep
+        for item, sweep in found
+        if len(sweep) < _SWEEP or item is sweep[0]
+    ]
 
 
 def draw_turn(page: Page, turn: Turn) -> None:
@@ -47,6 +82,8 @@ def draw_turn(page: Page, turn: Turn) -> None:
         ahead = ", ".join(turn.first_ahead) + (f" and {more} more" if more else "")
         behind = f"number {item.position} in the queue, behind {ahead}"
         page.say(f"It is {behind if ahead else 'first in the queue'}.", indent=2)
+    for sentence in turn.order:
+        page.say(sentence, indent=2)
     if item.held and item.state == "waiting":
         page.say(f"Room is held for it on {', '.join(_rooms(item.held))}.", indent=2)
     for whom, nodes in list(turn.held_for.items())[:_NODES_NAMED]:

@@ -1,7 +1,7 @@
 """What a replay prints and writes."""
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from gpubus.render.grid import Grid, Page
@@ -13,7 +13,7 @@ from gpubus.replay.workload import Job
 from pipeline.errors import UsageError
 
 _FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
-_REASONS_SHOWN = 5
+_REASONS_SHOWN, _WAITERS_SHOWN = 5, 10
 
 
 def draw_summaries(page: Page, summaries: Sequence[Summary]) -> None:
@@ -75,6 +75,23 @@ def draw_waits(page: Page, summaries: Sequence[TraceSummary]) -> None:
             reasons.add("" if position else each.policy, str(count), reason)
     page.table(table)
     page.table(reasons)
+    page.table(_longest_waiting("TEAM", {each.policy: each.team_waits for each in summaries}))
+    page.table(_longest_waiting("USER", {each.policy: each.user_waits for each in summaries}))
+
+
+def _longest_waiting(title: str, by_policy: Mapping[str, Mapping[str, Waits]]) -> Grid:
+    """It is empty where there is nobody to compare with."""
+    figures = ("JOBS", "MEAN WAIT", "P99", "LONGEST")
+    table = Grid("POLICY", title, *figures, right=figures)
+    for policy, waits in by_policy.items():
+        names = sorted(waits, key=lambda name: -(waits[name].mean_hours or 0))
+        for position, name in enumerate(names[:_WAITERS_SHOWN] if names[1:] else ()):
+            own = waits[name]
+            hours = (f"{h:.2f}" for h in (own.mean_hours, own.p99_hours, own.longest_hours))
+            table.add("" if position else policy, name, str(own.jobs), *hours)
+        if rest := names[_WAITERS_SHOWN:]:
+            table.remark(f"{len(rest)} more wait less; see -o yaml.", indent=2)
+    return table
 
 
 def write_placements(path: Path, jobs: Sequence[Job], placements: Sequence[Placement]) -> None:

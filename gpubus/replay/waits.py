@@ -1,12 +1,13 @@
 """The figures of a replay through time."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from consumers.placement.index import Floats
+from gpubus.inputs.jobs import TraceJob
 from gpubus.replay.timeline import History
 
 BIG_GPUS = 8
@@ -31,6 +32,8 @@ class TraceSummary(Struct, kw_only=True):
     waits: Waits
     big_waits: Waits
     team_waits: dict[str, Waits]
+    user_waits: dict[str, Waits] = {}
+    """Of the jobs that name a user."""
     guaranteed_waits: Waits | None = None
     """Of the jobs that came within their team's guarantee, if any did."""
     evictions: int
@@ -59,11 +62,15 @@ def waits_of(histories: Sequence[History]) -> Waits:
     return Waits(jobs=len(hours), mean_hours=mean, p99_hours=p99, longest_hours=longest)
 
 
+def _waits_by(histories: Sequence[History], name: Callable[[TraceJob], str]) -> dict[str, Waits]:
+    groups: dict[str, list[History]] = {}
+    for history in histories:
+        groups.setdefault(name(history.job), []).append(history)
+    return {each: waits_of(groups[each]) for each in sorted(groups) if each}
+
+
 def summarize(policy: str, histories: Sequence[History], gpus: int) -> TraceSummary:
     counted = scored(histories)
-    teams: dict[str, list[History]] = {}
-    for history in counted:
-        teams.setdefault(history.job.team, []).append(history)
     runs = [(history.job.gpus, run) for history in histories for run in history.runs]
     first, last = histories[0].job.submit_s, float(histories[-1].job.submit_s)
     if last == first:
@@ -79,7 +86,8 @@ def summarize(policy: str, histories: Sequence[History], gpus: int) -> TraceSumm
         allocated_percent=round(100 * used / gpus / (last - first), 2) if used else 0.0,
         waits=waits_of(counted),
         big_waits=waits_of([history for history in counted if history.job.gpus >= BIG_GPUS]),
-        team_waits={team: waits_of(teams[team]) for team in sorted(teams)},
+        team_waits=_waits_by(counted, lambda job: job.team),
+        user_waits=_waits_by(counted, lambda job: job.user),
         guaranteed_waits=waits_of(owed) if (owed := [h for h in counted if h.guaranteed]) else None,
         evictions=len(runs) - ended,
         lost_gpu_hours=round(lost / _HOUR_S, 2),

@@ -7,7 +7,8 @@ from consumers.api.queue import QueueReads
 from consumers.api.why import Why
 from consumers.explain.planner import Candidate, Planner
 from consumers.explain.queue import QueueReport
-from consumers.explain.quotas import quota_items, quota_sentences
+from consumers.explain.quota_items import quota_items
+from consumers.explain.quotas import quota_sentences
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot

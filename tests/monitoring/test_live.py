@@ -28,7 +28,7 @@ from pipeline.topics import Topic
 from tests.support.cluster import Cluster
 from tests.support.compose import ROOT, Rehearsal, compose_services, on_host
 from tests.support.manifests import pod
-from tests.support.quotas import elastic, typed
+from tests.support.quotas import elastic, team, typed
 from tests.support.servers import until
 
 VARIABLES = {"$cluster": "", "$node": "mixed", "$__rate_interval": "5m"}
@@ -120,6 +120,8 @@ async def test_every_dashboard_query_returns_data_and_counts_the_view_once(stack
     await until(lambda: values(ask, "count(gpubus_ready == 1) == 2"))
     quota = elastic("default", 9000, 9000)
     await cluster.api.call("POST", typed(quota)[0].path("default"), quota)
+    budget = team("lab", guarantee={"T4": 1}, limit={"T4": 2})
+    await cluster.api.call("POST", typed(budget)[0].path(), budget)
     await cluster.create(pod("scraped", on="t4", mem=100))  # A rate needs a call between scrapes.
     empty = queries()
     assert len(empty) > 60

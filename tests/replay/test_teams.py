@@ -57,7 +57,14 @@ def test_a_cell_names_a_namespace_a_team_or_a_queue(play, objects, cell):
 
 def test_people_take_turns(play):
     sweep = [f"s{n},a,ann,1,1000,1," for n in range(12)]
-    assert play([], [*sweep, "x,a,bob,2,10,1,"]).starts["x"] == 1001
+    found = play([], [*sweep, "x,a,bob,2,10,1,"])
+    assert found.starts["x"] == 1001
+    assert {user: w["jobs"] for user, w in found.summary["user_waits"].items()} == {
+        "ann": 12,
+        "bob": 1,
+    }
+    table = CliRunner().invoke(app, ["replay", "--nodes=nodes.yaml", "--jobs=jobs.csv"]).stdout
+    assert "bob 1 0.28 0.28 0.28" in " ".join(table.split())
 
 
 def test_an_owner_starts_when_its_victim_is_old_enough(play):

@@ -52,6 +52,9 @@ class Lent:
         return charge.priority >= _CRITICAL or bool(pod and not (pod.ours or charge.assignment))
 
     def too_young(self, charge: Charge, *, reclaim: bool) -> bool:
+        return self.young_for_s(charge, reclaim=reclaim) > 0
+
+    def young_for_s(self, charge: Charge, *, reclaim: bool) -> float:
         if (case := (charge.payer, reclaim)) not in self._runtimes:
             path = (team := self.team_of(charge)).path
             if reclaim and team.quota.kind == KAI_QUEUE:  # KAI takes the time of its whole branch.
@@ -59,7 +62,7 @@ class Lent:
             quotas = (each.quota for each in reversed(path))
             times = (q.reclaim_after_s if reclaim else q.preempt_after_s for q in quotas)
             self._runtimes[case] = next((each for each in times if each is not None), 0)
-        return bool(least_s := self._runtimes[case]) and self.age_s(charge) < least_s
+        return (least_s := self._runtimes[case]) and least_s - self.age_s(charge)
 
     def age_s(self, charge: Charge) -> float:
         start = seconds(charge.started_at) if charge.started_at else charge.bound_at or inf
