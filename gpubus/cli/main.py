@@ -1,5 +1,6 @@
 """The `gpubus` command. Exit status: 0, 1 for a failure, 2 for wrong usage."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -58,6 +59,8 @@ def main() -> None:
     for name, value in list(os.environ.items()):
         if name.startswith("GPUBUS_") and name.endswith("_PORT") and value.startswith("tcp://"):
             del os.environ[name]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A person's name may not suit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     name = "kubectl gpubus" if Path(sys.argv[0]).stem == "kubectl-gpubus" else "gpubus"
     try:
         sys.exit(app(prog_name=name, standalone_mode=False))

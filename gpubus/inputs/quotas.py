@@ -23,6 +23,7 @@ from pipeline.quotas import (
 
 _MOST = 10_000
 _SCOPE = re.compile(r"^(limits|requests)\.")
+_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 _TOP_KEYS = ("apiVersion", "kind", "metadata", "spec", "status")
 _SPEC_KEYS = {
     RESOURCE_QUOTA: ("hard", "scopes", "scopeSelector"),
@@ -56,6 +57,11 @@ def load_quotas(path: Path) -> list[tuple[QuotaKind, QuotaObject]]:
         except msgspec.ValidationError as error:
             raise UsageError(f"{where}: {error}; give a file that kubectl apply takes") from error
         resources += _checked(where, kind, manifest)
+        if kind in TREE_KINDS and not _NAME.fullmatch(item.metadata.name):
+            raise UsageError(
+                f"{where}: {item.metadata.name[:80]!r} cannot be a {kind.kind}'s name; write "
+                "metadata.name in lower-case letters, digits, dashes and dots"
+            )
         if (kind, key := kind.key(item.metadata.namespace, item.metadata.name)) in found:
             raise UsageError(f"{where}: {key[:100]} is there twice; delete one")
         found[kind, key] = kind, item

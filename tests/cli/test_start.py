@@ -67,6 +67,14 @@ async def test_it_imports_nothing_of_the_server(tmp_path, line, words):
     assert imported.intersection(HEAVY) == set()
 
 
+async def test_a_name_that_the_locale_lacks_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setitem(REPLIES, "/v1/why", Answer(pod="default/a", state="bound", summary="Zoë"))
+    async with listening(server(), HOST, port := free_port()):
+        url = f"http://{HOST}:{port}"
+        done = await gpubus(tmp_path, "why a", GPUBUS_SERVER=url, PYTHONIOENCODING="ascii")
+    assert done.stdout == "Zo\\xeb\n"
+
+
 @pytest.mark.parametrize("redirected", [False, True])
 async def test_a_certificate_is_checked_against_the_systems_authorities(tmp_path, redirected):
     async def redirect(request):

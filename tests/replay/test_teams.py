@@ -101,6 +101,7 @@ def test_mistakes_in_the_tree_are_warned_of(play):
     [
         (team("a", guarantees={"T4": 1}), "Team has no key guarantees there; correct its spelling"),
         (team("a", windows=[WINDOW | {"to": "x"}]), "no key to there.*from, until, guarantee"),
+        (team("Speech"), "'Speech' cannot be a Team's name; write metadata.name in lower-case"),
         (kai_queue("a", resources={"gpu": {"qouta": 1}}), "Queue has no key qouta"),
         (team("a") | {"apiVersion": "gpubus.io/v1"}, "is not known; use.*gpubus.io/v1alpha1 Team"),
     ],
