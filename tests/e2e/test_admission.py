@@ -218,6 +218,10 @@ async def test_work_is_its_creators_and_cannot_be_made_anothers(stack, cluster):
     for change in (f"{USER_ANNOTATION}=ann", f"{USER_ANNOTATION}-"):
         with pytest.raises(GpubusError, match="says whose work this is"):
             kubectl("bob", "annotate", "--overwrite", "pod/notebook", change)
+    metadata = {"name": "notebook", "annotations": {USER_ANNOTATION: "ann"}}
+    binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"name": "east"}}  # fmt: skip
+    with pytest.raises(GpubusError, match="says whose work this is"):
+        kubectl("bob", "create", "-f-", manifest=binding)
 
     # The API server does not call the webhook here, as if it were down.
     unseen = {"metadata": {"name": "unseen", "labels": {"gpubus.io/webhook": "ignore"}}}
