@@ -1,4 +1,4 @@
-"""Waits and lost work of teams that borrow and reclaim, against fixed caps, on production job traces."""
+"""Waits and lost work of teams that borrow, against fixed caps, on production job traces."""
 
 import argparse
 import sys

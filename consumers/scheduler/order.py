@@ -20,6 +20,8 @@ RESUME_WITHIN_S = 1800.0
 _PROMOTED = 8
 _BIG = 8
 """In cards."""
+_PASSED_OVER = 0.75
+"""An overdue job, or a promoted big one, counts only this part of its team's recent use."""
 
 
 class Standing(IntEnum):
@@ -39,7 +41,7 @@ Key = tuple[Tier, int, Turn, Standing, tuple[bool, int], tuple[float, str, str]]
 Run = tuple[Band, Iterable[Line]]
 """Some of a band's lines, in its order."""
 Oldest = dict[Party, tuple[str, float]]
-"""The name of each party's oldest job, if that is overdue, and since when it has been the oldest."""
+"""The name of each party's oldest job, if that is overdue, and since when it is the oldest."""
 
 
 def last_of(priority: int) -> Key:
@@ -99,6 +101,8 @@ class Order:
             cards = job.cards if standing >= Standing.PROMOTED else 0
             if standing is Standing.RESUMING or (starved and starved.name == job.name):
                 turn = _RESUMING if standing is Standing.RESUMING else STARVED
+            elif standing is not Standing.PLAIN and not small:
+                turn = tuple(use * _PASSED_OVER for use in turn)
             key = self._tier(job), -job.priority, turn, standing, (small, cards), job.age
             self._keys[job] = key
         return key
@@ -131,30 +135,8 @@ class Order:
             copies = [(band, iter([iter(lines)])) for band, lines in bands]
         for own in sorted(tiers):
             among = [(band, next(each)) for band, each in copies if own in self.tiers(band)]
-            for group in self._groups(among):
-                runs = [run for band, lines in group for run in self._runs(band, lines, own)]
-                yield from heapq.merge(*runs, key=self._key_of) if len(runs) > 1 else runs[0]
-
-    def _groups(self, bands: list[Run]) -> Iterator[list[Run]]:
-        """The bands in parts, each of which is wholly ahead of the next."""
-        by_priority: dict[int, list[Run]] = {}
-        for each in bands:
-            by_priority.setdefault(each[0].party.priority, []).append(each)
-        for _, equals in sorted(by_priority.items(), reverse=True):
-            if len(equals) == 1 or any(self._may_skip_its_turn(band) for band, _ in equals):
-                yield equals
-                continue
-            by_turn: dict[Turn, list[Run]] = {}
-            for each in equals:
-                by_turn.setdefault(self._turn(each[0].party), []).append(each)
-            yield from (by_turn[turn] for turn in sorted(by_turn))
-
-    def _may_skip_its_turn(self, band: Band) -> bool:
-        if not (lines := self._lines.bands.get(band)):
-            return False
-        job = lines[0].jobs[0]
-        overdue = job.since_s <= self._overdue_before
-        return job.resumes or (overdue and self._of(band.party)[0] is not None)
+            runs = [run for band, lines in among for run in self._runs(band, lines, own)]
+            yield from runs[0] if len(runs) == 1 else heapq.merge(*runs, key=self._key_of)
 
     def _key_of(self, line: Line) -> Key:
         return self.key(line.jobs[0])

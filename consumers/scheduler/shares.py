@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from itertools import groupby
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ from pipeline.teams import UNLIMITED, Payer
 Scope = frozenset[str]
 """The units of some models."""
 
+_PARTS = "parts"
+"""Counts the waiting jobs that ask for a part of a card."""
 _IN_SERVICE = [FITS, RANK[Refusal.MIG], RANK[Refusal.EXCLUSIVE]]
 
 
@@ -46,7 +49,7 @@ class Tier(IntEnum):
 
 class Entitlement(NamedTuple):
     tier: Tier
-    left: Amounts = {}
+    left: Amounts = MappingProxyType({})
     """What the job may cost, and stay in that tier."""
     reclaims: bool = False
     """It may evict what other teams have beyond their shares."""
@@ -60,6 +63,8 @@ class Claimant(NamedTuple):
     demand: int
     weight: int
     rank: int = 0
+    whole: bool = True
+    """It waits for whole cards only."""
 
 
 def divide(amount: int, claimants: Sequence[Claimant], step: int = 1) -> list[int]:
@@ -221,10 +226,11 @@ class Shares:
         found = ((child, self._claimant(child, scope)) for child in parent.children)
         active = {child: claimant for child, claimant in found if claimant.demand}
         claimants = list(active.values())
-        # KAI deals out whole cards. Teams may also have to share fewer cards than they are.
+        # KAI deals out whole cards. Teams that wait for parts may have fewer cards than they are.
         surplus = amount - sum(min(each.guarantee, each.demand) for each in claimants)
-        scarce = surplus < CARD * sum(each.demand > each.guarantee for each in claimants)
-        step = 1 if scarce and not any(child.quota.kind == KAI_QUEUE for child in active) else CARD
+        wanting = [each for each in claimants if each.weight and each.demand > each.guarantee]
+        parts = surplus < CARD * len(wanting) and not all(each.whole for each in wanting)
+        step = 1 if parts and not any(child.quota.kind == KAI_QUEUE for child in active) else CARD
         return dict(zip(active, divide(amount, claimants, step), strict=True))
 
     def _claimant(self, team: Account, scope: Scope) -> Claimant:
@@ -232,15 +238,17 @@ class Shares:
         if known and known[0] == team.changes:
             return known[1]
         if team.children:
-            demand = sum(self._claimant(child, scope).demand for child in team.children)
+            below = [self._claimant(child, scope) for child in team.children]
+            demand, whole = sum(each.demand for each in below), all(each.whole for each in below)
         else:
             wishes = self._wanted.get(team, {}).items()
-            demand = use_of(scope, team.used)
-            demand += sum(cost[CARDS] for models, cost in wishes if not models.isdisjoint(scope))
+            wanted = [cost for models, cost in wishes if not models.isdisjoint(scope)]
+            demand = use_of(scope, team.used) + sum(cost[CARDS] for cost in wanted)
+            whole = not any(cost[_PARTS] for cost in wanted)
         guarantee, quota = team.guarantee, team.quota
         owed = guarantee.among(scope, team.used) if isinstance(guarantee, CardGuarantee) else 0
         most = _most_among(scope, team) if quota.in_tree and team.max else demand
-        found = Claimant(owed, min(demand, most), quota.weight, quota.rank)
+        found = Claimant(owed, min(demand, most), quota.weight, quota.rank, whole)
         self._demands[team, scope] = team.changes, found
         return found
 
@@ -294,6 +302,7 @@ class Shares:
         team = forest.seat(wish.payer).team
         wanted = self._wanted.setdefault(team, {}).setdefault(wish.scope, Counter())
         (wanted.update if sign > 0 else wanted.subtract)(wish.cost)
+        wanted[_PARTS] += sign * bool(wish.cost[CARDS] % CARD)
         for each in (forest.top, *team.path):
             each.changes += 1
 

@@ -1,4 +1,4 @@
-"""Recent use: the cards that someone has held, with each moment counting half as much a day later."""
+"""Recent use: the mean of the cards held, with each moment worth half after a day."""
 
 from dataclasses import dataclass
 

@@ -200,11 +200,10 @@ class View(Promises):
     def _follow_group(self, pod: GpuPod) -> bool:
         """KAI's PodGroup overrules its members' labels. Says whether that has changed the pod."""
         before, gang = pod.payer, pod.gang
-        if gang and gang.kind == "scheduling.run.ai":
-            if group := self.gangs.groups.get((gang.kind, gang.gang)):
-                keep = read_keep(group.spec.preemptibility)
-                keep, queue = before.keep if keep is None else keep, group.spec.queue
-                pod.payer = before._replace(queue=queue or before.queue, keep=keep)
+        if group := gang and self.gangs.groups.get(("scheduling.run.ai", gang.gang)):
+            keep = read_keep(group.spec.preemptibility)
+            keep, queue = before.keep if keep is None else keep, group.spec.queue
+            pod.payer = before._replace(queue=queue or before.queue, keep=keep)
         return pod.payer != before
 
     def gang_homes(self, gang: str) -> dict[str, str]:

@@ -80,12 +80,12 @@ def test_a_heavy_users_job_runs_in_the_end_under_a_light_teams_endless_stream():
     org.ask("a", gpu=8)
     org.ask("b", 40)
     (starving,) = org.ask("a", gpu=2)
-    for hour in range(30):
+    hours = 0
+    while hours < 30 and starving not in org.running():
         org.run(HOUR, every=600)
-        if starving in org.running():
-            break
         org.end(org.running("b")[0])
-    assert 12 <= hour <= 14
+        hours += 1
+    assert 12 <= hours <= 14
 
 
 def test_in_a_tree_branches_take_turns_before_their_teams():

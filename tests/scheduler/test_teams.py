@@ -94,6 +94,12 @@ def test_two_teams_share_one_card():
     assert org.split() == {"a": 2, "b": 2}
 
 
+def test_the_odd_card_goes_to_the_largest_remainder():
+    org = Org(8, objects=[team("a", guarantee=cards(3), weight=2), team("b", guarantee=cards(4))])
+    org.ask("b", 9), org.ask("a", 9)
+    assert org.split() == {"a": 4, "b": 4}
+
+
 def test_a_team_of_weight_0_uses_only_what_nobody_else_wants():
     org = Org(4, objects=[team("a", weight=0), team("b")])
     org.ask("a", 4), org.ask("b", 3)

@@ -47,7 +47,7 @@ class Lent:
         return total(self._quotas.cost(charge_for(*each, Stage.CLAIMED)) for each in placed)
 
     def exempt(self, charge: Charge) -> bool:
-        """System-critical pods, and those that the operator has left out, are not teams' to take."""
+        """No team takes a system-critical pod, or one that the operator has left out."""
         pod = self._view.pods.get(charge.uid)
         return charge.priority >= _CRITICAL or bool(pod and not (pod.ours or charge.assignment))
 
