@@ -29,8 +29,6 @@ from pipeline.teams import UNLIMITED, Payer
 Scope = frozenset[str]
 """The units of some models."""
 
-_PARTS = "parts"
-"""Counts the waiting jobs that ask for a part of a card."""
 _IN_SERVICE = [FITS, RANK[Refusal.MIG], RANK[Refusal.EXCLUSIVE]]
 
 
@@ -63,8 +61,6 @@ class Claimant(NamedTuple):
     demand: int
     weight: int
     rank: int = 0
-    whole: bool = True
-    """It waits for whole cards only."""
 
 
 def divide(amount: int, claimants: Sequence[Claimant], step: int = 1) -> list[int]:
@@ -226,29 +222,27 @@ class Shares:
         found = ((child, self._claimant(child, scope)) for child in parent.children)
         active = {child: claimant for child, claimant in found if claimant.demand}
         claimants = list(active.values())
-        # KAI deals out whole cards. Teams that wait for parts may have fewer cards than they are.
-        surplus = amount - sum(min(each.guarantee, each.demand) for each in claimants)
-        wanting = [each for each in claimants if each.weight and each.demand > each.guarantee]
-        parts = surplus < CARD * len(wanting) and not all(each.whole for each in wanting)
-        step = 1 if parts and not any(child.quota.kind == KAI_QUEUE for child in active) else CARD
-        return dict(zip(active, divide(amount, claimants, step), strict=True))
+        shares = dict(zip(active, divide(amount, claimants, CARD), strict=True))
+        # KAI deals out whole cards, though that may leave the youngest queue nothing for ever.
+        empty = (child for child, share in shares.items() if not share and child.quota.weight)
+        if any(child.quota.kind != KAI_QUEUE for child in empty):
+            return dict(zip(active, divide(amount, claimants), strict=True))
+        return shares
 
     def _claimant(self, team: Account, scope: Scope) -> Claimant:
         known = self._demands.get((team, scope))
         if known and known[0] == team.changes:
             return known[1]
         if team.children:
-            below = [self._claimant(child, scope) for child in team.children]
-            demand, whole = sum(each.demand for each in below), all(each.whole for each in below)
+            demand = sum(self._claimant(child, scope).demand for child in team.children)
         else:
             wishes = self._wanted.get(team, {}).items()
-            wanted = [cost for models, cost in wishes if not models.isdisjoint(scope)]
-            demand = use_of(scope, team.used) + sum(cost[CARDS] for cost in wanted)
-            whole = not any(cost[_PARTS] for cost in wanted)
+            demand = use_of(scope, team.used)
+            demand += sum(cost[CARDS] for models, cost in wishes if not models.isdisjoint(scope))
         guarantee, quota = team.guarantee, team.quota
         owed = guarantee.among(scope, team.used) if isinstance(guarantee, CardGuarantee) else 0
         most = _most_among(scope, team) if quota.in_tree and team.max else demand
-        found = Claimant(owed, min(demand, most), quota.weight, quota.rank, whole)
+        found = Claimant(owed, min(demand, most), quota.weight, quota.rank)
         self._demands[team, scope] = team.changes, found
         return found
 
@@ -302,7 +296,6 @@ class Shares:
         team = forest.seat(wish.payer).team
         wanted = self._wanted.setdefault(team, {}).setdefault(wish.scope, Counter())
         (wanted.update if sign > 0 else wanted.subtract)(wish.cost)
-        wanted[_PARTS] += sign * bool(wish.cost[CARDS] % CARD)
         for each in (forest.top, *team.path):
             each.changes += 1
 

@@ -100,6 +100,16 @@ def test_the_odd_card_goes_to_the_largest_remainder():
     assert org.split() == {"a": 4, "b": 4}
 
 
+def test_more_teams_than_cards_take_turns():
+    org, seen = Org(2, objects=[team(name) for name in "abc"]), set()
+    for name in "abc":
+        org.ask(name, 5)
+    for _ in range(4):
+        assert org.churn(1) == []
+        seen.update(org.split())
+    assert seen == set("abc")
+
+
 def test_a_team_of_weight_0_uses_only_what_nobody_else_wants():
     org = Org(4, objects=[team("a", weight=0), team("b")])
     org.ask("a", 4), org.ask("b", 3)
