@@ -23,7 +23,6 @@ HEAVY = (
 REPLIES = {
     "/v1/why": Answer(pod="default/a", state="bound", summary="It runs."),
     **{f"/v1/{name}": {"items": []} for name in ("nodes", "pods", "queue", "quotas")},
-    "/v1/plan": {"pods": [], "layouts": []},
 }
 
 
@@ -32,7 +31,7 @@ def server():
         return json_reply(REPLIES[request.path])
 
     app = web.Application()
-    app.add_routes(web.route("*", path, reply) for path in REPLIES)
+    app.add_routes(web.get(path, reply) for path in REPLIES)
     return app
 
 
