@@ -55,7 +55,7 @@ def forecast(jobs: Sequence[Job], order: Order, queue: Queue) -> Generator[None,
         waiter = _Waiter(job, key, levels if key[2] > STARVED else [], started.rank(0))
         classes.setdefault((tier, key[1]), []).append(waiter)
         yield None
-    found, gained = [], dict[_Level, float]()
+    found, gained = [], dict[object, float]()
     for _, waiters in sorted(classes.items()):
         waiters.sort(key=lambda each: each.key[2:])
         for each in _in_turns(waiters, 0, gained):
@@ -65,7 +65,7 @@ def forecast(jobs: Sequence[Job], order: Order, queue: Queue) -> Generator[None,
 
 
 def _in_turns(
-    waiters: Sequence[_Waiter], depth: int, gained: dict[_Level, float]
+    waiters: Sequence[_Waiter], depth: int, gained: dict[object, float]
 ) -> Iterator[_Waiter]:
     """It adds each one's use to `gained`. Those that have no level this deep go first."""
     groups: dict[_Level, list[_Waiter]] = {}
@@ -76,18 +76,23 @@ def _in_turns(
             yield each
     heap: list[tuple[object, int, _Waiter, Iterator[_Waiter]]] = []
 
-    def push(number: int, rest: Iterator[_Waiter]) -> None:
-        if head := next(rest, None):
-            uses = [round(level[1] + gained.get(level, 0), 3) for level in head.levels[depth:]]
-            heapq.heappush(heap, ((uses, head.key[3:]), number, head, rest))
+    def place(head: _Waiter) -> object:
+        uses = [round(use + gained.get(who, 0), 3) for who, use in head.levels[depth:]]
+        return uses, head.key[3:]
 
     for number, own in enumerate(groups.values()):
-        push(number, _in_turns(own, depth + 1, gained))
+        head = next(rest := _in_turns(own, depth + 1, gained))
+        heapq.heappush(heap, (place(head), number, head, rest))
     while heap:
-        _, number, head, rest = heapq.heappop(heap)
-        yield head
-        gained[head.levels[depth]] = gained.get(head.levels[depth], 0) + head.adds
-        push(number, rest)
+        known, number, head, rest = heapq.heappop(heap)
+        after: _Waiter | None = head
+        # A team's jobs that have been passed over are a group of their own, with the same gain.
+        if known == place(head):
+            yield head
+            who = head.levels[depth][0]
+            gained[who], after = gained.get(who, 0) + head.adds, next(rest, None)
+        if after:
+            heapq.heappush(heap, (place(after), number, after, rest))
 
 
 def turn_sentences(
@@ -132,6 +137,8 @@ class _Reasons:
         return "jobs that are equal in all else go by size and age"
 
     def _by_use(self, name: str, own: Recent, other_name: str, other: Recent) -> str:
+        if own.rank(self._wall_s) >= other.rank(self._wall_s):
+            return f"that job has waited long, and so counts only a part of the use of {name}"
         mean, more = (cards(each.mean(self._wall_s)) for each in (own, other))
         return (
             f"{name} has used less of late than {other_name}: {mean} against {more} card(s) on "

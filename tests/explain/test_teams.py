@@ -254,6 +254,14 @@ async def test_why_says_whose_turn_it_is(why, objects, rival, reason):
     assert f"It goes before a/x0, as {reason}" in await why(site, "y0")
 
 
+async def test_why_does_not_claim_less_use_for_a_job_that_is_ahead_for_its_wait(why):
+    site = site_of(nodes=(8, 7))
+    site.submit(job("a/r", gpu=8), job("b/s", gpu=7), job("a/big", gpu=8))
+    site.run(3600, every=3600)
+    site.submit(cards("b/y", 1))
+    assert "turn of a/big, as that job has waited long, and so counts" in await why(site, "y0")
+
+
 async def test_why_names_the_limit_of_a_model_or_of_an_ancestor(why, organisation):
     text = await why(organisation, "s4")
     assert (
