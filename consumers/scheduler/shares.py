@@ -238,11 +238,12 @@ class Shares:
         else:
             wishes = self._wanted.get(team, {}).items()
             demand = use_of(scope, team.used)
-            demand += sum(cost[CARDS] for models, cost in wishes if not models.isdisjoint(scope))
+            for models, cost in (wish for wish in wishes if not wish[0].isdisjoint(scope)):
+                allowed = _most_among(models, team) - use_of(models, team.used)
+                demand += min(cost[CARDS], max(0, allowed))
         guarantee, quota = team.guarantee, team.quota
         owed = guarantee.among(scope, team.used) if isinstance(guarantee, CardGuarantee) else 0
-        most = _most_among(scope, team) if quota.in_tree and team.max else demand
-        found = Claimant(owed, min(demand, most), quota.weight, quota.rank)
+        found = Claimant(owed, min(demand, _most_among(scope, team)), quota.weight, quota.rank)
         self._demands[team, scope] = team.changes, found
         return found
 
@@ -314,6 +315,8 @@ def use_of(scope: Scope, used: Amounts) -> int:
 
 def _most_among(scope: Scope, team: Account) -> int:
     """How many cards of these models its limits allow, beside its use of the others."""
+    if not (team.quota.in_tree and team.max):
+        return UNLIMITED
     elsewhere = {unit: amount for unit, amount in team.used.items() if unit not in scope}
     elsewhere[CARDS] = team.used.get(CARDS, 0) - use_of(scope, team.used)
     left, inside = less(team.max, elsewhere), dict.fromkeys(scope, 1)

@@ -186,6 +186,12 @@ def test_a_limit_by_model(limit, want):
     assert {node: org.split(node)["t"] for node in "ab" if org.split(node)} == want
 
 
+def test_what_a_limit_stops_takes_nothing_from_the_others_shares():
+    org = mixed(team("t", limit={"H100": 0}), team("a"), team("b"))
+    org.ask("t", 9, model="H100"), org.ask("a", 9), org.ask("b", 9)
+    assert org.split() == {"a": 4, "b": 4}
+
+
 def test_a_limit_holds_on_a_node_of_two_models():
     org = Org([H100, H100, T4, T4], objects=[team("t", limit={"T4": 1, "H100": 1})])
     org.ask("t", 4)
