@@ -139,7 +139,9 @@ async def test_the_team_that_had_used_more_goes_second_after_a_restart(
     third, modest = other_teams
 
     async def offer(namespace):
-        manifest = pod(gpu=1, spec={"schedulerName": "gpubus"}) | {"metadata": {"name": "p"}}
+        manifest = pod(gpu=1, mem=10000, spec={"schedulerName": "gpubus"}) | {
+            "metadata": {"name": "p"}
+        }
         path = f"/api/v1/namespaces/{namespace}/pods"
         created = json.loads(await cluster.api.call("POST", path, manifest))
         return created, (await cluster.verb("filter", args(created, "a")))["NodeNames"]
