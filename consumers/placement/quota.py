@@ -12,7 +12,7 @@ from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.index import Index, Ints, Kind, Kinds
 from consumers.placement.index.cache import RowCache
 from consumers.placement.index.verdicts import kind_obstacle
-from consumers.state.cards import counted, model_of, total, unit_of
+from consumers.state.cards import counted, exceeds, model_of, total, unit_of
 from consumers.state.ledger import Charge
 from consumers.state.nodes import NodeState
 from consumers.state.pods import GpuPod
@@ -93,6 +93,10 @@ class QuotaCost:
             return None
         refusal = room.refusal(self.least(pods))
         return refusal or (None if self._some_models_do(pods, room.own) else Refusal.QUOTA)
+
+    def affords(self, pods: Sequence[GpuPod], left: Amounts) -> bool:
+        """Whether so much would do for them, on some of the cards that they accept."""
+        return not exceeds(self.least(pods), left) and self._some_models_do(pods, left)
 
     def used_beside(self, pods: Sequence[GpuPod], account: Account) -> Amounts:
         """The account's use, as if these pods were not charged."""

@@ -12,7 +12,7 @@ from consumers.scheduler.lines import Job, Line
 from consumers.scheduler.order import Oldest, Order, last_of
 from consumers.scheduler.queue import Queue
 from consumers.scheduler.shares import Tier
-from consumers.state.cards import exceeds, model_of, total
+from consumers.state.cards import model_of, total
 from consumers.state.ledger import Charge
 from consumers.state.teams import Account
 from consumers.state.view import View
@@ -151,10 +151,12 @@ class Ranking:
         for line in lines:
             pods = line.jobs[0].pods
             if self._quota_cost.guaranteed(pods) and pods[0].uid not in self._view.ledger.claims:
-                seat, least = self._view.quotas.seat(pods[0].payer), self._quota_cost.least(pods)
-                own = (each for each in seat.limited if each not in team.path[:-1])
-                # Also while the pool has enough, or a borrower would get a turn and be refused.
-                if not any(exceeds(least, a.allowance(a.used)) for a in own) and possible(line):
+                # Also while its relatives leave enough, or one would get a turn and be refused.
+                limits = (
+                    each.max if each in team.path[:-1] else each.allowance(each.used)
+                    for each in self._view.quotas.seat(pods[0].payer).limited
+                )
+                if all(self._quota_cost.affords(pods, left) for left in limits) and possible(line):
                     return line.jobs[0]
         return None
 

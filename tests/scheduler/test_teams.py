@@ -240,6 +240,16 @@ def test_what_borrowers_free_under_a_parents_limit_is_kept_for_the_owner():
     assert org.split() == {"a": 1, "b": 3}
 
 
+@pytest.mark.parametrize("barred", ["z", "c"])
+def test_nothing_is_kept_for_a_job_that_a_limit_bars_for_good(barred):
+    specs = {"z": {"parent": "x"}, "c": {"parent": "z", "guarantee": cards(1)}}
+    specs[barred]["limit"] = {"T4": 0}
+    teams = [team(name, **spec) for name, spec in specs.items()]
+    org = Org(8, objects=[team("x", limit={"T4": 3}), team("a", parent="x"), *teams])
+    org.ask("c"), org.ask("a", 4)
+    assert org.split() == {"a": 3}
+
+
 def test_a_resource_quota_and_an_elastic_max_still_cap_a_teams_namespace():
     objects = team("t", "a", "b"), capped("a", mem=16384), elastic("b", 99, 2, **DEVICES)
     org = Org(8, objects=objects[:2])
