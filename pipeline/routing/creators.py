@@ -120,8 +120,9 @@ def policy_objects() -> list[dict[str, Any]]:
         ),
         "reason": "Forbidden",
         "messageExpression": (
-            "'the annotation ' + variables.key + ' says whose work this is; leave it out of a "
-            "new object, and leave it as it is on an existing one'"
+            "'only gpubus may set, change or remove the annotation ' + variables.key + ', which "
+            "says whose work this is; leave it out of a new object, and leave it as it is on an "
+            "existing one'"
         ),
     }
     specs = {

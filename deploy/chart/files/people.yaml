@@ -124,7 +124,7 @@ items:
     validations:
     - expression: 'variables.now == variables.before || (variables.pod ? request.kind.kind == ''Pod'' && oldObject == null : variables.now == '''' || request.kind.kind == ''ReplicaSet'' && [''system:kube-controller-manager'', ''system:serviceaccount:kube-system:''].exists(c, request.userInfo.username.startsWith(c)) || oldObject == null && (variables.now == request.userInfo.username || request.userInfo.username.startsWith(''system:'') && object.metadata.?ownerReferences.orValue([]).exists(owner, variables.now == request.userInfo.username + '' for '' + owner.uid)))'
       reason: Forbidden
-      messageExpression: '''the annotation '' + variables.key + '' says whose work this is; leave it out of a new object, and leave it as it is on an existing one'''
+      messageExpression: '''only gpubus may set, change or remove the annotation '' + variables.key + '', which says whose work this is; leave it out of a new object, and leave it as it is on an existing one'''
 - apiVersion: admissionregistration.k8s.io/v1
   kind: ValidatingAdmissionPolicyBinding
   metadata:
