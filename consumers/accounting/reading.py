@@ -42,7 +42,7 @@ seconds guaranteed, and when the stretch began.
 Negative amounts take back a stretch, when another server turns out to have seen the pod end sooner,
 or when a pod that was counted without a size gets one.
 """
-_NO_OWNER = Raw(b"null")
+_ABSENT = Raw(b"null")
 
 
 class _Entry(Struct, gc=False):
@@ -55,17 +55,26 @@ class _Entry(Struct, gc=False):
     until: Seconds
     ended: bool = False
     gpus: Raw = Raw(b"[]")
-    labels: Raw = Raw(b"null")
     measured_s: Seconds = 0.0
     used_gpu_s: Seconds = 0.0
-    owner: Raw = _NO_OWNER
     guaranteed_s: Seconds = 0.0
+
+
+class _NamedEntry(_Entry, gc=False):
+    """For a reading that needs these. The others are faster for passing over them."""
+
+    labels: Raw = _ABSENT
+    owner: Raw = _ABSENT
 
 
 class _Record(Struct, gc=False):
     version: Literal[1] = 1
     tenures: tuple[_Entry, ...] = ()
     watched: Watched | None = None
+
+
+class _NamedRecord(_Record, gc=False):
+    tenures: tuple[_NamedEntry, ...] = ()
 
 
 @lru_cache(maxsize=4096)
@@ -80,11 +89,8 @@ def _labels(text: bytes) -> tuple[Raw, dict[str, str]]:
 
 
 @lru_cache(maxsize=4096)
-def _owner(text: bytes) -> Owner | None:
-    """None if it is absent or malformed. The pod's hours count all the same."""
-    with contextlib.suppress(MalformedError):
-        return decode(text, Owner, deep=False)
-    return None
+def _owner(text: bytes) -> tuple[Raw, Owner]:
+    return Raw(text), decode(text, Owner)
 
 
 class _Run:
@@ -96,7 +102,7 @@ class _Run:
     __slots__ = (
         *("gpus", "gpus_text", "labels", "labels_text", "node", "pod"),
         *("measured_before_s", "measured_s", "since", "start", "until", "used_before_s", "used_s"),
-        *("guaranteed_before_s", "guaranteed_s", "limit", "owner_text"),
+        *("guaranteed_before_s", "guaranteed_s", "limit", "owner", "owner_text"),
     )
 
     def __init__(self, first: _Entry, limit: float) -> None:
@@ -104,12 +110,20 @@ class _Run:
         """How far it may grow before it is counted. 0 while `since` is before the span."""
         self.pod, self.node, self.start = first.pod, first.node, first.start
         self.gpus_text, self.gpus = _gpus(bytes(first.gpus))
-        self.labels_text, self.labels = _labels(bytes(first.labels))
         self.since, self.until = first.start, first.until
         self.measured_s, self.used_s = first.measured_s, first.used_gpu_s
-        self.owner_text = first.owner.copy()
+        self.labels: dict[str, str] | None = None
+        self.owner: Owner | None = None
+        self.labels_text = self.owner_text = _ABSENT
+        if type(first) is _NamedEntry:
+            self.name(first)
         self.guaranteed_s = first.guaranteed_s
         self.measured_before_s = self.used_before_s = self.guaranteed_before_s = 0.0
+
+    def name(self, entry: _NamedEntry) -> None:
+        self.labels_text, self.labels = _labels(bytes(entry.labels))
+        if entry.owner != _ABSENT:  # A server of an older release takes no pod out of its team.
+            self.owner_text, self.owner = _owner(bytes(entry.owner))
 
     def guaranteed_part(self) -> float:
         """Of its life so far. It goes on where no record says otherwise."""
@@ -127,7 +141,7 @@ class Reading:
         *,
         owners: bool = False,
     ) -> None:
-        """A stretch crosses a break only between two tenures. `owners` are read only if asked."""
+        """A stretch crosses a break only between two tenures. Owners are read only if asked."""
         self.since, self.until = since, until
         self.sink, self.next_break, self.owners = sink, next_break, owners
         self._runs: dict[str, _Run] = {}
@@ -183,9 +197,9 @@ class Reading:
 
     def fold(self, value: bytes) -> Iterator[None] | None:
         """Count one record. For a closing it returns steps to run before the next record."""
-        find = self._runs.get
+        find, plain = self._runs.get, not (self.owners or self.labelled)
         try:
-            record = decode(value, _Record, deep=False)
+            record = decode(value, _Record if plain else _NamedRecord, deep=False)
             for new in record.tenures:
                 run = find(new.uid)
                 if run is None:
@@ -195,9 +209,11 @@ class Reading:
                     run.until < new.until <= run.limit
                     and 0.0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S
                     and new.gpus == run.gpus_text
-                    and new.labels == run.labels_text
-                    and new.owner == run.owner_text
                     and new.guaranteed_s >= run.guaranteed_s
+                    and (
+                        type(new) is not _NamedEntry
+                        or (new.labels == run.labels_text and new.owner == run.owner_text)
+                    )
                 ):
                     run.until = new.until
                     run.measured_s = new.measured_s
@@ -284,16 +300,16 @@ class Reading:
 
     def _turn(self, new: _Entry, run: _Run) -> None:
         """Go on across an end of the span, a change of the pod, or a break in its totals."""
-        (gpus_text, gpus), labels = _gpus(bytes(new.gpus)), _labels(bytes(new.labels))
+        gpus_text, gpus = _gpus(bytes(new.gpus))
         exact = bool(gpus) and gpus[0].index is not None
         if not run.gpus or (exact and run.gpus[0].index is None):
             run.gpus = gpus  # What we knew of the cards was less.
         self._count(new.uid, run)
         if not 0 <= new.measured_s - run.measured_s <= new.until - run.until + GAP_S:
             run.measured_before_s = run.used_before_s = 0  # Totals that began at another time.
-        run.gpus_text, (run.labels_text, run.labels) = gpus_text, labels
-        if new.owner != _NO_OWNER:  # A server of an older release takes no pod out of its team.
-            run.owner_text = new.owner.copy()
+        run.gpus_text = gpus_text
+        if type(new) is _NamedEntry:
+            run.name(new)
         self._go_on(run, new.until, new.guaranteed_s)
         run.measured_s, run.used_s = new.measured_s, new.used_gpu_s
         self._count(new.uid, run)
@@ -373,7 +389,7 @@ class Reading:
             until=run.until,
             gpus=run.gpus,
             labels=run.labels,
-            owner=_owner(bytes(run.owner_text)) if self.owners else None,
+            owner=run.owner,
         )
         since = run.since if run.since > self.since else self.since
         self.sink(tenure, held_s, measured_s, used_s, sure_s, since)
