@@ -12,6 +12,9 @@ from benchmarks.judge.live import run_live
 from benchmarks.judge.named import NAMED
 from benchmarks.judge.player import PATIENCE_S, Outcome
 from benchmarks.judge.show import story, totals
+from benchmarks.judge.tree_generator import generate_flood, generate_tree
+
+FAMILIES = {"flat": generate, "trees": generate_tree, "floods": generate_flood}
 
 
 def main() -> int:
@@ -19,7 +22,8 @@ def main() -> int:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="print this named case; `named` runs them all")
     add("--seed", type=int, action="append", default=[], help="print this generated case")
-    add("--cases", type=int, default=500, metavar="N", help="generate so many (default: 500)")
+    add("--cases", type=int, default=500, metavar="N", help="so many of a family (default: 500)")
+    add("--family", choices=FAMILIES, help="of seeds (default: all, or flat with --seed or --live)")
     add("--first", type=int, default=0, metavar="SEED", help="the first of their seeds")
     add("--live", type=int, nargs="?", const=0, metavar="N", help="on a local stack; N is --cases")
     add("--server-from", type=Path, metavar="PATH", help="live, with the server of this checkout")
@@ -32,14 +36,15 @@ def main() -> int:
     if python and not python.exists():
         parser.error(f"{python} is missing; run `make .venv/.local` in that checkout")
 
-    cases = [*map(generate, options.seed), *(NAMED[n] for n in options.names if n in NAMED)]
+    family = FAMILIES[options.family or "flat"]
+    cases = [*map(family, options.seed), *(NAMED[n] for n in options.names if n in NAMED)]
     chosen = bool(cases)
     if "named" in options.names:
         cases += NAMED.values()
     elif not chosen:
-        cases += map(
-            generate, range(options.first, options.first + (options.live or options.cases))
-        )
+        seeds = range(options.first, options.first + (options.live or options.cases))
+        one = options.family or python or options.live is not None
+        cases += (each(seed) for each in ([family] if one else FAMILIES.values()) for seed in seeds)
     reached, found = Counter[str](), dict[str, list[str]]()
 
     def done(outcome: Outcome) -> None:
@@ -53,6 +58,7 @@ def main() -> int:
             print(f"{outcome.case.name}: {findings[0].kind}: {findings[0].text}", flush=True)
 
     if python:
+        cases = [case for case in cases if not case.tree]  # That server may know no teams.
         run_live(cases, done, python=python, patience_s=options.patience)
     elif options.live is None:
         for case in cases:

@@ -15,6 +15,8 @@ GPU, GPU_MEMORY, GPU_CORES = "nvidia.com/gpu", "nvidia.com/gpumem", "nvidia.com/
 MIG_PREFIX, GPU_TYPE, RDMA = "nvidia.com/mig-", "nvidia.com/use-gputype", "rdma/hca"
 GANG_NAME = "pod-group.scheduling.sigs.k8s.io/name"
 GANG_SIZE = "pod-group.scheduling.sigs.k8s.io/min-available"
+PERSON = "gpubus.io/user"
+SYSTEM_CRITICAL = 2_000_000_000
 STOPS_AFTER = "example.com/stops-after-steps"
 """For how many further steps a pod lingers once it is told to stop."""
 
@@ -76,8 +78,15 @@ class Case:
     def of_kind(self, kind: str) -> list[Json]:
         return [each for each in self.objects if each["kind"] == kind]
 
-    def without_waits(self) -> "Case":
-        return replace(self, steps=[step for step in self.steps if not isinstance(step, Wait)])
+    def for_live_run(self) -> "Case":
+        """Without waits, and without people, since one account creates all of its pods."""
+        nobody = {"metadata": {"annotations": {PERSON: None}}}
+        steps: list[Step] = [
+            Create(tuple(merged(pod, nobody) for pod in s.pods)) if isinstance(s, Create) else s
+            for s in self.steps
+            if not isinstance(s, Wait)
+        ]
+        return replace(self, steps=steps)
 
 
 def key_of(manifest: Json) -> str:

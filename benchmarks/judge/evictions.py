@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from benchmarks.judge.case import original
 from benchmarks.judge.fit import Placed, attracts
@@ -14,13 +15,17 @@ from benchmarks.judge.victims import (
     can_start,
     choices,
     objection,
+    over_guarantee,
     rights,
+    taken_in_turn,
+    used,
 )
 from benchmarks.judge.waits import always_found
 from benchmarks.judge.world import Job
 
 LOOP = 4
 """A pod and its replacements are evicted so often in one step only by a loop."""
+CLEARLY_YOUNGER_S = 2
 
 
 def eviction(review: Review, pod: Pod) -> Iterator[Finding]:
@@ -30,6 +35,19 @@ def eviction(review: Review, pod: Pod) -> Iterator[Finding]:
     review.result.evictions[line] += 1
     if review.result.evictions[line] >= LOOP:
         yield Finding("loop", f"{line[1]} and its replacements were evicted {LOOP} times")
+
+
+def back_and_forth(review: Review) -> Iterator[Finding]:
+    """Within one step no user acts, so two teams cannot both have too much of a model."""
+    world, seat = review.world, review.world.quotas.seat
+    for event, victim in review.evicted:
+        if event.job in world.pods and victim.shares:
+            step, model = review.played.step, world.site.nodes[victim.node].model
+            taker, loser = seat(world.pods[event.job]), seat(victim.pod)
+            if taker != loser and event.cause == "Reclaimed":
+                review.result.takings |= {(step, model, taker, loser)}
+                if (step, model, loser, taker) in review.result.takings:
+                    yield Finding("in-turn", f"{taker} and {loser} evicted each other")
 
 
 def note_claims(review: Review) -> dict[str, list[tuple[Evicted, Placed]]]:
@@ -65,7 +83,8 @@ def choice_of_victims(
         earlier.world.pods[event.key], earlier.world.placed[event.key] = victim.pod, victim
     # Nor could it know that a later job would take a team nearer to its guarantee.
     at = max(at for at, event in review.played.events if event == group[-1][0])
-    if (why := objection(world, job, victims, at)) and objection(earlier.world, job, victims, at):
+    both = _with_replicas(review, queue, job, review.evicted.index(group[0]))
+    if (why := objection(world, both, victims, at)) and objection(earlier.world, both, victims, at):
         yield Finding("forbidden-victim", f"{what}, but {why}")
     elif not can_start(world, job, victims, [], Counter()):
         if not _overtaken(review, job):
@@ -75,20 +94,50 @@ def choice_of_victims(
         yield Finding("needless-victim", f"{what}, and could start beside {spared}")
     elif _lower(review, earlier, job, group) and (lower := _lower(review, queue, job, group)):
         yield Finding("victim-too-high", f"{what}, where some of {lower} would do")
+    elif _younger(review, earlier, job, victims) and (
+        young := _younger(review, queue, job, victims)
+    ):
+        yield Finding("victim-too-old", f"{what}, where {young} would lose less work")
     else:
         for other in queue.jobs:
             if review.holds(queue, other, job) and not _leaves_room(review, queue, other, job):
                 yield Finding("held-room-taken", f"{what}, for room held for {other.name}")
 
 
+def _with_replicas(review: Review, queue: Queue, job: Job, turn: int) -> Job:
+    """Those that evicted before it in this round count for its team, on the same model."""
+    if len(queue.world.variants(job)) > 1:
+        return job
+    before = {event.job for event, _ in review.evicted[:turn]} - {job.name}
+    like = (other for other in queue.jobs if other.name in before and other.shape == job.shape)
+    return replace(job, pods=job.pods + tuple(pod for other in like for pod in other.pods))
+
+
 def _note_eviction(
     review: Review, job: Job, group: list[tuple[Evicted, Placed]], queue: Queue
 ) -> None:
-    pods = [victim.pod for _, victim in group]
+    pods, world = [victim.pod for _, victim in group], queue.world
+    quotas, seat = world.quotas, world.quotas.seat(job.pods[0])
+    others = {quotas.seat(pod) for pod in pods if pod.ask.cards} - {seat}
+    in_tree = bool(world.case.tree and others and seat in quotas.teams)
+    model, after = world.model_of(pods[0]), used(world, job, tuple(pods))
     situations = {
         "an eviction": True,
         "a preemption": any(event.cause == "Preempted" for event, _ in group),
         "a reclaim": any(event.cause == "Reclaimed" for event, _ in group),
+        "a reclaim for a team's guarantee": in_tree and quotas.within(job.pods[0], after),
+        "a reclaim for a team's share": in_tree
+        and not quotas.covers(quotas.teams[seat], model, after),
+        "a reclaim from a relative": in_tree
+        and any(quotas.branch(seat, other) != quotas.path(seat) for other in others),
+        "a reclaim from a namespace in no team": in_tree and bool(others - quotas.teams.keys()),
+        "a reclaim among several models": in_tree and len(quotas.models) > 1,
+        "a reclaim that takes a team below its guarantee": not taken_in_turn(
+            world, job, tuple(pods), over_guarantee(world), straddles=False
+        ),
+        "an eviction beside a pod that may not go": any(
+            world.shields(each.pod, job, world.now) for each in world.running() if each.shares
+        ),
         "a gang evicts": bool(job.gang),
         "a gang is evicted": any(pod.gang for pod in pods),
         "several victims": len(pods) > 1,
@@ -128,6 +177,25 @@ def _lower(review: Review, queue: Queue, job: Job, group: list[tuple[Evicted, Pl
     for right in rights(queue.world, job, kept):
         if right.name == "preemption":
             return always_found(queue, job, right, below=highest)
+    return ""
+
+
+def _younger(review: Review, queue: Queue, job: Job, victims: Victims) -> str:
+    """A pod like a reclaim's one victim that is clearly younger, and would have done."""
+    world, (victim, *others), kept = queue.world, victims, queue.spoken_for(job)
+    reclaimed = any(e.key == victim.key and e.cause == "Reclaimed" for e, _ in review.evicted)
+    if not reclaimed or others or job.gang or victim.gang or review.started or world.budgets:
+        return ""
+    for pod in (each.pod for each in world.running() if not each.pod.gang):
+        if (
+            (pod.namespace, pod.priority, pod.ask)
+            == (victim.namespace, victim.priority, victim.ask)
+            and world.model_of(pod) == world.model_of(victim) != ""
+            and world.began[pod.key] >= world.began[victim.key] + CLEARLY_YOUNGER_S
+            and not world.shields(pod, job, review.played.began)
+            and all(can_start(world, job, (pod,), held, kept) for held in queue.holds(job))
+        ):
+            return pod.key
     return ""
 
 

@@ -67,7 +67,7 @@ _PROFILES = ("1g.10gb", "1g.10gb", "2g.20gb", "3g.40gb", "3g.40gb", "4g.40gb", "
 
 
 def generate(seed: int) -> Case:
-    return _Generator(seed).make()
+    return Generator(seed, FEATURES).make()
 
 
 def _part(size: Size) -> float:
@@ -75,13 +75,13 @@ def _part(size: Size) -> float:
     return size.cards * (0.4 if size.mib or size.profile else 1)
 
 
-class _Generator:
-    def __init__(self, seed: int) -> None:
+class Generator:
+    def __init__(self, seed: int, features: dict[str, float], family: str = "") -> None:
         self.random = Random(seed)
-        self.features = {name for name, part in FEATURES.items() if self.random.random() < part}
+        self.features = {name for name, part in features.items() if self.random.random() < part}
         if "quotas" in self.features:  # A whole card then costs the same wherever it is.
             self.features -= {"mig", "models"}
-        self.builder = Builder(str(seed), f"c{seed}")
+        self.builder = Builder(f"{family}{seed}", f"c{seed}")
         self.model = H100 if "mig" in self.features else self.random.choice([T4, H100])
         self.teams = ["ml"]
         self.nodes: list[Node] = []
@@ -90,8 +90,7 @@ class _Generator:
 
     def make(self) -> Case:
         self._nodes()
-        if "quotas" in self.features:
-            self._quotas()
+        self._quotas()
         if "plain-pods" in self.features:
             self._plain_pods()
         self._tenants()
@@ -155,6 +154,8 @@ class _Generator:
             self.builder.node(0)
 
     def _quotas(self) -> None:
+        if "quotas" not in self.features:
+            return
         self.teams = ["a", "b", "c"][: self.random.choice([2, 2, 3])]
         in_cards = "shares" not in self.features and self.random.random() < 0.4
         resource, unit = (GPU, 1) if in_cards else (GPU_MEMORY, USABLE_MIB[self.model])

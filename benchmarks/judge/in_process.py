@@ -45,6 +45,10 @@ def node_spec(node: Node) -> NodeSpec:
     )
 
 
+def _timestamp(at: float) -> str:
+    return f"{datetime.fromtimestamp(_EPOCH + at, UTC):%FT%TZ}"
+
+
 def run_in_process(case: Case) -> Outcome:
     """By its name, a case has no gate, or one that closes at the second or the fourth pod."""
     gate_over = (0, 1, 3)[zlib.crc32(case.name.encode()) % 3]
@@ -74,7 +78,9 @@ class InProcessDriver:
             )
         for number, manifest in enumerate(case.objects):
             if manifest["kind"] not in ("PriorityClass", "PodDisruptionBudget"):
-                self.cluster.apply(merged(manifest, {"metadata": {"uid": str(number)}}))
+                created = _timestamp(number - len(case.objects))
+                metadata = {"uid": str(number), "creationTimestamp": created}
+                self.cluster.apply(merged(manifest, {"metadata": metadata}))
 
     def _counted_step(self, now: float) -> list[SchedulerAction]:
         self._steps += 1
@@ -121,10 +127,8 @@ class InProcessDriver:
         self._now = world.now
         self.cluster.advance(_EPOCH + world.now)
         for key, pod in world.pods.items():
-            created = datetime.fromtimestamp(_EPOCH + world.since.get(key, world.now), UTC)
-            manifest = merged(
-                manifests[key], {"metadata": {"creationTimestamp": f"{created:%FT%TZ}"}}
-            )
+            created = _timestamp(world.since.get(key, world.now))
+            manifest = merged(manifests[key], {"metadata": {"creationTimestamp": created}})
             if placed := world.placed.get(key):
                 manifest = merged(manifest, self._binding(placed))
             if pod.phase != "Succeeded":

@@ -53,8 +53,11 @@ def run_live(
     patience_s: float = PATIENCE_S,
 ) -> None:
     """`python` is that of the checkout whose server is to run."""
-    for first in range(0, len(cases), _CASES_PER_STACK):
-        batch = [case.without_waits() for case in cases[first : first + _CASES_PER_STACK]]
+    playable = [case.for_live_run() for case in cases]
+    flat = [case for case in playable if not case.tree]
+    batches = [flat[at : at + _CASES_PER_STACK] for at in range(0, len(flat), _CASES_PER_STACK)]
+    # A tree divides all the cards of its cluster, so it has one to itself.
+    for batch in batches + [[case] for case in playable if case.tree]:
         with scratch() as folder:
             nodes = [_node_entry(node) for case in batch for node in case.nodes]
             (folder / "nodes.yaml").write_text(yaml.safe_dump({"nodes": nodes}))

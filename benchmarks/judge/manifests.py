@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from benchmarks.judge.case import (
+    ANY,
     GANG_NAME,
     GANG_SIZE,
     GPU,
@@ -12,9 +14,13 @@ from benchmarks.judge.case import (
     GPU_TYPE,
     HOSTNAME,
     MIG_PREFIX,
+    PERSON,
     POOL,
+    PREEMPTIBILITY,
+    QUEUE,
     RDMA,
     STOPS_AFTER,
+    SYSTEM_CRITICAL,
     T4,
     ZONE,
     Case,
@@ -80,6 +86,8 @@ class Workload:
     spread: str = ""
     volume: str = ""
     gated: bool = False
+    marked: bool = False
+    person: str = ""
     grace: int = 120
     """So long that a victim is not stuck before the judge's patience ends."""
     stops_after: int = 0
@@ -87,8 +95,8 @@ class Workload:
 
 
 class Builder:
-    def __init__(self, name: str, prefix: str) -> None:
-        self.case = Case(name)
+    def __init__(self, name: str, prefix: str, *, flood: bool = False) -> None:
+        self.case = Case(name, flood=flood)
         self.prefix = prefix
 
     def node(
@@ -121,6 +129,25 @@ class Builder:
     def quota(self, team: str, resource: str, least: int, most: int | None = None) -> None:
         spec = {"min": {resource: str(least)}} | ({"max": {resource: str(most)}} if most else {})
         self._add("scheduling.x-k8s.io/v1alpha1", "ElasticQuota", "budget", team, spec=spec)
+
+    def team(self, name: str, parent: str = "", *, listed: bool = True, **spec: object) -> None:
+        """If it is `listed`, it has the namespace of its name."""
+        spec |= {"namespaces": [self._namespace(name)]} if listed else {}
+        spec |= {"parent": f"{self.prefix}-{parent}"} if parent else {}
+        self._add("gpubus.io/v1alpha1", "Team", f"{self.prefix}-{name}", spec=spec)
+
+    def queue(self, name: str, parent: str = "", priority: int = 100, **team: Any) -> None:
+        """Takes the fields of a Team. The pods of the namespace of its name then name it."""
+        gpu = {
+            "quota": team.get("guarantee", {}).get(ANY, 0),
+            "limit": team.get("limit", {}).get(ANY, -1),
+            "overQuotaWeight": team.get("weight", 1),
+        }
+        spec: Json = {"resources": {"gpu": gpu}, "priority": priority}
+        spec |= {"parentQueue": f"{self.prefix}-{parent}"} if parent else {}
+        if runtime := team.get("minRuntime"):
+            spec |= {"reclaimMinRuntime": runtime, "preemptMinRuntime": runtime}
+        self._add("scheduling.run.ai/v2", "Queue", f"{self.prefix}-{name}", spec=spec)
 
     def budget(self, team: str, labels: dict[str, str], available: int, policy: str = "") -> None:
         spec = {"minAvailable": available, "selector": {"matchLabels": labels}}
@@ -157,10 +184,18 @@ class Builder:
 
     def _pod(self, work: Workload, number: int, size: Size) -> Json:
         labels = {"app": work.name} | work.labels
+        if work.marked:
+            labels[PREEMPTIBILITY] = "non-preemptible"
+        queue = f"{self.prefix}-{work.team}"
+        if any(each["metadata"]["name"] == queue for each in self.case.of_kind("Queue")):
+            labels[QUEUE] = queue
+            if work.priority > 100:  # Of KAI's priorities, only 100 is then a mark.
+                labels.setdefault(PREEMPTIBILITY, "preemptible")
         if work.gang_size:
             labels |= {GANG_NAME: work.name, GANG_SIZE: str(work.gang_size)}
         annotations = {STOPS_AFTER: str(work.stops_after)} if work.stops_after else {}
         annotations |= {GPU_TYPE: work.model} if work.model and size.cards else {}
+        annotations |= {PERSON: work.person} if work.person else {}
         metadata: Json = {
             "name": f"{work.name}-{number}",
             "namespace": self._namespace(work.team),
@@ -190,6 +225,13 @@ class Builder:
         return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
     def _priority(self, work: Workload) -> Json:
+        if work.priority == SYSTEM_CRITICAL:
+            policy = {"preemptionPolicy": "PreemptLowerPriority"}
+            return {
+                "priorityClassName": "system-cluster-critical",
+                "priority": work.priority,
+                **policy,
+            }
         name = f"priority-{work.priority}" + "-never" * work.never_preempts
         policy = {"preemptionPolicy": "Never" if work.never_preempts else "PreemptLowerPriority"}
         self._add("scheduling.k8s.io/v1", "PriorityClass", name, value=work.priority, **policy)

@@ -1,12 +1,15 @@
-"""Cases written out one by one. Each is a situation that the scheduler once got wrong."""
+"""Cases written out one by one. Most are situations that the scheduler once got wrong."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from benchmarks.judge.case import (
+    ANY,
     GANG_NAME,
     GANG_SIZE,
     GPU,
+    H100,
     HOSTNAME,
     Case,
     Delete,
@@ -259,3 +262,66 @@ def gangs_in_churn(b: Builder) -> None:
     shapes = [[2, 2, 2], [1, 1], [4, 2], [1, 1, 1], [2, 2], [3, 3]]
     gangs = [b.create(_gang(f"run{n}", [Size(c) for c in s], 0)) for n, s in enumerate(shapes)]
     b.case.steps.extend(Edit(keys, SUCCEED) for keys in gangs * 2)
+
+
+@named
+def gang_straddles_a_guarantee(b: Builder) -> None:
+    b.node(8)
+    b.team("x", guarantee={ANY: 1})
+    b.team("y", guarantee={ANY: 7})
+    b.create(replace(_gang("train", [CARD] * 8), team="x"))
+    b.create(Workload("owed", [Size(4)], "y"))
+
+
+@named
+def guarantee_knows_its_model(b: Builder) -> None:
+    b.node(2)
+    b.node(2, model=H100)
+    b.team("batch", guarantee={"T4": 2})
+    b.team("serving", guarantee={"H100": 2})
+    b.create(Workload("sweep", [CARD] * 2, "batch", priority=100, model="H100"))
+    b.create(Workload("infer", [CARD] * 2, "serving", model="H100"))
+
+
+@named
+def outsider_yields_to_a_guarantee(b: Builder) -> None:
+    b.node(4)
+    b.team("x", guarantee={ANY: 2})
+    b.create(Workload("web", [CARD] * 4, "free", priority=100, owner="ReplicaSet"))
+    b.create(Workload("owed", [CARD] * 3, "x"))
+
+
+def _flood(b: Builder, teams: str) -> None:
+    """On 32 cards the teams come in turn with 40 pods each, and then some of each one's end."""
+    b.case = replace(b.case, flood=True)
+    for _ in range(4):
+        b.node(8)
+    floods = [_deployment(b, 40, team=team) for team in teams]
+    b.case.steps.extend(Delete(keys[at]) for at in range(3) for keys in floods)
+
+
+def _two_roots(b: Builder, parent: Callable[..., None], leaf: Callable[..., None]) -> None:
+    parent("x", guarantee={ANY: 12})
+    parent("y", guarantee={ANY: 8}, weight=2)
+    leaf("a", "x", guarantee={ANY: 8})
+    leaf("b", "x", guarantee={ANY: 4}, weight=3)
+    leaf("c", "y", guarantee={ANY: 8})
+    _flood(b, "abc")
+
+
+@named
+def two_roots_of_teams(b: Builder) -> None:
+    _two_roots(b, partial(b.team, listed=False), b.team)
+
+
+@named
+def two_roots_of_queues(b: Builder) -> None:
+    _two_roots(b, b.queue, b.queue)
+
+
+@named
+def queue_with_a_priority(b: Builder) -> None:
+    b.queue("a", guarantee={ANY: 4})
+    b.queue("b", guarantee={ANY: 4}, weight=3)
+    b.queue("c", priority=200, guarantee={ANY: 4}, limit={ANY: 10})
+    _flood(b, "abc")

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from benchmarks.judge.case import Case
 from benchmarks.judge.evictions import (
+    back_and_forth,
     choice_of_victims,
     eviction,
     note_claims,
     starts_after_evicting,
 )
 from benchmarks.judge.fit import Placed, TooHardError
+from benchmarks.judge.floods import splits
 from benchmarks.judge.queue import Queue
 from benchmarks.judge.record import Aborted, Bound, Broke, Evicted, Round
 from benchmarks.judge.review import Finding, Review, Verdict
@@ -18,7 +20,7 @@ from benchmarks.judge.waits import awaits, waiting
 from benchmarks.judge.world import World
 
 OMISSIONS = {"no-start", "no-preemption", "no-reclaim", "held-in-vain"}
-OMISSIONS |= {"evicted-in-vain", "partial-gang"}
+OMISSIONS |= {"evicted-in-vain", "partial-gang", "wrong-split"}
 """The kinds of finding that the scheduler can still mend by doing more."""
 
 
@@ -32,8 +34,11 @@ def review(last: Verdict, played: Round) -> Verdict:
     _fold(this)
     if any(isinstance(event, Broke) for _, event in played.events):
         return this.result
-    for check in whole_gangs, affinity_and_spread, within_quotas:
+    for check in whole_gangs, affinity_and_spread, within_quotas, back_and_forth:
         _ask(this, check(this))
+    if this.world.case.flood:
+        _ask(this, splits(this))
+        return this.result
     for name, group in note_claims(this).items():
         _ask(this, choice_of_victims(this, name, group))
     _ask(this, turns(this))

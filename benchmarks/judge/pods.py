@@ -13,6 +13,7 @@ from benchmarks.judge.case import (
     GPU_MEMORY,
     GPU_TYPE,
     MIG_PREFIX,
+    PERSON,
     PREEMPTIBILITY,
     QUEUE,
     Json,
@@ -64,6 +65,8 @@ class Pod:
     owner: str
     permanent: bool
     """It is a static pod or a DaemonSet's, so it neither ends nor may be evicted."""
+    person: str
+    """With its namespace."""
     queue: str
     marked: bool
     """It asks not to be evicted."""
@@ -126,6 +129,7 @@ def read_pod(manifest: Json) -> Pod:
         gang_size=int(labels.get(GANG_SIZE, 0)),
         owner=owner.get("uid", ""),
         permanent=owner.get("kind") in ("DaemonSet", "Node"),
+        person=f"{namespace}/{metadata['annotations'].get(PERSON, '')}",
         queue=labels.get(QUEUE, ""),
         marked=labels[PREEMPTIBILITY] == "non-preemptible"
         if PREEMPTIBILITY in labels

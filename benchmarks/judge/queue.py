@@ -144,11 +144,11 @@ class Queue:
             return False
         if self.must_outrank(job, other):
             return True
-        if job.pods[0].namespace != other.pods[0].namespace:
+        if job.pods[0].person != other.pods[0].person:
             mine, theirs = self._classes(job), self._classes(other)
             if min(theirs) == _REPLACING or mine == {_REPLACING}:
                 return min(theirs) != _REPLACING
-            return _OVERDUE not in theirs and self._has_used_less(job, other)
+            return min(theirs) > _AGED_LARGE and self._has_used_less(job, other)
         older = job.since + _TIMESTAMP_S <= other.since
         alike = sorted(p.ask for p in job.pods) == sorted(p.ask for p in other.pods)
         by_size = (job.cards < other.cards and other.whole) or (alike and older)
@@ -158,10 +158,12 @@ class Queue:
         )
 
     def _has_used_less(self, job: Job, other: Job) -> bool:
-        """It is clear only without objects, if its team holds fewer cards and has used no more."""
-        world, mine, theirs = self.world, job.pods[0].namespace, other.pods[0].namespace
+        """Clearly: it holds fewer cards and has used no more. Objects would add their weights."""
+        world, one, two = self.world, job.pods[0], other.pods[0]
+        teammates = one.namespace == two.namespace
+        mine, theirs = (pod.person if teammates else pod.namespace for pod in (one, two))
         return (
-            not world.quotas.teams
+            (teammates or not world.quotas.teams)
             and all(pod.ask.whole for pod in world.pods.values())
             and cards_of(world.present())[mine] < cards_of(world.running())[theirs]
             and world.recent.get(mine, 0) <= world.recent.get(theirs, 0)
@@ -215,7 +217,10 @@ class Queue:
         return [j for j in self.jobs if j.name != against.name and self.may_hold(j, against)]
 
     def spoken_for(self, job: Job) -> Use:
-        """The most quota that may be kept from this job for others that wait."""
+        """The most quota that may be kept from this job for others that wait.
+
+        Its replicas count only once they have room, or else each would excuse the other's wait.
+        """
         world, quotas = self.world, self.world.quotas
         if (seat := quotas.seat(job.pods[0])) not in quotas.teams:
             return Use()
@@ -232,8 +237,11 @@ class Queue:
             and quotas.seat(other.pods[0]) in quotas.teams
             and (
                 other.name in self.world.awaiting
-                or self.may_hold(other, job)
-                or (counts(other) and not self.hopeless(other))
+                or other.name in self.claimants
+                or (
+                    (other.shape != job.shape or other.since < job.since)
+                    and (self.may_hold(other, job) or (counts(other) and not self.hopeless(other)))
+                )
             )
             for pod in other.pods
         )

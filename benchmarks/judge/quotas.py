@@ -8,11 +8,9 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
-from benchmarks.judge.case import ANY, GPU, MODELS, USABLE_MIB, Case
+from benchmarks.judge.case import ANY, GPU, MODELS, SYSTEM_CRITICAL, USABLE_MIB, Case
 from benchmarks.judge.pods import Pod
 from benchmarks.judge.trees import CARD, Team, divide, read_teams
-
-SYSTEM_CRITICAL = 2_000_000_000
 
 
 class Charge(NamedTuple):
@@ -31,6 +29,7 @@ class Quotas:
         self.teams = read_teams(case)
         elastic = case.of_kind("ElasticQuota")
         self.elastic = bool(elastic)
+        self._ours = bool(case.of_kind("Team"))
         self._seats = {space: t.name for t in self.teams.values() for space in t.namespaces}
         self._card_mib = USABLE_MIB[case.nodes[0].model]
         self._in_devices = any(GPU in quota["spec"]["min"] for quota in elastic)
@@ -99,13 +98,16 @@ class Quotas:
         pooled = sum(amount for charge, amount in used.items() if charge.seat in self.teams)
         return not (self.elastic and seat in self.teams) or pooled <= self._guaranteed
 
-    def shields(self, pod: Pod, age: float) -> str:
-        """Why nobody may evict it now."""
+    def shields(self, pod: Pod, age: float, taker: str) -> str:
+        """Why no job of that seat may evict it now."""
         if pod.permanent:
             return "is a static pod or a DaemonSet's"
         if pod.marked or (self.teams and pod.priority >= SYSTEM_CRITICAL):
             return "is marked, or system-critical"
-        written = (team.min_runtime for team in self.path(self.seat(pod)))
+        seat = self.seat(pod)
+        if not self._ours and taker in self.teams and (branch := self.branch(seat, taker)):
+            seat = branch[-1].name  # KAI asks the ancestor just below the common one.
+        written = (team.min_runtime for team in self.path(seat))
         return "is too young" * (age < next((s for s in written if s is not None), 0))
 
     def fair_limit(self, team: Team, used: Use) -> Fraction:
@@ -128,6 +130,6 @@ class Quotas:
         for charge, amount in demand.items():
             wanted[charge.seat] += amount * (charge.model == model)
         if self.elastic:
-            return divide(teams, wanted, model, self._guaranteed, self.card)
+            return divide(teams, wanted, model, self._guaranteed, self.card, parts=False)
         teams += [Team(seat) for seat in sorted(wanted.keys() - self.teams.keys())]
-        return divide(teams, wanted, model, self._pools[model], self.card)
+        return divide(teams, wanted, model, self._pools[model], self.card, parts=self._ours)

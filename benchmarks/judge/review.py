@@ -39,6 +39,8 @@ class Verdict:
     robbed: frozenset[str] = frozenset()
     """The jobs that evicted, and whose room a pod of another scheduler may then have taken."""
     evictions: Counter[tuple[int, str]] = field(default_factory=Counter)
+    takings: frozenset[tuple[int, str, str, str]] = frozenset()
+    """The steps in which, on a model, one team evicted for itself from another."""
 
 
 class Review:
@@ -48,7 +50,13 @@ class Review:
         self.before, self.played = last.world, played
         self.world = last.world.copy()
         self.result = Verdict(
-            self.world, [], set(last.seen), dict(last.claims), last.robbed, last.evictions.copy()
+            self.world,
+            [],
+            set(last.seen),
+            dict(last.claims),
+            last.robbed,
+            last.evictions.copy(),
+            last.takings,
         )
         self.seen, self.claims = self.result.seen, self.result.claims
         self.started: dict[str, Placed] = {}

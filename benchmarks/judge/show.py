@@ -34,6 +34,8 @@ def _setting(case: Case) -> Iterator[str]:
         yield f"  node {node.name}: {cards}, zone {node.labels[ZONE]}, {rest} {node.taint}".rstrip()
     for each in (*case.of_kind("ElasticQuota"), *case.of_kind("PodDisruptionBudget")):
         yield f"  {each['kind']} {key_of(each)}: {each['spec']}"
+    for each in case.tree:
+        yield f"  {each['kind']} {each['metadata']['name']}: {each['spec']}"
     for each in case.of_kind("PersistentVolume"):
         (term,) = each["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]
         yield f"  volume {each['metadata']['name']} on {term['matchExpressions'][0]['values'][0]}"
@@ -81,6 +83,8 @@ def _pod(manifest: Json) -> str:
         "tolerant" * bool(pod.tolerated),
         f"grace {pod.grace}" * (pod.grace != Workload.grace),
         "gated" * pod.gated,
+        pod.person.partition("/")[2],
+        "marked" * pod.marked,
         pod.phase,
         "unready" * (not pod.ready),
     ]

@@ -93,6 +93,13 @@ def turns(review: Review) -> Iterator[Finding]:
         if job.gang and taken:
             review.seen.add("a gang starts")
         for other in queue.jobs if taken else ():
+            if (
+                other.pods[0].person != job.pods[0].person
+                and other.since < job.since
+                and not queue.may_outrank(job, other)
+                and queue.must_precede(job, other)
+            ):
+                review.seen.add("a start before an older job, by recent use")
             if review.holds(queue, other, job):
                 review.seen.add("a start beside held room")
                 if not site.fits(other.pods, queue.lasting(other) + taken):

@@ -20,23 +20,18 @@ class Team:
     """By model, as the limit is."""
     limit: dict[str, int] = field(default_factory=dict)
     weight: int = 1
-    rank: int = 0
+    rank: int = 100
     namespaces: Sequence[str] = ()
     min_runtime: int | None = None
 
 
 def read_teams(case: Case) -> dict[str, Team]:
-    """From the oldest to the newest. A parent's own namespaces get a leaf of their own."""
+    """From the oldest to the newest. Only leaves have namespaces."""
     readers = {"Team": _team, "Queue": _queue, "ElasticQuota": _elastic}
     read = [readers[each["kind"]](each) for each in case.objects if each["kind"] in readers]
     for team in read[::-1]:  # A case writes each parent before its children.
-        if children := [each for each in read if each.parent == team.name]:
-            below = sum((each.guarantee for each in children), Counter[str]())
-            team.guarantee = team.guarantee or below
-            if team.namespaces:
-                left = team.guarantee - below
-                read.append(Team(f"{team.name}/own", team.name, left, namespaces=team.namespaces))
-                team.namespaces = ()
+        below = (each.guarantee for each in read if each.parent == team.name)
+        team.guarantee = team.guarantee or sum(below, Counter[str]())
     return {team.name: team for team in read}
 
 
@@ -83,9 +78,18 @@ def _elastic(manifest: Json) -> Team:
 
 
 def divide(
-    teams: Sequence[Team], demand: Mapping[str, int], model: str, pool: int, card: int
+    teams: Sequence[Team],
+    demand: Mapping[str, int],
+    model: str,
+    pool: int,
+    card: int,
+    *,
+    parts: bool,
 ) -> Counter[str]:
-    """Each team's share of a pool of one model. `demand` is that of the leaves."""
+    """Each team's share of a pool of one model. `demand` is that of the leaves.
+
+    With `parts`, siblings split exactly if whole cards would leave one with a weight nothing.
+    """
 
     def children(name: str) -> list[Team]:
         return [team for team in teams if team.parent == name]
@@ -94,13 +98,19 @@ def divide(
         total = demand.get(team.name, 0) + sum(map(wants, children(team.name)))
         return min(total, team.limit.get(model, total), team.limit.get(ANY, total))
 
-    def below(name: str, amount: int) -> Counter[str]:
-        siblings, shares = children(name), Counter[str]()
+    def among(siblings: list[Team], amount: int, step: int) -> Counter[str]:
+        shares = Counter[str]()
         for team in siblings:
             shares[team.name] = min(wants(team), team.guarantee[model] + team.guarantee[ANY])
         for _, band in groupby(sorted(siblings, key=lambda t: -t.rank), key=lambda t: t.rank):
             unmet = [(team, wants(team) - shares[team.name]) for team in band if team.weight]
-            shares += _by_weight(unmet, max(0, amount - shares.total()), card)
+            shares += _by_weight(unmet, max(0, amount - shares.total()), step)
+        return shares
+
+    def below(name: str, amount: int) -> Counter[str]:
+        shares = among(siblings := children(name), amount, card)
+        if parts and any(t.weight and wants(t) and not shares[t.name] for t in siblings):
+            shares = among(siblings, amount, 1)
         return sum((below(team.name, shares[team.name]) for team in siblings), shares)
 
     return below("", pool)

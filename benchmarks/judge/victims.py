@@ -48,7 +48,7 @@ def can_start(world: World, job: Job, victims: Victims, held: list[Placed], kept
     return world.admits(job, world.staying({pod.key for pod in victims}), held, kept)
 
 
-def _over_guarantee(world: World) -> Over:
+def over_guarantee(world: World) -> Over:
     return lambda team, model, use: not world.quotas.covers(team, model, use)
 
 
@@ -69,7 +69,7 @@ def rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
 def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
     quotas, first = world.quotas, job.pods[0]
     seat, model, _ = quotas.charge(first)
-    most, over = world.use(world.present(), job) + kept, _over_guarantee(world)
+    most, over = world.use(world.present(), job) + kept, over_guarantee(world)
     borrows = seat in quotas.teams and not quotas.within(first, most)
 
     def lower(pod: Pod) -> bool:
@@ -135,7 +135,7 @@ def search(world: World, right: Right, held: list[Placed], kept: Use) -> Victims
         each.pod
         for each in world.running()
         if right.covers(each.pod)
-        and not world.shields(each.pod, world.now)
+        and not world.shields(each.pod, job, world.now)
         and not (own and each.pod.gang == own)
     ]
     groups = choices(world, pods)
@@ -177,9 +177,9 @@ def objection(world: World, job: Job, victims: Victims, at: float) -> str:
         return "its preemptionPolicy is Never"
     for pod in victims:
         fellows = world.members(pod.gang) if pod.gang else [pod]
-        if all(world.shields(each, at) for each in fellows):
-            return f"{pod.key} {world.shields(pod, at)}"
-    if not taken_in_turn(world, job, victims, _over_guarantee(world), straddles=True):
+        if all(world.shields(each, job, at) for each in fellows):
+            return f"{pod.key} {world.shields(pod, job, at)}"
+    if not taken_in_turn(world, job, victims, over_guarantee(world), straddles=True):
         return "not all of them were beyond their teams' guarantees"
     return min(_lacks_right(world, variant, victims) for variant in world.variants(job))
 
@@ -200,7 +200,7 @@ def _lacks_right(world: World, job: Job, victims: Victims) -> str:
         elif other not in quotas.teams:
             right = guaranteed and (pod.priority <= job.priority or not quotas.elastic)
         elif not path:
-            right = lower and quotas.elastic
+            right = lower and (quotas.elastic or _were_over_shares(world, job, victims))
         else:
             right = guaranteed or _within_share(world, job, victims)
         if not right:
@@ -215,6 +215,12 @@ def _within_share(world: World, job: Job, victims: Victims) -> bool:
     held = quotas.held(quotas.teams[seat], used(world, job, victims))[model]
     if quotas.elastic:
         return held <= quotas.fair_limit(quotas.teams[seat], used(world, None))
+    return _were_over_shares(world, job, victims, held)
+
+
+def _were_over_shares(world: World, job: Job, victims: Victims, held: int = 0) -> bool:
+    """In a reading in which the job's own team may have so much."""
+    seat, model, _ = world.quotas.charge(job.pods[0])
     readings = world.shares(model)
     return not readings or any(
         held <= shares[seat]

@@ -58,12 +58,13 @@ def read_budget(manifest: Json) -> Budget:
 
 
 def cards_of(placed: Iterable[Placed]) -> Counter[str]:
-    """By namespace. A share counts as a whole card."""
-    return Counter(each.pod.namespace for each in placed for _ in each.shares)
+    """By namespace, and by person. A share counts as a whole card."""
+    return Counter(n for e in placed for _ in e.shares for n in (e.pod.namespace, e.pod.person))
 
 
 class World:
     def __init__(self, case: Case) -> None:
+        self.case = case
         self.site = Site(case)
         self.quotas = Quotas(case)
         self.budgets = [read_budget(each) for each in case.of_kind("PodDisruptionBudget")]
@@ -75,7 +76,7 @@ class World:
         self.began: dict[str, float] = {}
         """When each pod was bound."""
         self.recent: dict[str, float] = {}
-        """By namespace, the mean of the cards that it has held, in which the past fades."""
+        """By namespace and by person, the mean of the cards held, in which the past fades."""
         self.ended: dict[str, tuple[Pod, float]] = {}
         """The pods that ran and were told to stop, and when."""
         self.awaiting: frozenset[str] = frozenset()
@@ -163,8 +164,8 @@ class World:
             for variant in self.variants(job)
         )
 
-    def shields(self, pod: Pod, at: float) -> str:
-        return self.quotas.shields(pod, at - self.began[pod.key])
+    def shields(self, pod: Pod, job: Job, at: float) -> str:
+        return self.quotas.shields(pod, at - self.began[pod.key], self.quotas.seat(job.pods[0]))
 
     def shares(self, model: str) -> list[Counter[str]]:
         """One division for each reading of what a team asks for, or none if that is unclear."""
