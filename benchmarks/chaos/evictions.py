@@ -135,8 +135,14 @@ class Evictions:
         for job, evictions in self.by_job().items():
             counts.update(self._judge_nodes(job, evictions, findings, touches))
         for job, each in self._between_teams():
-            if each.guaranteed_s > NOTICE_S and not blinded(touches, each.at - NOTICE_S, each.at):
-                text = f"of {team_of(each.pod)} went for {job} of {self.standing[job][0]}"
+            team, taker, tree = team_of(each.pod), self.standing[job][0], self._quotas.in_tree
+            heeded = team in tree or taker not in tree  # A tree does not heed an elastic quota.
+            if (
+                heeded
+                and each.guaranteed_s > NOTICE_S
+                and not blinded(touches, each.at - NOTICE_S, each.at)
+            ):
+                text = f"of {team}, within it for {each.guaranteed_s:.1f} s, went for {taker}/{job}"
                 findings.add(Violation.GUARANTEE_TAKEN, name_of(each.pod), text)
         return counts
 

@@ -140,7 +140,7 @@ class Quotas:
         """Whether a job of one team, whose priority is so much higher, can have a right to it."""
         if one != other and one in self.sharing:
             return other in self.sharing or bool(self.in_tree) or higher_by >= 0
-        return higher_by > 0 and (one == other or other not in self.in_tree)
+        return higher_by > 0
 
     def charge(self, pod: Json, times: int = 1) -> None:
         node = self._books.nodes[node_of(pod)]

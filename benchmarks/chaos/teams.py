@@ -20,18 +20,18 @@ _LEAST_READY = 2
 _MEMORY, _CORES = "nvidia.com/gpumem", "nvidia.com/gpucores"
 _CARD = {_MEMORY: 16384, _CORES: 100}
 _PARTS = (
-    {"hard": {_MEMORY: 0.19}},
+    {"hard": {_MEMORY: 0.16}},
     {"hard": {_MEMORY: 0.30, _CORES: 0.15}},
-    {"min": {_MEMORY: 0.12}, "max": {_MEMORY: 0.22}},
-    {"min": {_MEMORY: 0.18}, "max": {_MEMORY: 0.30}},
-    {"min": {_MEMORY: 0.24}, "max": {_MEMORY: 0.40}},
+    {"min": {_MEMORY: 0.08}, "max": {_MEMORY: 0.16}},
+    {"min": {_MEMORY: 0.14}, "max": {_MEMORY: 0.22}},
+    {"min": {_MEMORY: 0.20}, "max": {_MEMORY: 0.30}},
 )
-"""Of the cluster, for each team. Each asks for up to 30%, so some borrow and some lend."""
+"""Of the cluster, for each team. Each asks for about a sixth, so some borrow and some lend."""
 _TREE = (
-    ("lab", "", {"limit": {"*": 0.28, "V100": 0.16}}),
-    ("models", "lab", {"limit": {"*": 0.25}}),
-    (TEAMS[5], "models", {"guarantee": {"T4": 0.08}, "limit": {"T4": 0.14}}),
-    (TEAMS[6], "lab", {"guarantee": {"*": 0.12}, "limit": {"*": 0.22}}),
+    ("lab", "", {"limit": {"*": 0.28, "V100": 0.13}}),
+    ("models", "lab", {"limit": {"*": 0.16}}),
+    (TEAMS[5], "models", {"guarantee": {"T4": 0.06}, "limit": {"T4": 0.1}}),
+    (TEAMS[6], "lab", {"guarantee": {"*": 0.1}, "limit": {"*": 0.17}}),
 )
 """Each Team's name, parent, and parts of the cluster. The last two teams are its leaves."""
 

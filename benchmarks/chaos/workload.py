@@ -18,7 +18,7 @@ from pipeline.tasks import until_first
 DEMAND = 1.1
 _WAVE = DEMAND - 0.1, DEMAND + 0.15
 """Deletions come in waves, from the second down to the first. In between, room is scarce."""
-_MOST_DEMAND = 0.3
+_MOST_DEMAND = 1.5 / len(TEAMS)
 """Of one team. Its arrivals wait here, so one that its quota stops does not crowd out the rest."""
 _MOST_UNHEARD = 8
 """Arrivals also wait while the scheduler has yet to look at so many pods."""

@@ -224,11 +224,18 @@ RECLAIMS = {
 
 @pytest.mark.parametrize(("key", "victim", "team", "kind"), RECLAIMS.values(), ids=list(RECLAIMS))
 def test_only_a_team_reclaims_and_only_what_is_borrowed(key, victim, team, kind):
-    pods = bound("x", victim[1], team=victim[0]), waiting("job", 900, team=team, priority=9)
+    pods = bound("x", victim[1], team=victim[0]), waiting("job", 900, team=team)
     auditor = cluster("a", *pods, quotas=tree(key))
     evict(auditor, "x", 10, "job", "Reclaimed")
     assert judged(auditor) == ({kind: ["x"]} if kind else {})
     assert auditor.evictions.reclaimers().total() == (team == "blue")
+
+
+def test_a_tree_does_not_heed_an_elastic_quota():
+    pods = bound("x", 300, team="green"), waiting("job", 900, team="blue")
+    auditor = cluster("a", *pods, quotas=[*tree(), quota("green", min="500", max="500")])
+    evict(auditor, "x", 10, "job", "Reclaimed")
+    assert judged(auditor) == {}
 
 
 @pytest.mark.parametrize(("stopped_at", "excused"), [(9, True), (5, False)])
