@@ -202,5 +202,5 @@ class Lent:
     def _leaving(self) -> list[Priced]:
         """What teams are about to give back, or have yet to get, and so cannot lose."""
         view = self._view
-        uids = (*view.stopping.leaving(), *view.ledger.claims)
+        uids = (*view.stopping.leaving(), *view.ledger.tentative)
         return list(self._quotas.priced(filter(None, map(view.ledger.get, uids))).values())
