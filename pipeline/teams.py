@@ -69,6 +69,15 @@ def read_keep(preemptibility: str) -> Keep | None:
     return {"non-preemptible": Keep.YES, "preemptible": Keep.NO}.get(preemptibility)
 
 
+def over_limit(guarantee: Mapping[str, int], limit: Mapping[str, int]) -> str | None:
+    """A key of the guarantee whose amount the limit does not allow."""
+    for key, amount in guarantee.items():
+        bounds = (most for name, most in limit.items() if words(name) <= words(key))
+        if min(bounds, default=amount) < amount < UNLIMITED:
+            return key
+    return None
+
+
 def read_team(kind: QuotaKind, item: QuotaObject) -> Quota:
     """What cannot be read is named in its problems, and gives the team nothing."""
     own, reading = item.metadata, _Reading()
@@ -91,10 +100,8 @@ class _Reading:
 
     def team(self, quota: Quota, spec: Mapping[str, Any]) -> Quota:
         least, most = (self._cards(name, spec.get(name)) for name in ("guarantee", "limit"))
-        limits = {words(key): amount for key, amount in most.items()}
-        for key, amount in least.items():
-            if any(name <= words(key) and limit < amount for name, limit in limits.items()):
-                self.problems.append(f"its guarantee of {key} is over its limit; raise the limit")
+        if key := over_limit(least, most):
+            self.problems.append(f"its guarantee of {key} is over its limit; raise the limit")
         windows = self._list("windows", spec.get("windows"), MOST_WINDOWS)
         names = self._list("namespaces", spec.get("namespaces"), MOST_NAMESPACES)
         runtime = self._duration("minRuntime", spec.get("minRuntime"))

@@ -242,8 +242,10 @@ def _ask_cost(ask: Ask, size_mib: int, card_mib: int | None) -> Amounts:
         if ask.mig and ask.whole:  # The largest instance has a little less than its card.
             memory = memory * 9 // 10
         cost = {MEMORY: (ask.cores == ALL and not ask.mig and card_mib) or memory, CORES: ask.cores}
-    whole = ask.cores == ALL and not ask.instances
-    cost |= {DEVICES: 1, CARDS: CARD if whole else min(CARD, memory * CARD // (size_mib or 2**50))}
+    part = max(
+        memory * CARD // (size_mib or 2**50), 0 if ask.instances else ask.cores * CARD // ALL
+    )
+    cost |= {DEVICES: 1, CARDS: min(CARD, part)}
     return {unit: ask.count * amount for unit, amount in cost.items()}
 
 

@@ -375,16 +375,19 @@ class Allocator:
         if self._outranks_nobody(job):
             return []
         own, team = {pod.uid for pod in job.pods}, view.quotas.team(job.party.payer)
-        guaranteed = self._evaluation.quota_cost.guaranteed(job.pods)
+        owed = self._evaluation.quota_cost.owed(job.pods)
         for uid in view.ledger.reservations:
             charge = view.ledger.tentative[uid]
             other = view.quotas.team(charge.payer)
-            lent = other is not team and bool(other.guarantee.borrowed(other.used))
+            cost = view.quotas.cost(charge) if view.quotas.objects and other is not team else {}
+            lent = bool(cost) and any(map(cost.get, other.guarantee.borrowed(other.used)))
+            # A guarantee of T4s would only borrow an H100, and be evicted from it again.
+            covers = owed is not None and all(owed.get(unit, 1) > 0 for unit in cost)
             if uid in own:
                 found.append(charge)
             elif len(found) < _NODES_TAKEN_BACK and (
                 (charge.priority < job.priority and _priority_counts(team, other, lent=lent))
-                or (guaranteed and lent and charge.stage is Stage.CLAIMED)
+                or (covers and lent and charge.stage is Stage.CLAIMED)
             ):
                 gang = view.gangs.name_of(uid)
                 if not (gang and view.gangs.get(gang).unfinished):

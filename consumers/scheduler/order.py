@@ -103,7 +103,10 @@ class Order:
                 turn = _RESUMING if standing is Standing.RESUMING else STARVED
             elif standing is not Standing.PLAIN and not small:
                 turn = tuple(use * _PASSED_OVER for use in turn)
-            key = self._tier(job), -job.priority, turn, standing, (small, cards), job.age
+            tier = Tier.FINISHING if job.planned else self._shares.standing(job).tier
+            if turn is STARVED and Tier.OWED in self._shares.tiers(job.party.payer):
+                tier = min(tier, Tier.OWED)  # Or a job that is larger than its share never starts.
+            key = tier, -job.priority, turn, standing, (small, cards), job.age
             self._keys[job] = key
         return key
 
@@ -140,9 +143,6 @@ class Order:
 
     def _key_of(self, line: Line) -> Key:
         return self.key(line.jobs[0])
-
-    def _tier(self, job: Job) -> Tier:
-        return Tier.FINISHING if job.planned else self._shares.standing(job).tier
 
     def _is_in(self, tier: Tier, line: Line) -> bool:
         return self.key(line.jobs[0])[0] is tier

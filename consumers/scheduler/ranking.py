@@ -33,9 +33,10 @@ class Ranking:
         self._view = view
         self._queue = queue
         self._plans = plans
-        self._reserve_after_s = reserve_after_s
+        self.reserve_after_s = reserve_after_s
         self._quota_cost = queue.evaluation.quota_cost
         self.finder = EarmarkFinder(view, queue)
+        queue.shares.possible = self._possible
         self.owners: list[Job] = []
         """The jobs for which quota is spoken for."""
         self._current: _Current | None = None
@@ -82,6 +83,10 @@ class Ranking:
         self._queue.evaluation.index.catch_up()
         return self.earmarks(now).binding(last_of(-(2**31)))
 
+    def _possible(self, job: Job) -> bool:
+        self._queue.evaluation.index.catch_up()
+        return self.finder.possible(self._queue.lines[job.shape], self._view.wall_s(self._view.now))
+
     def _held_from(self, job: Job, now: float) -> Iterator[Charge]:
         """A guarantee of T4s puts a job first for T4s. For other cards it has its lesser place."""
         earmarks, key, shares = self.earmarks(now), self.order(now).key(job), self._queue.shares
@@ -111,7 +116,7 @@ class Ranking:
         for party in self._oldest.keys() - queue.lines.parties.keys() if self._oldest else ():
             del self._oldest[party]
         order = Order(
-            queue.lines, quotas, queue.shares, wall_s, self._reserve_after_s, able, self._oldest
+            queue.lines, quotas, queue.shares, wall_s, self.reserve_after_s, able, self._oldest
         )
         may_earmark = partial(self._may_earmark, now)
         earmarks = Earmarks(self.finder, queue.lines, order, wall_s, may_earmark)

@@ -7,9 +7,10 @@ would make every team look content while one of them has all the H100s.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from itertools import groupby
+from math import inf
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -18,17 +19,21 @@ import numpy as np
 from consumers.placement.evaluation import Evaluation
 from consumers.placement.fit.card import FITS, RANK
 from consumers.placement.quota import covered
+from consumers.placement.rules import Demands
 from consumers.scheduler.lines import Job
 from consumers.state.cards import CardGuarantee, counted, less, total, unit_of
+from consumers.state.pods import GpuPod
 from consumers.state.refusals import Refusal
 from consumers.state.teams import Account, Forest
 from consumers.state.view import View
-from pipeline.quotas import CARD, CARDS, KAI_QUEUE, Amounts
+from pipeline.quotas import CARD, CARDS, KAI_QUEUE, NAMESPACE, Amounts
 from pipeline.teams import UNLIMITED, Payer
 
 Scope = frozenset[str]
 """The units of some models."""
 
+_DOUBT_EVERY_S = 10.0
+_RULES_WEIGHED = 32
 _IN_SERVICE = [FITS, RANK[Refusal.MIG], RANK[Refusal.EXCLUSIVE]]
 
 
@@ -96,6 +101,7 @@ class _Wish(NamedTuple):
     payer: Payer
     scope: Scope
     cost: Amounts
+    demands: Demands
 
 
 class Shares:
@@ -104,6 +110,12 @@ class Shares:
         self._view, self._quotas, self._jobs = view, view.quotas, jobs
         self._index, self._cost = evaluation.index, evaluation.quota_cost
         self._evaluation = evaluation
+        self.possible: Callable[[Job], bool] = bool
+        """Whether a job would fit if every GPU pod were gone. Others are no demand."""
+        self._hopeless: set[str] = set()
+        self._doubted_at = -inf
+        self._askers: dict[Demands, tuple[int, GpuPod]] = {}
+        """How many waiting jobs have these rules for nodes, and a pod of one."""
         self._built_for: object = None
         self._noted: set[str] = set()
         self._wishes: dict[str, _Wish] = {}
@@ -116,6 +128,7 @@ class Shares:
         self._everything: Scope = frozenset()
         self._moment: object = None
         self._standings: dict[Job, Entitlement] = {}
+        self._rest: bool | None = None
         self._shares: dict[tuple[Account, Scope], int] = {}
 
     def note(self, name: str) -> None:
@@ -152,10 +165,10 @@ class Shares:
         found = [Tier.GUARANTEED] * bool(team.guarantee and max(team.unused().values()) > 0)
         if team.quota.elastic:
             below = any(left > 0 for left in less(self._in_units(team)[1], team.used).values())
+        elif team.quota.in_tree:
+            below = self._share(team, self._everything) > team.used.get(CARDS, 0)
         else:
-            below = forest.has_tree and self._share(team, self._everything) > team.used.get(
-                CARDS, 0
-            )
+            below = forest.has_tree and self._rest_is_below()
         return [*found, *(Tier.OWED, Tier.FAIR) * below, Tier.OTHER]
 
     def share(self, team: Account, scope: Scope | None = None) -> int:
@@ -189,12 +202,21 @@ class Shares:
     def _in_tree(self, job: Job, team: Account) -> Entitlement:
         if not self._quotas.forest.has_tree:
             return _NONE
+        if not team.quota.in_tree:
+            return Entitlement(Tier.FAIR) if self._rest_is_below() else _NONE
         cards, left = self._cost.least(job.pods)[CARDS], self.left_of_share(job, team)
         if cards > left:
             return _NONE
-        reclaims = team.quota.in_tree
-        owed = reclaims and all(cards <= self.left_of_share(job, up) for up in team.path[:-1])
-        return Entitlement(Tier.OWED if owed else Tier.FAIR, {CARDS: left}, reclaims)
+        owed = all(cards <= self.left_of_share(job, parent) for parent in team.path[:-1])
+        return Entitlement(Tier.OWED if owed else Tier.FAIR, {CARDS: left}, reclaims=True)
+
+    def _rest_is_below(self) -> bool:
+        """Namespaces in no team stand together, so that priority still counts among them."""
+        if self._rest is None:
+            rest = (t for t in self._quotas.forest.top.children if t.quota.kind == NAMESPACE)
+            gaps = (self._share(t, self._everything) - t.used.get(CARDS, 0) for t in rest)
+            self._rest = sum(gaps) > 0
+        return self._rest
 
     def _in_pool(self, job: Job, team: Account) -> Entitlement:
         used, least = self._cost.used_beside(job.pods, team), self._cost.least(job.pods)
@@ -274,24 +296,39 @@ class Shares:
         if self._built_for != (built_for := (forest, self._evaluation.epoch, len(index.kinds))):
             self._built_for, self._pooled, self._noted = built_for, (-1, {}), set(self._jobs)
             self._wishes, self._wanted, self._demands, self._divided = {}, {}, {}, {}
-            self._counted_at = None
-        if self._counted_at != (second := int(self._view.now)):
-            self._counted_at, capacity = second, self._count_cards() if forest.has_tree else {}
+            self._counted_at, self._askers, self._hopeless = None, {}, set()
+        if (now := self._view.now) >= self._doubted_at + _DOUBT_EVERY_S:
+            self._doubted_at, self._noted = now, self._noted | self._hopeless
+        while self._noted:
+            self._renew(forest, self._noted.pop())
+        if self._counted_at != int(now):
+            self._counted_at, capacity = int(now), self._count_cards() if forest.has_tree else {}
             forest.top.changes += capacity != self._capacity
             self._capacity, self._everything = capacity, frozenset(capacity)
-        while self._noted:
-            if wish := self._wishes.pop(name := self._noted.pop(), None):
-                self._want(forest, wish, -1)
-            # A job that has a claim is counted in its team's use.
-            if (job := self._jobs.get(name)) and job.pods[0].uid not in self._view.ledger.claims:
-                wish = _Wish(
-                    job.pods[0].payer, self._cost.scope(job.pods), self._cost.least(job.pods)
-                )
-                self._wishes[name] = wish
-                self._want(forest, wish, 1)
         if self._moment != (moment := (self._built_for, forest.top.changes)):
-            self._moment, self._standings, self._shares = moment, {}, {}
+            self._moment, self._standings, self._shares, self._rest = moment, {}, {}, None
         return forest
+
+    def _renew(self, forest: Forest, name: str) -> None:
+        self._hopeless.discard(name)
+        if wish := self._wishes.pop(name, None):
+            self._want(forest, wish, -1)
+            count, pod = self._askers.pop(wish.demands)
+            if count > 1:
+                self._askers[wish.demands] = count - 1, pod
+        # A job that has a claim is counted in its team's use.
+        if (job := self._jobs.get(name)) is None or job.pods[0].uid in self._view.ledger.claims:
+            return
+        if not self.possible(job):
+            self._hopeless.add(name)
+            return
+        demands = self._evaluation.demands(pod := job.pods[0])
+        wish = _Wish(pod.payer, self._cost.scope(job.pods), self._cost.least(job.pods), demands)
+        self._wishes[name] = wish
+        self._want(forest, wish, 1)
+        if demands not in self._askers:
+            self._counted_at = None
+        self._askers[demands] = self._askers.get(demands, (0,))[0] + 1, pod
 
     def _want(self, forest: Forest, wish: _Wish, sign: int) -> None:
         team = forest.seat(wish.payer).team
@@ -301,10 +338,16 @@ class Shares:
             each.changes += 1
 
     def _count_cards(self) -> dict[str, int]:
-        """Those that are in service, by their models' units."""
+        """Those in service, by their models' units, but no idle ones that all who wait refuse."""
         self._index.catch_up()
         kinds, cards = self._index.kinds, self._index.everything().cards
-        counts = np.bincount(cards.kind[np.isin(cards.closed, _IN_SERVICE)], minlength=len(kinds))
+        counting = np.isin(cards.closed, _IN_SERVICE)
+        if 0 < len(self._askers) <= _RULES_WEIGHED:
+            rows, wanted = self._index.occupied(), np.zeros(len(self._index.names), np.bool_)
+            for _, pod in self._askers.values():
+                wanted[rows] |= self._evaluation.by_rules(pod, rows) == FITS
+            counting &= wanted | (cards.shares > 0)
+        counts = np.bincount(cards.kind[counting], minlength=len(kinds))
         each = zip(kinds[1:], counts[1:].tolist(), strict=True)
         return total({unit_of(kind.model): count * CARD} for kind, count in each)
 

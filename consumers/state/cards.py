@@ -1,7 +1,7 @@
 """Amounts of GPU, and a team's guarantee and limit in cards of the models that the cluster has."""
 
 from collections.abc import Collection, Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from pipeline.models import closest, words
 from pipeline.quotas import ANY_MODEL, CARDS, Amounts
@@ -90,6 +90,11 @@ class Guarantee:
     def __bool__(self) -> bool:
         return any(self.amounts.values())
 
+    @property
+    def named(self) -> "Guarantee":
+        """Without its cards of any model."""
+        return self
+
     def left(self, used: Amounts) -> dict[str, int]:
         """What one more job may cost, and be within it."""
         return less(self.amounts, used)
@@ -108,6 +113,11 @@ class CardGuarantee(Guarantee):
         self._parts = [(units, amounts[key]) for key, units in self.units.items() if units]
         self._anywhere = amounts.get(ANY_MODEL, 0)
         self._models = models
+
+    @cached_property
+    def named(self) -> Guarantee:
+        amounts = {key: amount for key, amount in self.amounts.items() if key != ANY_MODEL}
+        return CardGuarantee(amounts, self._models)
 
     def left(self, used: Amounts) -> dict[str, int]:
         rests, beyond = self._drawn(used)

@@ -220,6 +220,11 @@ class Quotas:
 
     def problems(self, account: Account) -> list[str]:
         """What is wrong with its object, for its owner."""
+        return [*account.problems, *filter(None, [self.overdrawn.get(account)])]
+
+    @property
+    def overdrawn(self) -> Mapping[Account, str]:
+        """The roots whose guarantees add up to more than the cluster has, each with a text."""
         if self._overdrawn[0] != (moment := (self.forest, self.fleet_edition)):
             nodes = (sizes for name, sizes in self._sizes.items() if name not in self._gone)
             cards = [card for sizes in nodes for card in sizes.values()]
@@ -227,7 +232,7 @@ class Quotas:
             fleet = {MEMORY: memory, CORES: len(cards) * ALL, DEVICES: len(cards)}
             by_model = total({model: CARD} for model, _ in cards)
             self._overdrawn = moment, overdrawn(self.forest, by_model, fleet) if cards else {}
-        return [*account.problems, *filter(None, [self._overdrawn[1].get(account)])]
+        return self._overdrawn[1]
 
     def seat(self, payer: Payer) -> Seat:
         return self.forest.seat(payer)
@@ -252,10 +257,16 @@ class Quotas:
             pool, spoken_for = self.forest.pool, self.spoken_for.get(None, {})
             yield from ((unit, pool[unit] - spoken_for.get(unit, 0)) for unit in seat.team.min)
 
-    def protected(self, payer: Payer) -> bool:
-        """A do-not-evict mark holds unless the team's marked pods are beyond its guarantee."""
+    def protected(self, payer: Payer, unmarked: Iterable[Charge] = ()) -> bool:
+        """A do-not-evict mark holds unless the team's marked pods are beyond its guarantee.
+
+        The `unmarked` members of a marked pod's gang count too, since it would shelter them.
+        """
         seat = self.seat(payer)
-        return seat.marked and not (seat.kept and seat.kept.guarantee.borrowed(seat.kept.used))
+        if not (seat.marked and seat.kept):
+            return seat.marked
+        used = total([seat.kept.used, *(cost for _, cost in self.priced(unmarked).values())])
+        return not seat.kept.guarantee.borrowed(used)
 
     def cost(self, charge: Charge) -> Amounts:
         booked = charge.assignment.card_mib if charge.assignment else 0
@@ -276,6 +287,7 @@ class Quotas:
             whole = load.exclusive and not load.instances
             model, mib = sizes.get(uuid, ("", 0))
             part = max(1, min(CARD, load.memory_mib * CARD // mib)) if mib and not whole else CARD
+            part = max(part, load.cores * CARD // ALL)
             cost[MEMORY] += (whole and self.card_mib) or load.memory_mib
             cost[CORES] += load.cores
             cost[DEVICES] += load.shares

@@ -12,7 +12,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from consumers.state.cards import CardGuarantee, Guarantee, deduct, less, limits_of, total
+from consumers.state.cards import (
+    CardGuarantee,
+    Guarantee,
+    deduct,
+    less,
+    limits_of,
+    total,
+    units_by_key,
+)
 from consumers.state.recent import Recent
 from pipeline.models import words
 from pipeline.quotas import (
@@ -27,7 +35,7 @@ from pipeline.quotas import (
     Quota,
     QuotaKind,
 )
-from pipeline.teams import DEFAULT_QUEUE, UNLIMITED, Keep, Payer
+from pipeline.teams import DEFAULT_QUEUE, UNLIMITED, Keep, Payer, over_limit
 
 DEEPEST = 16
 _NOTHING = Guarantee({})
@@ -96,7 +104,7 @@ class Forest:
     def __init__(
         self, quotas: Iterable[Quota], models: Collection[str], wall_s: float, *, kai_runs: bool
     ) -> None:
-        self._models = models
+        self._models, self._kai_runs = models, kai_runs
         self.accounts: dict[tuple[QuotaKind, str], Account] = {}
         """Of the objects, with the oldest first."""
         self.top = Account(Quota(kind=NAMESPACE, namespace="", name="", namespaces=()))
@@ -113,13 +121,11 @@ class Forest:
         for quota in sorted(quotas, key=lambda q: (q.kind != NOS_COMPOSITE, q.created, q.key)):
             self.accounts[quota.kind, quota.key] = Account(quota, problems=list(quota.problems))
         nodes = [account for account in self.accounts.values() if account.quota.in_tree]
-        self._plant(nodes, wall_s, kai_runs=kai_runs)
+        self._plant(nodes, wall_s)
         self.has_tree = bool(self.top.children)
+        self._trees_guarantee = any(node.guarantee for node in nodes if self._enforces(node))
         self._add_flat([a for a in self.accounts.values() if not a.quota.in_tree])
-        enforced = (
-            a for a in self.accounts.values() if not (kai_runs and a.quota.kind == KAI_QUEUE)
-        )
-        self.guarantees = any(account.guarantee for account in enforced)
+        self.guarantees = self._trees_guarantee or any(team.guarantee for team in self.elastic)
         """Whether any team is guaranteed something."""
 
     def seat(self, payer: Payer) -> Seat:
@@ -127,7 +133,9 @@ class Forest:
             team = self._leaf(payer)
             caps = [cap for cap in self._caps.get(payer.namespace, ()) if cap is not team]
             marked = payer.keep >= (Keep.IN_A_QUEUE if team.quota.kind == KAI_QUEUE else Keep.YES)
-            kept = self._kept_by(team) if marked and self.guarantees else None
+            # An elastic quota, which a tenant may have written, holds back only its like.
+            bound = self.guarantees if team.quota.elastic else self._trees_guarantee
+            kept = self._kept_by(team) if marked and bound else None
             accounts = (*team.path, *caps, *filter(None, [kept]))
             limited = tuple(a for a in accounts if a.max or a.capped_at_guarantee)
             seat = self._seats[payer] = Seat(team, accounts, limited, marked, kept)
@@ -140,7 +148,7 @@ class Forest:
         """An administrator's list of namespaces counts for more than a pod's label."""
         team = self._teams.get(payer.namespace)
         if team is None or not team.quota.in_tree:
-            team = self._queues.get(payer.queue) or self._queues.get(DEFAULT_QUEUE) or team
+            team = self._queues.get(payer.queue) or team or self._queues.get(DEFAULT_QUEUE)
         if team is None and (team := self._alone.get(payer.namespace)) is None:
             name = payer.namespace
             quota = Quota(kind=NAMESPACE, namespace=name, name=name, namespaces=(name,))
@@ -169,13 +177,13 @@ class Forest:
 
     # Teams and queues.
 
-    def _plant(self, nodes: list[Account], wall_s: float, *, kai_runs: bool) -> None:
+    def _plant(self, nodes: list[Account], wall_s: float) -> None:
         below: dict[Account | None, list[Account]] = {}
         for node, parent in self._parents(nodes).items():
             below.setdefault(parent, []).append(node)
         shown_only = Account(self.top.quota)
         planted = [
-            self._adopt(root, shown_only if kai_runs and root.quota.kind == KAI_QUEUE else self.top)
+            self._adopt(root, self.top if self._enforces(root) else shown_only)
             for root in below.get(None, ())
         ]
         for parent in planted:
@@ -189,10 +197,14 @@ class Forest:
         for node in reversed(planted):
             self._give_budget(node, wall_s)
         for node in nodes:
+            node.problems += self._in_vain(node, wall_s)
             if node.quota.kind == TEAM:
                 self._give_namespaces(node)
-            elif not kai_runs:
+            elif self._enforces(node):
                 self._queues[node.quota.name] = node
+
+    def _enforces(self, node: Account) -> bool:
+        return not (self._kai_runs and node.quota.kind == KAI_QUEUE)
 
     def _parents(self, nodes: list[Account]) -> dict[Account, Account | None]:
         """A team whose parent is missing, or that is part of a cycle, becomes a root."""
@@ -237,6 +249,18 @@ class Forest:
             node.problems.append(
                 f"its children are guaranteed {in_words(lacking)} more than it is; raise its own"
             )
+
+    def _in_vain(self, node: Account, wall_s: float) -> Iterator[str]:
+        """A limit that bounds nothing, and a guarantee that a parent's limit does not allow."""
+        quota = node.quota
+        for key, units in units_by_key(quota.max, self._models).items():
+            if self._models and not units:
+                known = ", ".join(sorted(self._models)[:8])
+                yield f"its limit of {key} fits none of the cluster's models, which are {known}"
+        promised = [quota.min, *(each.min for each in quota.windows if each.until > wall_s)]
+        for parent in (each for each in node.path[:-1] if each.limit):
+            if any(over_limit(each, parent.quota.max) for each in promised):
+                yield f"it is guaranteed more than the limit of {parent.quota.name}; raise that"
 
     def _give_namespaces(self, team: Account) -> None:
         for name in team.quota.namespaces:

@@ -8,7 +8,7 @@ import pytest
 from consumers.scheduler.shares import Claimant, divide
 from pipeline.quotas import TEAM
 from tests.support.quotas import PLUGINS, capped, elastic, kai_queue, team
-from tests.support.site import NEVER
+from tests.support.site import HOST, NEVER
 from tests.support.teams import H100, HOUR, KEEP, T4, Org
 
 DEVICES = {"key": "nvidia.com/gpu"}
@@ -110,6 +110,43 @@ def test_more_teams_than_cards_take_turns():
     assert seen == set("abc")
 
 
+@pytest.mark.parametrize("ask", [{"gpu": 16}, {"spec": {"nodeSelector": {"pool": "typo"}}}])
+def test_a_job_that_can_never_run_is_no_demand(ask):
+    org = Org(8, objects=[team("a"), team("b"), team("c", guarantee=cards(6))])
+    org.ask("c", 6, **ask), org.ask("a", 9), org.ask("b", 9)
+    assert org.split() == {"a": 4, "b": 4}
+
+
+def test_cards_that_no_waiting_job_may_use_are_in_no_share():
+    org, here = Org(8, 8, objects=[team("a"), team("b")]), {"nodeSelector": {HOST: "a"}}
+    org.ask("a", 9, spec=here), org.ask("b", 9, spec=here)
+    assert org.split() == {"a": 4, "b": 4}
+
+
+@pytest.mark.parametrize("large", ["a", "n"])
+def test_a_job_that_is_larger_than_its_share_has_its_turn_once_it_is_overdue(large):
+    org = Org(4, objects=[team("a"), team("b")])
+    org.ask("b", 99)
+    (name,) = org.ask(large, gpu=4)
+    hours_run = []
+    for hour in range(30):
+        org.run(HOUR, every=HOUR // 2)
+        for each in org.running("b")[:1]:
+            org.end(each)
+        hours_run += [hour] * (name in org.running())
+    assert 11 <= hours_run[0] <= 16
+    # Only a guarantee would evict a namespace that is in no team.
+    assert len(hours_run) in ((12, 13) if large == "a" else [30 - hours_run[0]])
+
+
+def test_priority_still_orders_namespaces_in_no_team():
+    org = Org(4, objects=[team("unrelated")])
+    org.ask("high", 20, priority=10), org.ask("low", 20)
+    for _ in range(8):
+        org.end(org.running()[0])
+    assert (org.split(), org.evicted) == ({"high": 4}, [])
+
+
 def test_a_team_of_weight_0_uses_only_what_nobody_else_wants():
     org = Org(4, objects=[team("a", weight=0), team("b")])
     org.ask("a", 4), org.ask("b", 3)
@@ -155,6 +192,30 @@ def test_a_guarantee_of_t4s_does_not_go_first_for_an_h100():
     org.end(first)
     org.rest()
     assert (org.split("b"), org.evicted) == ({"h": 4}, [])
+
+
+def test_a_guarantee_of_any_model_makes_way_for_one_by_name():
+    org = mixed(team("a", guarantee=cards(4)), team("h", guarantee={"H100": 4}))
+    fillers = org.ask("n", 4, model="T4")
+    org.ask("a", 4, model="H100")
+    org.end(*fillers)
+    org.ask("h", 4, model="H100")
+    assert (org.split("b"), len(org.evicted)) == ({"h": 4}, 4)
+
+
+def test_a_guarantee_of_t4s_takes_no_claim_on_an_h100():
+    teams = team("a", parent="x", guarantee={"T4": 3}), team("b", parent="x"), team("c"), team("x")
+    org = mixed(*teams)
+    org.ask("b", 2), org.ask("a", 5), org.ask("c")
+    org.apply(*org.pods("c", 5, model="H100"))
+    org.run(90)
+    assert (org.split("b"), len(org.evicted)) == ({"a": 2, "c": 2}, 2)
+
+
+def test_a_share_counts_by_its_compute_if_that_is_more():
+    org = Org(4, objects=[team("t", limit=cards(1))])
+    org.ask("t", 4, mem=1024, cores=99)
+    assert org.split() == {"t": 1}
 
 
 def test_idle_t4s_do_not_hide_that_one_team_has_all_h100s():
@@ -382,10 +443,27 @@ def test_without_guarantees_a_marked_pod_starts_and_stays(mark):
 def test_with_guarantees_marked_pods_start_only_within_their_teams(owner):
     org = Org(8, objects=[owner("a", 2), owner("b", 6)])
     kept = org.ask("a", 4, labels=KEEP)
-    org.ask("n", labels=KEEP)
     assert org.split() == {"a": 2}
     org.ask("a", 6, priority=9), org.ask("b", 6)
     assert org.running("a") == kept[:2]
+
+
+@pytest.mark.parametrize(("owner", "split"), [("Team", {}), ("ElasticQuota", {"n": 1})])
+def test_only_an_administrators_guarantee_holds_back_a_marked_pod_in_no_team(owner, split):
+    org = Org(2, objects=[GUARANTEES[owner]("a", 1)])
+    org.ask("n", labels=KEEP)
+    assert org.split() == split
+
+
+@pytest.mark.parametrize(("guarantee", "split"), [(1, {"b": 4}), (4, {"a": 4})])
+def test_one_marked_member_shelters_its_gang_only_within_the_guarantee(guarantee, split):
+    org = Org(4, objects=[team("a", guarantee=cards(guarantee)), team("b", guarantee=cards(4))])
+    org.apply(*(members := org.pods("a", size=4)))
+    org.rest()
+    members[0]["metadata"]["labels"] |= KEEP
+    org.apply(members[0])
+    org.ask("b", 4)
+    assert org.split() == split
 
 
 def test_marks_beyond_a_guarantee_are_no_shelter():
@@ -423,6 +501,12 @@ def test_a_label_gets_no_pod_out_of_its_team():
     org = Org(4, objects=[team("a", limit=cards(1)), kai_queue("open", 4)])
     org.ask("a", 4, queue="open")
     assert org.split() == {"a": 1}
+
+
+def test_an_elastic_quota_counts_before_the_default_queue():
+    org = Org(4, objects=[kai_queue("default-queue"), *(elastic(n, 2, **DEVICES) for n in "ab")])
+    org.ask("a", 4), org.ask("b", 4)
+    assert org.split() == {"a": 2, "b": 2}
 
 
 def test_queues_that_kai_serves_are_not_enforced():
@@ -463,6 +547,8 @@ MISTAKES = {
     "guaranteed 1 T4 more than it is": [team("a", guarantee={"T4": 1}), team("k", parent="a", guarantee={"T4": 2})],
     "'many', and counts as 0": [team("a", guarantee={"T4": "many"})],
     "names no model": [team("a", limit={"nvidia.com/gpu": 1})],
+    "H10O fits none of the cluster's models": [team("a", limit={"H10O": 1})],
+    "more than the limit of p": [team("a", parent="p", guarantee={"T4": 3}), team("p", limit={"*": 2})],
     "write a duration": [team("a", minRuntime=30)],
     "each with its zone": [team("a", windows=[{"from": "2027-03-04", "until": "2027-03-05"}])],
 }  # fmt: skip

@@ -27,8 +27,19 @@ _START_S = 60.0
 class Lent:
     """It reads each team's use once, so make a new one for each decision."""
 
-    def __init__(self, view: View, shares: Shares, quota_cost: QuotaCost, job: Job) -> None:
+    def __init__(
+        self,
+        view: View,
+        shares: Shares,
+        quota_cost: QuotaCost,
+        job: Job,
+        *,
+        overdue_s: float = inf,
+        by_name: bool = False,
+    ) -> None:
+        """With `by_name`, a guarantee covers only the models that it names, and none by `*`."""
         self._view, self._shares, self._quota_cost, self._job = view, shares, quota_cost, job
+        self._overdue_s, self._by_name = overdue_s, by_name
         self._quotas = view.quotas
         self._wall_s = view.wall_s(view.now)
         self.team = view.quotas.team(job.pods[0].payer)
@@ -113,12 +124,9 @@ class Lent:
         """Whether the job's right reaches them, down to each team's share or to its guarantee."""
         case = None
         if len(victims) == 1:  # A search asks this of every pod in the cluster, and most are alike.
-            case = (
-                victims[0].payer,
-                victims[0].priority,
-                to_guarantee,
-                *self._cost(victims[0]).items(),
-            )
+            (one,) = victims
+            traits = one.payer, one.priority, self._has_its_turn(one)
+            case = *traits, to_guarantee, *self._cost(one).items()
             if case in self._alone:
                 return self._alone[case]
         victims = [charge for charge in victims if self._cost(charge)]
@@ -136,13 +144,23 @@ class Lent:
         So the last may take a team below that. It would otherwise keep any amount in one gang.
         """
         taken: dict[Account, Amounts] = {}
-        for team, cost in sorted(self._jobs_of(victims), key=lambda job: job[1].get(CARDS, 0)):
+        for charge, cost in sorted(self._jobs_of(victims), key=lambda job: job[1].get(CARDS, 0)):
+            team = self.team_of(charge)
+            if not to_guarantee and team.quota.in_tree and self._has_its_turn(charge):
+                scope = self._shares.scope(self._job)
+                if use_of(scope, less(self._use_of(team), cost)) < self._shares.share(team, scope):
+                    return False
             for account in team.apart_from(self.team):
                 used = less(self._use_of(account), before := taken.get(account, {}))
                 if not self._is_over(account, used, cost, to_guarantee=to_guarantee):
                     return False
                 taken[account] = total([before, cost])
         return True
+
+    def _has_its_turn(self, charge: Charge) -> bool:
+        """A job that is too large for its share starts once it is overdue, and has as long again."""
+        pod, age_s = self._view.pods.get(charge.uid), self.age_s(charge)
+        return bool(pod and age_s < self._overdue_s <= self._wall_s - age_s - pod.waits_since + 1)
 
     def _reaches(self, team: Account, priority: float, *, to_guarantee: bool) -> bool:
         if team is self.team:
@@ -169,7 +187,7 @@ class Lent:
         if pooled and not to_guarantee:
             over = less(used, self._shares.fair_limit(team))
             return any(0 < (cost.get(u, 0) if cost else 1) <= over.get(u, 0) for u in team.min)
-        borrowed = team.guarantee.borrowed(used)
+        borrowed = (team.guarantee.named if self._by_name else team.guarantee).borrowed(used)
         if (pooled or team.quota.in_tree) and not any(map((cost or used).get, borrowed)):
             return False
         if to_guarantee:
@@ -177,18 +195,20 @@ class Lent:
         scope = self._shares.scope(self._job)
         return use_of(scope, used) > self._shares.share(team, scope)
 
-    def _jobs_of(self, victims: Sequence[Charge]) -> Iterator[tuple[Account, Amounts]]:
-        """The cost of each gang that goes whole, and of each other pod."""
-        gangs: dict[tuple[Account, str], list[Amounts]] = {}
+    def _jobs_of(self, victims: Sequence[Charge]) -> Iterator[tuple[Charge, Amounts]]:
+        """One member and the cost of each gang that goes whole, and each other pod with its own."""
+        gangs: dict[tuple[Account, str], list[Charge]] = {}
         for charge in victims:
             if name := self._view.gangs.name_of(charge.uid):
-                gangs.setdefault((self.team_of(charge), name), []).append(self._cost(charge))
+                gangs.setdefault((self.team_of(charge), name), []).append(charge)
             else:
-                yield self.team_of(charge), self._cost(charge)
-        for (team, name), costs in gangs.items():
+                yield charge, self._cost(charge)
+        for (_, name), members in gangs.items():
             gang = self._view.gangs.get(name)
-            spare = 0 if gang.problem else len(gang.bound) - gang.size
-            yield from ((team, cost) for cost in (costs if len(costs) <= spare else [total(costs)]))
+            if not gang.problem and len(members) <= len(gang.bound) - gang.size:
+                yield from ((charge, self._cost(charge)) for charge in members)
+            else:
+                yield members[0], total(map(self._cost, members))
 
     def _cost(self, charge: Charge) -> Amounts:
         return self._quotas.costs.get(charge.payer, {}).get(charge.uid, {})

@@ -53,13 +53,16 @@ class Preemptor:
         self._view = view
         self._allocator, self._ranking = allocator, allocator.ranking
         self._queue, self._evaluation = allocator.queue, allocator.queue.evaluation
-        rights = Rights(view, self._evaluation.quota_cost, self._queue.shares)
+        rights = Rights(
+            view, self._evaluation.quota_cost, self._queue.shares, self._ranking.reserve_after_s
+        )
         self._moves = Moves(view, self._evaluation, allocator.ranking.against, moves_per_hour)
         self.rights: list[Right] = [
             rights.to_idle_pods,
             self._moves.rule_for,
             rights.to_its_share,
             rights.to_its_guarantee,
+            rights.to_its_model,
             rights.by_priority,
         ]
         """They are tried in turn. The first two cost less than the loss of a pod that works."""

@@ -14,7 +14,7 @@ from consumers.state.ledger import Charge
 from consumers.state.quotas import Room
 from consumers.state.replacements import ExpectedReplacement, stand_in_for
 from consumers.state.view import View
-from pipeline.quotas import NAMESPACE, Amounts
+from pipeline.quotas import CARDS, NAMESPACE, Amounts
 
 _FRESH_FOR_S = 2.0
 _REPLACED_WITHIN_S = 420.0
@@ -163,8 +163,8 @@ def _is_idle(view: View, uid: str) -> bool:
 class Rights:
     """Gives a job its rules. They are asked for every line at every step, so they are cheap."""
 
-    def __init__(self, view: View, quota_cost: QuotaCost, shares: Shares) -> None:
-        self._view = view
+    def __init__(self, view: View, quota_cost: QuotaCost, shares: Shares, overdue_s: float) -> None:
+        self._view, self._overdue_s = view, overdue_s
         self._quota_cost, self._shares = quota_cost, shares
         self._moment: object = None
         self._lending: dict[object, bool] = {}
@@ -196,6 +196,15 @@ class Rights:
                 return self._borrowed(job, tightest(owed, standing.left), to_guarantee=True)
         return None
 
+    def to_its_model(self, job: Job) -> BorrowedRule | None:
+        """A guarantee of any model must not sit on the cards that are another's by name."""
+        quotas, team = self._view.quotas, self._view.quotas.team(job.party.payer)
+        if not (team.quota.in_tree and team.guarantee.named) or quotas.overdrawn:
+            return None
+        owed = team.guarantee.named.left(self._quota_cost.used_beside(job.pods, team))
+        within = self._quota_cost.affords(job.pods, owed)
+        return self._borrowed(job, owed, to_guarantee=True, by_name=True) if within else None
+
     def by_priority(self, job: Job) -> PriorityRule | None:
         view = self._view
         if job.priority <= min((*view.ledger.priorities, *view.residents.priorities), default=inf):
@@ -204,13 +213,23 @@ class Rights:
             return PriorityRule(job, None)
         return PriorityRule(job, self._lent(job), self._quota_cost.owed(job.pods))
 
-    def _borrowed(self, job: Job, owed: Amounts, *, to_guarantee: bool) -> BorrowedRule | None:
+    def _borrowed(
+        self, job: Job, owed: Amounts, *, to_guarantee: bool, by_name: bool = False
+    ) -> BorrowedRule | None:
         if self._moment != self._shares.moment:
             self._moment, self._lending = self._shares.moment, {}
-        lent, case = self._lent(job), (job.party.payer, self._shares.scope(job), to_guarantee)
-        if case not in self._lending:
+        lent, cost = self._lent(job, by_name=by_name), self._quota_cost.least(job.pods)
+        like = job.party.payer, self._shares.scope(job), cost[CARDS], lent.guaranteed
+        if (case := (like, to_guarantee, by_name)) not in self._lending:
             self._lending[case] = lent.exists(to_guarantee=to_guarantee)
         return BorrowedRule(lent, owed, to_guarantee=to_guarantee) if self._lending[case] else None
 
-    def _lent(self, job: Job) -> Lent:
-        return Lent(self._view, self._shares, self._quota_cost, job)
+    def _lent(self, job: Job, *, by_name: bool = False) -> Lent:
+        return Lent(
+            self._view,
+            self._shares,
+            self._quota_cost,
+            job,
+            overdue_s=self._overdue_s,
+            by_name=by_name,
+        )

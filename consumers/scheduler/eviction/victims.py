@@ -51,8 +51,13 @@ class Victims:
 
     def marked(self, uids: Collection[str]) -> bool:
         """Whether one of them has a do-not-evict mark that holds."""
-        pods = filter(None, (self._view.pods.get(uid) or self._view.heads.get(uid) for uid in uids))
-        return any(pod.payer.keep and self._view.quotas.protected(pod.payer) for pod in pods)
+        view, seat = self._view, self._view.quotas.seat
+        pods = filter(None, (view.pods.get(uid) or view.heads.get(uid) for uid in uids))
+        for payer, name in {(p.payer, view.gangs.name_of(p.uid)) for p in pods if p.payer.keep}:
+            members = self.charges(self._gang(name).members) if name else ()
+            if view.quotas.protected(payer, (c for c in members if not seat(c.payer).marked)):
+                return True
+        return False
 
     def charges(self, uids: Iterable[str]) -> list[Charge]:
         """What each takes of its node. Those that have ended are left out."""
