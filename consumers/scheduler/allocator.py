@@ -320,6 +320,10 @@ class Allocator:
             found = (place(self._evaluation, job.pods, reach, held, gone) for reach in anywhere)
             return next(filter(None, found), None)
 
+        uids = {pod.uid for pod in job.pods}
+        own = [charge for charge in lesser if charge.uid in uids]
+        if 0 < len(own) < len(lesser) and (placed := without(own)):
+            return placed, own
         if (placed := without(lesser)) is None:
             return None
         for plan in dict.fromkeys(filter(None, (self.plans.of(c.uid) for c in lesser))):

@@ -128,6 +128,7 @@ class Shares:
         self._everything: Scope = frozenset()
         self._moment: object = None
         self._standings: dict[Job, Entitlement] = {}
+        self._content: dict[Account, set[tuple[Scope, int]]] = {}
         self._rest: bool | None = None
         self._shares: dict[tuple[Account, Scope], int] = {}
 
@@ -191,8 +192,19 @@ class Shares:
         used, scopes = self._cost.used_beside(job.pods, team), {self.scope(job), self._everything}
         return min(self.share(team, scope) - use_of(scope, used) for scope in scopes)
 
+    def be_content(self, job: Job) -> None:
+        """It is beyond its team's share, or no other team is beyond its own."""
+        self._content.setdefault(self._quotas.team(job.party.payer), set()).add(self._like(job))
+
+    def was_content(self, job: Job) -> bool:
+        """Its like has been content since its team last asked, so only ends have changed that."""
+        return self._like(job) in self._content.get(self._quotas.team(job.party.payer), ())
+
     def scope(self, job: Job) -> Scope:
         return self._cost.scope(job.pods) & self._everything or self._everything
+
+    def _like(self, job: Job) -> tuple[Scope, int]:
+        return self.scope(job), self._cost.least(job.pods)[CARDS]
 
     def _standing(self, job: Job) -> Entitlement:
         if (left := self._cost.owed(job.pods)) is not None:
@@ -206,6 +218,7 @@ class Shares:
             return Entitlement(Tier.FAIR) if self._rest_is_below() else _NONE
         cards, left = self._cost.least(job.pods)[CARDS], self.left_of_share(job, team)
         if cards > left:
+            self.be_content(job)
             return _NONE
         owed = all(cards <= self.left_of_share(job, parent) for parent in team.path[:-1])
         return Entitlement(Tier.OWED if owed else Tier.FAIR, {CARDS: left}, reclaims=True)
@@ -296,14 +309,15 @@ class Shares:
         if self._built_for != (built_for := (forest, self._evaluation.epoch, len(index.kinds))):
             self._built_for, self._pooled, self._noted = built_for, (-1, {}), set(self._jobs)
             self._wishes, self._wanted, self._demands, self._divided = {}, {}, {}, {}
-            self._counted_at, self._askers, self._hopeless = None, {}, set()
+            self._counted_at, self._askers, self._hopeless, self._content = None, {}, set(), {}
         if (now := self._view.now) >= self._doubted_at + _DOUBT_EVERY_S:
             self._doubted_at, self._noted = now, self._noted | self._hopeless
         while self._noted:
             self._renew(forest, self._noted.pop())
         if self._counted_at != int(now):
             self._counted_at, capacity = int(now), self._count_cards() if forest.has_tree else {}
-            forest.top.changes += capacity != self._capacity
+            if capacity != self._capacity:
+                forest.top.changes, self._content = forest.top.changes + 1, {}
             self._capacity, self._everything = capacity, frozenset(capacity)
         if self._moment != (moment := (self._built_for, forest.top.changes)):
             self._moment, self._standings, self._shares, self._rest = moment, {}, {}, None
@@ -323,6 +337,8 @@ class Shares:
             self._hopeless.add(name)
             return
         demands = self._evaluation.demands(pod := job.pods[0])
+        if wish is None:
+            self._content.pop(forest.seat(pod.payer).team, None)
         wish = _Wish(pod.payer, self._cost.scope(job.pods), self._cost.least(job.pods), demands)
         self._wishes[name] = wish
         self._want(forest, wish, 1)

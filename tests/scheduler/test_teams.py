@@ -139,6 +139,17 @@ def test_a_job_that_is_larger_than_its_share_has_its_turn_once_it_is_overdue(lar
     assert len(hours_run) in ((12, 13) if large == "a" else [30 - hours_run[0]])
 
 
+def test_an_end_that_brings_a_gang_within_its_share_holds_room_but_evicts_nobody():
+    org = Org(12, objects=[team(name) for name in "abc"])
+    first, second, *_ = org.ask("a", 4)
+    org.ask("c", 20), org.ask("b", size=5)
+    org.end(first, second)
+    org.run(200, every=10)
+    assert (org.split(), org.evicted) == ({"a": 2, "c": 8}, [])
+    org.end(*org.running("c")[:3])
+    assert org.split() == {"a": 2, "b": 5, "c": 5}
+
+
 def test_priority_still_orders_namespaces_in_no_team():
     org = Org(4, objects=[team("unrelated")])
     org.ask("high", 20, priority=10), org.ask("low", 20)

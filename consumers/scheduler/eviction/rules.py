@@ -183,9 +183,15 @@ class Rights:
     def to_its_share(self, job: Job) -> BorrowedRule | None:
         """In a tree a guarantee tries this first, as a team below its share would evict in turn."""
         standing, team = self._shares.standing(job), self._view.quotas.team(job.party.payer)
-        if not standing.reclaims or (team.quota.elastic and standing.tier is Tier.GUARANTEED):
+        guaranteed = standing.tier is Tier.GUARANTEED
+        if not standing.reclaims or (team.quota.elastic and guaranteed):
             return None
-        return self._borrowed(job, standing.left, to_guarantee=False)
+        overdue = self._view.wall_s(self._view.now) - job.since_s >= self._overdue_s
+        if team.quota.in_tree and not (guaranteed or overdue) and self._shares.was_content(job):
+            return None  # A pod's end evicts nobody.
+        if (rule := self._borrowed(job, standing.left, to_guarantee=False)) is None:
+            self._shares.be_content(job)
+        return rule
 
     def to_its_guarantee(self, job: Job) -> BorrowedRule | None:
         """A job within its team's share may draw on a parent's guarantee."""
