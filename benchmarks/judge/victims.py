@@ -90,6 +90,8 @@ def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
         yield Right("preemption", job, lower, over, straddles=False)
     if quotas.within(first, most):
         yield Right("reclaim", job, owed, over, straddles=True)
+    elif job.since <= world.last_end:
+        return  # A right to a share that arises only from ends evicts nobody.
     elif borrows and not kept and quotas.elastic:
         team, before = quotas.teams[seat], used(world, None)
         now, then = (quotas.held(team, each).total() for each in (before, most))

@@ -79,6 +79,8 @@ class World:
         """By namespace and by person, the mean of the cards held, in which the past fades."""
         self.ended: dict[str, tuple[Pod, float]] = {}
         """The pods that ran and were told to stop, and when."""
+        self.last_end = -1.0
+        """When a pod last ended, left or was told to stop."""
         self.awaiting: frozenset[str] = frozenset()
         """The jobs that may have claimed the room of stopping pods before this round."""
 
@@ -100,6 +102,8 @@ class World:
 
     def fold(self, at: float, event: Event) -> None:
         self.advance(at)
+        if isinstance(event, Evicted | Deleted | Gone):
+            self.last_end = at
         match event:
             case Applied(manifest):
                 pod = read_pod(manifest)
@@ -108,6 +112,7 @@ class World:
                     self.since.setdefault(pod.key, at)
                 if pod.phase == "Succeeded":
                     self.placed.pop(pod.key, None)
+                    self.last_end = at
                 elif pod.key in self.placed:
                     self.placed[pod.key] = self.placed[pod.key]._replace(pod=pod)
             case Bound(key, node, shares):
