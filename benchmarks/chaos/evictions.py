@@ -135,10 +135,9 @@ class Evictions:
         for job, evictions in self.by_job().items():
             counts.update(self._judge_nodes(job, evictions, findings, touches))
         for job, each in self._between_teams():
-            team, taker, tree = team_of(each.pod), self.standing[job][0], self._quotas.in_tree
-            heeded = team in tree or taker not in tree  # A tree does not heed an elastic quota.
+            team, taker = team_of(each.pod), self.standing[job][0]
             if (
-                heeded
+                self._quotas.heeds(taker, team, each.nodes)
                 and each.guaranteed_s > NOTICE_S
                 and not blinded(touches, each.at - NOTICE_S, each.at)
             ):

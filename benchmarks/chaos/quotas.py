@@ -85,7 +85,7 @@ def _card_units(model: str) -> list[str]:
 
 
 def _cost(node: NodeBook, card: str, use: CardUse) -> Cost:
-    part = int(_CARD * use.billed(node.usable[card]))
+    part = max(_CARD * use.mib // node.usable[card], _CARD * use.cores // 100)
     return Cost(dict.fromkeys(_card_units(node.model), part) | {"mib": use.mib, "cores": use.cores})
 
 
@@ -93,11 +93,11 @@ def dearest(books: Books, wish: Wish) -> Cost:
     """The most that it can cost on a card for which the audit can tell that it fits."""
     total = Cost()
     for ask in wish.asks:
-        most = Cost(cores=100 if ask.profile else ask.cores)
+        most = Cost()
         for node in books.nodes.values():
             for card in node.usable:
                 for use in node.offers(card, ask):
-                    most |= _cost(node, card, use)
+                    most |= _cost(node, card, use._replace(cores=100 if ask.profile else ask.cores))
         total.update({u: ask.cards * n for u, n in most.items()})
     return total
 
@@ -134,6 +134,16 @@ class Quotas:
             self.used[limit] > limit.guarantee
             or not all(limit.counts(self._books.nodes[node].model) for node in nodes)
             for limit in limits
+        )
+
+    def heeds(self, taker: str, team: str, nodes: Iterable[str]) -> bool:
+        """A tree heeds no elastic quota, and a guarantee by name heeds none of any model."""
+        if taker not in self.in_tree or team not in self.in_tree:
+            return taker not in self.in_tree
+        named = [each for each in self.of(taker) if each.guarantee and not each.counts("")]
+        models = [self._books.nodes[node].model for node in nodes]
+        return not any(each.counts(model) for each in named for model in models) or any(
+            each.guarantee and not each.counts("") for each in self.of(team)
         )
 
     def may_evict(self, one: str, other: str, higher_by: int) -> bool:

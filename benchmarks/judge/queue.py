@@ -102,6 +102,8 @@ class Queue:
 
     def _rank_pairs(self, job: Job, other: Job) -> list[tuple[Rank, Rank]]:
         quotas, pairs = self.world.quotas, list(product(self._ranks(job), self._ranks(other)))
+        if not any(quotas.seat(each.pods[0]) in quotas.teams for each in (job, other)):
+            return [(a, b) for a, b in pairs if a[0] == b[0]]
         if quotas.charge(job.pods[0])[:2] != quotas.charge(other.pods[0])[:2]:
             return pairs
         # Within one team, the dearer job is in a tier only if the cheaper is too.

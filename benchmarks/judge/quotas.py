@@ -57,6 +57,7 @@ class Quotas:
 
     def cost(self, pod: Pod) -> int:
         part = pod.ask.mib * self.card // self._card_mib
+        part = part if self.elastic else max(part, pod.ask.cores * CARD // 100)
         return pod.ask.cards * (self.card if self._in_devices or not pod.ask.mib else part)
 
     def use(self, pods: Iterable[Pod]) -> Use:

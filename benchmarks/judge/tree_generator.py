@@ -106,7 +106,7 @@ class _TreeGenerator(Generator):
             self.teams.insert(self.random.choice([0, len(self.teams)]), "free")
 
     def _size(self, counts: list[int]) -> Size:
-        """No few shares of this size add up to nearly a whole number of cards."""
+        """Shares have one size of memory, so that rounding decides nothing."""
         size = super()._size(counts)
         return replace(size, mib=int(0.45 * USABLE_MIB[self.model])) if size.mib else size
 

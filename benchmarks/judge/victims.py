@@ -8,7 +8,7 @@ from benchmarks.judge.fit import Placed, attracts
 from benchmarks.judge.pods import Pod
 from benchmarks.judge.quotas import Use
 from benchmarks.judge.trees import Team
-from benchmarks.judge.world import Job, World
+from benchmarks.judge.world import OVERDUE_S, Job, World
 
 Victims = tuple[Pod, ...]
 Over = Callable[[Team, str, Use], bool]
@@ -81,6 +81,10 @@ def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
         foreign = quotas.seat(pod) != seat and quotas.seat(pod) in quotas.teams
         return foreign and bool(pod.ask.cards or pod.gang) and world.model_of(pod) in (model, "")
 
+    def out_of_turn(pod: Pod) -> bool:
+        """A job that started once it was overdue may yield only to a guarantee."""
+        return lent(pod) and world.began[pod.key] - world.since[pod.key] < OVERDUE_S
+
     def owed(pod: Pod) -> bool:
         if (other := quotas.seat(pod)) in quotas.teams:
             return lent(pod) and not any(over(t, model, most) for t in quotas.branch(seat, other))
@@ -105,7 +109,7 @@ def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
         largest = {name: max(each[name] for each in readings) for name in quotas.teams}
         path = quotas.path(seat)
         if all(quotas.held(t, most)[model] <= each[t.name] for each in readings for t in path):
-            yield Right("reclaim", job, lent, _over_share(world, largest), straddles=True)
+            yield Right("reclaim", job, out_of_turn, _over_share(world, largest), straddles=True)
 
 
 def taken_in_turn(world: World, job: Job, victims: Victims, over: Over, *, straddles: bool) -> bool:
@@ -181,9 +185,27 @@ def objection(world: World, job: Job, victims: Victims, at: float) -> str:
         fellows = world.members(pod.gang) if pod.gang else [pod]
         if all(world.shields(each, job, at) for each in fellows):
             return f"{pod.key} {world.shields(pod, job, at)}"
+    if any(_takes_its_model(world, variant, victims) for variant in world.variants(job)):
+        return ""
     if not taken_in_turn(world, job, victims, over_guarantee(world), straddles=True):
         return "not all of them were beyond their teams' guarantees"
     return min(_lacks_right(world, variant, victims) for variant in world.variants(job))
+
+
+def _takes_its_model(world: World, job: Job, victims: Victims) -> bool:
+    """A guarantee of any model gives up the cards that are another team's by name."""
+    quotas = world.quotas
+    seat, model, _ = quotas.charge(job.pods[0])
+
+    def over(team: Team, model: str, use: Use) -> bool:
+        return quotas.held(team, use)[model] > team.guarantee[model]
+
+    return (
+        seat in quotas.teams
+        and all(quotas.seat(pod) != seat for pod in victims)
+        and not over(quotas.teams[seat], model, used(world, job, victims))
+        and taken_in_turn(world, job, victims, over, straddles=True)
+    )
 
 
 def _lacks_right(world: World, job: Job, victims: Victims) -> str:

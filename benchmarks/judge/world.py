@@ -174,11 +174,15 @@ class World:
 
     def shares(self, model: str) -> list[Counter[str]]:
         """One division for each reading of what a team asks for, or none if that is unclear."""
-        able = [p for job in self.jobs() if self.admits(job, [], [], Use()) for p in job.pods]
+        if any(len(pod.selector) > 1 for pod in self.pods.values()):
+            return []  # Idle cards that no waiting job may use are in no share.
+        fitting = [job for job in self.jobs() if self.site.fits(job.pods, [])]
+        able = [job for job in fitting if self.allows(job, [])]
+        asking = [[pod for job in jobs for pod in job.pods] for jobs in (fitting, able)]
         demands = [
             self.use(placed) + self.quotas.use(waiting)
             for placed in (self.running(), self.present())
-            for waiting in (able, self.waiting())
+            for waiting in (*asking, self.waiting())
         ]
         readings = [self.quotas.shares(demand, model) for demand in demands]
         return [] if None in readings else [each for each in readings if each is not None]

@@ -231,9 +231,15 @@ def test_only_a_team_reclaims_and_only_what_is_borrowed(key, victim, team, kind)
     assert auditor.evictions.reclaimers().total() == (team == "blue")
 
 
-def test_a_tree_does_not_heed_an_elastic_quota():
-    pods = bound("x", 300, team="green"), waiting("job", 900, team="blue")
-    auditor = cluster("a", *pods, quotas=[*tree(), quota("green", min="500", max="500")])
+@pytest.mark.parametrize(
+    "quotas",
+    [[*tree(), quota("green", min="500", max="500")], [tree()[0], tree("Test")[1]]],
+    ids=["an elastic quota", "any model, for one by name"],
+)
+def test_some_guarantees_yield_to_a_teams(quotas):
+    team = "green" if len(quotas) > 2 else "red"
+    pods = bound("x", 300, team=team), waiting("job", 900, team="blue")
+    auditor = cluster("a", *pods, quotas=quotas)
     evict(auditor, "x", 10, "job", "Reclaimed")
     assert judged(auditor) == {}
 
