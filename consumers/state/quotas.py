@@ -87,7 +87,7 @@ class Quotas:
         self._written_off: set[str] = set()
         self._sizes: dict[str, Sizes] = {}
         self._gone: set[str] = set()
-        self._models: frozenset[str] = frozenset()
+        self.models: frozenset[str] = frozenset()
         self._built: Forest | None = None
         self._overdrawn: tuple[object, dict[Account, str]] = (None, {})
         self._pruned_s = 0.0
@@ -175,8 +175,8 @@ class Quotas:
             if sizes and sizes != self._sizes.get(name):
                 self._sizes[name] = sizes
                 self.fleet_edition += 1
-                if not (models := {model for model, _ in sizes.values()}) <= self._models:
-                    self._models |= models
+                if not (models := {model for model, _ in sizes.values()}) <= self.models:
+                    self.models |= models
                     self._outdate()
                 for charge in self._ledger.on(name):
                     self.charged(charge, charge)
@@ -200,7 +200,7 @@ class Quotas:
     def forest(self) -> Forest:
         if self._built is None:
             wall_s, quotas = self._wall_s(), self.objects.values()
-            self._built = forest = Forest(quotas, self._models, wall_s, kai_runs=self.kai_runs)
+            self._built = forest = Forest(quotas, self.models, wall_s, kai_runs=self.kai_runs)
             edges = (at for quota in quotas for each in quota.windows for at in each[:2])
             self.next_window_s = min((at for at in edges if at > wall_s), default=inf)
             for payer, used in self._used.items():

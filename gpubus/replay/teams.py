@@ -52,7 +52,7 @@ class _Marking:
         # Accounts are made anew when a window opens.
         key = team.quota.kind, team.quota.key
         live = {h: cost for h, cost in self._live.get(key, {}).items() if not h.ended}
-        if team.quota.in_tree:
+        if team.quota.in_tree and len(self._view.quotas.models) > 1:
             used = total(self._charged(each) or cost for each, cost in live.items())
             cost = self._on_best_models(pods, team, used)
         else:

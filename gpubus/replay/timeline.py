@@ -137,6 +137,8 @@ class Timeline:
         self.by_uid |= dict.fromkeys(uids, history)
         # Its place in the order changes then, which may let it into room that is held for others.
         self.wake(self.now + ceil(self.cluster.settings.reserve_after_s), uids[0])
+        if self.cluster.view.quotas.objects:  # It may then evict older pods for its share.
+            self.wake(self.now + 2 * ceil(self.cluster.settings.reserve_after_s), uids[0])
         if job.gpus > 1 or job.pods > 1:
             self.wake(self.now + PROMOTE_AFTER_S, uids[0])
 

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from consumers.scheduler.actions import Evict
 from consumers.scheduler.shares import Claimant, divide
 from pipeline.quotas import TEAM
 from tests.support.quotas import PLUGINS, capped, elastic, kai_queue, team
@@ -419,6 +420,34 @@ def test_priority_evicts_within_a_team_and_not_across_shares():
     org.ask("a", 2), org.ask("b", 2)
     urgent = org.ask("a", 3, priority=9)
     assert (org.running("a"), org.split()["b"]) == (urgent[:2], 2)
+
+
+@pytest.mark.parametrize(
+    ("owner", "hours"), [(team("b"), 24), (team("b", guarantee=cards(2)), 0), (kai_queue("b"), 0)]
+)
+def test_only_a_teams_share_waits_a_day_before_it_takes_old_pods(owner, hours):
+    org = Org(4, objects=[team("a"), owner])
+    org.ask("a", 4)
+    org.run(5 * HOUR, every=HOUR)
+    org.ask("b", 2, queue="b")
+    waited = 0
+    while waited < 30 and not org.evicted:
+        org.run(HOUR, every=HOUR), org.rest()
+        waited += 1
+    assert (waited, org.split()) == (hours, {"a": 2, "b": 2})
+
+
+def test_a_pod_that_is_only_promised_room_makes_its_team_no_borrower():
+    org = Org(2, 1, objects=[team("a", guarantee=cards(2)), team("b", guarantee=cards(1))])
+    org.ask("a", 2, spec={"nodeSelector": {HOST: "a"}})
+    org.apply(*(late := org.pods("a")))
+    pod = org.view.unbound[late[0]["metadata"]["uid"]]
+    assert org.scheduler.placer.filter(pod, ["b"], now=org.view.now).passed == ["b"]
+    org.apply(*(owner := org.pods("b")))
+    pod = org.view.unbound[owner[0]["metadata"]["uid"]]
+    assert org.scheduler.placer.filter(pod, ["a", "b"], now=org.view.now).passed == []
+    actions = [each for _ in range(9) for each in org.scheduler.step(org.view.now)]
+    assert [each for each in actions if isinstance(each, Evict)] == []
 
 
 def test_min_runtime_is_inherited_and_only_delays_an_eviction():

@@ -22,6 +22,9 @@ _CRITICAL = 2_000_000_000
 """The priority of `system-cluster-critical`."""
 _START_S = 60.0
 """What it costs to start a pod again, however young it is."""
+_CHEAP_FOR_S = 4 * 3600.0
+"""A share, unlike a guarantee, is at first taken only from younger pods. On production traces that
+cuts the work that is lost to a third."""
 
 
 class Lent:
@@ -64,6 +67,11 @@ class Lent:
 
     def too_young(self, charge: Charge, *, reclaim: bool) -> bool:
         return self.young_for_s(charge, reclaim=reclaim) > 0
+
+    def too_dear(self, charge: Charge) -> bool:
+        """For a share, until the job has waited twice as long as makes it overdue."""
+        patient = self._wall_s - self._job.since_s < 2 * self._overdue_s
+        return patient and self.team.quota.kind != KAI_QUEUE and self.age_s(charge) > _CHEAP_FOR_S
 
     def young_for_s(self, charge: Charge, *, reclaim: bool) -> float:
         if (case := (charge.payer, reclaim)) not in self._runtimes:
@@ -122,6 +130,8 @@ class Lent:
 
     def may_take(self, victims: Sequence[Charge], *, to_guarantee: bool) -> bool:
         """Whether the job's right reaches them, down to each team's share or to its guarantee."""
+        if not to_guarantee and any(self.too_dear(c) for c in victims if self._cost(c)):
+            return False
         case = None
         if len(victims) == 1:  # A search asks this of every pod in the cluster, and most are alike.
             (one,) = victims

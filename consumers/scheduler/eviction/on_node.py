@@ -54,7 +54,8 @@ class NodeSearch:
                 break
         allowed = list(filter(self._may_go, found))
         if len(allowed) < len(found) or not found:
-            allowed += yield from self._smallest_allowed(pool)
+            needed = () if needs_some else (yield from self._needed(pool, found))
+            allowed += yield from self._smallest_allowed(needed, pool)
         return sorted(allowed, key=self._cost)
 
     def _by_card(self, pool: Sequence[Charge]) -> Iterator[list[Charge]]:
@@ -76,10 +77,22 @@ class NodeSearch:
                 gone = rest
         return tuple(sorted(gone, key=lambda charge: charge.uid))
 
-    def _smallest_allowed(self, pool: Sequence[Charge]) -> Work[list[Picks]]:
+    def _needed(self, pool: Sequence[Charge], found: Sequence[Picks]) -> Work[Picks]:
+        """Those without which all the others would not make the room."""
+        needed = []
+        for charge in (each for each in pool if all(each in picks for picks in found)):
+            yield
+            if not self._fits([other for other in pool if other is not charge]):
+                needed.append(charge)
+        return tuple(needed)
+
+    def _smallest_allowed(self, needed: Picks, pool: Sequence[Charge]) -> Work[list[Picks]]:
         """Grow each set that may go by one pod at a time, until it makes the room."""
+        if needed and (self._fits(needed) or not self._may_go(needed)):
+            return []  # Then the usual orders have found all that there is.
+        pool = [charge for charge in pool if charge not in needed]
         found: list[Picks] = []
-        sets: list[tuple[Picks, int]] = [((), 0)]
+        sets: list[tuple[Picks, int]] = [(needed, 0)]
         for picks, start in sets:
             for at in range(start, len(pool)):
                 grown = (*picks, pool[at])
