@@ -109,6 +109,14 @@ def turns(review: Review) -> Iterator[Finding]:
 
 
 def _passed(review: Review, queue: Queue, job: Job, by: Job) -> bool:
+    quotas = review.world.quotas
+    # It claimed a stopping pod's room, whose end may then have brought the other within its share.
+    if (
+        by.name in review.before.awaiting
+        and by.priority >= job.priority
+        and quotas.branch(quotas.seat(job.pods[0]), quotas.seat(by.pods[0]))
+    ):
+        return False
     # If several pods ended, the room that the later job took may have come free first.
     return (
         review.ends <= 1
