@@ -165,9 +165,10 @@ class Shares:
         forest, team = self._caught_up(), self._quotas.team(payer)
         found = [Tier.GUARANTEED] * bool(team.guarantee and max(team.unused().values()) > 0)
         if team.quota.elastic:
-            below = any(left > 0 for left in less(self._in_units(team)[1], team.used).values())
+            lefts = (less(most, team.used).values() for most in self._in_units(team))
+            below = any(left > 0 for each in lefts for left in each)
         elif team.quota.in_tree:
-            below = self._share(team, self._everything) > team.used.get(CARDS, 0)
+            below = self._share(team, self._everything) > use_of(self._everything, team.used)
         else:
             below = forest.has_tree and self._rest_is_below()
         return [*found, *(Tier.OWED, Tier.FAIR) * below, Tier.OTHER]

@@ -9,10 +9,15 @@ from consumers.scheduler.order import RESERVE_AFTER_S
 from consumers.scheduler.queue import Queue
 from consumers.scheduler.ranking import Ranking
 from consumers.state.reader import Reader
-from tests.support.quotas import elastic
+from tests.support.quotas import elastic, team
 from tests.support.site import CARD_MIB, NEVER, Site, apart_from, job
 
 ASKS = [{"gpu": 1}, {"gpu": 1}, {"gpu": 2}, {"gpu": 3}, {"mem": CARD_MIB // 2}, {"mem": CARD_MIB // 4, "gpu": 2}]  # fmt: skip
+TEAMS = {
+    "no quotas": [],
+    "elastic": [elastic("x", 32, 64), elastic("y", 48)],
+    "a tree": [team("p", limit={"*": 5}), team("x", parent="p", guarantee={"T4": 2}), team("y", parent="p")],
+}  # fmt: skip
 
 
 def event(site, draw, name, teams):
@@ -40,12 +45,12 @@ def earmarks(ranking, now):
     return [(c.uid, c.node) for each in ranking.all_earmarks(now) for c in each.charges]
 
 
-@pytest.mark.parametrize("teams", [False, True], ids=["no quotas", "teams"])
+@pytest.mark.parametrize("teams", TEAMS.values(), ids=list(TEAMS))
 @pytest.mark.parametrize("seed", range(8))
 def test_no_job_waits_that_could_start_and_the_same_room_is_held(seed, teams):
     site, draw = Site(3, 2, 2, gate_over=seed % 3), random.Random(seed)
     view, queue, ranking = site.view, site.scheduler.queue, site.scheduler.ranking
-    site.apply(*[elastic("x", 32, 64), elastic("y", 48)] * teams)
+    site.apply(*teams)
     for number in range(30):
         event(site, draw, f"j{number}", teams)
         for waiting in queue.jobs.values():
