@@ -35,8 +35,7 @@ def person_of(
 ) -> str:
     """The person behind the `account` that creates the pod, or "" if that cannot be known.
 
-    `ancestors` has the nearest first. A service account is nobody, since a tenant could make a new
-    one for each job.
+    `ancestors` has the nearest first.
     """
     creator = Creator(account, ancestors[0].uid if ancestors else "")
     for owner in ancestors:
@@ -49,9 +48,7 @@ def person_of(
         names_people = account.startswith(SERVICE_ACCOUNT) and not pod.owner_references
     if names_people and (named := (pod.labels or {}).get(shared.label)):
         return named
-    return (
-        "" if creator.account.startswith((SERVICE_ACCOUNT, *OWN_CONTROLLERS)) else creator.account
-    )
+    return "" if creator.account.startswith(OWN_CONTROLLERS) else creator.account
 
 
 def _controls(account: str, owner: Ancestor, namespace: str) -> bool:

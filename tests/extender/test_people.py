@@ -113,7 +113,7 @@ async def hook():
 
 async def test_a_bare_pod_is_its_creators_and_costs_no_read(hook):
     people = [await hook.person(each, forged()) for each in ("ann", "system:admin", ROBOT, OPERATOR)]  # fmt: skip
-    assert (people, hook.reads) == (["ann", "system:admin", None, None], 0)
+    assert (people, hook.reads) == (["ann", "system:admin", ROBOT, OPERATOR], 0)
 
 
 async def test_a_pod_that_opts_out_but_names_our_scheduler_is_its_creators_too(hook):
@@ -134,7 +134,7 @@ def test_the_annotation_counts_only_where_the_webhook_writes_it(scheduler, notes
 @pytest.mark.parametrize(
     ("kind", "maker", "want"),
     [("CronJob", CONTROLLER, "ann"), ("JobSet", OPERATOR, "ann"), ("CronJob", "bob", "bob"), ("JobSet", "bob", "bob"),
-     ("CronJob", OPERATOR, None), ("JobSet", ROBOT, None), ("Other", OPERATOR, None)],
+     ("CronJob", OPERATOR, OPERATOR), ("JobSet", ROBOT, ROBOT), ("Other", OPERATOR, OPERATOR)],
 )  # fmt: skip
 async def test_only_an_owners_controller_acts_for_its_creator(hook, kind, maker, want):
     top = await hook.workload("ann", kind)
@@ -180,7 +180,7 @@ async def test_a_jobs_pods_share_one_read_even_if_it_fails(monkeypatch, trouble,
 
 @pytest.mark.parametrize(
     ("names", "want"),
-    [((), ["cy", "cy", "ann", None, None, "ann"]), ((HUB,), ["cy", None, "ann", "cy", None, "ann"])],
+    [((), ["cy", "cy", "ann", HUB, ROBOT, "ann"]), ((HUB,), ["cy", ROBOT, "ann", "cy", ROBOT, "ann"])],
 )  # fmt: skip
 async def test_only_a_shared_account_names_people_in_the_label(names, want):
     async with serving("user", names) as hook:
@@ -188,7 +188,7 @@ async def test_only_a_shared_account_names_people_in_the_label(names, want):
         jobs = [await hook.workload(each) for each in accounts]
         bare = [await hook.person(each, forged(user="cy")) for each in accounts]
         assert bare + [await hook.person(CONTROLLER, forged(j, user="cy")) for j in jobs] == want
-        assert await hook.person(HUB, forged()) is None
+        assert await hook.person(HUB, forged()) == HUB
 
 
 @pytest.mark.parametrize(
