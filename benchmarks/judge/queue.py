@@ -221,11 +221,13 @@ class Queue:
     def spoken_for(self, job: Job) -> Use:
         """The most quota that may be kept from this job for others that wait.
 
-        Its replicas count only once they have room, or else each would excuse the other's wait.
+        Its replicas count only if they may have claimed room, or each would excuse the other.
         """
         world, quotas = self.world, self.world.quotas
         if (seat := quotas.seat(job.pods[0])) not in quotas.teams:
             return Use()
+
+        stopping = len(world.running()) < len(world.placed)
 
         def counts(other: Job) -> bool:
             if quotas.seat(other.pods[0]) == seat or not quotas.elastic:
@@ -241,7 +243,7 @@ class Queue:
                 other.name in self.world.awaiting
                 or other.name in self.claimants
                 or (
-                    (other.shape != job.shape or other.since < job.since)
+                    (stopping or other.shape != job.shape or other.since < job.since)
                     and (self.may_hold(other, job) or (counts(other) and not self.hopeless(other)))
                 )
             )
