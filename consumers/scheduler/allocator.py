@@ -24,6 +24,7 @@ from consumers.state.refusals import Refusal
 from consumers.state.teams import Account
 from consumers.state.view import SWEEP_S, View
 from pipeline.assignment import Load
+from pipeline.quotas import Amounts
 from pipeline.request import ALL
 
 _LOOKS_A_SLICE, _LOOKS_A_PLACEMENT = 32, 2
@@ -382,30 +383,38 @@ class Allocator:
         owed = self._evaluation.quota_cost.owed(job.pods)
         for uid in view.ledger.reservations:
             charge = view.ledger.tentative[uid]
-            other = view.quotas.team(charge.payer)
-            cost = view.quotas.cost(charge) if view.quotas.objects and other is not team else {}
-            lent = bool(cost) and any(map(cost.get, other.guarantee.borrowed(other.used)))
-            # A guarantee of T4s would only borrow an H100, and be evicted from it again.
-            covers = owed is not None and all(owed.get(unit, 1) > 0 for unit in cost)
             if uid in own:
                 found.append(charge)
             elif len(found) < _NODES_TAKEN_BACK and (
-                (charge.priority < job.priority and _priority_counts(team, other, lent=lent))
-                or (covers and lent and charge.stage is Stage.CLAIMED)
+                (charge.priority < job.priority and self._priority_counts(team, charge))
+                or (charge.stage is Stage.CLAIMED and self._guarantee_takes(team, owed, charge))
             ):
                 gang = view.gangs.name_of(uid)
                 if not (gang and view.gangs.get(gang).unfinished):
                     found.append(charge)
         return found
 
+    def _priority_counts(self, team: Account, charge: Charge) -> bool:
+        """Whether a higher priority of this team takes that hold or claim.
 
-def _priority_counts(team: Account, other: Account, *, lent: bool) -> bool:
-    """Whether a higher priority of one team takes the other's hold or claim.
+        It does not if a guarantee or a share covers that, or if it would itself borrow: it could
+        not evict the pod, and might be evicted for it again and again.
+        """
+        if (other := self._view.quotas.team(charge.payer)) is team:
+            return True
+        if team.quota.in_tree or other.quota.in_tree:
+            return False
+        borrows = team.quota.elastic and min(team.unused().values(), default=0) <= 0
+        return not other.quota.elastic or not (borrows or (other.min and not self._lent(charge)))
 
-    It does not if a guarantee or a share covers that, or if it would itself borrow: it could not
-    evict the pod, and might be evicted for it again and again.
-    """
-    if team is other or not (team.quota.in_tree or other.quota.in_tree or other.quota.elastic):
-        return True
-    borrows = team.quota.elastic and min(team.unused().values(), default=0) <= 0
-    return not (borrows or team.quota.in_tree or other.quota.in_tree) and (lent or not other.min)
+    def _guarantee_takes(self, team: Account, owed: Amounts | None, claim: Charge) -> bool:
+        """A guarantee of T4s would only borrow an H100, and be evicted from it again."""
+        quotas = self._view.quotas
+        if owed is None or quotas.team(claim.payer) is team or not self._lent(claim):
+            return False
+        return all(owed.get(unit, 1) > 0 for unit in quotas.cost(claim))
+
+    def _lent(self, charge: Charge) -> bool:
+        team = self._view.quotas.team(charge.payer)
+        borrowed = team.guarantee.borrowed(team.used)
+        return bool(borrowed) and any(map(self._view.quotas.cost(charge).get, borrowed))

@@ -16,6 +16,14 @@ from benchmarks.judge.show import story
 from benchmarks.judge.tree_generator import generate_flood, generate_tree
 from tests.judge.script import CARD, Script
 
+HARD = {"a job beside its own claim": 758, "a gang that needs one straddling victim": 1089}
+
+
+@pytest.mark.parametrize("seed", HARD.values(), ids=list(HARD))
+def test_a_hard_tree_has_no_finding(seed):
+    outcome = run_in_process(generate_tree(seed))
+    assert not outcome.verdict.findings, story(outcome)
+
 
 def test_generated_trees_have_no_finding_and_reach_each_kind_of_reclaim():
     outcomes = [

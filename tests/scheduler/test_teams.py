@@ -460,6 +460,12 @@ def test_min_runtime_is_inherited_and_only_delays_an_eviction():
     assert org.split() == {"b": 2}
 
 
+def test_priority_does_not_get_round_a_queues_time_for_reclaim():
+    org = Org(1, objects=[kai_queue("a", reclaimMinRuntime="30m"), kai_queue("b", 1)])
+    org.ask("a", queue="a"), org.ask("b", queue="b", priority=50)
+    assert org.evicted == []
+
+
 def test_young_borrowers_cannot_keep_an_owners_gang_out_for_ever():
     org = Org(2, objects=[team("a", minRuntime="1h"), team("b", guarantee=cards(2))])
     first, second, *_ = org.ask("a", 9)

@@ -168,7 +168,7 @@ class Lent:
         return True
 
     def _has_its_turn(self, charge: Charge) -> bool:
-        """A job that is too large for its share starts once it is overdue, and has as long again."""
+        """A job that is too large for its share starts once overdue, and has as long again."""
         pod, age_s = self._view.pods.get(charge.uid), self.age_s(charge)
         return bool(pod and age_s < self._overdue_s <= self._wall_s - age_s - pod.waits_since + 1)
 

@@ -82,6 +82,8 @@ class PriorityRule(VictimRule):
         if any(lent.exempt(charge) or lent.too_young(charge, reclaim=False) for charge in victims):
             return False
         others = [charge for charge in victims if lent.team_of(charge) is not lent.team]
+        if any(lent.too_young(charge, reclaim=True) for charge in others):
+            return False
         if others and lent.team.quota.kind != NAMESPACE and not lent.guaranteed:
             return False
         in_trees = [charge for charge in others if lent.team_of(charge).quota.in_tree]

@@ -93,7 +93,12 @@ class Search:
             self._picks, self._known, self._nodes = [*self._required], {}, {}
             if (yield from self._arrange(trial, reach)):
                 return self._choice
-            if trial.worth_rearranging() and (choice := (yield from self._clear_first(reach))):
+            if trial.worth_rearranging() and (
+                choice := (yield from self._clear_first(reach, self._cost))
+            ):
+                return choice
+            # A small victim may have used up what its team can lose, where one large one would do.
+            if self._crossed and (choice := (yield from self._clear_first(reach, self._bulk))):
                 return choice
         return None
 
@@ -123,8 +128,8 @@ class Search:
 
         return trial.arrange(trial.pods, lambda pod: self._options(trial, pod), patient, accept)
 
-    def _clear_first(self, reach: Reach) -> Work[Choice | None]:
-        """For unlike pods that have met a dead end: take away all who may go, and then arrange."""
+    def _clear_first(self, reach: Reach, order: Callable[[Picks], Cost]) -> Work[Choice | None]:
+        """After a dead end: take away all who may go, in this order, and then arrange."""
         trial, pool = self._trial(reach, None, self._free), dict[str, Charge]()
         self._nodes = {}
         for pod in {trial.kind(pod)[0]: pod for pod in self._pods}.values():
@@ -134,7 +139,7 @@ class Search:
                 yield
         picks: list[Charge] = []
         # Each of them is then weighed again, and that has to be affordable.
-        for charge in sorted(pool.values(), key=lambda charge: self._cost([charge])):
+        for charge in sorted(pool.values(), key=lambda charge: order((charge,))):
             if len(picks) * len(self._pods) < MOST_FITS and self._may_go([*picks, charge]):
                 picks.append(charge)
             yield
@@ -359,6 +364,10 @@ class Search:
 
     def _cost(self, picks: Sequence[Charge]) -> Cost:
         return self._rule.cost(self._whole(picks))
+
+    def _bulk(self, picks: Sequence[Charge]) -> Cost:
+        """It is the lowest for those that free the most."""
+        return -sum(map(size, self._whole(picks))), *self._cost(picks)
 
     # Trials.
 
