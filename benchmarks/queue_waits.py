@@ -39,6 +39,11 @@ def nodes_for(jobs: Sequence[TraceJob], load_percent: int) -> list[NodeSpec]:
     return [NodeSpec(name=f"node-{number:04}", gpus=cards) for number in range(max(1, count))]
 
 
+def as_one_team(jobs: Sequence[TraceJob]) -> list[TraceJob]:
+    """The order between teams is for `fair_order` to measure."""
+    return [job._replace(team="default") for job in jobs]
+
+
 def measure(jobs: Sequence[TraceJob], nodes: list[NodeSpec], policy: PolicyName) -> TraceSummary:
     histories = Timeline(Cluster(nodes, make_policy(policy)), jobs).play()
     return summarize(policy, histories, WIDTH * len(nodes))
@@ -53,7 +58,7 @@ def main() -> None:
     names = args.only or sorted(path.parent.name for path in args.traces.glob("*/jobs.csv"))
     if not names:
         raise UsageError(f"no folder in {args.traces} has a jobs.csv; name the one above them")
-    traces = {name: load_jobs(args.traces / name / "jobs.csv") for name in names}
+    traces = {name: as_one_team(load_jobs(args.traces / name / "jobs.csv")) for name in names}
     print("Percent allocated; then the mean wait, that of big jobs and the longest, in hours.\n")
     print_header("Trace", "Load", "Nodes", "Oldest pod that fits", "gpubus")
     pairs, errors = [], [0.0]

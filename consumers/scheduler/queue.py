@@ -7,6 +7,7 @@ import numpy as np
 from consumers.placement.domains import Domains, domain_key
 from consumers.placement.evaluation import Evaluation
 from consumers.placement.index import Ints
+from consumers.scheduler.demand import Demand
 from consumers.scheduler.gang_jobs import GangJobs
 from consumers.scheduler.lines import Band, Job, Lines
 from consumers.scheduler.offers import Entry, Offers, Rows
@@ -34,7 +35,8 @@ class Queue:
         self.entries: dict[str, Entry] = {}
         self.jobs: dict[str, Job] = {}
         self.lines = Lines()
-        self.shares = Shares(view, evaluation, self.jobs)
+        self.demand = Demand(view, evaluation, self.jobs)
+        self.shares = Shares(evaluation.quota_cost, self.demand)
         self.readiness: dict[str, GangReadiness] = {}
         """Of the gangs whose members may not be placed one by one."""
         self.in_passing: set[str] = set()
@@ -298,8 +300,7 @@ class Queue:
     def _stand(self, name: str, job: Job | None) -> None:
         """Put a job in its line, in place of the one of that name."""
         old = self.jobs.pop(name, None)
-        if old or job:
-            self.shares.note(name)
+        self.demand.note(name, waits=job is not None)
         if job is None:
             if old:
                 self.lines.remove(old)

@@ -36,7 +36,7 @@ class Ranking:
         self.reserve_after_s = reserve_after_s
         self._quota_cost = queue.evaluation.quota_cost
         self.finder = EarmarkFinder(view, queue)
-        queue.shares.possible = self._possible
+        queue.demand.possible = self._possible
         self.owners: list[Job] = []
         """The jobs for which quota is spoken for."""
         self._current: _Current | None = None

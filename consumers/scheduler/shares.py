@@ -6,35 +6,18 @@ A share is worked out among the models that a job accepts, which are its scope. 
 would make every team look content while one of them has all the H100s.
 """
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from itertools import groupby
-from math import inf
 from types import MappingProxyType
 from typing import NamedTuple
 
-import numpy as np
-
-from consumers.placement.evaluation import Evaluation
-from consumers.placement.fit.card import FITS, RANK
-from consumers.placement.quota import covered
-from consumers.placement.rules import Demands
+from consumers.placement.quota import QuotaCost, covered
+from consumers.scheduler.demand import Demand, Scope
+from consumers.scheduler.division import Claimant, divide
 from consumers.scheduler.lines import Job
-from consumers.state.cards import CardGuarantee, counted, less, total, unit_of
-from consumers.state.pods import GpuPod
-from consumers.state.refusals import Refusal
+from consumers.state.cards import CardGuarantee, counted, less, total
 from consumers.state.teams import Account, Forest
-from consumers.state.view import View
 from pipeline.quotas import CARD, CARDS, KAI_QUEUE, NAMESPACE, Amounts
 from pipeline.teams import UNLIMITED, Payer
-
-Scope = frozenset[str]
-"""The units of some models."""
-
-_DOUBT_EVERY_S = 10.0
-_RULES_WEIGHED = 32
-_IN_SERVICE = [FITS, RANK[Refusal.MIG], RANK[Refusal.EXCLUSIVE]]
 
 
 class Tier(IntEnum):
@@ -61,80 +44,18 @@ class Entitlement(NamedTuple):
 _NONE = Entitlement(Tier.OTHER)
 
 
-class Claimant(NamedTuple):
-    guarantee: int
-    demand: int
-    weight: int
-    rank: int = 0
-
-
-def divide(amount: int, claimants: Sequence[Claimant], step: int = 1) -> list[int]:
-    """KAI's arithmetic. The claimants come with the oldest first.
-
-    Each has as much of its guarantee as it wants. The rest goes to the highest rank first, and
-    within one by weight in whole steps. Odd steps go to the largest remainders.
-    """
-    shares = [min(each.guarantee, each.demand) for each in claimants]
-    left = amount - sum(shares)
-    wanting = [at for at, each in enumerate(claimants) if each.weight and each.demand > shares[at]]
-    wanting.sort(key=lambda at: -claimants[at].rank)
-    for _, band in groupby(wanting, key=lambda at: claimants[at].rank):
-        if left <= 0:
-            break
-        lacks = {at: claimants[at].demand - shares[at] for at in band}
-        weight = sum(claimants[at].weight for at in lacks)
-        for at in sorted(lacks, key=lambda at: lacks[at] / claimants[at].weight):
-            if lacks[at] * weight > left * claimants[at].weight:
-                break
-            shares[at] += lacks[at]
-            left, weight = left - lacks.pop(at), weight - claimants[at].weight
-        parts = {at: divmod(left * claimants[at].weight, weight * step) for at in lacks}
-        left -= sum(steps * step for steps, _ in parts.values())
-        for at in sorted(parts, key=lambda at: -parts[at][1]):
-            odd = min(step, left, lacks[at] - parts[at][0] * step)
-            shares[at] += parts[at][0] * step + odd
-            left -= odd
-    return shares
-
-
-class _Wish(NamedTuple):
-    payer: Payer
-    scope: Scope
-    cost: Amounts
-    demands: Demands
-
-
 class Shares:
-    def __init__(self, view: View, evaluation: Evaluation, jobs: Mapping[str, Job]) -> None:
-        """Tell `note` of each change to the waiting `jobs`."""
-        self._view, self._quotas, self._jobs = view, view.quotas, jobs
-        self._index, self._cost = evaluation.index, evaluation.quota_cost
-        self._evaluation = evaluation
-        self.possible: Callable[[Job], bool] = bool
-        """Whether a job would fit if every GPU pod were gone. Others are no demand."""
-        self._hopeless: set[str] = set()
-        self._doubted_at = -inf
-        self._askers: dict[Demands, tuple[int, GpuPod]] = {}
-        """How many waiting jobs have these rules for nodes, and a pod of one."""
-        self._built_for: object = None
-        self._noted: set[str] = set()
-        self._wishes: dict[str, _Wish] = {}
-        self._wanted: dict[Account, dict[Scope, Counter[str]]] = {}
-        self._demands: dict[tuple[Account, Scope], tuple[int, Claimant]] = {}
+    def __init__(self, cost: QuotaCost, demand: Demand) -> None:
+        self._quotas, self._cost, self._demand = cost.quotas, cost, demand
+        # These last for as long as the teams and nodes, and each entry says when it is stale.
+        self._claimants: dict[tuple[Account, Scope], tuple[int, Claimant]] = {}
         self._divided: dict[tuple[Account, Scope], tuple[object, dict[Account, int]]] = {}
-        self._pooled: tuple[int, dict[Account, tuple[Amounts, Amounts]]] = (-1, {})
-        self._counted_at: object = None
-        self._capacity: dict[str, int] = {}
-        self._everything: Scope = frozenset()
-        self._moment: object = None
+        # These last for one moment.
+        self._moment: tuple[object, int] = None, 0
         self._standings: dict[Job, Entitlement] = {}
-        self._content: dict[Account, set[tuple[Scope, int]]] = {}
-        self._rest: bool | None = None
         self._shares: dict[tuple[Account, Scope], int] = {}
-
-    def note(self, name: str) -> None:
-        if self._quotas.objects:
-            self._noted.add(name)
+        self._pooled: dict[Account, tuple[Amounts, Amounts]] = {}
+        self._rest: bool | None = None
 
     @property
     def moment(self) -> object:
@@ -168,7 +89,9 @@ class Shares:
             lefts = (less(most, team.used).values() for most in self._in_units(team))
             below = any(left > 0 for each in lefts for left in each)
         elif team.quota.in_tree:
-            below = self._share(team, self._everything) > use_of(self._everything, team.used)
+            below = self._share(team, self._demand.everything) > use_of(
+                self._demand.everything, team.used
+            )
         else:
             below = forest.has_tree and self._rest_is_below()
         return [*found, *(Tier.OWED, Tier.FAIR) * below, Tier.OTHER]
@@ -176,7 +99,7 @@ class Shares:
     def share(self, team: Account, scope: Scope | None = None) -> int:
         """In thousandths of a card. It is never more than the team uses and waits for."""
         self._caught_up()
-        return self._share(team, scope or self._everything)
+        return self._share(team, scope or self._demand.everything)
 
     def fair_limit(self, team: Account) -> Amounts:
         """Up to where an elastic quota may evict, and beyond which it may be evicted for that."""
@@ -190,19 +113,24 @@ class Shares:
 
     def left_of_share(self, job: Job, team: Account) -> int:
         """Among the job's models, and among all, so that no two scopes undo each other."""
-        used, scopes = self._cost.used_beside(job.pods, team), {self.scope(job), self._everything}
+        used, scopes = (
+            self._cost.used_beside(job.pods, team),
+            {self.scope(job), self._demand.everything},
+        )
         return min(self.share(team, scope) - use_of(scope, used) for scope in scopes)
 
     def be_content(self, job: Job) -> None:
         """It is beyond its team's share, or no other team is beyond its own."""
-        self._content.setdefault(self._quotas.team(job.party.payer), set()).add(self._like(job))
+        self._demand.content.setdefault(self._quotas.team(job.party.payer), set()).add(
+            self._like(job)
+        )
 
     def was_content(self, job: Job) -> bool:
         """Its like has been content since its team last asked, so only ends have changed that."""
-        return self._like(job) in self._content.get(self._quotas.team(job.party.payer), ())
+        return self._like(job) in self._demand.content.get(self._quotas.team(job.party.payer), ())
 
     def scope(self, job: Job) -> Scope:
-        return self._cost.scope(job.pods) & self._everything or self._everything
+        return self._cost.scope(job.pods) & self._demand.everything or self._demand.everything
 
     def _like(self, job: Job) -> tuple[Scope, int]:
         return self.scope(job), self._cost.least(job.pods)[CARDS]
@@ -228,7 +156,7 @@ class Shares:
         """Namespaces in no team stand together, so that priority still counts among them."""
         if self._rest is None:
             rest = (t for t in self._quotas.forest.top.children if t.quota.kind == NAMESPACE)
-            gaps = (self._share(t, self._everything) - t.used.get(CARDS, 0) for t in rest)
+            gaps = (self._share(t, self._demand.everything) - t.used.get(CARDS, 0) for t in rest)
             self._rest = sum(gaps) > 0
         return self._rest
 
@@ -246,7 +174,7 @@ class Shares:
             if len(team.path) > 1:
                 amount = self._share(parent := team.path[-2], scope)
             else:
-                parent, amount = self._quotas.forest.top, use_of(scope, self._capacity)
+                parent, amount = self._quotas.forest.top, use_of(scope, self._demand.capacity)
             known = self._divided.get((parent, scope))
             if known is None or known[0] != (parent.changes, amount):
                 known = (parent.changes, amount), self._divide(parent, scope, amount)
@@ -266,13 +194,13 @@ class Shares:
         return shares
 
     def _claimant(self, team: Account, scope: Scope) -> Claimant:
-        known = self._demands.get((team, scope))
+        known = self._claimants.get((team, scope))
         if known and known[0] == team.changes:
             return known[1]
         if team.children:
             demand = sum(self._claimant(child, scope).demand for child in team.children)
         else:
-            wishes = self._wanted.get(team, {}).items()
+            wishes = self._demand.wanted.get(team, {}).items()
             demand = use_of(scope, team.used)
             for models, cost in (wish for wish in wishes if not wish[0].isdisjoint(scope)):
                 allowed = _most_among(models, team) - use_of(models, team.used)
@@ -280,13 +208,13 @@ class Shares:
         guarantee, quota = team.guarantee, team.quota
         owed = guarantee.among(scope, team.used) if isinstance(guarantee, CardGuarantee) else 0
         found = Claimant(owed, min(demand, _most_among(scope, team)), quota.weight, quota.rank)
-        self._demands[team, scope] = team.changes, found
+        self._claimants[team, scope] = team.changes, found
         return found
 
     def _in_units(self, team: Account) -> tuple[Amounts, Amounts]:
         """An elastic quota's `fair_limit` and `pool_share`."""
         forest = self._quotas.forest
-        if self._pooled[0] != forest.top.changes:
+        if not self._pooled:
             found = {each: (dict[str, int](), dict[str, int]()) for each in forest.elastic}
             for unit, pool in total(each.min for each in found).items():
                 teams = [each for each in found if unit in each.min]
@@ -295,78 +223,22 @@ class Shares:
                 for each, share in zip(teams, divide(pool, claimants), strict=True):
                     found[each][0][unit] = each.min[unit] + each.min[unit] * idle // (pool or 1)
                     found[each][1][unit] = share
-            self._pooled = forest.top.changes, dict(found)
-        return self._pooled[1].get(team, ({}, {}))
+            self._pooled = dict(found)
+        return self._pooled.get(team, ({}, {}))
 
     def _claimant_of(self, team: Account, unit: str) -> Claimant:
-        wanted = sum(cost[unit] for cost in self._wanted.get(team, {}).values())
+        wanted = sum(cost[unit] for cost in self._demand.wanted.get(team, {}).values())
         demand = min(team.used.get(unit, 0) + wanted, team.max.get(unit, 2**62))
         return Claimant(team.min[unit], demand, team.min[unit])
 
-    # Following the queue and the nodes.
-
     def _caught_up(self) -> Forest:
-        forest, index = self._quotas.forest, self._index
-        if self._built_for != (built_for := (forest, self._evaluation.epoch, len(index.kinds))):
-            self._built_for, self._pooled, self._noted = built_for, (-1, {}), set(self._jobs)
-            self._wishes, self._wanted, self._demands, self._divided = {}, {}, {}, {}
-            self._counted_at, self._askers, self._hopeless, self._content = None, {}, set(), {}
-        if (now := self._view.now) >= self._doubted_at + _DOUBT_EVERY_S:
-            self._doubted_at, self._noted = now, self._noted | self._hopeless
-        while self._noted:
-            self._renew(forest, self._noted.pop())
-        if self._counted_at != int(now):
-            self._counted_at, capacity = int(now), self._count_cards() if forest.has_tree else {}
-            if capacity != self._capacity:
-                forest.top.changes, self._content = forest.top.changes + 1, {}
-            self._capacity, self._everything = capacity, frozenset(capacity)
-        if self._moment != (moment := (self._built_for, forest.top.changes)):
-            self._moment, self._standings, self._shares, self._rest = moment, {}, {}, None
+        forest = self._demand.catch_up()
+        if self._moment != (moment := (self._demand.basis, forest.top.changes)):
+            if self._moment[0] != moment[0]:
+                self._claimants, self._divided = {}, {}
+            self._moment, self._rest = moment, None
+            self._standings, self._shares, self._pooled = {}, {}, {}
         return forest
-
-    def _renew(self, forest: Forest, name: str) -> None:
-        self._hopeless.discard(name)
-        if wish := self._wishes.pop(name, None):
-            self._want(forest, wish, -1)
-            count, pod = self._askers.pop(wish.demands)
-            if count > 1:
-                self._askers[wish.demands] = count - 1, pod
-        # A job that has a claim is counted in its team's use.
-        if (job := self._jobs.get(name)) is None or job.pods[0].uid in self._view.ledger.claims:
-            return
-        if not self.possible(job):
-            self._hopeless.add(name)
-            return
-        demands = self._evaluation.demands(pod := job.pods[0])
-        if wish is None:
-            self._content.pop(forest.seat(pod.payer).team, None)
-        wish = _Wish(pod.payer, self._cost.scope(job.pods), self._cost.least(job.pods), demands)
-        self._wishes[name] = wish
-        self._want(forest, wish, 1)
-        if demands not in self._askers:
-            self._counted_at = None
-        self._askers[demands] = self._askers.get(demands, (0,))[0] + 1, pod
-
-    def _want(self, forest: Forest, wish: _Wish, sign: int) -> None:
-        team = forest.seat(wish.payer).team
-        wanted = self._wanted.setdefault(team, {}).setdefault(wish.scope, Counter())
-        (wanted.update if sign > 0 else wanted.subtract)(wish.cost)
-        for each in (forest.top, *team.path):
-            each.changes += 1
-
-    def _count_cards(self) -> dict[str, int]:
-        """Those in service, by their models' units, but no idle ones that all who wait refuse."""
-        self._index.catch_up()
-        kinds, cards = self._index.kinds, self._index.everything().cards
-        counting = np.isin(cards.closed, _IN_SERVICE)
-        if 0 < len(self._askers) <= _RULES_WEIGHED:
-            rows, wanted = self._index.occupied(), np.zeros(len(self._index.names), np.bool_)
-            for _, pod in self._askers.values():
-                wanted[rows] |= self._evaluation.by_rules(pod, rows) == FITS
-            counting &= wanted | (cards.shares > 0)
-        counts = np.bincount(cards.kind[counting], minlength=len(kinds))
-        each = zip(kinds[1:], counts[1:].tolist(), strict=True)
-        return total({unit_of(kind.model): count * CARD} for kind, count in each)
 
 
 def use_of(scope: Scope, used: Amounts) -> int:

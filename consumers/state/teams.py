@@ -38,6 +38,7 @@ from pipeline.quotas import (
 from pipeline.teams import DEFAULT_QUEUE, UNLIMITED, Keep, Payer, over_limit
 
 DEEPEST = 16
+_SEATS_KEPT = 50_000
 _NOTHING = Guarantee({})
 
 
@@ -130,6 +131,8 @@ class Forest:
 
     def seat(self, payer: Payer) -> Seat:
         if (seat := self._seats.get(payer)) is None:
+            if len(self._seats) >= _SEATS_KEPT:  # Tenants choose the labels that make a payer.
+                self._seats.clear()
             team = self._leaf(payer)
             caps = [cap for cap in self._caps.get(payer.namespace, ()) if cap is not team]
             marked = payer.keep >= (Keep.IN_A_QUEUE if team.quota.kind == KAI_QUEUE else Keep.YES)

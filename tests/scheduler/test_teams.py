@@ -6,7 +6,7 @@ import time
 import pytest
 
 from consumers.scheduler.actions import Evict
-from consumers.scheduler.shares import Claimant, divide
+from consumers.scheduler.division import Claimant, divide
 from pipeline.quotas import TEAM
 from tests.support.quotas import PLUGINS, capped, elastic, kai_queue, team
 from tests.support.site import HOST, NEVER
