@@ -7,6 +7,7 @@ from itertools import count
 from math import ceil, inf
 from typing import NamedTuple
 
+from consumers.scheduler.eviction.lending import PATIENCE
 from consumers.scheduler.order import PROMOTE_AFTER_S
 from gpubus.inputs.jobs import TraceJob
 from gpubus.replay.cluster import Cluster, Placement
@@ -138,7 +139,7 @@ class Timeline:
         # Its place in the order changes then, which may let it into room that is held for others.
         self.wake(self.now + ceil(self.cluster.settings.reserve_after_s), uids[0])
         if self.cluster.view.quotas.objects:  # It may then evict older pods for its share.
-            self.wake(self.now + 2 * ceil(self.cluster.settings.reserve_after_s), uids[0])
+            self.wake(self.now + PATIENCE * ceil(self.cluster.settings.reserve_after_s), uids[0])
         if job.gpus > 1 or job.pods > 1:
             self.wake(self.now + PROMOTE_AFTER_S, uids[0])
 

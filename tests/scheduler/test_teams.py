@@ -130,14 +130,14 @@ def test_a_job_that_is_larger_than_its_share_has_its_turn_once_it_is_overdue(lar
     org.ask("b", 99)
     (name,) = org.ask(large, gpu=4)
     hours_run = []
-    for hour in range(30):
+    for hour in range(55):
         org.run(HOUR, every=HOUR // 2)
         for each in org.running("b")[:1]:
             org.end(each)
         hours_run += [hour] * (name in org.running())
     assert 11 <= hours_run[0] <= 16
     # Only a guarantee would evict a namespace that is in no team.
-    assert len(hours_run) in ((12, 13) if large == "a" else [30 - hours_run[0]])
+    assert hours_run[-1] in ((46, 47, 48) if large == "a" else [54])
 
 
 def test_an_end_that_brings_a_gang_within_its_share_holds_room_but_evicts_nobody():
@@ -423,15 +423,15 @@ def test_priority_evicts_within_a_team_and_not_across_shares():
 
 
 @pytest.mark.parametrize(
-    ("owner", "hours"), [(team("b"), 24), (team("b", guarantee=cards(2)), 0), (kai_queue("b"), 0)]
+    ("owner", "hours"), [(team("b"), 48), (team("b", guarantee=cards(2)), 0), (kai_queue("b"), 0)]
 )
-def test_only_a_teams_share_waits_a_day_before_it_takes_old_pods(owner, hours):
+def test_only_a_teams_share_waits_two_days_before_it_takes_old_pods(owner, hours):
     org = Org(4, objects=[team("a"), owner])
     org.ask("a", 4)
     org.run(5 * HOUR, every=HOUR)
     org.ask("b", 2, queue="b")
     waited = 0
-    while waited < 30 and not org.evicted:
+    while waited < 60 and not org.evicted:
         org.run(HOUR, every=HOUR), org.rest()
         waited += 1
     assert (waited, org.split()) == (hours, {"a": 2, "b": 2})

@@ -23,8 +23,10 @@ _CRITICAL = 2_000_000_000
 _START_S = 60.0
 """What it costs to start a pod again, however young it is."""
 _CHEAP_FOR_S = 4 * 3600.0
-"""A share, unlike a guarantee, is at first taken only from younger pods. On production traces that
-cuts the work that is lost to a third."""
+"""A share, unlike a guarantee, is at first taken only from younger pods. That loses far less
+work."""
+PATIENCE = 4
+"""Older pods go once the job has waited so many times as long as makes it overdue."""
 
 
 class Lent:
@@ -69,8 +71,8 @@ class Lent:
         return self.young_for_s(charge, reclaim=reclaim) > 0
 
     def too_dear(self, charge: Charge) -> bool:
-        """For a share, until the job has waited twice as long as makes it overdue."""
-        patient = self._wall_s - self._job.since_s < 2 * self._overdue_s
+        """For a share, until the job has waited for long."""
+        patient = self._wall_s - self._job.since_s < PATIENCE * self._overdue_s
         return patient and self.team.quota.kind != KAI_QUEUE and self.age_s(charge) > _CHEAP_FOR_S
 
     def young_for_s(self, charge: Charge, *, reclaim: bool) -> float:
