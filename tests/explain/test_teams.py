@@ -106,10 +106,10 @@ def test_the_tree_is_drawn_in_cards(organisation):
     assert cells(lines) == [
         "TEAM MODEL GUARANTEE LIMIT USED SHARE BORROWS WAITING RECENT",
         "orphan all - - 0 0 - 0 0",
-        "research all 3 7 3 5 1 2 1.5",
+        "research all 3 7 3 3 1 2 1.5",
         "H100 2 - 3 3 1",
         "T4 1 - 0 0 -",
-        "speech all 3 - 3 5 1 2 1.5",
+        "speech all 3 - 3 3 1 2 1.5",
         "H100 2 3 3 3 1",
         "T4 1 - 0 0 -",
         "vision all - - 0 0 - 0 0",
