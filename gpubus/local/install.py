@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +27,9 @@ _JAVA = ("openjdk=21",)
 _KAFKA = (f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}",)
 _LOG_BINDING = "org.apache.logging.log4j:log4j-slf4j-impl"
 _TIMEOUT_S = 1800
+_CONDA = "conda-forge"
+
+_Fetch = Callable[[Sequence[str], Path], Awaitable[None]]
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
@@ -41,24 +44,24 @@ async def kubernetes_bin() -> Path:
     """The folder that holds etcd, kubectl, the kubelet and the control plane."""
     version = os.environ.get("GPUBUS_KUBERNETES_VERSION") or _KUBERNETES_VERSION
     specs = (f"kubernetes-server={version}", f"kubernetes-client={version}", "etcd")
-    return await _install("kubernetes", specs) / "bin"
+    return await installed("kubernetes", specs, _CONDA, _from_conda) / "bin"
 
 
 async def program(name: str, *specs: str) -> Path:
     """A program from these conda-forge packages, in a folder of their own."""
-    return await _install(specs[0].partition("=")[0], specs) / "bin" / name
+    return await installed(specs[0].partition("=")[0], specs, _CONDA, _from_conda) / "bin" / name
 
 
 async def java() -> Path:
-    return await _install("java", _JAVA) / "bin" / "java"
+    return await installed("java", _JAVA, _CONDA, _from_conda) / "bin" / "java"
 
 
 async def kafka_jars() -> Path:
-    return await _install("kafka", _KAFKA, maven=True)
+    return await installed("kafka", _KAFKA, "Maven Central", _from_maven)
 
 
-async def _install(name: str, specs: Sequence[str], *, maven: bool = False) -> Path:
-    source, fetch = ("Maven Central", _from_maven) if maven else ("conda-forge", _from_conda)
+async def installed(name: str, specs: Sequence[str], source: str, fetch: _Fetch) -> Path:
+    """The folder into which `fetch` has put these packages from `source`, now or earlier."""
     if sys.platform != "linux":
         raise GpubusError("the local stack runs on Linux only; use a Linux machine or VM")
     target = cache_dir() / f"{name}-{hashlib.sha256(repr(specs).encode()).hexdigest()[:8]}"

@@ -33,13 +33,13 @@ async def run(*command, **options):
 async def containerd():
     """Debian 13's, since Debian 12's is older than CDI."""
     specs = ("trixie", "containerd")
-    return await install._install("containerd", specs, "Debian", _debian_alone) / "usr/bin"
+    return await install.installed("containerd", specs, "Debian", _debian_alone) / "usr/bin"
 
 
 async def netavark():
     """buildah wants it even with no network."""
     specs = ("bookworm", "netavark")
-    return await install._install("netavark", specs, "Debian", _debian_alone) / "usr/lib/podman"
+    return await install.installed("netavark", specs, "Debian", _debian_alone) / "usr/lib/podman"
 
 
 async def buildah():
@@ -51,18 +51,18 @@ async def runc():
 
 
 async def toolkit():
-    return await install._install("toolkit", _TOOLKIT, "its Go module", _go)
+    return await install.installed("toolkit", _TOOLKIT, "its Go module", _go)
 
 
 async def base_files():
     specs = ("bookworm", *_BASE.split())
-    return await install._install("base", specs, "Debian", _debian_system) / "root"
+    return await install.installed("base", specs, "Debian", _debian_system) / "root"
 
 
 async def wheels():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
     specs = (*project["build-system"]["requires"], *project["project"]["dependencies"])
-    return await install._install("wheels", specs, "pip's index", _pip)
+    return await install.installed("wheels", specs, "pip's index", _pip)
 
 
 async def _go(specs, target):
