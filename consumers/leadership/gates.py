@@ -60,13 +60,13 @@ class GateKeeper:
 
     async def _open(self, why: str) -> None:
         """The pods then wait in kube-scheduler's own queue, in the same order."""
-        log.warning("removing the scheduling gate from every pod, as %s", why)
         try:
             async with asyncio.timeout(_OPEN_WITHIN_S):
                 unbound = {"fieldSelector": "spec.nodeName="}
                 listed = pages(self._client, "/api/v1/pods", Pod, unbound)
                 pods = [pod async for page in listed for pod in page.items or ()]
-                gated = [pod for pod in pods if pod.behind_gate]
+                if gated := [pod for pod in pods if pod.behind_gate]:
+                    log.warning("removing the gate from %d pod(s), as %s", len(gated), why)
                 # Time may run out, and a stale message does less harm than a gate.
                 for edit in (self._ungate, self._clear):
                     left = iter(gated)
