@@ -74,6 +74,10 @@ class Queue:
         for each in world.variants(job):
             uses = world.use(world.present(), each) + rivals, world.use(world.staying(), each)
             found.update(*(self._tiers_at(each, use) for use in uses))
+            # An overdue job may be next while its team is below its share, however large it is.
+            overdue = world.now - job.since >= OVERDUE_S
+            if overdue and max(self._tiers_at(each, world.use(world.staying()))) > _BEYOND:
+                found.add(_FAIR if quotas.elastic else _SHARE)
         return set(range(min(found), max(found) + 1))
 
     def _tiers_at(self, job: Job, use: Use) -> set[int]:
