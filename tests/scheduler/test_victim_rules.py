@@ -443,6 +443,15 @@ def test_the_search_goes_on_after_choices_that_its_rule_turns_down_but_only_sixt
     assert rig.victims() == want
 
 
+def test_nobody_goes_whose_team_has_come_within_its_guarantee_since_the_choice():
+    rig = teams([member("x0", gpu=1)], [member("x1", mem=10), waiter("peer", priority=1, mem=10)], o=100, x=100)  # fmt: skip
+    rig.wait(member("o", gpu=1))
+    action = rig.eviction()
+    assert action.victims == ["uid-x0"]
+    rig.world.end("x1")
+    assert not action.needed()
+
+
 def test_a_set_of_borrowers_is_as_dear_as_its_dearest():
     def pair(team, *priorities):
         return [member(f"x{team}{n}", priority=p, mem=50) for n, p in enumerate(priorities)]

@@ -56,6 +56,11 @@ class Lent:
         self._alone: dict[object, bool] = {}
         self._over: dict[Payer, float] = {}
 
+    def forget_use(self) -> None:
+        """Read it again, as pods may have ended since."""
+        self._staying, self._alone = {}, {}
+        vars(self).pop("_leaving", None)
+
     def team_of(self, charge: Charge) -> Account:
         return self._quotas.team(charge.payer)
 
@@ -73,7 +78,11 @@ class Lent:
     def too_dear(self, charge: Charge) -> bool:
         """For a share, until the job has waited for long."""
         patient = self._wall_s - self._job.since_s < PATIENCE * self._overdue_s
-        return patient and self.team.quota.kind != KAI_QUEUE and self.age_s(charge) > _CHEAP_FOR_S
+        if not patient or self.team.quota.kind == KAI_QUEUE or self.age_s(charge) <= _CHEAP_FOR_S:
+            return False
+        # A team that is over its limit, as when a window has closed, is owed no patience.
+        lefts = (less(each.max, each.used) for each in self.team_of(charge).path)
+        return all(left >= 0 for each in lefts for left in each.values())
 
     def young_for_s(self, charge: Charge, *, reclaim: bool) -> float:
         if (case := (charge.payer, reclaim)) not in self._runtimes:

@@ -418,7 +418,7 @@ class Preemptor:
             # Each filter call takes the claim back and makes it again, so it is compared by value.
             if claim_of(view, job.pods[0].uid) != own:
                 return False
-            if not (begun or rule.allows(confirmed.victims)):  # An idle pod may have woken.
+            if not (begun or rule.still_allows(confirmed.victims)):  # An idle pod may have woken.
                 return False
             again, begun = begun and len(job.pods) > 1, True
             return again or bool(required) or not self._claim_for_free(job)

@@ -38,6 +38,10 @@ class VictimRule:
         """Whether all of these may go together. If they may not, no larger set may."""
         return not victims
 
+    def still_allows(self, victims: Sequence[Charge]) -> bool:
+        """`allows`, just before the first of them goes."""
+        return self.allows(victims)
+
     def cost(self, victims: Sequence[Charge]) -> Cost:
         """The lowest is chosen: by the highest priority that is hit, and then the fewest pods."""
         priorities = [charge.priority for charge in victims]
@@ -116,6 +120,10 @@ class BorrowedRule(VictimRule):
         if any(lent.exempt(charge) or lent.too_young(charge, reclaim=True) for charge in victims):
             return False
         return lent.may_take(victims, to_guarantee=self._to_guarantee)
+
+    def still_allows(self, victims: Sequence[Charge]) -> bool:
+        self._lent.forget_use()
+        return self.allows(victims)
 
     def cost(self, victims: Sequence[Charge]) -> Cost:
         """Within each team the lowest priority goes first. Then the least work is lost."""
