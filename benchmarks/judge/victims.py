@@ -81,9 +81,13 @@ def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
         foreign = quotas.seat(pod) != seat and quotas.seat(pod) in quotas.teams
         return foreign and bool(pod.ask.cards or pod.gang) and world.model_of(pod) in (model, "")
 
+    def young(pod: Pod) -> bool:
+        """No share is sure to take an older pod at once."""
+        return lent(pod) and world.now - world.began[pod.key] < 4 * 3600
+
     def out_of_turn(pod: Pod) -> bool:
         """A job that started once it was overdue may yield only to a guarantee."""
-        return lent(pod) and world.began[pod.key] - world.since[pod.key] < OVERDUE_S
+        return young(pod) and world.began[pod.key] - world.since[pod.key] < OVERDUE_S
 
     def owed(pod: Pod) -> bool:
         if (other := quotas.seat(pod)) in quotas.teams:
@@ -104,7 +108,7 @@ def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
             return quotas.held(other, use).total() > quotas.fair_limit(other, before)
 
         if team.guarantee.total() <= now < then <= quotas.fair_limit(team, before):
-            yield Right("reclaim", job, lent, over_fair, straddles=False)
+            yield Right("reclaim", job, young, over_fair, straddles=False)
     elif borrows and not quotas.elastic and (readings := world.shares(model)):
         largest = {name: max(each[name] for each in readings) for name in quotas.teams}
         path = quotas.path(seat)
