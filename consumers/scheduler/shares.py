@@ -106,11 +106,6 @@ class Shares:
         self._caught_up()
         return self._in_units(team)[0]
 
-    def pool_share(self, team: Account) -> Amounts:
-        """An elastic quota's share of the sum of the guarantees."""
-        self._caught_up()
-        return self._in_units(team)[1]
-
     def left_of_share(self, job: Job, team: Account) -> int:
         """Among the job's models, and among all, so that no two scopes undo each other."""
         used, scopes = (
@@ -212,7 +207,7 @@ class Shares:
         return found
 
     def _in_units(self, team: Account) -> tuple[Amounts, Amounts]:
-        """An elastic quota's `fair_limit` and `pool_share`."""
+        """An elastic quota's `fair_limit`, and its share of the sum of the guarantees."""
         forest = self._quotas.forest
         if not self._pooled:
             found = {each: (dict[str, int](), dict[str, int]()) for each in forest.elastic}
