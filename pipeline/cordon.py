@@ -3,6 +3,9 @@
 Each card has keys of its own, so that one merge patch changes it and cannot race with another's.
 """
 
+import re
+from typing import NamedTuple
+
 from pipeline.kube.objects import Node
 
 CORDON_PREFIX = "cordon.gpubus.io/"
@@ -16,9 +19,37 @@ The value is `drain`, or the goal of `gpubus defrag`, and may end in `FORCED`.
 """
 SINCE_PREFIX = "since.gpubus.io/"
 """With a card's UUID: the second since 1970 in which a leader began to defragment it."""
+DRAIN_AT_PREFIX = "drain-at.gpubus.io/"
+"""With a card's UUID: a `PlannedDrain`. At its time the leader puts an ordinary drain in its place.
+
+It has a prefix of its own, so that a server which does not know it drains nothing early.
+"""
 DRAIN, FORCED = "drain", ",force"
 BEING_EMPTIED = "being emptied"
 """The reason that is shown for that cordon."""
+
+
+class PlannedDrain(NamedTuple):
+    at_s: int
+    """Seconds since 1970."""
+    force: bool = False
+    reason: str = ""
+
+    @property
+    def text(self) -> str:
+        """As in `1804147200,force new firmware`."""
+        return f"{self.at_s}{FORCED * self.force} {self.reason}".rstrip()
+
+
+def read_planned_drain(text: str) -> PlannedDrain | None:
+    found = re.fullmatch(f"([0-9]{{10}})({FORCED})?(?: (.*))?", text, re.DOTALL)
+    return PlannedDrain(int(found[1]), bool(found[2]), found[3] or "") if found else None
+
+
+def planned_drains(node: Node) -> dict[str, PlannedDrain]:
+    """Those that can be read, by UUID."""
+    texts = by_card(node, DRAIN_AT_PREFIX).items()
+    return {uuid: plan for uuid, text in texts if (plan := read_planned_drain(text))}
 
 
 def by_card(node: Node, prefix: str) -> dict[str, str]:
