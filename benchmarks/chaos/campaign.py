@@ -165,9 +165,7 @@ class _Campaign:
             leader, _ = await self._scene.cluster.roles()
             await self._follow("a leader, in its last spell", leader)
         await asyncio.sleep(settings.spell_s)
-        while (
-            self.report.short_of() and time.monotonic() < self._ends_at and not self.large.given_up
-        ):
+        while self.report.short_of() and time.monotonic() < self._ends_at and not self.large.broken:
             await asyncio.sleep(1)
 
     async def _clear(self) -> None:

@@ -53,6 +53,11 @@ class Gangs:
             if gang.was_whole or gang.evicted
         )
 
+    @property
+    def finished(self) -> int:
+        """How many ran whole until their owners ended them. Unlike the outcomes, it never falls."""
+        return sum(g.was_whole and not (g.running or g.evicted) for g in self.all.values())
+
     def running(self, name: str) -> int:
         return len(self.all[name].running) if name in self.all else 0
 

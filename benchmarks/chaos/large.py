@@ -27,6 +27,11 @@ class LargePreemptions:
         self._owner = owner
         self._arriving = arriving
 
+    @property
+    def broken(self) -> bool:
+        """More have been given up than a slow machine would explain."""
+        return len(self.given_up) >= len(LARGE_KINDS)
+
     async def run(self) -> None:
         for number, kind in enumerate(itertools.cycle(LARGE_KINDS)):
             while not self._arriving():

@@ -62,12 +62,18 @@ class Report:
         return ", ".join(f"{count} {what}" for what, (count, _) in self._progress().items())
 
     def short_of(self) -> list[str]:
-        large, counts = self.scene.auditor.starts.large(), self._progress()
-        evictions = self.scene.auditor.evictions
-        least = self.scene.settings.preemptions // _PREEMPTIONS_A_LARGE_ONE
+        """The campaign goes on until nothing is listed. No count here ever falls."""
+        auditor, settings = self.scene.auditor, self.scene.settings
+        large, evictions = auditor.starts.large(), auditor.evictions
+        counts = self._progress() | {
+            "pods without GPUs": (len(self.workload.plain_asked_at), min(settings.pods, 1)),
+            "gangs that ran to their end": (auditor.gangs.finished, min(settings.gangs, 1)),
+            "large preemptions": (large.total(), min(settings.preemptions, 1)),
+        }
+        least = settings.preemptions // _PREEMPTIONS_A_LARGE_ONE
         for kind in LARGE_KINDS:
             counts[f"starts after {LARGE_VICTIMS} evictions ({kind})"] = large[kind], least
-        if self.scene.auditor.quotas.in_tree:
+        if auditor.quotas.in_tree:
             counts["reclaims by the tree's teams"] = evictions.reclaimers().total(), least
         return [f"only {n} {what}, of {goal}" for what, (n, goal) in counts.items() if n < goal]
 

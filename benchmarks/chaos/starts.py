@@ -203,13 +203,19 @@ class Starts:
         return [job.started_at - at for job, at in firsts if at <= job.started_at < math.inf]
 
     def large(self) -> Counter[LargeKind]:
-        """The jobs that have started after many evictions. A gang that goes is one eviction."""
-        counts = Counter[LargeKind]()
-        for job, evictions in self._evictions.by_job().items():
-            history = self._jobs[job]
-            if len(evictions) >= LARGE_VICTIMS and math.isfinite(history.started_at):
+        """The jobs that have started after many evictions. A gang that goes is one eviction.
+
+        A victim whose event a fault has lost counts if it can have gone for only one job.
+        """
+        counts, by_job = Counter[LargeKind](), defaultdict(list)
+        for eviction, named in self._evictions.attributed():
+            if len(jobs := list(self._jobs_of(eviction, named))) == 1:
+                by_job[jobs[0]].append(eviction)
+        for job, evictions in by_job.items():
+            history, reason = self._jobs[job], max(map(self._evictions.reason, evictions))
+            if reason and len(evictions) >= LARGE_VICTIMS and math.isfinite(history.started_at):
                 wishes = filter(None, (wish_of(each.pod) for each in evictions))
                 whole = all(ask.whole for wish in wishes for ask in wish.asks)
                 form = "gang" if history.size > 1 else "cards" if whole else "shares"
-                counts[LargeKind(self._evictions.reason(evictions[0]), form)] += 1
+                counts[LargeKind(reason, form)] += 1
         return counts

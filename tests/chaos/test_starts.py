@@ -168,6 +168,29 @@ def test_a_large_preemption_counts_if_it_evicted_eight_and_started(victims, star
     assert auditor.starts.large()[LargeKind("Preempted", "shares")] == counted
 
 
+@pytest.mark.parametrize(("rivals", "counted"), [([], 1), (["rival"], 0)])
+def test_a_victim_without_an_event_counts_for_the_only_job_that_claimed_its_node(rivals, counted):
+    auditor = crowded()
+    for name in rivals:
+        auditor.seen(waiting(name, 100, "a", priority=10), 0)
+    for n in range(8):
+        go(auditor, f"x{n}", 1, "big" if n else None)
+    auditor.seen(bound("big", 1000, priority=10), 2)
+    assert auditor.starts.large()[LargeKind("Preempted", "shares")] == counted
+
+
+def test_even_the_shortest_campaign_waits_for_one_of_everything():
+    auditor = cluster("a", *(bound(f"g{n}", 100, gang="g", size=2) for n in (0, 1)))
+    workload = Workload(None, auditor, seed=1, pods_per_s=1, cards=2)
+    report = Report(Scene(Settings(pods=1, gangs=1, preemptions=1), None, auditor), workload)
+    wanted = ("pods without GPUs", "large preemptions", "gangs that ran to their end")
+    lines = {f"only 0 {what}, of 1" for what in wanted}
+    assert lines <= set(report.short_of())
+    for name in ("g0", "g1"):
+        stop(auditor, name, 1)
+    assert lines - set(report.short_of()) == {"only 0 gangs that ran to their end, of 1"}
+
+
 def test_a_campaign_with_too_few_large_preemptions_falls_short():
     auditor = crowded()
     for n in range(8):
