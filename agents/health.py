@@ -11,20 +11,22 @@ from msgspec.structs import replace
 from agents.fault_file import Damage, Fault, FaultFile, MemoryStorage, StoredFaults
 from pipeline.errors import describe
 from pipeline.events import Card, MalformedError, decode, encode
+from pipeline.faults import (
+    ECC,
+    FATAL_XIDS,
+    FORGOTTEN,
+    NOT_RESPONDING,
+    REMAPPING_FAILED,
+    SEPARATOR,
+    xid,
+)
 from pipeline.tasks import Outage
 
 log = logging.getLogger(__name__)
 
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 """Faults of a program, not of the card. NVIDIA's device plugin ignores the same six."""
-FATAL_XIDS = frozenset({48, 62, 64, 74, 79, 95, 119, 120, 140, 143})
-"""Damaged memory, a broken link or halted firmware: the card needs a reset, or replacing."""
 QUIET_S = 300.0
-
-NOT_RESPONDING = "not responding"
-ECC = "uncorrectable ECC error"
-REMAPPING_FAILED = "row remapping failed"
-FORGOTTEN = "stored faults were unreadable"
 
 _MAX_CAUSES = 8
 
@@ -86,7 +88,7 @@ class Health:
                 if quiet_for >= self._quiet_s:
                     self._drop(uuid, "it has been quiet and passes its check")
             fault = self._faults.get(uuid)
-            causes, fault_id = (", ".join(fault.causes), fault.id) if fault else (None, None)
+            causes, fault_id = (SEPARATOR.join(fault.causes), fault.id) if fault else (None, None)
             reviewed.append(replace(card, fault=causes, fault_id=fault_id))
         self._save()
         return reviewed
@@ -97,7 +99,7 @@ class Health:
             yield FORGOTTEN, True
         self._reviewed.add(uuid)
         for code in sorted(self._xids.pop(uuid, ())):
-            yield f"Xid {code}", code in FATAL_XIDS
+            yield xid(code), code in FATAL_XIDS
         if check is None:
             yield NOT_RESPONDING, False
             return

@@ -91,6 +91,10 @@ class ServerSettings:
     moves_per_hour: Annotated[
         int, _flag("moves-per-hour", "Move so many movable pods at most; 0 is none.", min=0)
     ] = 60
+    evacuations_per_hour: Annotated[
+        int,
+        _flag("evacuations-per-hour", "Empty the failed cards of so many nodes; 0 is none.", min=0),
+    ] = 5
     steer_plain_pods: Annotated[
         bool, _flag("steer-plain-pods", "Taint GPU nodes that are short of CPU, softly.")
     ] = False

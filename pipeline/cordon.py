@@ -24,9 +24,12 @@ DRAIN_AT_PREFIX = "drain-at.gpubus.io/"
 
 It has a prefix of its own, so that a server which does not know it drains nothing early.
 """
+EVACUATED_ANNOTATION = "gpubus.io/evacuated-at"
+"""The second since 1970 in which a leader last began to evict from the node's failed cards."""
 DRAIN, FORCED = "drain", ",force"
 BEING_EMPTIED = "being emptied"
 """The reason that is shown for that cordon."""
+_SECONDS = "[0-9]{10}"
 
 
 class PlannedDrain(NamedTuple):
@@ -42,7 +45,7 @@ class PlannedDrain(NamedTuple):
 
 
 def read_planned_drain(text: str) -> PlannedDrain | None:
-    found = re.fullmatch(f"([0-9]{{10}})({FORCED})?(?: (.*))?", text, re.DOTALL)
+    found = re.fullmatch(f"({_SECONDS})({FORCED})?(?: (.*))?", text, re.DOTALL)
     return PlannedDrain(int(found[1]), bool(found[2]), found[3] or "") if found else None
 
 
@@ -50,6 +53,12 @@ def planned_drains(node: Node) -> dict[str, PlannedDrain]:
     """Those that can be read, by UUID."""
     texts = by_card(node, DRAIN_AT_PREFIX).items()
     return {uuid: plan for uuid, text in texts if (plan := read_planned_drain(text))}
+
+
+def evacuated_at(node: Node) -> int:
+    """0 if it never was."""
+    text = (node.metadata.annotations or {}).get(EVACUATED_ANNOTATION, "")
+    return int(text) if re.fullmatch(_SECONDS, text) else 0
 
 
 def by_card(node: Node, prefix: str) -> dict[str, str]:

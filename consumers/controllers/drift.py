@@ -1,5 +1,6 @@
 """Turns findings into Kubernetes events, and evicts pods that stay over their share if told to."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class DriftController:
     client: KubeClient
     evict_after_s: float | None
     evictor: Evictor
+    others_findings: Callable[[], Sequence[Finding]] = tuple
 
     def __post_init__(self) -> None:
         self._told: dict[Subject, float] = {}
@@ -44,7 +46,7 @@ class DriftController:
             await self.inspect(now)
 
     async def inspect(self, now: float) -> None:
-        found = list(findings(self.view))
+        found = [*findings(self.view), *self.others_findings()]
         overdue = self._overdue(found, now)
         self._told = {subject: at for subject, at in self._told.items() if now - at < _REPEAT_S}
         news = [finding for finding in found if finding.subject not in self._told]

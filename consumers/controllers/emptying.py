@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Collection, Mapping
 from typing import get_args
-from urllib.parse import quote
 
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.rounds import rounds
@@ -24,6 +23,7 @@ from consumers.state.view import View
 from pipeline.cordon import DRAIN, EMPTY_PREFIX, FORCED, SINCE_PREFIX
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import attempt
+from pipeline.kube.nodes import annotate_node
 from pipeline.slices import sliced
 from pipeline.tasks import Outage
 
@@ -96,7 +96,9 @@ class EmptyingController:
                 if node in overdue:
                     await self._unmark(node, overdue[node])
                 elif edit:
-                    await self._annotate(node, {SINCE_PREFIX + u: text for u, text in edit.items()})
+                    await annotate_node(
+                        self._client, node, {SINCE_PREFIX + u: text for u, text in edit.items()}
+                    )
         self._since = since
         return overdue
 
@@ -136,7 +138,7 @@ class EmptyingController:
             for each in list(leaving(view, tenants_of(view, node, uuids), force=force)):
                 if view.emptying.get(node) != self._asked[node]:
                     break
-                if each.victims and not any(map(view.stopping.immovable, each.victims)):
+                if each.due(view):
                     try:
                         await self._evictor.evict(Evict(each.victims, Cause.DRAIN, text))
                     except ApiError as error:
@@ -184,11 +186,7 @@ class EmptyingController:
         if self._view.emptying.get(node) != self._asked[node]:
             return  # An operator has asked for something else since this step began.
         keys = (prefix + uuid for uuid in uuids for prefix in (EMPTY_PREFIX, SINCE_PREFIX))
-        await self._annotate(node, dict.fromkeys(keys))
-
-    async def _annotate(self, node: str, annotations: Mapping[str, str | None]) -> None:
-        patch = {"metadata": {"annotations": annotations}}
-        await self._client.call("PATCH", f"/api/v1/nodes/{quote(node, safe='')}", patch)
+        await annotate_node(self._client, node, dict.fromkeys(keys))
 
 
 def _age_s(stamp: str, view: View) -> float:

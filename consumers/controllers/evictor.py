@@ -44,6 +44,7 @@ _REPORTS = {
     Cause.IDLE: _Report(lambda m: m.waste_evictions.labels("idle")),
     Cause.MOVE: _Report(lambda m: m.waste_evictions.labels("moved")),
     Cause.DRAIN: _Report(lambda m: m.waste_evictions.labels("drain")),
+    Cause.FAULT: _Report(lambda m: m.waste_evictions.labels("fault"), severity="Warning"),
     Cause.ROLL_BACK: _Report(lambda m: m.gang_evictions, severity="Warning"),
     Cause.OVER_SHARE: _Report(lambda m: m.evictions, "warning", "Warning"),
 }

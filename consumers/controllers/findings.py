@@ -52,13 +52,13 @@ def _awaits_kubelet(view: View, node: NodeState, drift: Drift) -> bool:
     return unplaced and charge is not None and charge.node == node.name and charge.whole_cards > 0
 
 
-def _name(node: NodeState, card: CardState) -> str:
-    return f"GPU {card.card.index} of {node.name} ({card.card.uuid})"
+def card_name(node: str, card: CardState) -> str:
+    return f"GPU {card.card.index} of {node} ({card.card.uuid})"
 
 
 def _of_drift(view: View, node: NodeState, card: CardState, drift: Drift) -> Finding:
     pod = view.pod_key(drift.pod_uid)
-    use = f"{drift.measured_mib} MiB of {_name(node, card)}"
+    use = f"{drift.measured_mib} MiB of {card_name(node.name, card)}"
     if drift.kind is DriftKind.OVER_SHARE:
         text = f"Uses {use} but booked {drift.booked_mib} MiB; raise the request or use less"
     elif drift.kind is DriftKind.WRONG_CARD:
@@ -75,7 +75,7 @@ def _of_drift(view: View, node: NodeState, card: CardState, drift: Drift) -> Fin
 
 def _of_fault(view: View, node: NodeState, card: CardState) -> Iterator[Finding]:
     subject = Subject("GPUUnhealthy", node.name, card.card.uuid, None)
-    text = f"{_name(node, card)} is out of service: {card.card.fault}"
+    text = f"{card_name(node.name, card)} is out of service: {card.card.fault}"
     yield Finding(subject, None, text)
     for charge in view.ledger.on(node.name):
         if charge.pod in card.pods:

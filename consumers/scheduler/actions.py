@@ -13,6 +13,7 @@ class Cause(StrEnum):
     IDLE = "ReclaimedIdle"
     MOVE = "Moved"
     DRAIN = "Drained"
+    FAULT = "GPUFailed"
     ROLL_BACK = "GangRolledBack"
     OVER_SHARE = "GPUEvicted"
 

@@ -8,7 +8,14 @@ from msgspec.structs import replace
 
 from consumers.state.ledger import Charge
 from pipeline.assignment import Load
-from pipeline.cordon import BEING_EMPTIED, CORDON_PREFIX, EMPTY_PREFIX, by_card, planned_drains
+from pipeline.cordon import (
+    BEING_EMPTIED,
+    CORDON_PREFIX,
+    EMPTY_PREFIX,
+    by_card,
+    evacuated_at,
+    planned_drains,
+)
 from pipeline.device_classes import SIZES, advertised_by
 from pipeline.events import Card, GpuSnapshot, PodResourcesSnapshot, UsageSnapshot
 from pipeline.gpushare import COUNT_RESOURCE
@@ -32,6 +39,7 @@ class KubeNode(Struct, frozen=True, gc=False):
     cordons: Mapping[str, str] = {}
     drains_at: Mapping[str, float] = {}
     """By a card's UUID, when its planned drain begins, in seconds since 1970."""
+    evacuated_at: int = 0
     nos_prefix: str = ""
     """How nos's status annotations start, if the node has its partitioning label."""
     nos_status: Mapping[str, str] = {}
@@ -57,6 +65,7 @@ def summarize_node(node: Node) -> KubeNode:
         cordons=dict.fromkeys(by_card(node, EMPTY_PREFIX), BEING_EMPTIED)
         | by_card(node, CORDON_PREFIX),
         drains_at={uuid: plan.at_s for uuid, plan in planned_drains(node).items()},
+        evacuated_at=evacuated_at(node),
         nos_prefix=nos,
         nos_status={nos + key: text for key, text in by_card(node, nos).items()} if nos else {},
         gpushare_units=_amount(allocatable, GPUSHARE_MEMORY),

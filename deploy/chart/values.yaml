@@ -61,6 +61,7 @@ server:
   bindDeadlineSeconds: 5  # The API server's time for a bind. A stopping agent waits that out.
   reserveAfterSeconds: 43200  # After so long, room is held for the first waiting pod or gang.
   movesPerHour: 60  # Of pods that are marked movable, for those that wait. 0 moves none.
+  evacuationsPerHour: 5  # Nodes whose failed cards are emptied of pods. 0 empties none.
   steerPlainPods: false  # Keep pods without GPUs off the nodes that are short of CPU, if they can.
   shortlistSize: 1  # Where over 100 nodes fit, the scheduler is offered only the best so many.
   gateOver: 8  # Once so many GPU pods wait, new ones wait behind a scheduling gate. 0 gates none.

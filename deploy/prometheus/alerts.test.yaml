@@ -215,6 +215,24 @@ tests:
               summary: GPU 3 of n1 has failed.
               description: '`gpubus top node n1` names the fault. Cordon the card to end this alert.'
       - {eval_time: 9m, alertname: GpubusGpuUnhealthy, exp_alerts: []}
+  - name: pods that stay on a failed card alert, and those that leave it do not
+    interval: 1m
+    input_series:
+      - {series: 'gpubus_gpu_healthy{instance="a", node="n1", gpu="0", uuid="GPU-0"}', values: 1x20}
+      - {series: 'gpubus_gpu_healthy{instance="a", node="n1", gpu="1", uuid="GPU-1"}', values: 0x20}
+      - {series: 'gpubus_gpu_healthy{instance="a", node="n1", gpu="2", uuid="GPU-2"}', values: 0x20}
+      - {series: 'gpubus_gpu_pods{instance="a", node="n1", gpu="0", uuid="GPU-0"}', values: 1x20}
+      - {series: 'gpubus_gpu_pods{instance="a", node="n1", gpu="1", uuid="GPU-1"}', values: 1 1 0x18}
+      - {series: 'gpubus_gpu_pods{instance="a", node="n1", gpu="2", uuid="GPU-2"}', values: 2 2 1x18}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: GpubusPodsOnFailedGpu, exp_alerts: []}
+      - eval_time: 16m
+        alertname: GpubusPodsOnFailedGpu
+        exp_alerts:
+          - exp_labels: {severity: warning, node: n1, gpu: '2', uuid: GPU-2}
+            exp_annotations:
+              summary: Pods are still on the failed GPU 2 of n1.
+              description: They are billed until they end. `gpubus drain n1 --gpu 2` evicts them, or says what stops it.
   - name: two servers do not add up to a drift
     interval: 1m
     input_series:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
@@ -13,6 +12,7 @@ from gpubus.client.discovery import Access
 from pipeline.cordon import CLEAR_PREFIX, CORDON_PREFIX, EMPTY_PREFIX
 from pipeline.errors import GpubusError, UsageError
 from pipeline.kube.client import ApiError
+from pipeline.kube.nodes import annotate_node
 
 NodeName = Annotated[str, typer.Argument(help="The card's node.")]
 Gpu = Annotated[str, flag("gpu", "The card's index or UUID.")]
@@ -65,9 +65,8 @@ async def cards_named(access: Access, node: str, gpu: str | None) -> list[GpuIte
 
 
 async def edit_node(access: Access, node: str, annotations: Mapping[str, str | None]) -> None:
-    patch = {"metadata": {"annotations": annotations}}
     async with access.cluster(to_write=True) as client:
         try:
-            await client.call("PATCH", f"/api/v1/nodes/{quote(node, safe='')}", patch)
+            await annotate_node(client, node, annotations)
         except ApiError as error:
             raise GpubusError(f"{error}; use a --kubeconfig that may patch nodes") from error

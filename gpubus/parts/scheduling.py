@@ -6,6 +6,7 @@ from functools import partial
 from consumers.api.probes import probe_routes
 from consumers.controllers.decisions import publish_decisions
 from consumers.controllers.drift import DriftController
+from consumers.controllers.evacuation import EvacuationController
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.gangs import GangController
 from consumers.controllers.listed_sizes import ListedSizes
@@ -46,6 +47,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     performer = Performer(scheduler, client, evictor, metrics)
     verbs = Verbs(view, scheduler, binder, metrics)
     quotas = QuotaController(view, client)
+    evacuation = EvacuationController(view, client, evictor, settings.evacuations_per_hour)
     core = Core(
         view=view,
         scheduler=scheduler,
@@ -84,10 +86,11 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "decisions": partial(publish_decisions, bus, view.decisions, metrics),
             # A new one for each term: what it timed in an earlier one says nothing of the gap.
             "warden": lambda: DriftController(
-                view, client, settings.evict_over_share_s, evictor
+                view, client, settings.evict_over_share_s, evictor, evacuation.findings
             ).run(),
             # Pods that fit are still placed while one of these fails.
             **restarting({"quotas": quotas.run, "gangs": gangs, "sizes": sizes}),
+            **restarting({"evacuation": evacuation.run}),
             **restarting(scale_up if pools else {}),
             "janitor": partial(erase_removed_nodes, bus, view),
             "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),

@@ -116,9 +116,10 @@ async def test_values_reach_the_commands_unchanged():
         assert labels["app.kubernetes.io/component"] in ("server", "agent", "mps", "scheduler")
 
 
-async def test_moves_can_be_turned_off_and_plain_pods_steered():
-    objects = await render({"server": {"movesPerHour": 0, "steerPlainPods": True}})
-    found = flags_of(objects, "Deployment", "server")
+async def test_moves_and_evacuations_can_be_turned_off_and_plain_pods_steered():
+    values = {"movesPerHour": 0, "evacuationsPerHour": 0, "steerPlainPods": True}
+    found = flags_of(await render({"server": values}), "Deployment", "server")
+    assert found["evacuations_per_hour"] == 0
     assert (found["moves_per_hour"], found["steer_plain_pods"]) == (0, True)
 
 

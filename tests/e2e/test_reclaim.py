@@ -60,6 +60,7 @@ async def test_all_of_it_on_one_cluster(cluster, gpubus, stack):
         await moves_for_a_waiting_pod(cluster, home, busy)
         await defrag_and_drain(cluster, gpubus, home)
         await reclaim(cluster)
+        await leaves_a_failed_card(cluster, gpubus)
         nodes = await cluster.items("/api/v1/nodes")
         taints = {n["metadata"]["name"]: n["spec"].get("taints", []) for n in nodes}
         ours = {"key": "gpubus.io/share", "value": "short-of-cpu", "effect": "PreferNoSchedule"}
@@ -109,6 +110,16 @@ async def defrag_and_drain(cluster, gpubus, home):
     assert await running(cluster, "web", home) == "rich"
     await cluster.api.call("DELETE", BUDGETS)
     assert "drained rich:" in gpubus("drain", "rich", f"--gpu={card[0]['index']}")
+
+
+async def leaves_a_failed_card(cluster, gpubus):
+    gpubus("uncordon", "rich")
+    home = await running(cluster, "web")
+    for index in (0, 1):
+        gpubus("fault", home, "xid", f"--gpu={index}", "--code=79")
+    await running(cluster, "web", home)
+    events = await until(lambda: told(cluster, "GPUFailed"))
+    assert all(text.endswith("has failed: Xid 79") for text in events)
 
 
 async def reclaim(cluster):

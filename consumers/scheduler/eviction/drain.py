@@ -8,7 +8,7 @@ from consumers.scheduler.eviction.victims import Victims
 from consumers.state.ledger import Charge, Stage
 from consumers.state.view import View
 
-_NO_CONTROLLER = "no controller would replace it elsewhere; give --force to evict it all the same"
+NO_CONTROLLER = "no controller would replace it elsewhere; give --force to evict it all the same"
 
 
 class Leaving(NamedTuple):
@@ -18,6 +18,10 @@ class Leaving(NamedTuple):
     victims: list[str]
     """The UIDs to evict together. Empty if they are stopping, or blocked."""
     obstacle: str = ""
+
+    def due(self, view: View) -> bool:
+        """They may go, and the API server has not just refused one of them."""
+        return bool(self.victims) and not any(map(view.stopping.immovable, self.victims))
 
 
 def tenants_of(view: View, node: str, uuids: Collection[str]) -> list[Charge]:
@@ -44,7 +48,7 @@ def leaving(view: View, charges: Sequence[Charge], *, force: bool) -> Iterator[L
         if rules.static(victims):
             yield Leaving(group, [], "it is a static pod; remove its file from the node")
         elif not force and not all(pod.controller for pod in pods):
-            yield Leaving(group, [], _NO_CONTROLLER)
+            yield Leaving(group, [], NO_CONTROLLER)
         elif budgets := " and ".join(rules.budgets_against([*spent, *victims])):
             whom = f"all {len(pods)} pods of its gang" if len(pods) > 1 else "it"
             yield Leaving(group, [], f"the disruption budget {budgets} does not let {whom} go now")

@@ -114,6 +114,16 @@ groups:
         annotations:
           summary: GPU {{ $labels.gpu }} of {{ $labels.node }} has failed.
           description: "`gpubus top node {{ $labels.node }}` names the fault. Cordon the card to end this alert."
+      - alert: GpubusPodsOnFailedGpu
+        # A fault that clears by itself does so in five minutes.
+        expr: |
+          max by (cluster, node, gpu, uuid) (gpubus_gpu_pods) > 0
+          and max by (cluster, node, gpu, uuid) (gpubus_gpu_healthy) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods are still on the failed GPU {{ $labels.gpu }} of {{ $labels.node }}.
+          description: "They are billed until they end. `gpubus drain {{ $labels.node }} --gpu {{ $labels.gpu }}` evicts them, or says what stops it."
       - alert: GpubusDrift
         expr: max by (cluster, node, uuid, kind) (gpubus_drift_mib) > 512
         for: 15m

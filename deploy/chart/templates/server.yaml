@@ -53,6 +53,7 @@ spec:
             {{- /* With --reuse-values, an older release's values lack these keys. */}}
             - --reserve-after-seconds={{ dig "reserveAfterSeconds" 43200 $server | int }}
             - --moves-per-hour={{ dig "movesPerHour" 60 $server | int }}
+            - --evacuations-per-hour={{ dig "evacuationsPerHour" 5 $server | int }}
             - --shortlist-size={{ dig "shortlistSize" 1 $server | int }}
             - --gate-over={{ dig "gateOver" 8 $server | int }}
             {{- if $server.steerPlainPods }}
