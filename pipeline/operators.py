@@ -1,13 +1,14 @@
 """The pods that an operator's object makes, and which of them are of no use without the others."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from msgspec import convert, field
+from msgspec import Struct, convert, field
 
 from pipeline.kube.objects import KubeStruct, Metadata
 
 Json = dict[str, Any]
+_Waits = dict[str, Literal["Ready", "Complete"]]
 
 JOBSET, LWS, KUBEFLOW = (
     "jobset.sigs.k8s.io",
@@ -20,7 +21,7 @@ RAY_HEAD, LEADER, WORKER = "headgroup", "leader", "worker"
 KUBEFLOW_KINDS = ("PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "PaddleJob", "JAXJob")
 
 
-class PodSet(NamedTuple):
+class PodSet(Struct, frozen=True):
     """Pods of one template. Of a LeaderWorkerSet, those of one group."""
 
     name: str
@@ -30,7 +31,7 @@ class PodSet(NamedTuple):
     template: Json
     needed: int
     """So many have to run for the workload to be of any use."""
-    after: Mapping[str, Literal["Ready", "Complete"]] = {}
+    after: _Waits = {}
     """The sets that its operator waits for, before it makes these pods."""
     jobs: int = 1
     """Of a JobSet: among how many Jobs they are divided."""
@@ -49,7 +50,7 @@ def pod_sets(workload: Mapping[str, Any]) -> list[PodSet]:
 class JobSpec(KubeStruct):
     parallelism: int | None = None
     completions: int | None = None
-    template: Json = {}
+    template: Json = field(default_factory=dict)
 
     @property
     def at_once(self) -> int:
@@ -119,8 +120,8 @@ def _leader_worker_set(spec: object, notes: Mapping[str, str]) -> Iterator[PodSe
     given, exclusive = convert(spec, _LeaderWorkerSet), notes.get(LWS_EXCLUSIVE, "")
     group, waits = given.leader_worker_template, exclusive or given.startup_policy == "LeaderReady"
     yield PodSet(LEADER, 1, group.leader_template or group.worker_template, 1, {}, 1, exclusive)
-    workers = PodSet(WORKER, group.size - 1, group.worker_template, group.size - 1)
-    yield workers._replace(after={LEADER: "Ready"} if waits else {}, exclusive=exclusive)
+    workers, after = group.size - 1, _Waits({LEADER: "Ready"} if waits else {})
+    yield PodSet(WORKER, workers, group.worker_template, workers, after, 1, exclusive)
 
 
 class _RayGroup(KubeStruct):
@@ -161,7 +162,7 @@ def _ray_owner(spec: object, notes: Mapping[str, str]) -> Iterator[PodSet]:
 
 
 class _Replicas(KubeStruct):
-    template: Json = {}
+    template: Json = field(default_factory=dict)
     replicas: int = 1
     name: str = ""
     min_available: int | None = None
@@ -188,7 +189,7 @@ class _KubeflowJob(KubeStruct):
 def _kubeflow(spec: object, notes: Mapping[str, str]) -> Iterator[PodSet]:
     """Each kind has its own name for the replicas, as in `pytorchReplicaSpecs`."""
     given, fields = convert(spec, _KubeflowJob), convert(spec, Json)
-    written = next((value for key, value in fields.items() if key.endswith("ReplicaSpecs")), {})
+    written: Json = next((v for key, v in fields.items() if key.endswith("ReplicaSpecs")), {})
     roles = {name.lower(): each for name, each in convert(written, dict[str, _Replicas]).items()}
     others = sum(each.replicas for name, each in roles.items() if name != WORKER)
     least = (
@@ -201,7 +202,7 @@ def _kubeflow(spec: object, notes: Mapping[str, str]) -> Iterator[PodSet]:
         if name == WORKER and least:
             needed = min(needed, max(0, least - others))
         # An MPI launcher may be made only once the workers are ready.
-        after: dict[str, Literal["Ready"]] = {WORKER: "Ready"} if name == "launcher" else {}
+        after = _Waits({WORKER: "Ready"} if name == "launcher" else {})
         yield PodSet(name, each.replicas, each.template, needed, after)
 
 
