@@ -4,6 +4,7 @@ Each card has keys of its own, so that one merge patch changes it and cannot rac
 """
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pipeline.kube.objects import Node
@@ -53,6 +54,16 @@ def planned_drains(node: Node) -> dict[str, PlannedDrain]:
     """Those that can be read, by UUID."""
     texts = by_card(node, DRAIN_AT_PREFIX).items()
     return {uuid: plan for uuid, text in texts if (plan := read_planned_drain(text))}
+
+
+def drain_marks(cordons: Mapping[str, str | None], reason: str, *, force: bool) -> dict[str, str]:
+    """The annotations that drain these cards now, given any cordon of each by its UUID."""
+    marks = {}
+    for uuid, cordon in cordons.items():
+        earlier = cordon if cordon != BEING_EMPTIED else None
+        marks[CORDON_PREFIX + uuid] = reason or earlier or "drained"
+        marks[EMPTY_PREFIX + uuid] = DRAIN + FORCED * force
+    return marks
 
 
 def evacuated_at(node: Node) -> int:

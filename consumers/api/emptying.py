@@ -6,7 +6,6 @@ from typing import Literal, get_args
 from aiohttp import web
 from msgspec import Struct
 
-from consumers.api.items import Listing
 from consumers.api.throttle import NotFoundError, require_ready
 from consumers.controllers.emptying import EmptyingController
 from consumers.placement.defrag.emptying import Emptied, Goal, charges_on
@@ -48,6 +47,13 @@ class DrainItem(Struct, kw_only=True):
     name: str
     state: Literal["evictable", "stopping", "blocked"]
     reason: str
+    node: str = ""
+
+
+class Drain(Struct, kw_only=True):
+    items: list[DrainItem]
+    nodes: list[str] = []
+    """Those that were asked about. A server that gives none knows of no planned drain either."""
 
 
 class EmptyingReads:
@@ -79,17 +85,19 @@ class EmptyingReads:
             scattered_nodes=scattered.nodes,
         )
 
-    async def drain(self, request: web.Request) -> Listing[DrainItem]:
+    async def drain(self, request: web.Request) -> Drain:
         require_ready(self._view)
-        view, node = self._view, request.query.get("node", "")
-        known = [card.uuid for card in view.cards(node)]
-        uuids = request.query.getall("gpu", known)
-        if not (uuids and set(uuids) <= set(known)):
+        view, nodes = self._view, list(dict.fromkeys(request.query.getall("node", [""])))
+        known = {node: {card.uuid for card in view.cards(node)} for node in nodes}
+        every = set[str]().union(*known.values())
+        uuids = set(request.query.getall("gpu", every))
+        if wrong := [node for node in nodes if not (uuids & known[node] and uuids <= every)]:
             raise NotFoundError(
-                f"no agent reports such a GPU on {node[:253]!r}; see gpubus top node"
+                f"no agent reports such a GPU on {wrong[0][:253]!r}; see gpubus top node"
             )
-        found = leaving(view, tenants_of(view, node, uuids), force=_forced(request))
-        return Listing([item for each in found for item in self._items(each)])
+        tenants = [charge for node in nodes for charge in tenants_of(view, node, uuids)]
+        found = leaving(view, tenants, force=_forced(request))
+        return Drain(items=[item for each in found for item in self._items(each)], nodes=nodes)
 
     def _items(self, each: Leaving) -> Iterator[DrainItem]:
         refusals = (self._controller.refusals.get(uid) for uid in each.victims)
@@ -103,6 +111,7 @@ class EmptyingReads:
                 name=name,
                 state="blocked" if obstacle else "evictable" if each.victims else "stopping",
                 reason=obstacle or remark,
+                node=charge.node,
             )
 
 

@@ -3,6 +3,7 @@
 The command reads it, so it imports nothing of the server.
 """
 
+from datetime import datetime
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -23,6 +24,12 @@ class DriftItem(Struct, kw_only=True):
     pod: str | None
     measured_mib: int
     booked_mib: int
+
+
+class PlannedDrainItem(Struct, frozen=True, kw_only=True):
+    at: datetime
+    reason: str
+    force: bool
 
 
 class GpuItem(Struct, kw_only=True):
@@ -46,6 +53,8 @@ class GpuItem(Struct, kw_only=True):
     pods: tuple[str, ...]
     drift: list[DriftItem]
     links: Links | None = None
+    planned_drain: PlannedDrainItem | None = None
+    """Until it begins."""
 
 
 class NodeItem(Struct, kw_only=True):

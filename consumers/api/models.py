@@ -1,13 +1,15 @@
 """Makes the items of `/v1/nodes` and `/v1/pods` from the view."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
-from consumers.api.items import DriftItem, GpuItem, NodeItem, PodGpu, PodItem
+from consumers.api.items import DriftItem, GpuItem, NodeItem, PlannedDrainItem, PodGpu, PodItem
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import IN_QUEUE, GpuPod, scheduler_says
 from consumers.state.view import View
 from pipeline.assignment import Load
+from pipeline.cordon import PlannedDrain
 from pipeline.events import CardUsage
 from pipeline.request import ALL
 
@@ -16,13 +18,17 @@ def node_item(view: View, node: NodeState) -> NodeItem:
     readings = {card.uuid: card for card in _readings(view, node)}
     kube = view.kube_node(node.name)
     traits = kube.traits if kube else None
+    _, plans = view.planned_drains.get(node.name, ("", {}))
     return NodeItem(
         name=node.name,
         alive=node.alive,
         mode=node.mode,
         refusal=node.refusal,
         unplaced_cards=node.unplaced,
-        gpus=[_gpu_item(view, card, readings.get(card.card.uuid)) for card in node.cards],
+        gpus=[
+            _gpu_item(view, card, readings.get(card.card.uuid), plans.get(card.card.uuid))
+            for card in node.cards
+        ],
         labels=traits.metadata.labels or {} if traits else {},
         unschedulable=traits is not None and traits.spec.unschedulable,
     )
@@ -34,7 +40,9 @@ def _readings(view: View, node: NodeState) -> tuple[CardUsage, ...]:
     return usage.cards if usage else ()
 
 
-def _gpu_item(view: View, state: CardState, usage: CardUsage | None) -> GpuItem:
+def _gpu_item(
+    view: View, state: CardState, usage: CardUsage | None, plan: PlannedDrain | None
+) -> GpuItem:
     card = state.card
     return GpuItem(
         index=card.index,
@@ -56,6 +64,7 @@ def _gpu_item(view: View, state: CardState, usage: CardUsage | None) -> GpuItem:
         utilization_percent=usage.utilization_percent if usage else None,
         pods=state.pods,
         links=card.links,
+        planned_drain=_planned_drain(plan) if plan else None,
         drift=[
             DriftItem(
                 kind=drift.kind,
@@ -66,6 +75,11 @@ def _gpu_item(view: View, state: CardState, usage: CardUsage | None) -> GpuItem:
             for drift in state.drift
         ],
     )
+
+
+def _planned_drain(plan: PlannedDrain) -> PlannedDrainItem:
+    at = datetime.fromtimestamp(plan.at_s, UTC)
+    return PlannedDrainItem(at=at, reason=plan.reason, force=plan.force)
 
 
 def pod_item(view: View, pod: GpuPod) -> PodItem:

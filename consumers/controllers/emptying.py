@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Collection, Mapping
+from http import HTTPStatus
 from typing import get_args
 
 from consumers.controllers.evictor import Evictor
@@ -20,7 +21,7 @@ from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
-from pipeline.cordon import DRAIN, EMPTY_PREFIX, FORCED, SINCE_PREFIX
+from pipeline.cordon import DRAIN, DRAIN_AT_PREFIX, EMPTY_PREFIX, FORCED, SINCE_PREFIX, drain_marks
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import attempt
 from pipeline.kube.nodes import annotate_node
@@ -48,6 +49,7 @@ class EmptyingController:
         self._evictor = evictor
         self._outage = Outage(log, "emptying cards")
         self._timing = Outage(log, "timing a defragmentation")
+        self._planning = Outage(log, "beginning a planned drain")
         self._asked: dict[str, Mapping[str, str]] = {}
         self._since: dict[str, float] = {}
         """When each card's defragmentation began, by its UUID."""
@@ -63,6 +65,7 @@ class EmptyingController:
                 await self.step(now)
 
     async def step(self, now: float) -> None:
+        await self._begin_planned_drains()
         view, by_text = self._view, dict[str, _Cards]()
         # A command marks one node after another, and its moves have to be planned together.
         settled, self._asked = self._asked == view.emptying, dict(view.emptying)
@@ -79,6 +82,20 @@ class EmptyingController:
                 await self._drain(cards, force=force)
             elif what in _GOALS and settled:
                 await self._defragment(cards, _GOALS[what], force=force)
+
+    async def _begin_planned_drains(self) -> None:
+        """The edit names the Node's version, so a drain that was just cancelled does not begin."""
+        view = self._view
+        for node, (version, plans) in list(view.planned_drains.items()):
+            kube, edit = view.kube_node(node), dict[str, str | None]()
+            for uuid, plan in plans.items():
+                if kube and plan.at_s <= view.wall_s(view.now):
+                    edit[DRAIN_AT_PREFIX + uuid] = None
+                    cordon = {uuid: kube.cordons.get(uuid)}
+                    edit |= drain_marks(cordon, plan.reason, force=plan.force)
+            if edit:
+                with attempt(self._planning, f"{node}: ", benign=(HTTPStatus.CONFLICT,)):
+                    await annotate_node(self._client, node, edit, version=version)
 
     async def _keep_time(self, now: float) -> _Cards:
         """Opens and returns the overdue cards. The others' start is written for the next leader."""

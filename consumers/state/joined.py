@@ -16,7 +16,7 @@ from consumers.state.pods import GpuPod
 from consumers.state.reader import Reader
 from consumers.state.refusals import Refusal
 from consumers.state.residents import Resident, Residents
-from pipeline.cordon import EMPTY_PREFIX, SINCE_PREFIX, by_card
+from pipeline.cordon import EMPTY_PREFIX, SINCE_PREFIX, PlannedDrain, by_card, planned_drains
 from pipeline.events import Card
 from pipeline.kube.objects import Node
 from pipeline.manifests import GpushareUnit
@@ -52,6 +52,8 @@ class JoinedNodes:
         self.emptying: dict[str, Mapping[str, str]] = {}
         """By node and card, what an operator has asked: see `pipeline.cordon`."""
         self.emptying_since: dict[str, Mapping[str, str]] = {}
+        self.planned_drains: dict[str, tuple[str, Mapping[str, PlannedDrain]]] = {}
+        """By node: the version of its object, and the drains that it shows by card."""
         self.traits_edition = 0
         """Rises whenever a node's labels, taints or units change."""
         self.upsets = 0
@@ -139,7 +141,10 @@ class JoinedNodes:
             marks.pop(node.metadata.name, None)
             if found := by_card(node, prefix):
                 marks[node.metadata.name] = found
-        if (old := self._kube_nodes.get(node.metadata.name)) != summary:
+        _, planned = self.planned_drains.pop(node.metadata.name, ("", {}))
+        if plans := planned_drains(node):
+            self.planned_drains[node.metadata.name] = node.metadata.resource_version, plans
+        if (old := self._kube_nodes.get(node.metadata.name)) != summary or plans != planned:
             traits = (summary.traits, summary.gpushare_units)
             if old is None or traits != (old.traits, old.gpushare_units):
                 self.traits_edition += 1
@@ -159,6 +164,7 @@ class JoinedNodes:
         self.shunned.discard(name)
         self.emptying.pop(name, None)
         self.emptying_since.pop(name, None)
+        self.planned_drains.pop(name, None)
 
     # Those who follow changes.
 

@@ -12,8 +12,8 @@ from gpubus.cli.output import Report
 from gpubus.cli.viewing import TimeZone, ViewFlags
 from gpubus.client.scope import Scope
 from gpubus.inputs.times import duration_s, read_end, read_period
+from gpubus.render.format import clock
 from gpubus.render.history import draw_history, draw_holders
-from gpubus.render.report import clock
 from pipeline.errors import UsageError
 from pipeline.zones import read_zone
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -65,10 +65,14 @@ class ServerClient:
         return (await self.fetch("/v1/pods", Listing[PodItem])).items
 
     async def node(self, name: str) -> NodeItem:
-        for node in await self.nodes():
-            if node.name == name:
-                return node
-        raise GpubusError(f"no GPU node is named {name!r}; `gpubus top node` lists them")
+        return (await self.nodes_named([name]))[0]
+
+    async def nodes_named(self, names: Collection[str]) -> list[NodeItem]:
+        """Each once, in the order of the names."""
+        known = {node.name: node for node in await self.nodes()}
+        if missing := " or ".join(repr(name) for name in names if name not in known):
+            raise GpubusError(f"no GPU node is named {missing}; `gpubus top node` lists them")
+        return [known[name] for name in dict.fromkeys(names)]
 
     @contextlib.asynccontextmanager
     async def _request(

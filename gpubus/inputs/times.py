@@ -1,6 +1,8 @@
 """Months, dates, times and durations, as people type them. dateutil reads the calendar's forms."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime, time, timedelta, timezone
 from typing import NamedTuple
 
@@ -15,6 +17,8 @@ _PART = r"([0-9]{1,9}) ?([smhdw]) ?"
 _UNIT_WORD = re.compile(r"(?:sec(?:ond)?|min(?:ute)?|h(?:ou)?r|day|week)s?", re.I | re.A)
 _CLOCK = re.compile(r"\d:\d\d|\d ?[ap]m\b")
 _FORMS = "write it as 90s, 7d, 03:00, 2026-11-03, '2026-11-03 14:30', 2026-11 or 'last month'"
+_FUTURE_FORMS = "write it as 2h, 22:00, 'tomorrow 08:00', 'sat 08:00' or '2027-03-04 08:00'"
+_LONGEST_DAY_S = 26 * 3600
 
 
 class Period(NamedTuple):
@@ -40,14 +44,44 @@ def duration_s(text: str) -> int | None:
 
 def read_period(flag: str, text: str, now: datetime) -> Period:
     """In the time zone of `now`. A date or time that lacks its year or day is the latest past."""
+    with _reading(flag, text, _FORMS):
+        return _in_range(_period(text[:100], now))
+
+
+def read_future(flag: str, text: str, now: datetime) -> datetime | None:
+    """None for `now`. A time or weekday is the next one, and a date is its midnight."""
+    words = " ".join(text[:100].split())
+    if words.lower() == "now":
+        return None
+    with _reading(flag, text, _FUTURE_FORMS):
+        if (ahead_s := duration_s(re.sub(r"(?i)^(in |\+)", "", words))) is not None:
+            moment = _after(now, -ahead_s if words.endswith(" ago") else ahead_s)
+            period = Period(moment, moment)
+        else:
+            period = _on_the_calendar(_coming_day(words.lower(), now), now, ahead=True)
+        if period.end.timestamp() - period.start.timestamp() > _LONGEST_DAY_S:
+            raise UsageError(f"is a whole month; {_FUTURE_FORMS}")
+        if _in_range(period).start.timestamp() <= now.timestamp():
+            raise UsageError(
+                f"is in the past, at {period.start:%F %R %Z}; check the date and --timezone, "
+                f"or leave {flag} out to begin now"
+            )
+        return period.start
+
+
+@contextlib.contextmanager
+def _reading(flag: str, text: str, forms: str) -> Iterator[None]:
     try:
-        period = _period(text[:100], now)
-        if not 1970 < period.start.year < 3000:
-            raise UsageError("is out of range; write the year in four digits, after 1970")
+        yield
     except UsageError as error:
         raise UsageError(f"{flag}: {text[:60]!r} {error}") from None
     except (ValueError, ArithmeticError):
-        raise UsageError(f"{flag}: {text[:60]!r} is no duration, date or time; {_FORMS}") from None
+        raise UsageError(f"{flag}: {text[:60]!r} is no duration, date or time; {forms}") from None
+
+
+def _in_range(period: Period) -> Period:
+    if not 1970 < period.start.year < 3000:
+        raise UsageError("is out of range; write the year in four digits, after 1970")
     return period
 
 
@@ -64,15 +98,41 @@ def read_end(flag: str, text: str, now: datetime, start: datetime) -> datetime:
 
 def _period(text: str, now: datetime) -> Period:
     if (ago_s := duration_s(text)) or text.strip().lower() == "now":
-        moment = (now.astimezone(UTC) - timedelta(seconds=ago_s or 0)).astimezone(now.tzinfo)
+        moment = _after(now, -(ago_s or 0))
         return Period(moment, moment)
+    return _on_the_calendar(text, now)
+
+
+def _after(now: datetime, seconds: int) -> datetime:
+    return (now.astimezone(UTC) + timedelta(seconds=seconds)).astimezone(now.tzinfo)
+
+
+def _coming_day(words: str, now: datetime) -> str:
+    """With a date in place of `tomorrow`, or of a weekday that has none."""
+    words = re.sub(r"^tomorrow\b", f"{now + timedelta(days=1):%F}", words)
+    word, _, rest = words.partition(" ")
+    if (weekday := parser.parserinfo().weekday(word.removesuffix(","))) is None:
+        return words
+    if rest and "month" in _parse(_spelt_out(rest, now))[1]:
+        if (day := _on_the_calendar(rest, now, ahead=True).start).weekday() != weekday:
+            raise UsageError(f"names two days, as {day:%F} is a {day:%A}; leave one out")
+        return rest
+    days = (weekday - now.weekday()) % 7
+    if not days and _on_the_calendar(f"{now:%F} {rest}", now).start <= now:
+        days = 7
+    return f"{now + timedelta(days=days):%F} {rest}"
+
+
+def _on_the_calendar(text: str, now: datetime, *, ahead: bool = False) -> Period:
     if zone := _parse(_spelt_out(text, now))[0].tzinfo:
         now = now.astimezone(timezone(zone.utcoffset(None) or timedelta()))
     at, given = _parse(_spelt_out(text, now))
     if "month" not in given:
-        at = datetime.combine(now.date() - timedelta(days=at.time() > now.time()), at.time())
+        at = datetime.combine(now.date() + timedelta(ahead - (at.time() > now.time())), at.time())
     elif "year" not in given:
-        at = at.replace(year=now.year - ((at.month, at.day) > (now.month, now.day)))
+        # Last week's date is a mistake, and not a plan for next year.
+        latest = now + relativedelta(months=6 * ahead)
+        at = at.replace(year=latest.year - ((at.month, at.day) > (latest.month, latest.day)))
     at = at.replace(tzinfo=now.tzinfo)
     if "hour" not in given:
         return Period(

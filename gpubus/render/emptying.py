@@ -1,9 +1,10 @@
 """What `gpubus defrag` and `gpubus drain` print."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from consumers.api.emptying import DefragPlan, DrainItem
-from gpubus.render.format import place
+from gpubus.render.format import age, clock, place
 from gpubus.render.grid import Grid, Page
 
 
@@ -26,11 +27,20 @@ def draw_defrag(page: Page, plan: DefragPlan, goal: str, *, applying: bool) -> N
     )
 
 
-def draw_drain(page: Page, items: Sequence[DrainItem]) -> None:
-    grid = Grid("POD", "STATE", "REASON")
+def draw_drain(page: Page, items: Sequence[DrainItem], notes: Sequence[str]) -> None:
+    several = len({item.node for item in items}) > 1
+    grid = Grid("POD", *["NODE"] * several, "STATE", "REASON")
     for item in items:
-        style = "yellow" if item.state == "blocked" else ""
-        grid.add(f"{item.namespace}/{item.name}", item.state, item.reason or "-", style=style)
+        cells = (f"{item.namespace}/{item.name}", *[item.node] * several, item.state)
+        grid.add(*cells, item.reason or "-", style="yellow" if item.state == "blocked" else "")
     page.table(grid)
     if not items:
         page.say("No pod is on it.")
+    for note in notes:
+        page.say(f"{note}.")
+
+
+def when(moment: datetime, now: datetime) -> str:
+    """With the time until then, which shows up a wrong day or time zone."""
+    left = age(round(moment.timestamp() - now.timestamp()))
+    return f"{clock(moment)} {moment.tzname()}, in {left}"

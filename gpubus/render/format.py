@@ -1,6 +1,7 @@
 """How amounts and names are written in tables."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
 UNKNOWN = "?"
 _UNITS = (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60))
@@ -27,6 +28,14 @@ def age(seconds: int) -> str:
     """In one unit, rounded down."""
     whole = (f"{seconds // size}{unit}" for unit, size in _UNITS if seconds >= size)
     return next(whole, f"{seconds}s")
+
+
+def clock(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S}".removesuffix(":00")
+
+
+def utc_time(moment: datetime) -> str:
+    return f"{clock(moment)} UTC"
 
 
 def short_model(model: str) -> str:

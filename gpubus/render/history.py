@@ -5,9 +5,8 @@ from itertools import groupby
 
 from consumers.api.accounts import Holders
 from consumers.api.history import Entry, History
-from gpubus.render.format import UNKNOWN, figure, ranges, short_model
+from gpubus.render.format import UNKNOWN, clock, figure, ranges, short_model
 from gpubus.render.grid import Grid, Page
-from gpubus.render.report import clock
 
 
 def draw_history(page: Page, history: History, since: str, zone: tzinfo) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from consumers.api.items import GpuItem, NodeItem, PodGpu, PodItem
-from gpubus.render.format import figure, ranges, short_model, total
+from gpubus.render.format import figure, ranges, short_model, total, utc_time
 from gpubus.render.grid import Grid, Page
 from pipeline.links import link_name
 from pipeline.mig import describe_layout
@@ -180,8 +180,17 @@ def _notes(node: NodeItem) -> Iterator[str]:
         yield f"{node.name} takes no GPU pods: {node.refusal}"
     if node.unschedulable:
         yield f"{node.name} is cordoned, until: kubectl uncordon {node.name}"
+    yield from planned_drains(node.name, node.gpus)
     for gpu in node.gpus:
         yield from (f"{node.name} GPU {gpu.index}{text}" for text in _card_notes(gpu))
+
+
+def planned_drains(node: str, gpus: Sequence[GpuItem]) -> Iterator[str]:
+    """A sentence for each, without its full stop."""
+    for plan in dict.fromkeys(gpu.planned_drain for gpu in gpus if gpu.planned_drain):
+        cards = ranges(gpu.index for gpu in gpus if gpu.planned_drain == plan)
+        text = f"{node} GPU {cards} will be drained at {utc_time(plan.at)}"
+        yield f"{text}: {plan.reason}" if plan.reason else text
 
 
 def _card_notes(gpu: GpuItem) -> Iterator[str]:

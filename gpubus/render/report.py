@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from consumers.accounting.report import LABEL, NO_OWNERS, Item, Unknown
 from gpubus.client.bill import HOURS, SPLIT, Bill, totals
-from gpubus.render.format import UNKNOWN, printable
+from gpubus.render.format import UNKNOWN, clock, printable
 from gpubus.render.grid import Grid, Page
 
 _SPANS_SHOWN = 10
@@ -95,10 +95,6 @@ def csv_text(bill: Bill, by: Sequence[str]) -> str:
         numbers, split = _numbers(item, figures), _numbers(item, SPLIT)
         writer.writerow([*keys, *numbers, *span, "yes" if complete else "no", *split])
     return text.getvalue()
-
-
-def clock(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M:%S}".removesuffix(":00")
 
 
 def utc_span(since: datetime, until: datetime) -> str:

@@ -1,10 +1,13 @@
 """What the leader does for `gpubus drain` and `gpubus defrag`."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from consumers.controllers.emptying import EmptyingController
 from consumers.scheduler.eviction.drain import leaving, tenants_of
-from pipeline.cordon import EMPTY_PREFIX
+from pipeline.cordon import DRAIN_AT_PREFIX, EMPTY_PREFIX, PlannedDrain
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, typed
 from tests.support.reclaiming import ReclaimingRig, movable, owned
@@ -76,6 +79,44 @@ async def test_a_drain_takes_all_of_a_gang_or_none(allowed, evicted):
     mark(rig, "drain", "a-0")
     await rig.empty()
     assert sorted(rig.evicted) == evicted
+
+
+def planned(rig, uuid, after_s, **options):
+    text = PlannedDrain(rig.world.wall_ms // 1000 + after_s, **options).text
+    rig.edit(uuid[0], annotations={DRAIN_AT_PREFIX + uuid: text})
+
+
+async def test_a_planned_drain_becomes_an_ordinary_one_at_its_time_under_any_leader():
+    rig = ReclaimingRig()
+    rig.node("a", TWO, waiter("bare", gpu=1), owned("later", gpu=1))
+    planned(rig, "a-0", 60, force=True, reason="new firmware, 2")
+    planned(rig, "a-1", 3600)
+    await rig.empty(59)
+    assert (rig.evicted, rig.view.kube_node("a").cordons) == ([], {})
+    rig.emptying = EmptyingController(rig.view, rig.world.scheduler, rig, rig.evictor)
+    await rig.empty()
+    kube = rig.view.kube_node("a")
+    assert (rig.evicted, kube.cordons) == (["bare"], {"a-0": "new firmware, 2"})
+    assert list(kube.drains_at) == ["a-1"]
+
+
+@pytest.mark.parametrize("text", ["", "drain", "12", "1800000000,now", "2027-01-15T08:00:00Z"])
+async def test_a_plan_that_cannot_be_read_drains_nothing(text):
+    rig = ReclaimingRig()
+    rig.node("a", TWO, owned("web", gpu=1))
+    rig.edit("a", annotations={DRAIN_AT_PREFIX + "a-0": text})
+    await rig.empty()
+    assert (rig.evicted, rig.view.kube_node("a").drains_at) == ([], {})
+
+
+def test_the_stored_marks_still_open():
+    rig = ReclaimingRig()
+    rig.node("a", TWO)
+    stored = Path(__file__).parents[1] / "fixtures/v1/node-marks.json"
+    rig.edit("a", annotations=json.loads(stored.read_text()))
+    plans = {"a-0": (1804147200, False, ""), "a-1": (1804150800, True, "new firmware")}
+    assert rig.view.planned_drains["a"][1] == plans
+    assert rig.view.kube_node("a").evacuated_at == 1800000000
 
 
 def six_nodes(make=movable):

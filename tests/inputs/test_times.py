@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from gpubus.cli import accounts, history
-from gpubus.inputs.times import read_period
+from gpubus.inputs.times import read_future, read_period
 from pipeline.errors import UsageError
 from pipeline.zones import read_zone
 
@@ -60,6 +60,40 @@ def test_each_spelling_gives_the_same_period(text, want):
 def test_what_is_ambiguous_or_no_time_is_refused(text, cause):
     with pytest.raises(UsageError, match=f"--from: .*{cause}"):
         read_period("--from", text, NOW)
+
+
+COMING = {
+    "2026-03-29T14:00+02:00": ["2h", "in 2 hours", "+2h", "120m", "14:00", "2pm", "today 14:00", "sun 14:00", "29 Mar 14:00"],
+    "2026-03-30T08:00+02:00": ["08:00", "tomorrow 08:00", "Tomorrow at 8am", "Monday 08:00", "mon, 30 Mar 08:00", "2026-03-30T08:00"],
+    "2026-03-30T00:00+02:00": ["tomorrow", "monday", "2026-03-30", "30 Mar"],
+    "2026-04-04T02:30+02:00": ["sat 02:30", "Saturday at 2:30 am"],
+    "2026-04-05T08:00+02:00": ["sun 08:00"],
+    "2026-03-30T08:00+00:00": ["2026-03-30T08:00:00Z", "08:00 UTC", "mon 08:00 UTC"],
+}  # fmt: skip
+NOT_COMING = {
+    "is in the past": ["2h ago", "0s", "today 11:00", "today", "yesterday", "28 Mar", "2025-04-01"],
+    "is a whole month": ["2026-05", "may"],
+    "names two days": ["tue 30 Mar 08:00"],
+    "came twice or never": ["2026-10-25 02:30"],
+    "can be read in two ways": ["04/05/2026"],
+    "is no duration, date or time; write it as 2h": ["", "soon", "8", "-2h", "sat 25:00", "999999999w"],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("text", "want"), [(t, w) for w, texts in COMING.items() for t in texts])
+def test_each_spelling_gives_the_same_time_to_come(text, want):
+    assert read_future("--at", text, NOW).isoformat(timespec="minutes") == want
+
+
+@pytest.mark.parametrize(("text", "why"), [(t, w) for w, each in NOT_COMING.items() for t in each])
+def test_what_is_not_one_time_to_come_is_refused(text, why):
+    with pytest.raises(UsageError, match=f"--at: .*{why}"):
+        read_future("--at", text, NOW)
+
+
+def test_a_date_to_come_may_be_in_the_next_year():
+    assert read_future("--at", "2 Jan", NOW.replace(month=12)).year == 2027
+    assert read_future("--at", " Now", NOW) is None
 
 
 def test_zones():
