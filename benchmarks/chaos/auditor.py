@@ -166,14 +166,22 @@ class Auditor:
             grace_s = pod["metadata"].get("deletionGracePeriodSeconds", math.inf)
             self._uncounted_at[name] = now + grace_s + _COUNTED_PAST_GRACE_S
             self.gangs.stops(pod, now, dismissed=willing)
-            self._settled.charge(first, -1)
-            self._settled_quotas.charge(first, -1)
+            self._settle(first, now, willing=willing)
         if last := self._charged.pop(name, None) if freed else None:
             self.books.charge(last, -1)
             self._uncount(name, now)
             self.hours.ends(last, now)
         if changed or first or last:
             self._changed(pod, now)
+
+    def _settle(self, pod: Json, now: float, *, willing: bool) -> None:
+        quotas, team = self._settled_quotas, team_of(pod)
+        borrowed = quotas.borrows(team, ())
+        self._settled.charge(pod, -1)
+        quotas.charge(pod, -1)
+        if willing and borrowed and not quotas.borrows(team, ()):
+            nodes = {node_of(each) for each in self._staying.values() if team_of(each) == team}
+            self.starts.ceased_to_borrow(team, nodes, now)
 
     def _uncount(self, name: str, now: float) -> None:
         self._uncounted_at.pop(name, None)

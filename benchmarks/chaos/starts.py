@@ -38,6 +38,7 @@ class Outcome(StrEnum):
     WITHDRAWN = "withdrawn"
     ROOM_TAKEN = "lost the room to a job ahead"
     QUOTA_TAKEN = "lost the quota to a job ahead"
+    RIGHT_LOST = "lost its right, as a team ceased to borrow"
     NODE_LOST = "lost the node in a fault"
     OPEN = "still in time at the end"
     VAIN = "in vain"
@@ -110,6 +111,14 @@ class Starts:
             text = f"{team_of(pod)}/{job_of(pod)} of priority {priority_of(pod)} {verb} {node}"
             if (loss or node in history.nodes) and text != history.notes[-1][1]:
                 history.notes.append((now, text))
+
+    def ceased_to_borrow(self, team: str, nodes: set[str], now: float) -> None:
+        """A pod's own end has left the team within its guarantee. The rest run on these nodes."""
+        for job in self._backlog.jobs.values():
+            history = self._jobs[job.name]
+            if job.team != team and nodes.intersection(job.claims.values()):
+                history.losses.append((now, Outcome.RIGHT_LOST))
+                history.notes.append((now, f"{team} ceases to borrow"))
 
     def _loss(self, job: Job, history: _History, pod: Json) -> Outcome | None:
         """What the job lacks now that this pod has some of it. A claim does not show its cards."""

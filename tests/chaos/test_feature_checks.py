@@ -254,6 +254,16 @@ def test_a_server_may_not_know_yet_that_a_team_has_ceased_to_borrow(stopped_at, 
     assert judged(auditor) == ({} if excused else {Violation.GUARANTEE_TAKEN: ["x"]})
 
 
+@pytest.mark.parametrize(("mib", "excused"), [(300, True), (100, False)])
+def test_a_gang_is_judged_by_what_its_team_used_when_its_first_member_went(mib, excused):
+    pods = [bound(f"g{n}", mib, team="red", gang="g", size=2) for n in (0, 1)]
+    auditor = cluster("a", *pods, waiting("job", 900, team="blue"), quotas=tree())
+    for name, at in (("g0", 10), ("g1", 15)):
+        evict(auditor, name, at, "job", "Reclaimed")
+        auditor.gone(auditor.pods[name], at)
+    assert judged(auditor) == ({} if excused else {Violation.GUARANTEE_TAKEN: ["g0"]})
+
+
 def test_a_report_is_held_to_half_a_percent_of_each_teams_hours():
     auditor = cluster("ab", bound("x", 250, team="red"), bound("y", 1000, "b", team="blue"))
     stop(auditor, "x", 3600)

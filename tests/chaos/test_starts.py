@@ -150,6 +150,25 @@ def test_a_gang_has_started_only_when_it_is_whole(members, outcome):
     assert judged(auditor) == {outcome: 1}
 
 
+ENDS = {
+    "its own end leaves the team within it": (stop, 400, "a", Outcome.RIGHT_LOST),
+    "the team still borrows": (stop, 501, "a", VAIN),
+    "the team has nothing on the claimed node": (stop, 400, "b", VAIN),
+    "the job's own eviction does": (go, 400, "a", VAIN),
+}
+
+
+@pytest.mark.parametrize(("end", "mib", "node", "outcome"), ENDS.values(), ids=list(ENDS))
+def test_a_reclaim_may_stop_short_of_a_guarantee(end, mib, node, outcome):
+    quotas = [quota(name, min="500", max="2000") for name in ("red", "blue", "green")]
+    red = ("x", 100, "a"), ("y", mib, node), ("z", 300, "b")
+    pods = (bound(*each, team="red") for each in red)
+    auditor = cluster("ab", *pods, waiting("big", 500, "a", team="blue"), quotas=quotas)
+    go(auditor, "x", 10, reason="Reclaimed")
+    end(auditor, "z", 11)
+    assert list(judged(auditor)) == [outcome]
+
+
 def test_a_reclaim_is_held_to_the_same():
     quotas = [quota(name, min="500", max="1000") for name in ("red", "blue")]
     pods = bound("x", 1000, team="red"), waiting("big", 500, "a", team="blue")

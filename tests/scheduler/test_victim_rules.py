@@ -452,6 +452,25 @@ def test_nobody_goes_whose_team_has_come_within_its_guarantee_since_the_choice()
     assert not action.needed()
 
 
+@pytest.mark.parametrize("taker", [member("o", gpu=1), waiter("u", priority=5, gpu=1)], ids=["reclaim", "priority"])  # fmt: skip
+@pytest.mark.parametrize("gone", [[], ["small"]])
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_guarantee_is_checked_before_each_victim_and_the_largest_goes_last(taker, gone, ends):
+    """The team has 130 MiB and is guaranteed 95, so it is within that once `large` has gone."""
+    elsewhere = [member("x1", priority=9, mem=40), waiter("peer", priority=9, mem=10)]
+    victims = [member("large", "x", mem=70), member("small", "x", mem=20)]
+    rig = teams(victims, elsewhere, o=100, x=95)
+    rig.wait(taker)
+    action = rig.eviction()
+    assert action.victims == ["uid-small", "uid-large"]
+    for name in gone:
+        assert action.needed()
+        rig.view.pod_evicted(f"uid-{name}")
+    if ends:
+        rig.world.end("x1")
+    assert action.needed() is not ends
+
+
 def test_a_set_of_borrowers_is_as_dear_as_its_dearest():
     def pair(team, *priorities):
         return [member(f"x{team}{n}", priority=p, mem=50) for n, p in enumerate(priorities)]

@@ -178,6 +178,14 @@ class Lent:
                 taken[account] = total([before, cost])
         return True
 
+    def smallest_first(self, victims: Sequence[Charge]) -> list[Charge]:
+        """The jobs in the order that `are_lent` assumes, so it holds for the rest as they go."""
+        jobs: dict[str, list[Charge]] = {}
+        for charge in victims:
+            jobs.setdefault(self._view.gangs.name_of(charge.uid) or charge.uid, []).append(charge)
+        ordered = sorted(jobs.values(), key=lambda job: total(map(self._cost, job)).get(CARDS, 0))
+        return [charge for job in ordered for charge in job]
+
     def _has_its_turn(self, charge: Charge) -> bool:
         """A job that is too large for its share starts once overdue, and has as long again."""
         pod, age_s = self._view.pods.get(charge.uid), self.age_s(charge)

@@ -411,6 +411,7 @@ class Preemptor:
             rule.prepare(confirmed.victims)
             self._note_repelled(job, confirmed)
         own, begun = claim_of(view, job.pods[0].uid), False
+        victims = rule.in_order(confirmed.victims)
 
         def needed() -> bool:
             nonlocal begun
@@ -418,13 +419,15 @@ class Preemptor:
             # Each filter call takes the claim back and makes it again, so it is compared by value.
             if claim_of(view, job.pods[0].uid) != own:
                 return False
-            if not (begun or rule.still_allows(confirmed.victims)):  # An idle pod may have woken.
+            rest = [c for c in victims if view.resident(c.uid) and c.uid not in view.stopping]
+            # An idle pod may have woken, or a team may have ceased to borrow.
+            if not rule.still_allows(rest if begun else victims, begun=begun):
                 return False
             again, begun = begun and len(job.pods) > 1, True
             return again or bool(required) or not self._claim_for_free(job)
 
         return Evict(
-            [charge.uid for charge in confirmed.victims],
+            [charge.uid for charge in victims],
             rule.cause,
             rule.text.format(node=confirmed.placed[0].node, job=job.title),
             job.name,

@@ -38,9 +38,13 @@ class VictimRule:
         """Whether all of these may go together. If they may not, no larger set may."""
         return not victims
 
-    def still_allows(self, victims: Sequence[Charge]) -> bool:
-        """`allows`, just before the first of them goes."""
-        return self.allows(victims)
+    def still_allows(self, rest: Sequence[Charge], *, begun: bool) -> bool:
+        """Asked before each group of victims goes, about those that still run."""
+        return begun or self.allows(rest)
+
+    def in_order(self, victims: Sequence[Charge]) -> Sequence[Charge]:
+        """As they are to go. A gang's members stay together."""
+        return victims
 
     def cost(self, victims: Sequence[Charge]) -> Cost:
         """The lowest is chosen: by the highest priority that is hit, and then the fewest pods."""
@@ -68,7 +72,24 @@ def size(charge: Charge) -> int:
     return sum(load.memory_mib for load in charge.loads.values()) or charge.whole_cards
 
 
-class PriorityRule(VictimRule):
+class _GuaranteeRule(VictimRule):
+    """It reads what other teams use, which falls whenever one of their pods ends."""
+
+    _lent: Lent | None
+
+    def still_allows(self, rest: Sequence[Charge], *, begun: bool) -> bool:
+        """Once some have gone, only a guarantee is reason enough to waste that."""
+        if lent := self._lent:
+            lent.forget_use()
+            if begun:
+                return lent.are_lent(list(filter(size, rest)), to_guarantee=True)
+        return super().still_allows(rest, begun=begun)
+
+    def in_order(self, victims: Sequence[Charge]) -> Sequence[Charge]:
+        return self._lent.smallest_first(victims) if self._lent else victims
+
+
+class PriorityRule(_GuaranteeRule):
     """Lower priorities go, but never at the cost of what another team is owed."""
 
     takes_plain_pods = True
@@ -105,11 +126,12 @@ class PriorityRule(VictimRule):
         return own or not exceeds(lent.cost_of(placed), self._owed)
 
 
-class BorrowedRule(VictimRule):
+class BorrowedRule(_GuaranteeRule):
     """What other teams have been lent goes, at any priority."""
 
     cause = Cause.BORROWED
     text = "Evicted as its team had borrowed GPU quota that is owed to {job}"
+    _lent: Lent
 
     def __init__(self, lent: Lent, owed: Amounts, *, to_guarantee: bool) -> None:
         """Other teams keep their shares; or with `to_guarantee`, only their guarantees."""
@@ -120,10 +142,6 @@ class BorrowedRule(VictimRule):
         if any(lent.exempt(charge) or lent.too_young(charge, reclaim=True) for charge in victims):
             return False
         return lent.may_take(victims, to_guarantee=self._to_guarantee)
-
-    def still_allows(self, victims: Sequence[Charge]) -> bool:
-        self._lent.forget_use()
-        return self.allows(victims)
 
     def cost(self, victims: Sequence[Charge]) -> Cost:
         """Within each team the lowest priority goes first. Then the least work is lost."""
