@@ -224,5 +224,6 @@ _READERS: dict[tuple[str, str], Callable[[object, Mapping[str, str]], Iterator[P
     ("ray.io", "RayCluster"): _ray_cluster,
     ("ray.io", "RayJob"): _ray_owner,
     ("ray.io", "RayService"): _ray_owner,
+    ("kai.alibabacloud.com", "TrainingJob"): _kubeflow,
     **{("kubeflow.org", kind): _kubeflow for kind in KUBEFLOW_KINDS},
 }

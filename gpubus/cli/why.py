@@ -12,14 +12,21 @@ from consumers.explain.answers import Answer
 from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
+from gpubus.client.discovery import Access
+from gpubus.client.scope import Scope
 from gpubus.render.why import draw_answer, draw_workload
-from gpubus.workloads.why import explain_workload, kind_named, only_home
+from gpubus.workloads.kinds import KNOWN, OPERATORS, kind_named
+from gpubus.workloads.reading import Reader
+from gpubus.workloads.why import WorkloadAnswer, explain_workload, only_home
+from gpubus.workloads.why_operators import explain_operated, find_workload
 from pipeline.errors import GpubusError, UsageError
+from pipeline.kube.objects import Named
 
 _TIMEOUT_S = 120
-_KINDS = ("gang", "deployment", "job", "statefulset", "daemonset", "replicaset")
-_POD = ("pod", "pods", "po")
+_KINDS = ("gang", *OPERATORS, "deployment", "job", "statefulset", "daemonset", "replicaset")
+"""A name alone is sought in this order, as an operator's object shares it with what it makes."""
 _NAME = r"[\w.-]{1,253}"
+_NAMESPACE = r"[-a-z0-9]*"
 
 
 async def why(
@@ -27,7 +34,7 @@ async def why(
     pod: Annotated[
         str,
         typer.Argument(
-            help="A pod's [NAMESPACE/]NAME, or deploy/, job/, cj/, sts/, ds/, rs/ or gang/NAME."
+            help="A pod's [NAMESPACE/]NAME, or KIND/NAME, as in job/, deploy/, jobset/ or gang/."
         ),
     ],
     nearest: Annotated[int, flag("nearest", "How many nodes to show.", min=1, max=5000)] = 3,
@@ -36,13 +43,9 @@ async def why(
     ] = None,
 ) -> Report:
     """Say why a pod, workload or gang waits, and the smallest change that would start it."""
-
-    def kind_of(word: str) -> str | None:
-        return "pod" if word.lower() in _POD else kind_named(word)
-
     one_word = name is None
     if name is not None:
-        if not kind_of(pod):
+        if not kind_named(pod):
             raise UsageError(
                 f"{pod[:60]!r} is no kind, such as pod, deploy or job; "
                 "ask about one thing, as NAME, KIND/NAME or KIND NAME"
@@ -50,7 +53,14 @@ async def why(
         home, slash, name = name.rpartition("/")
         pod = f"{home}{slash}{pod}/{name}"
     access, (*before, name) = viewing.access, pod.split("/")
-    kind = kind_of(before[-1]) if before else None
+    kind = kind_named(before[-1]) if before else None
+    if (
+        before
+        and not kind
+        and before[0] != "pod"
+        and not re.fullmatch(_NAMESPACE, "/".join(before))
+    ):
+        raise UsageError(f"{before[-1][:60]!r} is no kind that why knows; use one of {KNOWN}")
     if len(before) == 2 and kind:
         scope = viewing.scope(before[0])
     else:
@@ -71,8 +81,16 @@ async def why(
 
     async def of_workload(*kinds: str) -> Report:
         async with access.cluster() as cluster:
+            reader = Reader(cluster, scope)
+
+            async def explain(kind: str) -> WorkloadAnswer | None:
+                if kind not in OPERATORS:
+                    return await explain_workload(cluster, kind, scope.namespace, name, ask)
+                job = await find_workload(reader, kind, name, if_allowed=len(kinds) > 1)
+                return await explain_operated(cluster, kind, job, ask) if job else None
+
             for each in kinds if re.fullmatch(_NAME, name) else ():
-                if found := await explain_workload(cluster, each, scope.namespace, name, ask):
+                if found := await explain(each):
                     return Report(found, partial(draw_workload, answer=found))
         where = f"namespace {scope.namespace}" if scope.namespace else "the cluster"
         if kinds[0] == "cronjob":
@@ -95,4 +113,17 @@ async def why(
             return await attempt()
         except GpubusError as error:
             errors.append(error)
+    if not kind and len(before) == 1 and "has no pod" in str(errors[0]):
+        raise await _kind_or_namespace(access, before[0], errors[0])
     raise errors[0]
+
+
+async def _kind_or_namespace(access: Access, word: str, error: GpubusError) -> GpubusError:
+    """The error for a `word/NAME` that names nothing."""
+    try:
+        async with access.cluster() as cluster:
+            exists = bool(await Reader(cluster, Scope(None)).list("namespaces", Named, name=word))
+    except GpubusError:  # Few people may list namespaces.
+        return GpubusError(f"{error}; if {word!r} is meant as a kind, why knows only {KNOWN}")
+    text = f"{word!r} is no namespace, and no kind that why knows; use one of {KNOWN}"
+    return error if exists else GpubusError(text)

@@ -1,10 +1,14 @@
 """Picks the jobs and model servers that a command names."""
 
 import time
+from functools import cache
+
+import typer
 
 from gpubus.client.discovery import Access
 from gpubus.client.scope import Scope
 from gpubus.workloads.jobs import Job, read_jobs
+from gpubus.workloads.kinds import kind_named
 from gpubus.workloads.reading import Reader
 from gpubus.workloads.serving import Serving, read_servings, serving_type
 from gpubus.workloads.trainers import TYPES
@@ -18,17 +22,31 @@ async def choose_jobs(
 ) -> list[Job]:
     """The jobs that match. With a name, there must be exactly one."""
     if kind is not None:
-        spelt = [each for each in TYPES if kind.lower() in (each, each.removesuffix("job"))]
+        words = {kind.lower(), f"{kind.lower()}job", kind_named(kind)}
+        spelt = [each for each in TYPES if each in words]
         if not kind or not spelt:
             raise UsageError(f"--type: {kind!r} is no job type; use one of {', '.join(TYPES)}")
         kind = spelt[0]
     async with access.cluster() as client:
-        jobs = await read_jobs(Reader(client, scope), time.time())
+        reader = Reader(client, scope)
+        jobs = await read_jobs(reader, time.time())
+    if denied := tuple(reader.denied):
+        _warn_once(denied)
     jobs = [job for job in jobs if name in (None, job.name) and kind in (None, job.trainer)]
     if name is not None:
         found = [f"{scope.label(job.namespace, job.name)} ({job.trainer})" for job in jobs]
         _require_one(found, f"{kind or 'job'} named {name}", scope, "--type")
     return jobs
+
+
+@cache
+def _warn_once(denied: tuple[str, ...]) -> None:
+    """With --watch the jobs are read again and again."""
+    typer.echo(
+        f"warning: you may not list {', '.join(denied)}, so any such job is missing or shown as "
+        "its Jobs; ask an administrator for the role gpubus-workloads",
+        err=True,
+    )
 
 
 async def choose_servings(

@@ -9,23 +9,22 @@ from typing import Any
 import msgspec
 from msgspec import field
 
+from gpubus.workloads.family import Family, copies, sets_of, under_way
 from gpubus.workloads.pods import Member, MemberSpec, devices, gpus_in, gpus_of, phase_of
-from gpubus.workloads.reading import Reader, seconds_text
+from gpubus.workloads.reading import Meta, Reader, seconds_text
 from gpubus.workloads.trainers import (
     BATCH,
-    FAILED,
+    ENDED,
     PENDING,
     RUNNING,
-    SUCCEEDED,
     TRAINERS,
     Trainer,
     Workload,
+    by_its_pods,
     dig,
     true_conditions,
 )
 from pipeline.kube.objects import KubeStruct
-
-_ENDED = {SUCCEEDED, FAILED, "MAX_WAIT_TIME_EXCEEDED", "STOPPED", "ABORTED", "TERMINATED"}
 
 
 class Instance(KubeStruct, kw_only=True):
@@ -61,33 +60,7 @@ class Job(KubeStruct, kw_only=True):
 
     @property
     def ended(self) -> bool:
-        return self.status in _ENDED
-
-
-class _PodIndex:
-    """Finds a job's pods without a pass over all of them."""
-
-    def __init__(self, pods: Iterable[Member], batch_jobs: Iterable[Workload]) -> None:
-        self._pods: dict[tuple[str | None, ...], list[Member]] = defaultdict(list)
-        parents = {job.metadata.uid: job.metadata.owner_references for job in batch_jobs}
-        for pod in pods:
-            meta = pod.metadata
-            self._pods[meta.namespace, meta.labels.get("app"), meta.labels.get("release")] += [pod]
-            self._pods[meta.namespace, meta.labels.get("ray.io/cluster")] += [pod]
-            for owner in meta.owner_references:
-                for each in (owner, *parents.get(owner.uid, ())):
-                    self._pods[(each.uid,)].append(pod)
-
-    def of(self, job: Workload, trainer: Trainer) -> list[Member]:
-        """Those that arena's labels give it, and those that it owns."""
-        meta = job.metadata
-        found = list(self._pods[(meta.uid,)])
-        if app := _app(job, trainer):
-            labelled = self._pods[meta.namespace, app, meta.labels["release"]]
-            found += [pod for pod in labelled if trainer.is_member(job, pod.metadata.labels)]
-        if cluster := dig(job.status, "rayClusterName"):
-            found += self._pods[meta.namespace, str(cluster)]
-        return sorted({p.metadata.uid: p for p in found}.values(), key=lambda p: p.metadata.name)
+        return self.status in ENDED
 
 
 def _app(job: Workload, trainer: Trainer) -> str | None:
@@ -99,41 +72,48 @@ def _app(job: Workload, trainer: Trainer) -> str | None:
 
 async def read_jobs(reader: Reader, now: float) -> list[Job]:
     """Newest first."""
-    listed = [(trainer, await reader.list(trainer.resource, Workload)) for trainer in TRAINERS]
-    custom = [(t, job) for t, jobs in listed if t is not BATCH for job in jobs]
-    batch = next(jobs for trainer, jobs in listed if trainer is BATCH)
-    if not custom and not batch:
-        return []
-    index = _PodIndex(await reader.list("pods", Member), batch)
-    # A launcher is a Job too, but it is shown as a part of the job that it launches.
-    uids = {job.metadata.uid for _, job in custom}
-    releases = {_release(job) for trainer, job in custom if _app(job, trainer)}
-    plain = [
-        (BATCH, job)
-        for job in batch
-        if _release(job) not in releases
-        and uids.isdisjoint(owner.uid for owner in job.metadata.owner_references)
+    listed = [
+        (trainer, job)
+        for trainer in TRAINERS
+        for job in await reader.list(trainer.resource, Workload, if_allowed=not trainer.required)
     ]
-    jobs = [_job(job, trainer, index.of(job, trainer), now) for trainer, job in (*custom, *plain)]
+    if not listed:
+        return []
+    pods, labelled = await reader.list("pods", Member), defaultdict(list)
+    for pod in pods:
+        labelled[_release(pod.metadata)].append(pod)
+    family = Family((job for _, job in listed), pods)
+    # A launcher or a JobSet's Job is shown as a part of the job that it was made for.
+    custom = [(trainer, job) for trainer, job in listed if trainer is not BATCH]
+    uids = {job.metadata.uid for _, job in custom}
+    releases = {_release(job.metadata) for trainer, job in custom if _app(job, trainer)}
+    jobs = []
+    for trainer, job in listed:
+        release, owners = _release(job.metadata), job.metadata.owner_references
+        if any(o.uid in uids for o in owners) or (trainer is BATCH and release in releases):
+            continue
+        arenas = labelled[release] if _app(job, trainer) else []
+        own = [*family.pods(job), *(p for p in arenas if trainer.is_member(job, p.metadata.labels))]
+        own = sorted({p.metadata.uid: p for p in own}.values(), key=lambda p: p.metadata.name)
+        jobs.append(_job(job, family.maker(job), trainer, own, now))
     return sorted(jobs, key=lambda job: (-job.creation_timestamp, job.namespace, job.name))
 
 
-def _release(job: Workload) -> tuple[str, str | None, str | None]:
-    meta = job.metadata
+def _release(meta: Meta) -> tuple[str, str | None, str | None]:
     return meta.namespace, meta.labels.get("app"), meta.labels.get("release")
 
 
-def _job(job: Workload, trainer: Trainer, pods: Sequence[Member], now: float) -> Job:
+def _job(
+    job: Workload, maker: Workload, trainer: Trainer, pods: Sequence[Member], now: float
+) -> Job:
     meta, app = job.metadata, _app(job, trainer)
     chief = max(
         (pod for pod in pods if trainer.is_chief(job, pod.metadata.labels)),
         key=lambda pod: (not pod.finished, pod.status.phase != "Pending", pod.metadata.created),
         default=None,
     )
-    status = trainer.status(job, chief)
-    if status == RUNNING and any(pod.status.phase == "Pending" for pod in pods):
-        status = PENDING
-    specs = list(_templates(job.spec)) or [(p.spec, 1) for p in _present(pods)]
+    status = _status(job, maker, trainer, pods, chief)
+    specs = list(_templates(maker)) or [(p.spec, 1) for p in _present(pods)]
     wanted = gpus_in(specs)
     classes = (
         spec.priority_class_name for spec in (*(p.spec for p in pods), *(s for s, _ in specs))
@@ -146,7 +126,7 @@ def _job(job: Workload, trainer: Trainer, pods: Sequence[Member], now: float) ->
         status=status,
         trainer=trainer.types[app] if app else next(iter(trainer.types.values())),
         priority=next(filter(None, classes), "N/A"),
-        duration=_duration(job, chief, now, ended=status in _ENDED),
+        duration=_duration(job, chief, now, ended=status in ENDED),
         chief_name=chief.metadata.name if chief else "",
         request_gpus=max(stated, default=0) or devices(wanted),
         allocated_gpus=sum(
@@ -159,6 +139,18 @@ def _job(job: Workload, trainer: Trainer, pods: Sequence[Member], now: float) ->
     )
 
 
+def _status(
+    job: Workload, maker: Workload, trainer: Trainer, pods: Sequence[Member], chief: Member | None
+) -> str:
+    """A job waits while a pod does, unless its operator can do without that pod."""
+    status = trainer.status(job, chief)
+    if status == PENDING and trainer.status is by_its_pods:
+        return RUNNING if under_way(maker, pods) else PENDING
+    if status == RUNNING and any(pod.status.phase == "Pending" for pod in pods):
+        return RUNNING if under_way(maker, pods) else PENDING
+    return status
+
+
 def _present(pods: Sequence[Member]) -> Sequence[Member]:
     """A pod that failed and its replacement are one instance."""
     return [pod for pod in pods if not pod.finished] or pods
@@ -168,22 +160,11 @@ def _count(value: Any, default: int) -> int:
     return int(value) if str(value).isdecimal() and len(str(value)) < 10 else default
 
 
-def _templates(spec: Any) -> Iterator[tuple[MemberSpec, int]]:
+def _templates(job: Workload) -> Iterator[tuple[MemberSpec, int]]:
     """The pods that a job is made of, so that one with no pods yet still shows its GPUs."""
-    roles: list[Any] = []
-    for key, value in spec.items() if isinstance(spec, dict) else ():
-        if key.endswith("ReplicaSpecs") and isinstance(value, dict):
-            roles += value.values()
-        elif key == "tasks" and isinstance(value, list):
-            roles += value
-        elif key == "template":
-            at_once = _count(spec.get("parallelism", spec.get("replicas")), 1)
-            replicas = min(at_once, _count(spec.get("completions"), at_once))
-            roles.append({"template": value, "replicas": replicas})
-    for role in roles:
+    for each in sets_of(job):
         with contextlib.suppress(msgspec.ValidationError):
-            template = msgspec.convert(dig(role, "template", "spec"), MemberSpec)
-            yield template, _count(dig(role, "replicas"), 1)
+            yield msgspec.convert(each.template.get("spec"), MemberSpec), each.count * copies(job)
 
 
 def _moments(values: Iterable[Any]) -> Iterator[float]:

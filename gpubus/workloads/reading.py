@@ -71,8 +71,12 @@ class Reader:
         self._scope = scope
         self._groups: dict[str, list[str]] | None = None
         self._served: dict[str, set[str]] = {}
+        self.denied: list[str] = []
+        """What was to be listed only if allowed, and was not."""
 
-    async def list(self, resource: str, kind: type[T]) -> list[T]:
+    async def list(
+        self, resource: str, kind: type[T], *, name: str = "", if_allowed: bool = False
+    ) -> list[T]:
         """`resource` is such as `pods` or `tfjobs.kubeflow.org`. One not installed has no items."""
         plural, _, group = resource.partition(".")
         try:
@@ -80,12 +84,17 @@ class Reader:
             if api is None:
                 return []
             path = self._scope.path(api, plural)
-            return await list_of(self._client, path, kind)
+            return await list_of(
+                self._client, path, kind, {"fieldSelector": f"metadata.name={name}"} if name else {}
+            )
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND and group and self._groups:
                 return []  # Discovery goes on naming a CRD for a moment after it is removed.
             cure = "check --kubeconfig"
             if error.status == HTTPStatus.FORBIDDEN:
+                if if_allowed:
+                    self.denied.append(resource)
+                    return []
                 cure = "ask an administrator for that right, or choose another namespace with -n"
             raise GpubusError(f"cannot list {resource}: {error}; {cure}") from error
         except MalformedError as error:

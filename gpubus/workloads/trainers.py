@@ -3,23 +3,30 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from msgspec import Struct
-
 from gpubus.workloads.pods import Member
 from gpubus.workloads.reading import Meta
+from pipeline.kube.objects import KubeStruct
+from pipeline.operators import JOBSET, KUBEFLOW, LWS
 
 PENDING, RUNNING, SUCCEEDED, FAILED = "PENDING", "RUNNING", "SUCCEEDED", "FAILED"
-_KUBEFLOW = "training.kubeflow.org"
+SUSPENDED = "SUSPENDED"
+ENDED = {SUCCEEDED, FAILED, "MAX_WAIT_TIME_EXCEEDED", "STOPPED", "ABORTED", "TERMINATED"}
 
 Labels = Mapping[str, str]
 
 
-class Workload(Struct):
+class Workload(KubeStruct):
     """A CRD may hold anything, so its fields are read with `dig`."""
 
     metadata: Meta
     spec: Any = None
     status: Any = None
+    api_version: str = ""
+    kind: str = ""
+
+    @property
+    def suspended(self) -> bool:
+        return bool(dig(self.spec, "suspend") or dig(self.spec, "runPolicy", "suspend"))
 
 
 def dig(content: Any, *keys: str) -> Any:
@@ -48,7 +55,7 @@ def _by_chief(chief: Member | None) -> str:
 
 
 def _kubeflow(job: Workload, _: Member | None) -> str:
-    ends = {"Succeeded": SUCCEEDED, "Failed": FAILED, "Suspended": "SUSPENDED"}
+    ends = {"Succeeded": SUCCEEDED, "Failed": FAILED, "Suspended": SUSPENDED}
     return _by_conditions(job, **ends, Running=RUNNING, Queuing="QUEUING") or PENDING
 
 
@@ -75,8 +82,24 @@ def _reported(*keys: str, **renamed: str) -> Callable[[Workload, Member | None],
 
 def _batch(job: Workload, chief: Member | None) -> str:
     """A Job's status, from its conditions. Its counts say failed while it waits to retry."""
-    ended = _by_conditions(job, Complete=SUCCEEDED, Failed=FAILED, Suspended="SUSPENDED")
+    ended = _by_conditions(job, Complete=SUCCEEDED, Failed=FAILED, Suspended=SUSPENDED)
     return ended or (_by_chief(chief) if chief and not chief.finished else PENDING)
+
+
+def by_its_pods(job: Workload, _: Member | None) -> str:
+    """These operators do not say whether a job runs. Its pods are left to show that."""
+    ended = _by_conditions(job, Completed=SUCCEEDED, Complete=SUCCEEDED, Failed=FAILED)
+    return ended or (SUSPENDED if job.suspended else PENDING)
+
+
+def _ray_job(job: Workload, _: Member | None) -> str:
+    """Ray's own word is stale while the operator suspends the job or tries it again."""
+    deployment, own = _word(job, "jobDeploymentStatus"), _word(job, "jobStatus")
+    if deployment in (FAILED, "VALIDATIONFAILED"):
+        return FAILED
+    if deployment != "COMPLETE" and job.suspended:
+        return SUSPENDED
+    return PENDING if deployment == "RETRYING" or not own else own
 
 
 def _any_of(*pairs: tuple[str, str]) -> Callable[[Workload, Labels], bool]:
@@ -89,8 +112,8 @@ def _always(_: Workload, __: Labels) -> bool:
 
 def _tf_chief(job: Workload, labels: Labels) -> bool:
     specs = dig(job.spec, "tfReplicaSpecs")
-    kind = labels.get("tf-replica-type") or labels.get(f"{_KUBEFLOW}/replica-type") or ""
-    index = labels.get("tf-replica-index") or labels.get(f"{_KUBEFLOW}/replica-index")
+    kind = labels.get("tf-replica-type") or labels.get(f"{KUBEFLOW}/replica-type") or ""
+    index = labels.get("tf-replica-index") or labels.get(f"{KUBEFLOW}/replica-index")
     if isinstance(specs, dict) and "chief" in map(str.lower, specs):
         return kind.lower() == "chief"
     return (kind.lower(), index) == ("worker", "0")
@@ -104,7 +127,7 @@ def _of_kubeflow(operator: str) -> Callable[[Workload, Labels], bool]:
     return _any_of(
         ("group-name", "kubeflow.org"),
         ("group_name", "kubeflow.org"),
-        (f"{_KUBEFLOW}/operator-name", f"{operator}-controller"),
+        (f"{KUBEFLOW}/operator-name", f"{operator}-controller"),
     )
 
 
@@ -116,14 +139,40 @@ class Trainer(NamedTuple):
     is_chief: Callable[[Workload, Labels], bool]
     is_member: Callable[[Workload, Labels], bool] = _always
     """Asked of the pods that have the job's `app` and `release`."""
+    parts: Sequence[str] = ()
+    """The resources that stand between it and its pods."""
+    required: bool = True
+    """Without the right to list it, `gpubus jobs` fails. Otherwise it warns, and shows the rest."""
+
+    @property
+    def name(self) -> str:
+        """As kubectl takes it."""
+        return "vcjob" if "volcano" in self.resource else self.resource.partition("s.")[0]
 
 
 def _named(*types: str) -> dict[str, str]:
     return {each: each for each in types}
 
 
+def _first_of_jobset(_: Workload, labels: Labels) -> bool:
+    keys = (f"{JOBSET}/job-global-index", "batch.kubernetes.io/job-completion-index")
+    return all(labels.get(key, "0") == "0" for key in keys)
+
+
+def _first_leader(_: Workload, labels: Labels) -> bool:
+    return labels.get(f"{LWS}/group-index") == labels.get(f"{LWS}/worker-index") == "0"
+
+
+def _group(resource: str, is_chief: Callable[[Workload, Labels], bool], *parts: str) -> Trainer:
+    types = {"": resource.partition("s.")[0]}
+    return Trainer(resource, types, by_its_pods, is_chief, parts=parts, required=False)
+
+
+_JOBS, _JOBSETS, _RAY_CLUSTERS = "jobs.batch", "jobsets.jobset.x-k8s.io", "rayclusters.ray.io"
+_RAY_HEAD = _any_of(("ray.io/node-type", "head"))
+_MASTER = _any_of((f"{KUBEFLOW}/job-role", "master"))
 BATCH = Trainer(
-    "jobs.batch",
+    _JOBS,
     {"": "job", "training": "standalonejob", "tf-horovod": "horovodjob"},
     _batch,
     _always,
@@ -134,7 +183,11 @@ TRAINERS: Sequence[Trainer] = (
         "pytorchjobs.kubeflow.org",
         _named("pytorchjob"),
         _kubeflow,
-        _any_of(("pytorch-replica-type", "master"), (f"{_KUBEFLOW}/replica-type", "master")),
+        _any_of(
+            ("pytorch-replica-type", "master"),
+            (f"{KUBEFLOW}/replica-type", "master"),
+            (f"{KUBEFLOW}/job-role", "master"),
+        ),
         _of_kubeflow("pytorchjob"),
     ),
     Trainer(
@@ -143,10 +196,11 @@ TRAINERS: Sequence[Trainer] = (
         _mpi,
         _any_of(
             ("mpi_role_type", "launcher"),
-            (f"{_KUBEFLOW}/replica-type", "launcher"),
-            (f"{_KUBEFLOW}/job-role", "launcher"),
+            (f"{KUBEFLOW}/replica-type", "launcher"),
+            (f"{KUBEFLOW}/job-role", "launcher"),
         ),
         _of_kubeflow("mpijob"),
+        parts=[_JOBS],
     ),
     Trainer(
         "trainingjobs.kai.alibabacloud.com",
@@ -167,7 +221,16 @@ TRAINERS: Sequence[Trainer] = (
         _reported("state", "phase", COMPLETED=SUCCEEDED, INQUEUE="SUBMITTED"),
         _any_of(("volcano-role", "driver")),
     ),
-    Trainer("rayjobs.ray.io", _named("rayjob"), _reported("jobStatus"), _submitter),
+    *(
+        Trainer(f"{kind}s.kubeflow.org", {"": kind}, _kubeflow, _MASTER, required=False)
+        for kind in ("xgboostjob", "paddlejob", "jaxjob")
+    ),
+    Trainer("rayjobs.ray.io", _named("rayjob"), _ray_job, _submitter, parts=[_RAY_CLUSTERS, _JOBS]),
+    _group("rayservices.ray.io", _RAY_HEAD, _RAY_CLUSTERS),
+    _group(_RAY_CLUSTERS, _RAY_HEAD),
+    _group("trainjobs.trainer.kubeflow.org", _first_of_jobset, _JOBSETS, _JOBS),
+    _group(_JOBSETS, _first_of_jobset, _JOBS),
+    _group("leaderworkersets.leaderworkerset.x-k8s.io", _first_leader, "statefulsets.apps"),
     BATCH,
 )
 TYPES = [name for trainer in TRAINERS for name in trainer.types.values()]

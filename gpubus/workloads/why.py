@@ -5,7 +5,7 @@ It is read with the user's own credentials, so the server needs no right to any 
 
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -13,28 +13,23 @@ import msgspec
 from msgspec import Struct, field
 
 from consumers.explain.answers import Answer
+from gpubus.workloads.kinds import OPERATORS, kind_named
 from pipeline.errors import GpubusError
 from pipeline.gangs import read_marker
 from pipeline.kube.client import ApiError, KubeClient
-from pipeline.kube.objects import Condition, KubeStruct, Metadata, Named, Pod
+from pipeline.kube.objects import Condition, KubeStruct, Metadata, Named, Owner, Pod
 from pipeline.kube.selectors import LabelSelector, NodeRules, rules_text
 from pipeline.kube.templates import namespace_labels, pod_of
 from pipeline.kube.watch import list_of
 from pipeline.kube.webhooks import read_registration
 from pipeline.routing import review
 
-_SHORT_NAMES = {
-    "deployment": "deploy",
-    "job": "job",
-    "cronjob": "cj",
-    "statefulset": "sts",
-    "replicaset": "rs",
-    "daemonset": "ds",
-    "gang": "podgroup",
-}
 _EXPLAINED = 3
 """The most pods to explain. Of several that ask for the same, only one is."""
-_FAILED_CREATE = "FailedCreate"
+_FAILED_CREATE = re.compile("Failed(To)?Create|CreationFailed")
+_FOLLOWER = re.compile("follower pod|expected, transient error")
+"""JobSet's webhook refuses a Job's other pods with these words until the first is placed."""
+_TO_THE_SECOND = len("2027-03-04T08:00:00")
 _REVISION = "controller-revision-hash"
 _PREAMBLE = re.compile(
     r"^(Error creating: |create Pod \S+ in StatefulSet \S+ failed error: )", re.IGNORECASE
@@ -116,16 +111,23 @@ class _Workload(KubeStruct):
         return next((each for each in holding if each.type in types), None)
 
 
+class _Series(KubeStruct):
+    last_observed_time: str | None = None
+
+
 class _Event(KubeStruct):
+    involved_object: Owner = field(default_factory=Owner)
+    reason: str = ""
     message: str = ""
     last_timestamp: str | None = None
+    event_time: str | None = None
+    series: _Series | None = None
 
-
-def kind_named(word: str) -> str | None:
-    """As kubectl takes it: `deploy`, `Deployments` or `deployment.apps`."""
-    word = word.lower().removesuffix(".apps").removesuffix(".batch")
-    known = _SHORT_NAMES.items()
-    return next((k for k, short in known if word in (k, f"{k}s", short, f"{short}s")), None)
+    @property
+    def second(self) -> str:
+        """When it last happened. The newer events API has fields of its own for that."""
+        again = self.series and self.series.last_observed_time
+        return (again or self.last_timestamp or self.event_time or "")[:_TO_THE_SECOND]
 
 
 async def explain_workload(
@@ -150,21 +152,21 @@ async def explain_workload(
     pods = [pod for pod in listed if selector.matches(pod.metadata.labels or {})]
     if kind != "deployment":  # Workloads of different kinds often share their labels.
         pods = [pod for pod in pods if workload.owns(pod)]
-    answer = await _of_pods(kind, f"{namespace}/{name}", workload.wanted, pods, ask)
+    answer = await of_pods(kind, f"{namespace}/{name}", workload.wanted, pods, ask)
     if end := workload.condition("Complete", "Failed"):
         answer.state, answer.cause = "ended", end.message.removesuffix(".") or None
         answer.summary = f"Job {namespace}/{name} has ended ({end.type})."
     elif workload.spec.suspend:
         answer.state, answer.cause = "suspended", "it is suspended, so it creates no pods"
         answer.remedy = "have its queue admit it, or set spec.suspend to false"
-    elif denial := await _denial(client, found[0]):
+    elif denial := await denial_of(client, found[0]):
         answer.state, answer.cause = "rejected", f"gpubus rejects its pods: {denial}"
         answer.remedy = "correct that in its pod template, and " + (
             "create the Job again" if kind == "job" else "apply it again"
         )
     elif refusal := await _refusal(client, workload, pods, answer.created):
         answer.state, answer.cause = "rejected", f"the API server rejects its pods: {refusal}"
-        answer.remedy = _remedy(refusal, namespace)
+        answer.remedy = refusal_remedy(refusal, namespace)
     elif kind == "daemonset" and workload.status.observed_generation and not workload.wanted:
         answer.cause = "no node both matches its selector and has only taints that it tolerates"
         if wanted := workload.spec.template.spec.node_selector:
@@ -203,7 +205,11 @@ def _add_controller_rules(
     live = [pod for pod in pods if not (pod.finished or pod.metadata.deletion_timestamp)]
     waiting = [pod for pod in live if not pod.spec.node_name]
     old = [p for p in waiting if revision and (p.metadata.labels or {}).get(_REVISION) != revision]
-    owners = [o.name for o in workload.metadata.owner_references or () if o.kind == "Deployment"]
+    owners = [
+        f"{'deploy' if above == 'deployment' else above}/{owner.name}"
+        for owner in workload.metadata.owner_references or ()
+        if (above := kind_named(owner.kind)) in ("deployment", *OPERATORS)
+    ]
     # Below a partition, a deleted pod comes back from the earlier template.
     if old and not (answer.cause or spec.update_strategy.rolling_update.partition):
         name = old[0].metadata.name
@@ -213,7 +219,7 @@ def _add_controller_rules(
         answer.remedy = f"run `kubectl delete pod {name} -n {workload.metadata.namespace}`"
         answer.items = [each for each in answer.items if each.pod not in {p.key for p in old}]
     elif owners:
-        answer.notes.append(f"It belongs to deploy/{owners[0]}, so make any change there.")
+        answer.notes.append(f"It belongs to {owners[0]}, so make any change there.")
     elif waiting and (
         kind in ("statefulset", "replicaset") or spec.update_strategy.type == "OnDelete"
     ):
@@ -237,23 +243,25 @@ async def _explain_gang(pods: Sequence[Pod], name: str, ask: Ask) -> WorkloadAns
     if not members:
         return None
     only_home("gang", name, {pod.metadata.namespace for pod in members})
-    answer = await _of_pods("gang", f"{members[0].metadata.namespace}/{name}", 0, members, ask)
+    answer = await of_pods("gang", f"{members[0].metadata.namespace}/{name}", 0, members, ask)
     sizes = (each.queue.gang.size for each in answer.items if each.queue and each.queue.gang)
     answer.wanted = max((answer.created, *sizes))
     answer.summary = _summary("gang", answer)
     return answer
 
 
-async def _of_pods(
-    kind: str, key: str, wanted: int, pods: Sequence[Pod], ask: Ask
+async def of_pods(
+    kind: str, key: str, wanted: int, pods: Sequence[Pod], ask: Ask, *, one_owner: bool = False
 ) -> WorkloadAnswer:
+    """With `one_owner`, pods that ask for the same are alike, whatever made them."""
     live = [pod for pod in pods if not (pod.finished or pod.metadata.deletion_timestamp)]
     bound = sum(bool(pod.spec.node_name) for pod in live)
     alike: dict[object, Pod] = {}
     for pod in sorted(live, key=lambda pod: (bool(pod.spec.node_name), pod.key)):
         if pod.status.phase == "Pending":
             asked = msgspec.json.encode([each.resources for each in pod.spec.containers])
-            alike.setdefault((pod.owner, asked, rules_text(pod), bool(pod.spec.node_name)), pod)
+            owner = "" if one_owner else pod.owner
+            alike.setdefault((owner, asked, rules_text(pod), bool(pod.spec.node_name)), pod)
     answer = WorkloadAnswer(
         workload=key.replace("/", f"/{kind}/"),
         state="waiting" if bound < len(live) else "creating" if bound < wanted else "placed",
@@ -275,9 +283,12 @@ def _summary(kind: str, answer: WorkloadAnswer) -> str:
     return f"The {kind} {key} wants {answer.wanted} pod(s): {', '.join(parts)}."
 
 
-async def _denial(client: KubeClient, workload: dict[str, Any]) -> str | None:
+async def denial_of(client: KubeClient, workload: dict[str, Any]) -> str | None:
     """The webhook's verdict on the template as it is now, if the user may read its settings."""
-    pod = pod_of(workload)
+    try:
+        pod = pod_of(workload)
+    except (KeyError, TypeError, AttributeError):  # An operator's definition may let anything in.
+        return None
     with contextlib.suppress(ApiError):
         routing = (await read_registration(client)).routing
         labels = await namespace_labels(client, pod["metadata"]["namespace"])
@@ -291,20 +302,35 @@ async def _refusal(
 ) -> str | None:
     """What its controller was last told. Jobs and StatefulSets say so only in events."""
     if failure := workload.condition("ReplicaFailure"):
-        message = failure.message
-    elif created < workload.wanted:
-        path = f"/api/v1/namespaces/{workload.metadata.namespace}/events"
-        fields = f"involvedObject.uid={workload.metadata.uid},reason={_FAILED_CREATE}"
-        events = await list_of(client, path, _Event, {"fieldSelector": fields})
-        last = max(events, key=lambda event: event.last_timestamp or "", default=_Event())
-        newest = max((pod.metadata.creation_timestamp or "" for pod in pods), default="")
-        message = last.message if (last.last_timestamp or "") >= newest else ""
-    else:
-        return None
+        return _gist(failure.message)
+    if created < workload.wanted:
+        meta = workload.metadata
+        return await last_refusal(client, meta.namespace, {meta.uid}, pods)
+    return None
+
+
+async def last_refusal(
+    client: KubeClient, namespace: str, makers: Container[str], pods: Sequence[Pod]
+) -> str | None:
+    """What the objects with these UIDs last failed to create, if no pod has been made since."""
+    path = f"/api/v1/namespaces/{namespace}/events"
+    events = [
+        event
+        for event in await list_of(client, path, _Event, {"fieldSelector": "type=Warning"})
+        if event.involved_object.uid in makers
+        and _FAILED_CREATE.search(event.reason)
+        and not _FOLLOWER.search(event.message)
+    ]
+    last = max(events, key=lambda event: event.second, default=_Event())
+    newest = max((pod.metadata.creation_timestamp or "" for pod in pods), default="")
+    return _gist(last.message) if last.second >= newest[:_TO_THE_SECOND] else None
+
+
+def _gist(message: str) -> str | None:
     return _PREAMBLE.sub("", message.rpartition("is forbidden: ")[2]) or None
 
 
-def _remedy(refusal: str, namespace: str) -> str:
+def refusal_remedy(refusal: str, namespace: str) -> str:
     if refusal.startswith("exceeded quota: "):
         quota = refusal.removeprefix("exceeded quota: ").partition(",")[0]
         return f"raise the ResourceQuota {quota} of {namespace}, end pods there, or ask for less"

@@ -5,6 +5,7 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from gpubus.workloads.kinds import kind_named
 from pipeline.kube.webhooks import REGISTRATION, SERVER_ANNOTATION
 from tests.support.command import Command
 
@@ -20,6 +21,7 @@ def workload(key, day=1, owner=None):
 
 
 LISTS = {
+    "namespaces": [workload("/web")],
     "deployments": [workload("ml/llm"), workload("web/llm")],
     "jobs": [
         workload("ml/nightly-a", 1, "CronJob"),
@@ -36,9 +38,11 @@ async def command(monkeypatch, capsys, tmp_path):
     async def answer(request):
         if request.path == REGISTRATION:
             return web.json_response({"metadata": {"annotations": {SERVER_ANNOTATION: url}}})
+        if request.path == "/apis":
+            return web.json_response({"groups": []})
         if request.path == "/v1/why":
             if (pod := request.query["pod"]) not in PODS:
-                return web.json_response({"error": f"there is no pod {pod}"}, status=404)
+                return web.json_response({"error": f"it has no pod {pod}"}, status=404)
             return web.json_response({"pod": pod, "state": "waiting", "summary": ""})
         *_, namespace, plural = request.path.split("/")
         if namespace == "closed":
@@ -84,9 +88,31 @@ async def test_a_name_is_taken_as_kubectl_takes_it(command, meant, spellings):
         assert found.get("workload", found.get("pod")) == meant, words
 
 
+KINDS = {
+    "jobset": ["JobSet", "jobsets", "jobsets.jobset.x-k8s.io", "jobset.v1alpha2.jobset.x-k8s.io"],
+    "leaderworkerset": ["lws", "LWS", "LeaderWorkerSets", "lws.leaderworkerset"],
+    "raycluster": ["RayCluster", "rayclusters.ray.io"],
+    "trainjob": ["trainjobs.trainer.kubeflow.org"],
+    "pytorchjob": ["PyTorchJob", "pytorchjobs.v1.kubeflow.org"],
+    "job": ["Job", "jobs.batch", "jobs.v1.batch"],
+    "vcjob": ["vcjob", "vj", "job.batch.volcano.sh"],
+}
+
+
+@pytest.mark.parametrize(("kind", "spellings"), KINDS.items(), ids=list(KINDS))
+def test_a_kind_is_taken_as_kubectl_takes_it(kind, spellings):
+    assert {kind_named(word) for word in spellings} == {kind}
+
+
 MISTAKES = {
     "x y": (2, "'x' is no kind"),
     "pod/x pod/y": (2, "ask about one thing"),
+    "workflow/x": (1, "'workflow' is no namespace, and no kind that why knows; use one of pod,"),
+    "Workflow/x": (2, "'Workflow' is no kind that why knows"),
+    "ml/workflows.argoproj.io/x": (2, "'workflows.argoproj.io' is no kind that why knows"),
+    "jobsets.apps/x": (2, "is no kind that why knows"),
+    "jobset/x": (1, "namespace ml has no jobset named x"),
+    "web/y": (1, "has no pod web/y\n"),
     "pods old": (1, "no pod ml/old"),
     "cj/weekly": (1, "namespace ml has no Job of a cronjob named weekly"),
     "cj/nightly -A": (1, "ml, web each have a cronjob named nightly"),

@@ -36,6 +36,27 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpubus-v
 subjects: {{- toYaml . | nindent 2 }}
 {{- end }}
 ---
+# What `gpubus jobs`, `serving` and `why KIND/NAME` list with people's own rights. Nobody has it
+# until you bind it in their namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "gpubus.clusterMetadata" (list . "server" "gpubus-workloads") }}
+rules:
+  - {apiGroups: [""], resources: [pods, events, services], verbs: [list]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets, replicasets, daemonsets], verbs: [list]}
+  - {apiGroups: [batch, batch.volcano.sh], resources: [jobs], verbs: [list]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [list]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list]}
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs, tfjobs, mpijobs, xgboostjobs, paddlejobs, jaxjobs]
+    verbs: [list]
+  - {apiGroups: [kai.alibabacloud.com], resources: [trainingjobs], verbs: [list]}
+  - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications], verbs: [list]}
+  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [list]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [list]}
+---
 # The registration says where gpubus is, and holds no secret.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
