@@ -21,11 +21,14 @@ from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, PodGroup
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Named, Node, Pod
 from pipeline.kube.watch import LIVE_PODS, Callbacks, Watcher
+from pipeline.membership import WORKLOAD_VERSIONS, WorkloadObject, read_workload
+from pipeline.routing.creators import plural
 from pipeline.tasks import Loop
 
 log = logging.getLogger(__name__)
 
 USAGE_HISTORY_S = 30
+_NATIVE_GROUPS: GroupKind = "scheduling.k8s.io"
 
 T = TypeVar("T", bound=Named)
 
@@ -82,9 +85,28 @@ def node_watcher(client: KubeClient, view: View) -> Watcher[Node]:
     return Watcher(client, "/api/v1/nodes", Node, sink)
 
 
-def pod_group_watcher(client: KubeClient, view: View, kind: GroupKind) -> Watcher[PodGroup]:
-    path = f"/apis/{kind}/{POD_GROUP_VERSIONS[kind]}/podgroups"
-    return Watcher(client, path, PodGroup, ByName(partial(view.group_seen, kind)), optional=True)
+def gang_watchers(client: KubeClient, view: View) -> dict[str, Loop]:
+    """Of the PodGroups and the operators' objects, of which a cluster may have none."""
+    loops: dict[str, Loop] = {}
+    # Kubernetes 1.36 has its own PodGroups as alpha.
+    for group, version in (*POD_GROUP_VERSIONS.items(), (_NATIVE_GROUPS, "v1alpha2")):
+        path, sink = (
+            f"/apis/{group}/{version}/podgroups",
+            ByName[PodGroup](partial(view.group_seen, group)),
+        )
+        loops[path] = Watcher(client, path, PodGroup, sink, optional=True).run
+    for kind, api in WORKLOAD_VERSIONS:
+        path, name = f"/apis/{api}/{plural(kind)}", f"{kind}/{api}"
+        view.watched_kinds.add(name)
+        owners = ByName(partial(_workload_seen, view, kind), partial(view.watched_kinds.add, name))
+        watcher = Watcher(client, path, WorkloadObject, owners, optional=True)
+        watcher.absent = watcher.forbidden = partial(view.watched_kinds.discard, name)
+        loops[path] = watcher.run
+    return loops
+
+
+def _workload_seen(view: View, kind: str, name: str, item: WorkloadObject | None) -> None:
+    view.workload_seen(kind, name, read_workload(item) if item else None)
 
 
 def other_watchers(client: KubeClient, view: View) -> dict[str, Loop]:

@@ -27,6 +27,8 @@ It has a prefix of its own, so that a server which does not know it drains nothi
 """
 EVACUATED_ANNOTATION = "gpubus.io/evacuated-at"
 """The second since 1970 in which a leader last began to evict from the node's failed cards."""
+JOB_DEADLINE_ANNOTATION = "gpubus.io/job-deadline"
+"""The webhook writes on a pod its Job's `activeDeadlineSeconds`, to be held against such drains."""
 DRAIN, FORCED = "drain", ",force"
 BEING_EMPTIED = "being emptied"
 """The reason that is shown for that cordon."""

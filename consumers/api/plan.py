@@ -20,6 +20,7 @@ from consumers.scheduler.order import Key
 from consumers.scheduler.scheduler import Scheduler
 from consumers.snapshots import snapshot_of
 from consumers.state.facts import empty_node
+from consumers.state.gangs import is_expected
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, summarize
 from consumers.state.refusals import Refusal
@@ -118,6 +119,9 @@ class Planning:
                 found.append(one)
                 spec, unbound = read_manifest(raw)["spec"], view.volumes.lacks(pod)
                 doubts[one.pod.key] = list(unjudged(spec, resolved=True, unbound=unbound))
+        for uid in filter(is_expected, view.unbound if question.pods is None else ()):
+            found.append(Candidate(view.unbound[uid], known=True))
+            doubts[view.unbound[uid].key] = []
         order, earmarks = self._queue()
         keys = {each.pod.uid: order(each.pod) async for each in sliced(found)}
         found.sort(key=lambda each: keys[each.pod.uid])
@@ -141,7 +145,9 @@ class Planning:
             traits[name] = decode(new.node, Node)
         uses = [self._use(each.pod) for each in candidates]
         admitted = await self._admit(question, traits, snapshot)
-        candidates += [self._given(*each) async for each in sliced(enumerate(admitted))]
+        async for given in sliced(self._given(*each) for each in enumerate(admitted)):
+            given.pod.gang = gangs.membership(given.pod.said)
+            candidates.append(given)
         # A key reads the live shares, so the thread must not ask for one.
         keys |= {each.pod.uid: order(each.pod) async for each in sliced(candidates[len(uses) :])}
         studied = list(self._scheduler.studied)

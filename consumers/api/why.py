@@ -36,8 +36,7 @@ from pipeline.events import decode
 from pipeline.kube.client import KubeClient, pod_path
 from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Node, Pod
-from pipeline.kube.templates import namespace_labels
-from pipeline.kube.watch import list_all
+from pipeline.kube.watch import list_all, namespace_labels
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
 from pipeline.routing.manifest import read_manifest

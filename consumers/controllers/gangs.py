@@ -16,9 +16,8 @@ from consumers.state.view import View
 from pipeline.events import Decision, MalformedError
 from pipeline.gangs import (
     POD_GROUP_VERSIONS,
-    SLICE_PREFIX,
     GroupKind,
-    read_marker,
+    read_said,
 )
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import ignoring
@@ -42,14 +41,13 @@ class GangController:
 
     def __post_init__(self) -> None:
         self._look_back_at: dict[str, float] = {}
-        self._told_of_slices: set[str] = set()
         self._outage = Outage(__name__, "looking after gangs")
 
     async def run(self) -> None:
         async for now in rounds(self.view, _PERIOD_S):
             await self._tell_aborts()
             causes = []
-            for work in (self._look_back, self._enqueue, self._tell_slices):
+            for work in (self._look_back, self._enqueue):
                 try:
                     await work(now)
                 except (ApiError, MalformedError) as error:
@@ -66,17 +64,6 @@ class GangController:
             with contextlib.suppress(ApiError):
                 about = pod_reference(abort.pod, abort.uid)
                 await record_event(self.client, about, "Warning", "GangAborted", text[:1000])
-
-    async def _tell_slices(self, now: float) -> None:
-        gangs = self.view.gangs.members
-        self._told_of_slices &= gangs.keys()
-        for name in gangs.keys() - self._told_of_slices:
-            uid = next((u for u, member in gangs.get(name, {}).items() if member.marker.sliced), "")
-            if key := self.view.pod_key(uid):
-                self._told_of_slices.add(name)
-                text = f"gpubus does not read {SLICE_PREFIX}*, so the gang {name} is not sliced"
-                about = pod_reference(key, uid)
-                await record_event(self.client, about, "Warning", "GangSlicesIgnored", text)
 
     async def _look_back(self, now: float) -> None:
         """Members that have succeeded count, and the pod watch does not show them."""
@@ -99,9 +86,9 @@ class GangController:
         path, selector = f"/api/v1/namespaces/{quote(namespace)}/pods", "status.phase=Succeeded"
         async for page in pages(self.client, path, Pod, {"fieldSelector": selector}):
             for pod in page.items or ():
-                marker = read_marker(pod)
-                if marker and marker.gang in counts and self.view.gangs.counts(marker.gang, pod):
-                    counts[marker.gang][marker.task] += 1
+                for name in names if (said := read_said(pod)) else ():
+                    if said and (membership := self.view.gangs.ended_in(name, said)):
+                        counts[name][membership.task] += 1
         for name, by_task in counts.items():
             self.view.succeeded_seen(name, by_task)
 

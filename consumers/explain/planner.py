@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from consumers.explain.evaluating import reasons_of
 from consumers.explain.plans import LayoutChange, Plan, PlannedPod
 from consumers.explain.queue import gang_reason
-from consumers.placement.domains import Domains, domain_key
+from consumers.placement.domains import Domains, domains_of
 from consumers.placement.evaluation import Earmarked, Evaluation, Placed
 from consumers.placement.fit.card import FITS
 from consumers.placement.policy import Policy
@@ -26,6 +26,7 @@ from consumers.state.pods import Arrival, GpuPod, charge_for
 from consumers.state.quotas import Quotas
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
+from pipeline.gangs import Domain
 from pipeline.kube.objects import Node
 from pipeline.mig import open_starts, profile_named
 
@@ -66,7 +67,7 @@ class Planner:
         self._evaluation.replicas.add_all(snapshot, pods or {})
         self._index = self._evaluation.index
         self._placed: set[str] = set()
-        self._homes: dict[str, dict[str, str]] = {}
+        self._homes: dict[str, dict[Domain, str]] = {}
         self._domains = Domains(self._evaluation, lambda gang: self._homes.get(gang, {}))
 
     def learn(self, arrivals: Sequence[Arrival]) -> None:
@@ -125,9 +126,7 @@ class Planner:
         """Those that it needs, all or none. The others then follow as plain pods."""
         live, by_uid = self._gangs.get(name), {each.pod.uid: each for each in members}
         given = {u: Member(c.pod.gang, False, False) for u, c in by_uid.items() if c.pod.gang}
-        gang = describe_gang(
-            name, Members({**live.members, **given}), self._gangs.groups, live.succeeded
-        )
+        gang = describe_gang(name, Members({**live.members, **given}), live.succeeded)
         ready = [
             each.pod
             for each in members
@@ -136,8 +135,8 @@ class Planner:
         # Members without GPUs, and leaders that go ahead, are taken to find their place.
         placed = {*live.bound, *by_uid} - {pod.uid for pod in ready}
         for uid in live.bound:
-            if (key := live.members[uid].marker.domain) and (node := self._snapshot.home_of(uid)):
-                self._homes.setdefault(name, {})[key] = node
+            if (own := live.members[uid].marker.domains) and (node := self._snapshot.home_of(uid)):
+                self._homes.setdefault(name, {}).update(dict.fromkeys(own, node))
         waiting = Waiting()
         for pod in ready:
             waiting.add(pod, given[pod.uid].marker.task)
@@ -177,8 +176,8 @@ class Planner:
         if (quotas := self._evaluation.quota_cost.quotas).objects and pod.request:
             cost = cost_on(quotas, self._snapshot.node(node), pod.request, assignment)
             quotas.book(pod.payer, pod.uid, cost)
-        if pod.gang and domain_key(pod):
-            self._homes.setdefault(pod.gang.gang, {})[pod.gang.domain] = node
+        if pod.gang:
+            self._homes.setdefault(pod.gang.gang, {}).update(dict.fromkeys(domains_of(pod), node))
         return PlannedPod(
             pod=pod.key,
             moved_from=pod.node or None,

@@ -10,7 +10,7 @@ from consumers.scheduler.lines import Job
 from consumers.scheduler.readiness import GangReadiness
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.gang_reasons import GangReasons
-from consumers.state.gangs import Gang
+from consumers.state.gangs import Gang, is_expected
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, reached_us, scheduler_says
 from consumers.state.refusals import Refusal, nearest
@@ -130,6 +130,8 @@ class QueueReport:
         return self._allocator.ranking.finder.possible(line, self._view.wall_s(self._now))
 
     def _standing(self, job: Job, placing: bool) -> tuple[str, str | None]:
+        if placing and all(is_expected(pod.uid) for pod in job.pods):
+            return "placing", "its room is held until its operator creates the pods"
         if placing:
             return "placing", "it has its room, and is on its way there"
         if job.pods[0].uid in self._view.ledger.claims:

@@ -25,7 +25,7 @@ from pipeline.quotas import KAI_QUEUE
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
 from pipeline.routing.manifest import metadata_patch
-from pipeline.routing.people import SharedAccounts, inherited_labels, person_of
+from pipeline.routing.people import SharedAccounts, inherited_labels, inherited_notes, person_of
 from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
 from pipeline.teams import QUEUE_LABEL, USER_ANNOTATION
 
@@ -150,7 +150,8 @@ async def _with_person(
     metadata = convert(found.pod, Named).metadata
     ancestors = await owners.of(metadata)
     person = {USER_ANNOTATION: person_of(metadata, account, ancestors, shared) or None}
-    edits = metadata_patch(found.pod, annotations=person, labels=inherited_labels(ancestors))
+    notes = person | inherited_notes(metadata, ancestors)
+    edits = metadata_patch(found.pod, annotations=notes, labels=inherited_labels(ancestors))
     return replace(found, patch=(*found.patch, *edits))
 
 

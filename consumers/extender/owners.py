@@ -7,9 +7,12 @@ from typing import Any
 from cachetools import TTLCache
 from msgspec import Struct, field
 
+from pipeline.cordon import JOB_DEADLINE_ANNOTATION
+from pipeline.gangs import JOB_PODS_ANNOTATION, OWNERS_KEYS
 from pipeline.kube.client import KubeClient, read_object
 from pipeline.kube.failures import attempt
 from pipeline.kube.objects import Metadata, Owner
+from pipeline.operators import JobSpec
 from pipeline.routing.creators import WORKLOADS, controller_of, plural, read_note
 from pipeline.routing.people import INHERITED_LABELS, Ancestor
 from pipeline.tasks import Outage
@@ -22,12 +25,16 @@ _READS_AT_ONCE = 16
 """Anyone may call the webhook, and binds need the client's other connections."""
 _NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 _LONGEST_UID = 253
+_JOB = ("batch/v1", "Job")
 
 _Found = tuple[Ancestor, Owner | None] | None
 
 
-class _Spec(Struct):
+class _Spec(Struct, rename="camel"):
     selector: Any = None
+    parallelism: Any = None
+    completions: Any = None
+    active_deadline_seconds: Any = None
 
 
 class _Workload(Struct):
@@ -72,8 +79,19 @@ class Owners:
             creator=read_note(owner.kind, workload.metadata),
             labels={key: labels[key] for key in INHERITED_LABELS if key in labels},
             selects_by=frozenset(key for key in INHERITED_LABELS if key in selector),
+            notes=_handed_down(workload, is_job=(owner.api_version, owner.kind) == _JOB),
         )
         return ancestor, controller_of(workload.metadata)
+
+
+def _handed_down(workload: _Workload, *, is_job: bool) -> dict[str, str]:
+    own, spec = workload.metadata.annotations or {}, workload.spec
+    notes = {key: own[key] for key in OWNERS_KEYS if key in own}
+    if is_job:
+        notes[JOB_PODS_ANNOTATION] = str(JobSpec(spec.parallelism, spec.completions).at_once)
+    if is_job and spec.active_deadline_seconds:
+        notes[JOB_DEADLINE_ANNOTATION] = str(spec.active_deadline_seconds)
+    return notes
 
 
 def _path(namespace: str, owner: Owner) -> str | None:

@@ -12,7 +12,8 @@ from msgspec import convert
 
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Named
-from pipeline.kube.templates import namespace_labels, pod_of
+from pipeline.kube.templates import pod_of
+from pipeline.kube.watch import namespace_labels
 from pipeline.routing import ROUTING_LABEL, Review
 from pipeline.routing.creators import OF_OPERATORS, note_key, write_note
 from pipeline.routing.manifest import Json, metadata_patch

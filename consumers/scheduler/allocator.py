@@ -17,6 +17,7 @@ from consumers.scheduler.order import Key, last_of
 from consumers.scheduler.own_room import in_own_room
 from consumers.scheduler.queue import Queue
 from consumers.scheduler.ranking import FRESH_FOR_S, Ranking
+from consumers.state.gangs import is_expected
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.reader import Reader
@@ -114,6 +115,10 @@ class Allocator:
 
     def reserve(self, job: Job, placed: Sequence[Placed], now: float) -> None:
         view, together = self._view, len(placed) > 1
+        if all(is_expected(each.pod.uid) for each in placed):
+            for each in placed:
+                view.hold_for_expected(charge_for(*each, Stage.HELD))
+            return
         until = now + (self.plans.seconds_for(job.name) if together else view.settings.hold_s)
         if any(self.queue.entries[pod.uid].deaf for pod in job.pods):
             until += SWEEP_S
@@ -122,7 +127,7 @@ class Allocator:
         view.reserve(job.name, charges, Reason.TURN, until)
         if together:
             self.plans.begin(job.name, placed)
-        for pod, node, _ in placed:
+        for pod, node, _ in (each for each in placed if not is_expected(each.pod.uid)):
             entry = self.queue.entries[pod.uid]
             entry.turn = until, node
             self.queue.due[pod.uid] = now + _COMES_WITHIN_S * entry.comes_by_itself

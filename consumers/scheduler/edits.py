@@ -8,6 +8,7 @@ from consumers.scheduler.gate import Notices
 from consumers.scheduler.queue import Queue
 from consumers.scheduler.readiness import obstacle
 from consumers.scheduler.shortlist import Shortlist, needs_no_scores
+from consumers.state.gangs import is_expected
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
@@ -40,6 +41,8 @@ class Edits:
             woken = self._ready((uid for uid, at in queue.due.items() if at <= now), now)
             edits += filter(None, map(self._wake, woken))
             edits += map(self._free_stray, self._ready(view.strays, now))
+            for uid in list(filter(is_expected, view.unwritten)):
+                del view.unwritten[uid]
             edits += map(self._annotate, self._ready(view.unwritten, now))
         # Notices can wait, so they leave most places to the pods that have their turn.
         for notice in islice(self._notices.due(now), max(0, _NOTICES_AT_ONCE - len(self._sent))):
@@ -75,7 +78,7 @@ class Edits:
 
     def _wake(self, uid: str) -> Wake | None:
         del self._queue.due[uid]
-        if (pod := self._view.unbound.get(uid)) is None:
+        if (pod := self._view.unbound.get(uid)) is None or is_expected(uid):
             return None
         wake = Wake(uid, pod.key, uid in self._failures, pod.behind_gate, self._nominee(pod))
         self._sent[wake] = pod.refusals

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from consumers.scheduler.lines import Job
 from consumers.scheduler.offers import Entry
 from consumers.scheduler.readiness import GangReadiness, Waiting, gang_readiness
-from consumers.state.gangs import Gang
+from consumers.state.gangs import Gang, is_expected
 from consumers.state.ledger import Stage
 from consumers.state.view import View
 
@@ -78,6 +78,8 @@ class GangJobs:
         resumes = Counter(pod.request for pod in found.core) <= vacant and (
             bool(self._promised) or any(uid in view.pods for uid in gang.members.bound)
         )
+        if found.core and is_expected(found.core[0].uid):  # Their room was lost with a leader.
+            resumes = any(found.core[0].uid in plan for plan in gang.members.plans.values())
         one_by_one = not found.refusal and len(found.core) <= 1
         self.readiness = found if gang.members and not one_by_one else None
         core = [pod.uid for pod in found.core] if one_by_one else []

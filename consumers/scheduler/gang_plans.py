@@ -15,12 +15,13 @@ from consumers.placement.trial import place
 from consumers.scheduler.lines import Job
 from consumers.scheduler.own_room import as_promised, in_own_room
 from consumers.scheduler.queue import Queue
-from consumers.state.gangs import MAX_MEMBERS
+from consumers.state.gangs import is_expected
 from consumers.state.ledger import Reservation, Stage
 from consumers.state.outbox import Outbox
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.view import View
 from pipeline.kube.constraints import UNCONSTRAINED
+from pipeline.membership import MAX_MEMBERS
 
 ASSEMBLE_S = 60.0
 """The longest that members wait for each other."""
@@ -34,7 +35,7 @@ class GangPlan:
     nodes: dict[str, str]
     """By UID."""
     awaited: frozenset[str]
-    """The others need a neighbour, so the scheduler lets them come only after the commit."""
+    """The others come after the commit: they need a neighbour, or do not exist yet."""
     passed: set[str] = field(default_factory=set)
     sent: set[str] = field(default_factory=set)
     committed: bool = False
@@ -85,7 +86,8 @@ class GangPlans:
         census = Census(self._view.residents)
         for uid in nodes:
             census.put(uid, None)
-        awaited = frozenset(pod.uid for pod, node, _ in placed if census.attracted(pod, node))
+        real = (each for each in placed if not is_expected(each.pod.uid))
+        awaited = frozenset(pod.uid for pod, node, _ in real if census.attracted(pod, node))
         reservation = self._view.ledger.reservations[placed[0].pod.uid]
         self.plans[gang] = GangPlan(gang, reservation, nodes, awaited)
 

@@ -17,6 +17,7 @@ from consumers.scheduler.own_room import as_promised, in_own_room
 from consumers.scheduler.readiness import obstacle
 from consumers.scheduler.shortlist import Shortlist, needs_no_scores
 from consumers.scheduler.verdicts import SCORED_NODES, Reasons, Refused, Verdict, everywhere, graded
+from consumers.state.gangs import is_expected
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.refusals import BESIDE_CARDS, Refusal
@@ -148,6 +149,8 @@ class Placer:
             stage = Stage.BINDING if pod.uid in plan.awaited else Stage.HELD
             view.promise(pod, node, assignment, stage, now=now)
             self._queue.binding(pod.uid, now)
+            if is_expected(pod.uid):
+                view.hold_for_expected(view.ledger.tentative[pod.uid])
         return {pod.uid: assignment for pod, _, assignment in placed if pod.uid in plan.awaited}
 
     def _outdated_nominee(self, pod: GpuPod, names: Sequence[str]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from consumers.placement.domains import Domains, domain_key
+from consumers.placement.domains import Domains, domains_of
 from consumers.placement.evaluation import Evaluation
 from consumers.placement.index import Ints
 from consumers.scheduler.demand import Demand
@@ -13,6 +13,7 @@ from consumers.scheduler.lines import Band, Job, Lines
 from consumers.scheduler.offers import Entry, Offers, Rows
 from consumers.scheduler.readiness import GangReadiness
 from consumers.scheduler.shares import Shares
+from consumers.state.gangs import is_expected
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod, reached_us
 from consumers.state.reader import Reader
@@ -239,9 +240,12 @@ class Queue:
             self.due.pop(uid, None)
             return pod
         if entry is None:
-            entry = self.entries[uid] = Entry(pod, tried=bool(pod.claim) and not pod.behind_gate)
+            tried = is_expected(uid) or (bool(pod.claim) and not pod.behind_gate)
+            entry = self.entries[uid] = Entry(pod, tried=tried)
             if pod.behind_gate:
                 self.untold[uid] = entry
+                if uid in self._view.ledger.reservations:  # Room was held for it before it came.
+                    self.due[uid] = now
         entry.pod, first_try = pod, not entry.tried
         charge = self._view.ledger.get(uid)
         if self.offers.heard_message(entry) and first_try and self._turn_is_lost(entry):
@@ -330,7 +334,7 @@ class Queue:
             for p in job.pods
         ]
         # Its gang's domain gives it room that the others have not.
-        return band, any(map(domain_key, job.pods)) and job.name, tuple(pods)
+        return band, any(map(domains_of, job.pods)) and job.name, tuple(pods)
 
 
 def _waits_for_us(pod: GpuPod) -> bool:

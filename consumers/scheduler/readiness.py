@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from consumers.state.gangs import Gang
+from consumers.state.gangs import Gang, is_expected
 from consumers.state.pods import GpuPod, queue_order
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
@@ -53,8 +53,8 @@ class Waiting:
                 del self.by_task[known[1]]
 
 
-def _place(pod: GpuPod) -> tuple[tuple[int, float, str, str], str]:
-    return queue_order(pod), pod.uid
+def _place(pod: GpuPod) -> tuple[bool, tuple[int, float, str, str], str]:
+    return is_expected(pod.uid), queue_order(pod), pod.uid
 
 
 def gang_readiness(gang: Gang, placed: Counter[str], waiting: Waiting) -> GangReadiness:

@@ -1,31 +1,38 @@
 """Who belongs to which gang, and how many members it needs. Nothing of it is stored."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from consumers.state.pods import GpuPod
 from consumers.state.refusals import Refusal
-from pipeline.gangs import GangEviction, GangMarker, GroupKind, PodGroup
-from pipeline.kube.objects import Pod
+from pipeline.gangs import GangEviction, GroupKind, PodGroup, Said
+from pipeline.membership import MAX_MEMBERS, Membership, Terms, Workload, membership_of
 from pipeline.request import GpuRequest
 
-MAX_MEMBERS = 900
-"""So many may wait in bind at once: a standby forwards each over a connection of its own."""
+EXPECTED = "expected-"
+"""How the UID of a stand-in begins, for a member that its operator has yet to make."""
+
+
+def is_expected(uid: str) -> bool:
+    return uid.startswith(EXPECTED)
 
 
 class Member(Struct, frozen=True):
-    """A live pod with a marker, with or without GPUs."""
+    """A live pod of a gang, with or without GPUs."""
 
-    marker: GangMarker
+    marker: Membership
     bound: bool
     terminating: bool
     plan: Mapping[str, str] = {}
-    owner: str = ""
+    lineage: str = ""
     eviction: GangEviction | None = None
     founder: GpuRequest | None = None
     """Its request, if it was a member when it was bound. A label can be added at any time."""
+    kept: bool = False
+    """It waits in another gang scheduler for our members, so they must not wait for it."""
 
 
 class Members(dict[str, Member]):
@@ -35,7 +42,8 @@ class Members(dict[str, Member]):
         super().__init__()
         self.bound: dict[str, None] = {}
         self.bound_tasks = Counter[str]()
-        self.sizes = Counter[tuple[GroupKind | None, int, str]]()
+        self.kept_tasks = Counter[str]()
+        self.terms = Counter[Terms]()
         self.plans: dict[str, Mapping[str, str]] = {}
         """By the member that carries each."""
         for uid, member in (members or {}).items():
@@ -43,7 +51,8 @@ class Members(dict[str, Member]):
 
     def join(self, uid: str, member: Member) -> None:
         self[uid], marker = member, member.marker
-        self.sizes += {(marker.kind, marker.size, marker.size_key): 1}
+        self.terms += {marker.terms: 1}
+        self.kept_tasks += {marker.task: member.kept}
         if member.bound:
             self.bound[uid] = None
             self.bound_tasks += {marker.task: 1}
@@ -53,7 +62,8 @@ class Members(dict[str, Member]):
     def leave(self, uid: str) -> None:
         if member := self.pop(uid, None):
             marker = member.marker
-            self.sizes -= {(marker.kind, marker.size, marker.size_key): 1}
+            self.terms -= {marker.terms: 1}
+            self.kept_tasks -= {marker.task: member.kept}
             self.bound_tasks -= {marker.task: member.bound}
             self.bound.pop(uid, None)
             self.plans.pop(uid, None)
@@ -63,7 +73,7 @@ class Gang(Struct, frozen=True, kw_only=True):
     name: str
     size: int = 0
     tasks: Mapping[str, int] = {}
-    """The least number of members of each of Volcano's tasks."""
+    """The least number of members of each task or role."""
     timeout_s: int = 0
     members: Members
     """Less those that are stopping. They change with the view."""
@@ -84,17 +94,18 @@ class Gang(Struct, frozen=True, kw_only=True):
             uid: node
             for plan in members.plans.values()
             for uid, node in plan.items()
-            if uid in members and not members[uid].bound
+            if uid in members and not (members[uid].bound or is_expected(uid))
         }
 
     @property
     def intact(self) -> bool:
         """No member of a plan is stopping or gone, so binding the rest would make it whole."""
-        return all(plan.keys() <= self.members.keys() for plan in self.members.plans.values())
+        gone = (plan.keys() - self.members.keys() for plan in self.members.plans.values())
+        return all(is_expected(uid) for uids in gone for uid in uids)
 
     def lacks(self, present: Counter[str]) -> dict[str, int]:
         """How many members are missing, by task, if these are there. "" is any task."""
-        present = present + Counter(self.succeeded)
+        present = present + Counter(self.succeeded) + self.members.kept_tasks
         short = Counter(self.tasks) - present
         short[""] = self.size - present.total() - short.total()
         return dict(+short)
@@ -104,6 +115,7 @@ class Gangs:
     def __init__(self) -> None:
         self.members: dict[str, dict[str, Member]] = {}
         self.groups: dict[tuple[GroupKind, str], PodGroup] = {}
+        self.workloads: dict[tuple[str, str], Workload] = {}
         self.succeeded: dict[str, Mapping[str, int]] = {}
         self.evictions: dict[str, dict[str, GangEviction]] = {}
         """By gang, and by the member that carries each. One outlasts that member."""
@@ -112,15 +124,39 @@ class Gangs:
         self.vacancies: dict[str, Counter[GpuRequest]] = {}
         """By gang, the requests of the founders that have left, and have not been replaced."""
         self._gang_of: dict[str, str] = {}
+        self._runs: dict[str, str] = {}
+        """By gang, the run that has this name."""
         self._live: dict[str, Members] = {}
 
     def copy(self) -> "Gangs":
         other = Gangs()
         other.members = {name: dict(members) for name, members in self.members.items()}
         other.groups, other.succeeded = dict(self.groups), dict(self.succeeded)
+        other.workloads, other._runs = dict(self.workloads), dict(self._runs)
         other._gang_of = dict(self._gang_of)
         other._live = {name: Members(members) for name, members in self._live.items()}
         return other
+
+    def group_of(self, said: Said) -> PodGroup | None:
+        if not (said.marker and said.marker.kind):
+            return None
+        return self.groups.get((said.marker.kind, f"{said.namespace}/{said.marker.name}"))
+
+    def workload_of(self, said: Said) -> Workload | None:
+        if said.post is None:
+            return None
+        return self.workloads.get((said.post.kind, f"{said.namespace}/{said.post.name}"))
+
+    def membership(self, said: Said | None) -> Membership | None:
+        """While one run has a gang's name, another gets its owner's name added to it."""
+        if said is None:
+            return None
+        found = membership_of(said, self.group_of(said), self.workload_of(said))
+        if not (found and found.run):
+            return found
+        name, second = found.gang, f"{found.gang}@{said.owner}"
+        taken = self._runs.get(name, found.run) != found.run and self._live[name]
+        return replace(found, gang=second) if taken or second in self.members else found
 
     def name_of(self, uid: str) -> str | None:
         return self._gang_of.get(uid)
@@ -147,20 +183,23 @@ class Gangs:
             gang = self._gang_of[uid] = member.marker.gang
             if gang not in self.members:
                 self.members[gang], self._live[gang] = {}, Members()
+            if (run := member.marker.run) and self._runs.setdefault(gang, run) != run:
+                self._runs[gang] = run
+                self.succeeded.pop(gang, None)
             self.members[gang][uid] = member
             if not member.terminating:
                 self._live[gang].join(uid, member)
             changed.add(gang)
         if name and not self.members[name]:
             del self.members[name], self._live[name]
-            self.succeeded.pop(name, None)
-            self.evictions.pop(name, None)
-            self.vacancies.pop(name, None)
+            for by_gang in (self.succeeded, self.evictions, self.vacancies, self._runs):
+                by_gang.pop(name, None)
         return changed
 
-    def assume_vacancies(self, waiting: Mapping[str, GpuPod]) -> None:
+    def assume_vacancies(self, waiting: Mapping[str, GpuPod], names: Iterable[str]) -> None:
         """At a start nobody is known to have left, so a pod that is like a founder is believed."""
-        for name, members in self.members.items():
+        for name in names:
+            members = self.members.get(name, {})
             founders = {member.founder for member in members.values()}
             requests = (waiting[uid].request for uid in members if uid in waiting)
             self.vacancies[name] = Counter(r for r in requests if r and r in founders)
@@ -188,14 +227,17 @@ class Gangs:
         gang = self.get(name)
         return bool(gang.problem) or sum(uid not in without for uid in gang.bound) < gang.size
 
-    def counts(self, name: str, succeeded: Pod) -> bool:
-        """Whether a pod that has succeeded is of this run, not of an earlier one of its name."""
-        owners = {member.owner for member in self.members.get(name, {}).values()}
-        return succeeded.owner in owners
+    def ended_in(self, name: str, succeeded: Said) -> Membership | None:
+        """Of a pod that has succeeded, if it is of this run and not of an earlier one."""
+        found = membership_of(succeeded, self.group_of(succeeded), self.workload_of(succeeded))
+        if not found or found.gang != name.partition("@")[0]:
+            return None
+        members = self.members.get(name, {}).values()
+        return found if any(each.lineage == succeeded.lineage for each in members) else None
 
     def get(self, name: str) -> Gang:
         live = self._live.get(name) or Members()
-        return describe_gang(name, live, self.groups, self.succeeded.get(name, {}))
+        return describe_gang(name, live, self.succeeded.get(name, {}))
 
 
 def _post(member: Member) -> tuple[str, GpuRequest] | None:
@@ -205,35 +247,27 @@ def _post(member: Member) -> tuple[str, GpuRequest] | None:
     )
 
 
-def describe_gang(
-    name: str,
-    members: Members,
-    groups: Mapping[tuple[GroupKind, str], PodGroup],
-    succeeded: Mapping[str, int],
-) -> Gang:
+def describe_gang(name: str, members: Members, succeeded: Mapping[str, int]) -> Gang:
     def unsized(problem: Refusal, cure: str) -> Gang:
         return Gang(name=name, members=members, problem=problem, cure=cure)
 
-    sizes, spec = set(), None
-    for kind, size, key in members.sizes:
-        if kind is None and not size:
-            return unsized(Refusal.GANG_SIZE, f"set {key} to a whole number on every member")
-        if kind is not None:
-            if (group := groups.get((kind, name))) is None:
-                return unsized(Refusal.NO_POD_GROUP, f"create the PodGroup {name} of {kind}")
-            spec = group.spec
-            size = spec.min_member
-        sizes.add(size)
-    if len(sizes) > 1:
+    for terms in members.terms:
+        if terms.unsized:
+            cure = f"set {terms.unsized} to a whole number on every member"
+            return unsized(Refusal.GANG_SIZE, cure)
+        if terms.missing:
+            return unsized(Refusal.NO_POD_GROUP, f"create {terms.missing}")
+    if len(sizes := {terms.size for terms in members.terms}) > 1:
         given = " and ".join(map(str, sorted(sizes)))
         return unsized(Refusal.GANG_SIZE, f"its members give the sizes {given}; make them agree")
-    if (size := max(sizes, default=0)) > MAX_MEMBERS:
-        return unsized(Refusal.GANG_SIZE, f"its size is {size}; lower it to {MAX_MEMBERS} or less")
+    if (terms := next(iter(members.terms), Terms())).size > MAX_MEMBERS:
+        cure = f"its size is {terms.size}; lower it to {MAX_MEMBERS} or less"
+        return unsized(Refusal.GANG_SIZE, cure)
     return Gang(
         name=name,
-        size=size,
-        tasks=spec.min_task_member if spec else {},
-        timeout_s=spec.schedule_timeout_seconds if spec else 0,
+        size=terms.size,
+        tasks=dict(terms.tasks),
+        timeout_s=terms.timeout_s,
         members=members,
         succeeded=succeeded,
     )

@@ -14,13 +14,14 @@ from pipeline.assignment import CLAIM_ANNOTATION, UNGATED_ANNOTATION, Assignment
 from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
 from pipeline.device_classes import UNLISTED
 from pipeline.events import MalformedError
-from pipeline.gangs import GangMarker, read_marker
+from pipeline.gangs import Said, read_said
 from pipeline.host import Host, host_need
 from pipeline.kube.constraints import UNCONSTRAINED, Constraints, read_constraints
 from pipeline.kube.objects import Pod
 from pipeline.kube.selectors import rules_text
 from pipeline.kube.stamps import seconds
 from pipeline.manifests import GpushareUnit, gpushare_units, read_request
+from pipeline.membership import Membership, membership_of
 from pipeline.request import SCHEDULER_NAME, GpuRequest, RequestError, container_spans
 from pipeline.teams import USER_ANNOTATION, Keep, Payer, payer_of
 
@@ -80,7 +81,9 @@ class GpuPod(Struct, kw_only=True, gc=False):
     uncounted: frozenset[str] = frozenset()
     """Resources that are left out of `host`, as kube-scheduler does not look for them on nodes."""
     readiness: Readiness = Readiness.PENDING
-    gang: GangMarker | None = None
+    said: Said | None = None
+    gang: Membership | None = None
+    """By what it has `said` alone, until the view has looked at its PodGroup and its owner."""
     owner: str = ""
     """The UID of what made it."""
     daemon: bool = False
@@ -175,7 +178,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         request = read_request(pod, unit)
     except RequestError as error:
         problem = str(error)
-    owners, gang = pod.metadata.owner_references or [], read_marker(pod)
+    owners, said = pod.metadata.owner_references or [], read_said(pod)
     containers = (*pod.spec.init_containers, *pod.spec.containers) if request else ()
     unscheduled = (
         condition.message
@@ -224,12 +227,13 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         constraints=read_constraints(pod),
         volume_claims=pod.volume_claims,
         readiness=Readiness.PENDING if pod.status.phase == "Pending" else readiness,
-        gang=gang,
+        said=said,
+        gang=membership_of(said),
         owner=sys.intern(pod.owner),
         owner_name=sys.intern(f"{owners[0].kind}/{owners[0].name}") if owners else "",
         daemon=any(owner.kind == "DaemonSet" for owner in owners),
         consent=read_consent(pod.annotations),
-        controller=pod.controller if request or gang else "",
+        controller=pod.controller if request or said else "",
         replaces=pod.annotations.get(REPLACES_ANNOTATION),
         resources=_extended(tuple(name for c in containers for name in c.resources.limits or ())),
     )

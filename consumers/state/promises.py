@@ -16,12 +16,17 @@ class Promises(JoinedNodes):
     def __init__(self, settings: ViewSettings) -> None:
         super().__init__(settings)
         self.replacements = Replacements()
-        self.pods: dict[str, GpuPod] = Pods(self.replacements)
+        self.pods: dict[str, GpuPod] = Pods(self.replacements, self.unbound)
         """Live pods that want or hold a GPU, by UID."""
         self.now = 0.0
         """Of the last tick."""
+        self._wall_offset = 0.0
         self._expected: dict[str, float] = {}
         """Until when each pod without GPUs counts on the node that it is heading for."""
+
+    def wall_s(self, now: float) -> float:
+        """The time of day at this moment of the monotonic clock, in seconds since 1970."""
+        return now + self._wall_offset
 
     def promise(
         self, pod: GpuPod, node: str, assignment: Assignment, stage: Stage, *, now: float
@@ -57,7 +62,7 @@ class Promises(JoinedNodes):
             self._move(uid, replace(resident, node=node))
             if self._expected.pop(uid, None) and resident.node != node:
                 self._changed(resident.node, roomier=True)
-            if node and uid not in self.pods:  # No charge would end this.
+            if node and not (uid in self.pods or uid in self.unbound):  # No charge would end this.
                 self._expected[uid] = self.now + self.settings.hold_s
 
     def release(self, uid: str, stage: Stage) -> Charge | None:

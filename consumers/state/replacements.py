@@ -41,8 +41,8 @@ class Replacements:
 class Pods(dict[str, GpuPod]):
     """Indexing finds a stand-in too, so that every charge has a pod. Nothing else shows one."""
 
-    def __init__(self, replacements: Replacements) -> None:
-        self._replacements = replacements
+    def __init__(self, replacements: Replacements, unbound: dict[str, GpuPod]) -> None:
+        self._replacements, self._unbound = replacements, unbound
 
     def __missing__(self, uid: str) -> GpuPod:
-        return self._replacements.expected[uid].stand_in
+        return self._unbound.get(uid) or self._replacements.expected[uid].stand_in

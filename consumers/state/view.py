@@ -14,7 +14,7 @@ from consumers.state.agents import Skipped
 from consumers.state.breaks import Breaks
 from consumers.state.budgets import Budgets
 from consumers.state.consents import Consents
-from consumers.state.gangs import Gangs, Member
+from consumers.state.gathering import Gathering
 from consumers.state.health_log import HealthLog
 from consumers.state.inheritance import Inheritance
 from consumers.state.joined import ViewSettings, cards_of
@@ -22,7 +22,6 @@ from consumers.state.ledger import Reason, Stage
 from consumers.state.outbox import Outbox
 from consumers.state.peers import Peers
 from consumers.state.pods import Arrival, GpuPod, booking_of, summarize
-from consumers.state.promises import Promises
 from consumers.state.quotas import Quotas
 from consumers.state.stopping import Stopping
 from consumers.state.use import UseLog
@@ -31,10 +30,9 @@ from pipeline.assignment import UNGATED_ANNOTATION
 from pipeline.bus.base import Batch
 from pipeline.consent import REPLACES_ANNOTATION, read_consent
 from pipeline.events import Decision
-from pipeline.gangs import GroupKind, PodGroup, read_eviction, read_plan
 from pipeline.kube.objects import Named, Pod
 from pipeline.quotas import TREE_KINDS, QuotaKind, QuotaObject, read_quota
-from pipeline.teams import read_keep, read_team
+from pipeline.teams import read_team
 
 _ENDED_KEPT = 10_000
 _LINGER_S = 10.0
@@ -54,7 +52,7 @@ class Bookkeeper(Protocol):
         """The pod has ended in this state, or in none that we saw if a list lacks it."""
 
 
-class View(Promises):
+class View(Gathering):
     def __init__(self, settings: ViewSettings | None = None) -> None:
         super().__init__(settings or ViewSettings())
         self.use = UseLog(self.ledger, self.node)
@@ -66,9 +64,6 @@ class View(Promises):
             card_mib=(self.settings.quota_card_gb or 0) * 1024 or None,
         )
         self.peers = Peers()
-        self.gangs = Gangs()
-        self.heads: dict[str, GpuPod] = {}
-        """Gangs' members without GPUs, such as a Ray head, by UID."""
         self.consents = Consents(self.pods)
         self.volumes = Volumes()
         self.budgets = Budgets()
@@ -87,7 +82,6 @@ class View(Promises):
         self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
         self._unlisted = {"node", "pod"}
         self._health = HealthLog()
-        self._wall_offset = 0.0
 
     # What has been read.
 
@@ -127,10 +121,6 @@ class View(Promises):
 
     # The bus and the clock.
 
-    def wall_s(self, now: float) -> float:
-        """The time of day at this moment of the monotonic clock, in seconds since 1970."""
-        return now + self._wall_offset
-
     def fold(self, batch: Batch, *, now: float, wall_ms: int) -> list[Skipped]:
         """Fold records and a tick. Returns the malformed records, which change nothing."""
         was_replayed = self.agents.replayed
@@ -157,6 +147,7 @@ class View(Promises):
     def expire(self, now: float) -> None:
         """End all that lasts only for a time."""
         self._expire_promises(now)
+        self._expire_gangs(now)
         self.quotas.changes += self.stopping.expire(now)
         for charge in filter(None, map(self.ledger.get, self.stopping.newly_lost(now))):
             self.quotas.write_off(charge)
@@ -173,7 +164,7 @@ class View(Promises):
         for change in changes if announce else ():
             self.decisions.put(change)
 
-    # Namespaces, gangs and quotas.
+    # Namespaces and quotas.
 
     def namespace_seen(self, name: str, namespace: Named | None) -> None:
         """A namespace is in this state, or gone."""
@@ -183,43 +174,6 @@ class View(Promises):
             self.residents.relabelled()
         if labels:
             self.residents.namespaces[name] = labels
-
-    def group_seen(self, kind: GroupKind, name: str, group: PodGroup | None) -> None:
-        """A PodGroup is in this state, or gone."""
-        old = self.gangs.groups.pop((kind, name), None)
-        if group:
-            self.gangs.groups[kind, name] = group
-        if (old and old.spec) != (group and group.spec):
-            self._gangs_changed({name})
-            for pod in filter(None, map(self.pods.get, self.gangs.members.get(name, ()))):
-                if self._follow_group(pod):
-                    self._pod_changed(pod.uid)
-                    if (charge := self.ledger.get(pod.uid)) and not charge.stage.tentative:
-                        self.ledger.put(replace(charge, payer=pod.payer))
-
-    def _follow_group(self, pod: GpuPod) -> bool:
-        """KAI's PodGroup overrules its members' labels. Says whether that has changed the pod."""
-        before, gang = pod.payer, pod.gang
-        if group := gang and self.gangs.groups.get(("scheduling.run.ai", gang.gang)):
-            keep = read_keep(group.spec.preemptibility)
-            keep, queue = before.keep if keep is None else keep, group.spec.queue
-            pod.payer = before._replace(queue=queue or before.queue, keep=keep)
-        return pod.payer != before
-
-    def gang_homes(self, gang: str) -> dict[str, str]:
-        """By the label that members name as their domain, a node that one of them has."""
-        homes = {}
-        for uid, member in self.gangs.members.get(gang, {}).items():
-            if member.marker.domain and not member.terminating and uid not in self.ledger.claims:
-                resident = self.residents.all[uid]
-                if resident.bound or self.ledger.get(uid):
-                    homes[member.marker.domain] = resident.node
-        return homes
-
-    def succeeded_seen(self, gang: str, by_task: Mapping[str, int]) -> None:
-        if gang in self.gangs.members and by_task != self.gangs.succeeded.get(gang, {}):
-            self.gangs.succeeded[gang] = by_task
-            self._gangs_changed({gang})
 
     def quota_seen(self, kind: QuotaKind, item: QuotaObject, *, gone: bool = False) -> None:
         if kind in TREE_KINDS:
@@ -267,7 +221,7 @@ class View(Promises):
         if uid in self._ended:
             return None
         known, fresh = self.pods.get(uid), summarize(pod, self.settings.gpushare_unit)
-        self._follow_group(fresh)
+        self._assign(fresh, now)
         if known:  # A later edit of its annotation makes it nobody else's.
             fresh.person = known.person
         if (resident := self.residents.all.get(uid)) is not None:
@@ -289,13 +243,12 @@ class View(Promises):
             del self.unwritten[uid]  # The leader has written them.
         if fresh.terminating and fresh.node:
             self._note_stopping(uid)
-        if fresh.gang or self.gangs.name_of(uid):
-            member = self._member(pod, fresh, bound_before=bool(resident and resident.bound))
-            self._gangs_changed(self.gangs.put(uid, member))
+        just_bound = bool(fresh.node) and not (resident and resident.bound)
+        self._enrol(pod, fresh, known or self.heads.get(uid), just_bound=just_bound)
         if fresh.request is None and fresh.problem is None:
             self.upsets += 1
             self.heads.pop(uid, None)
-            if fresh.gang:
+            if fresh.said:
                 self.heads[uid] = fresh
             return None
         if self.bookkeeper and known and known.labels != fresh.labels:
@@ -312,6 +265,7 @@ class View(Promises):
             self._pod_changed(uid)
         if fresh.terminating and (charge := self.ledger.tentative.get(uid)):
             self.release(uid, charge.stage)
+        self._expect_members(self.gangs.name_of(uid), fresh)
         return fresh
 
     def _carry_over(self, known: GpuPod, fresh: GpuPod, now: float) -> None:
@@ -333,18 +287,6 @@ class View(Promises):
             _leave_out(pod, pod.uncounted | absent)
             self._move(pod.uid, replace(self.residents.all[pod.uid], need=pod.host))
             self._pod_changed(pod.uid)
-
-    def _member(self, pod: Pod, summary: GpuPod, *, bound_before: bool) -> Member | None:
-        """What it had when it was bound is read once, as later edits must buy it no standing."""
-        if summary.gang is None:
-            return None
-        old, bound = self.gangs.member(summary.uid), bool(summary.node)
-        member = Member(summary.gang, bound, summary.terminating, {}, pod.owner, read_eviction(pod))
-        if bound and summary.request and not bound_before:
-            return replace(member, plan=read_plan(pod), founder=summary.request)
-        if old and old.marker.gang == summary.gang.gang:
-            return replace(member, plan=old.plan, founder=old.founder)
-        return member
 
     def pod_ended(self, pod: Pod) -> None:
         """`pod_gone`, given the pod's last state, which may be the first to show its start."""
@@ -369,6 +311,7 @@ class View(Promises):
         """Drop a pod that seems to be gone. If the watch shows it after all, it comes back."""
         self._end_reservation(uid)
         resident, charge = self.residents.all.get(uid), self.ledger.remove(uid)
+        last = self.pods.get(uid) or self.heads.get(uid)
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
         self.inheritance.forget(uid)
@@ -377,7 +320,7 @@ class View(Promises):
         self.strays.discard(uid)
         for by_uid in (self.unbound, self.heads, self.unwatched, self._expected, self.unwritten):
             by_uid.pop(uid, None)
-        self._gangs_changed(self.gangs.put(uid, None))
+        self._disenrol(last)
         for reader in self._readers:
             reader.charged(uid, None)
         if resident and resident.bound:
@@ -397,11 +340,12 @@ class View(Promises):
         if resident := self.residents.all.get(uid):
             self._move(uid, replace(resident, terminating=True))
             self._note_stopping(uid)
-        if member := self.gangs.member(uid):
-            self._gangs_changed(self.gangs.put(uid, replace(member, terminating=True)))
-        if pod := self.pods.get(uid):
+        if pod := self.pods.get(uid) or self.heads.get(uid):
             pod.terminating = True
             self._pod_changed(uid)
+        if member := self.gangs.member(uid):
+            self._put(uid, replace(member, terminating=True))
+            self._expect_members(member.marker.gang)
 
     def _note_stopping(self, uid: str) -> None:
         self.stopping.began(uid, self.residents.all[uid], self.now)
@@ -416,7 +360,7 @@ class View(Promises):
                     self.bookkeeper.ending(uid, None)
                 self.pod_gone(uid)
         if not self.knows_pods:
-            self.gangs.assume_vacancies(self.unbound)
+            self.gangs.assume_vacancies(self.unbound, self.gangs.members)
         self._unlisted.discard("pod")
 
     def _note_replacement(self, pod: GpuPod, known: GpuPod | None, now: float) -> None:

@@ -18,7 +18,7 @@ from consumers.controllers.scale_down import guard_nodes
 from consumers.controllers.scale_up import ScaleUp
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
-from consumers.feed import follow_bus, node_watcher, other_watchers, pod_group_watcher, pod_watcher
+from consumers.feed import follow_bus, gang_watchers, node_watcher, other_watchers, pod_watcher
 from consumers.metrics import Metrics
 from consumers.placement.policies import make_policy
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
@@ -26,7 +26,6 @@ from consumers.state.view import View
 from gpubus.parts.base import Core, Part
 from gpubus.server_settings import ServerSettings
 from pipeline.bus.base import Bus
-from pipeline.gangs import POD_GROUP_VERSIONS
 from pipeline.kube.client import KubeClient
 from pipeline.tasks import restarting
 
@@ -77,7 +76,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "pods": pod_watcher(client, view).run,
             "nodes": node_watcher(client, view).run,
             "placement": partial(_tend, scheduler),
-            **{kind: pod_group_watcher(client, view, kind).run for kind in POD_GROUP_VERSIONS},
+            **gang_watchers(client, view),
             **quotas.watchers(),
             "peers": PeerLookout(view, client).run,
         },

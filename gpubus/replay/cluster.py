@@ -27,6 +27,7 @@ from gpubus.replay.nodes import PlayedNode
 from gpubus.replay.stock import StockFilters
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.bus.base import Batch, Record
+from pipeline.gangs import PodGroup
 from pipeline.kube.objects import (
     QUEUE_GATE,
     Condition,
@@ -37,6 +38,7 @@ from pipeline.kube.objects import (
     PodStatus,
     SchedulingGate,
 )
+from pipeline.membership import WORKLOAD_VERSIONS, WorkloadObject, read_workload
 from pipeline.quotas import KAI_QUEUE, QUOTA_KINDS, QuotaObject
 from pipeline.request import ALL, SCHEDULER_NAME
 from pipeline.teams import QUEUE_LABEL, USER_ANNOTATION
@@ -129,6 +131,11 @@ class Cluster:
             view.volumes.volume_seen(own.name, msgspec.convert(manifest, Volume))
         elif kind == "PersistentVolumeClaim":
             view.volumes.claim_seen(key, msgspec.convert(manifest, VolumeClaim))
+        elif kind == "PodGroup":
+            group = manifest["apiVersion"].partition("/")[0]
+            view.group_seen(group, key, msgspec.convert(manifest, PodGroup))
+        elif (kind, manifest["apiVersion"]) in WORKLOAD_VERSIONS:
+            view.workload_seen(kind, key, read_workload(msgspec.convert(manifest, WorkloadObject)))
         else:
             quota_kind = next(k for k in QUOTA_KINDS if (manifest["apiVersion"], kind) == k[:])
             view.quota_seen(quota_kind, msgspec.convert(manifest, QuotaObject))
@@ -292,7 +299,9 @@ class Cluster:
                 del self._assumed[uid]
                 self._bind(uid, plan.nodes[uid], assignment)
             self.scheduler.plans.finish(plan)
-            self._active |= dict.fromkeys(uid for uid in plan.nodes if uid not in found)
+            self._active |= dict.fromkeys(
+                u for u in plan.nodes if u in self.pods and u not in found
+            )
 
     # The API server and the nodes.
 

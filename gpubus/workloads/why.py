@@ -15,12 +15,12 @@ from msgspec import Struct, field
 from consumers.explain.answers import Answer
 from gpubus.workloads.kinds import OPERATORS, kind_named
 from pipeline.errors import GpubusError
-from pipeline.gangs import read_marker
+from pipeline.gangs import read_said
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Condition, KubeStruct, Metadata, Named, Owner, Pod
 from pipeline.kube.selectors import LabelSelector, NodeRules, rules_text
-from pipeline.kube.templates import namespace_labels, pod_of
-from pipeline.kube.watch import list_of
+from pipeline.kube.templates import pod_of
+from pipeline.kube.watch import list_of, namespace_labels
 from pipeline.kube.webhooks import read_registration
 from pipeline.routing import review
 
@@ -239,7 +239,9 @@ def only_home(kind: str, name: str, homes: set[str]) -> str | None:
 
 
 async def _explain_gang(pods: Sequence[Pod], name: str, ask: Ask) -> WorkloadAnswer | None:
-    members = [p for p in pods if (m := read_marker(p)) and m.gang.partition("/")[2] == name]
+    members = [
+        p for p in pods if (said := read_said(p)) and said.marker and said.marker.name == name
+    ]
     if not members:
         return None
     only_home("gang", name, {pod.metadata.namespace for pod in members})

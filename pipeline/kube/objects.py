@@ -86,6 +86,10 @@ class SchedulingGate(KubeStruct, gc=False):
     name: str = ""
 
 
+class _SchedulingGroup(KubeStruct, gc=False):
+    pod_group_name: str = ""
+
+
 class Container(KubeStruct):
     name: str = ""
     image: str = ""
@@ -109,6 +113,8 @@ class PodSpec(KubeStruct):
     volumes: tuple[PodVolume, ...] = ()
     scheduling_gates: tuple[SchedulingGate, ...] = ()
     resource_claims: tuple[_Unread, ...] = ()
+    scheduling_group: _SchedulingGroup | None = None
+    active_deadline_seconds: int | None = None
     priority: int = 0
     termination_grace_period_seconds: int = 30
     preemption_policy: str = "PreemptLowerPriority"

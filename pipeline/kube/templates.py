@@ -1,11 +1,8 @@
-"""The pod that a workload would create, and what the webhook needs to judge it."""
+"""The pod that a workload would create."""
 
 from typing import Any
 
 from pipeline.events import decode, encode
-from pipeline.kube.client import KubeClient
-from pipeline.kube.objects import Named
-from pipeline.kube.watch import list_of
 
 
 def pod_of(workload: dict[str, Any]) -> dict[str, Any]:
@@ -30,10 +27,3 @@ def pod_of(workload: dict[str, Any]) -> dict[str, Any]:
         },
         "spec": spec,
     }
-
-
-async def namespace_labels(client: KubeClient, name: str) -> dict[str, str]:
-    """Empty if there is no such namespace."""
-    selector = {"fieldSelector": f"metadata.name={name}"}
-    found = await list_of(client, "/api/v1/namespaces", Named, selector)
-    return next((each.metadata.labels or {} for each in found), {})

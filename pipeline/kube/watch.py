@@ -110,6 +110,13 @@ async def list_all(client: KubeClient, path: str, fields: str = "") -> list[Raw]
     return await list_of(client, path, Raw, {"fieldSelector": fields})
 
 
+async def namespace_labels(client: KubeClient, name: str) -> dict[str, str]:
+    """Empty if there is no such namespace."""
+    selector = {"fieldSelector": f"metadata.name={name}"}
+    found = await list_of(client, "/api/v1/namespaces", Named, selector)
+    return next((each.metadata.labels or {} for each in found), {})
+
+
 @dataclass(eq=False)
 class Watcher(Generic[T]):
     """Keeps a sink up to date with one kind of object, through every outage."""
@@ -124,6 +131,8 @@ class Watcher(Generic[T]):
     breaks: _Breaks | None = None
     forbidden: Callable[[], None] = lambda: None
     """Is called whenever we are not allowed to read. The sink keeps what it has."""
+    absent: Callable[[], None] = lambda: None
+    """Is called whenever an optional kind turns out not to exist."""
 
     def __post_init__(self) -> None:
         self._broken = False
@@ -152,6 +161,7 @@ class Watcher(Generic[T]):
                     self.forbidden()
                 if self.optional and isinstance(error, ApiError) and error.status == _NO_SUCH_KIND:
                     self.sink.listed(set(), time.monotonic())
+                    self.absent()
                     await asyncio.sleep(_LOOK_AGAIN_S)
                 elif not isinstance(error, ApiError) or error.status != _GONE:
                     self.outage.failed(str(error))

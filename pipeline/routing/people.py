@@ -1,8 +1,10 @@
-"""Whose work a new pod is, and which labels it takes from its owners."""
+"""Whose work a new pod is, and what it takes from its owners."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pipeline.cordon import JOB_DEADLINE_ANNOTATION
+from pipeline.gangs import JOB_PODS_ANNOTATION, OWNERS_KEYS
 from pipeline.kube.objects import Metadata
 from pipeline.routing.creators import BUILT_IN, OWN_CONTROLLERS, SERVICE_ACCOUNT, Creator
 from pipeline.teams import PREEMPTIBILITY_LABEL, QUEUE_LABEL
@@ -28,6 +30,8 @@ class Ancestor(NamedTuple):
     """Its own, of `INHERITED_LABELS`."""
     selects_by: frozenset[str]
     """Those of `INHERITED_LABELS` that its selector reads."""
+    notes: Mapping[str, str] = {}
+    """What it hands down to its pods as annotations."""
 
 
 def person_of(
@@ -70,3 +74,11 @@ def inherited_labels(ancestors: Sequence[Ancestor]) -> dict[str, str]:
         for key, value in owner.labels.items()
         if key not in ancestors[0].selects_by
     }
+
+
+def inherited_notes(pod: Metadata, ancestors: Sequence[Ancestor]) -> dict[str, str | None]:
+    """A pod's own gang markers stand, but only its Job may say how large and how long it is."""
+    given = {key: value for owner in reversed(ancestors) for key, value in owner.notes.items()}
+    own = (pod.annotations or {}).keys() & OWNERS_KEYS
+    of_job = dict.fromkeys((JOB_PODS_ANNOTATION, JOB_DEADLINE_ANNOTATION))
+    return {**of_job, **{key: value for key, value in given.items() if key not in own}}

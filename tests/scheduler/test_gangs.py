@@ -6,7 +6,7 @@ import pytest
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import H100
-from pipeline.gangs import PodGroup, read_marker
+from pipeline.gangs import PodGroup, read_said
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import decoded, gang_labels, pod, waiter
 from tests.support.quotas import Teams, elastic, member
@@ -27,11 +27,11 @@ MARKERS = {
     "KAI": ({}, {"pod-group-name": "g"}, ("scheduling.run.ai", 0, False)),
     "the first row wins": (gang_labels("other", 3) | {"scheduling.x-k8s.io/pod-group": "g"}, {}, ("scheduling.x-k8s.io", 0, False)),
     "a StatefulSet under Kueue": (KUEUE, KUEUE_SIZE | {"kueue.x-k8s.io/pod-group-fast-admission": "true"}, (None, 3, True)),
-    "a leader under Kueue": (KUEUE | {f"{LWS}/worker-index": "0"}, KUEUE_SIZE, (None, 3, True)),
-    "its worker": (KUEUE | {f"{LWS}/worker-index": "1"}, KUEUE_SIZE, (None, 3, False)),
+    "a leader under Kueue": (KUEUE | {f"{LWS}/name": "x", f"{LWS}/worker-index": "0"}, KUEUE_SIZE, (None, 3, True)),
+    "its worker": (KUEUE | {f"{LWS}/name": "x", f"{LWS}/worker-index": "1"}, KUEUE_SIZE, (None, 3, False)),
     "an exclusive JobSet": (gang_labels("g", 3), {"alpha.jobset.sigs.k8s.io/exclusive-topology": "rack"}, (None, 3, True)),
     "an exclusive LeaderWorkerSet": (gang_labels("g", 3), {f"{LWS}/exclusive-topology": "rack"}, (None, 3, True)),
-    "an operator's own labels": ({f"{LWS}/group-key": "g"}, {f"{LWS}/size": "3"}, None),
+    "no marker": ({"app": "g"}, {}, None),
 }  # fmt: skip
 
 
@@ -39,9 +39,9 @@ MARKERS = {
 def test_markers(labels, notes, want):
     manifest = pod(annotations=notes, gpu=1)
     manifest["metadata"]["labels"] = labels
-    marker = read_marker(decoded(manifest))
-    assert (marker and (marker.kind, marker.size, marker.singly)) == want
-    assert marker is None or marker.gang == "default/g"
+    said = read_said(decoded(manifest))
+    assert (said and (said.marker.kind, said.marker.size, said.singly)) == want
+    assert said is None or said.marker.name == "g"
 
 
 def cluster(nodes=2, width=2, **options):

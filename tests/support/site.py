@@ -122,7 +122,7 @@ class Site:
 
     def nodes_of(self, app):
         """Of its pods that run."""
-        pods = (each for each in self.view.residents.all.values() if each.labels["app"] == app)
+        pods = (each for each in self.view.residents.all.values() if each.labels.get("app") == app)
         return "".join(sorted(each.node for each in pods if each.bound and not each.terminating))
 
     def earmarks(self, *, from_equals=False):

@@ -22,6 +22,7 @@ from consumers.scheduler.eviction.rules import Rights, VictimRule
 from consumers.scheduler.eviction.search import Choice, Search
 from consumers.scheduler.lines import Job, Line, Party
 from consumers.scheduler.order import Key, within_party
+from consumers.state.gangs import is_expected
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
@@ -320,7 +321,8 @@ class Preemptor:
         current = self._queue.jobs.get(job.name)
         if current is None or [p.uid for p in current.pods] != [p.uid for p in job.pods]:
             return False
-        if self._allocator.plans.paused(job, self._now):
+        to_come = all(is_expected(pod.uid) for pod in job.pods)
+        if to_come or self._allocator.plans.paused(job, self._now):
             return False
         if not all(
             e and not e.comes_by_itself and e.pod.may_preempt and e.barred_until <= self._now
@@ -426,12 +428,13 @@ class Preemptor:
             again, begun = begun and len(job.pods) > 1, True
             return again or bool(required) or not self._claim_for_free(job)
 
+        real = (each for each in confirmed.placed if not is_expected(each.pod.uid))
         return Evict(
             [charge.uid for charge in victims],
             rule.cause,
             rule.text.format(node=confirmed.placed[0].node, job=job.title),
             job.name,
-            [Annotate(p.uid, p.key, {CLAIM_ANNOTATION: node}) for p, node, _ in confirmed.placed],
+            [Annotate(p.uid, p.key, {CLAIM_ANNOTATION: node}) for p, node, _ in real],
             needed,
         )
 

@@ -69,7 +69,8 @@ class Victims:
         if name not in self._gangs:
             gang = self._view.gangs.get(name)
             bound = gang.bound
-            members = [uid for uid in bound if not self._heads_stay or uid in self._view.pods]
+            stay = self._heads_stay or any(gang.members[uid].marker.implied for uid in bound[:1])
+            members = [uid for uid in bound if not stay or uid in self._view.pods]
             surplus = 0 if gang.problem else max(0, len(bound) - gang.size)
             self._gangs[name] = _RunningGang(members, surplus)
         return self._gangs[name]
