@@ -80,8 +80,9 @@ class Why:
         if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
             text = f"{pod.key} asks for no GPU, so gpubus does not hold it up."
             return Answer(pod=pod.key, state="no-gpu", summary=text)
-        if (known := self._view.pods.get(pod.uid)) and known.uncounted:
-            pod = replace(pod, host=known.host)
+        # Its gang and its queue may come from other objects, which only the view has.
+        if known := self._view.pods.get(pod.uid):
+            pod = replace(pod, host=known.host, gang=known.gang, payer=known.payer)
         quota, in_the_way = list[str](), list[str]()
         found, turn = Diagnosis(), await self._queue.turn(pod)
         outcome = self._outright(raw, manifest, pod)

@@ -19,6 +19,7 @@ from gpubus.replay.nodes import PlayedNode
 from pipeline.events import encode
 from pipeline.routing import RoutingSettings
 from tests.support.generated import case_of, world_of
+from tests.support.operators import Operators, job_set, leader_worker_set, replicated, template
 from tests.support.site import DATA, NEVER, ZONE, Site, apart_from, job, near, singles, spread
 
 RDMA = "rdma/hca"
@@ -160,6 +161,23 @@ async def test_a_gang_is_not_said_to_be_hopeless_while_pods_are_in_its_way(rule,
         "preempting" if preempts else "waiting" if gpu else "stopped"
     )
     assert preempts or [step.pod for step in answer.remedies[0].steps] == ["default/old"]
+
+
+OPERATED = {
+    "x-w-0-0": job_set("x", replicated("w", 4, template(gpu=1))),
+    "x-0": leader_worker_set("x", 1, 4, template(gpu=1), ready=True),
+}
+
+
+@pytest.mark.parametrize(("first", "workload"), OPERATED.items(), ids=list(OPERATED))
+async def test_why_knows_the_gang_that_an_operators_object_makes(first, workload):
+    site = Operators(4)
+    site.submit(job("other", gpu=1))
+    site.create(workload)
+    manifest = next(pod for pod in site.cluster.pods.values() if pod.metadata.name == first)
+    answer = await asked_why(site, manifest)
+    assert (answer.state, answer.queue.item.pods) == ("gang-waiting", 4)
+    assert [step.pod for step in answer.remedies[0].steps] == ["default/other"]
 
 
 def diagnosed(case, manifest, *, remedies=True):
