@@ -153,7 +153,7 @@ def read_said(pod: Pod) -> Said | None:
     labels, notes, native = pod.metadata.labels or {}, pod.annotations, pod.spec.scheduling_group
     if not native and _OF_INTEREST.isdisjoint(labels) and _OF_INTEREST.isdisjoint(notes):
         return None
-    said = said_at(pod, post := _read_post(labels, notes, owner := _owner(pod)))
+    said = said_at(pod, post := read_post(labels, notes, owner := _owner(pod)))
     # The pods of a Deployment are each a workload to Kueue and to KAI, and so share no rack.
     return said if said.marker or post or owner.kind in ("Job", "StatefulSet") else None
 
@@ -243,7 +243,7 @@ def _read_marker(pod: Pod, either: Mapping[str, str], owner: str) -> Marker | No
     return sized(owner, key) if key and owner else None
 
 
-def _read_post(labels: Mapping[str, str], notes: Mapping[str, str], owner: Owner) -> Post | None:
+def read_post(labels: Mapping[str, str], notes: Mapping[str, str], owner: Owner) -> Post | None:
     if name := labels.get(_JOBSET_NAME):
         role, index = (labels.get(f"{JOBSET}/{k}", "") for k in ("replicatedjob-name", "job-index"))
         first = notes.get("batch.kubernetes.io/job-completion-index") == "0"

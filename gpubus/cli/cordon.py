@@ -17,7 +17,7 @@ from pipeline.kube.nodes import annotate_node
 
 NodeName = Annotated[str, typer.Argument(help="The card's node.")]
 Gpu = Annotated[str, flag("gpu", "The card's index or UUID.")]
-NodeNames = Annotated[list[str], typer.Argument(help="The cards' nodes.", metavar="NODE...")]
+NodeNames = Annotated[list[str], typer.Argument(help="The cards' nodes.", metavar="NODE")]
 Gpus = Annotated[str | None, flag("gpu", "A card's index or UUID; by default all.")]
 Cards = dict[str, list[GpuItem]]
 """By node."""

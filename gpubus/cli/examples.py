@@ -10,7 +10,7 @@ JOBS: dict[str, dict[str, tuple[str, ...]]] = {
         "serving": ("serving -A", "serving --type vllm -o wide"),
     },
     "Find out why a pod waits": {
-        "why": ("why notebook", "why deploy/llm -n ml"),
+        "why": ("why notebook", "why deploy/llm -n ml", "why jobset/train"),
         "queue": ("queue", "queue -n ml --sort-by waited", "queue --unfold -o wide"),
         "quota": ("quota", "quota --sort-by borrows", "quota -n ml -o json"),
         "plan": ("plan -f job.yaml", "plan -R -f manifests/", "plan --without gpu-1"),
@@ -33,7 +33,7 @@ JOBS: dict[str, dict[str, tuple[str, ...]]] = {
         "accounts accept-loss": ("accounts accept-loss",),
         "cordon": ("cordon gpu-1 --gpu 0 --reason 'fan is loud'",),
         "uncordon": ("uncordon gpu-1 --gpu 0",),
-        "drain": ("drain gpu-1 --gpu 0 --dry-run", "drain gpu-1"),
+        "drain": ("drain gpu-1 --gpu 0 --dry-run", "drain gpu-1 gpu-2 --at 22:00"),
     },
     "Try it without GPUs": {
         "up": ("up", "up --nodes nodes.yaml --bus kafka"),

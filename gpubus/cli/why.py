@@ -17,14 +17,16 @@ from gpubus.client.scope import Scope
 from gpubus.render.why import draw_answer, draw_workload
 from gpubus.workloads.kinds import KNOWN, OPERATORS, kind_named
 from gpubus.workloads.reading import Reader
-from gpubus.workloads.why import WorkloadAnswer, explain_workload, only_home
+from gpubus.workloads.why import WorkloadAnswer, explain_gang, explain_workload, only_home
 from gpubus.workloads.why_operators import explain_operated, find_workload
 from pipeline.errors import GpubusError, UsageError
-from pipeline.kube.objects import Named
+from pipeline.kube.objects import Named, Pod
 
 _TIMEOUT_S = 120
 _KINDS = ("gang", *OPERATORS, "deployment", "job", "statefulset", "daemonset", "replicaset")
 """A name alone is sought in this order, as an operator's object shares it with what it makes."""
+_IMPLIED = "implied gang"
+"""One that no marker names. Only the server knows its members."""
 _NAME = r"[\w.-]{1,253}"
 _NAMESPACE = r"[-a-z0-9]*"
 
@@ -84,12 +86,20 @@ async def why(
             reader = Reader(cluster, scope)
 
             async def explain(kind: str) -> WorkloadAnswer | None:
+                if kind == _IMPLIED:
+                    listed = await (await access.server()).pods()
+                    uids = {each.uid for each in listed if each.gang == name}
+                    pods = await reader.list("pods", Pod) if uids else []
+                    return await explain_gang(
+                        [p for p in pods if p.metadata.uid in uids], name, ask
+                    )
                 if kind not in OPERATORS:
                     return await explain_workload(cluster, kind, scope.namespace, name, ask)
                 job = await find_workload(reader, kind, name, if_allowed=len(kinds) > 1)
                 return await explain_operated(cluster, kind, job, ask) if job else None
 
-            for each in kinds if re.fullmatch(_NAME, name) else ():
+            sought = (*kinds, _IMPLIED) if "gang" in kinds else kinds
+            for each in sought if re.fullmatch(_NAME, name) else ():
                 if found := await explain(each):
                     return Report(found, partial(draw_workload, answer=found))
         where = f"namespace {scope.namespace}" if scope.namespace else "the cluster"

@@ -8,19 +8,15 @@ import msgspec
 
 from gpubus.workloads.pods import Member
 from gpubus.workloads.reading import Meta
-from gpubus.workloads.trainers import Labels, Workload, dig
-from pipeline.kube.objects import Metadata, Pod
-from pipeline.operators import JOBSET, KUBEFLOW, LEADER, LWS, WORKER, PodSet, pod_sets
+from gpubus.workloads.trainers import Workload, dig
+from pipeline.gangs import Post, read_post
+from pipeline.kube.objects import Metadata, Owner, Pod
+from pipeline.operators import LWS, PodSet, pod_sets
 
 P = TypeVar("P", Member, Pod)
 
 _LWS_NAME, _RAY_CLUSTER = f"{LWS}/name", "ray.io/cluster"
-_ROLE_LABELS = (
-    f"{JOBSET}/replicatedjob-name",
-    "ray.io/group",
-    f"{KUBEFLOW}/replica-type",
-    "volcano.sh/task-spec",
-)
+_VOLCANO_TASK = "volcano.sh/task-spec"
 _SIZED_BY = ("JobSet", "RayCluster")
 """A TrainJob's templates are only in its JobSet, and Ray's autoscaler edits only the cluster."""
 
@@ -93,18 +89,22 @@ def copies(job: Workload) -> int:
 
 def groups_of(pods: Iterable[P]) -> list[list[P]]:
     """A LeaderWorkerSet's pods by group. Any other workload is one group."""
-    groups: dict[str | None, list[P]] = defaultdict(list)
+    groups: dict[str, list[P]] = defaultdict(list)
     for pod in pods:
-        groups[(pod.metadata.labels or {}).get(f"{LWS}/group-index")].append(pod)
+        post = _post(pod)
+        groups[post.index if post and post.kind == "LeaderWorkerSet" else ""].append(pod)
     return list(groups.values())
 
 
-def role_of(labels: Labels | None) -> str:
-    """The name of a pod's set."""
-    labels = labels or {}
-    if index := labels.get(f"{LWS}/worker-index"):
-        return LEADER if index == "0" else WORKER
-    return next((labels[key] for key in _ROLE_LABELS if key in labels), "")
+def role_of(pod: Member | Pod) -> str:
+    """The name of its pod set."""
+    post = _post(pod)
+    return post.role if post else (pod.metadata.labels or {}).get(_VOLCANO_TASK, "")
+
+
+def _post(pod: Member | Pod) -> Post | None:
+    meta = pod.metadata
+    return read_post(meta.labels or {}, {}, next(iter(meta.owner_references or ()), Owner()))
 
 
 class Role(NamedTuple):
@@ -124,7 +124,7 @@ def roles_of(job: Workload, pods: Sequence[P]) -> dict[str, Role]:
     jobs_done = {str(dig(each, "name")): dig(each, "succeeded") for each in statuses}
     roles = {}
     for each in sets_of(job):
-        own = [pod for pod in pods if role_of(pod.metadata.labels) == each.name]
+        own = [pod for pod in pods if role_of(pod) == each.name]
         live = [pod for pod in own if not (pod.finished or pod.metadata.deletion_timestamp)]
         done = sum(pod.status.phase == "Succeeded" for pod in own)
         if jobs_done.get(each.name) == each.jobs:

@@ -136,7 +136,11 @@ async def explain_workload(
     """None if there is none of that name. With no namespace it is sought in all."""
     scope = f"/namespaces/{namespace}" if namespace else ""
     if kind == "gang":
-        return await _explain_gang(await list_of(client, f"/api/v1{scope}/pods", Pod), name, ask)
+        pods = await list_of(client, f"/api/v1{scope}/pods", Pod)
+        marked = [
+            p for p in pods if (said := read_said(p)) and said.marker and said.marker.name == name
+        ]
+        return await explain_gang(marked, name, ask)
     if kind == "cronjob":
         job = await _newest_job(client, scope, name)
         return await explain_workload(client, "job", job.namespace, job.name, ask) if job else None
@@ -238,10 +242,7 @@ def only_home(kind: str, name: str, homes: set[str]) -> str | None:
     return min(homes, default=None)
 
 
-async def _explain_gang(pods: Sequence[Pod], name: str, ask: Ask) -> WorkloadAnswer | None:
-    members = [
-        p for p in pods if (said := read_said(p)) and said.marker and said.marker.name == name
-    ]
+async def explain_gang(members: Sequence[Pod], name: str, ask: Ask) -> WorkloadAnswer | None:
     if not members:
         return None
     only_home("gang", name, {pod.metadata.namespace for pod in members})

@@ -133,8 +133,8 @@ def _waits_for(
 ) -> str | None:
     """What has to happen before the operator makes the rest of this set."""
     name, live = role.pods.name, [pod for pod in pods if not pod.finished]
-    unbound = {role_of(pod.metadata.labels) for pod in live if not pod.spec.node_name}
-    unready = {role_of(pod.metadata.labels) for pod in live if not pod.ready}
+    unbound = {role_of(pod) for pod in live if not pod.spec.node_name}
+    unready = {role_of(pod) for pod in live if not pod.ready}
     # Without LeaderReady, a LeaderWorkerSet waits only to see where its leader goes.
     to_be_placed = dig(maker.spec, "startupPolicy") == "LeaderCreated"
     for other, state in role.pods.after.items():

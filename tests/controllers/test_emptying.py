@@ -69,12 +69,7 @@ async def test_the_api_servers_refusal_is_kept_for_the_operator():
 @pytest.mark.parametrize(("allowed", "evicted"), [(2, ["m0", "m1"]), (1, [])])
 async def test_a_drain_takes_all_of_a_gang_or_none(allowed, evicted):
     rig = ReclaimingRig()
-    members = [owned(f"m{n}", owner="job", gpu=1, gang="g", size=2) for n in range(2)]
-    for node in "ab":
-        rig.node(node, [16000])
-    for member in members:
-        rig.filter(member)
-    rig.place_gang(members)
+    rig.gang_on_two_nodes()
     rig.budget("job", allowed)
     mark(rig, "drain", "a-0")
     await rig.empty()

@@ -95,12 +95,7 @@ async def test_a_fault_that_is_cleared_at_once_evicts_nobody():
 @pytest.mark.parametrize(("allowed", "evicted"), [(2, ["m0", "m1"]), (1, [])])
 async def test_a_gang_goes_whole_or_not_at_all(allowed, evicted):
     rig = Rig()
-    members = [owned(f"m{n}", owner="job", gpu=1, gang="g", size=2) for n in range(2)]
-    for node in "ab":
-        rig.node(node, [16000])
-    for member in members:
-        rig.filter(member)
-    rig.place_gang(members)
+    rig.gang_on_two_nodes()
     rig.budget("job", allowed)
     rig.fail("a-0")
     await rig.evacuate()

@@ -73,6 +73,14 @@ class ReclaimingRig(Rig):
             self.world.wait(1, beating=self.world.agents)
             await self.emptying.step(self.world.now)
 
+    def gang_on_two_nodes(self):
+        members = [owned(f"m{n}", owner="job", gpu=1, gang="g", size=2) for n in range(2)]
+        for node in "ab":
+            self.node(node, [16000])
+        for member in members:
+            self.filter(member)
+        self.place_gang(members)
+
     def place_gang(self, members):
         """Members that have all been refused once."""
         self.world.due()

@@ -7,7 +7,9 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from consumers.api.items import Listing
 from gpubus.workloads.trainers import TRAINERS
+from pipeline.http import json_reply
 from pipeline.kube.webhooks import REGISTRATION, SERVER_ANNOTATION
 from pipeline.operators import JOBSET, JOBSET_EXCLUSIVE, KUBEFLOW, LWS, LWS_EXCLUSIVE
 from tests.chart.helm import render
@@ -39,6 +41,7 @@ PHASES = {
 class Api:
     def __init__(self):
         self.lists, self.closed = defaultdict(list), set()
+        self.gpu_pods = []
 
     def add(self, kind, name, spec, owner=None, status=SEEN, **metadata):
         own = {"kind": kind, "name": name, "uid": f"{kind}-{name}"}
@@ -67,6 +70,8 @@ class Api:
             return web.json_response({"error": "it has no pod of that name"}, status=404)
         if path == "/v1/why":
             return web.json_response({"pod": request.query["pod"], "state": "", "summary": ""})
+        if path == "/v1/pods":
+            return json_reply(Listing(self.gpu_pods))
         if path == "/apis":
             groups = [
                 {"name": g, "versions": [{"groupVersion": f"{g}/v1"}]} for g in GROUPS.values()
@@ -112,7 +117,12 @@ def jobset(api, first, workers, *, after=None, owner=None, metadata=None, status
     own = api.add("JobSet", "x", {"replicatedJobs": jobs} | spec, owner, status, **metadata or {})
     for each, (name, (_, template, states)) in zip(jobs, sizes.items(), strict=True):
         job = api.add("Job", f"x-{name}-0", each["template"]["spec"], own)
-        api.pods(job, {f"{JOBSET}/replicatedjob-name": name}, *states.split(), template=template)
+        api.pods(
+            job,
+            {f"{JOBSET}/jobset-name": "x", f"{JOBSET}/replicatedjob-name": name},
+            *states.split(),
+            template=template,
+        )
     return job
 
 
@@ -233,6 +243,16 @@ async def test_a_ray_job_on_another_cluster_does_not_count_its_cards_again(api):
     jobs = (await api.command.json("jobs"))["items"]
     assert {job["name"]: job["allocatedGPUs"] for job in jobs} == {"x": 0, "x-1": 2}
     assert "runs on raycluster/x-1" in (await api.command.json("why rayjob/x"))["cause"]
+
+
+async def test_a_gang_that_no_marker_names_is_found_as_the_queue_writes_it(api):
+    lws(api, "runs runs runs", "waits waits waits")
+    rest = {"state": "", "node": None, "containers": {}, "whole_cards": 0, "reason": None}
+    for n in range(6):
+        names = {"namespace": "ml", "name": f"p{n}", "uid": f"Pod-p{n}", "gang": f"x-{n // 3}"}
+        api.gpu_pods.append(names | rest | {"refusals": {}})
+    why = await api.command.json("why gang/x-1")
+    assert (why["workload"], why["created"], why["bound"]) == ("ml/gang/x-1", 3, 0)
 
 
 async def test_a_part_names_its_owner(api):
