@@ -176,6 +176,13 @@ class Diagnoser:
         if reason == Refusal.RESERVED:
             whom = ", ".join(sorted({charge.pod for charge in self._held[node.name]})[:3])
             own.append(Obstacle(reason, f"its room is held for {whom}"))
+        if reason == Refusal.DRAIN_AHEAD and (kube := self._snapshot.kube_node(node.name)):
+            left_s = max(0, int(min(kube.drains_at.values()) - self._snapshot.time_s))
+            text = (
+                f"its drain begins in {left_s} s; only a pod with a shorter activeDeadlineSeconds, "
+                "or one that a controller replaces and no mark protects, starts there"
+            )
+            own.append(Obstacle(reason, text))
         if reason in QUOTA_REFUSALS:
             own.append(Obstacle(reason, reason))
         if node.refusal:

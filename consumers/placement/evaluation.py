@@ -3,7 +3,7 @@
 It reads the view or a snapshot of it, and changes neither.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from consumers.placement.card_fits import CardFits
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import FITS, RANK, gap
-from consumers.placement.index import Floats, Index, Ints, Kinds
+from consumers.placement.index import Flags, Floats, Index, Ints, Kinds
+from consumers.placement.maintenance import outlasted, stay_of, without
 from consumers.placement.neighbours import Census
 from consumers.placement.policy import Policy
 from consumers.placement.quota import QuotaCost, fit_within
@@ -41,6 +42,7 @@ _RULES_KEPT = 128
 _UNKNOWN = -1
 _BORROWED = 1e9
 """More than any policy's cost, so that a pod takes its own team's cards before another's."""
+_DRAINED = 4 * _BORROWED
 _SHORT_OF = {"cpu": Refusal.CPU, "memory": Refusal.HOST_MEMORY, "pods": Refusal.PODS}
 
 Earmarked = Mapping[str, Sequence[Charge]]
@@ -63,6 +65,13 @@ class Cluster(Protocol):
     residents: Residents
     volumes: Volumes
     traits_edition: int
+
+    @property
+    def time_s(self) -> float: ...
+
+    @property
+    def planned_drains(self) -> Collection[str]:
+        """The names of the nodes that have any."""
 
     def node(self, name: str) -> NodeState: ...
 
@@ -144,7 +153,8 @@ class Evaluation:
         """Equal for pods that every node would take or refuse alike, quotas aside."""
         census = census or Census(self.cluster.residents)
         neighbours = census.matters(pod) and census.signature(pod)
-        return pod.request, pod.host, self.demands(pod), neighbours
+        stay = stay_of(pod) if self.cluster.planned_drains else None
+        return pod.request, pod.host, self.demands(pod), neighbours, stay
 
     def refusal(self, pod: GpuPod, name: str, *, offered: bool = False) -> Refusal | None:
         """`by_rules`, for one node."""
@@ -181,7 +191,7 @@ class Evaluation:
         holds, except where we have promised room that it does not know of.
         """
         assert pod.request is not None
-        ranks = self.cards.verdicts(pod.request, rows)
+        ranks = self._verdicts(pod, rows)
         if contested is None:
             others = self.before_cards(pod, rows)
         else:
@@ -196,6 +206,37 @@ class Evaluation:
         if room := self.quota_cost.bound([pod]):
             ranks = self._judge_quota(pod, rows, ranks, room)
         return ranks
+
+    def _verdicts(self, pod: GpuPod, rows: Ints) -> Ints:
+        """By the cards alone, for each row FITS or the rank of its refusal."""
+        assert pod.request is not None
+        ranks = self.cards.verdicts(pod.request, rows)
+        if not self.cluster.planned_drains or stay_of(pod).evictable:
+            return ranks
+        shut = _CURABLE[ranks] & self.drained_first(pod, rows, if_full=True)
+        return np.where(shut, RANK[Refusal.DRAIN_AHEAD], ranks)
+
+    def drained_first(self, pod: GpuPod, rows: Ints, *, if_full: bool = False) -> Flags:
+        """Where it fits on no cards but those that will be drained before it ends.
+
+        With `if_full`, a node is left out if the end of pods on its other cards would help.
+        """
+        assert pod.request is not None
+        found = np.zeros(len(rows), np.bool_)
+        planned = self.index.rows_of(self.cluster.planned_drains)
+        for at in np.flatnonzero(np.isin(rows, planned)).tolist() if len(planned) else ():
+            node = self._source.node(self.index.names[rows[at]])
+            if len(doomed := self._outlasted(pod, node)) >= len(node.cards):
+                found[at] = True
+            elif doomed:
+                result = fit(without(node, doomed), pod.request, gap)
+                busy = if_full and isinstance(fit(node, pod.request, gap), Refusal)
+                found[at] = isinstance(result, Refusal) and not busy
+        return found
+
+    def _outlasted(self, pod: GpuPod, node: NodeState) -> set[str]:
+        kube = node.name in self.cluster.planned_drains and self.cluster.kube_node(node.name)
+        return outlasted(pod, kube.drains_at, self.cluster.time_s) if kube else set()
 
     def _judge_quota(self, pod: GpuPod, rows: Ints, ranks: Ints, room: Room) -> Ints:
         """Where room would not help the pod past its quota, the quota is the obstacle."""
@@ -260,8 +301,7 @@ class Evaluation:
 
     def fitting(self, pod: GpuPod, rows: Ints) -> Ints:
         """The rows that have the room and satisfy the rules. Neighbours and quota are left out."""
-        assert pod.request is not None
-        rows = rows[self.cards.verdicts(pod.request, rows) == FITS]
+        rows = rows[self._verdicts(pod, rows) == FITS]
         if len(rows):
             rows = rows[self.index.host_ranks(pod.host, rows) == FITS]
         found: Ints = rows[self.by_rules(pod, rows) == FITS] if len(rows) else rows
@@ -269,8 +309,7 @@ class Evaluation:
 
     def curable(self, pod: GpuPod, rows: Ints) -> Ints:
         """The rows that the pod accepts, and whose cards would do if they had the room."""
-        assert pod.request is not None
-        rows = rows[_CURABLE[self.cards.verdicts(pod.request, rows)]]
+        rows = rows[_CURABLE[self._verdicts(pod, rows)]]
         return rows.compress(self.by_rules(pod, rows) == FITS)
 
     def ranked(self, pod: GpuPod, rows: Ints, most: int) -> list[str]:
@@ -283,11 +322,20 @@ class Evaluation:
                 costs[at] = np.inf if crowded else self.cards.costs(request, pod.host, rows[at])
             if (lent := self.quota_cost.borrowing(pod, rows)) is not None:
                 costs[lent] += _BORROWED
+            if self.cluster.planned_drains:
+                costs[self.drained_first(pod, rows)] += _DRAINED
             rows = rows[best_first(costs, rows, most)]
         return self.names(rows)
 
-    def crowded(self, pod: GpuPod, rows: Ints) -> list[str]:
-        """The node among these where the pod fits only on the card that has all of its replicas."""
+    def last_resorts(self, pod: GpuPod, rows: Ints) -> list[str]:
+        """Of rows that fit: those that will be drained first, if others will not.
+
+        Or else the node where it fits only on the card that has all of its replicas.
+        """
+        if self.cluster.planned_drains and 0 < (
+            drained := self.drained_first(pod, rows)
+        ).sum() < len(rows):
+            return self.names(rows[drained])
         if beside := self._beside_replicas(pod, rows):
             at, request = beside
             return self.names(rows[at][self.cards.verdicts(request, rows[at]) != FITS])
@@ -307,9 +355,17 @@ class Evaluation:
     def fit_within(
         self, pod: GpuPod, node: NodeState, room: Room | None, *, with_host: bool = True
     ) -> Assignment | Refusal:
-        assert pod.request is not None
         if with_host and (refusal := host_refusal(node, pod)):
             return refusal
+        if doomed := self._outlasted(pod, node):
+            safe = self._fit_apart(pod, without(node, doomed), room)
+            if isinstance(safe, Assignment) or not stay_of(pod).evictable:
+                return Refusal.DRAIN_AHEAD if safe is Refusal.CORDONED else safe
+        return self._fit_apart(pod, node, room)
+
+    def _fit_apart(self, pod: GpuPod, node: NodeState, room: Room | None) -> Assignment | Refusal:
+        """Away from its replicas, if it can be."""
+        assert pod.request is not None
         if (card := self.replicas.only_card(pod)) and card[0] == node.name:
             apart = self._fit_request(avoiding(pod.request, card[1]), node, room)
             if isinstance(apart, Assignment):

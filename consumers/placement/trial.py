@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from consumers.placement.evaluation import Earmarked, Evaluation, Placed, charged, no_earmarks
 from consumers.placement.index import Ints
+from consumers.placement.maintenance import without
 from consumers.placement.neighbours import Census
 from consumers.placement.quota import cost_on
 from consumers.state.facts import NodeFacts
@@ -343,8 +344,7 @@ def _choice_matters(pod: GpuPod) -> bool:
 
 def _with_at_most(count: int, like: Hashable, node: NodeState) -> NodeState:
     shut = {card.card.uuid for card in [c for c in node.cards if _likeness(c) == like][count:]}
-    cards = (replace(card, cordon="") if card.card.uuid in shut else card for card in node.cards)
-    return replace(node, cards=tuple(cards))
+    return without(node, shut)
 
 
 def _likeness(card: CardState) -> Hashable:

@@ -15,6 +15,7 @@ class Cause(StrEnum):
     DRAIN = "Drained"
     FAULT = "GPUFailed"
     ROLL_BACK = "GangRolledBack"
+    STALLED = "GangStalled"
     OVER_SHARE = "GPUEvicted"
 
 

@@ -377,6 +377,9 @@ class Allocator:
         if setback := self.plans.setbacks.get(job.name):
             failed = rows_of(setback.nodes)
             yield from narrowed(job.pods, lambda pod: np.setdiff1d(reach(pod), failed))
+        if self._view.planned_drains and job.pods[0].gang:  # Or it might take a rack that is due.
+            drained = self._evaluation.drained_first
+            yield from narrowed(job.pods, lambda pod: reach(pod)[~drained(pod, reach(pod))])
         yield from narrowed(job.pods, reach)
 
     def yielding_to(self, job: Job) -> list[Charge]:

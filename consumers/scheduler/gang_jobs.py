@@ -78,8 +78,10 @@ class GangJobs:
         resumes = Counter(pod.request for pod in found.core) <= vacant and (
             bool(self._promised) or any(uid in view.pods for uid in gang.members.bound)
         )
-        if found.core and is_expected(found.core[0].uid):  # Their room was lost with a leader.
-            resumes = any(found.core[0].uid in plan for plan in gang.members.plans.values())
+        if found.core and not resumes and all(pod.gang and pod.gang.slot for pod in found.core):
+            # Its first pods were bound by a plan that had room for these later ones too.
+            planned = (uid for plan in gang.members.plans.values() for uid in plan)
+            resumes = sum(map(is_expected, planned)) >= len(found.core)
         one_by_one = not found.refusal and len(found.core) <= 1
         self.readiness = found if gang.members and not one_by_one else None
         core = [pod.uid for pod in found.core] if one_by_one else []

@@ -319,8 +319,10 @@ class Placer:
             others = list(compress(names, failed.tobytes()))
             verdict = Verdict(passed, self._reasons.by_node(others, rows[failed], ranks[failed]))
         # A low score would not do, since the scheduler favours a node that has the pod's image.
-        if len(verdict.passed) > 1 and (crowded := self._evaluation.crowded(pod, rows)):
-            verdict = Verdict([n for n in verdict.passed if n not in crowded], verdict.refused)
+        if len(verdict.passed) > 1 and (
+            worse := set(self._evaluation.last_resorts(pod, rows[fits]))
+        ):
+            verdict = Verdict([n for n in verdict.passed if n not in worse], verdict.refused)
         # With one node left the scheduler will skip prioritize.
         if own or len(verdict.passed) == 1:
             node = own.node if own and own.node in verdict.passed else verdict.passed[0]

@@ -35,6 +35,8 @@ class Queue:
         """By UID, the gang that last took note of each unbound member."""
         self.entries: dict[str, Entry] = {}
         self.jobs: dict[str, Job] = {}
+        self.resuming: dict[str, Job] = {}
+        """Those of them that running gangs cannot do without."""
         self.lines = Lines()
         self.demand = Demand(view, evaluation, self.jobs)
         self.shares = Shares(evaluation.quota_cost, self.demand)
@@ -53,6 +55,7 @@ class Queue:
         self.version = 0
         self._untried: dict[str, None] = {}
         """New pods stand in line only while others wait. Until then no order is at stake."""
+        self._drains_planned = False
         self._quota_edition, self._volume_edition = view.quotas.edition, view.volumes.edition
 
     # Attempts. Nothing else writes `GpuPod.refusals`.
@@ -201,6 +204,9 @@ class Queue:
         if self._volume_edition != self._view.volumes.edition:
             self._volume_edition = self._view.volumes.edition
             reader.waiters.update(uid for uid, e in self.entries.items() if e.pod.volume_claims)
+        if self._drains_planned != bool(self._view.planned_drains):  # They part the lines.
+            self._drains_planned = not self._drains_planned
+            reader.waiters.update(self.entries)
         if not (reader.waiters or reader.gangs):
             return
         uids, reader.waiters = reader.waiters, set()
@@ -304,6 +310,9 @@ class Queue:
     def _stand(self, name: str, job: Job | None) -> None:
         """Put a job in its line, in place of the one of that name."""
         old = self.jobs.pop(name, None)
+        self.resuming.pop(name, None)
+        if job and job.resumes:
+            self.resuming[name] = job
         self.demand.note(name, waits=job is not None)
         if job is None:
             if old:

@@ -12,6 +12,7 @@ from consumers.state.refusals import Refusal
 from consumers.state.residents import Readiness, Resident
 from pipeline.assignment import CLAIM_ANNOTATION, UNGATED_ANNOTATION, Assignment, read_assignment
 from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
+from pipeline.cordon import JOB_DEADLINE_ANNOTATION
 from pipeline.device_classes import UNLISTED
 from pipeline.events import MalformedError
 from pipeline.gangs import Said, read_said
@@ -59,6 +60,8 @@ class GpuPod(Struct, kw_only=True, gc=False):
     started: bool
     terminating: bool
     grace_s: int
+    deadline_s: int = 0
+    """The longest that it can run, by its own or its Job's word. 0 if neither says."""
     message: str | None
     """The last word on why the pod waits: kube-scheduler's, or ours behind the gate."""
     refusals: dict[str, int] | None = None
@@ -215,6 +218,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         terminating=pod.metadata.deletion_timestamp is not None,
         grace_s=pod.metadata.deletion_grace_period_seconds
         or pod.spec.termination_grace_period_seconds,
+        deadline_s=_deadline_s(pod),
         message=next(unscheduled, None),
         resource_version="" if pod.spec.node_name else pod.metadata.resource_version,
         containers=() if pod.spec.node_name else tuple(c.name for c in pod.spec.containers),
@@ -237,6 +241,12 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         replaces=pod.annotations.get(REPLACES_ANNOTATION),
         resources=_extended(tuple(name for c in containers for name in c.resources.limits or ())),
     )
+
+
+def _deadline_s(pod: Pod) -> int:
+    of_job = pod.annotations.get(JOB_DEADLINE_ANNOTATION, "")
+    limits = [int(of_job)] if of_job.isdecimal() and len(of_job) < 12 else []
+    return min(filter(None, (*limits, pod.spec.active_deadline_seconds)), default=0)
 
 
 def queue_order(pod: GpuPod) -> tuple[int, float, str, str]:

@@ -28,6 +28,11 @@ class Promises(JoinedNodes):
         """The time of day at this moment of the monotonic clock, in seconds since 1970."""
         return now + self._wall_offset
 
+    @property
+    def time_s(self) -> float:
+        """Of the last tick, since 1970."""
+        return self.wall_s(self.now)
+
     def promise(
         self, pod: GpuPod, node: str, assignment: Assignment, stage: Stage, *, now: float
     ) -> None:

@@ -57,6 +57,7 @@ class Refusal(StrEnum):
     SIZE_UNKNOWN = "GPU does not report its memory size"
     TOO_SMALL = "GPU memory is smaller than the request"
     CORDONED = "GPU is cordoned"
+    DRAIN_AHEAD = "GPU will be drained before the pod ends"
     UNHEALTHY = "GPU is unhealthy"
     NO_WHOLE_CARD = "not enough unused GPUs"
     MEMORY = "not enough free GPU memory"

@@ -31,6 +31,8 @@ class ClusterSnapshot:
         self._kube = dict(view.residents.nodes) if view else {}
         self.residents = view.residents.copy(self._kube) if view else Residents(self._kube)
         self.volumes = view.volumes if view else Volumes()
+        self.planned_drains = set(view.planned_drains) if view else set()
+        self.time_s = view.time_s if view else 0.0
         self._undo: list[tuple[str, Resident | None]] = []
         self._nodes: dict[str, NodeFacts] = {}
         self._states: dict[str, NodeState] = {}

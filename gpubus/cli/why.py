@@ -27,7 +27,7 @@ _KINDS = ("gang", *OPERATORS, "deployment", "job", "statefulset", "daemonset", "
 """A name alone is sought in this order, as an operator's object shares it with what it makes."""
 _IMPLIED = "implied gang"
 """One that no marker names. Only the server knows its members."""
-_NAME = r"[\w.-]{1,253}"
+_NAME = r"[\w.@-]{1,253}"
 _NAMESPACE = r"[-a-z0-9]*"
 
 

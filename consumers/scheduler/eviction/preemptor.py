@@ -20,6 +20,7 @@ from consumers.scheduler.eviction.claims import ClaimWatch, claim, claim_of, rem
 from consumers.scheduler.eviction.moves import Moves
 from consumers.scheduler.eviction.rules import Rights, VictimRule
 from consumers.scheduler.eviction.search import Choice, Search
+from consumers.scheduler.eviction.stalled import StalledGangs
 from consumers.scheduler.lines import Job, Line, Party
 from consumers.scheduler.order import Key, within_party
 from consumers.state.gangs import is_expected
@@ -59,6 +60,7 @@ class Preemptor:
         )
         self._moves = Moves(view, self._evaluation, allocator.ranking.against, moves_per_hour)
         self.rights: list[Right] = [
+            StalledGangs(view, self._queue).rule_for,
             rights.to_idle_pods,
             self._moves.rule_for,
             rights.to_its_share,
@@ -66,7 +68,7 @@ class Preemptor:
             rights.to_its_model,
             rights.by_priority,
         ]
-        """They are tried in turn. The first two cost less than the loss of a pod that works."""
+        """They are tried in turn. The first three cost less than the loss of a pod that works."""
         self._claims = ClaimWatch(view, self._queue)
         self._retries: dict[str, _Retry] = {}
         """By the first job of each line: those behind it would find the same."""
