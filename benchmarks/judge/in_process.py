@@ -23,6 +23,7 @@ from gpubus.inputs.models import known_size
 from gpubus.inputs.nodes import GpuSpec, NodeSpec, TaintSpec
 from gpubus.replay.cluster import Cluster
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
+from pipeline.evictions import EVICTING_ANNOTATION, KEPT_AGE_ANNOTATION, Evicting, KeptAge
 from pipeline.request import DEFAULT_POLICY, SCHEDULER_NAME
 
 _EPOCH, _MOST_STEPS = 1_800_000_000, 500
@@ -127,8 +128,14 @@ class InProcessDriver:
         self._now = world.now
         self.cluster.advance(_EPOCH + world.now)
         for key, pod in world.pods.items():
-            created = _timestamp(world.since.get(key, world.now))
-            manifest = merged(manifests[key], {"metadata": {"creationTimestamp": created}})
+            queued, notes = world.queued.get(key, world.now), {}
+            if (since := world.since.get(key, queued)) < queued:
+                kept = KeptAge(uid=key, since=int(_EPOCH + since), evicted="")
+                notes[KEPT_AGE_ANNOTATION] = kept.text()
+            if key in world.vacated:
+                notes[EVICTING_ANNOTATION] = Evicting(uid=key, keeps_age=True).text()
+            metadata = {"creationTimestamp": _timestamp(queued), "annotations": notes}
+            manifest = merged(manifests[key], {"metadata": metadata})
             if placed := world.placed.get(key):
                 manifest = merged(manifest, self._binding(placed))
             if pod.phase != "Succeeded":

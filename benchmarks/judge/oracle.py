@@ -46,7 +46,8 @@ def review(last: Verdict, played: Round) -> Verdict:
     queue = Queue(this.world, this.claims)
     for job in queue.jobs:
         _ask(this, waiting(this, queue, job))
-    this.world.awaiting = frozenset(job.name for job in queue.jobs if awaits(this.world, job))
+    world, before, there = this.world, this.world.awaiting, frozenset(this.world.pods)
+    world.awaiting = {j.name: before.get(j.name, there) for j in queue.jobs if awaits(world, j)}
     return this.result
 
 

@@ -75,7 +75,7 @@ class Queue:
             uses = world.use(world.present(), each) + rivals, world.use(world.staying(), each)
             found.update(*(self._tiers_at(each, use) for use in uses))
             # An overdue job may be next while its team is below its share, however large it is.
-            overdue = world.now - job.since >= OVERDUE_S
+            overdue = world.now - world.queued_at(job) >= OVERDUE_S
             if overdue and max(self._tiers_at(each, world.use(world.staying()))) > _BEYOND:
                 found.add(_FAIR if quotas.elastic else _SHARE)
         return set(range(min(found), max(found) + 1))

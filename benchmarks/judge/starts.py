@@ -8,7 +8,7 @@ from benchmarks.judge.fit import Placed, loads, shares_on
 from benchmarks.judge.queue import Queue
 from benchmarks.judge.review import Finding, Review, names
 from benchmarks.judge.waits import starts_now
-from benchmarks.judge.world import Job
+from benchmarks.judge.world import Job, World
 
 
 def booking(review: Review, new: Placed) -> Iterator[Finding]:
@@ -102,10 +102,17 @@ def turns(review: Review) -> Iterator[Finding]:
                 review.seen.add("a start before an older job, by recent use")
             if review.holds(queue, other, job):
                 review.seen.add("a start beside held room")
-                if not site.fits(other.pods, queue.lasting(other) + taken):
+                left = site.fits(other.pods, queue.lasting(other) + taken)
+                if not (left or _claimed_before(review, world, name, other)):
                     yield Finding("held-room-taken", f"{name} took room held for {other.name}")
             elif _passed(review, queue, other, job):
                 yield Finding("out-of-turn", f"{name} took room that {other.name} was next for")
+
+
+def _claimed_before(review: Review, world: World, name: str, other: Job) -> bool:
+    """A claim on stopping pods' room gives way to a job that came later only if that can start."""
+    came_later = other.pods[0].key not in review.before.awaiting.get(name, world.pods)
+    return came_later and not world.site.fits(other.pods, world.present())
 
 
 def _passed(review: Review, queue: Queue, job: Job, by: Job) -> bool:

@@ -87,7 +87,7 @@ def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
 
     def out_of_turn(pod: Pod) -> bool:
         """A job that started once it was overdue may yield only to a guarantee."""
-        return young(pod) and world.began[pod.key] - world.since[pod.key] < OVERDUE_S
+        return young(pod) and world.began[pod.key] - world.queued[pod.key] < OVERDUE_S
 
     def owed(pod: Pod) -> bool:
         if (other := quotas.seat(pod)) in quotas.teams:
@@ -98,7 +98,7 @@ def _rights(world: World, job: Job, kept: Use) -> Iterator[Right]:
         yield Right("preemption", job, lower, over, straddles=False)
     if quotas.within(first, most):
         yield Right("reclaim", job, owed, over, straddles=True)
-    elif job.since <= world.last_end:
+    elif world.queued_at(job) <= world.last_end:
         return  # A right to a share that arises only from ends evicts nobody.
     elif borrows and not kept and quotas.elastic:
         team, before = quotas.teams[seat], used(world, None)

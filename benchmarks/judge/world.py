@@ -72,7 +72,11 @@ class World:
         self.pods: dict[str, Pod] = {}
         self.placed: dict[str, Placed] = {}
         self.since: dict[str, float] = {}
-        """When each pod's wait began."""
+        """When each pod's wait began, or that of the evicted pod whose place it has."""
+        self.queued: dict[str, float] = {}
+        """When its own began."""
+        self.vacated: dict[str, Pod] = {}
+        """The evicted pods whose places in the queue no replacement has taken yet."""
         self.began: dict[str, float] = {}
         """When each pod was bound."""
         self.recent: dict[str, float] = {}
@@ -81,14 +85,16 @@ class World:
         """The pods that ran and were told to stop, and when."""
         self.last_end = -1.0
         """When a pod last ended, left or was told to stop."""
-        self.awaiting: frozenset[str] = frozenset()
-        """The jobs that may have claimed the room of stopping pods before this round."""
+        self.awaiting: dict[str, frozenset[str]] = {}
+        """The jobs that may have claimed the room of stopping pods before this round, each with
+        the pods that there were by then."""
 
     def copy(self) -> "World":
         twin = copy.copy(self)
         twin.pods, twin.placed = dict(self.pods), dict(self.placed)
         twin.since, twin.ended = dict(self.since), dict(self.ended)
-        twin.began = dict(self.began)
+        twin.began, twin.queued = dict(self.began), dict(self.queued)
+        twin.vacated = dict(self.vacated)
         return twin
 
     def advance(self, at: float) -> None:
@@ -107,9 +113,12 @@ class World:
         match event:
             case Applied(manifest):
                 pod = read_pod(manifest)
+                if pod.key not in self.pods:
+                    self._take_a_place(pod)
                 self.pods[pod.key] = pod
                 if not pod.gated:
                     self.since.setdefault(pod.key, at)
+                    self.queued.setdefault(pod.key, at)
                 if pod.phase == "Succeeded":
                     self.placed.pop(pod.key, None)
                     self.last_end = at
@@ -122,9 +131,19 @@ class World:
                 if not self.placed[key].stopping:
                     self.placed[key] = self.placed[key]._replace(stopping_since=at)
                     self.ended[key] = self.pods[key], at
+                    if isinstance(event, Evicted) and self.pods[key].owner:
+                        self.vacated[key] = self.pods[key]
             case Gone(key):
                 self.pods.pop(key, None)
                 self.placed.pop(key, None)
+
+    def _take_a_place(self, pod: Pod) -> None:
+        alike = [
+            k for k, old in self.vacated.items() if (old.owner, old.ask) == (pod.owner, pod.ask)
+        ]
+        if key := min(alike, key=self.since.__getitem__, default=None):
+            del self.vacated[key]
+            self.since[pod.key] = self.since[key]
 
     def stuck_at(self, each: Placed) -> float:
         assert each.stopping_since is not None
@@ -232,6 +251,9 @@ class World:
                 jobs.append(Job(name, tuple(pods[:lacking]), since, priority))
         return jobs
 
+    def queued_at(self, job: Job) -> float:
+        return min(self.queued[pod.key] for pod in job.pods)
+
     def job_of(self, key: str) -> Job | None:
         names = (key, self.pods[key].gang) if key in self.pods else ()
         return next((job for job in self.jobs() if job.name in names), None)
@@ -266,5 +288,6 @@ class World:
             *map(self.uncounted_at, stopping),
             *(self.began[key] + seconds for key in self.placed for seconds in runtimes if seconds),
             *(self.since[pod.key] + s for pod in self.waiting() for s in (AGED_S, OVERDUE_S)),
+            *(self.queued[pod.key] + OVERDUE_S for pod in self.waiting()),
             *(at + REPLACEMENT_S for _, at in self.ended.values()),
         ]

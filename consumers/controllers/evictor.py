@@ -1,17 +1,18 @@
 """The one place where gpubus evicts. Callers choose the victims, and say why."""
 
-import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from http import HTTPStatus
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 from prometheus_client import Counter
 
+from consumers.controllers.calls import AT_ONCE, all_of, for_each
+from consumers.controllers.sparing import Sparing
 from consumers.metrics import Metrics
 from consumers.scheduler.actions import Cause, Evict
 from consumers.state.view import View
@@ -23,10 +24,7 @@ from pipeline.slices import batches
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _PASSED_OVER_S = 30.0
-_AT_ONCE = 16
 _MAYBE_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 
@@ -56,12 +54,17 @@ class Evictor:
         self._view = view
         self._client = client
         self._metrics = metrics
+        self.sparing = Sparing(view, client)
 
     async def evict(self, action: Evict) -> None:
         """Evict within the disruption budgets. Raises ApiError if one pod may not go.
 
         All are tried as a dry run first, as the others would go for nothing if one stayed.
         """
+        with self.sparing.under_way(action.victims):
+            await self._evict_all(action)
+
+    async def _evict_all(self, action: Evict) -> None:
         gangs = self._view.gangs
         groups = {
             key: list(uids)
@@ -69,18 +72,20 @@ class Evictor:
         }
         gangs.being_evicted += groups
         try:
-            await _each(action.victims, partial(self._send, dry_run=True))
-            await _each(
+            await for_each(action.victims, partial(self._send, dry_run=True))
+            await for_each(
                 action.claims, lambda c: annotate(self._client, c.pod, c.uid, c.annotations)
             )
+            if action.cause.blameless:
+                await self.sparing.prepare(action.victims, keeps_age=action.cause.keeps_age)
             for name, uids in groups.items():
                 await self._mark(name, uids, action)
             # A single pod may find free room between two victims. A gang does not look for any.
-            whole, at_once = list(groups.values()), _AT_ONCE if len(action.claims) > 1 else 1
+            whole, at_once = list(groups.values()), AT_ONCE if len(action.claims) > 1 else 1
             for batch in (*batches(whole[:1]), *batches(whole[1:], at_once)):
                 if not action.needed():
                     return
-                await _all(_in_batches(uids, partial(self._evict, action)) for uids in batch)
+                await all_of(_in_batches(uids, partial(self._evict, action)) for uids in batch)
         finally:
             for name in groups:
                 gangs.being_evicted.remove(name)
@@ -107,6 +112,7 @@ class Evictor:
         if pod is None or not await self._send(uid, dry_run=False):
             return
         view.pod_evicted(uid)
+        self.sparing.gone(uid)
         report.counter(self._metrics).inc()
         log.info("%s: %s", pod.key, action.text)
         decision = Decision(
@@ -147,17 +153,5 @@ class Evictor:
 async def _in_batches(uids: Sequence[str], call: Callable[[str], Awaitable[object]]) -> None:
     """A gang's first and last members go alone, and those between them several at a time."""
     first, *rest = uids
-    for batch in ([first], *batches(rest[:-1], _AT_ONCE), rest[-1:]):
-        await _all(map(call, batch))
-
-
-async def _each(items: Iterable[T], call: Callable[[T], Awaitable[object]]) -> None:
-    for batch in batches(items, _AT_ONCE):
-        await _all(map(call, batch))
-
-
-async def _all(calls: Iterable[Awaitable[object]]) -> None:
-    """None is cancelled when another fails, as its pod might go without a record."""
-    for result in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
+    for batch in ([first], *batches(rest[:-1], AT_ONCE), rest[-1:]):
+        await all_of(map(call, batch))

@@ -162,7 +162,7 @@ class QueueReport:
 
     def _item(self, job: Job, position: int | None, state: str, reason: str) -> QueueItem:
         namespace, _, name = self._name(job).partition("/")
-        waited = self._view.wall_s(self._now) - job.since_s
+        waited = self._view.wall_s(self._now) - job.queued_s
         own = [charge for pod in job.pods if (charge := self._view.ledger.tentative.get(pod.uid))]
         earmark = self._earmarks.get(job.name)
         return QueueItem(

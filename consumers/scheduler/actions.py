@@ -18,6 +18,16 @@ class Cause(StrEnum):
     STALLED = "GangStalled"
     OVER_SHARE = "GPUEvicted"
 
+    @property
+    def blameless(self) -> bool:
+        """It costs a Job no retry."""
+        return self is not Cause.OVER_SHARE
+
+    @property
+    def keeps_age(self) -> bool:
+        """An idle pod's replacement would take the next free card from those who would use it."""
+        return self.blameless and self is not Cause.IDLE
+
 
 @dataclass(frozen=True, eq=False)
 class Wake:

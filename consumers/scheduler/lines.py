@@ -53,7 +53,9 @@ class Job:
     party: Party = field(init=False)
     age: Age = field(init=False)
     since_s: float = field(init=False)
-    """When its wait began, in seconds since 1970."""
+    """What its place counts from, in seconds since 1970. An eviction does not change that."""
+    queued_s: float = field(init=False)
+    """When this wait began. Only that earns it a right to evict, so that none is had at once."""
     cards: int = field(init=False)
     whole: int = field(init=False)
     """Each of its pods needs at least so many empty cards on its node."""
@@ -63,6 +65,7 @@ class Job:
         self.priority = min(pod.priority for pod in self.pods)
         self.party = Party(self.priority, self.pods[0].payer, self.pods[0].person)
         self.since_s, namespace, name = min(queue_order(pod)[1:] for pod in self.pods)
+        self.queued_s = min(pod.queued_at for pod in self.pods)
         self.age = (self.since_s, f"{namespace}/{name}", self.name)
         self.cards = sum(pod.request.peak_count for pod in self.pods if pod.request)
         self.whole = min(map(_whole_cards, self.pods))

@@ -86,7 +86,7 @@ class Order:
         return job.cards > 1 and job.name in self._of(job.party)[1]
 
     def standing(self, job: Job) -> Standing:
-        if job.resumes and job.since_s > self._resumes_after:
+        if job.resumes and job.queued_s > self._resumes_after:
             return Standing.RESUMING
         if job.since_s <= self._overdue_before:
             return Standing.OVERDUE
@@ -199,11 +199,12 @@ class Order:
         heads = []
         for lines in bands:
             overdue = takewhile(lambda line: line.jobs[0].since_s <= self._overdue_before, lines)
-            heads += [line.jobs[0] for line in islice(filter(self.able, overdue), 1)]
+            unserved = (line for line in overdue if line.jobs[0].queued_s <= self._overdue_before)
+            heads += [line.jobs[0] for line in islice(filter(self.able, unserved), 1)]
         if not heads:
             return None
         job = min(heads, key=lambda job: job.age)
-        name, since_s = self._oldest.setdefault(party, (job.name, job.since_s))
+        name, since_s = self._oldest.setdefault(party, (job.name, job.queued_s))
         if name != job.name:
             _, since_s = self._oldest[party] = job.name, self._wall_s
         return job if since_s <= self._overdue_before else None

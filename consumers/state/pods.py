@@ -15,6 +15,7 @@ from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
 from pipeline.cordon import JOB_DEADLINE_ANNOTATION
 from pipeline.device_classes import UNLISTED
 from pipeline.events import MalformedError
+from pipeline.evictions import KeptAge, read_kept_age
 from pipeline.gangs import Said, read_said
 from pipeline.host import Host, host_need
 from pipeline.kube.constraints import UNCONSTRAINED, Constraints, read_constraints
@@ -39,8 +40,10 @@ class GpuPod(Struct, kw_only=True, gc=False):
     namespace: str
     name: str
     created: str
-    waits_since: float
+    queued_at: float
     """In seconds since 1970: its creation, or the removal of others' last scheduling gate."""
+    kept_age: KeptAge | None = None
+    """The place that it has from an evicted pod."""
     priority: int
     payer: Payer
     person: str
@@ -104,6 +107,11 @@ class GpuPod(Struct, kw_only=True, gc=False):
         return f"{self.namespace}/{self.name}"
 
     @property
+    def waits_since(self) -> float:
+        """What its place in the queue counts from."""
+        return min(self.queued_at, self.kept_age.since) if self.kept_age else self.queued_at
+
+    @property
     def resident(self) -> Resident:
         return Resident(
             namespace=self.namespace,
@@ -118,6 +126,7 @@ class GpuPod(Struct, kw_only=True, gc=False):
             grace_s=self.grace_s,
             readiness=self.readiness,
             pinned=self.static or self.daemon or (self.payer.keep is Keep.YES and not self.request),
+            in_job=self.owner_name.startswith("Job/"),
         )
 
     @property
@@ -201,7 +210,8 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         namespace=sys.intern(pod.metadata.namespace),
         name=pod.metadata.name,
         created=created,
-        waits_since=max(seconds(created), ungated_s) if created else inf,
+        queued_at=max(seconds(created), ungated_s) if created else inf,
+        kept_age=read_kept_age(pod),
         priority=pod.spec.priority,
         payer=payer_of(pod),
         person=sys.intern(pod.annotations.get(USER_ANNOTATION, "")[:253]) if vouched else "",

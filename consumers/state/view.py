@@ -3,7 +3,7 @@
 Nothing here reads a clock or does I/O. Callers pass `now`, in seconds of a monotonic clock.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from consumers.state.agents import Skipped
+from consumers.state.ages import Ages
 from consumers.state.breaks import Breaks
 from consumers.state.budgets import Budgets
 from consumers.state.consents import Consents
@@ -30,6 +31,7 @@ from pipeline.assignment import UNGATED_ANNOTATION
 from pipeline.bus.base import Batch
 from pipeline.consent import REPLACES_ANNOTATION, read_consent
 from pipeline.events import Decision
+from pipeline.evictions import KEPT_AGE_ANNOTATION, read_evicting
 from pipeline.kube.objects import Named, Pod
 from pipeline.quotas import TREE_KINDS, QuotaKind, QuotaObject, read_quota
 from pipeline.teams import read_team
@@ -68,6 +70,7 @@ class View(Gathering):
         self.volumes = Volumes()
         self.budgets = Budgets()
         self.stopping = Stopping()
+        self.ages = Ages()
         self.inheritance = Inheritance(self.settings.gpushare_unit)
         self.decisions: Outbox[Decision] = Outbox()
         self.arrivals: Outbox[Arrival] = Outbox()
@@ -228,6 +231,7 @@ class View(Gathering):
             if resident.bound and not fresh.node:
                 return known  # A pod is never unbound, so this copy is older.
             fresh.terminating |= resident.terminating  # Nor does it come back.
+        self._follow_age(pod, known, fresh, now)
         if known is not None and not fresh.node:
             self._carry_over(known, fresh, now)
             if fresh.told and fresh.message != known.message:  # Our notice is no news to the queue.
@@ -268,12 +272,33 @@ class View(Gathering):
         self._expect_members(self.gangs.name_of(uid), fresh)
         return fresh
 
+    def _follow_age(self, pod: Pod, known: GpuPod | None, fresh: GpuPod, now: float) -> None:
+        """The leader's word on a pod's age counts, and until it is written our own."""
+        uid = fresh.uid
+        if fresh.kept_age:
+            self.ages.taken(fresh, fresh.kept_age)
+            self.unwritten.get(uid, {}).pop(KEPT_AGE_ANNOTATION, None)
+        elif known:
+            fresh.kept_age = known.kept_age
+        elif self.knows_pods:
+            self._hand_on_ages([fresh], now)
+        self.ages.note(uid, read_evicting(pod))
+        if fresh.terminating:
+            self.ages.left(uid, fresh, now)
+
+    def _hand_on_ages(self, pods: Iterable[GpuPod], now: float) -> None:
+        for pod, kept in self.ages.hand_on(pods, now):
+            pod.kept_age = kept
+            self.unwritten.setdefault(pod.uid, {})[KEPT_AGE_ANNOTATION] = kept.text()
+            if pod.uid in self.pods:
+                self._pod_changed(pod.uid)
+
     def _carry_over(self, known: GpuPod, fresh: GpuPod, now: float) -> None:
         """Keep what a waiting pod's object does not show."""
         fresh.refusals = known.refusals
-        fresh.waits_since = max(fresh.waits_since, known.waits_since)
+        fresh.queued_at = max(fresh.queued_at, known.queued_at)
         if known.gated and not fresh.gated:
-            fresh.waits_since = ungated = int(self.wall_s(now))
+            fresh.queued_at = ungated = int(self.wall_s(now))
             self.unwritten.setdefault(fresh.uid, {})[UNGATED_ANNOTATION] = str(ungated)
         _leave_out(fresh, known.uncounted)
 
@@ -310,6 +335,7 @@ class View(Gathering):
     def _forget(self, uid: str) -> None:
         """Drop a pod that seems to be gone. If the watch shows it after all, it comes back."""
         self._end_reservation(uid)
+        self.ages.left(uid, self.pods.get(uid), self.now)
         resident, charge = self.residents.all.get(uid), self.ledger.remove(uid)
         last = self.pods.get(uid) or self.heads.get(uid)
         if self.pods.pop(uid, None):
@@ -337,6 +363,7 @@ class View(Gathering):
 
     def pod_evicted(self, uid: str) -> None:
         """The API server has accepted its eviction, which the watch may be slow to show."""
+        self.ages.left(uid, self.pods.get(uid), self.now)
         if resident := self.residents.all.get(uid):
             self._move(uid, replace(resident, terminating=True))
             self._note_stopping(uid)
@@ -359,6 +386,9 @@ class View(Gathering):
                 if self.bookkeeper:
                     self.bookkeeper.ending(uid, None)
                 self.pod_gone(uid)
+        # A list may show a replacement before the pod that it replaces.
+        youngest_first = sorted(self.unbound.values(), key=lambda pod: pod.created, reverse=True)
+        self._hand_on_ages(youngest_first, self.now)
         if not self.knows_pods:
             self.gangs.assume_vacancies(self.unbound, self.gangs.members)
         self._unlisted.discard("pod")

@@ -7,13 +7,14 @@ of each step. Agents never fall silent, and nothing takes any time.
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from consumers.placement.policy import Policy
-from consumers.scheduler.actions import Action, Cause, Evict, Tell, Wake
+from consumers.scheduler.actions import Action, Annotate, Cause, Evict, Tell, Wake
 from consumers.scheduler.gang_plans import GangPlan
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
 from consumers.state.budgets import Budget
@@ -27,6 +28,7 @@ from gpubus.replay.nodes import PlayedNode
 from gpubus.replay.stock import StockFilters
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.bus.base import Batch, Record
+from pipeline.evictions import EVICTING_ANNOTATION, KEPT_AGE_ANNOTATION, Evicting, KeptAge
 from pipeline.gangs import PodGroup
 from pipeline.kube.objects import (
     QUEUE_GATE,
@@ -141,11 +143,18 @@ class Cluster:
             view.quota_seen(quota_kind, msgspec.convert(manifest, QuotaObject))
 
     def submit(
-        self, name: str, namespace: str, template: ListedPod, count: int = 1, user: str = ""
+        self,
+        name: str,
+        namespace: str,
+        template: ListedPod,
+        count: int = 1,
+        user: str = "",
+        replaces: Sequence[GpuPod] = (),
     ) -> list[str]:
         """Create a pod, or a gang of them. Returns their UIDs. No name may be used twice.
 
-        If a `Queue` has the namespace's name, they name that queue.
+        If a `Queue` has the namespace's name, they name that queue. They keep the ages of the
+        evicted pods that they replace, though they may have no controller to show that.
         """
         uids = [f"{name}-{number:03}" for number in range(count)]
         labels = dict(template.pod.metadata.labels or {})
@@ -153,8 +162,12 @@ class Cluster:
             labels |= {f"{_GANG}/name": name, f"{_GANG}/min-available": str(count)}
         if (KAI_QUEUE, namespace) in self.view.quotas.objects:
             labels.setdefault(QUEUE_LABEL, namespace)
-        for uid in uids:
-            self._create(uid, namespace, template, dict(labels), user)
+        for uid, old in zip_longest(uids, replaces):
+            notes = {USER_ANNOTATION: user} if user else {}
+            if old:
+                kept = KeptAge(uid=uid, since=int(old.waits_since), evicted=old.uid)
+                notes[KEPT_AGE_ANNOTATION] = kept.text()
+            self._create(uid, namespace, template, dict(labels), notes)
         return uids
 
     def delete(self, uid: str) -> None:
@@ -203,7 +216,7 @@ class Cluster:
     def place(self, listed: ListedPod) -> Placement:
         """Try a new pod once. If it does not fit, it does not wait."""
         self._count += 1
-        self._create(uid := str(self._count), "default", listed, {})
+        self._create(uid := str(self._count), "default", listed, {}, {})
         self._active.clear()
         self._tend()
         reason = self._attempt(uid)
@@ -249,6 +262,8 @@ class Cluster:
         for uid, pod in victims.items() if victims and action.needed() else ():
             for budget in view.budgets.guarding(pod):
                 budget.status.disruptions_allowed -= 1
+            note = Evicting(uid=uid, keeps_age=action.cause.keeps_age).text()
+            self._perform(Annotate(uid, pod.key, {EVICTING_ANNOTATION: note}))
             self.delete(uid)
             self.evicted.append(Eviction(uid, action.cause, action.job))
         return True
@@ -306,13 +321,16 @@ class Cluster:
     # The API server and the nodes.
 
     def _create(
-        self, uid: str, namespace: str, listed: ListedPod, labels: dict[str, str], user: str = ""
+        self,
+        uid: str,
+        namespace: str,
+        listed: ListedPod,
+        labels: dict[str, str],
+        ours: dict[str, str],
     ) -> None:
         given = listed.pod
         notes = {k: v for k, v in given.annotations.items() if k != ASSIGNMENT_ANNOTATION}
-        if user:
-            notes[USER_ANNOTATION] = user
-        metadata = Metadata(uid, namespace, uid, labels=labels, annotations=notes)
+        metadata = Metadata(uid, namespace, uid, labels=labels, annotations=notes | ours)
         metadata.owner_references = given.metadata.owner_references
         if listed.models:
             self._models[uid] = listed.models

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from consumers.scheduler.eviction.lending import PATIENCE
 from consumers.scheduler.order import PROMOTE_AFTER_S
+from consumers.state.pods import GpuPod
 from gpubus.inputs.jobs import TraceJob
 from gpubus.replay.cluster import Cluster, Placement
 
@@ -104,8 +105,9 @@ class Timeline:
         run, saving = history.runs[-1], self.checkpoints
         worked_s = max(0, self.now - run.working_from_s)
         run.end_s, run.kept_s = self.now, worked_s - worked_s % saving.every_s if saving else 0
+        victims = [self.cluster.view.pods[each.uid] for each in run.placements]
         self._clear(run)
-        self._submit(history)
+        self._submit(history, victims)
 
     def wake(self, at_s: float, uid: str) -> None:
         """Look at the cluster again at that time, if this pod still waits."""
@@ -130,18 +132,19 @@ class Timeline:
         for each in (at_s, at_s + _RETRY_S) if at_s < inf else ():
             heapq.heappush(self._openings, ceil(each))
 
-    def _submit(self, history: History) -> None:
+    def _submit(self, history: History, replaces: Sequence[GpuPod] = ()) -> None:
         job = history.job
         name = f"{next(self._numbers):08}"
-        uids = self.cluster.submit(name, job.team, job.template, job.pods, job.user)
+        uids = self.cluster.submit(name, job.team, job.template, job.pods, job.user, replaces)
         history.uids = uids
         self.by_uid |= dict.fromkeys(uids, history)
         # Its place in the order changes then, which may let it into room that is held for others.
-        self.wake(self.now + ceil(self.cluster.settings.reserve_after_s), uids[0])
+        for since in {self.now, *(pod.waits_since for pod in replaces)}:
+            self.wake(since + ceil(self.cluster.settings.reserve_after_s), uids[0])
+            if job.gpus > 1 or job.pods > 1:
+                self.wake(since + PROMOTE_AFTER_S, uids[0])
         if self.cluster.view.quotas.objects:  # It may then evict older pods for its share.
             self.wake(self.now + PATIENCE * ceil(self.cluster.settings.reserve_after_s), uids[0])
-        if job.gpus > 1 or job.pods > 1:
-            self.wake(self.now + PROMOTE_AFTER_S, uids[0])
 
     def _settle(self) -> None:
         """Victims stop at once."""

@@ -36,6 +36,7 @@ class Metadata(KubeStruct):
     annotations: dict[str, str] | None = None
     owner_references: list[Owner] | None = None
     generation: int = 0
+    finalizers: tuple[str, ...] | None = None
 
 
 class Named(KubeStruct):

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+import msgspec
 import pytest
 
 from consumers.placement.policies import make_policy
@@ -29,6 +30,9 @@ def timeline(tmp_path):
 def evict_for_urgent(timeline):
     waiting = [timeline.by_uid[uid].job.name for uid in timeline.cluster.view.unbound]
     victims = list(timeline.by_uid.keys() - timeline.cluster.view.unbound.keys())
+    for uid in list(timeline.cluster.view.unbound) if "urgent" in waiting else ():
+        timeline.cluster.pods[uid].spec.priority = 1  # Or its victim would be ahead of it.
+        timeline.cluster.apply(msgspec.to_builtins(timeline.cluster.pods[uid]) | {"kind": "Pod"})
     for uid in victims if "urgent" in waiting else ():
         timeline.evict(uid)
     return "urgent" in waiting

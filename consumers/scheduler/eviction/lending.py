@@ -77,7 +77,7 @@ class Lent:
 
     def too_dear(self, charge: Charge) -> bool:
         """For a share, until the job has waited for long."""
-        patient = self._wall_s - self._job.since_s < PATIENCE * self._overdue_s
+        patient = self._wall_s - self._job.queued_s < PATIENCE * self._overdue_s
         if not patient or self.team.quota.kind == KAI_QUEUE or self.age_s(charge) <= _CHEAP_FOR_S:
             return False
         # A team that is over its limit, as when a window has closed, is owed no patience.
@@ -189,7 +189,7 @@ class Lent:
     def _has_its_turn(self, charge: Charge) -> bool:
         """A job that is too large for its share starts once overdue, and has as long again."""
         pod, age_s = self._view.pods.get(charge.uid), self.age_s(charge)
-        return bool(pod and age_s < self._overdue_s <= self._wall_s - age_s - pod.waits_since + 1)
+        return bool(pod and age_s < self._overdue_s <= self._wall_s - age_s - pod.queued_at + 1)
 
     def _reaches(self, team: Account, priority: float, *, to_guarantee: bool) -> bool:
         if team is self.team:

@@ -214,7 +214,7 @@ class Rights:
         guaranteed = standing.tier is Tier.GUARANTEED
         if not standing.reclaims or (team.quota.elastic and guaranteed):
             return None
-        overdue = self._view.wall_s(self._view.now) - job.since_s >= self._overdue_s
+        overdue = self._view.wall_s(self._view.now) - job.queued_s >= self._overdue_s
         if team.quota.in_tree and not (guaranteed or overdue) and self._shares.was_content(job):
             return None  # A pod's end evicts nobody.
         if (rule := self._borrowed(job, standing.left, to_guarantee=False)) is None:

@@ -20,7 +20,7 @@ spec:
     - name: before
       expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"
   validations:
-    {{- range list "gpubus.io/assignment" "gpubus.io/claim" "gpubus.io/gang-plan" "gpubus.io/gang-eviction" "gpubus.io/ungated-at" }}
+    {{- range list "gpubus.io/assignment" "gpubus.io/claim" "gpubus.io/gang-plan" "gpubus.io/gang-eviction" "gpubus.io/ungated-at" "gpubus.io/evicting" "gpubus.io/kept-age" }}
     - expression: variables.now[?'{{ . }}'] == variables.before[?'{{ . }}']
       reason: Forbidden
       message: >-

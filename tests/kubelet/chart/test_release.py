@@ -274,6 +274,8 @@ async def test_a_tenant_cannot_forge_an_assignment(release, pods):
             *ways({"gpubus.io/gang-plan": "{}"}),
             *ways({"gpubus.io/gang-eviction": "{}"}),
             *ways({"gpubus.io/ungated-at": "1"}),
+            *ways({"gpubus.io/evicting": "{}"}),
+            *ways({"gpubus.io/kept-age": "{}"}),
             *removals,
         ]:
             with pytest.raises(ApiError, match=r"403.*only gpubus may set, change or remove"):
