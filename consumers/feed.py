@@ -68,11 +68,15 @@ def _report(skipped: list[Skipped], metrics: Metrics) -> None:
     )
 
 
-def pod_watcher(client: KubeClient, view: View) -> Watcher[Pod]:
+def pod_watcher(
+    client: KubeClient, view: View, also: Callable[[Pod], None] = lambda _: None
+) -> Watcher[Pod]:
+    def seen(pod: Pod) -> None:
+        view.pod_seen(pod, now=time.monotonic())
+        also(pod)
+
     record_tenures(view)
-    sink = Callbacks[Pod](
-        lambda pod: view.pod_seen(pod, now=time.monotonic()), view.pod_ended, view.pods_listed
-    )
+    sink = Callbacks[Pod](seen, view.pod_ended, view.pods_listed)
     return Watcher(client, "/api/v1/pods", Pod, sink, LIVE_PODS, breaks=view.pod_breaks)
 
 

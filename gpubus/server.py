@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from consumers.api.probes import webhook_probe
 from consumers.controllers.decisions import flush_decisions
+from consumers.explain.members import gang_is_ours
 from consumers.extender.admission import admission_routes
 from consumers.leadership.forwarding import Forwarder, PeerTls
 from consumers.leadership.gates import GateKeeper
@@ -96,6 +97,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
                 _known,
                 gate_keeper.gates,
                 settings.shared_accounts,
+                partial(gang_is_ours, core.view),
             ),
         )
         if forwarder:

@@ -34,6 +34,13 @@ def parse_quantity(text: str | int | float) -> Quantity:
     return Quantity(Fraction(match[1] + (match[2] or "")) * _SCALES[suffix], suffix)
 
 
+def is_zero(text: str | float) -> bool:
+    try:
+        return parse_quantity(text).value == 0
+    except ValueError:
+        return False
+
+
 def parse_duration(text: str) -> float | None:
     """In seconds, or None if it is no duration. `1M` is none, as it may mean a month."""
     if not re.fullmatch(f"0|(?:{_PART}){{1,4}}", text.strip()):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.kube.objects import Pod
+from pipeline.kube.objects import Metadata, Pod
 from pipeline.kube.stamps import seconds
 from pipeline.models import words
 from pipeline.quantity import parse_duration, parse_quantity
@@ -23,13 +23,13 @@ USER_ANNOTATION = "gpubus.io/user"
 """The person whose work a pod is. The webhook writes it, over whatever the manifest says."""
 QUEUE_LABEL = "kai.scheduler/queue"
 PREEMPTIBILITY_LABEL = "kai.scheduler/preemptibility"
+VOLCANO_MARK = "volcano.sh/preemptable"
 DEFAULT_QUEUE = "default-queue"
 UNLIMITED = 10**9 * CARD
 MOST_KEYS, MOST_WINDOWS, MOST_NAMESPACES = 64, 256, 10_000
 VALID = "Valid"
 """The condition that names what is wrong with a Team or a Queue."""
 
-_VOLCANO_MARK = "volcano.sh/preemptable"
 _KEPT_FROM_PRIORITY = 100
 _MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[Tt ](\d\d:\d\d:\d\d)(?:\.\d+)?(?:[Zz]|([-+]\d\d):(\d\d))")
 
@@ -51,13 +51,15 @@ class Payer(NamedTuple):
     keep: Keep = Keep.NO
 
 
+_VOLCANO_KEEPS = dict.fromkeys(("false", "f", "0"), Keep.YES)
+_VOLCANO_KEEPS |= dict.fromkeys(("true", "t", "1"), Keep.NO)
 _shared = lru_cache(maxsize=4096)(Payer)
 
 
 def payer_of(pod: Pod) -> Payer:
     labels = pod.metadata.labels or {}
     keep = read_keep(labels.get(PREEMPTIBILITY_LABEL, ""))
-    if (pod.annotations.get(_VOLCANO_MARK) or labels.get(_VOLCANO_MARK, "")).lower() == "false":
+    if volcano_keeps(pod.metadata):
         keep = Keep.YES
     elif keep is None:
         keep = Keep.IN_A_QUEUE if pod.spec.priority >= _KEPT_FROM_PRIORITY else Keep.NO
@@ -67,6 +69,18 @@ def payer_of(pod: Pod) -> Payer:
 
 def read_keep(preemptibility: str) -> Keep | None:
     return {"non-preemptible": Keep.YES, "preemptible": Keep.NO}.get(preemptibility)
+
+
+def read_volcano_keep(preemptable: str) -> Keep | None:
+    """Volcano takes all of Go's ways to write a boolean."""
+    return _VOLCANO_KEEPS.get(preemptable.lower())
+
+
+def volcano_keeps(metadata: Metadata) -> bool:
+    """Whether a pod or a PodGroup has Volcano's mark. Its annotation overrules its label."""
+    notes, labels = metadata.annotations or {}, metadata.labels or {}
+    mark = notes.get(VOLCANO_MARK) or labels.get(VOLCANO_MARK)
+    return mark is not None and read_volcano_keep(mark) is Keep.YES
 
 
 def over_limit(guarantee: Mapping[str, int], limit: Mapping[str, int]) -> str | None:

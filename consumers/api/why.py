@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
+from itertools import islice
 
 from aiohttp import web
 from msgspec import Raw
@@ -16,6 +17,7 @@ from consumers.api.throttle import NotFoundError, require_ready, whole_number
 from consumers.explain.answers import Answer, Diagnosis, Remedy, Step, Turn
 from consumers.explain.diagnosis import Diagnoser
 from consumers.explain.in_the_way import spared_pods, stuck_pods
+from consumers.explain.members import split_sentence, strays
 from consumers.explain.obstacles import describe_links
 from consumers.explain.outside import outside
 from consumers.explain.quotas import mark_stops, quota_sentences
@@ -33,13 +35,14 @@ from consumers.state.pods import GpuPod, scheduler_says, summarize
 from consumers.state.view import View
 from pipeline.errors import UsageError
 from pipeline.events import decode
-from pipeline.kube.client import KubeClient, pod_path
+from pipeline.kube.client import KubeClient, pod_path, read_object
 from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Node, Pod
 from pipeline.kube.watch import list_all, namespace_labels
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
 from pipeline.routing.manifest import read_manifest
+from pipeline.routing.markers import IGNORED_ANNOTATION
 from pipeline.slices import result_of
 from pipeline.teams import PREEMPTIBILITY_LABEL
 
@@ -50,6 +53,7 @@ _UNMARK = (
     f"{PREEMPTIBILITY_LABEL}=preemptible; it may then still need room"
 )
 _SEARCH_S = 5.0
+_STRAYS_READ = 3
 _NAME = r"[a-z0-9][-a-z0-9.]{0,252}"
 
 
@@ -77,9 +81,10 @@ class Why:
         require_ready(self._view)
         manifest = decode(raw, Pod)
         pod = summarize(manifest, self._view.settings.gpushare_unit)
+        notes = await self._splits(pod)
         if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
             text = f"{pod.key} asks for no GPU, so gpubus does not hold it up."
-            return Answer(pod=pod.key, state="no-gpu", summary=text)
+            return Answer(pod=pod.key, state="no-gpu", summary=text, notes=notes)
         # Its gang and its queue may come from other objects, which only the view has.
         if known := self._view.pods.get(pod.uid):
             pod = replace(pod, host=known.host, gang=known.gang, payer=known.payer)
@@ -109,6 +114,8 @@ class Why:
             if outcome[0] in ("waiting", "gang-waiting", "over-quota"):
                 in_the_way = stuck_pods(self._view, pod, found)
                 in_the_way += await result_of(spared_pods(scheduler, job))
+        ignored = manifest.annotations.get(IGNORED_ANNOTATION, "") if pod.ours else ""
+        notes += [f"Of its markers, {line}." for line in ignored.splitlines()]
         outdated = GangReasons(self._view).current(pod).message != pod.message
         return Answer(
             pod=pod.key,
@@ -120,6 +127,7 @@ class Why:
             queue=turn,
             quota=quota,
             in_the_way=in_the_way,
+            notes=notes,
             **asdict(found),
         )
 
@@ -132,6 +140,12 @@ class Why:
         namesakes = sorted(pod.namespace for pod in self._view.pods.values() if pod.name == name)
         cure = f"try -n {namesakes[0]}" if namesakes else "`gpubus top pod -A` lists the GPU pods"
         raise NotFoundError(f"namespace {namespace} has no pod named {name}; {cure}")
+
+    async def _splits(self, pod: GpuPod) -> list[str]:
+        """The view does not keep a pod's scheduler."""
+        keys = list(islice(strays(self._view, pod.uid), _STRAYS_READ))
+        members = [await read_object(self._client, pod_path(*key.split("/")), Pod) for key in keys]
+        return list(filter(None, map(split_sentence, filter(None, members))))
 
     def _outright(self, raw: bytes, manifest: Pod, pod: GpuPod) -> tuple[str, str] | None:
         """The state and its sentence, unless it is a question of room."""

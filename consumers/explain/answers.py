@@ -156,3 +156,5 @@ class Answer(Diagnosis, kw_only=True):
     """How its quotas stand, in sentences."""
     in_the_way: list[str] = field(default_factory=list)
     """In sentences, the pods that it may not evict yet, and those that are stuck in Terminating."""
+    notes: list[str] = field(default_factory=list)
+    """In sentences, the members that another scheduler keeps, and the markers that are ignored."""

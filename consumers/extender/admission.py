@@ -1,7 +1,9 @@
 """The admission webhook over HTTP. `pipeline.routing` decides."""
 
+import asyncio
 import base64
-from collections.abc import Awaitable, Callable, Container, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,25 +13,30 @@ from msgspec.structs import replace
 
 from consumers.explain.quotas import beyond_max
 from consumers.extender.owners import Owners
-from consumers.extender.workloads import creator_patch, workload_warnings
+from consumers.extender.workloads import creator_patch, pod_group_warnings, workload_warnings
 from consumers.metrics import Metrics
 from consumers.placement.evaluation import Evaluation
 from consumers.state.pods import summarize
 from consumers.state.teams import Forest
 from pipeline.events import MalformedError, decode, encode
 from pipeline.http import json_reply, read_body
-from pipeline.kube.client import KubeClient
+from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import QUEUE_GATE, Named, Pod
+from pipeline.kube.watch import namespace_labels
 from pipeline.manifests import GPU_PREFIXES, MIG_PREFIX, SHARED_SUFFIX, GpushareUnit
 from pipeline.quotas import KAI_QUEUE
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
-from pipeline.routing.manifest import metadata_patch
-from pipeline.routing.people import SharedAccounts, inherited_labels, inherited_notes, person_of
+from pipeline.routing.kin import Kin, may_follow
+from pipeline.routing.manifest import checked, metadata_patch
+from pipeline.routing.people import SharedAccounts, inherited, person_of
 from pipeline.routing.registration import ENABLED_PATH, LEFT_OUT_PATH, WORKLOADS_PATH, registration
 from pipeline.teams import QUEUE_LABEL, USER_ANNOTATION
 
 PATH = "/admit"
+_FOLLOW_S = 1.5
+"""To find a member's gang, within the 2 s in which a left-out pod has to get its affinity."""
+_ENABLED = {ROUTING_LABEL: "enabled"}
 
 _Json = dict[str, Any]
 
@@ -81,6 +88,7 @@ def admission_routes(
     known: Callable[[web.Request], bool],
     gates: Callable[[Pod], bool],
     shared: SharedAccounts,
+    gang_is_ours: Callable[[Pod], bool] = lambda _: False,
 ) -> list[web.RouteDef]:
     """A review does not show the namespace's labels, so the path stands for them.
 
@@ -89,19 +97,43 @@ def admission_routes(
     """
     unit, slices, owners = settings.gpushare_unit, _SlicesOnly(advertised), Owners(client)
 
-    def judge(http: web.Request, manifest: _Json, labels: dict[str, str] | None) -> Review:
+    def judge(
+        http: web.Request, manifest: _Json, labels: Mapping[str, str] | None, kin: Kin | None = None
+    ) -> Review:
         shown = advertised if known(http) else slices
-        return review(manifest, settings, namespace_labels=labels, advertised=shown)
+        return review(manifest, settings, namespace_labels=labels, advertised=shown, kin=kin)
 
     def warned(http: web.Request, found: Review) -> Review:
         return _with_quota_warnings(found, unit, evaluation) if known(http) else found
 
-    async def pod(path: str, http: web.Request, manifest: _Json, request: _Request) -> _Json:
-        found = judge(http, manifest, {ROUTING_LABEL: "enabled"} if path == ENABLED_PATH else None)
-        if path == LEFT_OUT_PATH and found.outcome in ("routed", "denied"):
+    async def left_out(http: web.Request, manifest: _Json, pod: Pod) -> tuple[Review, Kin]:
+        """Such a pod comes to our scheduler after all if its gang does."""
+        found = judge(http, manifest, None)
+        if found.outcome in ("routed", "denied"):
             found = judge(http, manifest, {ROUTING_LABEL: "ignore"})
+        if pod.spec.scheduler_name == SCHEDULER_NAME:
+            return found, await owners.kin(manifest)
+        # A GPU pod that needs no edit has a node already, or is kept off the share nodes.
+        if may_follow(pod) and (found.patch or found.outcome == "untouched"):
+            with contextlib.suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(_FOLLOW_S):
+                    kin = (await owners.kin(manifest))._replace(routed=gang_is_ours(pod))
+                    # Most gangs have no GPUs, and cost no look at their namespace.
+                    if judge(http, manifest, _ENABLED, kin).follows:
+                        labels = await namespace_labels(client, pod.metadata.namespace)
+                        if (along := judge(http, manifest, labels, kin)).follows:
+                            return along, kin
+        return found, Kin()
+
+    async def pod(path: str, http: web.Request, manifest: _Json, request: _Request) -> _Json:
+        given = checked(manifest)
+        if path == LEFT_OUT_PATH:
+            found, kin = await left_out(http, manifest, given)
+        else:
+            kin = await owners.kin(manifest)
+            found = judge(http, manifest, _ENABLED if path == ENABLED_PATH else None, kin)
         metrics.admissions.labels("rejected" if found.outcome == "denied" else "allowed").inc()
-        found = await _with_person(found, request.user_info.username, owners, shared)
+        found = _with_person(found, request.user_info.username, kin, shared)
         if found.outcome == "routed" and not request.dry_run:
             found = _with_gate(found, gates)
         return _response(warned(http, found))
@@ -109,10 +141,12 @@ def admission_routes(
     async def workload(http: web.Request, manifest: _Json, request: _Request) -> _Json:
         """It never denies, and leaves the pods' template alone."""
 
-        def foresee(template: _Json, labels: dict[str, str] | None) -> Review:
-            return warned(http, judge(http, template, labels))
+        def foresee(template: _Json, labels: Mapping[str, str] | None, kin: Kin) -> Review:
+            return warned(http, judge(http, template, labels, kin))
 
         try:
+            if manifest["kind"] == "PodGroup":
+                return _allowed((), pod_group_warnings(manifest, settings))
             patch = creator_patch(manifest, request.user_info.username, request.old_object)
             told = await workload_warnings(manifest, foresee, client, known=known(http))
         except (KeyError, TypeError, AttributeError, ValidationError) as error:
@@ -140,18 +174,15 @@ def _route(path: str, kind: str, answer: _Answer, metrics: Metrics) -> web.Route
     return web.post(PATH + path, handle)
 
 
-async def _with_person(
-    found: Review, account: str, owners: Owners, shared: SharedAccounts
-) -> Review:
+def _with_person(found: Review, account: str, kin: Kin, shared: SharedAccounts) -> Review:
     """A pod that is left out but names our scheduler gets its person too, since it queues."""
     ours = found.pod["spec"].get("schedulerName") == SCHEDULER_NAME
-    if not ours or found.outcome in ("denied", "untouched"):
+    if not ours or found.outcome not in ("routed", "left-out"):
         return found
-    metadata = convert(found.pod, Named).metadata
-    ancestors = await owners.of(metadata)
+    metadata, ancestors = convert(found.pod, Named).metadata, kin.ancestors
     person = {USER_ANNOTATION: person_of(metadata, account, ancestors, shared) or None}
-    notes = person | inherited_notes(metadata, ancestors)
-    edits = metadata_patch(found.pod, annotations=notes, labels=inherited_labels(ancestors))
+    edits = metadata_patch(found.pod, annotations=person)
+    edits += metadata_patch(found.pod, **inherited(metadata, ancestors))
     return replace(found, patch=(*found.patch, *edits))
 
 

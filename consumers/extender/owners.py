@@ -1,21 +1,25 @@
-"""Reads the workloads that own a new pod. The pods of one workload share a read."""
+"""Reads a new pod's owners and its PodGroup. The pods of one workload share a read of it."""
 
 import asyncio
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from cachetools import TTLCache
-from msgspec import Struct, field
+from msgspec import Raw, ValidationError, convert
 
-from pipeline.cordon import JOB_DEADLINE_ANNOTATION
-from pipeline.gangs import JOB_PODS_ANNOTATION, OWNERS_KEYS
+from pipeline.gangs import POD_GROUP_VERSIONS
 from pipeline.kube.client import KubeClient, read_object
 from pipeline.kube.failures import attempt
-from pipeline.kube.objects import Metadata, Owner
-from pipeline.operators import JobSpec
-from pipeline.routing.creators import WORKLOADS, controller_of, plural, read_note
-from pipeline.routing.people import INHERITED_LABELS, Ancestor
+from pipeline.kube.objects import Metadata, Named, Owner
+from pipeline.operators import LWS
+from pipeline.routing.creators import WORKLOADS, controller_of, plural
+from pipeline.routing.kin import Kin, Owning, group_named, read_group, read_owner
+from pipeline.routing.manifest import Json, read_manifest
+from pipeline.routing.markers import Group
 from pipeline.tasks import Outage
+
+T = TypeVar("T")
 
 _DEEPEST = 4
 _READ_S = 2.0
@@ -25,73 +29,76 @@ _READS_AT_ONCE = 16
 """Anyone may call the webhook, and binds need the client's other connections."""
 _NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 _LONGEST_UID = 253
-_JOB = ("batch/v1", "Job")
 
-_Found = tuple[Ancestor, Owner | None] | None
-
-
-class _Spec(Struct, rename="camel"):
-    selector: Any = None
-    parallelism: Any = None
-    completions: Any = None
-    active_deadline_seconds: Any = None
-
-
-class _Workload(Struct):
-    metadata: Metadata
-    spec: _Spec = field(default_factory=_Spec)
+_Found = tuple[Owning, Owner | None] | None
 
 
 class Owners:
     def __init__(self, client: KubeClient) -> None:
         self._client = client
-        self._reads: TTLCache[tuple[str, str], asyncio.Task[_Found]] = TTLCache(_KEPT, _KEPT_S)
+        self._reads: TTLCache[tuple[object, ...], asyncio.Task[_Found]] = TTLCache(_KEPT, _KEPT_S)
         self._turn = asyncio.Semaphore(_READS_AT_ONCE)
-        self._outage = Outage(__name__, "reading whose work new pods are")
+        self._outage = Outage(__name__, "reading the owners and PodGroups of new pods")
 
-    async def of(self, pod: Metadata) -> list[Ancestor]:
-        """The nearest first, up to one that is gone, of another kind, or cannot be read."""
-        ancestors: list[Ancestor] = []
+    async def kin(self, pod: Json) -> Kin:
+        """Without whatever is gone or cannot be read."""
+        metadata = convert(pod, Named).metadata
+        return Kin(*await asyncio.gather(self._owners(metadata), self._group(pod, metadata)))
+
+    async def _owners(self, pod: Metadata) -> list[Owning]:
+        owners: list[Owning] = []
         owner = controller_of(pod)
-        while owner and len(ancestors) < _DEEPEST and (path := _path(pod.namespace, owner)):
-            if (read := self._reads.get((path, owner.uid))) is None:
-                read = self._reads[path, owner.uid] = asyncio.create_task(self._read(path, owner))
+        while owner and len(owners) < _DEEPEST and (path := _path(pod.namespace, owner)):
+            if (read := self._reads.get(key := (path, owner.uid, owner.controller))) is None:
+                read = self._reads[key] = asyncio.create_task(self._owner(path, owner))
             if (found := await asyncio.shield(read)) is None:
                 break
-            ancestor, owner = found
-            ancestors.append(ancestor)
-        return ancestors
+            owning, owner = found
+            owners.append(owning)
+        return owners
 
-    async def _read(self, path: str, owner: Owner) -> _Found:
-        workload = None
+    async def _owner(self, path: str, owner: Owner) -> _Found:
+        def found(workload: Json) -> _Found:
+            metadata, owning = convert(workload, Named).metadata, read_owner(workload)
+            if owner.controller and metadata.uid != owner.uid:
+                return None
+            ancestor = owning.ancestor._replace(uid=owner.uid)
+            return owning._replace(ancestor=ancestor), _above(metadata)
+
+        return await self._read(path, found)
+
+    async def _group(self, pod: Json, metadata: Metadata) -> Group | None:
+        """It is read for each pod, since nothing shows that a PodGroup was made again or edited."""
+        kind, name = group_named(metadata, pod["spec"])
+        for api, version in POD_GROUP_VERSIONS.items():
+            if api == kind and _NAME.fullmatch(name) and _NAME.fullmatch(metadata.namespace):
+                path = f"/apis/{api}/{version}/namespaces/{metadata.namespace}/podgroups/{name}"
+                return await self._read(path, read_group)
+        return None
+
+    async def _read(self, path: str, digest: Callable[[Json], T]) -> T | None:
+        found = None
         try:
             with attempt(self._outage):
                 async with asyncio.timeout(_READ_S), self._turn:
-                    workload = await read_object(self._client, path, _Workload)
+                    item = await read_object(self._client, path, Raw)
+                found = None if item is None else digest(read_manifest(item))
         except TimeoutError:
             self._outage.failed(f"no answer within {_READ_S:g} s")
-        if workload is None or workload.metadata.uid != owner.uid:
-            return None
-        labels, selector = workload.metadata.labels or {}, str(workload.spec.selector)
-        ancestor = Ancestor(
-            group=owner.api_version.partition("/")[0],
-            uid=owner.uid,
-            creator=read_note(owner.kind, workload.metadata),
-            labels={key: labels[key] for key in INHERITED_LABELS if key in labels},
-            selects_by=frozenset(key for key in INHERITED_LABELS if key in selector),
-            notes=_handed_down(workload, is_job=(owner.api_version, owner.kind) == _JOB),
-        )
-        return ancestor, controller_of(workload.metadata)
+        except ValidationError as error:
+            self._outage.failed(f"{path}: {error}")
+        return found
 
 
-def _handed_down(workload: _Workload, *, is_job: bool) -> dict[str, str]:
-    own, spec = workload.metadata.annotations or {}, workload.spec
-    notes = {key: own[key] for key in OWNERS_KEYS if key in own}
-    if is_job:
-        notes[JOB_PODS_ANNOTATION] = str(JobSpec(spec.parallelism, spec.completions).at_once)
-    if is_job and spec.active_deadline_seconds:
-        notes[JOB_DEADLINE_ANNOTATION] = str(spec.active_deadline_seconds)
-    return notes
+def _above(workload: Metadata) -> Owner | None:
+    """A LeaderWorkerSet's workers belong to their leader pod, for which the set itself stands in.
+
+    That reference has the leader's UID, and is told from a real one by being no controller's.
+    """
+    owner, name = controller_of(workload), (workload.labels or {}).get(f"{LWS}/name")
+    if owner and owner.kind == "Pod" and name:
+        return Owner("LeaderWorkerSet", owner.uid, name, api_version="leaderworkerset.x-k8s.io/v1")
+    return owner
 
 
 def _path(namespace: str, owner: Owner) -> str | None:

@@ -4,23 +4,25 @@ A controller creates them later, so its owner would never see their denial or th
 """
 
 import asyncio
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from msgspec import convert
 
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Named
-from pipeline.kube.templates import pod_of
 from pipeline.kube.watch import namespace_labels
-from pipeline.routing import ROUTING_LABEL, Review
-from pipeline.routing.creators import OF_OPERATORS, note_key, write_note
+from pipeline.manifests import GPU_PREFIXES
+from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings
+from pipeline.routing.creators import note_key, write_note
+from pipeline.routing.foresight import foresee
+from pipeline.routing.kin import Kin, read_group
 from pipeline.routing.manifest import Json, metadata_patch
-from pipeline.routing.people import INHERITED_LABELS
-from pipeline.routing.routed import KUEUE_LABEL
+from pipeline.routing.markers import group_warnings
 
 _LOOKUP_S = 1.0
+
+Judge = Callable[[Json, Mapping[str, str] | None, Kin], Review]
+"""It takes a pod, the labels of its namespace, and its kin."""
 
 
 def creator_patch(workload: Json, account: str, old: Named | None) -> list[Json]:
@@ -33,17 +35,27 @@ def creator_patch(workload: Json, account: str, old: Named | None) -> list[Json]
     return metadata_patch(workload, annotations={key: note or None})
 
 
-async def workload_warnings(
-    workload: dict[str, Any], review: Callable[..., Review], client: KubeClient, *, known: bool
-) -> list[str]:
-    """`review` takes a pod and the labels of its namespace."""
-    if workload.get("apiVersion", "").partition("/")[0] in OF_OPERATORS:
+def pod_group_warnings(pod_group: Json, settings: RoutingSettings) -> list[str]:
+    """Its pods may not exist yet, so whose they will be is not known."""
+    group, namespace = read_group(pod_group), convert(pod_group, Named).metadata.namespace
+    total = group.spec.get("minResources") or GPU_PREFIXES
+    has_gpus = any(name.startswith(GPU_PREFIXES) or name in settings.resource_map for name in total)
+    if not has_gpus or namespace in settings.ignored_namespaces:
         return []
-    judge = partial(review, pod := pod_of(workload))
-    own = workload["metadata"].get("labels") or {}
-    metadata_patch(pod, labels={k: own[k] for k in (*INHERITED_LABELS, KUEUE_LABEL) if k in own})
+    return [f"if gpubus places its pods, {each}" for each in group_warnings(group, None, {})]
+
+
+async def workload_warnings(
+    workload: Json, judge: Judge, client: KubeClient, *, known: bool
+) -> list[str]:
+    pods = list(foresee(workload))
+
+    def told(labels: Mapping[str, str] | None) -> list[str]:
+        found = (each for pod, kin in pods for each in _told(judge(pod, labels, kin)))
+        return list(dict.fromkeys(found))
+
     # The registration keeps ignored namespaces away, so only opting in can make a difference.
-    plain, enabled = _told(judge(None)), _told(judge({ROUTING_LABEL: "enabled"}))
+    plain, enabled = told(None), told({ROUTING_LABEL: "enabled"})
     if plain == enabled:
         return plain
     if not known:  # The reply must not show the namespace's labels to a stranger.
@@ -53,10 +65,10 @@ async def workload_warnings(
         ]
     try:
         async with asyncio.timeout(_LOOKUP_S):
-            labels = await namespace_labels(client, pod["metadata"]["namespace"])
+            labels = await namespace_labels(client, convert(workload, Named).metadata.namespace)
     except (ApiError, TimeoutError):
         return []
-    return _told(judge(labels))
+    return told(labels)
 
 
 def _told(found: Review) -> list[str]:

@@ -15,7 +15,7 @@ from consumers.state.promises import Promises
 from pipeline.gangs import Domain, GangEviction, GroupKind, PodGroup, Said, read_eviction, read_plan
 from pipeline.kube.objects import Pod
 from pipeline.membership import Membership, Terms, Workload
-from pipeline.teams import read_keep
+from pipeline.teams import Keep, read_keep, volcano_keeps
 
 OWNER_SHOWN_WITHIN_S = 15.0
 """A pod waits so long for the watch to show its operator's object, and then starts singly."""
@@ -51,7 +51,10 @@ class Gathering(Promises):
         old = self.gangs.groups.pop((kind, name), None)
         if group:
             self.gangs.groups[kind, name] = group
-        before, after = (g and (g.spec, bool(g.status.conditions)) for g in (old, group))
+        before, after = (
+            g and (g.spec, bool(g.status.conditions), volcano_keeps(g.metadata))
+            for g in (old, group)
+        )
         if before != after:
             self._regroup(self._readers_of.get((kind, name), set()), self.now)
 
@@ -103,6 +106,9 @@ class Gathering(Promises):
             keep = read_keep(group.spec.preemptibility)
             keep, queue = pod.payer.keep if keep is None else keep, group.spec.queue
             pod.payer = pod.payer._replace(queue=queue or pod.payer.queue, keep=keep)
+        group = self.gangs.groups.get(("scheduling.volcano.sh", name or ""))
+        if group and volcano_keeps(group.metadata):
+            pod.payer = pod.payer._replace(keep=Keep.YES)
 
     def _owner_is_due(self, said: Said) -> bool:
         if said.post is None or self.gangs.workload_of(said) or said.opts_out:

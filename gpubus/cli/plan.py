@@ -64,5 +64,8 @@ def plan(
         return await client.fetch("/v1/plan", Plan, question | {"dry_runs": runs}, timeout_s=300)
 
     result = asyncio.run(ask())
+    told = dict(given.warnings())
+    for pod in result.pods:
+        pod.warnings += told.get(pod.pod, ())
     result.left_out += [LeftOut(name, _UNKNOWN_KIND) for name in given.left_out]
     return Report({"items": result.pods} | asdict(result), lambda page: draw_plan(page, result))

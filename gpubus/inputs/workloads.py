@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.kube.objects import Named, Pod
 from pipeline.kube.selectors import NodeRules
 from pipeline.kube.templates import pod_of
+from pipeline.routing.foresight import inheriting
+from pipeline.routing.kin import Kin, group_named, read_group, read_owner
+from pipeline.routing.markers import Group
 
 Json = dict[str, Any]
 
@@ -46,8 +50,22 @@ class Manifests:
     """The objects that make `pods`, in order, each with how many it makes."""
     names: set[tuple[str, str]] = field(default_factory=set)
     """The kind and name of every object."""
+    groups: dict[tuple[str | None, str], Group] = field(default_factory=dict)
+    """`pod_groups` with all their fields, by API group and `namespace/name`."""
     pod_bytes: int = 0
     """The size of `pods` as JSON."""
+
+    def warnings(self) -> Iterator[tuple[str, list[str]]]:
+        """By pod, of what its workload and its PodGroup ask. The server sees only the pods."""
+        pods = iter(self.pods)
+        for maker, count in self.makers:
+            made = list(islice(pods, count))
+            pod, spec = msgspec.convert(made[0], Pod), made[0]["spec"]
+            (kind, name), namespace = group_named(pod.metadata, spec), pod.metadata.namespace
+            owners = [] if maker["kind"] == "Pod" else [read_owner(maker)]
+            kin = Kin(owners, self.groups.get((kind, f"{namespace}/{name}")))
+            told = list(kin.warnings(pod, spec))
+            yield from ((f"{namespace}/{each['metadata']['name']}", told) for each in made)
 
 
 def _files(path: Path, *, recursive: bool = False) -> list[Path]:
@@ -123,6 +141,7 @@ def _add(found: Manifests, where: str, item: Json, most: int) -> None:
     if kind == "PodGroup" and group in POD_GROUP_VERSIONS:
         refuse_mistakes(where, item.get("spec", ()), ("minMember", "minTaskMember"))
         found.pod_groups.append(msgspec.convert(item, PodGroup))
+        found.groups[group, found.pod_groups[-1].key] = read_group(item)
     elif custom or kind in _NOT_APPLIED or (not known and "containers" in repr(item.get("spec"))):
         found.left_out.append(f"{kind}/{metadata.get('name') or metadata.get('generateName', '')}")
     elif kind == "Namespace":
@@ -151,7 +170,7 @@ def _pods(where: str, item: Json, most: int) -> Iterator[Json]:
         count = min(count, spec.get("completions", count))
     if count > most:
         raise UsageError(f"{where} takes the plan past its limit of pods; plan fewer replicas")
-    pod = pod_of(item)
+    pod = pod_of(item) if kind == "Pod" else inheriting(pod_of(item), Kin([read_owner(item)]))
     if claims := spec.get("volumeClaimTemplates"):
         names = [claim["metadata"]["name"] for claim in claims]
         others = [each for each in pod["spec"].get("volumes", ()) if each["name"] not in names]

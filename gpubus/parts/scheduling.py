@@ -11,6 +11,7 @@ from consumers.controllers.evictor import Evictor
 from consumers.controllers.gangs import GangController
 from consumers.controllers.listed_sizes import ListedSizes
 from consumers.controllers.node_gc import erase_removed_nodes
+from consumers.controllers.notices import Notices
 from consumers.controllers.peers import PeerLookout
 from consumers.controllers.performer import Performer
 from consumers.controllers.quotas import QuotaController
@@ -46,6 +47,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     performer = Performer(scheduler, client, evictor, metrics)
     verbs = Verbs(view, scheduler, binder, metrics)
     quotas = QuotaController(view, client)
+    notices = Notices(client)
     evacuation = EvacuationController(view, client, evictor, settings.evacuations_per_hour)
     core = Core(
         view=view,
@@ -73,7 +75,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         loops={
             **other_watchers(client, view),
             "bus": partial(follow_bus, bus, view, metrics),
-            "pods": pod_watcher(client, view).run,
+            "pods": pod_watcher(client, view, notices.seen).run,
             "nodes": node_watcher(client, view).run,
             "placement": partial(_tend, scheduler),
             **gang_watchers(client, view),
@@ -91,7 +93,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             **restarting({"quotas": quotas.run, "gangs": gangs, "sizes": sizes}),
             **restarting({"evacuation": evacuation.run}),
             **restarting(scale_up if pools else {}),
-            **restarting({"sparing": evictor.sparing.run}),
+            **restarting({"sparing": evictor.sparing.run, "notices": notices.run}),
             "janitor": partial(erase_removed_nodes, bus, view),
             "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),
         },

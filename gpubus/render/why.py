@@ -20,7 +20,7 @@ def draw_answer(page: Page, answer: Answer) -> None:
     for ask in answer.asks if answer.nodes else ():
         who = f"Container {ask.container}" if len(answer.asks) > 1 else "It"
         page.say(f"{who} asks for {_wanted(ask)}.")
-    for sentence in (*answer.quota, *answer.in_the_way):
+    for sentence in (*answer.quota, *answer.in_the_way, *answer.notes):
         page.say(sentence, indent=2)
     if answer.queue:
         draw_turn(page, answer.queue)

@@ -7,6 +7,7 @@ itself sees to it that a note is true, and stays as it is. docs/teams.md is the 
 from typing import Any, NamedTuple
 
 from pipeline.kube.objects import Metadata, Owner
+from pipeline.operators import KUBEFLOW_KINDS
 from pipeline.teams import USER_ANNOTATION
 
 BUILT_IN = {
@@ -16,7 +17,8 @@ BUILT_IN = {
 OF_OPERATORS = {
     "batch.volcano.sh": ("Job",),
     "jobset.x-k8s.io": ("JobSet",),
-    "kubeflow.org": ("PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "PaddleJob", "JAXJob"),
+    "kubeflow.org": KUBEFLOW_KINDS,
+    "leaderworkerset.x-k8s.io": ("LeaderWorkerSet",),
     "ray.io": ("RayCluster", "RayJob", "RayService"),
     "trainer.kubeflow.org": ("TrainJob",),
 }
@@ -82,12 +84,12 @@ NOTE_IS_COPIED = f"{_IS_REPLICA_SET} && {list(OWN_CONTROLLERS)}.exists(c, {_ACCO
 def workload_rules(*parts: str) -> list[dict[str, Any]]:
     """Admission rules for `WORKLOADS`, and for their subresources in `parts`."""
     return [
-        _rule(group, [plural(kind) + part for kind in kinds for part in ("", *parts)])
+        rule(group, [plural(kind) + part for kind in kinds for part in ("", *parts)])
         for group, kinds in WORKLOADS.items()
     ]
 
 
-def _rule(group: str, resources: list[str]) -> dict[str, Any]:
+def rule(group: str, resources: list[str]) -> dict[str, Any]:
     return {
         "apiGroups": [group],
         "apiVersions": ["*"],
@@ -104,7 +106,7 @@ def policy_objects() -> list[dict[str, Any]]:
         f".exists(owner, variables.now == {_ACCOUNT} + '{_FOR}' + owner.uid)"
     )
     # A status update may carry annotations, and a Binding's are copied to its pod.
-    pods = _rule("", ["pods", "pods/status", "pods/binding", "bindings"])
+    pods = rule("", ["pods", "pods/status", "pods/binding", "bindings"])
     variables = {
         "pod": "request.kind.group == ''",
         "key": f"variables.pod ? '{USER_ANNOTATION}' : {_KEY_IN_CEL}",

@@ -7,7 +7,8 @@ from pipeline.cordon import JOB_DEADLINE_ANNOTATION
 from pipeline.gangs import JOB_PODS_ANNOTATION, OWNERS_KEYS
 from pipeline.kube.objects import Metadata
 from pipeline.routing.creators import BUILT_IN, OWN_CONTROLLERS, SERVICE_ACCOUNT, Creator
-from pipeline.teams import PREEMPTIBILITY_LABEL, QUEUE_LABEL
+from pipeline.routing.markers import Markers
+from pipeline.teams import PREEMPTIBILITY_LABEL, QUEUE_LABEL, VOLCANO_MARK
 
 INHERITED_LABELS = (QUEUE_LABEL, PREEMPTIBILITY_LABEL)
 
@@ -26,11 +27,10 @@ class Ancestor(NamedTuple):
     group: str
     uid: str
     creator: Creator
-    labels: Mapping[str, str]
-    """Its own, of `INHERITED_LABELS`."""
+    markers: Markers
     selects_by: frozenset[str]
     """Those of `INHERITED_LABELS` that its selector reads."""
-    notes: Mapping[str, str] = {}
+    notes: Mapping[str, str]
     """What it hands down to its pods as annotations."""
 
 
@@ -63,22 +63,23 @@ def _controls(account: str, owner: Ancestor, namespace: str) -> bool:
     return account.startswith(SERVICE_ACCOUNT) and not account.startswith(tenants)
 
 
-def inherited_labels(ancestors: Sequence[Ancestor]) -> dict[str, str]:
-    """As in KAI, the top owner has the last word.
+def inherited(pod: Metadata, ancestors: Sequence[Ancestor]) -> dict[str, Mapping[str, str | None]]:
+    """The `labels` and `annotations` that the pod takes from its owners.
 
-    But a controller would replace for ever a pod that its selector no longer matches.
+    As in KAI, the top owner has the last word on labels. But a controller would replace for ever a
+    pod that its selector no longer matches.
+
+    Of annotations the nearest counts, but only a pod's Job may say how large and how long it is.
     """
-    return {
-        key: value
+    labels = {
+        key: owner.markers.labels[key]
         for owner in ancestors
-        for key, value in owner.labels.items()
-        if key not in ancestors[0].selects_by
+        for key in INHERITED_LABELS
+        if key in owner.markers.labels and key not in ancestors[0].selects_by
     }
-
-
-def inherited_notes(pod: Metadata, ancestors: Sequence[Ancestor]) -> dict[str, str | None]:
-    """A pod's own gang markers stand, but only its Job may say how large and how long it is."""
     given = {key: value for owner in reversed(ancestors) for key, value in owner.notes.items()}
-    own = (pod.annotations or {}).keys() & OWNERS_KEYS
+    own = (pod.annotations or {}).keys() & {*OWNERS_KEYS, VOLCANO_MARK}
+    own |= (pod.labels or {}).keys() & {VOLCANO_MARK}
     of_job = dict.fromkeys((JOB_PODS_ANNOTATION, JOB_DEADLINE_ANNOTATION))
-    return {**of_job, **{key: value for key, value in given.items() if key not in own}}
+    notes = {**of_job, **{key: value for key, value in given.items() if key not in own}}
+    return {"labels": labels, "annotations": notes}

@@ -6,9 +6,12 @@ The API server picks out our pods itself, so that only they need a server to be 
 from typing import Any
 
 from pipeline.events import encode
+from pipeline.gangs import HONOURED_FIELDS
 from pipeline.manifests import GPU_PREFIXES, KAI_FRACTION, KAI_MEMORY, KAI_MEMORY_PATTERN
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
-from pipeline.routing.creators import BUILT_IN, NOTE_CHANGES, NOTE_IS_COPIED, workload_rules
+from pipeline.routing.creators import BUILT_IN, NOTE_CHANGES, NOTE_IS_COPIED, rule, workload_rules
+from pipeline.routing.kin import OPERATOR_KEYS, PLAIN_SCHEDULERS
+from pipeline.routing.markers import GANG_KEYS
 from pipeline.routing.settings import (
     HAMI_ROUTING_LABEL,
     ROUTING_LABEL,
@@ -24,8 +27,12 @@ WORKLOADS_PATH = "/workloads"
 
 _CONTAINERS = "(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([]))"
 _ANNOTATIONS = "object.metadata.?annotations.orValue({})"
+_LABELS = "object.metadata.?labels.orValue({})"
+_SCHEDULER = "object.spec.?schedulerName.orValue('')"
 _TEMPLATE = "object.spec.?jobTemplate.orValue(object).spec.template"
-_NAMES_US = f"object.spec.?schedulerName.orValue('') == '{SCHEDULER_NAME}'"
+_NAMES_US = f"{_SCHEDULER} == '{SCHEDULER_NAME}'"
+_GROUP_APIS = (*HONOURED_FIELDS, "scheduling.sigs.k8s.io")
+"""Of PodGroups. The last is Koordinator's."""
 
 
 def registration(client_config: dict[str, Any], settings: RoutingSettings) -> dict[str, Any]:
@@ -53,23 +60,31 @@ def registration_template(
         f"{_ANNOTATIONS}[?'{KAI_MEMORY}'].orValue('').matches('{KAI_MEMORY_PATTERN}')"
     )
     wants_share = _asks(f"({is_gpu}) && key != '{GPU_RESOURCE}'")
-    gpu = {"wants-gpu": wants_gpu}
     ignored = " || ".join(f"{_label(k)} == 'ignore'" for k in (ROUTING_LABEL, HAMI_ROUTING_LABEL))
-    ours = gpu | {
+    ours = {
+        "wants-gpu": wants_gpu,
         # A pod that names our scheduler cannot opt out, or it would be booked unchecked.
         "not-opted-out": f"!({ignored}) || {_NAMES_US}",
-        "not-left-to-its-scheduler": (
-            f"!(object.spec.?schedulerName.orValue('') in {left_schedulers}) || {wants_share}"
-        ),
+        "not-left-to-its-scheduler": f"!({_SCHEDULER} in {left_schedulers}) || {wants_share}",
     }
     opted_in = f"{takes_all} || {_NAMES_US} || {_label(ROUTING_LABEL)} == 'enabled'"
     tolerates = (
         f"object.spec.?tolerations.orValue([]).exists(t, t.?key.orValue('') == '{SHARE_TAINT}')"
     )
-    # An operator's kind keeps its pods' templates anywhere, so every new one gets its note.
+    may_follow = (
+        f"!({_SCHEDULER} in {['', *PLAIN_SCHEDULERS]}) && !({ignored}) && "
+        f"{[*GANG_KEYS, *OPERATOR_KEYS]}.exists(key, key in {_LABELS} || key in {_ANNOTATIONS})"
+    )
+    asked_anew = "oldObject == null || " + " || ".join(
+        f"{part} != {part.replace('object', 'oldObject')}"
+        for part in ("object.?spec", _LABELS, _ANNOTATIONS)
+    )
+    # An operator's kind keeps its pods' templates anywhere, so every one is looked at. Nobody
+    # would see the warnings of a PodGroup that a controller makes.
     of_interest = (
         f"!({NOTE_IS_COPIED}) && ({NOTE_CHANGES} || (request.kind.group in {list(BUILT_IN)} ? "
-        f"({wants_gpu.replace('object.', f'{_TEMPLATE}.')}) : oldObject == null))"
+        f"({wants_gpu.replace('object.', f'{_TEMPLATE}.')}) : ({asked_anew}) && "
+        "!(request.kind.kind == 'PodGroup' && has(object.metadata.ownerReferences))))"
     )
     enabled = {"key": ROUTING_LABEL, "operator": "In", "values": ["enabled"]}
     # The same four under any settings: Helm could not remove one whose caBundle the server owns.
@@ -82,18 +97,22 @@ def registration_template(
             _hook("pods", client_config, ours | {"opted-in": opted_in})
             | _namespaces(_not_in(ROUTING_LABEL, "ignore", "enabled")),
             _hook("enabled", _under(client_config, ENABLED_PATH), ours) | _namespaces(enabled),
-            # It runs last, and sees the pods that neither of the others has routed.
+            # It runs last, and sees the pods that neither of the others has routed. It also
+            # sends a member after its gang, since that must not keep the pod from being created.
             _hook(
                 "left-out",
                 _under(client_config, LEFT_OUT_PATH),
-                gpu | {"not-routed": f"!({_NAMES_US} && {tolerates})"},
+                {
+                    "wants-gpu": f"{wants_gpu} || {may_follow}",
+                    "not-routed": f"!({_NAMES_US} && {tolerates})",
+                },
             )
             | {"failurePolicy": "Ignore", "timeoutSeconds": 2},
             # It warns, and notes who created the workload.
             _hook("workloads", _under(client_config, WORKLOADS_PATH), {"wants-gpu": of_interest})
             | _namespaces(_not_in(ROUTING_LABEL, "ignore"))
             | {
-                "rules": workload_rules(),
+                "rules": [*workload_rules(), *(rule(api, ["podgroups"]) for api in _GROUP_APIS)],
                 "failurePolicy": "Ignore",
                 "reinvocationPolicy": "Never",
                 "timeoutSeconds": 2,
@@ -125,7 +144,7 @@ def _hook(name: str, client_config: dict[str, Any], conditions: dict[str, str]) 
 
 
 def _label(key: str) -> str:
-    return f"object.metadata.?labels.orValue({{}})[?'{key}'].orValue('')"
+    return f"{_LABELS}[?'{key}'].orValue('')"
 
 
 def _namespaces(requirement: dict[str, Any]) -> dict[str, Any]:

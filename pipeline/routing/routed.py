@@ -18,9 +18,11 @@ from pipeline.manifests import (
     unread_annotations,
     usual_name,
 )
-from pipeline.quantity import parse_quantity
+from pipeline.quantity import is_zero, parse_quantity
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME, Ask, RequestError, container_spans
-from pipeline.routing.manifest import Json, checked, containers, inside
+from pipeline.routing.kin import PLAIN_SCHEDULERS, Kin
+from pipeline.routing.manifest import Json, checked, containers, inside, metadata_patch
+from pipeline.routing.markers import IGNORED_ANNOTATION, pod_warnings
 from pipeline.routing.resources import BOOKED_RESOURCES
 from pipeline.routing.settings import SHARE_TAINT, RoutingSettings
 from pipeline.routing.variables import check_variables
@@ -28,14 +30,13 @@ from pipeline.routing.variables import check_variables
 _GROUPS = ("nvidia.com/", "aliyun.com/")
 _KINDS = ("limits", "requests")
 _BOOKED = frozenset(BOOKED_RESOURCES)
-KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-_PEERS_QUEUES = {KUEUE_LABEL: "Kueue", "scheduling.volcano.sh/queue-name": "Volcano"}
+_MOST_NOTED = 2000
 _COUNT_ADDED = "gpubus.io/count-added"
 """The containers with an instance or a slice whose `nvidia.com/gpu` the webhook wrote."""
 
 
 def route(
-    manifest: Json, settings: RoutingSettings, advertised: Container[str] | None
+    manifest: Json, settings: RoutingSettings, advertised: Container[str] | None, kin: Kin
 ) -> list[str]:
     """Edits the manifest, and returns the warnings. Raises RequestError."""
     spec = manifest["spec"]
@@ -59,23 +60,28 @@ def route(
             _set(container, GPU_RESOURCE, str(ask.count))
     warnings += _counts_beside_devices(manifest, pod, asks)
     warnings += _other_resources(pod, advertised)
-    warnings += [f"{key} has no effect under gpubus" for key in unread_annotations(pod)]
     warnings += consent_warnings(pod.annotations)
-    warnings += _peers_queues(pod)
-    if (chosen := pod.spec.scheduler_name) not in ("default-scheduler", SCHEDULER_NAME):
-        warnings.append(
-            f"schedulerName {chosen} was replaced by {SCHEDULER_NAME}, which books the GPUs; "
-            "--leave-scheduler leaves it its whole-card pods"
-        )
-    spec["schedulerName"] = SCHEDULER_NAME
+    warnings += take_over(manifest, pod, kin)
     if all(each.get("key") != SHARE_TAINT for each in spec.get("tolerations") or ()):
         toleration = {"key": SHARE_TAINT, "operator": "Exists"}
         spec["tolerations"] = [*(spec.get("tolerations") or ()), toleration]
     return list(dict.fromkeys(warnings))
 
 
-def is_zero(amount: str | float) -> bool:
-    return _number(amount) == 0
+def take_over(manifest: Json, pod: Pod, kin: Kin) -> list[str]:
+    """Names our scheduler, and returns the warnings of what that costs the pod."""
+    spec = manifest["spec"]
+    ignored = [f"{key} has no effect under gpubus" for key in unread_annotations(pod)]
+    warnings = list(dict.fromkeys((*ignored, *pod_warnings(pod, spec), *kin.warnings(pod, spec))))
+    noted = "\n".join(warnings)[:_MOST_NOTED]
+    metadata_patch(manifest, annotations={IGNORED_ANNOTATION: noted or None})
+    if (chosen := pod.spec.scheduler_name) not in PLAIN_SCHEDULERS:
+        warnings.append(
+            f"schedulerName {chosen} was replaced by {SCHEDULER_NAME}, which books the GPUs; "
+            "--leave-scheduler leaves it its whole-card pods"
+        )
+    spec["schedulerName"] = SCHEDULER_NAME
+    return warnings
 
 
 def _number(amount: str | float) -> object:
@@ -163,12 +169,6 @@ def _counts_beside_devices(manifest: Json, pod: Pod, asks: Mapping[str, Ask]) ->
             )
     if added:
         inside(manifest, "metadata", "annotations")[_COUNT_ADDED] = ",".join(added)
-
-
-def _peers_queues(pod: Pod) -> Iterator[str]:
-    for key, peer in _PEERS_QUEUES.items():
-        if key in pod.annotations or key in (pod.metadata.labels or ()):
-            yield f"gpubus does not enforce {peer}'s queues, so only {peer} acts on {key}"
 
 
 def _other_resources(pod: Pod, advertised: Container[str] | None) -> Iterator[str]:

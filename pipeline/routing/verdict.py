@@ -1,7 +1,7 @@
 """The webhook's decision about one pod."""
 
 from collections.abc import Container, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -14,12 +14,15 @@ from pipeline.manifests import (
     SHARED_SUFFIX,
     has_kai_share,
 )
-from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME, RequestError, container_spans
+from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME, RequestError
+from pipeline.routing.kin import PLAIN_SCHEDULERS, Kin, Role, role_of
 from pipeline.routing.manifest import REQUIRED, Json, checked, inside, json_patch
-from pipeline.routing.routed import is_zero, route
+from pipeline.routing.markers import system_of
+from pipeline.routing.routed import route, take_over
 from pipeline.routing.settings import HAMI_ROUTING_LABEL, ROUTING_LABEL, RoutingSettings
 
-Outcome = Literal["untouched", "left-out", "routed", "denied"]
+Outcome = Literal["untouched", "left-out", "routed", "joined", "denied"]
+"""A pod without GPUs has `joined` if it goes to our scheduler with its gang."""
 
 _IGNORED_NAMESPACE = "its namespace is ignored"
 _OPT_IN = f"label it or its namespace {ROUTING_LABEL}=enabled"
@@ -35,6 +38,8 @@ class Review(Struct, frozen=True, kw_only=True):
     """For the pod's owner. Every edit that could surprise has one."""
     patch: tuple[dict[str, Any], ...] = ()
     """The edits, as a JSON patch."""
+    follows: bool = False
+    """It goes where other members of its gang go."""
 
 
 def review(
@@ -43,6 +48,7 @@ def review(
     *,
     namespace_labels: Mapping[str, str] | None = None,
     advertised: Container[str] | None = None,
+    kin: Kin | None = None,
 ) -> Review:
     """Whether a new pod would be routed, left out or denied, why, and with what edits.
 
@@ -50,64 +56,85 @@ def review(
     Raises MalformedError for a manifest that is no pod's.
     """
     settings, given = settings or RoutingSettings(), dict(manifest)
-    pod = checked(given)
-    asked = _gpu_names(pod, settings)
+    pod, kin = checked(given), kin or Kin()
+    ignored = pod.metadata.namespace in settings.ignored_namespaces
+    rules = _Rules(settings, namespace_labels or {}, ignored, advertised or ())
+    role = role_of(pod)
+    follows, has_gpu = rules.follows(role, kin), rules.has_gpu(role)
     # A static pod runs whatever we say, and its mirror is how the view hears of it.
-    if pod.static or not (asked or has_kai_share(pod)):
+    if pod.static or not (has_gpu or (follows and not pod.spec.node_name)):
         return Review(outcome="untouched", pod=given)
     # Through JSON, since YAML's anchors can make two containers share one map.
-    edited = decode(encode(given), dict[str, Any])
-    if reason := _why_left_out(pod, asked, settings, namespace_labels or {}, advertised or ()):
-        outcome: Outcome = "left-out"
-        warnings = _leave_out(edited, pod, asked, reason, settings, advertised or ())
+    edited, reason = decode(encode(given), dict[str, Any]), ""
+    if not has_gpu:
+        outcome: Outcome = "joined"
+        warnings = take_over(edited, pod, kin)
+    elif reason := rules.why_left_out(role, follows=follows):
+        outcome = "left-out"
+        warnings = _leave_out(edited, pod, rules.asked(role), reason, settings, advertised or ())
     else:
         try:
-            outcome, warnings = "routed", route(edited, settings, advertised)
+            outcome, warnings = "routed", route(edited, settings, advertised, kin)
         except RequestError as error:
-            return Review(outcome="denied", pod=given, reason=str(error))
-    patch = tuple(json_patch(given, edited))
-    return Review(outcome=outcome, pod=edited, reason=reason, warnings=(*warnings,), patch=patch)
+            return Review(outcome="denied", pod=given, reason=str(error), follows=follows)
+    return Review(
+        outcome=outcome,
+        pod=edited,
+        reason=reason,
+        warnings=tuple(warnings),
+        patch=tuple(json_patch(given, edited)),
+        follows=follows and not reason,
+    )
 
 
-def _gpu_names(pod: Pod, settings: RoutingSettings) -> set[str]:
-    return {
-        name
-        for container, _ in container_spans(pod)
-        for given in (container.resources.requests, container.resources.limits)
-        for name, amount in (given or {}).items()
-        if (name.startswith(GPU_PREFIXES) or name in settings.resource_map) and not is_zero(amount)
-    }
+class _Rules(NamedTuple):
+    """Whose the pods of one namespace are."""
 
+    settings: RoutingSettings
+    namespace_labels: Mapping[str, str]
+    namespace_ignored: bool
+    advertised: Container[str]
 
-def _why_left_out(
-    pod: Pod,
-    asked: set[str],
-    settings: RoutingSettings,
-    namespace_labels: Mapping[str, str],
-    advertised: Container[str],
-) -> str:
-    """Why the pod is left out, or "". The registration repeats all reasons but the last."""
-    own, scheduler = pod.metadata.labels or {}, pod.spec.scheduler_name
-    for key in (ROUTING_LABEL, HAMI_ROUTING_LABEL):
-        if own.get(key) == "ignore":
-            return f"it is labelled {key}=ignore"
-    if pod.metadata.namespace in settings.ignored_namespaces or "ignore" in (
-        namespace_labels.get(ROUTING_LABEL),
-        namespace_labels.get(HAMI_ROUTING_LABEL),
-    ):
-        return _IGNORED_NAMESPACE
-    if scheduler in settings.leave_schedulers and asked <= {GPU_RESOURCE}:
-        return f"whole-card pods stay with the scheduler {scheduler}"
-    labelled = "enabled" in (own.get(ROUTING_LABEL), namespace_labels.get(ROUTING_LABEL))
-    if labelled or scheduler == SCHEDULER_NAME:
+    def asked(self, role: Role) -> set[str]:
+        mapped = self.settings.resource_map
+        return {name for name in role.resources if name.startswith(GPU_PREFIXES) or name in mapped}
+
+    def has_gpu(self, role: Role) -> bool:
+        return role.kai_share or bool(self.asked(role))
+
+    def follows(self, role: Role, kin: Kin) -> bool:
+        """Whether its own scheduler would wait for members of its gang that are ours."""
+        # Only that scheduler can give it a resource such as volcano.sh/vgpu-number.
+        if role.scheduler in PLAIN_SCHEDULERS or any(map(system_of, role.resources)):
+            return False
+        ours = (self.has_gpu(each) and not self.why_left_out(each) for each in kin.fellows(role))
+        return not self._opted_out(role) and (kin.routed or any(ours))
+
+    def why_left_out(self, role: Role, *, follows: bool = False) -> str:
+        """Why the pod is left out, or "". The registration repeats all reasons but the last."""
+        if reason := self._opted_out(role):
+            return reason
+        asked, scheduler = self.asked(role), role.scheduler
+        if scheduler in self.settings.leave_schedulers and asked <= {GPU_RESOURCE} and not follows:
+            return f"whole-card pods stay with the scheduler {scheduler}"
+        labels = role.labels.get(ROUTING_LABEL), self.namespace_labels.get(ROUTING_LABEL)
+        if "enabled" in labels or scheduler == SCHEDULER_NAME:
+            return ""
+        if self.settings.routing == "opt-in" and not follows:
+            return f"routing is opt-in; to use gpubus, {_OPT_IN}"
+        # Routing would add `nvidia.com/gpu`, which on such a node is another card or none.
+        sliced = sorted(n for n in asked if n.startswith(MIG_PREFIX) or n.endswith(SHARED_SUFFIX))
+        if sliced and all(name in self.advertised for name in sliced):
+            return f"NVIDIA's plugin offers {sliced[0]}; to use gpubus's nodes, {_OPT_IN}"
         return ""
-    if settings.routing == "opt-in":
-        return f"routing is opt-in; to use gpubus, {_OPT_IN}"
-    # Routing would add `nvidia.com/gpu`, which on such a node is another card or none.
-    sliced = sorted(n for n in asked if n.startswith(MIG_PREFIX) or n.endswith(SHARED_SUFFIX))
-    if sliced and all(name in advertised for name in sliced):
-        return f"NVIDIA's plugin offers {sliced[0]}; to use gpubus's nodes, {_OPT_IN}"
-    return ""
+
+    def _opted_out(self, role: Role) -> str:
+        keys = ROUTING_LABEL, HAMI_ROUTING_LABEL
+        for key in keys:
+            if role.labels.get(key) == "ignore":
+                return f"it is labelled {key}=ignore"
+        ignored = self.namespace_ignored or "ignore" in map(self.namespace_labels.get, keys)
+        return _IGNORED_NAMESPACE if ignored else ""
 
 
 def _leave_out(

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import ssl
+from functools import partial
 
 import pytest
 from aiohttp import web
@@ -13,6 +14,7 @@ from consumers.extender.admission import admission_routes, webhook_configuration
 from consumers.metrics import Metrics
 from consumers.state.view import View
 from gpubus.local.process import HOST, free_port
+from pipeline.errors import GpubusError
 from pipeline.http import listening
 from pipeline.kube.client import ApiError
 from pipeline.kube.webhooks import REGISTRATION, read_registration
@@ -22,6 +24,7 @@ from tests.pipeline.test_routing import ENABLED, IGNORE, WHOSE, labelled, with_e
 from tests.support.cluster import PODS, assignment
 from tests.support.manifests import container, pod
 from tests.support.servers import until
+from tests.support.workloads import pod_group
 
 CARD = {"model": "X", "memory_mib": 16384}
 NODES = [
@@ -121,6 +124,56 @@ async def test_what_the_replaced_systems_ran_runs(cluster):
         await runs_on(cluster, name)
         shares = assignment(await cluster.pod(name))["containers"]["main"]
         assert [(share["memory_mib"], share["cores"]) for share in shares] == want
+
+
+async def test_a_gang_beside_volcano_is_kept_together_and_its_markers_are_told(stack, cluster):
+    """Its shares cannot stay with Volcano, so neither do its head and its whole cards."""
+
+    def member(name, gang="g", **limits):
+        marker = {"scheduling.k8s.io/group-name": gang}
+        made = pod(name, annotations=marker, spec={"schedulerName": "volcano"}, **limits)
+        return labelled(made, ENABLED)
+
+    async def notes(name):
+        return " ".join(json.loads((await cluster.http(f"/v1/why?pod=default/{name}"))[1])["notes"])
+
+    # These two meet entries that fail open, so on a busy machine they may need another try.
+    async def warned(made):
+        flags = "--dry-run=server", "--warnings-as-errors"
+        try:
+            stack.kubectl("apply", *flags, "-f-", stdin=json.dumps(made))
+        except GpubusError as error:
+            return "networkTopology has no effect" in str(error)
+        return False
+
+    async def follows(made):
+        ours = (await cluster.create(made))[0]["spec"]["schedulerName"] == "gpubus"
+        if not ours:
+            await cluster.delete(made["metadata"]["name"], gracePeriodSeconds=0)
+        return ours
+
+    total = {"nvidia.com/gpu": "2", "nvidia.com/gpumem": "1000"}
+    group = pod_group(minMember=3, minResources=total) | {"metadata": {"name": "g"}}
+    stack.kubectl("apply", "-f-", stdin=json.dumps(group))
+    group["spec"]["networkTopology"] = {"mode": "hard"}
+    await until(lambda: warned(group))
+    stack.kubectl("apply", "-f-", stdin=json.dumps(group))
+    for made in (member("head"), member("card", gpu=1), member("share", mem=1000)):
+        await until(partial(follows, made))
+    assert all([await runs_on(cluster, name) for name in ("head", "card", "share")])
+    await cluster.refused("head", "networkTopology has no effect", bound=True)
+    assert "networkTopology has no effect" in await notes("share")
+
+    # Nothing shows that this gang will have GPUs.
+    await cluster.create(member("early", "bare"))
+    await cluster.create(member("worker", "bare", mem=1000))
+
+    async def split():
+        return "nothing serves the name volcano" in await notes("worker")
+
+    await until(split)
+    assert "default/early names volcano" in await notes("early")
+    await until(partial(follows, member("late", "bare")))
 
 
 @contextlib.asynccontextmanager

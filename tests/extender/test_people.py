@@ -27,6 +27,7 @@ from pipeline.teams import PREEMPTIBILITY_LABEL, QUEUE_LABEL, USER_ANNOTATION
 from tests.support.manifests import pod
 from tests.support.quotas import kai_queue, team
 from tests.support.teams import Org
+from tests.support.workloads import leader_worker_set, stateful_set
 
 CONTROLLER = "system:serviceaccount:kube-system:job-controller"
 OPERATOR = "system:serviceaccount:operators:jobset"
@@ -66,7 +67,7 @@ class Webhook:
     def __init__(self):
         self.stored, self.reads, self.warnings, self.trouble = {}, 0, [], None
 
-    async def call(self, _, path):
+    async def call(self, _, path, **__):
         self.reads += 1
         await asyncio.sleep(0)
         if self.trouble:
@@ -79,17 +80,23 @@ class Webhook:
         request = {"uid": "u", "object": manifest, "oldObject": old, "userInfo": {"username": account}}  # fmt: skip
         reply = await self.http.post(f"/admit{path}", json={"request": request})
         response = (await reply.json())["response"]
-        self.warnings = response["warnings"]
-        return patched(manifest, json.loads(base64.b64decode(response["patch"])))
+        self.warnings = response.get("warnings", [])
+        return patched(manifest, json.loads(base64.b64decode(response.get("patch", "W10="))))
 
     async def workload(self, account, kind="Job", owner=None, spec=None, **labels):
         name, version = f"w{len(self.stored)}", f"{GROUPS[kind]}/v1"
         metadata = {"name": name, "uid": f"uid-{name}", "annotations": {NOTE: "forged"}}
         spec = {"template": pod(gpu=1)} | (spec or {})
         made = {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
-        made = await self.admit(account, owned(made, owner, **labels), "/workloads")
+        made = await self.apply(account, owned(made, owner, **labels))
         assert made["spec"] == spec
-        self.stored[f"/apis/{version}/namespaces/default/{kind.lower()}s/{name}"] = made
+        return made
+
+    async def apply(self, account, made):
+        """Stores a workload or a PodGroup."""
+        made = await self.admit(account, made, "/workloads")
+        plural, name = f"{made['kind'].lower()}s", made["metadata"]["name"]
+        self.stored[f"/apis/{made['apiVersion']}/namespaces/default/{plural}/{name}"] = made
         return made
 
     async def person(self, account, manifest):
@@ -97,10 +104,10 @@ class Webhook:
 
 
 @contextlib.asynccontextmanager
-async def serving(*shared, objects=(), known=True):
+async def serving(*shared, objects=(), known=True, **settings):
     hook, org, app = Webhook(), Org(1, objects=objects), web.Application()
     parts = Metrics(org.view), (), hook, org.scheduler.evaluation, lambda _: known, lambda _: False
-    app.add_routes(admission_routes(RoutingSettings(), *parts, SharedAccounts(*shared)))
+    app.add_routes(admission_routes(RoutingSettings(**settings), *parts, SharedAccounts(*shared)))
     async with TestClient(TestServer(app)) as hook.http:
         yield hook
 
@@ -223,8 +230,13 @@ async def test_a_missing_queue_is_warned_of(objects, known, warned):
         assert ["no Queue b" in each for each in hook.warnings] == [True] * warned
 
 
-async def test_the_other_peers_queues_are_warned_of(hook):
-    await hook.workload("ann", **{"kueue.x-k8s.io/queue-name": "a"})
-    assert "does not enforce Kueue's queues" in hook.warnings[0]
-    await hook.admit("ann", pod(gpu=1, annotations={"scheduling.volcano.sh/queue-name": "a"}))
-    assert "does not enforce Volcano's queues" in hook.warnings[0]
+async def test_the_leader_and_the_workers_of_a_leader_worker_set_are_its_creators(hook):
+    name = {"leaderworkerset.sigs.k8s.io/name": "lws"}
+    top = await hook.apply("ann", leader_worker_set(pod(gpu=1), pod(gpu=1)))
+    leaders = await hook.apply(OPERATOR, owned(stateful_set("lws"), top, **name))
+    leader = forged(leaders)
+    leader["metadata"]["uid"] = "uid-leader"
+    workers = await hook.apply(OPERATOR, owned(stateful_set("lws-0"), leader, **name))
+    bobs = await hook.apply("bob", owned(stateful_set("bobs"), leader, **name))
+    people = [await hook.person(CONTROLLER, each) for each in (leader, forged(workers), forged(bobs))]  # fmt: skip
+    assert people == ["ann", "ann", "bob"]

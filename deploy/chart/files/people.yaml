@@ -89,6 +89,16 @@ items:
         - CREATE
         - UPDATE
       - apiGroups:
+        - leaderworkerset.x-k8s.io
+        apiVersions:
+        - '*'
+        resources:
+        - leaderworkersets
+        - leaderworkersets/status
+        operations:
+        - CREATE
+        - UPDATE
+      - apiGroups:
         - ray.io
         apiVersions:
         - '*'
@@ -171,6 +181,12 @@ rules:
   - xgboostjobs
   - paddlejobs
   - jaxjobs
+  verbs:
+  - get
+- apiGroups:
+  - leaderworkerset.x-k8s.io
+  resources:
+  - leaderworkersets
   verbs:
   - get
 - apiGroups:

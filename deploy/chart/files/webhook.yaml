@@ -105,7 +105,7 @@ webhooks:
     - CREATE
   matchConditions:
   - name: wants-gpu
-    expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$')
+    expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith('nvidia.com/gpu') || key.startsWith('nvidia.com/mig-') || key.startsWith('aliyun.com/gpu') || key.startsWith('nvidia.com/vgpu') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != '0')) || 'gpu-fraction' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({})[?'gpu-memory'].orValue('').matches('^[0-9]+$') || !(object.spec.?schedulerName.orValue('') in ['', 'default-scheduler', 'gpubus']) && !(object.metadata.?labels.orValue({})[?'gpubus.io/webhook'].orValue('') == 'ignore' || object.metadata.?labels.orValue({})[?'hami.io/webhook'].orValue('') == 'ignore') && ['scheduling.x-k8s.io/pod-group', 'scheduling.k8s.io/group-name', 'scheduling.volcano.sh/group-name', 'pod-group.scheduling.sigs.k8s.io/name', 'pod-group-name', 'pod-group.scheduling.sigs.k8s.io', 'gang.scheduling.koordinator.sh/name', 'yunikorn.apache.org/app-id', 'applicationId', 'ray.io/cluster', 'jobset.sigs.k8s.io/jobset-name', 'leaderworkerset.sigs.k8s.io/name', 'training.kubeflow.org/job-name'].exists(key, key in object.metadata.?labels.orValue({}) || key in object.metadata.?annotations.orValue({}))
   - name: not-routed
     expression: '!(object.spec.?schedulerName.orValue('''') == ''gpubus'' && object.spec.?tolerations.orValue([]).exists(t, t.?key.orValue('''') == ''gpubus.io/share''))'
   failurePolicy: Ignore
@@ -177,6 +177,15 @@ webhooks:
     - CREATE
     - UPDATE
   - apiGroups:
+    - leaderworkerset.x-k8s.io
+    apiVersions:
+    - '*'
+    resources:
+    - leaderworkersets
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
     - ray.io
     apiVersions:
     - '*'
@@ -196,9 +205,54 @@ webhooks:
     operations:
     - CREATE
     - UPDATE
+  - apiGroups:
+    - scheduling.x-k8s.io
+    apiVersions:
+    - '*'
+    resources:
+    - podgroups
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - scheduling.volcano.sh
+    apiVersions:
+    - '*'
+    resources:
+    - podgroups
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - scheduling.run.ai
+    apiVersions:
+    - '*'
+    resources:
+    - podgroups
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - scheduling.k8s.io
+    apiVersions:
+    - '*'
+    resources:
+    - podgroups
+    operations:
+    - CREATE
+    - UPDATE
+  - apiGroups:
+    - scheduling.sigs.k8s.io
+    apiVersions:
+    - '*'
+    resources:
+    - podgroups
+    operations:
+    - CREATE
+    - UPDATE
   matchConditions:
   - name: wants-gpu
-    expression: '!(request.kind.kind == ''ReplicaSet'' && [''system:kube-controller-manager'', ''system:serviceaccount:kube-system:''].exists(c, request.userInfo.username.startsWith(c))) && ((object == null ? '''' : object.metadata.?annotations.orValue({})[?''gpubus.io/'' + (request.kind.kind == ''ReplicaSet'' ? ''deployment'' : request.kind.kind.lowerAscii()) + ''-creator''].orValue('''')) != (oldObject == null ? '''' : oldObject.metadata.?annotations.orValue({})[?''gpubus.io/'' + (request.kind.kind == ''ReplicaSet'' ? ''deployment'' : request.kind.kind.lowerAscii()) + ''-creator''].orValue('''')) || (request.kind.group in [''apps'', ''batch''] ? ((object.spec.?jobTemplate.orValue(object).spec.template.spec.?containers.orValue([]) + object.spec.?jobTemplate.orValue(object).spec.template.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith(''nvidia.com/gpu'') || key.startsWith(''nvidia.com/mig-'') || key.startsWith(''aliyun.com/gpu'') || key.startsWith(''nvidia.com/vgpu'') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != ''0'')) || ''gpu-fraction'' in object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({}) || object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({})[?''gpu-memory''].orValue('''').matches(''^[0-9]+$'')) : oldObject == null))'
+    expression: '!(request.kind.kind == ''ReplicaSet'' && [''system:kube-controller-manager'', ''system:serviceaccount:kube-system:''].exists(c, request.userInfo.username.startsWith(c))) && ((object == null ? '''' : object.metadata.?annotations.orValue({})[?''gpubus.io/'' + (request.kind.kind == ''ReplicaSet'' ? ''deployment'' : request.kind.kind.lowerAscii()) + ''-creator''].orValue('''')) != (oldObject == null ? '''' : oldObject.metadata.?annotations.orValue({})[?''gpubus.io/'' + (request.kind.kind == ''ReplicaSet'' ? ''deployment'' : request.kind.kind.lowerAscii()) + ''-creator''].orValue('''')) || (request.kind.group in [''apps'', ''batch''] ? ((object.spec.?jobTemplate.orValue(object).spec.template.spec.?containers.orValue([]) + object.spec.?jobTemplate.orValue(object).spec.template.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith(''nvidia.com/gpu'') || key.startsWith(''nvidia.com/mig-'') || key.startsWith(''aliyun.com/gpu'') || key.startsWith(''nvidia.com/vgpu'') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != ''0'')) || ''gpu-fraction'' in object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({}) || object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({})[?''gpu-memory''].orValue('''').matches(''^[0-9]+$'')) : (oldObject == null || object.?spec != oldObject.?spec || object.metadata.?labels.orValue({}) != oldObject.metadata.?labels.orValue({}) || object.metadata.?annotations.orValue({}) != oldObject.metadata.?annotations.orValue({})) && !(request.kind.kind == ''PodGroup'' && has(object.metadata.ownerReferences))))'
   failurePolicy: Ignore
   reinvocationPolicy: Never
   sideEffects: None

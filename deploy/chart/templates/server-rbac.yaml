@@ -18,7 +18,7 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io]
     resources: [podgroups]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   # To see which pods of an operator's object have to start together.
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}

@@ -7,6 +7,7 @@ from msgspec import Struct
 from gpubus.client.discovery import Access
 from gpubus.doctor.findings import Finding
 from gpubus.doctor.preflight.checks import examine
+from gpubus.doctor.preflight.gangs import splits
 from gpubus.doctor.preflight.survey import survey
 from gpubus.doctor.preflight.values import chart_values
 from gpubus.doctor.preflight.workloads import Difference, differences
@@ -29,5 +30,6 @@ async def preflight(access: Access) -> Preflight:
         except (ApiError, MalformedError) as error:  # Values from a part would be a guess.
             cure = "check --kubeconfig, whose user must be able to read what an installer does"
             raise GpubusError(f"{error}; {cure}") from error
+        split = await splits(cluster, client)
     workloads = differences(cluster)
-    return Preflight(examine(cluster, workloads), workloads, chart_values(cluster))
+    return Preflight(examine(cluster, workloads, split), workloads, chart_values(cluster))

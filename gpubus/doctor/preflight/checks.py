@@ -1,27 +1,30 @@
 """What stands in the way of an install, and what to know before it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from gpubus.doctor.evidence import minor_of
 from gpubus.doctor.findings import Finding, some
 from gpubus.doctor.preflight import values as chart_values
+from gpubus.doctor.preflight.gangs import Split
 from gpubus.doctor.preflight.survey import OPERATOR_LABEL, PLUGIN, Cluster
 from gpubus.doctor.preflight.workloads import Difference
 
 OLDEST_MINOR = 31
 
 
-def examine(cluster: Cluster, workloads: list[Difference]) -> list[Finding]:
+def examine(
+    cluster: Cluster, workloads: list[Difference], splits: Sequence[Split] = ()
+) -> list[Finding]:
     checks = {
         "cluster": _cluster(cluster),
         "nodes": _nodes(cluster),
         "runtime": _runtime(cluster),
         "storage": _storage(cluster),
         "plugins": _plugins(cluster),
-        "schedulers": _schedulers(cluster),
+        "schedulers": _schedulers(cluster, splits),
         "autoscaler": _autoscaler(cluster),
         "workloads": _workloads(cluster, workloads),
     }
@@ -118,13 +121,20 @@ def _plugins(cluster: Cluster) -> Iterator[Finding]:
         yield Finding("warning", text, cure)
 
 
-def _schedulers(cluster: Cluster) -> Iterator[Finding]:
+def _schedulers(cluster: Cluster, splits: Sequence[Split]) -> Iterator[Finding]:
     left = chart_values.left_schedulers(cluster)
     for name in chart_values.other_schedulers(cluster):
         fate = "keeps its whole-card pods" if name in left else "loses the pods that are routed"
         yield Finding("ok", f"{name} places GPU pods, and {fate}")
     if not chart_values.other_schedulers(cluster):
         yield Finding("ok", "no GPU pod names another scheduler")
+    if splits:
+        names = [f"{gang} ({member} stays with {scheduler})" for gang, member, scheduler in splits]
+        text = f"if routed, {len(splits)} gang(s) would be split and could hang: {some(names)}"
+        cure = (
+            "name their GPUs in their PodGroups' minResources, or the scheduler gpubus on all pods"
+        )
+        yield Finding("warning", text, cure)
 
 
 def _autoscaler(cluster: Cluster) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from pipeline.kube.watch import LIVE_PODS, Page, list_of, pages
 from pipeline.kube.webhooks import WEBHOOKS
 from pipeline.manifests import GPU_PREFIXES
 from pipeline.routing import review
+from pipeline.routing.kin import may_follow
 
 OPERATOR_LABEL = "nvidia.com/gpu.present"
 GPU_LABELS = {
@@ -105,6 +106,8 @@ class Cluster:
     namespaces: dict[str, dict[str, str]] = field(default_factory=dict)
     """The labels of each."""
     gpu_pods: list[dict[str, Any]] = field(default_factory=list)
+    gang_pods: list[dict[str, Any]] = field(default_factory=list)
+    """With or without GPUs, those that another scheduler may start as a gang."""
     system_pods: list[Pod] = field(default_factory=list)
     """Those of device plugins, an autoscaler and DCGM's exporter."""
 
@@ -150,8 +153,10 @@ async def survey(client: KubeClient) -> Cluster:
     )
     async for page in pages(client, "/api/v1/pods", dict[str, Any], {"fieldSelector": LIVE_PODS}):
         for manifest in page.items or ():
+            if may_follow(pod := msgspec.convert(manifest, Pod)):
+                cluster.gang_pods.append(manifest)
             if review(manifest).outcome != "untouched":
                 cluster.gpu_pods.append(manifest)
             elif _NOTABLE.search(manifest["metadata"]["name"]):
-                cluster.system_pods.append(msgspec.convert(manifest, Pod))
+                cluster.system_pods.append(pod)
     return cluster

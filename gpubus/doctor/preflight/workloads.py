@@ -1,6 +1,7 @@
 """What the webhook would do to the GPU pods of today, once they are routed to gpubus."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -10,7 +11,8 @@ from gpubus.doctor.preflight.values import gpushare_unit, ignored_namespaces, le
 from pipeline.events import decode, encode
 from pipeline.kube.objects import Pod
 from pipeline.manifests import read_request
-from pipeline.routing import RoutingSettings, review
+from pipeline.routing import Review, RoutingSettings, review
+from pipeline.routing.kin import Kin
 
 _Outcome = Literal["refused", "changed", "left-out"]
 _WHOLE = (
@@ -28,27 +30,36 @@ class Difference(Struct, frozen=True):
     pods: int
 
 
-def differences(cluster: Cluster) -> list[Difference]:
-    """The refused come first. A workload that would run as it does today is not listed."""
+def judge_in(cluster: Cluster) -> Callable[[dict[str, Any], Kin | None], Review]:
+    """The webhook with this cluster's values, once routing is the default."""
     settings = RoutingSettings(
         leave_schedulers=tuple(left_schedulers(cluster)),
         ignored_namespaces=tuple(ignored_namespaces(cluster)),
         gpushare_unit=gpushare_unit(cluster) or "GiB",
     )
     advertised = {name for node in cluster.nodes for name in node.offered}
+
+    def judge(pod: dict[str, Any], kin: Kin | None) -> Review:
+        labels, new = cluster.namespaces.get(pod["metadata"]["namespace"]), _as_created(pod)
+        return review(new, settings, namespace_labels=labels, advertised=advertised, kin=kin)
+
+    return judge
+
+
+def differences(cluster: Cluster) -> list[Difference]:
+    """The refused come first. A workload that would run as it does today is not listed."""
+    judge, unit = judge_in(cluster), gpushare_unit(cluster) or "GiB"
     sliced = {node.metadata.name for node in cluster.nodes if node.time_sliced}
     found: Counter[tuple[str, str, _Outcome, tuple[str, ...]]] = Counter()
     for pod in cluster.gpu_pods:
-        namespace = pod["metadata"]["namespace"]
-        labels = cluster.namespaces.get(namespace)
-        result = review(_as_created(pod), settings, namespace_labels=labels, advertised=advertised)
+        namespace, result = pod["metadata"]["namespace"], judge(pod, None)
         if result.outcome != "routed":
             outcome: _Outcome = "refused" if result.outcome == "denied" else "left-out"
             found[namespace, _owner(pod), outcome, (result.reason, *result.warnings)] += 1
             continue
         reasons = result.warnings
         if not reasons and pod["spec"].get("nodeName") in sliced:
-            request = read_request(decode(encode(result.pod), Pod), settings.gpushare_unit)
+            request = read_request(decode(encode(result.pod), Pod), unit)
             reasons = (_WHOLE,) if request and any(ask.whole for ask in request.asks) else ()
         if reasons:
             found[namespace, _owner(pod), "changed", reasons] += 1
