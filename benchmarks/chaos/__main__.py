@@ -53,6 +53,7 @@ def _parse() -> Settings:
             "at least so many, and a large one of each kind for every 40",
         ),
         "--gangs": ("gangs", "at least so many"),
+        "--requeues": ("requeues", "at least so many Jobs are evicted and start again"),
         "--teams": ("teams", f"so many of the {len(TEAMS)} teams have a quota or a Team"),
         "--minutes": ("minutes", "stop waiting for those counts then, and report any as missed"),
         "--pods-per-second": ("pods_per_s", "the rate of arrivals, a gang counting as one"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from benchmarks.audit import BOOKING, Books, Json, has_ended
 from benchmarks.chaos.backlog import Backlog, Clocks, holds_room, may_go_first, may_yield
+from benchmarks.chaos.batch import BatchJobs
 from benchmarks.chaos.evictions import Budgets, Evictions, Suitor
 from benchmarks.chaos.facts import (
     RECOVERY_S,
@@ -16,6 +17,7 @@ from benchmarks.chaos.facts import (
     job_of,
     name_of,
     node_of,
+    owner_of,
     size_of,
     team_of,
 )
@@ -39,10 +41,13 @@ class Auditor:
         self.bound_at: dict[str, float] = {}
         self.dismissed: set[str] = set()
         """Pods that their owner deletes. Any other that is deleted or fails needs a reason."""
+        self.stranded: set[str] = set()
+        """The Jobs under which a card has failed, which is reason enough to evict them."""
         self.violations = Findings()
         self.longest_wait_s = 0.0
         self.last_booking_at = -math.inf
         self.gangs = Gangs(self.violations)
+        self.batch = BatchJobs(self.violations)
         self.budgets = Budgets(budgets, self.violations)
         self.quotas = Quotas(self.books, read_limits(quotas), self.violations)
         self.evictions = Evictions(self.quotas)
@@ -85,7 +90,7 @@ class Auditor:
         self._look(now)
         name = name_of(pod)
         before, self.pods[name] = self.pods.get(name), pod
-        self.budgets.seen(pod)
+        self._follow(pod, now, gone=False)
         if (first := self._charged.get(name)) and _place(first) != _place(pod):
             text = f"had {_place(first)}, has {_place(pod)}"
             self.violations.add(Violation.BOOKING_LOST, name, text)
@@ -102,7 +107,7 @@ class Auditor:
     def gone(self, pod: Json, now: float) -> None:
         self._look(now)
         self.pods.pop(name_of(pod), None)
-        self.budgets.seen(pod, gone=True)
+        self._follow(pod, now, gone=True)
         if not node_of(pod) and name_of(pod) not in self.dismissed:
             self.violations.add(Violation.BOOKING_LOST, name_of(pod), "was deleted while it waited")
         self._stop(pod, now, freed=True)
@@ -122,6 +127,12 @@ class Auditor:
                 }
                 text = f"fits {self.books.room_for(job.wish)}; the scheduler says {said}"
                 self.violations.add(Violation.LEFT_WAITING, name, text)
+
+    def _follow(self, pod: Json, now: float, *, gone: bool) -> None:
+        self.budgets.seen(pod, gone=gone)
+        self.batch.pod_seen(pod, now, gone=gone)
+        if self.batch.is_dismissed(pod):
+            self.dismissed.add(name_of(pod))
 
     def _wait(self, pod: Json, claimed_before: str, now: float) -> None:
         if self._backlog.waits(pod, now):
@@ -191,9 +202,11 @@ class Auditor:
             self._changed_at = now
 
     def _evicted(self, pod: Json, now: float) -> None:
-        """It must have been marked for it, and go for a waiting job or with its gang."""
+        """It must have been marked for it, and go for a waiting job, a failed card or its gang."""
         gang, mark = self.gangs.all.get(job_of(pod)), condition(pod, "DisruptionTarget")
         self.evictions.pods += 1
+        if mark and owner_of(pod) in self.stranded:
+            return
         if mark and gang and (gang.evicted or gang.dismissed or not gang.was_whole):
             return
         if not mark:

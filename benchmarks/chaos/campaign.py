@@ -13,6 +13,7 @@ from benchmarks.chaos.auditor import Auditor
 from benchmarks.chaos.bill import Differences, Stored
 from benchmarks.chaos.cluster import CARDS_A_NODE, Cluster, Fleet, Server
 from benchmarks.chaos.faults.scene import Scene, once
+from benchmarks.chaos.jobs import PreemptedJobs
 from benchmarks.chaos.large import LargePreemptions
 from benchmarks.chaos.member import HANG_S, eventually
 from benchmarks.chaos.memory import Growth, Sample
@@ -63,6 +64,7 @@ async def run_campaign(settings: Settings, folder: Path) -> Report:
                 campaign.observe(),
                 workload.run(),
                 campaign.large.run(),
+                campaign.jobs.run(),
                 follow_pods(cluster.audit_client, auditor, version),
             )
         except GpubusError as error:
@@ -89,6 +91,7 @@ class _Campaign:
         self._ends_at = time.monotonic() + 60 * scene.settings.minutes
         self._faults = {kind: run for lane in catalogue().values() for kind, run in lane.items()}
         self.large = LargePreemptions(scene, workload.owner, lambda: workload.arriving)
+        self.jobs = PreemptedJobs(scene, workload.owner, lambda: workload.arriving)
         self.report.given_up = self.large.given_up
         self._followed: dict[str, tuple[Server, Sample]] = {}
 
@@ -119,6 +122,7 @@ class _Campaign:
             now = time.monotonic()
             scene.auditor.tick(now, scene.timeline.recovered_at)
             scene.auditor.gangs.tick(now, scene.timeline.touches)
+            scene.auditor.batch.tick(now, scene.timeline)
             for member in scene.cluster.members:
                 if not member.held_down and (status := member.child.exit_code) is not None:
                     crash = str(member.child.failure(f"crashed with status {status}"))
@@ -200,9 +204,8 @@ class _Campaign:
         cluster, auditor = self._scene.cluster, self._scene.auditor
         self._workload.arriving = False
         log.info("draining, after %s", self.report.progress())
-        await once(
-            lambda: self._workload.at_rest and self.large.at_rest, "the last pods to be bound"
-        )
+        sources = self._workload, self.large, self.jobs
+        await once(lambda: all(each.at_rest for each in sources), "the last pods to be bound")
 
         async def agreed() -> bool:
             servers = (*cluster.servers, cluster.witness)

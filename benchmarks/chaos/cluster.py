@@ -20,12 +20,11 @@ import aiohttp
 
 from benchmarks.audit import Json
 from benchmarks.chaos.census import Census
-from benchmarks.chaos.facts import LARGE_VICTIMS
 from benchmarks.chaos.member import HANG_S, Member, eventually
 from benchmarks.chaos.probed import FILE_VARIABLE
 from benchmarks.chaos.service import Endpoint, Service
 from benchmarks.chaos.settings import Settings
-from benchmarks.chaos.shapes import CARDS_POOL, MAIN_POOL, POOL_LABEL, SHARES_POOL
+from benchmarks.chaos.shapes import KEPT_CARDS, MAIN_POOL, POOL_LABEL, kept_node
 from benchmarks.chaos.teams import set_up
 from benchmarks.chaos.watch import read_json
 from benchmarks.chaos.wire import Wire
@@ -112,6 +111,7 @@ class Fleet(Member):
         super().__init__(child, partial(_listens, port))
         self.nodes = nodes
         self.skew_s = 0
+        self._url = f"http://{HOST}:{port}/fault"
         self._clock_file = clock_file
         self.set_skew(0)
 
@@ -121,16 +121,25 @@ class Fleet(Member):
         draft.write_text(f"{seconds:+d}\n")
         draft.replace(self._clock_file)
 
+    async def log_xid(self, node: str, index: int, code: int) -> None:
+        """Nothing happens if the process does not answer."""
+        fault = {"node": node, "kind": "xid", "gpu": index, "code": code}
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            timeout = aiohttp.ClientTimeout(total=5)
+            async with aiohttp.request("POST", self._url, json=fault, timeout=timeout) as reply:
+                if not reply.ok:
+                    raise GpubusError(f"{self.name} refused {fault}: {await reply.text()}")
+
 
 def _census_file(folder: Path, server: str) -> Path:
     return folder / f"{server}.census"
 
 
 def _nodes(count: int) -> list[NodeSpec]:
-    """So many for the main workload, and two for large preemptions."""
+    """So many for the main workload, and those that are kept apart."""
     kept = (
-        NodeSpec(name=f"node-{pool}", labels={POOL_LABEL: pool}, gpus=(_MODELS[1],) * cards)
-        for pool, cards in ((CARDS_POOL, LARGE_VICTIMS), (SHARES_POOL, 1))
+        NodeSpec(name=kept_node(pool), labels={POOL_LABEL: pool}, gpus=(_MODELS[1],) * cards)
+        for pool, cards in KEPT_CARDS.items()
     )
     return [*map(_node, range(count)), *kept]
 
@@ -185,7 +194,7 @@ class Cluster:
         endpoints = (server.endpoint for server in self.servers)
         self.service = Service(endpoints, random.Random(self._settings.seed))
         await auditors.until_ready()
-        self._launch(Member(self._audit_plane.controllers()))  # They keep the budgets' status.
+        self._launch(Member(self._audit_plane.controllers()))  # For Jobs and the budgets' status.
 
     async def connect(self) -> None:
         """Point the schedulers and the webhook at the Service."""

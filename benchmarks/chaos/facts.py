@@ -39,6 +39,19 @@ LARGE_TEAMS = UNLIMITED, LENDER, BORROWER = "unlimited", "lender", "borrower"
 """The namespaces in which the campaign stages such preemptions."""
 
 
+class JobKind(NamedTuple):
+    """Of a batch Job. One with several workers is a gang."""
+
+    workers: int
+    restart_policy: str
+
+    def __str__(self) -> str:
+        return f"{self.workers} x {self.restart_policy}"
+
+
+JOB_KINDS = [JobKind(*k) for k in ((8, "Never"), (1, "OnFailure"), (8, "OnFailure"), (1, "Never"))]
+
+
 class Violation(StrEnum):
     OVER_BOOKED = "over-booked cards"
     BOOKING_LOST = "bookings lost, changed or wrong"
@@ -52,6 +65,9 @@ class Violation(StrEnum):
     SPLIT_GANG = "gangs evicted only in part"
     OVER_QUOTA = "quotas and limits exceeded"
     GUARANTEE_TAKEN = "pods that another team took from within a guarantee"
+    JOB_FAILED = "Jobs that failed"
+    RETRY_SPENT = "Jobs that spent a retry"
+    NOT_REQUEUED = f"Jobs suspended or short of pods for over {RECOVERY_S} s"
     WRONG_HOURS = f"teams whose reported GPU-hours are over {HOURS_WITHIN:.1%} out"
 
 
@@ -88,6 +104,11 @@ def labels_of(pod: Json) -> dict[str, str]:
 def job_of(pod: Json) -> str:
     """Its gang's name, or else its own."""
     return labels_of(pod).get(GANG_LABEL) or name_of(pod)
+
+
+def owner_of(pod: Json) -> str:
+    """The name of its batch Job, if it has one."""
+    return next((str(owner["name"]) for owner in pod["metadata"].get("ownerReferences", ())), "")
 
 
 def size_of(pod: Json) -> int:

@@ -14,6 +14,7 @@ from benchmarks.chaos.facts import (
     job_of,
     name_of,
     node_of,
+    owner_of,
     size_of,
 )
 
@@ -65,6 +66,9 @@ class Gangs:
         if size_of(pod) > 1:
             gang = self.all.setdefault(job_of(pod), Gang(size_of(pod)))
             gang.running[name_of(pod)] = node_of(pod)
+            if gang.evicted and owner_of(pod) and len(gang.running) in (1, gang.size):
+                # Its Job has replaced the victims. If none is left, the gang starts afresh.
+                gang.evicted, gang.was_whole = False, len(gang.running) > 1
             gang.nodes.add(node_of(pod))
             self._changed(job_of(pod), now)
 

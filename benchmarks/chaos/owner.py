@@ -1,4 +1,4 @@
-"""Creates and deletes pods as their owner would, trying again through any outage."""
+"""Creates and deletes pods and Jobs as their owner would, trying again through any outage."""
 
 import asyncio
 from http import HTTPStatus
@@ -19,7 +19,9 @@ class Owner:
 
     async def create(self, manifest: Json) -> None:
         name = name_of(manifest)
-        path = self._paths[name] = pod_path(team_of(manifest), name)
+        team, is_job = team_of(manifest), manifest.get("kind") == "Job"
+        path = f"/apis/batch/v1/namespaces/{team}/jobs/{name}" if is_job else pod_path(team, name)
+        self._paths[name] = path
         while True:
             try:
                 await self._client.call("POST", path.rpartition("/")[0], manifest, timeout_s=70)
@@ -34,7 +36,8 @@ class Owner:
             await asyncio.sleep(_RETRY_S)
 
     async def delete(self, name: str, grace_s: int) -> bool:
-        return await self._remove("DELETE", self._paths[name], {"gracePeriodSeconds": grace_s})
+        options = {"gracePeriodSeconds": grace_s, "propagationPolicy": "Background"}
+        return await self._remove("DELETE", self._paths[name], options)
 
     async def evict(self, name: str) -> bool:
         """False if its disruption budget forbids that."""

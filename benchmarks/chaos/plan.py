@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from signal import SIGKILL, SIGTERM
 
-from benchmarks.chaos.faults import agents, api_server, binds, bus, gangs, servers
+from benchmarks.chaos.faults import agents, api_server, binds, bus, cards, gangs, servers
 from benchmarks.chaos.faults.scene import Fault
 from benchmarks.chaos.settings import Settings
 from pipeline.topics import ESSENTIAL
@@ -29,6 +29,7 @@ def catalogue() -> dict[str, dict[str, Fault]]:
             "pause-leader": servers.pause_leader,
             "pause-leader-in-bind": binds.pause_leader_in_bind,
             "kill-leader-in-commit": gangs.kill_leader_in_commit,
+            "kill-leader-in-eviction": gangs.kill_leader_in_eviction,
             "kill-standby": partial(servers.end_standby, SIGKILL),
             "stop-standby": partial(servers.end_standby, SIGTERM),
             "pause-standby": servers.pause_standby,
@@ -45,6 +46,7 @@ def catalogue() -> dict[str, dict[str, Fault]]:
             "stop-agents": partial(agents.end_agents, SIGTERM),
             "pause-agents": agents.pause_agents,
             "skew-clocks": agents.skew_clocks,
+            "fail-card": cards.fail_card,  # Here, as a simulated fault ends with its process.
         },
         "bus": {
             "kill-broker": partial(bus.end_broker, SIGKILL),

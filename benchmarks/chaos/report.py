@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from benchmarks.chaos.facts import LARGE_KINDS, LARGE_VICTIMS, Violation
+from benchmarks.chaos.facts import JOB_KINDS, LARGE_KINDS, LARGE_VICTIMS, Violation
 from benchmarks.chaos.faults.scene import Bites, Scene
 from benchmarks.chaos.memory import Growth
 from benchmarks.chaos.plain import PlainLatency, percentile, plain_latency
@@ -18,6 +18,7 @@ from benchmarks.chaos.workload import Workload
 
 _SHOWN = 5
 _PREEMPTIONS_A_LARGE_ONE = 40
+_REQUEUES_FOR_EACH_KIND = 8
 _TIMED = (
     Violation.PLAIN_DELAYED,
     Violation.LEFT_WAITING,
@@ -25,6 +26,8 @@ _TIMED = (
     Violation.VAIN_EVICTION,
     Violation.PARTIAL_GANG,
     Violation.GUARANTEE_TAKEN,
+    Violation.RETRY_SPENT,
+    Violation.NOT_REQUEUED,
     Violation.WRONG_HOURS,
 )
 """The checks that a server which is starved of CPU could fail."""
@@ -73,6 +76,9 @@ class Report:
         least = settings.preemptions // _PREEMPTIONS_A_LARGE_ONE
         for kind in LARGE_KINDS:
             counts[f"starts after {LARGE_VICTIMS} evictions ({kind})"] = large[kind], least
+        for form in JOB_KINDS:
+            goal = settings.requeues // _REQUEUES_FOR_EACH_KIND
+            counts[f"requeues of Jobs ({form})"] = auditor.batch.restarts[form], goal
         if auditor.quotas.in_tree:
             counts["reclaims by the tree's teams"] = evictions.reclaimers().total(), least
         return [f"only {n} {what}, of {goal}" for what, (n, goal) in counts.items() if n < goal]
@@ -83,6 +89,7 @@ class Report:
             "pods": (self.workload.created, settings.pods),
             "gangs": (len(self.workload.gang_sizes), settings.gangs),
             "preemptions": (self.scene.auditor.evictions.preemptors, settings.preemptions),
+            "requeues": (self.scene.auditor.batch.restarts.total(), settings.requeues),
         }
 
     def injected(self, kind: str, bites: Bites) -> None:
@@ -174,6 +181,10 @@ class Report:
         yield "From a job's first eviction to its start", _spread(auditor.starts.waits_s())
         yield f"Starts after {LARGE_VICTIMS} evictions", _counts({k: large[k] for k in LARGE_KINDS})
         yield "Reclaims by the tree's teams", _counts(auditor.evictions.reclaimers())
+        batch = auditor.batch
+        yield "Batch Jobs", str(len(batch.all))
+        yield "Jobs evicted and started again", _counts({k: batch.restarts[k] for k in JOB_KINDS})
+        yield "From a Job's eviction until its pods wait again", _spread(batch.requeued_s)
         yield "Disruptions under a budget", str(auditor.budgets.disruptions)
         peaks = (f"{limit} {peak / limit.most:.1%}" for limit, peak in auditor.quotas.peaks.items())
         yield "Quotas, at their fullest", ", ".join(peaks) or "none"

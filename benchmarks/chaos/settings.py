@@ -10,11 +10,13 @@ class Settings:
     pods: int = 10_000
     preemptions: int = 200
     gangs: int = 200
+    requeues: int = 40
+    """So many times, a batch Job is evicted and starts again."""
     largest_gang: int = 64
     teams: int = 7
     """So many of the seven have a quota, or a place in the tree."""
     minutes: int = 60
-    """After so long, no count of pods, preemptions or gangs is waited for."""
+    """After so long, no count of pods, preemptions, gangs or requeues is waited for."""
     pods_per_s: float = 10
     nodes: int = 16
     lease_s: int = 5

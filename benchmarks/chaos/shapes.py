@@ -12,6 +12,7 @@ from benchmarks.chaos.facts import (
     LENDER,
     SIZE_LABEL,
     UNLIMITED,
+    JobKind,
     LargeKind,
 )
 from benchmarks.chaos.teams import GUARDED, PRIORITIES, WITH_BUDGET
@@ -20,7 +21,13 @@ from gpubus.sim.lifecycle import RUN_ANNOTATION, STOP_ANNOTATION
 _CARD_MIB = 16384
 POOL_LABEL = "pool"
 MAIN_POOL, CARDS_POOL, SHARES_POOL = "main", "cards", "shares"
-"""Each of the last two is one node, which is kept for large preemptions."""
+JOBS_POOL, SPARE_POOL = "jobs", "spare"
+KEPT_CARDS = {CARDS_POOL: LARGE_VICTIMS, SHARES_POOL: 1, JOBS_POOL: 2, SPARE_POOL: 3}
+"""Each is one node. Two are kept for large preemptions, one for Jobs and one for failed cards."""
+
+
+def kept_node(pool: str) -> str:
+    return f"node-{pool}"
 
 
 def _container(name: str = "main", cpu: str = "100m", **limits: int) -> Json:
@@ -129,6 +136,25 @@ def large_preemption(name: str, kind: LargeKind) -> tuple[list[Json], list[Json]
     size = LARGE_VICTIMS // 2
     about = {"namespace": team, "labels": {GANG_LABEL: name, SIZE_LABEL: str(size)}}
     return victims, [pod(about | {"name": f"{name}-{at}"}, large, priority) for at in range(size)]
+
+
+def batch_job(name: str, kind: JobKind, pool: str) -> Json:
+    """It says nothing of failures. Eight workers fill two cards, and none ends by itself."""
+    labels = {GANG_LABEL: name, SIZE_LABEL: str(kind.workers)} if kind.workers > 1 else {}
+    about = {"labels": labels, "annotations": {RUN_ANNOTATION: "86400"}}
+    template, _ = _pod(about, Shape(1, 0, [_container(gpumem=_CARD_MIB // 4)]), "", pool)
+    template["spec"]["restartPolicy"] = kind.restart_policy
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "namespace": UNLIMITED},
+        "spec": {"parallelism": kind.workers, "completions": kind.workers, "template": template},
+    }
+
+
+def job_preemptor(name: str) -> Json:
+    shape = Shape(1, 0, [_container(gpu=KEPT_CARDS[JOBS_POOL])])
+    return _pod({"name": name, "namespace": UNLIMITED}, shape, "urgent", JOBS_POOL)[0]
 
 
 def gang_sizes(rng: random.Random) -> Iterator[int]:

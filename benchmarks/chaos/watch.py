@@ -30,7 +30,11 @@ async def follow_pods(client: KubeClient, auditor: Auditor, version: str) -> Non
     def event(_: str, found: Json) -> None:
         auditor.evictions.event(found)
 
+    def job(_: str, found: Json) -> None:
+        auditor.batch.job_seen(found, time.monotonic())
+
     await until_first(
+        _watch(client, "/apis/batch/v1/jobs", "", version, job),
         _watch(client, ALL_PODS, "", version, pod),
         *(_watch(client, "/api/v1/events", f"reason={why}", version, event) for why in REASONS),
     )

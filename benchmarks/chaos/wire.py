@@ -1,4 +1,4 @@
-"""The network between the servers and the API server, on which a Binding can be trapped."""
+"""The network between the servers and the API server, on which some calls can be trapped."""
 
 import contextlib
 import ssl
@@ -19,6 +19,8 @@ from gpubus.local.process import HOST
 from pipeline.events import decode
 from pipeline.http import listening
 
+BINDING, EVICTION = "binding", "eviction"
+
 
 class Reply(NamedTuple):
     status: int
@@ -26,14 +28,16 @@ class Reply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bind:
+class Call:
+    """A Binding or an Eviction."""
+
     sender: str
-    binding: Json
+    body: Json
     deliver: Callable[[], Awaitable[Reply | None]]
     """Passes it on. None if the API server gives no answer."""
 
 
-Trap = Callable[[Bind], Awaitable[Reply | None]]
+Trap = Callable[[Call], Awaitable[Reply | None]]
 """Returns what the sender is told. On None its connection is reset."""
 
 
@@ -42,7 +46,7 @@ class Wire:
         self.landed: list[tuple[float, str]] = []
         """When each successful Binding was answered, and which server had sent it."""
         self._plane = plane
-        self._traps: list[Trap] = []
+        self._traps: dict[str, list[Trap]] = {BINDING: [], EVICTION: []}
         self._watches: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._session = aiohttp.ClientSession(
             f"https://{HOST}:{plane.port}",
@@ -69,25 +73,27 @@ class Wire:
                     watch.close()
 
     @contextlib.contextmanager
-    def trapping(self, trap: Trap) -> Iterator[None]:
-        """While several traps are set, the newest gets each Binding."""
-        self._traps.append(trap)
+    def trapping(self, trap: Trap, kind: str = BINDING) -> Iterator[None]:
+        """While several traps are set, the newest gets each call."""
+        self._traps[kind].append(trap)
         try:
             yield
         finally:
-            self._traps.remove(trap)
+            self._traps[kind].remove(trap)
 
     async def _handle(self, sender: str, request: web.Request) -> web.StreamResponse:
         with contextlib.suppress(aiohttp.ClientError, OSError):
             body = await request.read()
             if "watch" in request.query:
                 return await self._stream(request)
-            if request.path.endswith("/binding") and "dryRun" not in request.query:
+            deliver = partial(self._call, request, body)
+            last = "" if "dryRun" in request.query else request.path.rpartition("/")[2]
+            if last == BINDING:
                 deliver = partial(self._bind, sender, request, body)
-                bind = Bind(sender, decode(body, dict[str, Any]), deliver)
-                reply = await (self._traps[-1](bind) if self._traps else deliver())
+            if traps := self._traps.get(last):
+                reply = await traps[-1](Call(sender, decode(body, dict[str, Any]), deliver))
             else:
-                reply = await self._call(request, body)
+                reply = await deliver()
             if reply:
                 kind = "application/json"
                 return web.Response(status=reply.status, body=reply.body, content_type=kind)

@@ -12,7 +12,14 @@ from benchmarks.chaos.settings import Settings
 
 @pytest.mark.timeout(1800)
 async def test_every_kind_of_fault_bites_and_every_pod_is_safely_bound(tmp_path):
-    counts = {"faults": 0, "pods": 1, "preemptions": 1, "gangs": 10, "largest_gang": 8}
+    counts = {
+        "faults": 0,
+        "pods": 1,
+        "preemptions": 1,
+        "gangs": 10,
+        "requeues": 2,
+        "largest_gang": 8,
+    }
     times = {"minutes": 15, "calm_s": 0, "spell_s": 0}
     settings = Settings(**counts, **times, pods_per_s=5, nodes=8, roll_back=False)
     report = await run_campaign(settings, tmp_path)
@@ -24,3 +31,4 @@ async def test_every_kind_of_fault_bites_and_every_pod_is_safely_bound(tmp_path)
     assert len(bound) >= workload.created - workload.withdrawn
     assert report.scene.auditor.gangs.outcomes["ran"]
     assert report.scene.auditor.starts.large()
+    assert report.scene.auditor.batch.restarts

@@ -11,7 +11,7 @@ from benchmarks.audit import Json
 from benchmarks.chaos.cluster import Server
 from benchmarks.chaos.faults.scene import Bites, Scene, once
 from benchmarks.chaos.member import HANG_S, eventually
-from benchmarks.chaos.wire import Bind, Reply
+from benchmarks.chaos.wire import Call, Reply
 
 _RIVALS_S = 10
 """How long late Bindings wait for a rival to get the room of one: the scheduler's backoff."""
@@ -27,7 +27,7 @@ class _Hold:
         self._sender = sender
         self._late = asyncio.Event()
 
-    async def __call__(self, bind: Bind) -> Reply | None:
+    async def __call__(self, bind: Call) -> Reply | None:
         if self._sender and bind.sender != self._sender.name:
             return await bind.deliver()
         self.held += 1
@@ -51,15 +51,15 @@ class _Hold:
             "refused": self.statuses.count(HTTPStatus.CONFLICT),
         }
 
-    def _unbound(self, bind: Bind) -> Json | None:
-        pod = self._scene.auditor.pods.get(bind.binding["metadata"]["name"])
+    def _unbound(self, bind: Call) -> Json | None:
+        pod = self._scene.auditor.pods.get(bind.body["metadata"]["name"])
         return None if pod is None or pod["spec"].get("nodeName") else pod
 
-    def _would_over_book(self, bind: Bind) -> bool:
+    def _would_over_book(self, bind: Call) -> bool:
         if (pod := self._unbound(bind)) is None:
             return False
-        spec = pod["spec"] | {"nodeName": bind.binding["target"]["name"]}
-        landed = {"metadata": bind.binding["metadata"], "spec": spec}
+        spec = pod["spec"] | {"nodeName": bind.body["target"]["name"]}
+        landed = {"metadata": bind.body["metadata"], "spec": spec}
         return self._scene.auditor.books.would_over_book(landed)
 
 
@@ -99,7 +99,7 @@ async def delay_binds(scene: Scene, _: random.Random) -> Bites:
 async def drop_bind_replies(scene: Scene, rng: random.Random) -> Bites:
     wanted, dropped = rng.randint(2, 6), 0
 
-    async def drop(bind: Bind) -> Reply | None:
+    async def drop(bind: Call) -> Reply | None:
         nonlocal dropped
         with scene.timeline.in_force("wire"):
             reply = await bind.deliver()
