@@ -72,6 +72,11 @@ class Server(Member):
         values = re.findall(rf"^gpubus_{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)
         return sum(map(float, values)) if text else None
 
+    async def nodes(self) -> list[Json]:
+        """Empty if the server does not answer."""
+        text = await self.get("/v1/nodes")
+        return json.loads(text)["items"] if text else []
+
     async def gpu_hours(self, until: datetime) -> dict[str, float]:
         """By namespace, as `gpubus report` prints them."""
         items = (await self.report(until, "namespace"))["items"]

@@ -1,6 +1,5 @@
 """Faults of the agents on half of the nodes."""
 
-import json
 import random
 import time
 from datetime import datetime
@@ -60,8 +59,7 @@ async def _reporting_fleet(scene: Scene, rng: random.Random) -> Fleet:
 
 async def _until_alive(scene: Scene, fleet: Fleet, count: int) -> None:
     async def reached() -> bool:
-        text = await scene.cluster.witness.get("/v1/nodes")
-        nodes = json.loads(text)["items"] if text else []
+        nodes = await scene.cluster.witness.nodes()
         alive = [node["alive"] for node in nodes if node["name"] in fleet.nodes]
         return bool(alive) and sum(alive) == count
 

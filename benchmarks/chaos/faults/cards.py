@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import random
 
 from benchmarks.audit import Json
@@ -60,6 +59,5 @@ async def _repair(scene: Scene, uuid: str) -> bool:
 
 async def _card(scene: Scene, uuid: str) -> Json:
     """Empty while the witness does not know it."""
-    text = await scene.cluster.witness.get(f"/v1/nodes/{_NODE}")
-    cards = json.loads(text)["gpus"] if text else []
+    cards = (card for node in await scene.cluster.witness.nodes() for card in node["gpus"])
     return next((card for card in cards if card["uuid"] == uuid), {})
