@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 
 from benchmarks.chaos.batch import BatchJob
 from benchmarks.chaos.facts import JOB_KINDS, JobKind, owner_of
-from benchmarks.chaos.faults.scene import Scene, once
+from benchmarks.chaos.faults.scene import Scene
 from benchmarks.chaos.owner import Owner
 from benchmarks.chaos.shapes import JOBS_POOL, batch_job, job_preemptor
 
@@ -26,11 +26,11 @@ async def running_job(
     auditor = scene.auditor
     job = auditor.batch.add(kind)
     await owner.create(batch_job(job.name, kind, pool))
-    await once(lambda: job.runs or job.failed, f"{job.name} to start")
+    await scene.until(lambda: job.runs or job.failed, f"{job.name} to start")
     yield job
     job.dismissed = True
     await owner.delete(job.name, grace_s=0)
-    await once(
+    await scene.until(
         lambda: job.name not in map(owner_of, auditor.pods.values()),
         f"the pods of {job.name} to go",
     )
@@ -57,13 +57,13 @@ class PreemptedJobs:
 
     async def _preempt(self, job: BatchJob, name: str) -> None:
         """The pod needs the whole node, and leaves it once the Job waits again."""
-        auditor = self._scene.auditor
+        scene, auditor = self._scene, self._scene.auditor
         await self._owner.create(job_preemptor(name))
-        await once(lambda: name in auditor.bound_at, f"{job.name} to be preempted")
-        await once(
+        await scene.until(lambda: name in auditor.bound_at, f"{job.name} to be preempted")
+        await scene.until(
             lambda: len(job.pods) == job.kind.workers or job.failed, f"{job.name} to wait again"
         )
         auditor.dismissed.add(name)
         await self._owner.delete(name, grace_s=0)
-        await once(lambda: name not in auditor.pods, f"{name} to go")
-        await once(lambda: job.runs or job.failed, f"{job.name} to start again")
+        await scene.until(lambda: name not in auditor.pods, f"{name} to go")
+        await scene.until(lambda: job.runs or job.failed, f"{job.name} to start again")

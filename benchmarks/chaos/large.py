@@ -5,12 +5,11 @@ No pod there ends or is deleted while the preemptor waits, so only its evictions
 
 import asyncio
 import itertools
-import time
 from collections.abc import Callable
 
 from benchmarks.audit import Json
 from benchmarks.chaos.facts import LARGE_KINDS, START_WITHIN_S, LargeKind, is_stopping, name_of
-from benchmarks.chaos.faults.scene import Scene, once
+from benchmarks.chaos.faults.scene import Scene
 from benchmarks.chaos.owner import Owner
 from benchmarks.chaos.shapes import large_preemption
 
@@ -42,31 +41,26 @@ class LargePreemptions:
             await asyncio.sleep(_PAUSE_S)
 
     async def _play(self, job: str, kind: LargeKind) -> None:
-        auditor, (victims, members) = self._scene.auditor, large_preemption(job, kind)
+        scene, auditor = self._scene, self._scene.auditor
+        victims, members = large_preemption(job, kind)
         await self._create(victims)
-        await once(lambda: self._bound(victims), f"the victims of {job} to be bound")
+        await scene.until(lambda: self._bound(victims), f"the victims of {job} to be bound")
         await self._create(members)
-        if not await self._within_patience(lambda: self._any_stops(victims)):
+        if not await scene.within(_PATIENCE_S, lambda: self._any_stops(victims)):
             self.given_up.append(f"{job} ({kind}) evicted nobody in {_PATIENCE_S} s")
-        elif not await self._within_patience(
-            lambda: self._bound(members) or self._rolled_back(job)
+        elif not await scene.within(
+            _PATIENCE_S, lambda: self._bound(members) or self._rolled_back(job)
         ):
             self.given_up.append(f"{job} ({kind}) did not start in {_PATIENCE_S} s")
         names = [name_of(pod) for pod in (*members, *victims)]
         auditor.dismissed.update(names)
         for name in filter(auditor.pods.__contains__, names):
             await self._owner.delete(name, grace_s=0)
-        await once(lambda: auditor.pods.keys().isdisjoint(names), f"the pods of {job} to go")
+        await scene.until(lambda: auditor.pods.keys().isdisjoint(names), f"the pods of {job} to go")
 
     async def _create(self, manifests: list[Json]) -> None:
         for manifest in manifests:
             await self._owner.create(manifest)
-
-    async def _within_patience(self, done: Callable[[], bool]) -> bool:
-        since = time.monotonic()
-        while not done() and time.monotonic() < self._scene.timeline.calm_for(_PATIENCE_S, since):
-            await asyncio.sleep(0.1)
-        return done()
 
     def _any_stops(self, manifests: list[Json]) -> bool:
         pods = (self._scene.auditor.pods.get(name_of(each)) for each in manifests)

@@ -46,8 +46,8 @@ def catalogue() -> dict[str, dict[str, Fault]]:
             "stop-agents": partial(agents.end_agents, SIGTERM),
             "pause-agents": agents.pause_agents,
             "skew-clocks": agents.skew_clocks,
-            "fail-card": cards.fail_card,  # Here, as a simulated fault ends with its process.
         },
+        "cards": {"fail-card": cards.fail_card},
         "bus": {
             "kill-broker": partial(bus.end_broker, SIGKILL),
             "stop-broker": partial(bus.end_broker, SIGTERM),
