@@ -10,6 +10,8 @@ from pipeline.kube.objects import Pod
 
 EVICTING_ANNOTATION = "gpubus.io/evicting"
 KEPT_AGE_ANNOTATION = "gpubus.io/kept-age"
+SUSPENDED_LABEL = "gpubus.io/suspended"
+"""On a job that gpubus has suspended in order to evict it, and has yet to resume."""
 
 
 class _Note(Struct, frozen=True, kw_only=True):

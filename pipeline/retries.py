@@ -1,5 +1,6 @@
-"""What a Job's owner has said of lost pods, and so whether an eviction may spare its retries."""
+"""What a job's owner has said of lost pods, and so whether an eviction may spare its retries."""
 
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from msgspec import field
@@ -10,13 +11,18 @@ from pipeline.routing.creators import controller_of
 JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
 """The Job controller counts the end of only those pods that have it."""
 
+_KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _STOPPED_BY_SIGNAL = frozenset({137, 143})
 
 
 class Loss(Enum):
-    """How a Job takes a pod that gpubus evicts."""
+    """How a job takes a pod that gpubus evicts."""
 
     SPARED = auto()
+    SUSPENDED = auto()
+    """It fails unless it is suspended first."""
+    LEFT_TO_KUEUE = auto()
+    """The same, but only Kueue may suspend it."""
     NO_RETRIES = auto()
     """Its owner does not want a pod to run twice."""
     BY_DISRUPTION = auto()
@@ -63,6 +69,56 @@ class Job(Named):
     def loss(self) -> Loss:
         owner = controller_of(self.metadata)
         return self.spec.loss(in_job_set=bool(owner and owner.kind == "JobSet"))
+
+
+class _Role(KubeStruct):
+    restart_policy: str = ""
+
+
+class _RunPolicy(KubeStruct):
+    suspend: bool = False
+    backoff_limit: int | None = None
+
+
+class _KubeflowSpec(KubeStruct):
+    """The roles are read only for the kinds that heed their `restartPolicy` when a pod is lost."""
+
+    run_policy: _RunPolicy = field(default_factory=_RunPolicy)
+    enable_dynamic_worker: bool = False
+    pytorch_replica_specs: dict[str, _Role] | None = None
+    paddle_replica_specs: dict[str, _Role] | None = None
+    jax_replica_specs: dict[str, _Role] | None = None
+
+
+class KubeflowJob(Named):
+    """Of `kubeflow.org/v1`."""
+
+    spec: _KubeflowSpec = field(default_factory=_KubeflowSpec)
+
+    @property
+    def suspended(self) -> bool:
+        return self.spec.run_policy.suspend
+
+    def loss(self, roles: Iterable[str]) -> Loss:
+        """Given the roles of the pods that go, in lower case."""
+        spec, lost = self.spec, set(roles)
+        if spec.run_policy.backoff_limit == 0:
+            return Loss.NO_RETRIES
+        if (
+            heeded := spec.pytorch_replica_specs
+            or spec.paddle_replica_specs
+            or spec.jax_replica_specs
+        ):
+            fatal = {
+                name.lower() for name, role in heeded.items() if role.restart_policy == "Never"
+            }
+        else:
+            fatal = lost - {"worker"} if spec.enable_dynamic_worker else lost
+        if lost.isdisjoint(fatal):
+            return Loss.SPARED
+        return (
+            Loss.LEFT_TO_KUEUE if _KUEUE_LABEL in (self.metadata.labels or {}) else Loss.SUSPENDED
+        )
 
 
 def _is_disruption(pattern: Condition) -> bool:

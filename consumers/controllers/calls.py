@@ -1,14 +1,32 @@
-"""Many calls to the API server, a few at a time."""
+"""How the evictor calls the API server."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
 
+from pipeline.events import MalformedError
+from pipeline.kube.client import ApiError
+from pipeline.kube.pods import passing
 from pipeline.slices import batches
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 AT_ONCE = 16
+
+
+@contextlib.contextmanager
+def if_allowed(what: str) -> Iterator[None]:
+    """For a call that spares a job. An outage puts the eviction off, but a refusal must not."""
+    try:
+        yield
+    except (ApiError, MalformedError) as error:
+        if isinstance(error, ApiError) and passing(error):
+            raise
+        log.warning("%s is evicted, though that may fail its job: %s", what, error)
 
 
 async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[object]]) -> None:

@@ -3,9 +3,9 @@
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
-from itertools import groupby
 from typing import NamedTuple
 
 import msgspec
@@ -13,8 +13,11 @@ from prometheus_client import Counter
 
 from consumers.controllers.calls import AT_ONCE, all_of, for_each
 from consumers.controllers.sparing import Sparing
+from consumers.controllers.suspending import Fragile, Suspending
 from consumers.metrics import Metrics
 from consumers.scheduler.actions import Cause, Evict
+from consumers.state.ledger import Charge
+from consumers.state.residents import Resident
 from consumers.state.view import View
 from pipeline.events import Decision
 from pipeline.gangs import EVICTION_ANNOTATION, GangEviction
@@ -55,21 +58,23 @@ class Evictor:
         self._client = client
         self._metrics = metrics
         self.sparing = Sparing(view, client)
+        self.suspending = Suspending(view, client)
 
     async def evict(self, action: Evict) -> None:
         """Evict within the disruption budgets. Raises ApiError if one pod may not go.
 
         All are tried as a dry run first, as the others would go for nothing if one stayed.
         """
+        fragile = await self.suspending.fragile(action.victims) if action.cause.blameless else []
+        along = (uid for job in fragile for uid in job.pods)
+        action = replace(action, victims=list(dict.fromkeys([*action.victims, *along])))
         with self.sparing.under_way(action.victims):
-            await self._evict_all(action)
+            await self._evict_all(action, fragile)
 
-    async def _evict_all(self, action: Evict) -> None:
-        gangs = self._view.gangs
-        groups = {
-            key: list(uids)
-            for key, uids in groupby(action.victims, lambda uid: gangs.name_of(uid) or uid)
-        }
+    async def _evict_all(self, action: Evict, fragile: list[Fragile]) -> None:
+        gangs, groups = self._view.gangs, dict[str, list[str]]()
+        for uid in action.victims:
+            groups.setdefault(gangs.name_of(uid) or uid, []).append(uid)
         gangs.being_evicted += groups
         try:
             await for_each(action.victims, partial(self._send, dry_run=True))
@@ -85,6 +90,9 @@ class Evictor:
             for batch in (*batches(whole[:1]), *batches(whole[1:], at_once)):
                 if not action.needed():
                     return
+                going = {uid for uids in batch for uid in uids}
+                due = [job for job in fragile if not going.isdisjoint(job.pods)]
+                await all_of(self._suspend(action, job) for job in due)
                 await all_of(_in_batches(uids, partial(self._evict, action)) for uids in batch)
         finally:
             for name in groups:
@@ -105,12 +113,23 @@ class Evictor:
         if len(members) > 1 and gangs.too_small(name, set(members)):
             await _in_batches(members, mark)
 
+    async def _suspend(self, action: Evict, job: Fragile) -> None:
+        """What its operator has not stopped in time is evicted like any other pod."""
+        view = self._view
+        before = {
+            uid: (pod, view.ledger.get(uid)) for uid in job.pods if (pod := view.resident(uid))
+        }
+        stopped = await self.suspending.stop(job)
+        await for_each(stopped, lambda uid: self._record(action, uid, *before[uid]))
+
     async def _evict(self, action: Evict, uid: str) -> None:
-        view, report = self._view, _REPORTS[action.cause]
         # These are read first, as the pod may be gone by the time that the answer comes.
-        pod, charge = view.resident(uid), view.ledger.get(uid)
-        if pod is None or not await self._send(uid, dry_run=False):
-            return
+        pod, charge = self._view.resident(uid), self._view.ledger.get(uid)
+        if pod and await self._send(uid, dry_run=False):
+            await self._record(action, uid, pod, charge)
+
+    async def _record(self, action: Evict, uid: str, pod: Resident, charge: Charge | None) -> None:
+        view, report = self._view, _REPORTS[action.cause]
         view.pod_evicted(uid)
         self.sparing.gone(uid)
         report.counter(self._metrics).inc()

@@ -15,15 +15,14 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
-from consumers.controllers.calls import for_each
+from consumers.controllers.calls import for_each, if_allowed
 from consumers.controllers.rounds import rounds
 from consumers.state.view import View
-from pipeline.events import MalformedError
 from pipeline.evictions import EVICTING_ANNOTATION, Evicting, read_evicting
 from pipeline.kube.client import ApiError, KubeClient, pod_path, read_object
 from pipeline.kube.failures import attempt, ignoring
 from pipeline.kube.objects import Pod
-from pipeline.kube.pods import annotate, passing
+from pipeline.kube.pods import annotate
 from pipeline.retries import JOB_FINALIZER, Job, Loss
 from pipeline.routing.creators import controller_of
 from pipeline.tasks import Outage
@@ -67,13 +66,10 @@ class Sparing:
             return
         queued = view.pods.get(uid)
         note = Evicting(uid=uid, keeps_age=keeps_age and bool(queued and queued.controller))
-        try:
-            if resident.in_job and await self._untrack(resident.key, note, spared):
-                return
-        except (ApiError, MalformedError) as error:
-            if isinstance(error, ApiError) and _may_pass(error):
-                raise
-            log.warning("%s: its Job will count its eviction as a failure: %s", resident.key, error)
+        if resident.owner_name.startswith("Job/"):
+            with if_allowed(resident.key):
+                if await self._untrack(resident.key, note, spared):
+                    return
         if note.keeps_age:
             view.ages.note(uid, note)
             with contextlib.suppress(ApiError):  # Without it, only a new leader would not know.
@@ -163,7 +159,3 @@ class Sparing:
         same = {"uid": own.uid} | ({"resourceVersion": own.resource_version} if careful else {})
         path = pod_path(own.namespace, own.name)
         await self._client.call("PATCH", path, {"metadata": same | edit}, strategic=True)
-
-
-def _may_pass(error: ApiError) -> bool:
-    return passing(error) or error.status == HTTPStatus.INTERNAL_SERVER_ERROR

@@ -16,6 +16,7 @@ from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings
 from pipeline.routing.creators import note_key, write_note
 from pipeline.routing.foresight import foresee
 from pipeline.routing.kin import Kin, read_group
+from pipeline.routing.losses import loss_warnings
 from pipeline.routing.manifest import Json, metadata_patch
 from pipeline.routing.markers import group_warnings
 
@@ -51,8 +52,9 @@ async def workload_warnings(
     pods = list(foresee(workload))
 
     def told(labels: Mapping[str, str] | None) -> list[str]:
-        found = (each for pod, kin in pods for each in _told(judge(pod, labels, kin)))
-        return list(dict.fromkeys(found))
+        reviews = [judge(pod, labels, kin) for pod, kin in pods]
+        found = dict.fromkeys(each for review in reviews for each in _told(review))
+        return [*found, *loss_warnings(workload, [each.outcome == "routed" for each in reviews])]
 
     # The registration keeps ignored namespaces away, so only opting in can make a difference.
     plain, enabled = told(None), told({ROUTING_LABEL: "enabled"})

@@ -126,7 +126,7 @@ class GpuPod(Struct, kw_only=True, gc=False):
             grace_s=self.grace_s,
             readiness=self.readiness,
             pinned=self.static or self.daemon or (self.payer.keep is Keep.YES and not self.request),
-            in_job=self.owner_name.startswith("Job/"),
+            owner_name=self.owner_name,
         )
 
     @property

@@ -45,7 +45,8 @@ class Resident(Struct, frozen=True, gc=False, kw_only=True):
     pinned: bool = False
     """It is static or a DaemonSet's, so it would only come back to the same node."""
     known_since: float = 0.0
-    in_job: bool = False
+    owner_name: str = ""
+    """Such as `Job/train`."""
 
     @property
     def key(self) -> str:

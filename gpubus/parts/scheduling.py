@@ -93,7 +93,13 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             **restarting({"quotas": quotas.run, "gangs": gangs, "sizes": sizes}),
             **restarting({"evacuation": evacuation.run}),
             **restarting(scale_up if pools else {}),
-            **restarting({"sparing": evictor.sparing.run, "notices": notices.run}),
+            **restarting(
+                {
+                    "sparing": evictor.sparing.run,
+                    "resuming": evictor.suspending.run,
+                    "notices": notices.run,
+                }
+            ),
             "janitor": partial(erase_removed_nodes, bus, view),
             "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),
         },

@@ -8,6 +8,7 @@ import pytest
 from pipeline import events
 from pipeline.accounts import AccountRecord
 from pipeline.assignment import Assignment
+from pipeline.evictions import Evicting, KeptAge
 from pipeline.gangs import read_eviction, read_plan
 from tests.support.manifests import decoded, pod
 
@@ -23,6 +24,8 @@ KINDS = {
     "decision-stopped": events.Decision,
     "accounts": AccountRecord,
     "accounts-owners": AccountRecord,
+    "evicting": Evicting,
+    "kept-age": KeptAge,
     "assignment": Assignment,
     "assignment-observe": Assignment,
     "assignment-observe-sized": Assignment,

@@ -23,9 +23,10 @@ rules:
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
   - {apiGroups: [ray.io], resources: [rayclusters], verbs: [list, watch]}
+  # The patch suspends and resumes one that the loss of a pod would fail.
   - apiGroups: [kubeflow.org]
     resources: [pytorchjobs, tfjobs, mpijobs, xgboostjobs, paddlejobs, jaxjobs]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
   {{- if (.Values.gangs | default dict).enqueueVolcanoGroups }}
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups, podgroups/status], verbs: [patch]}
   {{- end }}
