@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from consumers.accounting import record_tenures
 from consumers.metrics import Metrics
@@ -16,7 +16,9 @@ from consumers.state.budgets import Budget
 from consumers.state.view import View
 from consumers.state.volumes import Volume, VolumeClaim
 from pipeline.bus.base import Batch, Bus
+from pipeline.claims import DRA, DRIVER, ResourceClaim, ResourceSlice
 from pipeline.consent import consent_warnings
+from pipeline.device_classes import DEVICE_CLASSES, DeviceClass
 from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, PodGroup
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Named, Node, Pod
@@ -111,6 +113,25 @@ def gang_watchers(client: KubeClient, view: View) -> dict[str, Loop]:
 
 def _workload_seen(view: View, kind: str, name: str, item: WorkloadObject | None) -> None:
     view.workload_seen(kind, name, read_workload(item) if item else None)
+
+
+def dra_watchers(client: KubeClient, view: View) -> dict[str, Loop]:
+    """Kubernetes has these from 1.34."""
+    dra = view.dra
+
+    def listed() -> None:
+        dra.classes_listed = True
+
+    classes = ByName[DeviceClass](lambda *e: view.dra_changed(dra.class_seen(*e)), listed, False)
+    slices = ByName[ResourceSlice](lambda *e: view.dra_changed(dra.slice_seen(*e)), scoped=False)
+    claims = ByName[ResourceClaim](lambda *e: view.dra_changed(dra.claim_seen(*e)))
+    ours = f"spec.driver={DRIVER}"
+    watchers: list[Watcher[Any]] = [
+        Watcher(client, DEVICE_CLASSES, DeviceClass, classes, optional=True),
+        Watcher(client, f"{DRA}/resourceslices", ResourceSlice, slices, ours, optional=True),
+        Watcher(client, f"{DRA}/resourceclaims", ResourceClaim, claims, optional=True),
+    ]
+    return {each.path: each.run for each in watchers}
 
 
 def other_watchers(client: KubeClient, view: View) -> dict[str, Loop]:

@@ -13,6 +13,7 @@ from consumers.api.probes import webhook_probe
 from consumers.controllers.decisions import flush_decisions
 from consumers.explain.members import gang_is_ours
 from consumers.extender.admission import admission_routes
+from consumers.extender.claims import ClaimReader
 from consumers.leadership.forwarding import Forwarder, PeerTls
 from consumers.leadership.gates import GateKeeper
 from consumers.leadership.leader import Leader
@@ -98,6 +99,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
                 gate_keeper.gates,
                 settings.shared_accounts,
                 partial(gang_is_ours, core.view),
+                ClaimReader(client, core.view).claimed,
             ),
         )
         if forwarder:

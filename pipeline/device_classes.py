@@ -5,13 +5,15 @@ list all the others, even those that it was told to ignore. NVIDIA's class stand
 `nvidia.com/gpu`, which every share has. So `share` nodes then list the sizes that pods ask for.
 """
 
+import re
 from collections.abc import Container, Set
 
+from pipeline.claims import DRA, DRIVER
 from pipeline.kube.objects import KubeStruct, Named, Node
 from pipeline.request import GPU_RESOURCE
 from pipeline.routing import BOOKED_RESOURCES
 
-DEVICE_CLASSES = "/apis/resource.k8s.io/v1/deviceclasses"
+DEVICE_CLASSES = f"{DRA}/deviceclasses"
 SIZES = frozenset(BOOKED_RESOURCES) - {GPU_RESOURCE}
 UNLIMITED = "1P"
 """The amount of a listed size. The kubelet counts against it, so no node's pods may reach it."""
@@ -29,10 +31,17 @@ _IMPLICIT = "deviceclass.resource.kubernetes.io/"
 
 class _Spec(KubeStruct):
     extended_resource_name: str = ""
+    selectors: tuple[dict[str, dict[str, str]], ...] | None = None
 
 
 class DeviceClass(Named):
     spec: _Spec
+
+    @property
+    def whole_cards(self) -> bool | None:
+        """Whether its devices are whole cards, by its selectors' words. None if not NVIDIA's."""
+        words = set(re.findall(r"[\w.-]+", repr(self.spec.selectors)))
+        return words.isdisjoint(("mig", "vfio")) if DRIVER in words else None
 
 
 def sizes_to_list(resources: Set[str], of_classes: Container[str]) -> frozenset[str]:

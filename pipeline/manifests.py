@@ -17,6 +17,7 @@ from pipeline.kube.objects import Container, Pod, Resources
 from pipeline.quantity import MIB, Quantity, parse_quantity
 from pipeline.request import (
     ALL,
+    CLAIMED_GPUS,
     GPU_RESOURCE,
     SCHEDULER_NAME,
     Ask,
@@ -42,7 +43,7 @@ HAMI_COUNT = "nvidia.com/vgpu"
 """What HAMi calls the count on sites where NVIDIA's plugin keeps `nvidia.com/gpu`."""
 SHARED_SUFFIX = ".shared"
 """NVIDIA's plugin can add it to the name of whatever it time-slices."""
-GPU_PREFIXES = (GPU_RESOURCE, MIG_PREFIX, "aliyun.com/gpu", HAMI_COUNT)
+GPU_PREFIXES = (GPU_RESOURCE, MIG_PREFIX, "aliyun.com/gpu", HAMI_COUNT, CLAIMED_GPUS)
 """A resource that starts so is about GPUs; `nvidia.com/hostdev`, a network card, is not."""
 
 MODEL_ANNOTATIONS = ("nvidia.com/gpu.model", "nvidia-gpu-scheduler/gpu.model")
@@ -65,6 +66,8 @@ _READ = frozenset(
     [*MODEL_ANNOTATIONS, HAMI_NODE_POLICY, HAMI_CARD_POLICY, HAMI_MODE, _NUMA_BIND]
     + [f"nvidia.com/{use}-gpu{by}" for use in ("use", "nouse") for by in ("type", "uuid")]
 )
+
+NOT_YOURS = f"gpubus itself writes {CLAIMED_GPUS}, for a pod's resource claims; remove it"
 
 MAX_GPU_CONTAINERS = 32
 _MAX_MEMORY_MIB = 4 * 2**20
@@ -91,6 +94,10 @@ def read_request(pod: Pod, gpushare_unit: GpushareUnit = "GiB") -> GpuRequest | 
         )
     if not asks:
         return None
+    if any(CLAIMED_GPUS in gpu_resources(each) for each, _ in container_spans(pod)):
+        if len(asks) > 1 or not pod.spec.resource_claims:
+            raise RequestError(NOT_YOURS)
+        return GpuRequest(tuple(asks), by_claim=True)
     numa_bind = _BOOLEANS.get(pod.annotations.get(_NUMA_BIND, "").strip().lower())
     if numa_bind is None and not pod.spec.node_name:  # A pod that runs keeps its request.
         raise RequestError(f'{_NUMA_BIND} is neither "true" nor "false"; write one of them')
@@ -202,6 +209,11 @@ def _read_ask(
     mig: bool | None,
 ) -> Ask | None:
     resources = _by_usual_name(items)
+    if CLAIMED_GPUS in resources:
+        count = _whole(CLAIMED_GPUS, _quantity(CLAIMED_GPUS, resources[CLAIMED_GPUS]), MAX_CARDS)
+        if len(resources) > 1 or not count:
+            raise RequestError(NOT_YOURS)
+        return Ask(container=name, span=span, count=count)
     counted = any(key == GPU_RESOURCE and _quantity(key, text).value for key, text in items)
     # Charts write a zero for "none", and HAMi reads it as "not given".
     given = {key: q for key, text in resources.items() if (q := _quantity(key, text)).value}

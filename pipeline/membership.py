@@ -115,7 +115,7 @@ def _role(pods: PodSet, item: WorkloadObject, earlier: Mapping[str, Role]) -> Ro
     names = {"name": f"{item.metadata.name}-{pods.name}", "namespace": item.metadata.namespace}
     pod = convert(pod_of({"metadata": names, "spec": {"template": pods.template}}), Pod)
     try:
-        has_gpu = read_request(pod) is not None
+        has_gpu = read_request(pod) is not None or bool(pod.spec.resource_claims)
     except RequestError:
         has_gpu = False
     awaited = {name: earlier[name] for name in pods.after if name in earlier}

@@ -9,6 +9,8 @@ from pipeline.kube.objects import Container, Pod
 from pipeline.mig import MigProfile, MigTable, compute_percent, profile_named
 
 GPU_RESOURCE = "nvidia.com/gpu"
+CLAIMED_GPUS = "gpubus.io/claimed-gpus"
+"""The webhook writes here how many whole cards a pod's claims ask for, so that we bind the pod."""
 SCHEDULER_NAME = "gpubus"
 ALL = 100
 """All of a card, in percent. A container with all of the compute has the card to itself."""
@@ -137,6 +139,8 @@ class GpuRequest(Struct, frozen=True, cache_hash=True):
     """Links come before the policy's choice of cards, as they always do for whole ones."""
     numa_bind: bool = False
     """The cards of each container must share a NUMA node."""
+    by_claim: bool = False
+    """Its cards come from NVIDIA's DRA driver."""
 
     @property
     def names_profile(self) -> bool:

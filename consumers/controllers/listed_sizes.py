@@ -12,18 +12,16 @@ from functools import partial
 from http import HTTPStatus
 from urllib.parse import quote
 
-from consumers.feed import ByName
 from consumers.state.changes import Changes
 from consumers.state.pods import GpuPod, lacks_listed_size
 from consumers.state.view import View
-from pipeline.device_classes import DEVICE_CLASSES, RIGHTS, UNLIMITED, DeviceClass, sizes_to_list
+from pipeline.device_classes import RIGHTS, UNLIMITED, sizes_to_list
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.pods import touch
-from pipeline.kube.watch import Watcher
 from pipeline.manifests import GPUSHARE_MEMORY, HAMI_CORES, HAMI_MEMORY, HAMI_PERCENTAGE
 from pipeline.request import GPU_RESOURCE
 from pipeline.slices import sliced
-from pipeline.tasks import Outage, supervise
+from pipeline.tasks import Outage
 
 _USUAL = frozenset({GPU_RESOURCE, HAMI_MEMORY, HAMI_PERCENTAGE, HAMI_CORES})
 """Listed ahead of any pod. The hundreds of other sizes are listed only while pods have them."""
@@ -40,9 +38,6 @@ class ListedSizes:
         self._view = view
         self._client = client
         self._left_alone = {GPUSHARE_MEMORY} if gpushare_compat else set()
-        self._classes: dict[str, str] = {}
-        """What each class stands for, by its name."""
-        self._known = asyncio.Event()
         self._asked: set[frozenset[str]] = set()
         self._forget_at = 0.0
         self._wanted: Set[str] | None = None
@@ -54,22 +49,11 @@ class ListedSizes:
         self._outage = Outage(__name__, "listing sizes on share nodes")
 
     async def run(self) -> None:
-        sink = ByName[DeviceClass](self._class_seen, self._known.set, scoped=False)
-        classes = Watcher(self._client, DEVICE_CLASSES, DeviceClass, sink, optional=True)
-        await supervise({"device classes": classes.run, "listed sizes": self._keep})
-
-    def _class_seen(self, name: str, item: DeviceClass | None) -> None:
-        if item:
-            self._classes[name] = item.spec.extended_resource_name
-        else:
-            self._classes.pop(name, None)
-
-    async def _keep(self) -> None:
         with self._view.followed() as changes:
             while True:
                 await asyncio.sleep(_PERIOD_S)
                 touched = changes.take()
-                if not (self._view.ready and self._known.is_set()):
+                if not (self._view.ready and self._view.dra.classes_listed):
                     self._wanted, self._forget_at = None, 0  # Look at everything afterwards.
                     continue
                 await self._step(touched, time.monotonic())
@@ -102,7 +86,7 @@ class ListedSizes:
             self._retried &= self._view.unbound.keys()
             self._forget_at = now + _FORGET_EVERY_S
         self._asked.update(pods[uid].resources for uid in touched if uid in pods)
-        of_classes = set(self._classes.values())
+        of_classes = set(self._view.dra.stand_for.values())
         return {size for each in self._asked for size in sizes_to_list(each, of_classes)}
 
     def _edit(self, name: str, wanted: Set[str]) -> _Edit:

@@ -35,7 +35,8 @@ class Notices:
 
     def seen(self, pod: Pod) -> None:
         text = pod.annotations.get(IGNORED_ANNOTATION)
-        if not text or pod.spec.node_name or pod.spec.scheduler_name != SCHEDULER_NAME:
+        concerns_us = pod.spec.scheduler_name == SCHEDULER_NAME or pod.spec.resource_claims
+        if not text or pod.spec.node_name or not concerns_us:
             return
         notice = _Notice(_work(pod), text.replace("\n", ". ")[:1000])
         if notice not in self._known:

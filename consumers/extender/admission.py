@@ -23,10 +23,17 @@ from pipeline.http import json_reply, read_body
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import QUEUE_GATE, Named, Pod
 from pipeline.kube.watch import namespace_labels
-from pipeline.manifests import GPU_PREFIXES, MIG_PREFIX, SHARED_SUFFIX, GpushareUnit
+from pipeline.manifests import (
+    GPU_PREFIXES,
+    MIG_PREFIX,
+    NOT_YOURS,
+    SHARED_SUFFIX,
+    GpushareUnit,
+)
 from pipeline.quotas import KAI_QUEUE
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
+from pipeline.routing.claimed import Claimed, has_marker, marked, routed_or_told
 from pipeline.routing.kin import Kin, may_follow
 from pipeline.routing.manifest import checked, metadata_patch
 from pipeline.routing.people import SharedAccounts, inherited, person_of
@@ -89,6 +96,7 @@ def admission_routes(
     gates: Callable[[Pod], bool],
     shared: SharedAccounts,
     gang_is_ours: Callable[[Pod], bool] = lambda _: False,
+    claims: Callable[[Pod], Awaitable[Claimed]] | None = None,
 ) -> list[web.RouteDef]:
     """A review does not show the namespace's labels, so the path stands for them.
 
@@ -125,9 +133,24 @@ def admission_routes(
                             return along, kin
         return found, Kin()
 
+    async def by_claim(http: web.Request, manifest: _Json, claimed: Claimed) -> Review | None:
+        """Only the entry that fails open sees such a pod, and its path shows no namespace."""
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_FOLLOW_S):
+                labels = await namespace_labels(client, checked(manifest).metadata.namespace)
+                found = judge(http, marked(manifest, claimed), labels, await owners.kin(manifest))
+                if found.outcome == "routed":
+                    return routed_or_told(manifest, found, claimed)
+        return None
+
     async def pod(path: str, http: web.Request, manifest: _Json, request: _Request) -> _Json:
         given = checked(manifest)
-        if path == LEFT_OUT_PATH:
+        claimed = await claims(given) if claims and given.spec.resource_claims else Claimed()
+        if not claimed.cards and has_marker(given):
+            found, kin = Review(outcome="denied", pod=manifest, reason=NOT_YOURS), Kin()
+        elif any(claimed) and (queued := await by_claim(http, manifest, claimed)):
+            found, kin = queued, await owners.kin(manifest)
+        elif path == LEFT_OUT_PATH:
             found, kin = await left_out(http, manifest, given)
         else:
             kin = await owners.kin(manifest)
@@ -221,7 +244,7 @@ def _with_gate(found: Review, gates: Callable[[Pod], bool]) -> Review:
 def _response(found: Review) -> _Json:
     if found.outcome == "denied":
         return {"allowed": False, "status": {"code": 400, "message": found.reason}}
-    if found.outcome == "untouched":
+    if found.outcome == "untouched" and not found.patch:
         return {"allowed": True}
     return _allowed(found.patch, found.warnings)
 

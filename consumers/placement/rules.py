@@ -18,7 +18,7 @@ class Rule(NamedTuple):
     """All that the rule needs of a pod, or something false if it does not apply. Pods with equal
     demands share one answer."""
     refusal: Callable[[Any, KubeNode], Refusal | None]
-    """Given the demand. It may read the node's name, labels, taints and units."""
+    """Given the demand. It may read the node's name, labels, taints, units and driver."""
     stock: bool = False
     """kube-scheduler checks this too, so the nodes that it offers have passed."""
 
@@ -42,10 +42,20 @@ def out_of_units(units: int, kube: KubeNode) -> Refusal | None:
     return Refusal.UNITS if counted else None
 
 
+def _wrong_driver(way: str, kube: KubeNode) -> Refusal | None:
+    """Without a DeviceClass that stands for its resource, a pod would start with no GPU."""
+    if way == "claim":
+        return None if kube.dra else Refusal.NO_DRA
+    return Refusal.CLAIMS_ONLY if kube.dra == "claims" else None
+
+
 RULES = [
     Rule(lambda pod, _: pod.rules, _unselected, stock=True),
     Rule(_volumes, _volume_elsewhere, stock=True),
     Rule(lambda pod, _: pod.gpushare_units, out_of_units),
+    Rule(
+        lambda pod, _: pod.request and ("claim" if pod.request.by_claim else "limit"), _wrong_driver
+    ),
 ]
 
 Demands = tuple[tuple[Rule, Hashable], ...]

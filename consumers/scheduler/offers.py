@@ -169,6 +169,9 @@ class Offers:
         """Those that our model of kube-scheduler's filters passes."""
         evaluation = self._evaluation
         passes = evaluation.before_cards(pod, rows) == FITS
+        if pod.request and (nodes := self._view.dra.nodes):  # There it counts the cards itself.
+            by_driver = np.isin(rows, evaluation.index.rows_of(nodes))
+            passes[by_driver] &= evaluation.cards.verdicts(pod.request, rows[by_driver]) == FITS
         if own := self._view.ledger.tentative.get(pod.uid):  # It is not in its own way.
             node = evaluation.cluster.node(own.node)
             fits = not pod.host.exceeds(node.spare + own.host)

@@ -67,8 +67,10 @@ class Expectation:
         tolerations = (*template.spec.tolerations, *given)
         spec = replace(template.spec, tolerations=tolerations, scheduling_gates=())
         name = f"{template.metadata.name}-{said.post.index}-{number}"
+        pod = summarize(replace(template, spec=spec), self._unit)
         return replace(
-            summarize(replace(template, spec=spec), self._unit),
+            pod,
+            request=pod.request or leader.request,  # A template does not show what its claims ask.
             uid=f"{EXPECTED}{leader.gang.gang}/{name}",
             name=f"{name} (to come)",
             gang=replace(membership, gang=leader.gang.gang),

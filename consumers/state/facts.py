@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Mapping
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -35,6 +36,9 @@ class KubeNode(Struct, frozen=True, gc=False):
     uid: str = ""
     ready: bool = False
     has_plugin: bool = False
+    """Or NVIDIA's DRA driver."""
+    dra: Literal["", "claims", "any"] = ""
+    """If that driver has its cards: whether it takes `nvidia.com/gpu` too."""
     host: Host = Host()
     cordons: Mapping[str, str] = {}
     drains_at: Mapping[str, float] = {}

@@ -7,8 +7,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from consumers.state.agents import AgentReports
 from consumers.state.changes import Changes
+from consumers.state.dra import Dra
 from consumers.state.facts import Advertised, KubeNode, NodeFacts, summarize_node
 from consumers.state.ledger import Charge, Ledger
 from consumers.state.nodes import NodeState, join
@@ -20,6 +23,7 @@ from pipeline.cordon import EMPTY_PREFIX, SINCE_PREFIX, PlannedDrain, by_card, p
 from pipeline.events import Card
 from pipeline.kube.objects import Node
 from pipeline.manifests import GpushareUnit
+from pipeline.request import GPU_RESOURCE
 from pipeline.routing import CPU_TAINT
 
 
@@ -40,6 +44,7 @@ class JoinedNodes:
         self.settings = settings
         self.agents = AgentReports(settings.lease_s, settings.bus_outage_s)
         self.ledger = Ledger()
+        self.dra = Dra()
         self._kube_nodes: dict[str, KubeNode] = {}
         self.residents = Residents(self._kube_nodes)
         self.advertised = Advertised(self._kube_nodes)
@@ -105,10 +110,15 @@ class JoinedNodes:
         reports = self.agents.reports.get(name)
         if reports is None or (gpus := reports.gpus.of(reports.run)) is None:
             return None
+        kube = self._kube_nodes.get(name) or KubeNode()
+        resources = reports.pod_resources.of(reports.run)
+        if kube.dra:
+            shut = {card.uuid for card in gpus.cards if card.fault}.union(kube.cordons)
+            resources = self.dra.as_reported(name, shut, self._is_counted)
         return NodeFacts(
             gpus=gpus,
-            kube=self._kube_nodes.get(name) or KubeNode(),
-            resources=reports.pod_resources.of(reports.run),
+            kube=kube,
+            resources=resources,
             usage=reports.usage.of(reports.run),
             stopped=reports.stopped,
             charges=tuple(self.ledger.on(name)),
@@ -117,6 +127,11 @@ class JoinedNodes:
             lost=self.agents.lost(name),
             lingering=self._lingering[name][1] if name in self._lingering else (),
         )
+
+    def _is_counted(self, uid: str) -> bool:
+        """kube-scheduler allocates a pod's claims just before our bind, which must not see them."""
+        charge = self.ledger.get(uid)
+        return uid in self.unbound or bool(charge and charge.loads)
 
     def nos_nodes(self) -> list[str]:
         return [name for name, node in self._kube_nodes.items() if node.nos_prefix]
@@ -133,7 +148,7 @@ class JoinedNodes:
     # Node objects.
 
     def node_seen(self, node: Node) -> None:
-        summary = summarize_node(node)
+        summary = self._with_dra(node.metadata.name, summarize_node(node))
         self.shunned.discard(node.metadata.name)
         if any(t.effect == "PreferNoSchedule" and t != CPU_TAINT for t in node.spec.taints):
             self.shunned.add(node.metadata.name)
@@ -145,8 +160,8 @@ class JoinedNodes:
         if plans := planned_drains(node):
             self.planned_drains[node.metadata.name] = node.metadata.resource_version, plans
         if (old := self._kube_nodes.get(node.metadata.name)) != summary or plans != planned:
-            traits = (summary.traits, summary.gpushare_units)
-            if old is None or traits != (old.traits, old.gpushare_units):
+            traits = (summary.traits, summary.gpushare_units, summary.dra)
+            if old is None or traits != (old.traits, old.gpushare_units, old.dra):
                 self.traits_edition += 1
                 self.residents.relabelled()
             self._kube_nodes[node.metadata.name] = summary
@@ -155,6 +170,20 @@ class JoinedNodes:
                 self.gpushare_offers[node.metadata.name] = summary.gpushare_units
             self.upsets += 1
             self._changed(node.metadata.name, roomier=True)
+
+    def _with_dra(self, name: str, kube: KubeNode) -> KubeNode:
+        """A device plugin comes first, as it does for kube-scheduler."""
+        plugin = GPU_RESOURCE in kube.advertised
+        if not (dra := "" if plugin else self.dra.takes(name)) and not kube.dra:
+            return kube
+        return replace(kube, dra=dra, has_plugin=plugin or bool(dra))
+
+    def _follow_dra(self, name: str) -> None:
+        if (old := self._kube_nodes.get(name)) is not None:
+            self._kube_nodes[name] = kube = self._with_dra(name, old)
+            self.traits_edition += kube.dra != old.dra
+            self.upsets += 1
+            self._changed(name, roomier=True)
 
     def node_gone(self, name: str) -> None:
         self._changed(name, roomier=False)

@@ -11,6 +11,7 @@ from consumers.state.ledger import Charge, Stage
 from consumers.state.refusals import Refusal
 from consumers.state.residents import Readiness, Resident
 from pipeline.assignment import CLAIM_ANNOTATION, UNGATED_ANNOTATION, Assignment, read_assignment
+from pipeline.claims import SELECTS_ANNOTATION
 from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
 from pipeline.cordon import JOB_DEADLINE_ANNOTATION
 from pipeline.device_classes import UNLISTED
@@ -216,7 +217,8 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         payer=payer_of(pod),
         person=sys.intern(pod.annotations.get(USER_ANNOTATION, "")[:253]) if vouched else "",
         has_preferences=pod.has_preferences,
-        may_preempt=pod.spec.preemption_policy != "Never",
+        may_preempt=pod.spec.preemption_policy != "Never"
+        and SELECTS_ANNOTATION not in pod.annotations,
         static=pod.static,
         labels=labels and _shared_labels(tuple(labels.items())),
         claim=pod.annotations.get(CLAIM_ANNOTATION),
@@ -247,7 +249,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         owner_name=sys.intern(f"{owners[0].kind}/{owners[0].name}") if owners else "",
         daemon=any(owner.kind == "DaemonSet" for owner in owners),
         consent=read_consent(pod.annotations),
-        controller=pod.controller if request or said else "",
+        controller=pod.controller if request or said or pod.spec.resource_claims else "",
         replaces=pod.annotations.get(REPLACES_ANNOTATION),
         resources=_extended(tuple(name for c in containers for name in c.resources.limits or ())),
     )

@@ -39,6 +39,8 @@ class Refusal(StrEnum):
     SELECTOR = "node does not match the pod's selector or affinity"
     DOMAIN = "node is outside the topology domain of the pod's gang"
     UNITS = "the kubelet counts aliyun.com/gpu-mem in plain units and has too few"
+    NO_DRA = "node has no DRA driver for the pod's claims"
+    CLAIMS_ONLY = "node gives out GPUs only by resource claim"
     VOLUME = "a volume of the pod cannot be used on the node"
     PORT = "a host port of the pod is taken"
     SPREAD = "the pod's topology spread rules the node out"

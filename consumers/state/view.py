@@ -15,11 +15,12 @@ from consumers.state.ages import Ages
 from consumers.state.breaks import Breaks
 from consumers.state.budgets import Budgets
 from consumers.state.consents import Consents
+from consumers.state.dra import CLAIMS
 from consumers.state.gathering import Gathering
 from consumers.state.health_log import HealthLog
 from consumers.state.inheritance import Inheritance
 from consumers.state.joined import ViewSettings, cards_of
-from consumers.state.ledger import Reason, Stage
+from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.outbox import Outbox
 from consumers.state.peers import Peers
 from consumers.state.pods import Arrival, GpuPod, booking_of, summarize
@@ -34,6 +35,7 @@ from pipeline.events import Decision
 from pipeline.evictions import KEPT_AGE_ANNOTATION, read_evicting
 from pipeline.kube.objects import Named, Pod
 from pipeline.quotas import TREE_KINDS, QuotaKind, QuotaObject, read_quota
+from pipeline.request import Ask, GpuRequest
 from pipeline.teams import read_team
 
 _ENDED_KEPT = 10_000
@@ -85,6 +87,8 @@ class View(Gathering):
         self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
         self._unlisted = {"node", "pod"}
         self._health = HealthLog()
+        self._claimants: dict[str, Pod] = {}
+        """Bound pods that did not come through us, whose claims may turn out to have cards."""
 
     # What has been read.
 
@@ -131,6 +135,7 @@ class View(Gathering):
         for name in changed:
             for charge in self.inheritance.revised(self.ledger.on(name), self.cards(name)):
                 self._charge(charge)
+            self._charge_claims(name)
             # Most records repeat what we know, and must neither spoil caches nor wake pods.
             if name not in self._states or self._states[name] != self._join(name):
                 self.upsets += 1
@@ -195,6 +200,41 @@ class View(Gathering):
         """Whole sentences on the budgets in the cluster that gpubus does not enforce."""
         return list(self.peers.notes(self.quotas))
 
+    # NVIDIA's DRA driver.
+
+    def dra_changed(self, nodes: Iterable[str]) -> None:
+        """`dra` has taken note of an object that concerns these nodes."""
+        for name in nodes:
+            self._follow_dra(name)
+            self._charge_claims(name)
+
+    def _charge_claims(self, node: str) -> None:
+        for uid in self.dra.payers(node):
+            if uid in self._claimants and uid not in self.pods:
+                self._fold_pod(self._claimants[uid], self.now)
+            charge = self.ledger.get(uid)
+            if (
+                charge
+                and charge.stage is Stage.BOOKED
+                and charge != (new := self._with_claims(charge))
+            ):
+                self._charge(new)
+
+    def _with_claims(self, charge: Charge) -> Charge:
+        """It keeps its last cards until it ends, though its claims may go a moment earlier."""
+        if (assignment := self.dra.assignment(charge.uid, self.cards(charge.node))) is None:
+            return charge
+        return replace(
+            charge, assignment=assignment, loads=assignment.peak_loads({}), whole_cards=0
+        )
+
+    def _claimed_request(self, pod: GpuPod, known: GpuPod | None) -> GpuRequest | None:
+        if assignment := self.dra.assignment(pod.uid, ()):
+            return GpuRequest(
+                (Ask(container=CLAIMS, count=len(assignment.shares())),), by_claim=True
+            )
+        return known.request if known else None
+
     # Pods.
 
     def pod_seen(self, pod: Pod, *, now: float) -> GpuPod | None:
@@ -224,6 +264,9 @@ class View(Gathering):
         if uid in self._ended:
             return None
         known, fresh = self.pods.get(uid), summarize(pod, self.settings.gpushare_unit)
+        if fresh.node and pod.spec.resource_claims and not (fresh.request or fresh.problem):
+            self._claimants[uid] = pod
+            fresh.request = self._claimed_request(fresh, known)
         self._assign(fresh, now)
         if known:  # A later edit of its annotation makes it nobody else's.
             fresh.person = known.person
@@ -258,6 +301,7 @@ class View(Gathering):
         if self.bookkeeper and known and known.labels != fresh.labels:
             self.bookkeeper.relabelling(uid, fresh.labels or {})
         self.pods[uid] = fresh
+        self.heads.pop(uid, None)
         self._note_replacement(fresh, known, now)
         self.consents.pod_seen(fresh)
         if fresh.node:
@@ -341,6 +385,7 @@ class View(Gathering):
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
         self.inheritance.forget(uid)
+        self._claimants.pop(uid, None)
         self.consents.forget(uid)
         self.stopping.forget(uid)
         self.strays.discard(uid)
@@ -417,7 +462,8 @@ class View(Gathering):
         booked = self.ledger.get(summary.uid)
         if booked is None or booked.stage is not Stage.BOOKED:
             charge = booking_of(pod, summary)
-            self._charge(self.inheritance.adopt(pod, charge, self.cards(summary.node)))
+            charge = self.inheritance.adopt(pod, charge, self.cards(summary.node))
+            self._charge(self._with_claims(charge))
             return
         # The containers keep what they were given, whatever is edited into the annotation.
         started_at = booked.started_at or pod.status.start_time

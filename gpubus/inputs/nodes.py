@@ -42,6 +42,7 @@ _LABEL_VALUE = re.compile(f"({_LABEL_PART})?", re.ASCII)
 _CURES = {
     "mode": "write share or observe",
     "mig": "write true or false",
+    "dra": "write true or false",
     "memory_mib": "write a whole number of MiB, such as 15360",
     "reserved_mib": "write a whole number of MiB, such as 450",
     "numa": "write the number of a NUMA node, such as 0, or leave it out",
@@ -86,9 +87,15 @@ class NodeSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cpu: str = "64"
     memory: str = "256Gi"
     mode: Mode = "share"
+    dra: bool = False
+    """An `observe` node whose cards NVIDIA's DRA driver publishes, in place of a plugin."""
     labels: dict[str, str] = {}
     gpus: Annotated[tuple[GpuSpec, ...], Meta(max_length=MAX_CARDS)] = ()
     taints: tuple[TaintSpec, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.dra and self.mode != "observe":
+            raise ValueError("a node with dra is not shared, so add mode: observe")
 
     @property
     def node_labels(self) -> dict[str, str]:

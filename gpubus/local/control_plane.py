@@ -19,7 +19,8 @@ from pipeline.routing.creators import CONTROLLER_MANAGER
 # No node lifecycle controller: simulated nodes send no Node heartbeats.
 _CONTROLLERS = (
     "deployment,replicaset,statefulset,daemonset,job,cronjob,ttl-after-finished,"
-    "garbagecollector,podgc,namespace,serviceaccount,resourcequota,disruption"
+    "garbagecollector,podgc,namespace,serviceaccount,resourcequota,disruption,"
+    "resource-claim-controller"
 )
 
 

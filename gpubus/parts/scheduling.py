@@ -19,7 +19,14 @@ from consumers.controllers.scale_down import guard_nodes
 from consumers.controllers.scale_up import ScaleUp
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
-from consumers.feed import follow_bus, gang_watchers, node_watcher, other_watchers, pod_watcher
+from consumers.feed import (
+    dra_watchers,
+    follow_bus,
+    gang_watchers,
+    node_watcher,
+    other_watchers,
+    pod_watcher,
+)
 from consumers.metrics import Metrics
 from consumers.placement.policies import make_policy
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
@@ -79,6 +86,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             "nodes": node_watcher(client, view).run,
             "placement": partial(_tend, scheduler),
             **gang_watchers(client, view),
+            **dra_watchers(client, view),
             **quotas.watchers(),
             "peers": PeerLookout(view, client).run,
         },

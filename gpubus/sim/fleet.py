@@ -9,6 +9,7 @@ import msgspec
 
 from gpubus.inputs.nodes import NodeSpec
 from gpubus.sim.autoscaler import Autoscaler
+from gpubus.sim.dra import publish_cards
 from gpubus.sim.faults import fault_app
 from gpubus.sim.kubelets import Kubelets
 from gpubus.sim.node import SimulatedNode
@@ -37,6 +38,8 @@ async def _register(client: KubeClient, node: SimulatedNode) -> None:
             raise UsageError(f"node {node.spec.name}: {error}; correct the node file") from error
         if error.status != HTTPStatus.CONFLICT:
             raise
+    if node.spec.dra:
+        await publish_cards(client, node.spec.name, [card.facts for card in node.nvml.cards])
 
 
 async def run_fleet(

@@ -44,6 +44,8 @@ class SimulatedNode:
         self._settings = AgentSettings(node=spec.name, mode=spec.mode)
         cards = [card.facts for card in self.nvml.cards]
         self.devices = DeviceManager(spec.mode, cards, self._settings.slots_per_card, gpushare_unit)
+        if spec.dra:
+            self.devices.devices = []
         self.api: KubeClient | None = None
         self._disk = MemoryStorage()
         self._bus = bus
@@ -52,6 +54,8 @@ class SimulatedNode:
 
     async def admit(self, pod: Pod) -> None:
         """Give the pod its devices, as the kubelet and the agent's Allocate do together."""
+        if self.spec.dra:  # Its claims were allocated before it was bound.
+            return
         if booking := self.devices.admit(pod):
             shares = booking.assignment.shares()
             try:

@@ -83,6 +83,12 @@ class PodVolume(KubeStruct, gc=False):
     ephemeral: _Unread | None = None
 
 
+class PodClaim(KubeStruct, gc=False):
+    name: str = ""
+    resource_claim_name: str | None = None
+    resource_claim_template_name: str | None = None
+
+
 class SchedulingGate(KubeStruct, gc=False):
     name: str = ""
 
@@ -113,7 +119,7 @@ class PodSpec(KubeStruct):
     host_network: bool = False
     volumes: tuple[PodVolume, ...] = ()
     scheduling_gates: tuple[SchedulingGate, ...] = ()
-    resource_claims: tuple[_Unread, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
     scheduling_group: _SchedulingGroup | None = None
     active_deadline_seconds: int | None = None
     priority: int = 0

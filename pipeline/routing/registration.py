@@ -31,6 +31,7 @@ _LABELS = "object.metadata.?labels.orValue({})"
 _SCHEDULER = "object.spec.?schedulerName.orValue('')"
 _TEMPLATE = "object.spec.?jobTemplate.orValue(object).spec.template"
 _NAMES_US = f"{_SCHEDULER} == '{SCHEDULER_NAME}'"
+_HAS_CLAIMS = "size(object.spec.?resourceClaims.orValue([])) > 0"
 _GROUP_APIS = (*HONOURED_FIELDS, "scheduling.sigs.k8s.io")
 """Of PodGroups. The last is Koordinator's."""
 
@@ -98,12 +99,12 @@ def registration_template(
             | _namespaces(_not_in(ROUTING_LABEL, "ignore", "enabled")),
             _hook("enabled", _under(client_config, ENABLED_PATH), ours) | _namespaces(enabled),
             # It runs last, and sees the pods that neither of the others has routed. It also
-            # sends a member after its gang, since that must not keep the pod from being created.
+            # routes gang members and claims, which may be of pods that have no GPU.
             _hook(
                 "left-out",
                 _under(client_config, LEFT_OUT_PATH),
                 {
-                    "wants-gpu": f"{wants_gpu} || {may_follow}",
+                    "wants-gpu": f"{wants_gpu} || {may_follow} || {_HAS_CLAIMS}",
                     "not-routed": f"!({_NAMES_US} && {tolerates})",
                 },
             )

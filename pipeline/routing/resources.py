@@ -5,6 +5,7 @@ in them, such as the network card `nvidia.com/hostdev`, so every size has to be 
 """
 
 from pipeline.manifests import ARENA_CORES, MIG_PREFIX, RESOURCES
+from pipeline.request import CLAIMED_GPUS
 
 _MIG_SIZES_GB = {
     1: (5, 6, 10, 11, 12, 16, 18, 20, 22, 23, 24, 33, 34, 35, 36, 45, 46, 47, 48, 67, 68, 70, 72),
@@ -24,6 +25,7 @@ _PLAIN = [f"{slices}g.{size}gb" for slices, sizes in _MIG_SIZES_GB.items() for s
 BOOKED_RESOURCES = (
     *RESOURCES,
     ARENA_CORES,
+    CLAIMED_GPUS,
     *(MIG_PREFIX + profile for profile in (*_PLAIN, *_MEDIA, *_RTX)),
     *(f"nvidia.com/gpu-{size}gb" for size in range(1, 289)),
 )

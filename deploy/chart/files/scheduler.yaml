@@ -41,6 +41,8 @@ extenders:
     ignoredByScheduler: true
   - name: aliyun.com/gpu-core.percentage
     ignoredByScheduler: true
+  - name: gpubus.io/claimed-gpus
+    ignoredByScheduler: true
   - name: nvidia.com/mig-1g.5gb
     ignoredByScheduler: true
   - name: nvidia.com/mig-1g.6gb

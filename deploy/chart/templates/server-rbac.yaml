@@ -9,7 +9,10 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   # To list sizes on share nodes beside a DeviceClass, and to remove what other plugins have left.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [list, watch]}
+  # To count the cards of NVIDIA's DRA driver, and to queue the pods that claim them.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   # To tell a gated pod why it waits, and to nominate its node.
