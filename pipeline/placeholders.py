@@ -6,6 +6,8 @@ from typing import Any
 from pipeline.kube.objects import Taint
 
 PLACEHOLDER_LABEL = "gpubus.io/placeholder"
+PLACEHOLDER_SCHEDULER = "gpubus-placeholder"
+"""Nobody serves this name. Once bound, a placeholder would keep labelled pods off its node."""
 OCCUPIES_LABEL = "gpubus.io/occupies-node"
 """On placeholders, and on a bound GPU pod. No placeholder fits beside such a pod."""
 UNSCHEDULABLE = {
@@ -34,8 +36,7 @@ def placeholder(
     return {
         "metadata": {"name": name, "labels": {PLACEHOLDER_LABEL: pool, OCCUPIES_LABEL: "true"}},
         "spec": {
-            # Nobody serves this name. Once bound, it would keep labelled pods off its node.
-            "schedulerName": "gpubus-placeholder",
+            "schedulerName": PLACEHOLDER_SCHEDULER,
             "nodeSelector": labels,
             "tolerations": [{"key": taint.key, "operator": "Exists"} for taint in taints],
             "affinity": {

@@ -1,14 +1,16 @@
-"""Keeps autoscalers from removing a `share` node that holds bookings.
+"""Keeps autoscalers from removing a `share` node that holds bookings, or a node that is starting.
 
 They measure a GPU node by its requested slots, so a node whose cards are full looks nearly empty.
+Nor do they know that a share waits for a new node's driver.
 """
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from http import HTTPStatus
 from urllib.parse import quote
 
+from consumers.state.growth import is_new
 from consumers.state.view import View
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient
@@ -28,59 +30,74 @@ _RELIST_S = 600.0
 _Marks = Mapping[str, str]
 
 
-async def guard_nodes(view: View, client: KubeClient, *, allow: bool = False) -> None:
-    """With `allow` it only removes what it wrote before."""
-    outage = Outage(__name__, "guarding nodes against scale-down")
-    known: dict[str, _Marks] = {}
-    due: set[str] = set()
-    relist_at = 0.0
-    with view.followed() as changes:
-        while True:
-            await asyncio.sleep(_PERIOD_S)
-            due |= changes.take().nodes
-            if not view.ready:
-                continue
+class NodeGuard:
+    """With `allow` it guards no node for its bookings, and removes what it wrote for them."""
+
+    def __init__(self, view: View, client: KubeClient, *, allow: bool = False) -> None:
+        self._view = view
+        self._client = client
+        self._allow = allow
+        self._known: dict[str, _Marks] = {}
+        self._due: set[str] = set()
+        self._awaited: Set[str] | None = None
+        self._relist_at = 0.0
+        self._outage = Outage(__name__, "guarding nodes against scale-down")
+
+    async def run(self) -> None:
+        with self._view.followed() as changes:
+            while True:
+                await asyncio.sleep(_PERIOD_S)
+                await self.step(changes.take().nodes, time.monotonic())
+
+    async def step(self, changed: set[str], now: float) -> None:
+        self._due |= changed
+        if (awaited := self._view.growth.awaited) != self._awaited:
+            self._due.update(awaited or (), self._known if self._awaited is None else self._awaited)
+            self._awaited = awaited
+        if not self._view.ready:
+            return
+        try:
+            if now >= self._relist_at:
+                self._known = {node.name: _marks(node) for node in await self._read({})}
+                self._due |= self._known.keys()
+                self._relist_at = now + _RELIST_S
+        except (ApiError, MalformedError) as error:
+            self._outage.failed(str(error))
+            return
+        for name in sorted(self._due):
             try:
-                if time.monotonic() >= relist_at:
-                    known = {node.name: _marks(node) for node in await _read(client, {})}
-                    due |= known.keys()
-                    relist_at = time.monotonic() + _RELIST_S
+                await self._settle(name, now)
+                self._due.remove(name)
             except (ApiError, MalformedError) as error:
-                outage.failed(str(error))
-                continue
-            for name in sorted(due):
-                try:
-                    await _settle(view, client, name, known, allow=allow)
-                    due.remove(name)
-                except (ApiError, MalformedError) as error:
-                    if not isinstance(error, ApiError) or error.status != HTTPStatus.CONFLICT:
-                        outage.failed(str(error))
-                    await asyncio.sleep(_PAUSE_S)
-            if not due:
-                outage.over()
+                if not isinstance(error, ApiError) or error.status != HTTPStatus.CONFLICT:
+                    self._outage.failed(str(error))
+                await asyncio.sleep(_PAUSE_S)
+        if not self._due:
+            self._outage.over()
 
+    async def _read(self, selector: Mapping[str, str]) -> list[Metadata]:
+        return [node.metadata for node in await list_of(self._client, _NODES, Named, selector)]
 
-async def _read(client: KubeClient, selector: Mapping[str, str]) -> list[Metadata]:
-    return [node.metadata for node in await list_of(client, _NODES, Named, selector)]
+    async def _settle(self, name: str, now: float) -> None:
+        def edit(marks: _Marks) -> dict[str, str | None]:
+            booked = not self._allow and _busy(self._view, name, marks)
+            # A new leader leaves a new node as it is, until it knows whether a pod counts on it.
+            awaited = _WRITTEN in marks if self._awaited is None else name in self._awaited
+            new = is_new(self._view.kube_node(name), self._view.wall_s(now))
+            return _edit(marks, busy=booked or (awaited and new))
 
-
-async def _settle(
-    view: View, client: KubeClient, name: str, known: dict[str, _Marks], *, allow: bool
-) -> None:
-    def edit(marks: _Marks) -> dict[str, str | None]:
-        return _edit(marks, busy=not allow and _busy(view, name, marks))
-
-    if view.kube_node(name) is None:
-        known.pop(name, None)
-    elif edit(known.get(name, {})):
-        for node in await _read(client, {"fieldSelector": f"metadata.name={name}"}):
-            if annotations := edit(_marks(node)):
-                # The version keeps us from claiming what an operator has just written.
-                patch = {"resourceVersion": node.resource_version, "annotations": annotations}
-                reply = await client.call("PATCH", f"{_NODES}/{quote(name)}", {"metadata": patch})
-                node = decode(reply, Named).metadata
-            known[name] = _marks(node)
-        await asyncio.sleep(_PAUSE_S)
+        if self._view.kube_node(name) is None:
+            self._known.pop(name, None)
+        elif edit(self._known.get(name, {})):
+            for node in await self._read({"fieldSelector": f"metadata.name={name}"}):
+                if annotations := edit(_marks(node)):
+                    # The version keeps us from claiming what an operator has just written.
+                    patch = {"resourceVersion": node.resource_version, "annotations": annotations}
+                    path = f"{_NODES}/{quote(name)}"
+                    reply = await self._client.call("PATCH", path, {"metadata": patch})
+                    node = decode(reply, Named).metadata
+                self._known[name] = _marks(node)
+            await asyncio.sleep(_PAUSE_S)
 
 
 def _marks(node: Metadata) -> _Marks:

@@ -4,26 +4,27 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
-from http import HTTPStatus
-from urllib.parse import quote
 
 from msgspec import convert
+from msgspec.structs import replace
 
+from consumers.controllers.placeholders import Placeholders
 from consumers.explain.planner import Planner
-from consumers.explain.scale_up import Pool, nodes_needed
+from consumers.explain.purchases import Purchases, failure, shape_of, tenants, updated
+from consumers.explain.scale_up import MOST_NODES, Needs, Pool, nodes_needed
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.snapshots import snapshot_of
+from consumers.state.growth import STARTS_WITHIN_S, Growth, is_new
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.kube.client import KubeClient, pod_path
-from pipeline.kube.failures import attempt, ignoring
-from pipeline.kube.objects import Pod
+from pipeline.kube.failures import attempt
+from pipeline.kube.pods import pod_reference, record_event
 from pipeline.kube.selectors import NodeRules
-from pipeline.kube.watch import list_of
-from pipeline.placeholders import OCCUPIES_LABEL, PLACEHOLDER_LABEL, UNSCHEDULABLE, placeholder
+from pipeline.placeholders import OCCUPIES_LABEL, placeholder
 from pipeline.slices import sliced, sliced_in_order
 from pipeline.tasks import Outage
 
@@ -33,8 +34,6 @@ _PERIOD_S = 2.0
 _IDLE_PARTS = 10
 """A round rests for this many times as long as it took."""
 _MOST_PODS = 2000
-_STARTS_WITHIN_S = 900.0
-"""A node that takes no GPU pod counts as starting for so long, and then as broken."""
 _RELIST_S = 60.0
 
 
@@ -53,11 +52,12 @@ class ScaleUp:
         self._client = client
         self._metrics = metrics
         self._pools = pools
-        self._namespace = namespace
+        self._placeholders = Placeholders(client, namespace)
         self._closed_since: dict[str, float] = {}
         self._broken: set[str] = set()
         self._none_until = 0.0
         self._outage = Outage(log, "asking for nodes")
+        view.growth = Growth(awaited=None)
 
     async def run(self) -> None:
         pause_s = _PERIOD_S
@@ -71,41 +71,107 @@ class ScaleUp:
                 pause_s = max(_PERIOD_S, min(30, _IDLE_PARTS * (time.process_time() - cpu)))
         finally:
             self._metrics.nodes_wanted.clear()
+            self._view.growth = Growth(awaited=None)
 
     async def step(self, now: float) -> None:
-        members = await self._members()
-        needed = await self._needed(members, now)
+        view, stored = self._view, await self._placeholders.read()
+        labelled, members = await self._members()
+        purchases = {
+            pool.name: current
+            for pool in self._pools
+            if (past := stored.get(pool.name)) and past.shape == shape_of(pool)
+            if (current := updated(view, past, labelled[pool.name], now))
+        }
+        starting = self._starting(members, now)
+        started = {n for names in members.values() for n in names if not view.node(n).refusal}
+        closed = {name for name, each in purchases.items() if each.given_up}
+        needs = await self._needs(starting, closed, now)
+        growing, failed = list[Pool](), list[Pool]()
+        for pool in (pool for pool in self._pools if needs.counts[pool.name]):
+            first, since = needs.fresh[pool.name][0].uid, int(view.wall_s(now))
+            past = purchases.get(pool.name, Purchases(shape=shape_of(pool), pod=first, since=since))
+            why = failure(view, pool, past, needs.nodes, started)
+            pod = past.pod if past.pod in view.unbound and not why else first
+            purchases[pool.name] = replace(past, pod=pod, given_up=why)
+            (failed if why else growing).append(pool)
+        # First, so that no node is bought of which the next leader would not know.
+        await self._placeholders.write(purchases)
+        given_up = {n: self._told(n, p.given_up) for n, p in purchases.items() if p.given_up}
+        view.growth = Growth(
+            self._awaited(labelled, needs.nodes, given_up, now),
+            {pod.uid: pool.name for pool in growing for pod in needs.fresh[pool.name]},
+            list(given_up.values()),
+        )
+        for pool in failed:
+            await self._announce(needs.fresh[pool.name][0], given_up[pool.name])
+        await self._ask({pool.name: needs.counts[pool.name] for pool in growing}, members, now)
+
+    async def _ask(
+        self, counts: Mapping[str, int], members: Mapping[str, list[str]], now: float
+    ) -> None:
         wanted: dict[str, Pool] = {}
         for pool in self._pools:
-            self._metrics.nodes_wanted.labels(pool.name).set(needed[pool.name])
-            if needed[pool.name]:
+            self._metrics.nodes_wanted.labels(pool.name).set(counts.get(pool.name, 0))
+            if pool.name in counts:
                 # An autoscaler puts a placeholder on each node that looks empty before it adds one.
                 empty = [name for name in members[pool.name] if not await self._mark(name)]
-                count = needed[pool.name] + len(empty)
+                count = min(MOST_NODES, counts[pool.name] + len(empty))
                 wanted |= {f"gpubus-placeholder-{pool.name}-{n}": pool for n in range(count)}
         if wanted or now >= self._none_until:
             self._none_until = 0
-            await self._keep(wanted)
+            await self._placeholders.keep(wanted)
             self._none_until = 0 if wanted else now + _RELIST_S
 
-    async def _members(self) -> dict[str, list[str]]:
-        """Each pool's nodes that a placeholder would accept, or will once they have started."""
+    def _told(self, pool: str, why: str) -> str:
+        return (
+            f"The pool {pool} has been given up, as {why}. Correct the pool or its entry in "
+            "server.nodePools. To have it tried again as it is, run: "
+            + self._placeholders.how_to_retry(pool)
+        )
+
+    async def _announce(self, pod: GpuPod, text: str) -> None:
+        log.warning("%s", text)
+        about = pod_reference(pod.key, pod.uid)
+        with attempt(self._outage):
+            await record_event(self._client, about, "Warning", "NodePoolGivenUp", text)
+
+    def _awaited(
+        self,
+        labelled: Mapping[str, list[str]],
+        planned: set[str],
+        given_up: Container[str],
+        now: float,
+    ) -> set[str]:
+        """A node stays so while pods wait, since a gang that pauses drops out of the plan."""
+        view = self._view
+        before = (view.unbound and view.growth.awaited) or ()
+        return {
+            name
+            for pool, names in labelled.items()
+            for name in names
+            if name in planned or (name in before and pool not in given_up)
+            if is_new(view.kube_node(name), view.wall_s(now)) and not tenants(view, name)
+        }
+
+    async def _members(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        """Each pool's nodes, and those that a placeholder accepts, or will once they start."""
+        labelled: dict[str, list[str]] = {pool.name: [] for pool in self._pools}
         members: dict[str, list[str]] = {pool.name: [] for pool in self._pools}
         accepts = {pool.name: _tolerant(pool) for pool in self._pools}
         async for name in sliced(self._view.kube_names()):
-            kube = self._view.kube_node(name)
-            if kube and (node := kube.traits) and not node.spec.unschedulable:
-                for pool in self._pools:
-                    if pool.has(node) and not (kube.ready and accepts[pool.name].obstacle(node)):
+            if (kube := self._view.kube_node(name)) and (node := kube.traits):
+                for pool in (pool for pool in self._pools if pool.has(node)):
+                    labelled[pool.name].append(name)
+                    refuses = kube.ready and accepts[pool.name].obstacle(node)
+                    if not (refuses or node.spec.unschedulable):
                         members[pool.name].append(name)
-        return members
+        return labelled, members
 
-    async def _needed(self, members: dict[str, list[str]], now: float) -> Counter[str]:
+    async def _needs(self, starting: Mapping[str, str], closed: set[str], now: float) -> Needs:
         view, evaluation = self._view, self._scheduler.evaluation
-        starting = self._starting(members, now)
         waiting = await self._waiting(now)
         if not waiting:
-            return Counter()
+            return Needs({}, Counter(), set())
         # Room that is free, but held for a job or too little for a gang, needs no new node.
         shapes = {evaluation.shape(pod): pod for pod in waiting}
         roomy = set()
@@ -115,7 +181,7 @@ class ScaleUp:
         snapshot = await snapshot_of(view, roomy, {pod.uid for pod in waiting})
         planner = partial(Planner, gangs=view.gangs.copy(), quotas=view.quotas.copy())
         return await asyncio.to_thread(
-            nodes_needed, self._pools, snapshot, starting, waiting, planner
+            nodes_needed, self._pools, snapshot, starting, waiting, closed, planner
         )
 
     async def _waiting(self, now: float) -> list[GpuPod]:
@@ -140,7 +206,7 @@ class ScaleUp:
             for name in list(members[pool.name]):
                 if view.node(name).refusal and not view.ledger.on(name):
                     since[name] = self._closed_since.get(name, now)
-                    if now - since[name] < _STARTS_WITHIN_S:
+                    if now - since[name] < STARTS_WITHIN_S:
                         starting[name] = pool.name
                         continue
                     if (kube := view.kube_node(name)) and not kube.ready:
@@ -158,32 +224,12 @@ class ScaleUp:
 
     async def _mark(self, node: str) -> bool:
         """Label one of its GPU pods, unless one has the label. Says whether it has such a pod."""
-        pods = (self._view.pods[charge.uid] for charge in self._view.ledger.on(node))
         # An autoscaler copies a DaemonSet's pod onto each new node, where it would repel ours.
-        bound = [pod for pod in pods if pod.node and not pod.terminating and not pod.daemon]
+        bound = [pod for pod in tenants(self._view, node) if not pod.terminating]
         if bound and not any(OCCUPIES_LABEL in (pod.labels or ()) for pod in bound):
             patch = {"metadata": {"uid": bound[0].uid, "labels": {OCCUPIES_LABEL: "true"}}}
             await self._client.call("PATCH", pod_path(bound[0].namespace, bound[0].name), patch)
         return bool(bound)
-
-    async def _keep(self, wanted: dict[str, Pool]) -> None:
-        """Names are by pool and number, so that a new leader makes no second one."""
-        client, pods = self._client, f"/api/v1/namespaces/{quote(self._namespace)}/pods"
-        listed = await list_of(client, pods, Pod, {"labelSelector": PLACEHOLDER_LABEL})
-        there = {pod.metadata.name: pod for pod in listed}
-        for name in there.keys() - wanted.keys():
-            with ignoring(HTTPStatus.NOT_FOUND):
-                await client.call("DELETE", f"{pods}/{quote(name)}")
-        for name, pool in wanted.items():
-            if name not in there:
-                await client.call(
-                    "POST", pods, placeholder(name, pool.name, pool.labels, pool.taints)
-                )
-        # Only now, and together: an autoscaler acts on the condition, and a gang needs all.
-        for name in wanted:
-            if name not in there or not there[name].status.conditions:
-                status = {"status": {"conditions": [UNSCHEDULABLE]}}
-                await client.call("PATCH", f"{pods}/{quote(name)}/status", status)
 
 
 def _tolerant(pool: Pool) -> NodeRules:

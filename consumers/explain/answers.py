@@ -157,4 +157,5 @@ class Answer(Diagnosis, kw_only=True):
     in_the_way: list[str] = field(default_factory=list)
     """In sentences, the pods that it may not evict yet, and those that are stuck in Terminating."""
     notes: list[str] = field(default_factory=list)
-    """In sentences, the members that another scheduler keeps, and the markers that are ignored."""
+    """In sentences, the members that another scheduler keeps, the markers that are ignored, and
+    the pools that an autoscaler is asked for or that were given up."""

@@ -1,7 +1,7 @@
 """How many more nodes of each pool the waiting pods need, by the planner."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -65,16 +65,26 @@ class _FewestNodes(Binpack):
         return costs
 
 
+class Needs(NamedTuple):
+    fresh: dict[str, list[GpuPod]]
+    """By pool, the pods that get one of its fresh nodes, in queue order."""
+    counts: Counter[str]
+    """Of fresh nodes, by pool."""
+    nodes: set[str]
+    """Those that exist and get a pod."""
+
+
 def nodes_needed(
     pools: Sequence[Pool],
     snapshot: ClusterSnapshot,
     starting: Mapping[str, str],
     waiting: Sequence[GpuPod],
+    closed: Container[str],
     planner: Callable[[ClusterSnapshot, Mapping[str, Node], Policy], Planner] = Planner,
-) -> Counter[str]:
+) -> Needs:
     """The snapshot has the nodes with room. `starting` has those that soon will, with their pools.
 
-    `waiting` is in queue order.
+    `waiting` is in queue order, and the pools that are `closed` get no fresh node.
     """
     wanted = {name for pod in waiting for name, _ in pod.host.others}
     equipped = {p.name: p.equipped(snapshot.residents.nodes.values(), wanted) for p in pools}
@@ -82,6 +92,7 @@ def nodes_needed(
     fresh = {
         f"~{position}-{number:03}": pool.name
         for position, pool in enumerate(pools)
+        if pool.name not in closed
         for number in range(min(MOST_NODES, len(waiting)))
     }
     for name, pool_name in {**starting, **fresh}.items():
@@ -89,4 +100,9 @@ def nodes_needed(
     traits = {name: kube.traits for name, kube in snapshot.residents.nodes.items() if kube.traits}
     candidates = [Candidate(pod, known=True) for pod in waiting]
     plan = planner(snapshot, traits, _FewestNodes()).plan(candidates, ())
-    return Counter(fresh[name] for name in {pod.node for pod in plan.pods} if name in fresh)
+    askers: dict[str, list[GpuPod]] = {}
+    for pod, planned in zip(waiting, plan.pods, strict=True):
+        if planned.node in fresh:
+            askers.setdefault(fresh[planned.node], []).append(pod)
+    used = {pod.node for pod in plan.pods if pod.node}
+    return Needs(askers, Counter(fresh[name] for name in used & fresh.keys()), used - fresh.keys())

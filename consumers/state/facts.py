@@ -53,7 +53,7 @@ class KubeNode(Struct, frozen=True, gc=False):
     advertised: frozenset[str] = frozenset()
     """The extended resources of which it has any."""
     traits: Node | None = None
-    """Its name, labels and taints alone, for a pod's `NodeRules`."""
+    """Its name, age, labels and taints alone, as for a pod's `NodeRules`."""
     sizes: Mapping[str, str] = {}
     """What its capacity lists of the resources that give a share's size."""
 
@@ -83,7 +83,8 @@ def summarize_node(node: Node) -> KubeNode:
 def _traits(node: Node) -> Node:
     """Nodes have dozens of labels, nearly all the same, so they share the texts."""
     labels = {sys.intern(k): sys.intern(v) for k, v in (node.metadata.labels or {}).items()}
-    return Node(Metadata(name=node.metadata.name, labels=labels), node.spec, _NO_STATUS)
+    name, created = node.metadata.name, node.metadata.creation_timestamp
+    return Node(Metadata(name, creation_timestamp=created, labels=labels), node.spec, _NO_STATUS)
 
 
 def _amount(resources: Resources, name: str) -> int | None:

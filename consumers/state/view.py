@@ -17,6 +17,7 @@ from consumers.state.budgets import Budgets
 from consumers.state.consents import Consents
 from consumers.state.dra import CLAIMS
 from consumers.state.gathering import Gathering
+from consumers.state.growth import Growth
 from consumers.state.health_log import HealthLog
 from consumers.state.inheritance import Inheritance
 from consumers.state.joined import ViewSettings, cards_of
@@ -73,6 +74,7 @@ class View(Gathering):
         self.budgets = Budgets()
         self.stopping = Stopping()
         self.ages = Ages()
+        self.growth = Growth()
         self.inheritance = Inheritance(self.settings.gpushare_unit)
         self.decisions: Outbox[Decision] = Outbox()
         self.arrivals: Outbox[Arrival] = Outbox()

@@ -14,8 +14,9 @@ from consumers.controllers.node_gc import erase_removed_nodes
 from consumers.controllers.notices import Notices
 from consumers.controllers.peers import PeerLookout
 from consumers.controllers.performer import Performer
+from consumers.controllers.placeholders import Placeholders
 from consumers.controllers.quotas import QuotaController
-from consumers.controllers.scale_down import guard_nodes
+from consumers.controllers.scale_down import NodeGuard
 from consumers.controllers.scale_up import ScaleUp
 from consumers.extender.binder import Binder
 from consumers.extender.verbs import Verbs
@@ -67,7 +68,9 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         metrics=metrics,
     )
     pools, home = settings.node_pools, settings.placeholder_namespace
-    scale_up = {"scale-up": lambda: ScaleUp(view, scheduler, client, metrics, pools, home).run()}
+
+    async def scale_up() -> None:
+        await ScaleUp(view, scheduler, client, metrics, pools, home).run()
 
     async def gangs() -> None:
         enqueue = settings.enqueue_volcano_groups
@@ -100,7 +103,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             # Pods that fit are still placed while one of these fails.
             **restarting({"quotas": quotas.run, "gangs": gangs, "sizes": sizes}),
             **restarting({"evacuation": evacuation.run}),
-            **restarting(scale_up if pools else {}),
+            **restarting({"scale-up": scale_up if pools else Placeholders(client, home).sweep}),
             **restarting(
                 {
                     "sparing": evictor.sparing.run,
@@ -109,7 +112,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
                 }
             ),
             "janitor": partial(erase_removed_nodes, bus, view),
-            "scale-down": partial(guard_nodes, view, client, allow=settings.allow_scale_down),
+            "scale-down": lambda: NodeGuard(view, client, allow=settings.allow_scale_down).run(),
         },
     )
 

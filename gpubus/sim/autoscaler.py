@@ -1,6 +1,8 @@
-"""Stands in for Cluster Autoscaler, and knows as little of gpubus as that does.
+"""Stands in for an autoscaler, and knows as little of gpubus as a real one does.
 
 It reads a pod's `Unschedulable` condition, and tries the pod with the stock scheduler's filters.
+Where the real ones differ it is as strict as Karpenter: it buys the cheapest type that the pod
+accepts, and removes a node within seconds, whether or not that has offered its GPUs yet.
 """
 
 import asyncio
@@ -26,7 +28,7 @@ _SCAN_S = 1.0
 _UNNEEDED_S = 5.0
 _THRESHOLD = 0.5
 _MOST_NODES = 200
-_KEEP = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+_KEEP = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
 
 
 def _amounts(resources: Resources) -> Counter[str]:
@@ -35,6 +37,10 @@ def _amounts(resources: Resources) -> Counter[str]:
 
 def _requests(pod: Pod) -> Counter[str]:
     return sum((_amounts(c.resources.requests or {}) for c in pod.spec.containers), Counter())
+
+
+def _price(spec: NodeSpec) -> tuple[int, int]:
+    return len(spec.gpus), _amounts({"cpu": spec.cpu})["cpu"]
 
 
 def _is_unschedulable(pod: Pod) -> bool:
@@ -70,9 +76,12 @@ class _Trial:
 @dataclass
 class Autoscaler:
     client: KubeClient
-    pools: Sequence[NodeSpec]
+    types: Sequence[NodeSpec]
+    """Several may have the labels of one pool."""
     template: Callable[[NodeSpec], Node]
     start: Callable[[NodeSpec], Awaitable[None]]
+    limits: Resources = field(default_factory=dict)
+    """Of all nodes together. One that exists counts with what it lists, not with its type."""
     _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     _needed_at: dict[str, float] = field(default_factory=dict)
     """Of the nodes that it has added."""
@@ -82,12 +91,12 @@ class Autoscaler:
         while True:
             await asyncio.sleep(_SCAN_S)
             try:
-                await self._scan(time.monotonic())
+                await self.scan(time.monotonic())
                 outage.over()
             except ApiError as error:
                 outage.failed(str(error))
 
-    async def _scan(self, now: float) -> None:
+    async def scan(self, now: float) -> None:
         pods = await list_of(self.client, "/api/v1/pods", Pod, {"fieldSelector": LIVE_PODS})
         listed = await list_of(self.client, "/api/v1/nodes", Node)
         nodes = {node.metadata.name: _Trial(node) for node in listed}
@@ -108,20 +117,27 @@ class Autoscaler:
                 await self._remove(nodes.pop(name))
 
     async def _grow(self, pod: Pod, nodes: dict[str, _Trial], now: float) -> _Trial | None:
-        for pool in self.pools if len(self._needed_at) < _MOST_NODES else ():
-            if _Trial(self.template(pool)).fits(pod):
-                spec = replace(pool, name=f"{pool.name}-{next(self._numbers)}")
+        for kind in sorted(self.types, key=_price) if len(self._needed_at) < _MOST_NODES else ():
+            trial = _Trial(self.template(kind))
+            if trial.fits(pod) and self._within_limits([trial, *nodes.values()]):
+                spec = replace(kind, name=f"{kind.name}-{next(self._numbers)}")
                 await self.start(spec)
                 self._needed_at[spec.name], nodes[spec.name] = now, _Trial(self.template(spec))
                 return nodes[spec.name]
         return None
+
+    def _within_limits(self, trials: Sequence[_Trial]) -> bool:
+        return all(
+            sum(_amounts(each.node.status.allocatable)[name] for each in trials) <= limit
+            for name, limit in _amounts(self.limits).items()
+        )
 
     def _removable(self, trial: _Trial, nodes: dict[str, _Trial]) -> bool:
         """A GPU node is measured by its requested `nvidia.com/gpu` alone."""
         node, others = trial.node, [each for each in nodes.values() if each is not trial]
         offered = _amounts(node.status.allocatable)[GPU_RESOURCE]
         return (
-            (node.metadata.annotations or {}).get(_KEEP) != "true"
+            "true" not in map((node.metadata.annotations or {}).get, _KEEP)
             and trial.used[GPU_RESOURCE] <= _THRESHOLD * offered
             and all(any(other.fits(pod) for other in others) for pod in trial.pods)
         )

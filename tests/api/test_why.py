@@ -44,3 +44,13 @@ async def test_a_node_whose_kubelet_would_fail_the_pod_is_no_fit(api):
     await api.call("POST", PODS, pod(gpushare="4Gi", spec={"schedulerName": "gpubus"}))
     answer = await asked(world, api)
     assert (answer.state, [node.reason for node in answer.nodes]) == ("waiting", [Refusal.UNITS])
+
+
+async def test_a_pod_that_lacks_room_is_told_of_a_pool_that_was_given_up(api):
+    world = World()
+    world.view.growth.given_up = ["The pool big has been given up."]
+    await api.call("POST", PODS, pod(gpu=1, spec={"schedulerName": "gpubus"}))
+    assert (await asked(world, api)).notes == ["The pool big has been given up."]
+    world.add_node("a", 100)
+    await api.call("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
+    assert (await asked(world, api)).notes == []

@@ -29,3 +29,6 @@ async def test_node_pools_reach_the_server_as_a_file_that_it_reads(tmp_path):
     spec = objects["Deployment", "gpubus-server"]["spec"]["template"]["spec"]
     assert "--node-pools=/etc/gpubus/pools/pools.yaml" in spec["containers"][0]["args"]
     assert {"name": "pools", "configMap": {"name": "gpubus-node-pools"}} in spec["volumes"]
+    rules = objects["Role", "gpubus-server"]["rules"]
+    assert [r["verbs"] for r in rules if r.get("resourceNames") == ["gpubus-node-pools"]] == [["get", "patch"]]  # fmt: skip
+    assert ("ConfigMap", "gpubus-node-pools") not in await render({})

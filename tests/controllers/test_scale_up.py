@@ -1,19 +1,12 @@
 """Which nodes are asked for. The test plays the API server; tests/e2e has the real one."""
 
-import json
-from collections import Counter
-
 import pytest
-import yaml
 
-from consumers.controllers.scale_up import ScaleUp
-from consumers.metrics import Metrics
-from gpubus.inputs.pools import load_pools, pools_of
 from pipeline.errors import UsageError
+from tests.support.growing import Rig, pools_in
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, typed
 from tests.support.site import apart_from
-from tests.support.world import World, kube_node
 
 POOLS = [
     {"name": "big", "labels": {"pool": "big"}, "gpus": [{"model": "X", "memory_mib": 800}] * 8},
@@ -21,51 +14,6 @@ POOLS = [
     {"name": "kept", "labels": {"pool": "kept"}, "taints": [{"key": "team"}], "gpus": [{"model": "Z", "memory_mib": 900}]},
 ]  # fmt: skip
 REFUSED = {"status": {"conditions": [{"type": "PodScheduled", "status": "False", "message": "no"}]}}
-
-
-def pools_in(folder, pools):
-    (folder / "pools.yaml").write_text(yaml.safe_dump({"nodes": pools}))
-    return pools_of(load_pools(folder / "pools.yaml"))
-
-
-class Rig:
-    def __init__(self, pools):
-        self.world, self.pools, self.pods, self.writes = World(), pools, {}, []
-        self.lead()
-
-    def lead(self):
-        view = self.world.view
-        self.controller = ScaleUp(
-            view, self.world.scheduler, self, Metrics(view), self.pools, "ops"
-        )
-
-    async def call(self, method, path, body=None, **_):
-        name = path.removesuffix("/status").rpartition("/")[2]
-        self.writes += [] if method == "GET" else [(method, name, body)]
-        if method == "POST":
-            self.pods[body["metadata"]["name"]] = body
-        elif method == "DELETE":
-            del self.pods[name]
-        elif path.endswith("/status"):
-            self.pods[name] |= body
-        return json.dumps({"metadata": {}, "items": list(self.pods.values())}).encode()
-
-    def wait(self, *manifests):
-        for manifest in manifests:
-            assert self.world.filter(manifest, ["cpu", *self.world.agents]).passed == []
-
-    def join(self, name, *, started):
-        if started:
-            self.world.add_node(name, *[800] * 8)
-        node = kube_node(name)
-        node.metadata.labels = {"pool": "big"}
-        self.world.view.node_seen(node)
-
-    async def asked(self, now=0):
-        self.world.due()
-        await self.controller.step(now)
-        assert all(p["status"]["conditions"][0]["reason"] == "Unschedulable" for p in self.pods.values())  # fmt: skip
-        return Counter(p["metadata"]["labels"]["gpubus.io/placeholder"] for p in self.pods.values())
 
 
 @pytest.fixture
@@ -171,3 +119,10 @@ async def test_a_new_node_is_asked_for_beside_no_pod_that_repels_it(tmp_path):
     web["metadata"]["labels"] = {"app": "web"}
     rig.world.offer(web | REFUSED)
     assert await rig.asked() == {"big": 1}
+
+
+async def test_empty_nodes_count_towards_the_most_that_is_asked_for(rig):
+    for number in range(3):
+        rig.join(f"n{number}", started=False)
+    rig.wait(*many(110, gpu=8))
+    assert await rig.asked() == {"big": 100}

@@ -70,6 +70,7 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpubus], verbs: [get, update]}
   {{- if .Values.server.nodePools }}
   - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpubus-node-pools], verbs: [get, patch]}
   {{- end }}
   {{- if not .Values.tls.serverSecret }}
   - apiGroups: [""]

@@ -143,7 +143,10 @@ def _autoscaler(cluster: Cluster) -> Iterator[Finding]:
         names.append("Cluster Autoscaler")
     if names:
         text = f"{' and '.join(names)} will not add a share node for a waiting pod"
-        cure = "give share pools the minimum size that you need; gpubus keeps busy nodes"
+        cure = (
+            "list share pools in server.nodePools, or give them the minimum size that you need, "
+            "and limit them by CPU or by nodes, not by GPUs"
+        )
         yield Finding("warning", text, cure)
     else:
         yield Finding("ok", "none is seen, though a cloud may run one outside the cluster")
