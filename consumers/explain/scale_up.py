@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from consumers.explain.planner import Candidate, Planner
 from consumers.placement.index import Floats
+from consumers.placement.index.verdicts import among
 from consumers.placement.policy import Binpack, Move, Policy
 from consumers.state.facts import KubeNode, NodeFacts
 from consumers.state.pods import GpuPod
@@ -57,11 +58,19 @@ class Pool(NamedTuple):
 
 
 class _FewestNodes(Binpack):
-    """A node that is begun is filled first. Then comes the smallest empty one that will do."""
+    """A node that is begun is filled first. Then comes the smallest empty one that will do.
+
+    One that has started goes before a pool's template, even if its cards are larger.
+    """
+
+    def __init__(self, pools: Sequence[Pool]) -> None:
+        self._imagined = [pool.template.gpus.cards[0].uuid for pool in pools]
 
     def node_cost(self, move: Move) -> Floats:
         cards = move.nodes.cards
-        costs: Floats = super().node_cost(move) + _BEGINNING_A_NODE * ~cards.shares.any(axis=0)
+        imagined = among(cards, self._imagined).any(axis=0)
+        beginning = _BEGINNING_A_NODE * (1 + imagined) * ~cards.shares.any(axis=0)
+        costs: Floats = super().node_cost(move) + beginning
         return costs
 
 
@@ -99,7 +108,7 @@ def nodes_needed(
         snapshot.set_node(equipped[pool_name].node(name))
     traits = {name: kube.traits for name, kube in snapshot.residents.nodes.items() if kube.traits}
     candidates = [Candidate(pod, known=True) for pod in waiting]
-    plan = planner(snapshot, traits, _FewestNodes()).plan(candidates, ())
+    plan = planner(snapshot, traits, _FewestNodes(pools)).plan(candidates, ())
     askers: dict[str, list[GpuPod]] = {}
     for pod, planned in zip(waiting, plan.pods, strict=True):
         if planned.node in fresh:

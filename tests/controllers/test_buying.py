@@ -130,3 +130,12 @@ async def test_a_limit_on_gpus_counts_slots_and_the_pod_is_told_so(pools, limits
     assert len(cloud.nodes) == nodes
     said = cloud.world.view.growth.sentences("uid-q")
     assert ["limit the pool by CPU" in each for each in said] == [True] * (2 - nodes)
+
+
+async def test_a_gang_counts_on_nodes_whose_cards_are_larger_than_stated(pools):
+    cloud = Cloud(pools, [BIG | {"cpu": "63", "gpus": [CARD | {"memory_mib": 1600}] * 8}])
+    cloud.wait(*(waiter(f"p{n}", mem=400, cpu=40, gang="g", size=3) for n in range(3)))
+    await cloud.run(2)
+    cloud.booting["big-3"] = 100, cloud.booting["big-3"][1]
+    await cloud.run(20)
+    assert (len(cloud.bought), len(cloud.nodes), told(cloud)) == (3, 3, [])

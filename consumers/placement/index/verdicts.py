@@ -52,9 +52,9 @@ def unsuitable(cards: Cards, kinds: Kinds, ask: Ask, allowed: CardFilter) -> Int
     by_kind = _kind_ranks(kinds, ask, allowed)
     ranks = cards.closed if by_kind is None else np.minimum(by_kind.take(cards.kind), cards.closed)
     if allowed.uuids:
-        ranks = _blocked(ranks, ~_among(cards, allowed.uuids), Refusal.UUID)
+        ranks = _blocked(ranks, ~among(cards, allowed.uuids), Refusal.UUID)
     if allowed.excluded_uuids:
-        ranks = _blocked(ranks, _among(cards, allowed.excluded_uuids), Refusal.UUID)
+        ranks = _blocked(ranks, among(cards, allowed.excluded_uuids), Refusal.UUID)
     return ranks
 
 
@@ -91,7 +91,7 @@ def _blocked(ranks: Ints, where: Flags, refusal: Refusal) -> Ints:
     return np.minimum(ranks, np.where(where, RANK[refusal], FITS))
 
 
-def _among(cards: Cards, uuids: Sequence[str]) -> Flags:
+def among(cards: Cards, uuids: Sequence[str]) -> Flags:
     return np.isin(cards.uuid_hash, [hash(uuid) for uuid in uuids])
 
 
