@@ -120,8 +120,8 @@ kafka:
       caSecret: ""  # Holds ca.crt. By default the system's authorities are trusted.
       clientSecret: ""  # Holds tls.crt and tls.key.
     sasl:
-      mechanism: ""  # PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512.
-      secret: ""  # Holds username and password.
+      mechanism: ""  # PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER.
+      secret: ""  # Holds username and password, or for OAUTHBEARER token.
   # The rest is for the chart's own broker.
   image:
     repository: apache/kafka

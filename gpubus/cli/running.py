@@ -44,6 +44,9 @@ class KafkaFlags(KafkaSettings):
     sasl_password: Annotated[
         str | None, _kafka_flag("kafka-sasl-password", "Prefer the variable to the flag.")
     ] = field(default=None, repr=False)
+    sasl_token_file: Annotated[
+        Path | None, _kafka_flag("kafka-sasl-token-file", "For OAUTHBEARER; read at each login.")
+    ] = None
 
 
 def tune_collector() -> None:

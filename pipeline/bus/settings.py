@@ -4,15 +4,24 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.errors import UsageError, describe
 from pipeline.tls import trusting
 from pipeline.topics import Topic
 
-SaslMechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
+if TYPE_CHECKING:
+    from pipeline.bus.token_file import TokenFile
+
+SaslMechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"]
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
+
+
+def _token(path: Path) -> "TokenFile":
+    from pipeline.bus.token_file import TokenFile  # Most commands never need aiokafka.
+
+    return TokenFile(path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +39,7 @@ class KafkaSettings:
     sasl_mechanism: SaslMechanism | None = None
     sasl_username: str | None = None
     sasl_password: str | None = field(default=None, repr=False)
+    sasl_token_file: Path | None = None
 
     def __post_init__(self) -> None:
         for server in self.servers:
@@ -42,7 +52,9 @@ class KafkaSettings:
                 "use up to 200 letters, digits, dots, dashes and underscores"
             )
         sasl = (self.sasl_mechanism, self.sasl_username, self.sasl_password)
-        if any(sasl) and not all(sasl):
+        if self.sasl_mechanism == "OAUTHBEARER" or self.sasl_token_file:
+            self._check_token()
+        elif any(sasl) and not all(sasl):
             raise UsageError(
                 "SASL is only partly set; give all of --kafka-sasl-mechanism, "
                 "--kafka-sasl-username and --kafka-sasl-password, or none"
@@ -75,8 +87,23 @@ class KafkaSettings:
                 "sasl_mechanism": self.sasl_mechanism,
                 "sasl_plain_username": self.sasl_username,
                 "sasl_plain_password": self.sasl_password,
+                "sasl_oauth_token_provider": self.sasl_token_file and _token(self.sasl_token_file),
             }
         return options
+
+    def _check_token(self) -> None:
+        password = self.sasl_username or self.sasl_password
+        if self.sasl_mechanism != "OAUTHBEARER" or not self.sasl_token_file or password:
+            raise UsageError(
+                "a token needs both --kafka-sasl-mechanism=OAUTHBEARER and "
+                "--kafka-sasl-token-file; give those, and no user name or password"
+            )
+        try:
+            _token(self.sasl_token_file).read()
+        except OSError as error:
+            raise UsageError(
+                f"--kafka-sasl-token-file: {describe(error)}; give a file with just the token"
+            ) from error
 
     def _ssl_context(self) -> ssl.SSLContext | None:
         if not (self.tls or self.ca_file or self.cert_file):

@@ -90,6 +90,18 @@ async def test_it_passes_lint_and_names_the_tested_versions():
     assert ("ResourceQuota", "gpubus-critical-pods") not in objects
 
 
+async def test_a_token_for_kafka_is_mounted_so_that_it_can_be_renewed():
+    external = {"brokers": ["a.invalid:9093"], "sasl": {"mechanism": "OAUTHBEARER", "secret": "t"}}
+    objects = await render({"kafka": {"enabled": False, "external": external}})
+    for workload in (("Deployment", "server"), ("DaemonSet", "agent-share")):
+        spec = pod_of(objects, *workload)["spec"]
+        (mount,) = [m for m in spec["containers"][0]["volumeMounts"] if m["name"] == "kafka-token"]
+        (secret,) = [v["secret"] for v in spec["volumes"] if v["name"] == "kafka-token"]
+        assert (secret["secretName"], secret["items"][0]["path"]) == ("t", "token")
+        assert str(flags_of(objects, *workload)["sasl_token_file"]) == f"{mount['mountPath']}/token"
+        assert "SASL_PASSWORD" not in json.dumps(spec)
+
+
 async def test_values_reach_the_commands_unchanged():
     objects = await render(EVERYTHING, namespace="123")
     both = {

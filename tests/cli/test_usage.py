@@ -21,6 +21,12 @@ WRONG = {
     "a bad number": (f"{SERVE} --port http", 2, "--port"),
     "a bad choice": (f"{SERVE} --gpushare-unit GB", 2, "GiB"),
     "not a number": (f"{SERVE} --lease-seconds nan", 2, "--lease-seconds"),
+    "no token": (f"{SERVE} --kafka-sasl-mechanism OAUTHBEARER", 2, "--kafka-sasl-token-file"),
+    "an empty token": (
+        f"{SERVE} --kafka-sasl-mechanism OAUTHBEARER --kafka-sasl-token-file /dev/null",
+        2,
+        "does not hold one token",
+    ),
     "half of SASL": (f"{SERVE} --kafka-sasl-username u", 2, "--kafka-sasl-password"),
     "no such authority": (f"{SERVE} --kafka-ca-file nowhere.pem", 2, "--kafka-ca-file"),
     "a bad prefix": (f"{SERVE} --topic-prefix a/b", 2, "--topic-prefix"),

@@ -1,7 +1,10 @@
 """What only Kafka has: topic settings, recreated topics, TLS and SASL."""
 
 import asyncio
+import base64
 import contextlib
+import json
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -136,9 +139,11 @@ def secured(tmp_path_factory):
         broker.properties[name] += f",SECURE://{address}"
     broker.properties["listener.security.protocol.map"] += ",SECURE:SASL_SSL"
     login = 'org.apache.kafka.common.security.plain.PlainLoginModule required user_bus="s3cret";'
+    unsigned = 'org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'  # fmt: skip
     broker.properties |= {
         "compression.type": "lz4",  # The topics inherit it.
-        "sasl.enabled.mechanisms": "PLAIN",
+        "sasl.enabled.mechanisms": "PLAIN,OAUTHBEARER",
+        "listener.name.secure.oauthbearer.sasl.jaas.config": unsigned,
         "listener.name.secure.plain.sasl.jaas.config": login,
         "listener.name.secure.ssl.client.auth": "required",
         "ssl.keystore.type": "PEM",
@@ -162,6 +167,23 @@ async def test_tls_and_sasl(secured):
     async with contextlib.aclosing(KafkaBus(secured)) as bus:
         await bus.publish(Topic.GPUS, "a", b"secured")
         assert await latest(bus, Topic.GPUS) == {"a": b"secured"}
+
+
+def unsigned_token(seconds_left):
+    parts = ({"alg": "none"}, {"sub": "bus", "exp": time.time() + seconds_left})
+    return "".join(base64.urlsafe_b64encode(json.dumps(p).encode()).decode().rstrip("=") + "." for p in parts)  # fmt: skip
+
+
+async def test_a_token_is_read_again_once_it_has_been_renewed(secured, tmp_path):
+    (file := tmp_path / "token").write_text(unsigned_token(-3600))
+    login = {"sasl_mechanism": "OAUTHBEARER", "sasl_username": None, "sasl_password": None}
+    settings = replace(secured, **login, sasl_token_file=file, topic_prefix="token")
+    async with contextlib.aclosing(KafkaBus(settings)) as bus:
+        with pytest.raises(BusError, match="TLS and SASL settings"):
+            await bus.start()
+        file.write_text(unsigned_token(3600) + "\r\n")
+        await bus.publish(Topic.GPUS, "a", b"borne")
+        assert await latest(bus, Topic.GPUS) == {"a": b"borne"}
 
 
 WRONG_SECURITY = {

@@ -10,6 +10,11 @@ gpubus-broker.{{ .Release.Namespace }}.svc:9093
 {{ ternary $own .Values.kafka.external.tls .Values.kafka.enabled | toYaml }}
 {{- end }}
 
+{{/* The Secret with an OAUTHBEARER token, or nothing. It is mounted, so that it can be renewed. */}}
+{{- define "gpubus.busToken" -}}
+{{- with .Values.kafka.external.sasl }}{{ if eq .mechanism "OAUTHBEARER" }}{{ .secret }}{{ end }}{{ end -}}
+{{- end }}
+
 {{- define "gpubus.busArgs" -}}
 {{- $external := .Values.kafka.external -}}
 {{- $tls := include "gpubus.busTls" . | fromYaml -}}
@@ -29,10 +34,13 @@ gpubus-broker.{{ .Release.Namespace }}.svc:9093
 {{- with $external.sasl.mechanism }}
 - --kafka-sasl-mechanism={{ . }}
 {{- end }}
+{{- if include "gpubus.busToken" . }}
+- --kafka-sasl-token-file=/etc/gpubus/kafka-token/token
+{{- end }}
 {{- end }}
 
 {{- define "gpubus.busEnv" -}}
-{{- with .Values.kafka.external.sasl.secret }}
+{{- with and (not (include "gpubus.busToken" .)) .Values.kafka.external.sasl.secret }}
 - name: GPUBUS_KAFKA_SASL_USERNAME
   valueFrom: {secretKeyRef: {name: {{ quote . }}, key: username}}
 - name: GPUBUS_KAFKA_SASL_PASSWORD
@@ -47,6 +55,9 @@ gpubus-broker.{{ .Release.Namespace }}.svc:9093
 {{- end }}
 {{- if $tls.clientSecret }}
 - {name: kafka-client, mountPath: /etc/gpubus/kafka-client, readOnly: true}
+{{- end }}
+{{- if include "gpubus.busToken" . }}
+- {name: kafka-token, mountPath: /etc/gpubus/kafka-token, readOnly: true}
 {{- end }}
 {{- end }}
 
@@ -64,5 +75,12 @@ gpubus-broker.{{ .Release.Namespace }}.svc:9093
     secretName: {{ quote . }}
     defaultMode: 0440
     items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
+{{- end }}
+{{- with include "gpubus.busToken" . }}
+- name: kafka-token
+  secret:
+    secretName: {{ quote . }}
+    defaultMode: 0440
+    items: [{key: token, path: token}]
 {{- end }}
 {{- end }}
