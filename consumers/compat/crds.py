@@ -26,9 +26,15 @@ def pod_group_definitions() -> list[dict[str, Any]]:
     """They check the fields that gpubus reads, and keep all others."""
     count = {"type": "integer", "minimum": 0, "format": "int32"}
     read = {"minMember": count, "minTaskMember": _map(count), "scheduleTimeoutSeconds": count}
-    schema = _object(spec=_open(**read), status=_open())
-    versions = (f"{group}/{POD_GROUP_VERSIONS[group]}" for group in _POD_GROUPS)
-    return [_definition(each, "PodGroup", schema, {"singular": "podgroup"}) for each in versions]
+
+    def definition(group: GroupKind) -> _Json:
+        # Grove refuses a definition of Volcano's that does not name this field.
+        named = {"subGroupPolicy": _list(_open(), "Kept as it is written.")}
+        spec = _open(**read, **(named if group == "scheduling.volcano.sh" else {}))
+        version, schema = f"{group}/{POD_GROUP_VERSIONS[group]}", _object(spec=spec, status=_open())
+        return _definition(version, "PodGroup", schema, {"singular": "podgroup"})
+
+    return [definition(group) for group in _POD_GROUPS]
 
 
 def quota_definitions() -> list[dict[str, Any]]:

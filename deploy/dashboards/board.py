@@ -146,7 +146,11 @@ class Board:
         self._add(panel.span(span).height(8), title, text, queries)
 
     def json(self) -> str:
-        return JSONEncoder(sort_keys=True, indent=1).encode(self._builder.build()) + "\n"
+        built = self._builder.build()
+        # The SDK always sets a placement, which hides the links in a menu.
+        for link in built.links or ():
+            link.placement = None  # type: ignore[assignment]
+        return JSONEncoder(sort_keys=True, indent=1).encode(built) + "\n"
 
     def _add(
         self,

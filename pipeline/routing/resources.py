@@ -17,7 +17,8 @@ _MIG_SIZES_GB = {
 """By compute slices: those of the A30 to the B300, and what drivers have rounded them to."""
 _MEDIA = [f"1g.{size}gb.me" for size in _MIG_SIZES_GB[1]] + ["2g.12gb.me"]
 _RTX = [
-    *(f"{p}{kind}" for p in ("1g.24gb", "2g.48gb") for kind in (".gfx", ".me.all", "-me")),
+    *(p + kind for p in ("1g.16gb", "1g.24gb", "2g.48gb") for kind in (".gfx", ".me.all", "-me")),
+    "2g.32gb.gfx",
     "4g.96gb.gfx",
 ]
 _PLAIN = [f"{slices}g.{size}gb" for slices, sizes in _MIG_SIZES_GB.items() for size in sizes]

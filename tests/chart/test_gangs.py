@@ -17,6 +17,9 @@ async def test_they_reach_the_server_and_the_scheduler():
     assert [name for _, name in objects if "podgroups" in name] == [
         "podgroups.scheduling.volcano.sh"
     ]
+    (version,) = objects["CustomResourceDefinition", "podgroups.scheduling.volcano.sh"]["spec"]["versions"]  # fmt: skip
+    spec = version["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    assert "subGroupPolicy" in spec["properties"], "Grove looks for it"
 
 
 async def test_node_pools_reach_the_server_as_a_file_that_it_reads(tmp_path):

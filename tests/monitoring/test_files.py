@@ -106,3 +106,9 @@ def test_a_schema_takes_version_1_and_later_fields_but_no_wrong_type(fixture, to
     validator.validate(stored | {"added": 1})
     assert not validator.is_valid(stored | {"node": 7})
     assert not validator.is_valid(stored | {"version": 2})
+
+
+def test_the_links_between_dashboards_are_not_put_in_a_menu():
+    files = list((ROOT / "deploy/grafana/dashboards").glob("*.json"))
+    links = [link for file in files for link in json.loads(file.read_text())["links"]]
+    assert ["placement" in link for link in links] == [False] * len(files) != []

@@ -266,3 +266,8 @@ WRONG = {
 def test_a_wrong_setting_names_its_flag(flag, setting):
     with pytest.raises(UsageError, match=f"^{flag}: "):
         RoutingSettings(**setting)
+
+
+@pytest.mark.parametrize("profile", ["1g.16gb.gfx", "1g.16gb.me.all", "1g.16gb-me", "2g.32gb.gfx"])
+def test_the_profiles_of_the_rtx_pro_4500_are_known(profile):
+    assert review(pod(**{f"nvidia.com/mig-{profile}": 1}), ALL).outcome == "routed"

@@ -18,7 +18,7 @@ items:
       subresources:
         status: {}
       schema:
-        openAPIV3Schema: &id002
+        openAPIV3Schema:
           type: object
           properties:
             spec:
@@ -29,7 +29,7 @@ items:
                   type: integer
                   minimum: 0
                   format: int32
-                minTaskMember:
+                minTaskMember: &id002
                   type: object
                   additionalProperties: *id001
                 scheduleTimeoutSeconds: *id001
@@ -54,4 +54,22 @@ items:
       subresources:
         status: {}
       schema:
-        openAPIV3Schema: *id002
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                minMember: *id001
+                minTaskMember: *id002
+                scheduleTimeoutSeconds: *id001
+                subGroupPolicy:
+                  type: array
+                  items:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  description: Kept as it is written.
+            status:
+              type: object
+              x-kubernetes-preserve-unknown-fields: true

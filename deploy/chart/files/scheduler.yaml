@@ -277,6 +277,12 @@ extenders:
     ignoredByScheduler: true
   - name: nvidia.com/mig-2g.12gb.me
     ignoredByScheduler: true
+  - name: nvidia.com/mig-1g.16gb.gfx
+    ignoredByScheduler: true
+  - name: nvidia.com/mig-1g.16gb.me.all
+    ignoredByScheduler: true
+  - name: nvidia.com/mig-1g.16gb-me
+    ignoredByScheduler: true
   - name: nvidia.com/mig-1g.24gb.gfx
     ignoredByScheduler: true
   - name: nvidia.com/mig-1g.24gb.me.all
@@ -288,6 +294,8 @@ extenders:
   - name: nvidia.com/mig-2g.48gb.me.all
     ignoredByScheduler: true
   - name: nvidia.com/mig-2g.48gb-me
+    ignoredByScheduler: true
+  - name: nvidia.com/mig-2g.32gb.gfx
     ignoredByScheduler: true
   - name: nvidia.com/mig-4g.96gb.gfx
     ignoredByScheduler: true
