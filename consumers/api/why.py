@@ -117,7 +117,7 @@ class Why:
         ignored = manifest.annotations.get(IGNORED_ANNOTATION, "") if pod.ours else ""
         notes += [f"Of its markers, {line}." for line in ignored.splitlines()]
         if outcome[0] in ("waiting", "gang-waiting"):
-            notes = [*notes, *self._view.growth.sentences(pod.uid)]
+            notes += self._view.growth.sentences(pod.uid)
         outdated = GangReasons(self._view).current(pod).message != pod.message
         return Answer(
             pod=pod.key,

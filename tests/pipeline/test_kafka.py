@@ -178,10 +178,10 @@ async def test_a_token_is_read_again_once_it_has_been_renewed(secured, tmp_path)
     (file := tmp_path / "token").write_text(unsigned_token(-3600))
     login = {"sasl_mechanism": "OAUTHBEARER", "sasl_username": None, "sasl_password": None}
     settings = replace(secured, **login, sasl_token_file=file, topic_prefix="token")
+    with pytest.raises(BusError, match="TLS and SASL settings"):
+        await KafkaBus(settings).start()
+    file.write_text(unsigned_token(3600) + "\r\n")
     async with contextlib.aclosing(KafkaBus(settings)) as bus:
-        with pytest.raises(BusError, match="TLS and SASL settings"):
-            await bus.start()
-        file.write_text(unsigned_token(3600) + "\r\n")
         await bus.publish(Topic.GPUS, "a", b"borne")
         assert await latest(bus, Topic.GPUS) == {"a": b"borne"}
 
