@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ABOUT_BENCHMARKS = ("benchmarks.md", "chaos.md", "contributing.md", "judge.md")
 OF_OTHER_PROGRAMS = {"--api-versions", "--kube-version", "--memory-unit", "--reuse-values", "--set"}
+OF_OTHER_PROGRAMS |= {"--allowed-scheduler-names", "--gpu-total"}
 MESSAGES = {"gpubus has", "gpubus is"}
 FLAG = r"(?<![\w-])--?[A-Za-z][\w-]*"
 
