@@ -179,9 +179,10 @@ def _pods(where: str, item: Json, most: int) -> Iterator[Json]:
     if not (name := msgspec.convert(pod, Pod).metadata.name):
         raise UsageError(f"{where}: metadata.name is empty; give it a name")
     msgspec.convert(pod["spec"], NodeRules)
-    if _COUNTS.get(kind) == "replicas":  # They are placed apart, as those of one controller are.
-        uid = f"{kind}/{pod['metadata']['namespace']}/{name}"
-        owner = {"kind": kind, "name": name, "uid": uid, "controller": True}
+    if kind != "Pod":
+        # Replicas are placed apart, as those of one controller are. A Job can name a gang.
+        uid, apart = f"{kind}/{pod['metadata']['namespace']}/{name}", _COUNTS[kind] == "replicas"
+        owner = {"kind": kind if apart else "Job", "name": name, "uid": uid, "controller": apart}
         pod["metadata"]["ownerReferences"] = [owner]
     for number in range(count):
         own = name if kind == "Pod" else f"{name}-{number}"

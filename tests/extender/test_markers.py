@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from consumers.controllers.notices import Notices
+from consumers.state.pods import summarize
 from gpubus.inputs.workloads import load_manifests
 from pipeline.cordon import JOB_DEADLINE_ANNOTATION
 from pipeline.gangs import JOB_PODS_ANNOTATION, PodGroup
@@ -185,6 +186,14 @@ def test_plan_warns_of_a_workloads_and_its_pod_groups_markers(tmp_path):
         *UNKNOWN,
         "the PodGroup's networkTopology",
     ]
+
+
+def test_plan_sees_the_gang_that_a_jobs_own_marker_makes(tmp_path):
+    job = w.batch_job(marked(), annotations={"kai.scheduler/batch-min-member": "2"})
+    (tmp_path / "m.yaml").write_text(yaml.safe_dump(job))
+    (made,) = load_manifests([tmp_path / "m.yaml"], 10).pods
+    gang = summarize(decoded(made), "GiB").gang
+    assert (gang.gang, gang.terms.size) == ("default/job", 2)
 
 
 class Events(list):
