@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from http import HTTPStatus
 from typing import TypeVar
 
 from pipeline.events import MalformedError
@@ -24,9 +25,15 @@ def if_allowed(what: str) -> Iterator[None]:
     try:
         yield
     except (ApiError, MalformedError) as error:
-        if isinstance(error, ApiError) and passing(error):
+        if isinstance(error, ApiError) and _is_outage(error):
             raise
         log.warning("%s is evicted, though that may fail its job: %s", what, error)
+
+
+def _is_outage(error: ApiError) -> bool:
+    """Somebody's webhook may be down for good."""
+    broken = error.status == HTTPStatus.INTERNAL_SERVER_ERROR
+    return passing(error) or (broken and "calling webhook" not in str(error))
 
 
 async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[object]]) -> None:

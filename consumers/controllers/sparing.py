@@ -55,8 +55,9 @@ class Sparing:
 
     async def prepare(self, uids: Sequence[str], *, keeps_age: bool) -> None:
         """Raises ApiError if a Job might be spared at another try, but not at this one."""
-        async with self._tidying:  # An earlier try's undoing must not land after this.
-            one = partial(self._prepare, {}, keeps_age)
+        async with self._tidying:
+            pass  # An earlier try's undoing must not land after what follows.
+        one = partial(self._prepare, {}, keeps_age)
         await for_each(uids[:1], one)  # The others are likely to be of the same Job.
         await for_each(uids[1:], one)
 

@@ -73,6 +73,9 @@ class GangJobs:
         """By name, the jobs that may differ now that these pods have changed. None has left."""
         view, name = self._view, self._name
         placed = gang.members.bound_tasks + Counter(self._promised.values())
+        # A Job replaces the first victims while the last of a large gang still run.
+        going = (uid for uid in view.gangs.evictions.get(name, ()) if uid in gang.members.bound)
+        placed -= Counter(gang.members[uid].marker.task for uid in going)
         found = gang_readiness(gang, placed, self._together)
         vacant = view.gangs.vacancies.get(name, Counter())
         resumes = Counter(pod.request for pod in found.core) <= vacant and (

@@ -196,9 +196,9 @@ async def test_the_rest_of_a_gang_stays_spared_until_it_has_gone():
 
 
 async def test_an_outage_puts_the_eviction_off_and_a_refusal_does_not():
-    for workload in (job(), kubeflow()):
+    for workload, status in ((job(), 500), (kubeflow(), 503)):
         api = Api(workload)
-        api.fail = lambda method, path: 503 * path.startswith("/apis/")
+        api.fail = lambda method, path, status=status: status * path.startswith("/apis/")
         with pytest.raises(ApiError):
             await api.evict("p0")
         assert api.evicted == []

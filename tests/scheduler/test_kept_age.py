@@ -3,7 +3,9 @@
 import pytest
 
 from consumers.state.view import View
+from pipeline.events import encode
 from pipeline.evictions import EVICTING_ANNOTATION, KEPT_AGE_ANNOTATION, Evicting, KeptAge
+from pipeline.gangs import EVICTION_ANNOTATION, GangEviction
 from tests.support.manifests import decoded, waiter
 from tests.support.quotas import team
 from tests.support.site import Site, job
@@ -114,3 +116,22 @@ def test_it_outlasts_anothers_gate():
 def test_a_copied_note_and_a_late_pod_get_nothing():
     view = server(victim("old", 90))
     assert see(view, heir("copy", 99, "x", uid="uid-real"), now=2 * HOUR) == {"copy": 0}
+
+
+def test_a_replacement_does_not_start_beside_members_that_are_yet_to_be_evicted():
+    site, members = Site(4), job("g", 2, gpu=1)
+    site.submit(members)
+    for each in members:
+        mark = GangEviction("Drained", "why", (each["metadata"]["uid"],))
+        each["metadata"]["annotations"] = {EVICTION_ANNOTATION: encode(mark).decode()}
+    site.apply(*members)
+    site.cluster.delete("g0")
+    first, second = (
+        each | {"metadata": each["metadata"] | {"name": f"new{n}", "uid": f"new{n}"}}
+        for n, each in enumerate(job("g", 2, gpu=1))
+    )
+    site.submit([first])
+    assert "new0" in site.view.unbound
+    site.cluster.delete("g1")
+    site.submit([second])
+    assert site.nodes_of("g") == "aa"
