@@ -22,7 +22,8 @@ class Stay(NamedTuple):
 
 def stay_of(pod: GpuPod) -> Stay:
     seconds = pod.deadline_s + pod.grace_s if pod.deadline_s else math.inf
-    return Stay(seconds, bool(pod.controller) and pod.payer.keep is not Keep.YES)
+    spared = pod.no_retry or pod.payer.keep is Keep.YES
+    return Stay(seconds, bool(pod.controller) and not spared)
 
 
 def outlasted(pod: GpuPod, drains_at: Mapping[str, float], now_s: float) -> set[str]:

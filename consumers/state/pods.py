@@ -12,7 +12,7 @@ from consumers.state.refusals import Refusal
 from consumers.state.residents import Readiness, Resident
 from pipeline.assignment import CLAIM_ANNOTATION, UNGATED_ANNOTATION, Assignment, read_assignment
 from pipeline.consent import REPLACES_ANNOTATION, UNSAID, Consent, read_consent
-from pipeline.cordon import JOB_DEADLINE_ANNOTATION
+from pipeline.cordon import JOB_DEADLINE_ANNOTATION, NO_RETRY_ANNOTATION
 from pipeline.device_classes import UNLISTED
 from pipeline.events import MalformedError
 from pipeline.evictions import KeptAge, read_kept_age
@@ -65,6 +65,7 @@ class GpuPod(Struct, kw_only=True, gc=False):
     grace_s: int
     deadline_s: int = 0
     """The longest that it can run, by its own or its Job's word. 0 if neither says."""
+    no_retry: bool = False
     message: str | None
     """The last word on why the pod waits: kube-scheduler's, or ours behind the gate."""
     refusals: dict[str, int] | None = None
@@ -229,6 +230,7 @@ def summarize(pod: Pod, unit: GpushareUnit) -> GpuPod:
         grace_s=pod.metadata.deletion_grace_period_seconds
         or pod.spec.termination_grace_period_seconds,
         deadline_s=_deadline_s(pod),
+        no_retry=NO_RETRY_ANNOTATION in pod.annotations,
         message=next(unscheduled, None),
         resource_version="" if pod.spec.node_name else pod.metadata.resource_version,
         containers=() if pod.spec.node_name else tuple(c.name for c in pod.spec.containers),

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from msgspec import ValidationError, convert
 
-from pipeline.cordon import JOB_DEADLINE_ANNOTATION
+from pipeline.cordon import JOB_DEADLINE_ANNOTATION, NO_RETRY_ANNOTATION
 from pipeline.gangs import JOB_PODS_ANNOTATION, OWNERS_KEYS
 from pipeline.kube.objects import Metadata, Named, Pod
 from pipeline.manifests import has_kai_share
 from pipeline.operators import JOBSET, KUBEFLOW, LWS, JobSpec, pod_sets
 from pipeline.quantity import is_zero
 from pipeline.request import SCHEDULER_NAME, container_spans
+from pipeline.retries import Job, Loss
 from pipeline.routing.creators import read_note
 from pipeline.routing.manifest import Json
 from pipeline.routing.markers import (
@@ -161,6 +162,8 @@ def _handed_down(workload: Json, markers: Markers) -> dict[str, str]:
         notes[JOB_PODS_ANNOTATION] = str(convert(spec := workload.get("spec"), JobSpec).at_once)
         if spec and (deadline := spec.get("activeDeadlineSeconds")):
             notes[JOB_DEADLINE_ANNOTATION] = str(deadline)
+        if convert(workload, Job).loss is not Loss.SPARED:
+            notes[NO_RETRY_ANNOTATION] = "true"
     return notes
 
 

@@ -8,7 +8,8 @@ from consumers.explain.planner import Candidate, Planner
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from consumers.state.snapshot import ClusterSnapshot
-from pipeline.cordon import DRAIN_AT_PREFIX, JOB_DEADLINE_ANNOTATION
+from pipeline.cordon import DRAIN_AT_PREFIX
+from pipeline.routing.kin import read_owner
 from tests.support.site import ZONE, Site, job
 
 HOUR = 3600
@@ -30,16 +31,22 @@ def owned(manifests):
     return manifests
 
 
+def handed_down(**spec):
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "j"}, "spec": spec}
+    return {"annotations": dict(read_owner(owner).ancestor.notes)}
+
+
 def lasting(seconds):
     return {"spec": {"activeDeadlineSeconds": seconds}}
 
 
 CASES = {
     "a pod that ends before": (lambda **ask: job("x", **lasting(HOUR - 100), **ask), "a", "a"),
-    "a Job that ends before": (lambda **ask: owned(job("x", annotations={JOB_DEADLINE_ANNOTATION: "60"}, **ask)), "a", "a"),
+    "a Job that ends before": (lambda **ask: owned(job("x", **handed_down(activeDeadlineSeconds=60, backoffLimit=0), **ask)), "a", "a"),
     "a pod whose grace period ends after": (lambda **ask: job("x", **lasting(HOUR - 20), **ask), "b", ""),
     "a pod that declares nothing": (lambda **ask: job("x", **ask), "b", ""),
     "one that may be evicted": (lambda **ask: owned(job("x", **ask)), "b", "a"),
+    "a Job without retries": (lambda **ask: owned(job("x", **handed_down(backoffLimit=0), **ask)), "b", ""),
     "one that may not": (lambda **ask: owned(job("x", annotations=KEPT, **ask)), "b", ""),
 }  # fmt: skip
 
