@@ -20,7 +20,7 @@ from pipeline.kube.objects import Named, Pod
 from pipeline.kube.templates import pod_of
 from pipeline.manifests import read_request
 from pipeline.operators import KUBEFLOW_KINDS, LEADER, WORKER, PodSet, pod_sets
-from pipeline.request import RequestError
+from pipeline.request import SCHEDULER_NAME, RequestError
 
 MAX_MEMBERS = 900
 """So many may wait in bind at once: a standby forwards each over a connection of its own."""
@@ -114,6 +114,8 @@ def read_workload(item: WorkloadObject) -> Workload:
 def _role(pods: PodSet, item: WorkloadObject, earlier: Mapping[str, Role]) -> Role:
     names = {"name": f"{item.metadata.name}-{pods.name}", "namespace": item.metadata.namespace}
     pod = convert(pod_of({"metadata": names, "spec": {"template": pods.template}}), Pod)
+    said = said_at(pod, Post(item.kind, item.metadata.name, pods.name))
+    pod.spec.scheduler_name = SCHEDULER_NAME  # Only then are KAI's annotations a request.
     try:
         has_gpu = read_request(pod) is not None
     except RequestError:
@@ -125,7 +127,7 @@ def _role(pods: PodSet, item: WorkloadObject, earlier: Mapping[str, Role]) -> Ro
     later = len(awaited) < len(pods.after) or any(role.has_gpu or role.later for role in running)
     return Role(
         pod=pod,
-        said=said_at(pod, Post(item.kind, item.metadata.name, pods.name)),
+        said=said,
         count=pods.count,
         needed=0 if later and not has_gpu else pods.needed,
         has_gpu=has_gpu,

@@ -10,7 +10,15 @@ import msgspec
 from msgspec import field
 
 from gpubus.workloads.family import Family, copies, sets_of, under_way
-from gpubus.workloads.pods import Member, MemberSpec, devices, gpus_in, gpus_of, phase_of
+from gpubus.workloads.pods import (
+    Member,
+    MemberSpec,
+    devices,
+    gpus_in,
+    gpus_of,
+    phase_of,
+    spec_of,
+)
 from gpubus.workloads.reading import Meta, Reader, seconds_text
 from gpubus.workloads.trainers import (
     BATCH,
@@ -164,7 +172,7 @@ def _templates(job: Workload) -> Iterator[tuple[MemberSpec, int]]:
     """The pods that a job is made of, so that one with no pods yet still shows its GPUs."""
     for each in sets_of(job):
         with contextlib.suppress(msgspec.ValidationError):
-            yield msgspec.convert(each.template.get("spec"), MemberSpec), each.count * copies(job)
+            yield spec_of(each.template), each.count * copies(job)
 
 
 def _moments(values: Iterable[Any]) -> Iterator[float]:

@@ -1,15 +1,16 @@
 """A workload's pod: its status as kubectl words it, and the GPUs that it asks for."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field
 
 from gpubus.workloads.reading import Meta
 from pipeline.kube.objects import Metadata, Pod, PodSpec
 from pipeline.kube.statuses import ContainerStatus, FullPodStatus
-from pipeline.manifests import GPUSHARE_MEMORY, gpu_resources, read_request
+from pipeline.manifests import GPUSHARE_MEMORY, gpu_resources, kai_share, read_request
 from pipeline.request import Ask, RequestError, container_spans
 
 WHOLE, INVALID = "whole", "invalid"
@@ -85,6 +86,18 @@ def _trouble(container: ContainerStatus) -> str:
     if state.waiting and state.waiting.reason:
         return state.waiting.reason
     return state.terminated.cause if state.terminated else ""
+
+
+def spec_of(template: Mapping[str, Any]) -> MemberSpec:
+    """With KAI's share in the limits, where the webhook puts it. Raises ValidationError."""
+    spec = convert(template.get("spec"), MemberSpec)
+    pod = Pod(convert(template.get("metadata") or {}, Metadata), spec)
+    with contextlib.suppress(RequestError):
+        if (share := kai_share(pod)) and not gpus_of(spec):
+            name, limits = share
+            container = next(each for each, _ in container_spans(pod) if each.name == name)
+            container.resources.limits = limits
+    return spec
 
 
 def gpus_of(spec: PodSpec) -> Counter[str]:

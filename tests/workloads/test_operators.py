@@ -146,6 +146,10 @@ def lws(api, *groups, policy="LeaderCreated", **metadata):
     return maker
 
 
+KAI_SHARE = CPU | {"metadata": {"annotations": {"gpu-fraction": "0.5"}}}
+KAI_WORKERS = {"groupName": "gpu", "replicas": 2, "template": KAI_SHARE}
+
+
 def ray_spec(**spec):
     workers = {"groupName": "gpu", "replicas": 2, "minReplicas": 1, "template": GPU}
     return {"headGroupSpec": {"template": CPU}, "workerGroupSpecs": [workers]} | spec
@@ -212,6 +216,7 @@ CASES = {
     "leaderworkerset over a quota": (refused(lambda a: lws(a, "runs"), "FailedCreate", QUOTA), "PENDING 3 1", "rejected 3 1 1", "exceeded quota: few"),
     "raycluster waits": (lambda a: raycluster(a, "runs waits"), "PENDING 2 1", "waiting 3 3 2", ""),
     "raycluster grows": (lambda a: raycluster(a, "runs waits", enableInTreeAutoscaling=True), "RUNNING 2 1", "waiting 3 3 2", ""),
+    "raycluster with KAI's share": (lambda a: raycluster(a, "runs waits", workerGroupSpecs=[KAI_WORKERS]), "PENDING 2 1", "waiting 3 3 2", ""),
     "raycluster invalid": (lambda a: a.add("RayCluster", "x", {"headGroupSpec": {"template": TWO_SIZES}}), "PENDING 0 0", "rejected 1 0 0", "gpubus rejects its headgroup pods"),
     "rayjob runs": (lambda a: rayjob(a, "runs runs"), "RUNNING 2 2", "placed 4 4 4", ""),
     "rayjob lost its workers": (lambda a: rayjob(a, "waits waits"), "PENDING 2 0", "waiting 4 4 2", ""),

@@ -1,0 +1,53 @@
+"""Cases that only the real controllers brought to light."""
+
+import pytest
+
+from pipeline.routing import review
+from tests.support.operators import (
+    Operators,
+    leader_worker_set,
+    ray_cluster,
+    template,
+)
+from tests.support.site import job
+
+
+class Admitted(Operators):
+    """Its pods pass the webhook, so they differ from the templates in their operator's object."""
+
+    def _make(self, name, made, owner):
+        super()._make(name, review(made).pod, owner)
+
+
+def as_written(**options):
+    written = template(**options)
+    del written["spec"]["schedulerName"]
+    return written
+
+
+HALF_CARDS = {
+    "gpu-fraction": as_written(annotations={"gpu-fraction": "0.5"}),
+    "gpu-memory": as_written(annotations={"gpu-memory": "8192"}),
+    "gpumem": as_written(mem=8192),
+    "gpushare": as_written(gpushare=8),
+}
+GROUPS_OF_THREE = {
+    "a Ray cluster": lambda each: ray_cluster("x", 3, each),
+    "a leader that comes first": lambda each: leader_worker_set("x", 1, 3, each, ready=True),
+}
+
+
+def placed(site):
+    return sum(bool(pod.node) for pod in site.view.pods.values() if pod.labels["app"] == "x")
+
+
+@pytest.mark.parametrize("share", HALF_CARDS.values(), ids=list(HALF_CARDS))
+@pytest.mark.parametrize("make", GROUPS_OF_THREE.values(), ids=list(GROUPS_OF_THREE))
+def test_a_template_makes_a_gang_in_whichever_way_it_asks_for_a_share(make, share):
+    site = Admitted(2)
+    site.submit(job("busy", gpu=1))
+    site.create(make(share))
+    assert placed(site) == 0
+    site.end("busy")
+    site.run(4)
+    assert placed(site) == 3
