@@ -60,6 +60,8 @@ class Membership(Struct, frozen=True, gc=False):
     """No marker asks for the gang, so its members without GPUs are never evicted with it."""
     leads: bool = False
     """Its operator makes other members only once it is bound, or ready."""
+    owns: bool = False
+    """The other members go when it does, and are made anew for its replacement."""
     slot: tuple[str, str] | None = None
     """Its role and Job, if it is such a later member."""
 
@@ -179,6 +181,7 @@ def membership_of(
         run=said.lineage if post.kind == "JobSet" else workload.uid,
         implied=marked is None,
         leads=followed and role.has_gpu and not later and terms.size > 1,
+        owns=post.kind == "LeaderWorkerSet" and post.role == LEADER,
         slot=(post.role, post.index) if later and role.has_gpu else None,
     )
 

@@ -28,6 +28,8 @@ class GangJobs:
         """The ready members that start by themselves."""
         self._promised: dict[str, str] = {}
         """By UID, the tasks of the members that have their place, and are not bound yet."""
+        self._owners: dict[str, str] = {}
+        """By UID, when each ready member was created for which its operator makes the others."""
         self._standing: set[str] = set()
         self._core: list[str] = []
         self._one_by_one: bool | None = None
@@ -39,6 +41,7 @@ class GangJobs:
         """The pod has changed, or has left the gang."""
         self._together.discard(uid)
         self._ahead.discard(uid)
+        self._owners.pop(uid, None)
         self._promised.pop(uid, None)
         gangs = self._view.gangs
         member = gangs.member(uid) if gangs.name_of(uid) == self._name else None
@@ -50,6 +53,8 @@ class GangJobs:
             self._ahead.add(uid)
         elif entry:
             self._together.add(entry.pod, member.marker.task)
+            if member.marker.owns:
+                self._owners[uid] = entry.pod.created
 
     def disown(self, uid: str) -> None:
         """The pod has left the gang, and its job is no longer this one's to change."""
@@ -73,9 +78,7 @@ class GangJobs:
         """By name, the jobs that may differ now that these pods have changed. None has left."""
         view, name = self._view, self._name
         placed = gang.members.bound_tasks + Counter(self._promised.values())
-        # A Job replaces the first victims while the last of a large gang still run.
-        going = (uid for uid in view.gangs.evictions.get(name, ()) if uid in gang.members.bound)
-        placed -= Counter(gang.members[uid].marker.task for uid in going)
+        placed -= Counter(gang.members[uid].marker.task for uid in self._going(gang))
         found = gang_readiness(gang, placed, self._together)
         vacant = view.gangs.vacancies.get(name, Counter())
         resumes = Counter(pod.request for pod in found.core) <= vacant and (
@@ -97,6 +100,17 @@ class GangJobs:
             jobs[name] = Job(name, tuple(found.core), name, resumes)
         self._one_by_one, self._core = one_by_one, core
         return self._noted(jobs)
+
+    def _going(self, gang: Gang) -> set[str]:
+        """The bound members that are about to stop, and so make up no waiting pod's number."""
+        view, bound = self._view, gang.members.bound
+        # A Job replaces the first victims while the last of a large gang still run.
+        going = {uid for uid in view.gangs.evictions.get(self._name, ()) if uid in bound}
+        # A leader is made again before the last one's workers are collected.
+        for created in self._owners.values():
+            pods = (view.pods.get(uid) or view.heads.get(uid) for uid in bound)
+            going |= {pod.uid for pod in pods if pod and pod.created < created}
+        return going
 
     def _lone(self, uids: Collection[str], one_by_one: bool) -> Iterator[Job]:
         for uid in list(uids):

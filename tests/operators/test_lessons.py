@@ -51,3 +51,17 @@ def test_a_template_makes_a_gang_in_whichever_way_it_asks_for_a_share(make, shar
     site.end("busy")
     site.run(4)
     assert placed(site) == 3
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_new_leader_does_not_count_on_the_workers_of_the_one_before(ready):
+    site = Operators(4, 2)
+    site.create(leader_worker_set("x", 2, 4, template(gpu=1), ready=ready))
+    # Its StatefulSet makes it again before the garbage collector has removed those workers.
+    site.lose("x-0")
+    site.run(2)
+    assert site.node_of("x-0") == ""
+    site.lose("x-0-1", "x-0-2", "x-0-3")
+    site.run(4)
+    gangs = site.view.gangs
+    assert sorted(len(gangs.get(name).bound) for name in gangs.members) == [0, 4]
