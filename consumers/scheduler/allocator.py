@@ -17,6 +17,7 @@ from consumers.scheduler.order import Key, last_of
 from consumers.scheduler.own_room import in_own_room
 from consumers.scheduler.queue import Queue
 from consumers.scheduler.ranking import FRESH_FOR_S, Ranking
+from consumers.scheduler.vacated import Vacated
 from consumers.state.gangs import is_expected
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import GpuPod, charge_for
@@ -55,6 +56,7 @@ class Allocator:
         self.plans = plans
         self.ranking = ranking
         self._lines = queue.lines
+        self._vacated = Vacated(view)
         self._roomier: set[str] = set()
         self._looked: set[Line] = set()
         """The lines that cannot use `_roomier`, while a pass is under way."""
@@ -67,6 +69,7 @@ class Allocator:
 
     def sync(self, now: float) -> None:
         self.queue.sync(now, self.plans.plans)
+        self._vacated.follow(self.queue.jobs, now)
         if self.plans.plans or self.plans.setbacks:
             self.plans.follow(now)
             self.queue.sync(now, self.plans.plans)

@@ -37,6 +37,7 @@ from pipeline.quotas import TREE_KINDS, QuotaKind, QuotaObject, read_quota
 from pipeline.teams import read_team
 
 _ENDED_KEPT = 10_000
+_FOR_NOBODY = ("Drained", "GPUFailed")
 _LINGER_S = 10.0
 """An agent reports every 2 s, and a kubelet may take a few more to let a pod's devices go."""
 SWEEP_S = 330.0
@@ -73,6 +74,8 @@ class View(Gathering):
         self.ages = Ages()
         self.inheritance = Inheritance(self.settings.gpushare_unit)
         self.decisions: Outbox[Decision] = Outbox()
+        self.vacated: Outbox[tuple[GpuPod, Charge]] = Outbox()
+        """Gangs' members that have stopped after an eviction that made room for nobody."""
         self.arrivals: Outbox[Arrival] = Outbox()
         self.unwritten: dict[str, dict[str, str | None]] = {}
         """By UID, the annotations that are due on a pod, for the next leader. None removes one."""
@@ -338,6 +341,9 @@ class View(Gathering):
         self.ages.left(uid, self.pods.get(uid), self.now)
         resident, charge = self.residents.all.get(uid), self.ledger.remove(uid)
         last = self.pods.get(uid) or self.heads.get(uid)
+        mark = member.eviction if (member := self.gangs.member(uid)) else None
+        if mark and mark.event in _FOR_NOBODY and charge and last and last.controller:
+            self.vacated.put((last, charge))
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
         self.inheritance.forget(uid)
