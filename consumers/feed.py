@@ -17,7 +17,7 @@ from consumers.state.view import View
 from consumers.state.volumes import Volume, VolumeClaim
 from pipeline.bus.base import Batch, Bus
 from pipeline.consent import consent_warnings
-from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, PodGroup
+from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, PodGroupObject, read_group
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Named, Node, Pod
 from pipeline.kube.watch import LIVE_PODS, Callbacks, Watcher
@@ -96,9 +96,9 @@ def gang_watchers(client: KubeClient, view: View) -> dict[str, Loop]:
     for group, version in (*POD_GROUP_VERSIONS.items(), (_NATIVE_GROUPS, "v1alpha2")):
         path, sink = (
             f"/apis/{group}/{version}/podgroups",
-            ByName[PodGroup](partial(view.group_seen, group)),
+            ByName[PodGroupObject](partial(_group_seen, view, group)),
         )
-        loops[path] = Watcher(client, path, PodGroup, sink, optional=True).run
+        loops[path] = Watcher(client, path, PodGroupObject, sink, optional=True).run
     for kind, api in WORKLOAD_VERSIONS:
         path, name = f"/apis/{api}/{plural(kind)}", f"{kind}/{api}"
         view.watched_kinds.add(name)
@@ -107,6 +107,13 @@ def gang_watchers(client: KubeClient, view: View) -> dict[str, Loop]:
         watcher.absent = watcher.forbidden = partial(view.watched_kinds.discard, name)
         loops[path] = watcher.run
     return loops
+
+
+def _group_seen(view: View, kind: GroupKind, name: str, item: PodGroupObject | None) -> None:
+    group = read_group(item) if item else None
+    if item and not group:
+        log.warning("the PodGroup %s of %s has a field of the wrong type; correct it", name, kind)
+    view.group_seen(kind, name, group)
 
 
 def _workload_seen(view: View, kind: str, name: str, item: WorkloadObject | None) -> None:

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, ValidationError, convert, field
 
 from pipeline.events import MalformedError, decode
 from pipeline.kube.objects import Condition, KubeStruct, Named, Owner, Pod
@@ -264,6 +264,16 @@ def read_post(labels: Mapping[str, str], notes: Mapping[str, str], owner: Owner)
     return Post("MPIJob", name, role) if name and role == "launcher" else None
 
 
+def labels_after(first: Mapping[str, str], post: Post) -> dict[str, str]:
+    """The operator's labels on a pod that follows this first one. Neighbours select by them."""
+    labels = {key: value for key, value in first.items() if key.startswith((JOBSET, LWS))}
+    labels.pop(f"{LWS}/worker-index", None)
+    job = {f"{JOBSET}/replicatedjob-name": post.role, f"{JOBSET}/job-index": post.index}
+    if post.kind == "JobSet" and not job.items() <= labels.items():
+        labels |= job | {f"{JOBSET}/job-key": f"{post.name}-{post.role}-{post.index}"}
+    return labels
+
+
 class _Levels(KubeStruct):
     required_topology_level: str = ""
     preferred_topology_level: str = ""
@@ -356,6 +366,23 @@ class PodGroup(Named):
                 levels = asked.required_topology_level, asked.preferred_topology_level
                 yield from _levels(*levels, sharers=each.name)
         yield from (Domain(each.key, True) for each in (native.topology if native else ()))
+
+
+class PodGroupObject(Named):
+    """As it is watched. A definition may let a tenant write anything into these two."""
+
+    api_version: str = ""
+    spec: Any = field(default_factory=dict)
+    status: Any = field(default_factory=dict)
+
+
+def read_group(item: PodGroupObject) -> PodGroup | None:
+    """One that is misshapen counts as missing, which stops no gang but its own."""
+    try:
+        spec, status = convert(item.spec, _GroupSpec), convert(item.status, _GroupStatus)
+    except ValidationError:
+        return None
+    return PodGroup(item.metadata, item.api_version, spec, status)
 
 
 class GangEviction(Struct, frozen=True):

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 
+from pipeline.events import MalformedError
 from pipeline.gangs import (
     KUEUE_SIZE,
     Domain,
@@ -82,6 +83,11 @@ class Role(Struct, frozen=True):
     jobs: int
     exclusive: str
 
+    @property
+    def follows(self) -> bool:
+        """A gang needs pods with GPUs of it that are made only once others run."""
+        return self.has_gpu and self.needed > 0 and bool(self.later or self.exclusive)
+
 
 class Workload(Struct, frozen=True):
     """What is kept of an operator's object."""
@@ -106,7 +112,7 @@ def read_workload(item: WorkloadObject) -> Workload:
     try:
         for each in pod_sets(manifest | {"metadata": {"annotations": notes}}):
             roles[each.name] = _role(each, item, roles)
-    except (ValidationError, KeyError, TypeError, AttributeError):
+    except (ValidationError, MalformedError, KeyError, TypeError, AttributeError):
         roles = {}
     leaves = opts_out(notes | (own.labels or {})) or any(r.said.opts_out for r in roles.values())
     with_gpus = roles if any(role.has_gpu for role in roles.values()) else {}
@@ -131,7 +137,7 @@ def _role(pods: PodSet, item: WorkloadObject, earlier: Mapping[str, Role]) -> Ro
         pod=pod,
         said=said,
         count=pods.count,
-        needed=0 if later and not has_gpu else pods.needed,
+        needed=0 if later and not has_gpu else max(0, pods.needed),
         has_gpu=has_gpu,
         stage=frozenset(ended.union(*(role.stage for role in awaited.values()))),
         later=later,
@@ -150,6 +156,9 @@ def membership_of(
     if not (post and workload and post.role in workload.roles):
         return marked or _by_topology(said, said.owner, said.domains)
     role, fellows = workload.roles[post.role], _fellows(post, workload)
+    if marked:  # It may ask for all the pods that exist together, though fewer would be of use.
+        elastic = (k for k, r in fellows.items() if not (r.later or r.exclusive or post.group_size))
+        fellows |= {key: replace(fellows[key], needed=fellows[key].count) for key in elastic}
     domains = _domains(said, post, workload, marked.domains if marked else said.domains)
     name = post.name if said.marker is None else said.marker.name
     if not (said.marker and _is_operators(said, group)):
@@ -159,6 +168,7 @@ def membership_of(
     has_gpus = any(each.has_gpu and each.needed for each in fellows.values())
     if marked is None:
         others_are_marked = any(each.said.marker for each in workload.roles.values())
+        name += f"-{post.role}" * others_are_marked  # Their marker may have the object's name.
         if workload.opts_out or others_are_marked or not has_gpus or whole.size > MAX_MEMBERS:
             return _by_topology(said, name, tuple(d for d in domains if not d.exclusive))
         if not role.needed:
@@ -172,7 +182,7 @@ def membership_of(
     smaller = marked and not written and (marked.terms.size < whole.size or not has_gpus)
     terms = marked.terms if marked and smaller else whole
     later = role.later or bool(role.exclusive and not post.first)
-    followed = any(e.has_gpu and (e.later or e.exclusive) for e in fellows.values())
+    followed = whole.size <= MAX_MEMBERS and any(each.follows for each in fellows.values())
     return Membership(
         gang=f"{said.namespace}/{name}",
         terms=terms,
@@ -190,7 +200,7 @@ def later_members(said: Said, workload: Workload) -> Iterator[tuple[Said, Pod, i
     """The pods with GPUs that wait for this one: what each kind will say, and their number."""
     assert said.post is not None
     for name, role in _fellows(said.post, workload).items():
-        if role.has_gpu and (role.later or role.exclusive):
+        if role.follows:
             count = role.needed // role.jobs - (not role.later)
             in_job_set = said.post.kind == "JobSet"
             for index in map(str, range(role.jobs)) if in_job_set else [said.post.index]:
@@ -234,15 +244,18 @@ def _by_topology(said: Said, name: str, domains: tuple[Domain, ...]) -> Membersh
 def _fellows(post: Post, workload: Workload) -> dict[str, Role]:
     """The roles that run at the same time as the pod's, and have the same marker."""
     own = workload.roles[post.role]
-    name = own.said.marker and own.said.marker.name
-    found = {
-        key: role
-        for key, role in workload.roles.items()
-        if role.stage == own.stage and (role.said.marker and role.said.marker.name) == name
-    }
-    if post.group_size and WORKER in found:
-        found[WORKER] = replace(found[WORKER], needed=post.group_size - 1)
+    found = {key: role for key, role in _marked_alike(post, workload) if role.stage == own.stage}
+    workers = found.get(WORKER)
+    if post.group_size and workers and (workers.has_gpu or not workers.later):
+        found[WORKER] = replace(workers, needed=post.group_size - 1)
     return found
+
+
+def _marked_alike(post: Post, workload: Workload) -> Iterator[tuple[str, Role]]:
+    own = workload.roles[post.role].said.marker
+    for key, role in workload.roles.items():
+        if (role.said.marker and role.said.marker.name) == (own and own.name):
+            yield key, role
 
 
 def _is_operators(said: Said, group: PodGroup | None) -> bool:
@@ -254,7 +267,7 @@ def _is_operators(said: Said, group: PodGroup | None) -> bool:
 def _is_alone(said: Said, marked: Membership, group: PodGroup | None, workload: Workload) -> bool:
     """The marker's gang has a size, and needs no pods but this workload's, or this group's."""
     assert said.post is not None
-    count = said.post.group_size or sum(role.count for role in workload.roles.values())
+    count = said.post.group_size or sum(r.count for _, r in _marked_alike(said.post, workload))
     sized = not (marked.terms.missing or marked.terms.unsized)
     return sized and (marked.terms.size <= count or bool(group and _is_operators(said, group)))
 

@@ -75,8 +75,7 @@ class Evictor:
         gangs, groups = self._view.gangs, dict[str, list[str]]()
         for uid in action.victims:
             groups.setdefault(gangs.name_of(uid) or uid, []).append(uid)
-        gangs.being_evicted += groups
-        try:
+        with self._view.evicting(groups):
             await for_each(action.victims, partial(self._send, dry_run=True))
             await for_each(
                 action.claims, lambda c: annotate(self._client, c.pod, c.uid, c.annotations)
@@ -94,9 +93,6 @@ class Evictor:
                 due = [job for job in fragile if not going.isdisjoint(job.pods)]
                 await all_of(self._suspend(action, job) for job in due)
                 await all_of(_in_batches(uids, partial(self._evict, action)) for uids in batch)
-        finally:
-            for name in groups:
-                gangs.being_evicted.remove(name)
 
     async def _mark(self, name: str, members: Sequence[str], action: Evict) -> None:
         """Note on each member that its gang goes whole, so that any leader can finish that."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from consumers.explain.answers import GangState, HeldRoom, QueueItem, Turn
 from consumers.explain.turns import forecast, turn_sentences
+from consumers.placement.domains import domains_of
 from consumers.scheduler.lines import Job
 from consumers.scheduler.readiness import GangReadiness
 from consumers.scheduler.scheduler import Scheduler
@@ -200,6 +201,13 @@ class QueueReport:
             return None
         if miss.domain is None:
             return f"no GPU node that it could use has the label {miss.key}"
+        sets = {d for pod in job.pods for d in domains_of(pod) if d.required and d.key == miss.key}
+        if miss.fitting == miss.wanted and len(sets) > 1:
+            alone = " to themselves" * all(each.exclusive for each in sets)
+            return (
+                f"{len(sets)} sets of its members each need one {miss.key}{alone}, and too few "
+                "have room for all of them at once; free or add another"
+            )
         return (
             f"{miss.wanted} member(s) have to share one {miss.key}, and the nearest, "
             f"{miss.domain}, has room for {miss.fitting}"

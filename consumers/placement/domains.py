@@ -162,8 +162,12 @@ class Domains:
 
     def _taken(self, pod: GpuPod, rows: Ints) -> bool:
         """Whether another group has this exclusive domain, by its first pod's anti-affinity."""
+        names, residents = self._evaluation.names(rows), self._evaluation.cluster.residents
+        there = (residents.all[uid] for name in names for uid in residents.on(name))
+        if not any(each.constraints.anti_affinity for each in there):
+            return False
         census = self._evaluation.census(pod)
-        return all(census.refusal(pod, name) for name in self._evaluation.names(rows))
+        return all(census.refusal(pod, name) for name in names)
 
 
 def _sharers(pods: Sequence[GpuPod]) -> dict[Domain, list[GpuPod]]:

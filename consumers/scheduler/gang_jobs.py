@@ -26,7 +26,7 @@ class GangJobs:
         self._together = Waiting()
         self._ahead: set[str] = set()
         """The ready members that start by themselves."""
-        self._promised: dict[str, str] = {}
+        self.promised: dict[str, str] = {}
         """By UID, the tasks of the members that have their place, and are not bound yet."""
         self._owners: dict[str, str] = {}
         """By UID, when each ready member was created for which its operator makes the others."""
@@ -42,13 +42,13 @@ class GangJobs:
         self._together.discard(uid)
         self._ahead.discard(uid)
         self._owners.pop(uid, None)
-        self._promised.pop(uid, None)
+        self.promised.pop(uid, None)
         gangs = self._view.gangs
         member = gangs.member(uid) if gangs.name_of(uid) == self._name else None
         if member is None or member.bound or member.terminating:
             return
         if (charge := self._view.ledger.get(uid)) and charge.stage is not Stage.CLAIMED:
-            self._promised[uid] = member.marker.task
+            self.promised[uid] = member.marker.task
         elif (entry := self._ready(uid)) and member.marker.singly:
             self._ahead.add(uid)
         elif entry:
@@ -77,12 +77,12 @@ class GangJobs:
     def changed(self, gang: Gang, uids: Collection[str]) -> dict[str, Job | None]:
         """By name, the jobs that may differ now that these pods have changed. None has left."""
         view, name = self._view, self._name
-        placed = gang.members.bound_tasks + Counter(self._promised.values())
+        placed = gang.members.bound_tasks + Counter(self.promised.values())
         placed -= Counter(gang.members[uid].marker.task for uid in self._going(gang))
         found = gang_readiness(gang, placed, self._together)
         vacant = view.gangs.vacancies.get(name, Counter())
         resumes = Counter(pod.request for pod in found.core) <= vacant and (
-            bool(self._promised) or any(uid in view.pods for uid in gang.members.bound)
+            bool(self.promised) or any(uid in view.pods for uid in gang.members.bound)
         )
         if found.core and not resumes and all(pod.gang and pod.gang.slot for pod in found.core):
             # Its first pods were bound by a plan that had room for these later ones too.
@@ -106,6 +106,8 @@ class GangJobs:
         view, bound = self._view, gang.members.bound
         # A Job replaces the first victims while the last of a large gang still run.
         going = {uid for uid in view.gangs.evictions.get(self._name, ()) if uid in bound}
+        if any(map(view.stopping.immovable, going)):  # A budget may open once replacements run.
+            going.clear()
         # A leader is made again before the last one's workers are collected.
         for created in self._owners.values():
             pods = (view.pods.get(uid) or view.heads.get(uid) for uid in bound)

@@ -304,6 +304,9 @@ class Queue:
             self.readiness[name] = jobs.readiness
             if before and before.refusal != jobs.readiness.refusal:
                 self.retell(view.gangs.members.get(name, ()))
+        elif before:  # Those that had their room were turned away for want of the others.
+            held = (uid for uid in jobs.promised if uid in view.ledger.reservations)
+            self.due |= {uid: view.now for uid in held if view.unbound[uid].refusals}
         if not (planned or name in view.gangs.members):
             del self._gangs[name]
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from consumers.state.gangs import EXPECTED, Gangs
 from consumers.state.pods import GpuPod, summarize
 from pipeline.events import decode
-from pipeline.gangs import Said
+from pipeline.gangs import Said, labels_after
 from pipeline.kube.objects import Pod
 from pipeline.manifests import GpushareUnit
 from pipeline.membership import later_members, membership_of
@@ -50,12 +50,14 @@ class Expectation:
         if not (said and (workload := self._gangs.workload_of(said))):
             return
         there = Counter(pod.gang.slot for pod in members if pod.gang)
+        first_of = {(p.role, p.index): pod for pod in leaders if (p := pod.said and pod.said.post)}
         for follower, template, count in later_members(said, workload):
             assert follower.post is not None
             if there[slot := (follower.post.role, follower.post.index)] >= count:
                 self._met |= {slot} if all(pod.node for pod in leaders) else set()
             elif slot not in self._met:
-                yield slot, count - there[slot], partial(self._make, leaders[0], follower, template)
+                leader = first_of.get(slot, leaders[0])
+                yield slot, count - there[slot], partial(self._make, leader, follower, template)
 
     def _make(self, leader: GpuPod, said: Said, template: Pod, number: int) -> GpuPod:
         membership = membership_of(said, self._gangs.group_of(said), self._gangs.workload_of(said))
@@ -73,6 +75,7 @@ class Expectation:
             name=f"{name} (to come)",
             gang=replace(membership, gang=leader.gang.gang),
             said=None,
+            labels=(template.metadata.labels or {}) | labels_after(leader.labels or {}, said.post),
             ours=True,
             queued_at=leader.queued_at,
             kept_age=leader.kept_age,

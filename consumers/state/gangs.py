@@ -1,7 +1,7 @@
 """Who belongs to which gang, and how many members it needs. Nothing of it is stored."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -110,6 +110,15 @@ class Gang(Struct, frozen=True, kw_only=True):
         short[""] = self.size - present.total() - short.total()
         return dict(+short)
 
+    def breaks_without(self, uids: Collection[str]) -> bool:
+        """Whether too few would run without these, in all or of one task."""
+        members = self.members
+        lost = [members[uid].marker.task for uid in uids if uid in members.bound]
+        if self.problem or len(members.bound) - len(lost) < self.size:
+            return True
+        left = members.bound_tasks + members.kept_tasks + Counter(self.succeeded)
+        return bool(Counter(self.tasks) - (left - Counter(lost)))
+
 
 class Gangs:
     def __init__(self) -> None:
@@ -156,7 +165,8 @@ class Gangs:
             return found
         name, second = found.gang, f"{found.gang}@{said.owner}"
         taken = self._runs.get(name, found.run) != found.run and self._live[name]
-        return replace(found, gang=second) if taken or second in self.members else found
+        moved = self._runs.get(second) == found.run
+        return replace(found, gang=second) if taken or moved else found
 
     def name_of(self, uid: str) -> str | None:
         return self._gang_of.get(uid)
@@ -174,6 +184,8 @@ class Gangs:
         if not (old and member and _post(old) == _post(member)):
             self._count_vacancy(old, 1)
             self._count_vacancy(member, -1)
+        if old and member and 0 < old.marker.terms.size < member.marker.terms.size:
+            self.vacancies.pop(member.marker.gang, None)  # Those that it grows by replace nobody.
         changed = set()
         if name := self._gang_of.pop(uid, None):
             changed.add(name)
@@ -197,8 +209,15 @@ class Gangs:
         return changed
 
     def assume_vacancies(self, waiting: Mapping[str, GpuPod], names: Iterable[str]) -> None:
-        """At a start nobody is known to have left, so a pod that is like a founder is believed."""
+        """At a start nobody is known to have left, so a pod that is like a founder is believed.
+
+        It is not if the gang's plan shows that all of its founders are still there.
+        """
         for name in names:
+            gang = self.get(name)
+            plans = gang.members.plans.values()
+            if plans and all(plan.keys() <= gang.members.bound.keys() for plan in plans):
+                continue
             members = self.members.get(name, {})
             founders = {member.founder for member in members.values()}
             requests = (waiting[uid].request for uid in members if uid in waiting)
@@ -223,9 +242,8 @@ class Gangs:
         rest = [uid for uid in self.get(name).bound if uid in marked]
         return rest if self.too_small(name) else []
 
-    def too_small(self, name: str, without: Container[str] = ()) -> bool:
-        gang = self.get(name)
-        return bool(gang.problem) or sum(uid not in without for uid in gang.bound) < gang.size
+    def too_small(self, name: str, without: Collection[str] = ()) -> bool:
+        return self.get(name).breaks_without(without)
 
     def ended_in(self, name: str, succeeded: Said) -> Membership | None:
         """Of a pod that has succeeded, if it is of this run and not of an earlier one."""

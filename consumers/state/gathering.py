@@ -1,7 +1,8 @@
 """The view's layer that keeps each pod in its gang, as PodGroups and operators' objects change."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,6 +20,8 @@ from pipeline.teams import Keep, read_keep, volcano_keeps
 
 OWNER_SHOWN_WITHIN_S = 15.0
 """A pod waits so long for the watch to show its operator's object, and then starts singly."""
+_STARTING_S = 60.0
+"""After the first list of pods, the other lists are taken to have come within this time."""
 
 _Source = tuple[str, str]
 """The kind and `namespace/name` of a PodGroup or of an operator's object."""
@@ -45,6 +48,7 @@ class Gathering(Promises):
         self._records: dict[str, _Record] = {}
         self._awaiting_owner: dict[str, float] = {}
         self._expectations: dict[str, Expectation] = {}
+        self._starting_until = -math.inf
 
     def group_seen(self, kind: GroupKind, name: str, group: PodGroup | None) -> None:
         """A PodGroup is in this state, or gone."""
@@ -85,6 +89,17 @@ class Gathering(Promises):
         """It lasts until the real pod comes, or is no longer expected."""
         self.reserve(self.gangs.name_of(charge.uid) or charge.uid, [charge], Reason.TURN)
 
+    @contextlib.contextmanager
+    def evicting(self, names: Collection[str]) -> Iterator[None]:
+        """While this server evicts members of these gangs."""
+        self.gangs.being_evicted += names
+        try:
+            yield
+        finally:
+            for name in names:
+                self.gangs.being_evicted.remove(name)
+            self._gangs_changed(self.gangs.members.keys() & names)
+
     # Members.
 
     def _assign(self, pod: GpuPod, now: float) -> None:
@@ -109,6 +124,10 @@ class Gathering(Promises):
         group = self.gangs.groups.get(("scheduling.volcano.sh", name or ""))
         if group and volcano_keeps(group.metadata):
             pod.payer = pod.payer._replace(keep=Keep.YES)
+
+    def _pods_first_listed(self, now: float) -> None:
+        self._starting_until = now + _STARTING_S
+        self.gangs.assume_vacancies(self.unbound, self.gangs.members)
 
     def _owner_is_due(self, said: Said) -> bool:
         if said.post is None or self.gangs.workload_of(said) or said.opts_out:
@@ -180,7 +199,8 @@ class Gathering(Promises):
                 self._pod_changed(uid)
                 if (charge := self.ledger.get(uid)) and not charge.stage.tentative:
                     self.ledger.put(replace(charge, payer=pod.payer))
-        self.gangs.assume_vacancies(self.unbound, joined)
+        if now < self._starting_until:  # Later, an edit of the object would buy that standing.
+            self.gangs.assume_vacancies(self.unbound, joined)
         for name in set(map(self.gangs.name_of, uids)):
             self._expect_members(name)
 

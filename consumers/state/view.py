@@ -19,7 +19,7 @@ from consumers.state.gathering import Gathering
 from consumers.state.health_log import HealthLog
 from consumers.state.inheritance import Inheritance
 from consumers.state.joined import ViewSettings, cards_of
-from consumers.state.ledger import Reason, Stage
+from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.outbox import Outbox
 from consumers.state.peers import Peers
 from consumers.state.pods import Arrival, GpuPod, booking_of, summarize
@@ -396,7 +396,7 @@ class View(Gathering):
         youngest_first = sorted(self.unbound.values(), key=lambda pod: pod.created, reverse=True)
         self._hand_on_ages(youngest_first, self.now)
         if not self.knows_pods:
-            self.gangs.assume_vacancies(self.unbound, self.gangs.members)
+            self._pods_first_listed(max(self.now, started_at))
         self._unlisted.discard("pod")
 
     def _note_replacement(self, pod: GpuPod, known: GpuPod | None, now: float) -> None:

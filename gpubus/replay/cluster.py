@@ -29,7 +29,7 @@ from gpubus.replay.stock import StockFilters
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.bus.base import Batch, Record
 from pipeline.evictions import EVICTING_ANNOTATION, KEPT_AGE_ANNOTATION, Evicting, KeptAge
-from pipeline.gangs import PodGroup
+from pipeline.gangs import PLAN_ANNOTATION, PodGroup
 from pipeline.kube.objects import (
     QUEUE_GATE,
     Condition,
@@ -310,6 +310,9 @@ class Cluster:
         if not isinstance(
             found := self.scheduler.placer.begin_gang_bind(plan, now=self.view.now), str
         ):
+            first = self.pods[next(iter(found))]
+            plan_text = msgspec.json.encode(plan.nodes).decode()
+            first.metadata.annotations = first.annotations | {PLAN_ANNOTATION: plan_text}
             for uid, assignment in found.items():
                 del self._assumed[uid]
                 self._bind(uid, plan.nodes[uid], assignment)

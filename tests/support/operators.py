@@ -1,7 +1,14 @@
 """Plays the operators on a `Site`, with objects and pods of the shapes that the real ones make."""
 
 import copy
+from functools import partial
 
+import msgspec
+
+from consumers.placement.policies import make_policy
+from consumers.scheduler.scheduler import Scheduler
+from consumers.state.view import View
+from pipeline.request import DEFAULT_POLICY
 from tests.support.manifests import pod
 from tests.support.site import ZONE, Site
 
@@ -58,6 +65,7 @@ class Operators(Site):
     """Each second, every object gets the pods that its operator would make by then."""
 
     def __init__(self, *widths, **options):
+        self._others = {}
         super().__init__(*widths, **options)
         self.objects, self.succeeded, self.unready = {}, {}, False
         self._made, self._live = 0, {}
@@ -84,6 +92,34 @@ class Operators(Site):
         found = self.cluster.pods.get(self._live.get(name))
         return found and found.spec.node_name
 
+    def restart(self, shuffle=list.reverse):
+        """A new server lists the objects and the pods, in some order."""
+        cluster, now = self.cluster, self.view.now
+        old, self.view = self.view, View()
+        self.scheduler = Scheduler(self.view, make_policy(DEFAULT_POLICY), cluster.settings)
+        cluster.view, cluster.scheduler = self.view, self.scheduler
+        self.view.now, self.view.watched_kinds = now, old.watched_kinds
+        cluster._publish([record for node in cluster.nodes.values() for record in node.records()])
+        others = [each for each in self._others.values() if each["kind"] != "Pod"]
+        steps = [partial(cluster.apply, each) for each in (*others, *self.objects.values())]
+        steps += [partial(cluster._show, uid) for uid in cluster.pods]
+        shuffle(steps)
+        for step in steps:
+            step()
+        self.view.nodes_listed({each["metadata"].get("uid", "") for each in others})
+        self.view.pods_listed(set(cluster.pods), now)
+        cluster._active |= dict.fromkeys(cluster.pods)
+        cluster._assumed.clear()
+
+    def apply(self, *manifests):
+        super().apply(*manifests)
+        self._others |= {(each["kind"], each["metadata"]["name"]): each for each in manifests}
+
+    def give(self, node, resources):
+        super().give(node, resources)
+        manifest = msgspec.to_builtins(self.cluster.nodes[node].manifest())
+        self._others["Node", node] = manifest | {"kind": "Node"}
+
     def held(self):
         """The cards that are charged but not booked, as the names of their nodes."""
         return "".join(sorted(each.node for each in self.view.ledger.tentative.values()))
@@ -106,7 +142,7 @@ class Operators(Site):
             "uid": own["uid"],
             "controller": True,
         }
-        made["metadata"] |= {"name": name, "namespace": "default", "uid": uid}
+        made["metadata"] |= {"name": name, "namespace": own["namespace"], "uid": uid}
         made["metadata"].setdefault("ownerReferences", [reference])
         made["metadata"]["labels"]["app"] = own["name"]
         self.apply(made | {"kind": "Pod"})

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from consumers.state.gangs import Gang
 from consumers.state.ledger import Charge
 from consumers.state.pods import plain_charge
 from consumers.state.view import View
@@ -10,8 +11,7 @@ from consumers.state.view import View
 
 class _RunningGang(NamedTuple):
     members: list[str]
-    surplus: int
-    """It can lose so many and still have its size."""
+    gang: Gang
 
 
 class Victims:
@@ -35,8 +35,9 @@ class Victims:
         found: list[str] = []
         for name, lost in by_gang.items():
             if name is not None:
-                gang = self._gang(name)
-                found += (u for u in gang.members if len(lost) > gang.surplus and u not in lost)
+                members, gang = self._gang(name)
+                if gang.breaks_without(lost):
+                    found += (uid for uid in members if uid not in lost)
                 found += lost
         return [*found, *by_gang.get(None, ())]
 
@@ -71,6 +72,5 @@ class Victims:
             bound = gang.bound
             stay = self._heads_stay or any(gang.members[uid].marker.implied for uid in bound[:1])
             members = [uid for uid in bound if not stay or uid in self._view.pods]
-            surplus = 0 if gang.problem else max(0, len(bound) - gang.size)
-            self._gangs[name] = _RunningGang(members, surplus)
+            self._gangs[name] = _RunningGang(members, gang)
         return self._gangs[name]
