@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 
+from pipeline.events import MalformedError
 from pipeline.gangs import (
     KUEUE_SIZE,
     Domain,
@@ -20,7 +21,7 @@ from pipeline.kube.objects import Named, Pod
 from pipeline.kube.templates import pod_of
 from pipeline.manifests import read_request
 from pipeline.operators import KUBEFLOW_KINDS, LEADER, WORKER, PodSet, pod_sets
-from pipeline.request import RequestError
+from pipeline.request import SCHEDULER_NAME, RequestError
 
 MAX_MEMBERS = 900
 """So many may wait in bind at once: a standby forwards each over a connection of its own."""
@@ -60,6 +61,8 @@ class Membership(Struct, frozen=True, gc=False):
     """No marker asks for the gang, so its members without GPUs are never evicted with it."""
     leads: bool = False
     """Its operator makes other members only once it is bound, or ready."""
+    owns: bool = False
+    """The other members go when it does, and are made anew for its replacement."""
     slot: tuple[str, str] | None = None
     """Its role and Job, if it is such a later member."""
 
@@ -79,6 +82,11 @@ class Role(Struct, frozen=True):
     """It is made only once pods with GPUs run."""
     jobs: int
     exclusive: str
+
+    @property
+    def follows(self) -> bool:
+        """A gang needs pods with GPUs of it that are made only once others run."""
+        return self.has_gpu and self.needed > 0 and bool(self.later or self.exclusive)
 
 
 class Workload(Struct, frozen=True):
@@ -104,7 +112,7 @@ def read_workload(item: WorkloadObject) -> Workload:
     try:
         for each in pod_sets(manifest | {"metadata": {"annotations": notes}}):
             roles[each.name] = _role(each, item, roles)
-    except (ValidationError, KeyError, TypeError, AttributeError):
+    except (ValidationError, MalformedError, KeyError, TypeError, AttributeError):
         roles = {}
     leaves = opts_out(notes | (own.labels or {})) or any(r.said.opts_out for r in roles.values())
     with_gpus = roles if any(role.has_gpu for role in roles.values()) else {}
@@ -114,6 +122,8 @@ def read_workload(item: WorkloadObject) -> Workload:
 def _role(pods: PodSet, item: WorkloadObject, earlier: Mapping[str, Role]) -> Role:
     names = {"name": f"{item.metadata.name}-{pods.name}", "namespace": item.metadata.namespace}
     pod = convert(pod_of({"metadata": names, "spec": {"template": pods.template}}), Pod)
+    said = said_at(pod, Post(item.kind, item.metadata.name, pods.name))
+    pod.spec.scheduler_name = SCHEDULER_NAME  # Only then are KAI's annotations a request.
     try:
         has_gpu = read_request(pod) is not None or bool(pod.spec.resource_claims)
     except RequestError:
@@ -125,9 +135,9 @@ def _role(pods: PodSet, item: WorkloadObject, earlier: Mapping[str, Role]) -> Ro
     later = len(awaited) < len(pods.after) or any(role.has_gpu or role.later for role in running)
     return Role(
         pod=pod,
-        said=said_at(pod, Post(item.kind, item.metadata.name, pods.name)),
+        said=said,
         count=pods.count,
-        needed=0 if later and not has_gpu else pods.needed,
+        needed=0 if later and not has_gpu else max(0, pods.needed),
         has_gpu=has_gpu,
         stage=frozenset(ended.union(*(role.stage for role in awaited.values()))),
         later=later,
@@ -146,6 +156,9 @@ def membership_of(
     if not (post and workload and post.role in workload.roles):
         return marked or _by_topology(said, said.owner, said.domains)
     role, fellows = workload.roles[post.role], _fellows(post, workload)
+    if marked:  # It may ask for all the pods that exist together, though fewer would be of use.
+        elastic = (k for k, r in fellows.items() if not (r.later or r.exclusive or post.group_size))
+        fellows |= {key: replace(fellows[key], needed=fellows[key].count) for key in elastic}
     domains = _domains(said, post, workload, marked.domains if marked else said.domains)
     name = post.name if said.marker is None else said.marker.name
     if not (said.marker and _is_operators(said, group)):
@@ -155,6 +168,7 @@ def membership_of(
     has_gpus = any(each.has_gpu and each.needed for each in fellows.values())
     if marked is None:
         others_are_marked = any(each.said.marker for each in workload.roles.values())
+        name += f"-{post.role}" * others_are_marked  # Their marker may have the object's name.
         if workload.opts_out or others_are_marked or not has_gpus or whole.size > MAX_MEMBERS:
             return _by_topology(said, name, tuple(d for d in domains if not d.exclusive))
         if not role.needed:
@@ -168,7 +182,7 @@ def membership_of(
     smaller = marked and not written and (marked.terms.size < whole.size or not has_gpus)
     terms = marked.terms if marked and smaller else whole
     later = role.later or bool(role.exclusive and not post.first)
-    followed = any(e.has_gpu and (e.later or e.exclusive) for e in fellows.values())
+    followed = whole.size <= MAX_MEMBERS and any(each.follows for each in fellows.values())
     return Membership(
         gang=f"{said.namespace}/{name}",
         terms=terms,
@@ -177,6 +191,7 @@ def membership_of(
         run=said.lineage if post.kind == "JobSet" else workload.uid,
         implied=marked is None,
         leads=followed and role.has_gpu and not later and terms.size > 1,
+        owns=post.kind == "LeaderWorkerSet" and post.role == LEADER,
         slot=(post.role, post.index) if later and role.has_gpu else None,
     )
 
@@ -185,7 +200,7 @@ def later_members(said: Said, workload: Workload) -> Iterator[tuple[Said, Pod, i
     """The pods with GPUs that wait for this one: what each kind will say, and their number."""
     assert said.post is not None
     for name, role in _fellows(said.post, workload).items():
-        if role.has_gpu and (role.later or role.exclusive):
+        if role.follows:
             count = role.needed // role.jobs - (not role.later)
             in_job_set = said.post.kind == "JobSet"
             for index in map(str, range(role.jobs)) if in_job_set else [said.post.index]:
@@ -229,15 +244,18 @@ def _by_topology(said: Said, name: str, domains: tuple[Domain, ...]) -> Membersh
 def _fellows(post: Post, workload: Workload) -> dict[str, Role]:
     """The roles that run at the same time as the pod's, and have the same marker."""
     own = workload.roles[post.role]
-    name = own.said.marker and own.said.marker.name
-    found = {
-        key: role
-        for key, role in workload.roles.items()
-        if role.stage == own.stage and (role.said.marker and role.said.marker.name) == name
-    }
-    if post.group_size and WORKER in found:
-        found[WORKER] = replace(found[WORKER], needed=post.group_size - 1)
+    found = {key: role for key, role in _marked_alike(post, workload) if role.stage == own.stage}
+    workers = found.get(WORKER)
+    if post.group_size and workers and (workers.has_gpu or not workers.later):
+        found[WORKER] = replace(workers, needed=post.group_size - 1)
     return found
+
+
+def _marked_alike(post: Post, workload: Workload) -> Iterator[tuple[str, Role]]:
+    own = workload.roles[post.role].said.marker
+    for key, role in workload.roles.items():
+        if (role.said.marker and role.said.marker.name) == (own and own.name):
+            yield key, role
 
 
 def _is_operators(said: Said, group: PodGroup | None) -> bool:
@@ -249,7 +267,7 @@ def _is_operators(said: Said, group: PodGroup | None) -> bool:
 def _is_alone(said: Said, marked: Membership, group: PodGroup | None, workload: Workload) -> bool:
     """The marker's gang has a size, and needs no pods but this workload's, or this group's."""
     assert said.post is not None
-    count = said.post.group_size or sum(role.count for role in workload.roles.values())
+    count = said.post.group_size or sum(r.count for _, r in _marked_alike(said.post, workload))
     sized = not (marked.terms.missing or marked.terms.unsized)
     return sized and (marked.terms.size <= count or bool(group and _is_operators(said, group)))
 

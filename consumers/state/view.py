@@ -40,6 +40,7 @@ from pipeline.request import Ask, GpuRequest
 from pipeline.teams import read_team
 
 _ENDED_KEPT = 10_000
+_FOR_NOBODY = ("Drained", "GPUFailed")
 _LINGER_S = 10.0
 """An agent reports every 2 s, and a kubelet may take a few more to let a pod's devices go."""
 SWEEP_S = 330.0
@@ -77,6 +78,8 @@ class View(Gathering):
         self.growth = Growth()
         self.inheritance = Inheritance(self.settings.gpushare_unit)
         self.decisions: Outbox[Decision] = Outbox()
+        self.vacated: Outbox[tuple[GpuPod, Charge]] = Outbox()
+        """Gangs' members that have stopped after an eviction that made room for nobody."""
         self.arrivals: Outbox[Arrival] = Outbox()
         self.unwritten: dict[str, dict[str, str | None]] = {}
         """By UID, the annotations that are due on a pod, for the next leader. None removes one."""
@@ -384,6 +387,9 @@ class View(Gathering):
         self.ages.left(uid, self.pods.get(uid), self.now)
         resident, charge = self.residents.all.get(uid), self.ledger.remove(uid)
         last = self.pods.get(uid) or self.heads.get(uid)
+        mark = member.eviction if (member := self.gangs.member(uid)) else None
+        if mark and mark.event in _FOR_NOBODY and charge and last and last.controller:
+            self.vacated.put((last, charge))
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
         self.inheritance.forget(uid)
@@ -437,7 +443,7 @@ class View(Gathering):
         youngest_first = sorted(self.unbound.values(), key=lambda pod: pod.created, reverse=True)
         self._hand_on_ages(youngest_first, self.now)
         if not self.knows_pods:
-            self.gangs.assume_vacancies(self.unbound, self.gangs.members)
+            self._pods_first_listed(max(self.now, started_at))
         self._unlisted.discard("pod")
 
     def _note_replacement(self, pod: GpuPod, known: GpuPod | None, now: float) -> None:
