@@ -23,6 +23,7 @@ from pipeline.events import (
     Mode,
     PodDevices,
     PodResourcesSnapshot,
+    RefusedPod,
     UsageSnapshot,
 )
 from pipeline.tasks import Loop, Outage, supervise, wait_at_most
@@ -54,6 +55,7 @@ class Agent:
         """Called before each heartbeat. If it raises ReadError, none is sent."""
         self.obstacle: Callable[[], str | None] = lambda: None
         """Returns why a container would not get its card, if so. That closes the node."""
+        self.refused: Callable[[], tuple[RefusedPod, ...]] = tuple
         self.status_file: Path | None = None
         """For probes: written with every report, and empty unless there is an obstacle."""
         self.driver: str | None = None
@@ -134,7 +136,11 @@ class Agent:
             self._announced.set()
         resources = await read_pod_resources(self._kubelet, allocatable=settings.mode == "observe")
         await publisher.send_if_due(
-            Topic.POD_RESOURCES, PodResourcesSnapshot, now=now, **resources._asdict()
+            Topic.POD_RESOURCES,
+            PodResourcesSnapshot,
+            now=now,
+            refused=self.refused(),
+            **resources._asdict(),
         )
         changed, self._pods = resources.pods != self._pods, resources.pods
         if changed or now >= self._usage_due:

@@ -1,6 +1,7 @@
 """An agent that is told to stop first closes its node, and serves the pods that are on their way.
 
-The kubelet fails for good any GPU pod that it admits while no plugin is connected.
+The kubelet fails for good any GPU pod that it admits while no plugin is connected, and
+the holder goes with the agent's pod.
 """
 
 import asyncio

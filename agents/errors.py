@@ -9,3 +9,7 @@ class ReadError(GpubusError):
 
 class HandoverError(GpubusError):
     """A container must not get its GPU. The kubelet shows the message to the pod's owner."""
+
+
+class RefusedError(HandoverError):
+    """Waiting will not help, so the server evicts the pod unless it has been running."""

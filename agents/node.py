@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +21,27 @@ from agents.kubelet import KubeletChannel
 from agents.nvml import NvmlReader
 from agents.plugin.answer import AnswerSettings
 from agents.plugin.checkpoint import gpushare_unit, knows_resource
+from agents.plugin.desk import Desk
 from agents.plugin.handover import Handover
-from agents.plugin.registration import Registration, refuse_other_plugins
-from agents.plugin.service import gpu_plugin, gpushare_stand_in
+from agents.plugin.holder import Holder
+from agents.plugin.line import answering
+from agents.plugin.registration import keep_refusing_other_plugins, refuse_other_plugins
+from agents.plugin.tickets import Tickets
 from agents.plugin.wire import FOLDER
 from agents.pod_resources import SOCKET
 from agents.processes import ProcFs
 from pipeline.assignment import LONGEST_BIND_S
 from pipeline.bus.base import Bus
-from pipeline.errors import UsageError
+from pipeline.errors import GpubusError, UsageError
 from pipeline.kube.client import KubeClient
 from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit
-from pipeline.tasks import Loop, supervise, until_first
+from pipeline.tasks import Loop, supervise, until_first, wait_at_most
 
 log = logging.getLogger(__name__)
 
 _KUBELET_DIR = Path("/var/lib/kubelet")
 _STATUS_FILE = "status"
+_LAST_TICKETS_S = 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +60,8 @@ class NodeSettings:
     bind_deadline_s: float = LONGEST_BIND_S
     gpushare_unit: GpushareUnit | None = None
     """By default, the unit of the gpushare plugin in the kubelet's checkpoint."""
+    holder: bool = False
+    """Whether the holder is a process of its own. If not, it ends with the agent."""
 
 
 async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
@@ -117,26 +124,34 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
                 replace(settings.answers, gpushare_unit=unit),
                 delivery=delivery,
                 driver=lambda: agent.driver,
+                tickets=Tickets(settings.state_dir),
             )
-            slots_per_card = settings.agent.slots_per_card
-            service = gpu_plugin(handover, lambda: len(agent.cards) * slots_per_card)
-            registration, dra = Registration(plugins, service), DraGuard(api, name)
+            await handover.tidy()
+            stands_in = knows_resource(plugins, GPUSHARE_MEMORY)
+            desk = Desk(handover, settings.agent.slots_per_card, stands_in)
+            dra = DraGuard(api, name)
             await dra.check()
-            loops["DRA"] = dra.run
-            agent.precondition = registration.require
-            loops["device plugin"] = registration.run
-            if knows_resource(plugins, GPUSHARE_MEMORY):
-                stand_in = gpushare_stand_in(lambda: agent.cards, unit, handover.require_slot)
-                loops["gpushare's resource"] = Registration(plugins, stand_in).run
+            agent.precondition, agent.refused = desk.require, handover.refused
+            loops |= {"DRA": dra.run, "tickets": handover.run}
+            if settings.holder:
+                await stack.enter_async_context(answering(settings.state_dir, desk.ask))
+                loops["other plugins"] = partial(keep_refusing_other_plugins, plugins)
+            else:
+                loops["holder"] = Holder(plugins, desk.ask).run
         if not proc.sees_host:
             log.warning("GPU memory cannot be attributed to pods; run the agent with hostPID: true")
         running = asyncio.ensure_future(supervise(loops))
         try:
             await asyncio.shield(running)
         except asyncio.CancelledError:
-            if sharing and service.watched:
+            if sharing and desk.watched:
                 closing = close_node(agent, handover.awaited, settings.bind_deadline_s)
                 await until_first(running, closing)
+                await wait_at_most(_LAST_TICKETS_S, handover.serve_the_waiting())
+            raise
+        except GpubusError:  # The cards may be somebody else's to give out.
+            if sharing and settings.holder:
+                await desk.withdraw()
             raise
         finally:
             running.cancel()

@@ -58,7 +58,7 @@ class Metrics:
         self.evictions = counter("evictions", "Pods evicted for staying over their share")
         self.preemptions = counter("preemptions", "Pods evicted for one of higher priority")
         self.waste_evictions = counter(
-            "waste_evictions", "Pods idle, moved, drained or on a failed card", "cause"
+            "waste_evictions", "Pods idle, moved, drained, refused or on a failed card", "cause"
         )
         self.reclaims = counter("reclaims", "Pods evicted as they had borrowed quota")
         self.nudges = counter("nudges", "Waiting pods sent back to the scheduler")
@@ -96,7 +96,7 @@ class Metrics:
             (self.binds, ("bound", "refused", "failed", "unknown")),
             (self.admissions, ("allowed", "rejected")),
             (self.malformed_calls, ("filter", "prioritize", "preempt", "bind", "admit")),
-            (self.waste_evictions, ("idle", "moved", "drain", "fault")),
+            (self.waste_evictions, ("idle", "moved", "drain", "fault", "refused")),
             (self.denied, ("verbs", "reads")),
             (self.topic_records, FOLDED_TOPICS),
             (self.malformed_records, FOLDED_TOPICS),

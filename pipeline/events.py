@@ -96,12 +96,19 @@ class PodDevices(Struct, frozen=True, kw_only=True, gc=False):
     containers: tuple[ContainerDevices, ...]
 
 
+class RefusedPod(Struct, frozen=True, kw_only=True):
+    uid: Name
+    cause: str
+
+
 class PodResourcesSnapshot(NodeEvent, frozen=True, kw_only=True):
     """The kubelet's own account of the GPU devices that it has given out."""
 
     pods: tuple[PodDevices, ...]
     allocatable: tuple[str, ...] = ()
     """UUIDs of the whole cards that the kubelet may hand out, in use or not."""
+    refused: tuple[RefusedPod, ...] = ()
+    """Pods that the kubelet has admitted and that the agent will not give their cards."""
 
 
 class Heartbeat(NodeEvent, frozen=True, kw_only=True):

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import pynvml
 
 from agents.blocking import BlockingCalls
-from agents.delivery import limits
+from agents.delivery import limits, ticket_specs
 from agents.delivery.devices import DeviceNodes
 from agents.delivery.host import Host
-from agents.delivery.runtime import SOCKETS, Runtime, read_runtime
+from agents.delivery.runtime import SOCKETS, Runtime, read_runtime, writable
 from agents.delivery.spec import KIND, SpecFile
 from agents.delivery.toolkit import Toolkit, find_toolkit
-from agents.errors import HandoverError, ReadError
+from agents.errors import HandoverError, ReadError, RefusedError
+from agents.plugin.offers import BLANK, TICKET
+from agents.plugin.wire import wire
 from pipeline.assignment import Share
 from pipeline.errors import describe
 from pipeline.events import Card
@@ -43,9 +45,9 @@ class Route(StrEnum):
     CDI = "cdi"
     """The runtime adds the devices that a CDI spec lists."""
     VARIABLE = "variable"
-    """NVIDIA's runtime is the default one, and reads the cards' UUIDs."""
+    """NVIDIA's runtime is the default one, and reads the ticket or the cards' UUIDs."""
     MOUNTS = "mounts"
-    """There is no toolkit, so the answer itself has the nodes and the driver's folder."""
+    """There is no toolkit, so the agent names the device nodes and the driver's folder."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,12 @@ class _Setup(NamedTuple):
     nodes: DeviceNodes
 
 
+class _Way(NamedTuple):
+    route: Route
+    by_ticket: bool
+    """If not, the answer to Allocate must itself have the cards."""
+
+
 class Delivery:
     def __init__(
         self, settings: DeliverySettings, nvml: Any, cards: Callable[[], Sequence[Card]]
@@ -75,9 +83,13 @@ class Delivery:
         self._spec = SpecFile(self._host)
         self._calls = BlockingCalls("NVIDIA's toolkit", _TIMEOUT_S)
         self._runtime: Runtime | None = None
-        self._route: Route | None = None
+        self._specs = ticket_specs.TicketSpecs(self._host)
+        self._spec_dirs: set[str] = set()
+        # Until a way is found the node is closed. A pod that comes all the same gets a ticket.
+        self._way = _Way(Route.MOUNTS if settings.driver_root else Route.CDI, by_ticket=True)
+        self._reads_mounts = self._announced = False
         self._outage = Outage(log, "this node takes no GPU pods")
-        self._no_spec = Outage(log, "CDI is on, but is not used")
+        self._no_spec = Outage(log, "no CDI spec is used, so a crash of the agent would fail pods")
         self._unlimited = Outage(log, "--driver-limits is not used")
 
     @property
@@ -96,49 +108,89 @@ class Delivery:
             await self._with_setup(self._review)
             self._outage.over()
         except HandoverError as error:
-            self._route = None
+            self._announced = False
             self._outage.failed(str(error))
 
-    async def add_to(
-        self, answer: Any, shares: Sequence[Share], uuids: Sequence[str], *, whole: bool
+    def blank_ticket(self) -> Any | None:
+        """The answer that carries a ticket to the runtime, if it can take one."""
+        route, by_ticket = self._way
+        if not by_ticket:
+            return None
+        answer, name = wire.Answer(), f"{ticket_specs.KIND}={BLANK}"
+        env = {TICKET: BLANK, ROUTE: route, _VISIBLE: "void"}
+        if route is Route.VARIABLE:
+            env |= _name_to_runtime(answer, [name], self._reads_mounts)
+        else:
+            answer.cdi_devices.add(name=name)
+        _set_variables(answer, env)
+        return answer
+
+    def ticket_files(self) -> dict[Path, str]:
+        """The ticket in each spec that is on the node. Blocks."""
+        return self._specs.files(tuple(self._spec_dirs))
+
+    async def redeem(
+        self,
+        ticket: str,
+        env: Mapping[str, str],
+        mounts: Mapping[str, str],
+        shares: Sequence[Share],
+        devices: Devices,
     ) -> None:
-        """Completes an answer that names its devices only as `build_answer` does."""
-        devices = {uuid: share.uuid for uuid, share in zip(uuids, shares, strict=True)}
+        """Writes the spec through which the runtime turns this ticket into these devices."""
+
+        def write(setup: _Setup) -> None:
+            route, root = Route(env[ROUTE]), self._settings.driver_root
+            folders = setup.runtime.cdi_dirs
+            if route is Route.VARIABLE:
+                folders = () if _variable_obstacle(setup) else setup.toolkit.cdi_dirs
+            if not folders:
+                raise RefusedError(
+                    "the container would get no GPU, as the node's runtime has changed since it "
+                    "was admitted; delete the pod"
+                )
+            if root:
+                version, edits = ticket_specs.VERSION, [_bare_edits(setup.nodes, devices, root)]
+            else:
+                self._ensure_spec(setup, folders, devices)
+                kind = self._settings.cdi_kind or KIND
+                version, edits = self._specs.copied(folders, kind, devices)
+            variables = {**env, **self._limits(route, shares), _VISIBLE: "void"}
+            own = {
+                "env": [f"{key}={value}" for key, value in variables.items()],
+                "mounts": [ticket_specs.mount(*paths) for paths in mounts.items()],
+            }
+            self._specs.write(writable(folders), ticket, version, [*edits, own])
+
+        await self._with_setup(write)
+
+    async def add_to(self, answer: Any, devices: Devices) -> None:
+        """Without a ticket, completes an answer that names its devices as `build_answer` does."""
 
         def add(setup: _Setup) -> None:
             # The kubelet admits no other pod meanwhile, so only `review` retries a failing toolkit.
-            settled = self._no_spec.cause and not _variable_obstacle(setup)
-            route = Route.VARIABLE if settled else self._choose(setup)
+            route = self._way.route
+            if cause := self.trouble or (route is Route.VARIABLE and _variable_obstacle(setup)):
+                raise ReadError(cause)
             env = {variable.key: variable.value for variable in answer.envs}
             env |= {ROUTE: route, _VISIBLE: "void"}
-            if route is not Route.CDI:
-                env |= self._add_nodes(answer, route, setup, devices)
-            elif not self._settings.cdi_kind:
-                for uuid in uuids:
-                    answer.cdi_devices.add(name=f"{KIND}={uuid}")
-            if not (whole or shares[0].mig) and self._can_limit(route, uuids):
-                # The hook has one size for all of a container's cards.
-                size = max(share.memory_mib for share in shares)
-                env |= dict.fromkeys(limits.VARIABLES, str(size))
-            del answer.envs[:]
-            for key, value in env.items():
-                answer.envs.add(key=key, value=value)
+            _set_variables(answer, env | self._add_nodes(answer, route, setup, devices))
 
         await self._with_setup(add)
 
     async def verify(self, env: Mapping[str, str], devices: Devices) -> None:
-        """Raises unless an answer that the kubelet has kept still gives these devices."""
+        """Raises unless an answer without a ticket still gives these devices."""
 
         def check(setup: _Setup) -> None:
             route, nodes = env.get(ROUTE), setup.nodes.own(devices)
             if route == Route.CDI:
                 self._open_cdi(setup, devices)
             elif route == Route.VARIABLE and (cause := _variable_obstacle(setup)):
-                raise ReadError(
+                raise RefusedError(
                     f"the container would get no GPU, as {cause} by now; delete the pod"
                 )
             if env.get(NODES, ",".join(nodes)) != ",".join(nodes):
-                raise ReadError("the driver has renumbered the container's GPU; delete the pod")
+                raise RefusedError("the driver has renumbered the container's GPU; delete the pod")
 
         if ROUTE in env:  # Without it the answer came from an agent that had no --host-root.
             await self._with_setup(check)
@@ -165,61 +217,82 @@ class Delivery:
             ) from error
 
     async def _read_runtime(self) -> Runtime:
-        if self._settings.driver_root:
-            return Runtime("any runtime")
         socket = self._settings.runtime_socket
         try:
             self._runtime = await read_runtime(self._host, [socket] if socket else SOCKETS)
         except ReadError:
-            if self._runtime is None:  # Otherwise it is restarting, and starts nothing meanwhile.
+            # One that has answered before is restarting, and starts nothing meanwhile.
+            if self._runtime is None and not self._settings.driver_root:
                 raise
-        return self._runtime
+        return self._runtime or Runtime("any runtime")
 
     def _review(self, setup: _Setup) -> None:
-        route = self._choose(setup)
-        if route != self._route:
-            log.info("cards reach containers by %s, on %s", route, setup.runtime.name)
-        self._route = route
-        self._can_limit(route, list(self._plain_cards()))
+        self._spec_dirs |= {*setup.runtime.cdi_dirs, *setup.toolkit.cdi_dirs}
+        way = self._choose(setup)
+        if not (self._announced and way == self._way):
+            tickets = "with" if way.by_ticket else "without"
+            log.info(
+                "cards reach containers by %s, on %s, %s tickets",
+                way.route,
+                setup.runtime.name,
+                tickets,
+            )
+        self._way, self._reads_mounts, self._announced = way, setup.toolkit.reads_mounts, True
+        self._can_limit(way.route, list(self._plain_cards()))
 
     def _plain_cards(self) -> dict[str, str]:
         return {card.uuid: card.uuid for card in self._cards() if not (card.mig or card.fault)}
 
-    def _choose(self, setup: _Setup) -> Route:
+    def _choose(self, setup: _Setup) -> _Way:
         if self._settings.driver_root:
             if not any((self._host / self._settings.driver_root).glob("lib*/libcuda.so*")):
                 raise ReadError(
                     f"the node has no driver in {self._settings.driver_root}; correct --driver-root"
                 )
             setup.nodes.common()
-            return Route.MOUNTS
+            return _Way(Route.MOUNTS, by_ticket=bool(setup.runtime.cdi_dirs))
         try:
             self._open_cdi(setup, {})
         except (ReadError, OSError) as error:
-            if self._settings.cdi_kind or (_variable_obstacle(setup) and setup.runtime.cdi_dir):
+            if self._settings.cdi_kind or (_variable_obstacle(setup) and setup.runtime.cdi_dirs):
                 raise
             if cause := _variable_obstacle(setup):
                 raise ReadError(f"{cause}, and {error}") from error
             setup.nodes.common()
-            if setup.runtime.cdi_dir:
+            if setup.runtime.cdi_dirs:
                 self._no_spec.failed(str(error))
-            return Route.VARIABLE
+                return _Way(Route.VARIABLE, by_ticket=False)
+            return _Way(Route.VARIABLE, by_ticket=self._nvidia_takes_tickets(setup))
         self._no_spec.over()
-        return Route.CDI
+        return _Way(Route.CDI, by_ticket=True)
+
+    def _nvidia_takes_tickets(self, setup: _Setup) -> bool:
+        try:
+            if not setup.toolkit.cdi_dirs:
+                raise ReadError("NVIDIA's runtime takes no CDI names; set its mode to auto")
+            self._ensure_spec(setup, setup.toolkit.cdi_dirs, {})
+        except (ReadError, OSError) as error:
+            self._no_spec.failed(str(error))
+            return False
+        self._no_spec.over()
+        return True
 
     def _open_cdi(self, setup: _Setup, devices: Devices) -> None:
-        runtime, toolkit, nodes = setup
-        if runtime.cdi_dir is None:
+        if not (runtime := setup.runtime).cdi_dirs:
             raise ReadError(
                 f"{runtime.name} has CDI off, so a container would get no GPU; turn it on, as "
                 "`nvidia-ctk runtime configure --runtime=containerd --cdi.enabled` does"
             )
+        self._ensure_spec(setup, runtime.cdi_dirs, devices)
+
+    def _ensure_spec(self, setup: _Setup, folders: Sequence[str], devices: Devices) -> None:
+        _, toolkit, nodes = setup
         if not self._settings.cdi_kind:
             wanted, common = self._plain_cards() | dict(devices), nodes.common()
             own = {uuid: [*common, *nodes.own({uuid: card})] for uuid, card in wanted.items()}
             # One card that has failed can make the toolkit fail for all.
             only = wanted if any(card.fault for card in self._cards()) else ()
-            self._spec.ensure(runtime.cdi_dir, toolkit, own, only)
+            self._spec.ensure(writable(folders), toolkit, own, only)
 
     def _add_nodes(
         self, answer: Any, route: Route, setup: _Setup, devices: Devices
@@ -236,10 +309,16 @@ class Delivery:
             return env
         # The runtime resolves this kind by itself, with no spec.
         kind = "runtime.nvidia.com/gpu=" if setup.toolkit.cdi_mode else ""
-        for uuid in devices if setup.toolkit.reads_mounts else ():
-            path = f"{_AS_MOUNTS}/cdi/{kind}{uuid}" if kind else f"{_AS_MOUNTS}/{uuid}"
-            answer.mounts.add(container_path=path, host_path="/dev/null", read_only=True)
-        return env | {_VISIBLE: ",".join(kind + uuid for uuid in devices)}
+        names = [kind + uuid for uuid in devices]
+        return env | _name_to_runtime(answer, names, setup.toolkit.reads_mounts)
+
+    def _limits(self, route: Route, shares: Sequence[Share]) -> dict[str, str]:
+        usable = {card.uuid: card.usable_mib for card in self._cards()}
+        whole = all(share.memory_mib == usable.get(share.uuid) for share in shares)
+        if whole or shares[0].mig or not self._can_limit(route, [share.uuid for share in shares]):
+            return {}
+        # The hook has one size for all of a container's cards.
+        return dict.fromkeys(limits.VARIABLES, str(max(share.memory_mib for share in shares)))
 
     def _can_limit(self, route: Route, uuids: Sequence[str]) -> bool:
         if not (self._settings.driver_limits and uuids):
@@ -253,6 +332,29 @@ class Delivery:
                 return False
         self._unlimited.over()
         return True
+
+
+def _name_to_runtime(answer: Any, names: Sequence[str], reads_mounts: bool) -> dict[str, str]:
+    """Names devices to NVIDIA's runtime, by UUID or by CDI name. Returns the variable."""
+    for name in names if reads_mounts else ():
+        path = f"{_AS_MOUNTS}/cdi/{name}" if "=" in name else f"{_AS_MOUNTS}/{name}"
+        answer.mounts.add(container_path=path, host_path="/dev/null", read_only=True)
+    return {_VISIBLE: ",".join(names)}
+
+
+def _set_variables(answer: Any, env: Mapping[str, str]) -> None:
+    del answer.envs[:]
+    for key, value in env.items():
+        answer.envs.add(key=key, value=value)
+
+
+def _bare_edits(nodes: DeviceNodes, devices: Devices, driver_root: str) -> ticket_specs.Edits:
+    """All that a container needs of a node that has no toolkit."""
+    paths = (*nodes.common(), *nodes.own(devices))
+    return {
+        "deviceNodes": [{"path": path, "permissions": "rw"} for path in paths],
+        "mounts": [ticket_specs.mount(_DRIVER_IN_CONTAINER, driver_root, read_only=True)],
+    }
 
 
 def _variable_obstacle(setup: _Setup) -> str | None:

@@ -25,7 +25,8 @@ SOCKETS = (
 )
 NVIDIA_PROGRAM = "nvidia-container-runtime"
 _SERVICE = "/runtime.v1.RuntimeService"
-_CDI_DIR = "/var/run/cdi"
+CDI_DIRS = ("/etc/cdi", "/var/run/cdi")
+"""Where runtimes look for CDI specs by default."""
 
 cri = define(
     "runtime.v1",
@@ -40,8 +41,8 @@ cri = define(
 
 class Runtime(NamedTuple):
     name: str
-    cdi_dir: str | None = None
-    """Where it looks for CDI specs. Without one it drops CDI devices, and says nothing."""
+    cdi_dirs: tuple[str, ...] = ()
+    """Where it looks for CDI specs. Without any it drops CDI devices, and says nothing."""
     nvidia_by_default: bool = False
     nvidia_programs: tuple[str, ...] = ()
 
@@ -80,14 +81,17 @@ async def read_runtime(host: Host, sockets: Sequence[str]) -> Runtime:
                     return _containerd(version.release, decode(info.get("config", ""), _Containerd))
             if version.name == "docker":
                 settings = await asyncio.to_thread((host / "/etc/docker/daemon.json").read_bytes)
-                return Runtime(
-                    "Docker", None, decode(settings, _Docker).default_runtime == "nvidia"
-                )
-            return Runtime(version.name, _CDI_DIR if version.name == "cri-o" else None)
+                return Runtime("Docker", (), decode(settings, _Docker).default_runtime == "nvidia")
+            return Runtime(version.name, CDI_DIRS if version.name == "cri-o" else ())
     raise ReadError(
         f"no container runtime tells its settings at {', '.join(sockets)}; name its socket with "
         "--runtime-socket (agent.runtimeSocket in the chart)"
     )
+
+
+def writable(folders: Sequence[str]) -> str:
+    """The one of a runtime's CDI folders to write to. The node's /etc may be read-only to us."""
+    return CDI_DIRS[-1] if CDI_DIRS[-1] in folders else folders[-1]
 
 
 def _existing(host: Host, sockets: Sequence[str]) -> list[Path]:
@@ -102,10 +106,9 @@ def _containerd(release: str, config: _Containerd) -> Runtime:
     }
     # The switch came with 1.7, and is to go now that CDI is on by default.
     cdi = not release.removeprefix("v").startswith("1.") if config.cdi is None else config.cdi
-    folders = config.cdi_dirs or [_CDI_DIR]
     return Runtime(
         "containerd",
-        (_CDI_DIR if _CDI_DIR in folders else folders[-1]) if cdi else None,
+        tuple(config.cdi_dirs or CDI_DIRS) if cdi else (),
         config.containerd.default_runtime_name in programs,
         tuple(programs.values()),
     )

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from agents.delivery.host import Host
-from agents.delivery.runtime import Runtime
+from agents.delivery.runtime import CDI_DIRS, Runtime
 from agents.errors import ReadError
 
 # The GPU Operator's, the same on GKE, and those of packages.
@@ -25,8 +25,17 @@ class _Cli(Struct):
     root: str = ""
 
 
+class _Cdi(Struct, rename="kebab"):
+    spec_dirs: tuple[str, ...] = ()
+
+
+class _EachMode(Struct):
+    cdi: _Cdi = field(default_factory=_Cdi)
+
+
 class _Modes(Struct):
     mode: str = "auto"
+    modes: _EachMode = field(default_factory=_EachMode)
 
 
 class _Settings(Struct):
@@ -47,6 +56,8 @@ class Toolkit(NamedTuple):
     reads_mounts: bool
     cdi_mode: bool
     """Its runtime takes a bare UUID for the name of a device in a CDI spec."""
+    cdi_dirs: tuple[str, ...]
+    """Where its runtime looks up a CDI name. It has none in a mode that takes no such names."""
 
 
 def find_toolkit(host: Host, runtime: Runtime) -> Toolkit:
@@ -62,11 +73,13 @@ def find_toolkit(host: Host, runtime: Runtime) -> Toolkit:
                 raise ReadError(f"the node's {path} is unreadable ({error}); correct it") from error
             break
     root = PurePosixPath("/", settings.cli.root)
+    mode, cdi_dirs = settings.runtime.mode, settings.runtime.modes.cdi.spec_dirs or CDI_DIRS
     return Toolkit(
         folder,
         root,
         root if (host / (root / "dev")).is_dir() else PurePosixPath("/"),
         settings.variable,
         settings.mounts,
-        settings.runtime.mode == "cdi",
+        mode == "cdi",
+        cdi_dirs if mode in ("auto", "cdi") else (),
     )

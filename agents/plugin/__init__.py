@@ -1,1 +1,1 @@
-"""The device plugin of `share` mode."""
+"""The device plugin of `share` mode: a holder that faces the kubelet, and the agent behind it."""

@@ -16,7 +16,7 @@ from pipeline.request import Ask, container_spans
 STAMP = "GPUBUS_CONTAINER"
 """The variable that names the pod and container that the answer was made for."""
 SHARES = "GPUBUS_SHARES"
-"""The variable that lists the shares. The kubelet's checkpoint keeps both for us."""
+"""The variable that lists the shares. Both are kept, with the ticket or by the kubelet."""
 MIG_DEVICES = "GPUBUS_MIG_DEVICES"
 """If the shares are MIG instances, the UUID of each one's device."""
 OWN_SHM = "GPUBUS_OWN_SHM"

@@ -1,6 +1,7 @@
 """The kubelet's record of the answers that it was given. It is only ever read."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct, field
 
 from agents.errors import ReadError
+from agents.plugin.offers import TICKET
 from agents.plugin.wire import wire
 from pipeline.errors import describe
 from pipeline.events import MalformedError, decode
@@ -18,12 +20,22 @@ FILE_NAME = "kubelet_internal_checkpoint"
 
 
 class Entry(NamedTuple):
-    """One container that has been served."""
+    """One container that has been answered."""
 
     pod_uid: str
     container: str
     device_ids: frozenset[str]
     env: dict[str, str]
+    mounts: Mapping[str, str] = {}
+    """Those that its ticket was exchanged for."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.pod_uid, self.container
+
+    @property
+    def ticket(self) -> str | None:
+        return self.env.get(TICKET)
 
 
 class _Entry(Struct, rename="pascal"):
@@ -61,7 +73,7 @@ def gpushare_unit(folder: Path) -> GpushareUnit:
     return "GiB"
 
 
-def read_checkpoint(folder: Path) -> list[Entry]:
+def read_checkpoint(folder: Path, resource: str = GPU_RESOURCE) -> list[Entry]:
     """Blocks. The entries of pods that have ended stay until the kubelet's next write."""
     path = folder / FILE_NAME
     try:
@@ -73,7 +85,7 @@ def read_checkpoint(folder: Path) -> list[Entry]:
                 {v.key: v.value for v in wire.Answer.FromString(entry.alloc_resp or b"").envs},
             )
             for entry in decode(path.read_bytes(), _File).data.pod_device_entries or ()
-            if entry.resource_name == GPU_RESOURCE
+            if entry.resource_name == resource
         ]
     except FileNotFoundError:
         return []

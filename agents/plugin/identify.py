@@ -1,4 +1,4 @@
-"""Finds the container that an Allocate call is for, which the call does not say.
+"""Finds the container that an Allocate call is for, on a node whose runtime can take no ticket.
 
 The kubelet admits one pod at a time, and lists a pod in pod-resources just before it admits it.
 So the caller is the one listed pod that has not started and still lacks an answer.
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from agents.plugin.checkpoint import Entry
 from pipeline.kube.objects import Pod
-from pipeline.manifests import GPUSHARE_MEMORY
 from pipeline.quantity import parse_quantity
 from pipeline.request import GPU_RESOURCE, container_spans
 
@@ -24,7 +23,7 @@ def candidates(
     listed: Collection[str], entries: Iterable[Entry], pods: Iterable[Pod]
 ) -> list[Candidate]:
     """`listed` has `namespace/name`, since pod-resources knows no UIDs."""
-    served = {(entry.pod_uid, entry.container) for entry in entries}
+    served = {entry.key for entry in entries}
     return [
         candidate
         for pod in pods
@@ -37,17 +36,6 @@ def awaiting_admission(pods: Iterable[Pod]) -> list[str]:
     """Those of a node's GPU pods that the kubelet has not yet said that it has admitted."""
     unstarted = (pod for pod in pods if not (pod.status.start_time or pod.finished))
     return [pod.key for pod in unstarted if any(_unserved(pod, ()))]
-
-
-def without_slot(listed: Collection[str], pods: Iterable[Pod]) -> dict[str, bool]:
-    """The pods in admission that ask for gpushare's resource, and whether any container of each
-    lacks the slot through which it would be given its card."""
-    found = {}
-    for pod in (pod for pod in pods if _in_admission(pod, listed)):
-        limits = (container.resources.limits or {} for container, _ in container_spans(pod))
-        if asking := [each for each in limits if str(each.get(GPUSHARE_MEMORY, 0)) != "0"]:
-            found[pod.key] = any(str(each.get(GPU_RESOURCE, 0)) == "0" for each in asking)
-    return found
 
 
 def _in_admission(pod: Pod, listed: Collection[str]) -> bool:

@@ -37,11 +37,17 @@ _CALLS_AT_ONCE = 1024
 def refuse_other_plugins(folder: Path) -> None:
     """Two plugins would give out the same cards. A socket that nobody answers is a leftover."""
     for path in (path for pattern in _OTHER_PLUGINS for path in folder.glob(pattern)):
-        if _answers(path):
+        if answers(path):
             raise GpubusError(
                 f"another GPU device plugin is running at {path}; remove it from this node, "
                 "or start the agent with --mode observe"
             )
+
+
+async def keep_refusing_other_plugins(folder: Path) -> None:
+    while True:
+        await asyncio.sleep(_RECHECK_S)
+        refuse_other_plugins(folder)
 
 
 class Registration:
@@ -52,15 +58,10 @@ class Registration:
         self._service = service
         self._outage = Outage(log, "the device plugin is not registered")
 
-    def require(self) -> None:
-        """Raises ReadError while a pod that was bound to this node would be rejected."""
-        if not self._service.watched:
-            raise ReadError("the kubelet has not connected to the device plugin; check its log")
-
     async def run(self) -> None:
         while True:
             refuse_other_plugins(self._folder)
-            if _answers(self._socket):
+            if answers(self._socket):
                 raise GpubusError(f"another agent is serving {self._socket}; run one on each node")
             server = grpc.aio.server(
                 handlers=[self._service.handler()], maximum_concurrent_rpcs=_CALLS_AT_ONCE
@@ -70,7 +71,7 @@ class Registration:
             except RuntimeError as error:
                 raise GpubusError(
                     f"cannot listen on {self._socket}; mount its folder writable, "
-                    "or correct --kubelet-dir"
+                    "or correct --device-plugin-dir or --kubelet-dir"
                 ) from error
             try:
                 await server.start()
@@ -121,7 +122,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return status.st_ino, status.st_mtime_ns
 
 
-def _answers(path: Path) -> bool:
+def answers(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

@@ -14,6 +14,9 @@ from pipeline.kube.objects import Pod
 from pipeline.manifests import GpushareUnit, gpu_resources
 from pipeline.request import ALL, container_spans
 
+SLOT = "s"
+"""Starts a slot's id. An agent that knows no tickets restarts a container with such an id as it
+would another plugin's, so tickets outlast a roll-back. That agent's own ids are bare numbers."""
 _UNKNOWN = Assignment(version=1, containers={}, whole_cards=1)
 
 
@@ -26,11 +29,16 @@ def served_pods(
     An assignment with `whole_cards` is of a pod that has cards, but it is not known which.
     """
     given: dict[str, dict[str, tuple[Share, ...]]] = defaultdict(dict)
+    waiting = set()
     for entry in entries:
-        given[entry.pod_uid][entry.container] = _shares(entry, cards)
+        if is_waiting(entry):
+            waiting.add(entry.pod_uid)
+        else:
+            given[entry.pod_uid][entry.container] = _shares(entry, cards)
     served = []
     for pod in pods:
-        if pod.finished:
+        # One that runs and seems to wait has lost its grants with the state folder.
+        if pod.finished or (pod.metadata.uid in waiting - given.keys() and is_new(pod)):
             continue
         containers = given.get(pod.metadata.uid)
         if containers and all(containers.values()):
@@ -43,9 +51,22 @@ def served_pods(
     return served
 
 
+def is_slot(device_id: str) -> bool:
+    return device_id.removeprefix(SLOT).isdecimal()
+
+
+def is_new(pod: Pod) -> bool:
+    return pod.status.phase == "Pending"
+
+
+def is_waiting(entry: Entry) -> bool:
+    """Whether it has a ticket for which it has been given nothing yet."""
+    return bool(entry.ticket) and STAMP not in entry.env
+
+
 def is_inherited(entry: Entry) -> bool:
-    """Whether an earlier plugin served it. Our own device ids are bare numbers."""
-    return STAMP not in entry.env and not any(map(str.isdecimal, entry.device_ids))
+    """Whether an earlier plugin served it, which is known by ids that are not our slots'."""
+    return STAMP not in entry.env and not any(map(is_slot, entry.device_ids))
 
 
 def _annotated(pod: Pod, cards: Mapping[str, Card], unit: GpushareUnit) -> Assignment | None:
@@ -67,6 +88,10 @@ def mig_devices(entries: Iterable[Entry]) -> dict[Share, str]:
         if MIG_DEVICES in entry.env
         for share, uuid in zip(_shares(entry, {}), entry.env[MIG_DEVICES].split(","), strict=False)
     }
+
+
+def shares_given(entry: Entry) -> tuple[Share, ...]:
+    return _shares(entry, {})
 
 
 def devices_given(entry: Entry) -> dict[str, str]:

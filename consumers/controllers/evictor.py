@@ -46,6 +46,7 @@ _REPORTS = {
     Cause.MOVE: _Report(lambda m: m.waste_evictions.labels("moved")),
     Cause.DRAIN: _Report(lambda m: m.waste_evictions.labels("drain")),
     Cause.FAULT: _Report(lambda m: m.waste_evictions.labels("fault"), severity="Warning"),
+    Cause.REFUSED: _Report(lambda m: m.waste_evictions.labels("refused"), severity="Warning"),
     Cause.ROLL_BACK: _Report(lambda m: m.gang_evictions, severity="Warning"),
     Cause.STALLED: _Report(lambda m: m.gang_evictions, severity="Warning"),
     Cause.OVER_SHARE: _Report(lambda m: m.evictions, "warning", "Warning"),

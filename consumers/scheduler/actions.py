@@ -17,6 +17,7 @@ class Cause(StrEnum):
     ROLL_BACK = "GangRolledBack"
     STALLED = "GangStalled"
     OVER_SHARE = "GPUEvicted"
+    REFUSED = "GPURefused"
 
     @property
     def blameless(self) -> bool:

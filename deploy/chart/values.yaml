@@ -39,6 +39,7 @@ agent:
   extraArgs: []
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+  holderResources: {}  # By default it requests 10m and 48Mi, and is limited to 128Mi.
   # From here on, the MPS pods follow the agent.
   nodeSelector:
     nvidia.com/gpu.present: "true"  # The GPU Operator's label. Set it to null to drop it.

@@ -43,7 +43,7 @@ def agent(
     ] = 2.0,
     kubeconfig: Kubeconfig = None,
     state_dir: Annotated[
-        Path, flag("state-dir", "Keeps faults across restarts of the agent.")
+        Path, flag("state-dir", "Keeps faults and tickets across restarts of the agent.")
     ] = Path("/var/lib/gpubus"),
     quiet_seconds: Annotated[
         float, flag("quiet-seconds", "Calm after which a transient fault may clear.", min=0)
@@ -84,6 +84,9 @@ def agent(
             "bind-deadline-seconds", "A stop waits that out; the default suits any server.", min=0
         ),
     ] = LONGEST_BIND_S,
+    holder: Annotated[
+        bool, flag("holder", "`python -m gpubus.holder` runs beside it, so a crash fails no pod.")
+    ] = False,
 ) -> None:
     """Publish this node's GPUs and their use, and hand each container its share."""
     import pynvml
@@ -102,6 +105,8 @@ def agent(
         raise UsageError(f"--cdi-kind: {cdi_kind!r} is not a kind; write it as nvidia.com/gpu")
     if mode == "observe" and (use_mps or cdi_kind):
         raise UsageError("--mps and --cdi-kind do nothing in observe mode; use --mode share")
+    if mode == "observe" and holder:
+        raise UsageError("--holder needs --mode share: in observe mode NVIDIA's plugin stays")
     if cdi_kind == "runtime.nvidia.com/gpu":
         raise UsageError(
             f"--cdi-kind: no spec has {cdi_kind}, so nothing would start; leave it out"
@@ -130,6 +135,7 @@ def agent(
         delivery=delivery,
         bind_deadline_s=bind_deadline_seconds,
         gpushare_unit=gpushare_unit,
+        holder=holder,
         answers=AnswerSettings(
             cdi_kind=cdi_kind,
             mps=Mps(mps_dir.absolute(), mps_control) if use_mps else None,

@@ -16,6 +16,7 @@ from consumers.controllers.peers import PeerLookout
 from consumers.controllers.performer import Performer
 from consumers.controllers.placeholders import Placeholders
 from consumers.controllers.quotas import QuotaController
+from consumers.controllers.refusals import Refusals
 from consumers.controllers.scale_down import NodeGuard
 from consumers.controllers.scale_up import ScaleUp
 from consumers.extender.binder import Binder
@@ -104,6 +105,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             **restarting({"quotas": quotas.run, "gangs": gangs, "sizes": sizes}),
             **restarting({"evacuation": evacuation.run}),
             **restarting({"scale-up": scale_up if pools else Placeholders(client, home).sweep}),
+            **restarting({"refusals": Refusals(view, client, evictor).run}),
             **restarting(
                 {
                     "sparing": evictor.sparing.run,

@@ -19,7 +19,6 @@ from agents.errors import HandoverError
 from agents.mig import Partitioner
 from agents.mps import Mps
 from agents.plugin.answer import AnswerSettings
-from agents.plugin.checkpoint import read_checkpoint
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.sim.mig_nvml import SimulatedMigNvml
 from gpubus.sim.nvml import cards_of
@@ -31,6 +30,7 @@ from tests.support.scripted_node import Node
 NVIDIA = {"nvidia": {"options": {"BinaryName": "/usr/bin/nvidia-container-runtime"}}}
 RUNC = {"containerd": {"defaultRuntimeName": "runc", "runtimes": NVIDIA | {"runc": {}}}}
 BY_DEFAULT = {"containerd": {"defaultRuntimeName": "nvidia", "runtimes": NVIDIA}}
+LEGACY = "/etc/nvidia-container-runtime/config.toml", '[nvidia-container-runtime]\nmode = "legacy"'
 CONTROL = ["/dev/nvidiactl", "/dev/nvidia-uvm"]
 CAPS = ["/dev/nvidia-caps/nvidia-cap21", "/dev/nvidia-caps/nvidia-cap22"]
 LIBRARY = "/usr/lib/libcuda.so.1"
@@ -58,13 +58,18 @@ class Machine:
         file.write_text(text)
         return file
 
-    def toolkit_finds(self, devices, hook="update-ldcache"):
+    def toolkit_finds(self, devices, hook="update-ldcache", kind="gpubus.io/gpu"):
         def edits(nodes):
             return {"deviceNodes": [{"path": node} for node in nodes], "hooks": [{"args": [hook]}]}
 
         listed = [{"name": uuid, "containerEdits": edits(nodes)} for uuid, nodes in devices.items()]
         common = edits(CONTROL) | {"mounts": [{"hostPath": LIBRARY}]}
-        self.write("/generated", json.dumps({"devices": listed, "containerEdits": common}))
+        self.write(
+            "/generated",
+            json.dumps(
+                {"devices": listed, "containerEdits": common, "kind": kind, "cdiVersion": "0.6.0"}
+            ),
+        )
 
     async def run(self, name="cri-o", release="1.34", config=None, at=None, **settings):
         """Starts a runtime and an agent. Returns why the node is closed, if it is."""
@@ -91,10 +96,11 @@ class Machine:
 
     async def share(self, name="p"):
         manifest = booked(pod(name, gpu=1, mem=1024), main=(self.plain.uuid, 1024, 0))
-        return (await self.node.admit(manifest))["main"]
+        answered = (await self.node.admit(manifest))["main"]
+        return answered | ((await self.start()) or {"env": {}})["env"]
 
     async def start(self):
-        await self.node.plugin.verify(read_checkpoint(self.root)[-1].device_ids)
+        return await self.node.start()
 
 
 @pytest.fixture
@@ -120,8 +126,12 @@ async def test_the_route_suits_the_runtime(machine, runtime, route):
     machine.write("/etc/docker/daemon.json", '{"default-runtime": "nvidia"}')
     assert await machine.run(*runtime) is None
     assert (await machine.share())["GPUBUS_HANDOVER"] == route
-    assert (machine.root / "run/cdi/gpubus.io-gpu.json").exists() == (route == "cdi")
-    await machine.start()
+    answer, given = machine.node.answers[-1], await machine.start()
+    name = f"gpubus.io/ticket={given['env']['GPUBUS_TICKET']}"
+    visible = {variable.key: variable.value for variable in answer.envs}["NVIDIA_VISIBLE_DEVICES"]
+    carried = [each.name for each in answer.cdi_devices], visible
+    assert carried == (([name], "void") if route == "cdi" else ([], name))
+    assert [node["path"] for node in given["deviceNodes"]] == [*CONTROL, "/dev/nvidia1"]
 
 
 CLOSED = {
@@ -171,6 +181,7 @@ async def test_a_container_of_an_earlier_agent_restarts_even_on_a_closed_node(ma
 
 
 async def test_no_container_starts_with_the_node_that_is_now_another_cards(machine):
+    machine.write(*LEGACY)
     await machine.run("containerd", "1.6.20", BY_DEFAULT)
     await machine.share()
     given = {node.container_path for node in machine.node.answers[-1].devices}
@@ -190,8 +201,9 @@ async def test_a_new_mig_instance_gets_its_nodes_and_its_place_in_the_spec(machi
     monkeypatch.setattr(os, "mknod", mknod)
     await machine.run()
     await machine.node.admit(pod_on(machine.mig, "p", "1g.10gb@6"))
+    with pytest.raises(HandoverError, match="No such file"):
+        await machine.start()
     (device,) = machine.nvml.mig[machine.mig].devices
-    assert [each.name for each in machine.node.answers[-1].cdi_devices] == [f"gpubus.io/gpu={device.uuid}"]  # fmt: skip
     folder = f"/proc/driver/nvidia/capabilities/gpu0/mig/gi{device.parent.id}"
     machine.write("/proc/devices", "195 nvidia\n237 nvidia-caps-imex-channels\n238 nvidia-caps\n")
     machine.write(f"{folder}/access", "DeviceFileMinor: 21\nDeviceFileMode: 292\n")
@@ -202,8 +214,9 @@ async def test_a_new_mig_instance_gets_its_nodes_and_its_place_in_the_spec(machi
         await machine.start()
     assert made == {f"nvidia-cap{minor}": (stat.S_IFCHR, 238, minor) for minor in (21, 22)}
     machine.toolkit_finds(found | {device.uuid: ["/dev/nvidia0", *CAPS]})
-    await machine.start()
-    assert device.uuid in (machine.root / "run/cdi/gpubus.io-gpu.json").read_text()
+    given = await machine.start()
+    assert [node["path"] for node in given["deviceNodes"]] == [*CONTROL, "/dev/nvidia0", *CAPS]
+    assert given["env"]["GPUBUS_MIG_DEVICES"] == device.uuid
 
 
 HOOK, CGROUP_V2 = "apply-cuda-memory-limits", "cgroup.controllers"

@@ -44,6 +44,10 @@ def share(name, mib, cores=0, card="G0"):
     return booked(pod(name, gpu=1, mem=mib, cores=cores), main=(card, mib, cores))
 
 
+def slots(count):
+    return [f"s{number}" for number in range(count)]
+
+
 @pytest.fixture
 def node(tmp_path):
     return Node(tmp_path, CARDS)
@@ -181,5 +185,5 @@ async def test_eight_cards_of_143771_are_all_usable_and_any_device_list_fits_the
     node.add(booked(pod(gpu=8, mem=143771), main=[(card.uuid, 143771, 0) for card in cards]))
     node.cards = cards
     await node.plugin.allocate(8)
-    assert len(wire.DeviceList.FromString(device_list({"": 8 * DEFAULT_SLOTS})).devices) == 384
-    assert len(device_list({"": MAX_CARDS * 1024})) < 4_194_304
+    assert len(wire.DeviceList.FromString(device_list(slots(8 * DEFAULT_SLOTS))).devices) == 384
+    assert len(device_list(slots(MAX_CARDS * 1024))) < 4_194_304

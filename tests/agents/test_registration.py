@@ -10,10 +10,12 @@ import pytest
 
 from agents.errors import ReadError
 from agents.plugin import registration
-from agents.plugin.registration import Registration, refuse_other_plugins
-from agents.plugin.service import SOCKET_NAME, gpu_plugin
+from agents.plugin.desk import SOCKET_NAME, Desk
+from agents.plugin.holder import Holder
+from agents.plugin.registration import refuse_other_plugins
 from agents.plugin.wire import SERVICE, wire
 from pipeline.errors import GpubusError
+from tests.agents.test_handover import CARDS
 from tests.support.scripted_node import Node
 from tests.support.servers import background, until
 
@@ -26,7 +28,7 @@ def folder(monkeypatch):
 
 
 def plugin(folder):
-    return Registration(folder, gpu_plugin(Node(folder, []).plugin, lambda: 3))
+    return Holder(folder, Desk(Node(folder, CARDS[:1]).plugin, 3).ask)
 
 
 @contextlib.contextmanager
@@ -38,8 +40,7 @@ def listening(path):
 
 
 async def test_it_registers_until_the_kubelet_watches_and_only_then_vouches_for_the_node(folder):
-    requests, service = [], gpu_plugin(Node(folder, []).plugin, lambda: 3)
-    own = Registration(folder, service)
+    requests, own = [], Desk(Node(folder, CARDS[:1]).plugin, 3)
 
     async def register(request, context):
         requests.append(wire.RegisterRequest.FromString(request))
@@ -48,7 +49,7 @@ async def test_it_registers_until_the_kubelet_watches_and_only_then_vouches_for_
     methods = {"Register": grpc.unary_unary_rpc_method_handler(register)}
     handler = grpc.method_handlers_generic_handler("v1beta1.Registration", methods)
     kubelet = grpc.aio.server(handlers=[handler])
-    async with background(own.run()):
+    async with background(Holder(folder, own.ask).run()):
         await until((folder / SOCKET_NAME).exists)
         kubelet.add_insecure_port(f"unix:{folder}/kubelet.sock")
         await kubelet.start()
@@ -59,8 +60,9 @@ async def test_it_registers_until_the_kubelet_watches_and_only_then_vouches_for_
         async with grpc.aio.insecure_channel(f"unix:{folder / requests[0].endpoint}") as channel:
             stream = channel.unary_stream(f"/{SERVICE}/ListAndWatch")(b"", timeout=60)
             assert len(wire.DeviceList.FromString(await stream.read()).devices) == 3
+            await until(lambda: own.watched)
             own.require()
-        await until(lambda: not service.watched)
+        await until(lambda: not own.watched)
     await kubelet.stop(None)
 
 

@@ -30,7 +30,9 @@ async def pods(rig):
     async with rig.api() as api:
         pods = Pods(api, rig.runtime)
         yield pods
-        for child in filter(None, (rig.agent, rig.kubelet)):  # Shown if the test has failed.
+        for child in filter(
+            None, (rig.agent, rig.holder, rig.kubelet)
+        ):  # Shown if the test has failed.
             print(child.name, child.log.read_text()[-3000:], sep="\n")
         await pods.delete_all()
     rig.stop_agent()

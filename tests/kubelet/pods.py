@@ -66,6 +66,15 @@ class Pods(Cluster):
 
         return await until(probe, timeout=90, every=0.3)
 
+    async def running(self):
+        """Waits until each pod has run or has failed, whatever it waits for meanwhile."""
+
+        async def probe():
+            pods = {each["metadata"]["name"]: each for each in await self.items()}
+            return all(each["status"]["phase"] != "Pending" for each in pods.values()) and pods
+
+        return await until(probe, timeout=120, every=0.3)
+
     async def starts(self, name):
         uid = (await self.pod(name))["metadata"]["uid"]
         return [created for created in self.runtime.created if created.pod_uid == uid]
@@ -82,11 +91,12 @@ class Pods(Cluster):
             for share in assignment(pod)["containers"].get(created.container, ()):
                 expected = {
                     STAMP: f"{created.pod_uid}/{created.container}",
-                    "NVIDIA_VISIBLE_DEVICES": share["uuid"],
+                    "devices": share["uuid"],
                     "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"{share['uuid']}={share['memory_mib']}M",
                 }
-            names = re.compile(rf"{STAMP}|NVIDIA_VISIBLE_DEVICES|CUDA_MPS_PINNED.*")
+            names = re.compile(rf"{STAMP}|CUDA_MPS_PINNED.*")
             got = {key: value for key, value in created.env.items() if names.fullmatch(key)}
+            got |= {"devices": created.devices} if created.devices else {}
             if got != expected:
                 wrong.add((pod["metadata"]["name"], created.container))
             elif expected:

@@ -10,7 +10,7 @@ import pytest
 from agents.plugin.checkpoint import FILE_NAME
 from tests.kubelet.pods import booking, refusal
 from tests.kubelet.rig.cri import EXITS_AT_ONCE
-from tests.kubelet.rig.node import PLUGINS
+from tests.kubelet.rig.node import PLUGINS, TICKETS
 from tests.support.manifests import container, pod
 from tests.support.servers import until
 
@@ -34,7 +34,7 @@ MIXED = [
     ([init("a"), gpu("b", sidecar=True)], [container("plain")]),
     ([], [gpu("a"), container("plain"), gpu("b")]),
 ] * 6
-BURSTS = {"30 of one size": (SAME, 30), "60 mixed": (MIXED, 60)}
+WAYS = {"by ticket": TICKETS, "without": ()}
 
 
 def plan(shapes):
@@ -59,16 +59,16 @@ def assert_each_got_its_own(pods, decided, count):
     assert (len(right), wrong) == (count, set()), set(map(refusal, decided.values()))
 
 
-@pytest.mark.parametrize(("shapes", "count"), BURSTS.values(), ids=BURSTS)
-async def test_every_container_gets_its_own_card_and_limit(rig, pods, shapes, count):
-    await rig.start_agent(CARDS, "--mps")
-    await burst(pods, *plan(shapes))
-    assert_each_got_its_own(pods, await pods.decided(), count)
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+async def test_every_container_gets_its_own_card_and_limit(rig, pods, way):
+    await rig.start_agent(CARDS, "--mps", *way)
+    await burst(pods, *plan(MIXED))
+    assert_each_got_its_own(pods, await pods.decided(), 60)
 
 
-async def burst_through(blow, rig, pods, shapes, count):
+async def burst_through(blow, rig, pods, shapes, count, way):
     """Strikes a quarter of the way in. Returns the names of the pods that were then rejected."""
-    agent = await rig.start_agent(CARDS, "--mps")
+    agent = await rig.start_agent(CARDS, "--mps", *way)
 
     def answers():
         return agent.log.read_text().count(" gets GPU-")
@@ -80,11 +80,13 @@ async def burst_through(blow, rig, pods, shapes, count):
     await binding
     await rig.until_offered(CARDS * 48)
     assert "refused a container" not in agent.log.read_text()
-    return [name for name, each in (await pods.decided()).items() if refusal(each)]
+    return [name for name, each in (await pods.running()).items() if refusal(each)]
 
 
 async def until_registered_again(rig):
-    await until(lambda: rig.agent.log.read_text().count("registered nvidia.com/gpu") > 1)
+    await until(
+        lambda: (rig.holder or rig.agent).log.read_text().count("registered nvidia.com/gpu") > 1
+    )
 
 
 @contextlib.asynccontextmanager
@@ -121,17 +123,18 @@ async def agent_killed(rig, pods):
     rig.agent.stop()
     yield
     rig.agent.start()
-    await until_registered_again(rig)
+    if not rig.holder:
+        await until_registered_again(rig)
 
 
-async def assert_no_pod_is_lost(blow, rig, pods, shapes, count):
-    assert await burst_through(blow, rig, pods, shapes, count) == [], "rejected"
-    assert_each_got_its_own(pods, await pods.decided(), count)
+async def assert_no_pod_is_lost(blow, rig, pods, shapes, count, way=()):
+    assert await burst_through(blow, rig, pods, shapes, count, way) == [], "rejected"
+    assert_each_got_its_own(pods, await pods.running(), count)
 
 
-@pytest.mark.parametrize(("shapes", "count"), BURSTS.values(), ids=BURSTS)
-async def test_a_kubelet_that_is_killed_mid_burst_rejects_no_pod(rig, pods, shapes, count):
-    await assert_no_pod_is_lost(kubelet_killed, rig, pods, shapes, count)
+@pytest.mark.parametrize("case", [(SAME, 30, ()), (MIXED, 60, TICKETS)], ids=["without", "by ticket"])  # fmt: skip
+async def test_a_kubelet_that_is_killed_mid_burst_rejects_no_pod(rig, pods, case):
+    await assert_no_pod_is_lost(kubelet_killed, rig, pods, *case)
 
 
 async def test_that_check_fails_if_the_agent_is_late(rig, pods):
@@ -139,20 +142,15 @@ async def test_that_check_fails_if_the_agent_is_late(rig, pods):
         await assert_no_pod_is_lost(kubelet_killed_and_agent_late, rig, pods, SAME[:12], 12)
 
 
-@pytest.mark.parametrize(("shapes", "count"), BURSTS.values(), ids=BURSTS)
-async def test_an_agent_that_is_killed_mid_burst_gives_no_wrong_card(rig, pods, shapes, count):
+async def test_an_agent_that_is_killed_mid_burst_fails_no_pod(rig, pods):
+    await assert_no_pod_is_lost(agent_killed, rig, pods, MIXED, 60, TICKETS)
+
+
+async def test_without_tickets_it_at_least_gives_no_wrong_card(rig, pods):
     # The kubelet fails for good a pod that it admits while no plugin is connected.
-    # A controller would replace it, and so do we.
-    lost, (manifests, bookings) = (
-        await burst_through(agent_killed, rig, pods, shapes, count),
-        plan(shapes),
-    )
-    again = {f"{name}-again": name for name in lost}
-    for new, old in again.items():
-        manifests[old]["metadata"]["name"] = new
-    await burst(pods, {n: manifests[n] for n in lost}, {n: bookings[o] for n, o in again.items()})
-    right, wrong = pods.audit(await pods.decided())
-    assert (len([each for each in right if each[0] not in lost]), wrong) == (count, set())
+    lost = await burst_through(agent_killed, rig, pods, SAME, 30, ())
+    right, wrong = pods.audit(await pods.running())
+    assert (len(right), wrong) == (30 - len(lost), set())
 
 
 async def test_an_agent_that_is_told_to_stop_first_serves_the_pods_that_are_due(rig, pods):

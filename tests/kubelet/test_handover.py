@@ -4,12 +4,11 @@ import json
 import os
 import signal
 
-from agents.plugin.checkpoint import FILE_NAME
-from pipeline.assignment import ASSIGNMENT_ANNOTATION
+from agents.plugin.checkpoint import FILE_NAME, read_checkpoint
 from tests.kubelet.pods import UUIDS, booking
 from tests.kubelet.rig.agent import NODE
 from tests.kubelet.rig.cri import EXITS_AT_ONCE
-from tests.kubelet.rig.node import PLUGINS
+from tests.kubelet.rig.node import PLUGINS, TICKETS
 from tests.support.cluster import PODS
 from tests.support.manifests import container, pod
 from tests.support.servers import until
@@ -61,8 +60,8 @@ async def test_a_preset_node_name_is_refused_and_takes_nobodys_booking(rig, pods
     assert await pods.starts("preset") == []
 
 
-async def test_after_a_kubelet_restart_the_ids_and_the_shares_are_the_same(rig, pods):
-    agent = await rig.start_agent(2)
+async def test_after_a_kubelet_restart_the_held_ids_and_the_shares_are_the_same(rig, pods):
+    agent = await rig.start_agent(2, *TICKETS)
     for index, name in enumerate("ab"):
         assert await pods.run(pod(name, gpu=1, mem=20000), booking(main=(index, 20000))) is None
 
@@ -70,12 +69,16 @@ async def test_after_a_kubelet_restart_the_ids_and_the_shares_are_the_same(rig, 
         data = json.loads((PLUGINS / FILE_NAME).read_bytes())["Data"]
         return sorted(data["RegisteredDevices"]["nvidia.com/gpu"])
 
-    before, annotations = devices(), (await pods.pod("a"))["metadata"]["annotations"]
+    def held():
+        return {each for entry in read_checkpoint(PLUGINS) for each in entry.device_ids}
+
+    edit = {"metadata": {"annotations": booking(main=(1, 20000))}}
+    await pods.api.call("PATCH", f"{PODS}/a", edit)
     rig.kubelet.stop()
     rig.kubelet.start()
-    await until(lambda: agent.log.read_text().count("registered nvidia.com/gpu") > 1)
+    await until(lambda: rig.holder.log.read_text().count("registered nvidia.com/gpu") > 1)
     assert "over-booked" in await pods.run(pod("c", gpu=1, mem=20000), booking(main=(0, 20000)))
-    assert devices() == before
+    assert held() <= set(devices())
     (first,) = await pods.starts("a")
     rig.runtime.exit(first.id)
 
@@ -83,15 +86,13 @@ async def test_after_a_kubelet_restart_the_ids_and_the_shares_are_the_same(rig, 
         return (await pods.starts("a"))[1:]
 
     (second,) = await until(started_again)
-    assert second.env["NVIDIA_VISIBLE_DEVICES"] == UUIDS[0]
-    now = (await pods.pod("a"))["metadata"]["annotations"]
-    assert now[ASSIGNMENT_ANNOTATION] == annotations[ASSIGNMENT_ANNOTATION]
+    assert second.devices == UUIDS[0]
     assert len(await pods.starts("b")) == 1
     assert "Traceback" not in agent.log.read_text()
 
 
 async def test_no_share_starts_while_the_mps_daemon_is_down(rig, pods):
-    await rig.start_agent(2, "--mps")
+    await rig.start_agent(2, "--mps", *TICKETS)
     rig.mps_supervisor.stop()
     try:
         await rig.mps.command("quit")

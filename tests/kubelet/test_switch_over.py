@@ -23,7 +23,8 @@ def earlier_plugin(resource, socket_name, counts):
     async def allocate(_):
         return wire.Answer(envs=[{"key": "SERVED_BY", "value": socket_name}])
 
-    return DevicePlugin(resource, socket_name, lambda: counts, allocate)
+    ids = [f"{prefix}{n}" for prefix, count in counts.items() for n in range(count)]
+    return DevicePlugin(resource, socket_name, lambda: ids, allocate)
 
 
 async def test_old_pods_keep_their_shares_and_restart_and_new_ones_fit_around_them(rig, pods):

@@ -6,7 +6,8 @@ import json
 from agents.mig import Partitioner
 from agents.plugin import handover
 from agents.plugin.answer import AnswerSettings
-from agents.plugin.checkpoint import FILE_NAME
+from agents.plugin.checkpoint import FILE_NAME, read_checkpoint
+from agents.plugin.tickets import Tickets
 from agents.pod_resources import wire as pod_resources
 
 
@@ -17,11 +18,12 @@ class Node:
         self.folder, self.pods, self.entries = folder, [], []
         self.before_list = lambda: None
         self.settings = AnswerSettings()
-        self.delivery, self.driver, self.answers = None, None, []
+        self.delivery, self.driver, self.answers, self.guards = None, None, [], []
         self.cards, self.partitioner = cards, partitioner or Partitioner(None)
 
     @property
     def plugin(self):
+        """Each is that of an agent that has just started."""
         return handover.Handover(
             "n",
             self.folder,
@@ -32,6 +34,8 @@ class Node:
             self.settings,
             delivery=self.delivery,
             driver=lambda: self.driver,
+            tickets=Tickets(self.folder),
+            guards=self.guards,
         )
 
     async def call(self, method, path, **options):
@@ -47,21 +51,34 @@ class Node:
         self.pods.append(manifest)
         return manifest
 
-    def store(self, uid, name, ids, answer):
+    def store(self, uid, name, ids, answer, resource="nvidia.com/gpu"):
         self.answers.append(answer)
-        entry = {"PodUID": uid, "ContainerName": name, "ResourceName": "nvidia.com/gpu"}
+        entry = {"PodUID": uid, "ContainerName": name, "ResourceName": resource}
         stored = base64.b64encode(answer.SerializeToString()).decode()
         self.entries.append(entry | {"DeviceIDs": {"-1": ids}, "AllocResp": stored})
-        (self.folder / FILE_NAME).write_text(
-            json.dumps({"Data": {"PodDeviceEntries": self.entries}})
-        )
+        self.save()
+
+    def save(self):
+        data = {"Data": {"PodDeviceEntries": self.entries}}
+        (self.folder / FILE_NAME).write_text(json.dumps(data))
 
     async def admit(self, manifest):
-        """Returns each container's variables."""
+        """Returns the variables of each container's answer. With tickets, the pod still waits."""
         spec, given = self.add(manifest)["spec"], {}
         for each in (*spec.get("initContainers", ()), *spec["containers"]):
             answer = await self.plugin.allocate(int(each["resources"]["limits"]["nvidia.com/gpu"]))
             self.store(manifest["metadata"]["uid"], each["name"], [str(len(self.entries))], answer)
             given[each["name"]] = {variable.key: variable.value for variable in answer.envs}
-        manifest["status"] = {"phase": "Running", "startTime": "now"}
+        phase = "Running" if self.plugin.blank_ticket() is None else "Pending"
+        manifest["status"] = {"phase": phase, "startTime": "now"}
         return given
+
+    async def start(self, position=-1, plugin=None):
+        """Returns what the runtime adds to that container for its ticket, if it has one."""
+        entry = read_checkpoint(self.folder)[position]
+        await (plugin or self.plugin).verify(entry.device_ids)
+        if not entry.ticket:
+            return None
+        spec = (self.folder / f"run/cdi/gpubus.io-ticket-{entry.ticket}.json").read_text()
+        edits = json.loads(spec)["devices"][0]["containerEdits"]
+        return edits | {"env": dict(text.split("=", 1) for text in edits["env"])}

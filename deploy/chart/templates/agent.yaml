@@ -51,6 +51,32 @@ spec:
       {{- if $share }}
       # It closes its node first, and serves the pods that are on their way.
       terminationGracePeriodSeconds: {{ add 50 $.Values.server.bindDeadlineSeconds }}
+      initContainers:
+        # As a sidecar it outlasts the agent's crashes and its closing. It must have no startup
+        # probe, since it offers nothing until the agent has started.
+        - name: holder
+          restartPolicy: Always
+          {{- include "gpubus.image" (list $.Values.image $.Chart.AppVersion) | nindent 10 }}
+          command: [python, -m, gpubus.holder]
+          args:
+            - --state-dir=/var/lib/gpubus
+            - {{ print "--device-plugin-dir=" $plugins | quote }}
+            - --log-level={{ $.Values.logLevel }}
+          {{- $own := dict "requests" (dict "cpu" "10m" "memory" "48Mi") "limits" (dict "memory" "128Mi") }}
+          resources: {{ toJson ($agent.holderResources | default $own) }}
+          {{- if $agent.privileged }}
+          # Under SELinux nothing else may call the kubelet.
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          {{- else }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/gpubus, readOnly: true}
+            - {name: device-plugins, mountPath: {{ quote $plugins }}}
       {{- end }}
       containers:
         - name: agent
@@ -67,6 +93,7 @@ spec:
             {{- range $agent.excludeModels }}
             - {{ print "--exclude-model=" . | quote }}
             {{- end }}
+            - --holder
             - --slots={{ $agent.slots }}
             - {{ print "--device-plugin-dir=" $plugins | quote }}
             - --bind-deadline-seconds={{ $.Values.server.bindDeadlineSeconds }}

@@ -15,6 +15,7 @@ from pipeline.kube.client import ApiError
 from pipeline.kube.webhooks import REGISTRATION
 from pipeline.request import SCHEDULER_NAME
 from tests.chart.helm import helm
+from tests.kubelet.rig import cdi
 from tests.kubelet.rig.network import HOSTS
 from tests.support.cluster import PODS
 from tests.support.manifests import pod
@@ -27,9 +28,11 @@ CLASSES, VOLUMES = "/apis/storage.k8s.io/v1/storageclasses", "/api/v1/persistent
 SANDBOX = {
     # The sandbox has one user, and the kubelet gives each token's file to the pod's.
     "podSecurityContext": {"runAsNonRoot": False, "runAsUser": 0, "fsGroup": 0},
-    "agent": {"handover": "unchecked"},  # Nothing can be asked of the fake runtime.
+    "agent": {"handover": "unchecked"},  # The sandbox has no cards' device nodes.
 }
+BY_TICKET = {"handover": "auto", "runtimeSocket": "/run/cri.sock", "cdiKind": cdi.KIND}
 VALUES = SANDBOX | {
+    "agent": BY_TICKET,
     "mps": {"enabled": True},
     "gpushare": {"compat": True},
     "rbac": {

@@ -16,6 +16,7 @@ import grpc
 
 from agents.protos import define
 from gpubus.local.process import Child
+from tests.kubelet.rig import cdi
 
 SOCKET = "unix:///run/cri.sock"
 EXITS_AT_ONCE = "true"
@@ -78,6 +79,8 @@ class Created(NamedTuple):
     cdi_devices: list[str]
     id: str
     namespace: str
+    devices: str
+    """The UUIDs that it was given, by whichever way, joined by commas."""
 
 
 class Launch(NamedTuple):
@@ -106,7 +109,7 @@ class FakeRuntime:
         disk = {"timestamp": time.time_ns(), "mountpoint": {"id": "/run"}, "used": {}, "inodes": {}}
         runtime = self._service(
             "RuntimeService",
-            Version=(None, lambda _: cri.Version(version="0.1.0", name="fake", release="1.0.0", api="v1")),
+            Version=(None, lambda _: cri.Version(version="0.1.0", name="cri-o", release="1.0.0", api="v1")),
             Status=(None, lambda _: cri.StatusReply(status={"conditions": ready})),
             RunPodSandbox=(cri.RunSandbox, self._run_sandbox),
             PodSandboxStatus=(cri.Id, lambda r: cri.SandboxStatusReply(status=_as(cri.SandboxStatus, self._sandboxes[r.id]))),
@@ -196,6 +199,11 @@ class FakeRuntime:
 
     def _create(self, request: Any) -> Any:
         config = request.config
+        names = [device.id for device in config.cdi_devices]
+        edits = cdi.ticket_edits(names)
+        env = _pairs(config.envs) | dict(text.split("=", 1) for text in edits.get("env", ()))
+        mounts = {mount["containerPath"]: mount["hostPath"] for mount in edits.get("mounts", ())}
+        nodes = ",".join(Path(node["path"]).name for node in edits.get("deviceNodes", ()))
         container = _record(config) | {"sandbox": request.sandbox, "image": {"id": "image"}}
         address = self._sandboxes[request.sandbox]["network"]["id"]
         container["launch"] = self.launcher and self.launcher(config, address)
@@ -209,11 +217,12 @@ class FakeRuntime:
             Created(
                 request.pod.metadata.uid,
                 config.metadata.name,
-                _pairs(config.envs),
-                _pairs(config.mounts),
-                [device.id for device in config.cdi_devices],
+                env,
+                _pairs(config.mounts) | mounts,
+                names,
                 container["id"],
                 request.pod.metadata.namespace,
+                nodes or env.get("NVIDIA_VISIBLE_DEVICES", ""),
             )
         )
         return cri.Id(id=container["id"])

@@ -50,6 +50,7 @@ class Images:
             simulated = ["tests.kubelet.rig.agent", str(CARDS), "plain"]
             module = simulated if config.args[:1] == ["agent"] else ["gpubus"]
             command = command or [sys.executable, "-m", *module]
+        command[:1] = [sys.executable] if command[:1] == ["python"] else command[:1]
         add_address(address)
         # With a network of its own, every address would be just the pod's.
         own = {"--host=": f"--host={address}"}

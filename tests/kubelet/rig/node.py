@@ -19,13 +19,16 @@ from gpubus.local.process import HOST, Child, free_port
 from pipeline.bus.settings import KafkaSettings
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.request import GPU_RESOURCE
-from tests.kubelet.rig import cri, sandbox
-from tests.kubelet.rig.agent import NODE
+from tests.kubelet.rig import cdi, cri, sandbox
+from tests.kubelet.rig.agent import NODE, cards
 from tests.kubelet.rig.plane import FullPlane
 from tests.support import mps_control
 
 PLUGINS = Path("/var/lib/kubelet/device-plugins")
 KAFKA_LOGIN = {"username": "bus", "password": "$(HOME) stays text"}
+
+TICKETS = ("--holder", "--host-root=/", "--runtime-socket=/run/cri.sock", f"--cdi-kind={cdi.KIND}")
+"""With these flags an agent on the fake runtime hands over by ticket, and the rig runs a holder."""
 
 _KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -69,6 +72,7 @@ class Rig:
         )
         self._agent_kubeconfig = folder / "agent.kubeconfig"
         self.agent: Child | None = None
+        self.holder: Child | None = None
 
     async def start(self) -> None:
         binaries = await install.kubernetes_bin()
@@ -81,6 +85,8 @@ class Rig:
         self._launch(self.mps_supervisor)
         await api_server.wait_until(self.plane.ready)
         self.runtime.start()
+        if isinstance(self.runtime, cri.FakeRuntime):
+            cdi.write_spec(card.uuid for card in cards(64))
         self._cleanup.callback(self.runtime.stop)
         config = self.folder / "kubelet.yaml"
         config.write_text(yaml.safe_dump(_KUBELET | self.runtime.kubelet_settings))
@@ -112,18 +118,23 @@ class Rig:
         ]
         env = {key: value for key, value in os.environ.items() if not key.startswith("GRPC_")}
         self.agent = Child(f"agent-{run}", command, self.folder, env)
+        if "--holder" in flags:
+            command = [sys.executable, "-m", "gpubus.holder", f"--state-dir={self.folder / run}"]
+            self.holder = Child(f"holder-{run}", command, self.folder, env)
         return self.agent
 
     async def start_agent(self, cards: int, *flags: str, variant: str = "plain") -> Child:
         agent = self.new_agent(cards, *flags, variant=variant)
         await self.until_offered(0)
-        agent.start()
+        for child in filter(None, (self.holder, agent)):
+            child.start()
         await self._until_node(agent, lambda status: _offered(status) > 0)
         return agent
 
     def stop_agent(self) -> None:
-        if self.agent is not None:
-            self.agent.stop()
+        for child in filter(None, (self.agent, self.holder)):
+            child.stop()
+        self.holder = None
 
     async def until_offered(self, devices: int) -> None:
         await self._until_node(self.kubelet, lambda status: _offered(status) == devices)
