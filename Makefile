@@ -3,7 +3,7 @@ BUS ?= memory
 BIN := .venv/bin
 
 .PHONY: bench-report bench-use mutants
-.PHONY: demo test test-first test-second test-runtime test-upgrade test-gpu test-install test-oldest chaos judge differential generate lint format \
+.PHONY: demo test test-first test-second test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
@@ -32,12 +32,17 @@ test-second: .venv/.dev
 test-runtime: .venv/.dev
 	$(BIN)/python -m tests.runtime $(ARGS)
 
-# Upgrades the chart from the last release, whose source comes from the git history.
+# The last release's source, from the git history.
 RELEASE := 7810f79
-test-upgrade: .venv/.dev
+released: | $(BIN)/pip
 	rm -rf .venv/released && mkdir .venv/released
 	git archive --output=.venv/released.tar $(RELEASE) && tar -xf .venv/released.tar -C .venv/released
+
+test-upgrade: .venv/.dev released
 	$(BIN)/pytest tests/kubelet/upgrade/test_upgrade.py $(ARGS)
+
+test-outages: .venv/.dev released
+	$(BIN)/python -m tests.runtime tests/runtime/test_outages.py $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu/test_real_card.py $(ARGS)
@@ -118,6 +123,9 @@ bench-idle-day: .venv/.plot
 
 bench-agent: .venv/.local
 	$(BIN)/python -m benchmarks.agent_node $(ARGS)
+
+bench-handover: .venv/.local released
+	$(BIN)/python -m benchmarks.handover $(ARGS)
 
 bench-links: .venv/.local
 	$(BIN)/python -m benchmarks.links $(ARGS)

@@ -24,7 +24,7 @@ from tests.kubelet.rig.node import Rig, running_rig
 
 CARDS, PODS, SHARE_MIB = 8, 100, 2048
 LIMIT_MIB, LIMIT_PERCENT = 120, 2.0
-_PATH = "/api/v1/namespaces/default/pods"
+PODS_PATH = "/api/v1/namespaces/default/pods"
 
 
 async def place(api: KubeClient, rig: Rig, number: int) -> float:
@@ -32,16 +32,18 @@ async def place(api: KubeClient, rig: Rig, number: int) -> float:
     name, card = f"p{number}", cards(CARDS)[number % CARDS]
     limits = {"nvidia.com/gpu": 1, "nvidia.com/gpumem": SHARE_MIB}
     container = {"name": "main", "image": "none:1", "resources": {"limits": limits}}
-    await api.call("POST", _PATH, {"metadata": {"name": name}, "spec": {"containers": [container]}})
+    await api.call(
+        "POST", PODS_PATH, {"metadata": {"name": name}, "spec": {"containers": [container]}}
+    )
     shares: dict[str, tuple[Share, ...]] = {"main": (Share(card.uuid, card.index, SHARE_MIB, 0),)}
     annotations = {ASSIGNMENT_ANNOTATION: Assignment(version=1, containers=shares).to_json()}
     binding = {"metadata": {"name": name, "annotations": annotations}, "target": {"name": NODE}}
     started = time.monotonic()
-    await api.call("POST", f"{_PATH}/{name}/binding", binding)
+    await api.call("POST", f"{PODS_PATH}/{name}/binding", binding)
     async with asyncio.timeout(60):
         while len(rig.runtime.created) <= number:
-            await asyncio.sleep(0.005)
-    assert rig.runtime.created[number].env["NVIDIA_VISIBLE_DEVICES"] == card.uuid
+            await asyncio.sleep(0.002)
+    assert card.uuid in rig.runtime.created[number].env["GPUBUS_SHARES"]
     return time.monotonic() - started
 
 

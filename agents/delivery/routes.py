@@ -87,7 +87,7 @@ class Delivery:
         self._spec_dirs: set[str] = set()
         # Until a way is found the node is closed. A pod that comes all the same gets a ticket.
         self._way = _Way(Route.MOUNTS if settings.driver_root else Route.CDI, by_ticket=True)
-        self._reads_mounts = self._announced = False
+        self._announced = False
         self._outage = Outage(log, "this node takes no GPU pods")
         self._no_spec = Outage(log, "no CDI spec is used, so a crash of the agent would fail pods")
         self._unlimited = Outage(log, "--driver-limits is not used")
@@ -119,7 +119,8 @@ class Delivery:
         answer, name = wire.Answer(), f"{ticket_specs.KIND}={BLANK}"
         env = {TICKET: BLANK, ROUTE: route, _VISIBLE: "void"}
         if route is Route.VARIABLE:
-            env |= _name_to_runtime(answer, [name], self._reads_mounts)
+            # Both ways, so that it holds whichever of them the runtime reads at a later start.
+            env |= _name_to_runtime(answer, [name], reads_mounts=True)
         else:
             answer.cdi_devices.add(name=name)
         _set_variables(answer, env)
@@ -237,7 +238,7 @@ class Delivery:
                 setup.runtime.name,
                 tickets,
             )
-        self._way, self._reads_mounts, self._announced = way, setup.toolkit.reads_mounts, True
+        self._way, self._announced = way, True
         self._can_limit(way.route, list(self._plain_cards()))
 
     def _plain_cards(self) -> dict[str, str]:

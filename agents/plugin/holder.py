@@ -60,6 +60,8 @@ class Holder:
             if news:
                 self._edition = news["edition"]
                 self._offers = {each[0]: Offer(*each) for each in news["offers"]}
+                for offer in self._offers.values():
+                    log.info("%s is answered %s", offer.resource, offer.describe_answer())
                 # A new agent that cannot read its cards yet must not fail the pods on their way.
                 self._ids |= {
                     name: offer.ids()

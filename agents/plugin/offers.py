@@ -28,6 +28,12 @@ class Offer(NamedTuple):
         counted = (f"{prefix}{n}" for prefix, count in self.counts.items() for n in range(count))
         return list(dict.fromkeys([*counted, *self.others]))
 
+    def describe_answer(self) -> str:
+        if self.answer is None:
+            return "by the agent"
+        variables = wire.Answer.FromString(bytes.fromhex(self.answer)).envs
+        return "with " + " ".join(f"{each.key}={each.value}" for each in variables)
+
 
 def with_new_ticket(answer: str) -> Any:
     ticket = f"t{secrets.token_hex(len(BLANK))}"[: len(BLANK)]

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tomllib
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -11,6 +12,7 @@ import typer.main
 import yaml
 
 from deploy.chart_files import CHART, chart_files
+from gpubus import holder
 from gpubus.cli.main import app
 from gpubus.local.install import KAFKA_VERSION
 from pipeline.kube.selectors import LabelSelector
@@ -72,6 +74,16 @@ async def test_the_liveness_probe_fails_for_an_agent_that_has_stopped_reporting(
     assert subprocess.call(command, timeout=60) == 0
     os.utime(status, (0, 0))
     assert subprocess.call(command, timeout=60) != 0
+
+
+async def test_only_a_share_agent_has_a_holder_which_outlasts_it_and_has_a_limit():
+    default = await render({})
+    assert "initContainers" not in pod_of(default, "DaemonSet", "agent-observe")["spec"]
+    (sidecar,) = pod_of(default, "DaemonSet", "agent-share")["spec"]["initContainers"]
+    assert (sidecar["restartPolicy"], sidecar["resources"]["limits"]) == ("Always", {"memory": "128Mi"})  # fmt: skip
+    own, agent = holder.parser().parse_args(sidecar["args"]), flags_of(default, "DaemonSet", "agent-share")  # fmt: skip
+    assert agent["holder"]
+    assert (own.state_dir, own.device_plugin_dir) == (Path(agent["state_dir"]), Path(agent["device_plugin_dir"]))  # fmt: skip
 
 
 async def test_it_passes_lint_and_names_the_tested_versions():

@@ -18,6 +18,7 @@ KINDS = {
     "gpus-closed": events.GpuSnapshot,
     "gpus-links": events.GpuSnapshot,
     "pod-resources": events.PodResourcesSnapshot,
+    "pod-resources-refused": events.PodResourcesSnapshot,
     "heartbeat": events.Heartbeat,
     "usage": events.UsageSnapshot,
     "decision": events.Decision,

@@ -35,5 +35,6 @@ if __name__ == "__main__":
     os.umask(0o022)
     with sandbox.scratch() as folder:
         asyncio.run(_prepare(folder))
-        tests = "tests/runtime/test_containers.py"
-        sys.exit(sandbox.run(folder, sys.executable, *_PYTEST, tests, *sys.argv[1:]))
+        named = any(each.startswith("tests/") for each in sys.argv[1:])
+        tests = [] if named else ["tests/runtime/test_containers.py"]
+        sys.exit(sandbox.run(folder, sys.executable, *_PYTEST, *tests, *sys.argv[1:]))

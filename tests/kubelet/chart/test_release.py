@@ -57,7 +57,7 @@ async def run(pods, name, spec=None, **options):
     await pods.create(pod(name, spec=QUICK | (spec or {}), **options))
     (started,) = await until(lambda: pods.starts(name))
     (share,) = assignment(await pods.pod(name))["containers"]["main"]
-    assert started.env["NVIDIA_VISIBLE_DEVICES"] == share["uuid"]
+    assert started.devices == share["uuid"]
     return started.env
 
 
@@ -94,6 +94,29 @@ async def test_a_pod_gets_its_share_and_every_writer_has_its_rights(release, pod
         lambda: {("gpubus-server", *each) for each in rarer} <= release.rig.plane.calls("allow")
     )
     await release.call("PATCH", node, {"metadata": {"labels": dict.fromkeys(labels)}})
+
+
+async def test_a_refused_pod_is_evicted_with_its_cause_and_costs_its_job_no_retry(release, pods):
+    jobs = "/apis/batch/v1/namespaces/default/jobs"
+    # It waits for ever, so the test can bind it with no booking.
+    spec = pod(gpu=1, mem=CARD_MIB + 1, spec=QUICK | {"restartPolicy": "Never"})["spec"]
+    job = {"metadata": {"name": "job"}, "spec": {"backoffLimit": 0, "template": {"spec": spec}}}
+    await release.call("POST", jobs, job)
+    (first,) = await until(pods.items)
+    name = first["metadata"]["name"]
+    await pods.bind(name)
+
+    async def replaced():
+        names = [each["metadata"]["name"] for each in await pods.items()]
+        events = await pods.items("/api/v1/namespaces/default/events")
+        return names and name not in names and [e for e in events if e["reason"] == "GPURefused"]
+
+    try:
+        (event,) = await until(replaced, timeout=90, every=0.3)
+        assert "the pod has no GPU booking" in event["message"]
+        assert "failed" not in (await release.call("GET", f"{jobs}/job"))["status"]
+    finally:
+        await release.call("DELETE", f"{jobs}/job", {"propagationPolicy": "Background"})
 
 
 async def test_a_viewer_reads_with_a_kubeconfig_alone_and_a_stranger_does_not(release):

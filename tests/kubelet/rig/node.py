@@ -104,8 +104,10 @@ class Rig:
             ),
         )
 
-    def new_agent(self, cards: int, *flags: str, variant: str = "plain") -> Child:
-        """An agent with topics and a state folder of its own, not yet started."""
+    def new_agent(
+        self, cards: int, *flags: str, variant: str = "plain", source: Path | None = None
+    ) -> Child:
+        """An agent with topics and a state folder of its own, not yet started. `source` has its code."""
         self.stop_agent()
         run = uuid.uuid4().hex[:8]
         self.kafka = KafkaSettings(address=self._broker.address, topic_prefix=run)
@@ -117,14 +119,16 @@ class Rig:
             *(*self._mps_flags, *flags),
         ]
         env = {key: value for key, value in os.environ.items() if not key.startswith("GRPC_")}
+        if source:
+            env |= {"PYTHONPATH": str(source), "PYTHONSAFEPATH": "1"}
         self.agent = Child(f"agent-{run}", command, self.folder, env)
         if "--holder" in flags:
             command = [sys.executable, "-m", "gpubus.holder", f"--state-dir={self.folder / run}"]
             self.holder = Child(f"holder-{run}", command, self.folder, env)
         return self.agent
 
-    async def start_agent(self, cards: int, *flags: str, variant: str = "plain") -> Child:
-        agent = self.new_agent(cards, *flags, variant=variant)
+    async def start_agent(self, cards: int, *flags: str, **options: Any) -> Child:
+        agent = self.new_agent(cards, *flags, **options)
         await self.until_offered(0)
         for child in filter(None, (self.holder, agent)):
             child.start()

@@ -10,7 +10,7 @@ import yaml
 
 from tests.chart.helm import HelmError, helm, render
 from tests.kubelet.chart.cluster import cluster_for_charts, one_release
-from tests.kubelet.chart.release import APPS, CLASSES, CORE, NAMESPACE, SANDBOX
+from tests.kubelet.chart.release import APPS, BY_TICKET, CLASSES, CORE, NAMESPACE, SANDBOX
 from tests.kubelet.chart.stream import stream_of_pods
 from tests.kubelet.chart.test_release import QUICK, run
 from tests.kubelet.rig.agent import NODE
@@ -95,6 +95,17 @@ async def doubts(release):
 async def names(release, component):
     """Of the containers of that component's pods."""
     return sorted(each["spec"]["containers"][0]["name"] for each in await release.own_pods(component))  # fmt: skip
+
+
+async def restart(pods, name):
+    """Its container must come back with the same card."""
+    (first,) = await pods.starts(name)
+    pods.runtime.exit(first.id)
+
+    async def again():
+        return (await pods.starts(name))[1:]
+
+    assert (await until(again, timeout=120))[0].devices == first.devices
 
 
 async def hold_the_agent(release):
@@ -228,12 +239,14 @@ async def test_an_external_kafka_needs_no_storage_and_no_new_setting(release, po
     span = await install_released(release, pods, kafka=external)
     before = await bill(release, *span)
     async with stream_of_pods(pods):
-        await release.helm("upgrade", *NEW_IMAGE)
+        await release.helm("upgrade", *NEW_IMAGE, values={"agent": BY_TICKET})
         await release.until_rolled_out()
     assert (await names(release, "kafka"), await bill(release, *span)) == ([], before)
+    await run(pods, "ticket", gpu=1, mem=1024)
+    assert "GPUBUS_TICKET" in (await pods.starts("ticket"))[0].env
+    await restart(pods, "stays")
 
     # No gate outlasts the roll-back, and the old release starts the pods that had one.
-    await pods.delete_all()
     later = {"example.com/later": "true"}
     for number in range(12):
         await pods.create(pod(f"w{number}", gpu=1, mem=256, spec=QUICK | {"nodeSelector": later}))
@@ -246,6 +259,7 @@ async def test_an_external_kafka_needs_no_storage_and_no_new_setting(release, po
     await helm("rollback", "gpubus", "-n", NAMESPACE, kubeconfig=release.rig.plane.kubeconfig)
     await release.until_rolled_out()
     assert await gated() == []
+    await restart(pods, "ticket")
     await release.call("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": later}})
     for number in range(12):
         await pods.bound(f"w{number}")

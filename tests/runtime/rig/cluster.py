@@ -17,6 +17,7 @@ from tests.support.manifests import container, pod
 from tests.support.servers import until
 
 _LOGS = Path("/var/log/pods")
+_AGENTS = "DaemonSet", "gpubus-agent-share"
 _TELL = """
 import ctypes, json, os, signal
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
@@ -42,17 +43,30 @@ def _image(name):
 
 
 class Installed(Release):
-    async def apply(self, **agent):
-        """Installs or upgrades the chart with these values of the agent's, and waits for it."""
+    _agent = None
+
+    async def apply(self, source=None, **agent):
+        """Installs or upgrades the chart with these values of the agent's, and waits for it.
+
+        With `source`, the agents have that release's template and code.
+        """
+        self._agent = agent
         values = {
             "image": _image(images.GPUBUS),
             "agent": agent,
             "mps": {"enabled": True},
-            "server": {"replicas": 1},
+            # With this lease, pods are still sent to a node whose agent is down.
+            "server": {"replicas": 1, "extraArgs": ["--lease-seconds=180"]},
             "scheduler": {"replicas": 1, "image": _image(images.SCHEDULER)},
             "kafka": {"enabled": False, "external": {"brokers": [self.rig.broker_address]}},
         }
         objects = await render(values)
+        if source:
+            objects[_AGENTS] = (await render(values, chart=source / "deploy/chart"))[_AGENTS]
+            spec = objects[_AGENTS]["spec"]["template"]["spec"]
+            spec["volumes"].append({"name": "source", "hostPath": {"path": str(source)}})
+            spec["containers"][0]["volumeMounts"].append({"name": "source", "mountPath": "/source"})
+            spec["containers"][0]["env"].append({"name": "PYTHONPATH", "value": "/source"})
         for (kind, _), each in objects.items():
             if kind in ("Deployment", "DaemonSet"):
                 self._on_the_nodes_network(each["spec"]["template"]["spec"])
@@ -70,6 +84,22 @@ class Installed(Release):
             return status.get("observedGeneration") == generation and status.get("updatedNumberScheduled")  # fmt: skip
 
         await until(replaced, timeout=120)
+
+    async def configure(self, setup):
+        """Sets the runtime up, and waits until the holder's tickets suit it, if there are to be any."""
+        await self.rig.runtime.configure(setup)
+        by_variable = setup.default == "nvidia" and (setup.reads_variable or setup.reads_mounts)
+        route = "cdi" if setup.cdi else by_variable and "variable"
+        if "driverRoot" in self._agent:
+            route = setup.cdi and "mounts"
+
+        async def suits():
+            (agent,) = await self.own_pods("agent")
+            logs = sorted(_LOGS.glob(f"*_{agent['metadata']['uid']}/holder/*.log"))
+            return logs and f"HANDOVER={route}" in logs[-1].read_text().rpartition("is answered")[2]
+
+        if route and "handover" not in self._agent:
+            await until(suits, timeout=120, every=0.2)
 
     def _on_the_nodes_network(self, spec):
         """The sandbox has no other. The rest of the chart runs as it is."""
@@ -102,6 +132,15 @@ class Installed(Release):
         spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 2} | (spec or {})
         wish = {"nvidia.com/use-gpuuuid": card} if card else {}
         await self.call("POST", PODS, pod(name, own, annotations=wish, spec=spec))
+
+    async def delete(self, *names):
+        for name in names:
+            await self.call("DELETE", f"{PODS}/{name}")
+
+        async def gone():
+            return not {each["metadata"]["name"] for each in (await self.call("GET", PODS))["items"]} & set(names)  # fmt: skip
+
+        await until(gone, timeout=120, every=0.3)
 
     async def pod(self, name):
         return await self.call("GET", f"{PODS}/{name}")
