@@ -57,6 +57,7 @@ async def test_old_pods_keep_their_shares_and_restart_and_new_ones_fit_around_th
         late = pod(f"late-{index}", gpu=1, mem=20000)
         assert f"GPU {index} is over-booked" in await pods.run(late, booking(main=(index, 20000)))
     assert "would get no card" in await pods.run(pod("bare", gpushare=1), booking(main=(1, 1024)))
+    await pods.delete("bare", gracePeriodSeconds=0)  # As a server would.
     assert await pods.run(pod("fits", gpu=1, gpushare=12), booking(main=(1, 12288))) is None
     assert (await pods.starts("fits"))[0].env["NVIDIA_VISIBLE_DEVICES"] == UUIDS[1]
     for name in ("hami", "gpushare"):
