@@ -23,14 +23,14 @@ async def create(cluster):
         await cluster.create(name, card, mem=512)
 
 
-async def until_admitted(cluster):
-    """Returns the phases in which they then are."""
-
+async def assert_all_are_admitted_and_wait(cluster):
     async def admitted():
-        statuses = [each["status"] for each in (await cluster.call("GET", PODS))["items"]]
-        return all("startTime" in each for each in statuses) and {s["phase"] for s in statuses}
+        pods = (await cluster.call("GET", PODS))["items"]
+        statuses = [each["status"] for each in pods if each["metadata"]["name"] in CARDS]
+        return all("startTime" in each for each in statuses) and statuses
 
-    return await until(admitted, timeout=100, every=0.3)
+    phases = [each["phase"] for each in await until(admitted, timeout=100, every=0.3)]
+    assert phases == ["Pending"] * len(CARDS)
 
 
 async def assert_each_has_just_its_card(cluster):

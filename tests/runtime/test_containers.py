@@ -179,7 +179,7 @@ async def test_an_agent_that_is_killed_fails_none_of_30_pods(cluster):
     await has_just_its_booking(cluster, "first")
     async with background(keep_it_down()):
         await burst.create(cluster)
-        assert "Failed" not in await burst.until_admitted(cluster)
+        await burst.assert_all_are_admitted_and_wait(cluster)
     await burst.assert_each_has_just_its_card(cluster)
 
 

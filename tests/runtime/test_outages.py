@@ -19,8 +19,7 @@ async def test_an_agent_that_is_frozen_for_a_minute_fails_no_pod(cluster):
     burst.signal_the_agent(signal.SIGSTOP)
     try:
         await asyncio.gather(burst.create(cluster), asyncio.sleep(60))
-        assert await burst.until_admitted(cluster) == {"Pending", "Running"}
-        assert {(await cluster.pod(name))["status"]["phase"] for name in burst.CARDS} == {"Pending"}
+        await burst.assert_all_are_admitted_and_wait(cluster)
     finally:
         burst.signal_the_agent(signal.SIGCONT)
     await burst.assert_each_has_just_its_card(cluster)
