@@ -57,8 +57,8 @@ class Membership(Struct, frozen=True, gc=False):
     """Set if its workload makes the whole gang. Another run of that name is then another gang."""
     singly: bool = False
     """Its operator may make the others only once it is bound, and we cannot tell what they need."""
-    implied: bool = False
-    """No marker asks for the gang, so its members without GPUs are never evicted with it."""
+    heads_stay: bool = False
+    """Its members without GPUs are not evicted with it: no marker asks for that, or it is Ray."""
     leads: bool = False
     """Its operator makes other members only once it is bound, or ready."""
     owns: bool = False
@@ -189,7 +189,7 @@ def membership_of(
         task=marked.task if marked and smaller else post.role,
         domains=domains,
         run=said.lineage if post.kind == "JobSet" else workload.uid,
-        implied=marked is None,
+        heads_stay=marked is None or post.kind == "RayCluster",
         leads=followed and role.has_gpu and not later and terms.size > 1,
         owns=post.kind == "LeaderWorkerSet" and post.role == LEADER,
         slot=(post.role, post.index) if later and role.has_gpu else None,
@@ -238,7 +238,7 @@ def _by_topology(said: Said, name: str, domains: tuple[Domain, ...]) -> Membersh
     together = not (said.post or said.opts_out) and any(each.required for each in domains)
     size = said.job_pods if together and 0 < said.job_pods <= MAX_MEMBERS else 1
     run = "" if said.post else said.lineage
-    return Membership(f"{said.namespace}/{name}", Terms(size), "", domains, run, implied=True)
+    return Membership(f"{said.namespace}/{name}", Terms(size), "", domains, run, heads_stay=True)
 
 
 def _fellows(post: Post, workload: Workload) -> dict[str, Role]:

@@ -26,7 +26,6 @@ _CAUSES = {
     ),
 }
 _RAY_HEAD = "since its head would go too; set spec.backoffLimit, of which each eviction spends one"
-_RAY_GANG = "ray.io/gang-scheduling-enabled"
 
 
 def loss_warnings(workload: Json, ours: Sequence[bool]) -> list[str]:
@@ -42,8 +41,7 @@ def loss_warnings(workload: Json, ours: Sequence[bool]) -> list[str]:
 def _cause(workload: Json, ours: Sequence[bool]) -> str | None:
     kind, spec, version = workload["kind"], workload["spec"], workload["apiVersion"]
     if kind == "RayJob":
-        head_goes = ours[0] or _RAY_GANG in (workload["metadata"].get("labels") or {})
-        return _RAY_HEAD if head_goes and not spec.get("backoffLimit") else None
+        return _RAY_HEAD if ours[0] and not spec.get("backoffLimit") else None
     if version == "kubeflow.org/v1" and kind in KUBEFLOW_KINDS:
         roles = [each.name for each, own in zip(pod_sets(workload), ours, strict=False) if own]
         return _CAUSES.get(convert(workload, KubeflowJob).loss(roles))

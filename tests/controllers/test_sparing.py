@@ -270,9 +270,9 @@ async def test_pods_that_no_operator_stops_are_evicted(monkeypatch):
     assert (api.suspended(), api.evicted) == (True, ["p0", "p1"])
 
 
-def ray_job(head, labels=None, **spec):
+def ray_job(head, **spec):
     spec["rayClusterSpec"] = w.ray_cluster(head, pod(gpu=1))["spec"]
-    return w.named("ray.io/v1", "RayJob", "ray", spec, labels)
+    return w.named("ray.io/v1", "RayJob", "ray", spec)
 
 
 def in_set(**spec):
@@ -287,7 +287,6 @@ def in_set(**spec):
         (ray_job(pod()), False),
         (ray_job(pod(gpu=1)), True),
         (ray_job(pod(gpu=1), backoffLimit=2), False),
-        (ray_job(pod(), {"ray.io/gang-scheduling-enabled": "true"}), True),
         (in_set(backoffLimit=0), False),
         (in_set(**policy(codes("NotIn", 1))), True),
         (w.named("batch/v1", "CronJob", "cron", {"jobTemplate": job(backoffLimit=0)}), True),

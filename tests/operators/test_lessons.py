@@ -65,3 +65,18 @@ def test_a_new_leader_does_not_count_on_the_workers_of_the_one_before(ready):
     site.run(4)
     gangs = site.view.gangs
     assert sorted(len(gangs.get(name).bound) for name in gangs.members) == [0, 4]
+
+
+def test_a_ray_head_outlives_its_workers_also_under_kuberays_pod_group():
+    """KubeRay's Volcano mode puts every head in the group, and a RayJob fails with its head."""
+    site, notes = Operators(2), {"scheduling.k8s.io/group-name": "ray-x-pg"}
+    owners = [{"kind": "RayJob", "name": "x", "uid": "x"}]
+    metadata = {"name": "ray-x-pg", "namespace": "default", "ownerReferences": owners}
+    group = {"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup"}
+    site.apply(group | {"metadata": metadata, "spec": {"minMember": 3}})
+    site.create(
+        ray_cluster("x", 2, template(annotations=notes, gpu=1), template(annotations=notes))
+    )
+    site.submit(job("urgent", priority=9, gpu=1))
+    site.run(3)
+    assert sorted(uid.partition(".")[0] for uid in site.evicted) == ["x-gpu-0", "x-gpu-1"]

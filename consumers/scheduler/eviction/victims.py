@@ -70,7 +70,7 @@ class Victims:
         if name not in self._gangs:
             gang = self._view.gangs.get(name)
             bound = gang.bound
-            stay = self._heads_stay or any(gang.members[uid].marker.implied for uid in bound[:1])
+            stay = self._heads_stay or any(gang.members[uid].marker.heads_stay for uid in bound)
             members = [uid for uid in bound if not stay or uid in self._view.pods]
             self._gangs[name] = _RunningGang(members, gang)
         return self._gangs[name]
