@@ -95,18 +95,24 @@ class Evictor:
                 await all_of(_in_batches(uids, partial(self._evict, action)) for uids in batch)
 
     async def _mark(self, name: str, members: Sequence[str], action: Evict) -> None:
-        """Note on each member that its gang goes whole, so that any leader can finish that."""
-        gangs = self._view.gangs
+        """Note on each member that its gang goes whole, so that any leader can finish that.
+
+        The first also names the rest of its plan, whose Bindings may land after the choice.
+        """
+        gangs, chosen = self._view.gangs, set(members)
+        planned = (uid for plan in gangs.get(name).members.plans.values() for uid in plan)
+        late = [uid for uid in planned if uid not in chosen and uid in self._view.pods]
 
         async def mark(uid: str) -> None:
             if uid not in gangs.evictions.get(name, ()) and (key := self._view.pod_key(uid)):
-                eviction = GangEviction(action.cause, action.text, (uid,))
+                uids = (uid, *late) if uid == members[0] else (uid,)
+                eviction = GangEviction(action.cause, action.text, uids)
                 gangs.note_eviction(name, uid, eviction)
                 with contextlib.suppress(ApiError):  # Without it, only a new leader would not know.
                     text = msgspec.json.encode(eviction).decode()
                     await annotate(self._client, key, uid, {EVICTION_ANNOTATION: text})
 
-        if len(members) > 1 and gangs.too_small(name, set(members)):
+        if (late or len(members) > 1) and gangs.too_small(name, chosen):
             await _in_batches(members, mark)
 
     async def _suspend(self, action: Evict, job: Fragile) -> None:

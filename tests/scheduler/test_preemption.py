@@ -10,6 +10,7 @@ from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import H100
 from pipeline.assignment import Assignment, Share
 from pipeline.mig import MigInstance
+from tests.support.gangs import commit, gather, members
 from tests.support.manifests import container, decoded, pod, waiter
 from tests.support.preempting import READY, Rig
 from tests.support.usage import sample
@@ -423,6 +424,22 @@ async def test_a_gang_that_stays_partial_is_rolled_back_and_one_that_was_whole_i
     assert rig.evicted == []
     await rig.run(1)
     assert rig.evicted == ["g1", "g0"]
+
+
+@pytest.mark.parametrize("lands", [True, False])
+async def test_a_member_whose_binding_lands_after_its_gang_was_chosen_goes_too(rig, lands):
+    for name in "ab":
+        rig.node(name, [500])
+    gather(rig.world, gang := members("g", 2, gpu=1))
+    first, second = commit(rig.world, gang, bound=1)
+    rig.filter(URGENT, [first])
+    await rig.run(1)
+    assert rig.evicted == ["g0"]
+    rig.world.end("g0")
+    if lands:
+        rig.world.update("g1", spec={"nodeName": second})
+    await rig.run(7)
+    assert rig.evicted == ["g0", "g1"][: 1 + lands]
 
 
 async def test_an_older_pod_that_never_preempts_does_not_stop_its_like(rig):
