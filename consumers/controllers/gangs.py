@@ -28,6 +28,7 @@ from pipeline.tasks import Outage
 
 _PERIOD_S = 0.5
 _LOOK_BACK_AFTER_S, _LOOK_BACK_EVERY_S = 5.0, 30.0
+_GIVEN_UP_AFTER_S = 60.0
 _VOLCANO: GroupKind = "scheduling.volcano.sh"
 
 
@@ -41,6 +42,7 @@ class GangController:
 
     def __post_init__(self) -> None:
         self._look_back_at: dict[str, float] = {}
+        self._short_since: dict[str, float] = {}
         self._outage = Outage(__name__, "looking after gangs")
 
     async def run(self) -> None:
@@ -74,6 +76,7 @@ class GangController:
             if readiness.refusal is Refusal.GANG_INCOMPLETE
             and any(uid in queue.entries for uid in self.view.gangs.members.get(name, ()))
         ]
+        self._short_since = {name: self._short_since.get(name, now) for name in short}
         first_look = now + _LOOK_BACK_AFTER_S
         self._look_back_at = {name: self._look_back_at.get(name, first_look) for name in short}
         due = min(short, key=self._look_back_at.__getitem__, default="")
@@ -91,6 +94,17 @@ class GangController:
                         counts[name][membership.task] += 1
         for name, by_task in counts.items():
             self.view.succeeded_seen(name, by_task)
+        self.scheduler.allocator.sync(now)
+        for name in counts.keys() & queue.readiness.keys():
+            if now >= self._short_since[name] + _GIVEN_UP_AFTER_S and self._runs_unmarked(name):
+                self.view.succeeded_seen(
+                    name, counts[name] + Counter(queue.readiness[name].lacking)
+                )
+
+    def _runs_unmarked(self, name: str) -> bool:
+        """Such a gang's missing members may have succeeded, and have been deleted since."""
+        pods = filter(None, map(self.view.pods.get, self.view.gangs.get(name).bound))
+        return any(pod.said and not pod.said.marker for pod in pods)
 
     async def _enqueue(self, now: float) -> None:
         """Kubeflow makes no pod while a Volcano PodGroup is pending, and Volcano is not there."""
