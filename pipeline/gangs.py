@@ -1,6 +1,7 @@
 """What a pod or a PodGroup says of a gang, in each peer's words. docs/gangs.md lists them."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -264,13 +265,16 @@ def read_post(labels: Mapping[str, str], notes: Mapping[str, str], owner: Owner)
     return Post("MPIJob", name, role) if name and role == "launcher" else None
 
 
-def labels_after(first: Mapping[str, str], post: Post) -> dict[str, str]:
+def labels_after(first: Mapping[str, str], namespace: str, post: Post) -> dict[str, str]:
     """The operator's labels on a pod that follows this first one. Neighbours select by them."""
     labels = {key: value for key, value in first.items() if key.startswith((JOBSET, LWS))}
     labels.pop(f"{LWS}/worker-index", None)
     job = {f"{JOBSET}/replicatedjob-name": post.role, f"{JOBSET}/job-index": post.index}
     if post.kind == "JobSet" and not job.items() <= labels.items():
-        labels |= job | {f"{JOBSET}/job-key": f"{post.name}-{post.role}-{post.index}"}
+        # With any other key than JobSet's own, that Job's first pod would shun its followers.
+        name = f"{namespace}/{post.name}-{post.role}-{post.index}"
+        key = hashlib.sha1(name.encode(), usedforsecurity=False).hexdigest()
+        labels |= job | {f"{JOBSET}/job-key": key}
     return labels
 
 

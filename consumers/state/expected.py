@@ -69,13 +69,14 @@ class Expectation:
         tolerations = (*template.spec.tolerations, *given)
         spec = replace(template.spec, tolerations=tolerations, scheduling_gates=())
         name = f"{template.metadata.name}-{said.post.index}-{number}"
+        labels = labels_after(leader.labels or {}, said.namespace, said.post)
         return replace(
             summarize(replace(template, spec=spec), self._unit),
             uid=f"{EXPECTED}{leader.gang.gang}/{name}",
             name=f"{name} (to come)",
             gang=replace(membership, gang=leader.gang.gang),
             said=None,
-            labels=(template.metadata.labels or {}) | labels_after(leader.labels or {}, said.post),
+            labels=(template.metadata.labels or {}) | labels,
             ours=True,
             queued_at=leader.queued_at,
             kept_age=leader.kept_age,

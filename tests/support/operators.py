@@ -1,6 +1,7 @@
 """Plays the operators on a `Site`, with objects and pods of the shapes that the real ones make."""
 
 import copy
+import hashlib
 from functools import partial
 
 import msgspec
@@ -177,13 +178,14 @@ class Operators(Site):
             for (job, number), pod_name in zip(places, pods[role], strict=True):
                 made, key = copy.deepcopy(spec["template"]), f"{name}-{role}-{job}"
                 own = {"jobset-name": name, "jobset-uid": f"uid-{name}", "replicatedjob-name": role}
-                own |= {"job-index": str(job), "job-key": key, "restart-attempt": "0"}
+                digest = hashlib.sha1(f"default/{key}".encode()).hexdigest()
+                own |= {"job-index": str(job), "job-key": digest, "restart-attempt": "0"}
                 made["metadata"]["labels"] |= {f"{JOBSET}/{k}": v for k, v in own.items()}
                 made["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"] = str(number)  # fmt: skip
                 made["metadata"]["ownerReferences"] = [{"kind": "Job", "name": key, "uid": key, "controller": True}]  # fmt: skip
                 if (exclusive := f"alpha.{JOBSET}/exclusive-topology") in notes:
                     made["metadata"]["annotations"][exclusive] = ZONE
-                    if not self._follow(made, f"{JOBSET}/job-key", key, f"{key}-0" if number else None):  # fmt: skip
+                    if not self._follow(made, f"{JOBSET}/job-key", digest, f"{key}-0" if number else None):  # fmt: skip
                         continue
                 yield pod_name, made
 
