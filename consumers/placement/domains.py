@@ -9,12 +9,13 @@ from cachetools import LRUCache
 
 from consumers.placement.evaluation import Earmarked, Evaluation
 from consumers.placement.index import Floats, Ints
-from consumers.placement.trial import Reach, place
+from consumers.placement.trial import MOST_FITS, Reach, place
 from consumers.state.pods import GpuPod
 from pipeline.gangs import Domain
 from pipeline.request import ALL
 
 _COMBINATIONS, _STEPS = 256, 20_000
+_FITS_A_MEMBER = 16
 _MEASURED = 5
 _NONE: Ints = np.zeros(0, np.int64)
 
@@ -82,7 +83,11 @@ class Domains:
         roles = [_Role(d, own, self._ranked(d, own, reach, now)) for d, own in sharers.items()]
         required = [role for role in roles if role.domain.required]
         for binding in (roles, required) if len(required) < len(roles) else (roles,):
+            # One budget is for all of the ways, or a gang that can never fit would stall everyone.
+            most = self._evaluation.fits + MOST_FITS // 2 + _FITS_A_MEMBER * len(pods)
             for chosen in itertools.islice(_combinations(binding), _COMBINATIONS):
+                if self._evaluation.fits > most:
+                    break
                 yield _within(reach, chosen)
 
     def nearest(

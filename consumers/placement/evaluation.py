@@ -124,6 +124,8 @@ class Evaluation:
         quotas = quotas or Quotas(Ledger(), lambda name: ())
         self.quota_cost = QuotaCost(quotas, self.index, self._usable_kinds)
         self.cards = CardFits(source, self.index, policy)
+        self.fits = 0
+        """How many times any trial has tried a pod on a node."""
         self._source = source
         self._by_rules: LRUCache[object, Ints] = LRUCache(_RULES_KEPT)
         self._usable: LRUCache[object, Kinds] = LRUCache(_RULES_KEPT)

@@ -163,6 +163,7 @@ class Trial:
     def ways(self, pod: GpuPod, name: str) -> Iterator[Assignment]:
         """The cards that the pod would get on this node, and then unlike ones. Rules aside."""
         self.fits += 1
+        self.evaluation.fits += 1
         if self.unwelcome(pod, name):
             return
         states, room, seen = [self.node(name)], self._room_for(pod), []

@@ -3,6 +3,7 @@
 import pytest
 
 from consumers.explain.queue import QueueReport
+from consumers.placement.trial import MOST_FITS, place
 from consumers.state.expected import EXPECTED_FOR_S
 from consumers.state.gathering import OWNER_SHOWN_WITHIN_S
 from pipeline.gangs import JOB_PODS_ANNOTATION, read_said
@@ -16,7 +17,7 @@ from tests.support.operators import (
     replicated,
     template,
 )
-from tests.support.site import ZONE, Site, job, singles
+from tests.support.site import ZONE, Site, apart_from, job, singles
 
 CARD, CPU = template(gpu=1), template()
 VOLCANO = {"scheduling.k8s.io/group-name": "{group}"}
@@ -343,3 +344,17 @@ def test_workers_do_not_wait_for_a_head_that_a_live_volcano_keeps(status, nodes)
     elsewhere = {"schedulerName": "volcano", "nodeSelector": {"no": "where"}}
     site.submit(job("head", annotations=notes, spec=elsewhere), singles("w", 2, gpu=1, annotations=notes))  # fmt: skip
     assert site.nodes_of("w") == nodes
+
+
+def test_a_gang_that_can_never_be_arranged_costs_one_search_and_not_one_for_each_choice_of_zones():
+    site = Site(*[4] * 6, zones="uvwxyz")
+    notes = IN_A_ZONE | {"kueue.x-k8s.io/pod-group-total-count": "8"}
+    label, repelling = {"kueue.x-k8s.io/pod-group-name": "g"}, apart_from("last")
+    for role in ("a", "b", "c", "last"):
+        asked = {"gpu": 1} | ({"spec": repelling} if role == "last" else {})
+        site.apply(*of_job(role, 2, label, notes | {"kueue.x-k8s.io/role-hash": role}, **asked))
+    site.scheduler.step(site.view.now)
+    evaluation, queue = site.scheduler.evaluation, site.scheduler.queue
+    pods, before = queue.jobs["default/g"].pods, evaluation.fits
+    assert not any(place(evaluation, pods, r) for r in queue.domains.narrowed(pods, queue.reach))
+    assert evaluation.fits - before < MOST_FITS
