@@ -70,6 +70,7 @@ class Expectation:
         spec = replace(template.spec, tolerations=tolerations, scheduling_gates=())
         name = f"{template.metadata.name}-{said.post.index}-{number}"
         pod = summarize(replace(template, spec=spec), self._unit)
+        labels = labels_after(leader.labels or {}, said.namespace, said.post)
         return replace(
             pod,
             request=pod.request or leader.request,  # A template does not show what its claims ask.
@@ -77,7 +78,7 @@ class Expectation:
             name=f"{name} (to come)",
             gang=replace(membership, gang=leader.gang.gang),
             said=None,
-            labels=(template.metadata.labels or {}) | labels_after(leader.labels or {}, said.post),
+            labels=(template.metadata.labels or {}) | labels,
             ours=True,
             queued_at=leader.queued_at,
             kept_age=leader.kept_age,
