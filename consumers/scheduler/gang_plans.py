@@ -95,7 +95,10 @@ class GangPlans:
         """Abort the plans that can no longer be carried out."""
         for plan in list(self.plans.values()):
             if not plan.committed and (cause := self._trouble(plan, now)):
-                self.abort(plan, cause, pause_from=now)
+                # It is not at fault if real members have come in place of stand-ins.
+                gone = [uid for uid in plan.nodes if uid not in self._view.unbound]
+                relieved = gone and all(map(is_expected, gone))
+                self.abort(plan, cause, pause_from=None if relieved else now)
         self._queue.changed_in_plans.clear()
         for name in [name for name in self.setbacks if name not in self._view.gangs.members]:
             del self.setbacks[name]

@@ -5,8 +5,10 @@ import pytest
 from pipeline.routing import review
 from tests.support.operators import (
     Operators,
+    job_set,
     leader_worker_set,
     ray_cluster,
+    replicated,
     template,
 )
 from tests.support.site import job
@@ -80,3 +82,19 @@ def test_a_ray_head_outlives_its_workers_also_under_kuberays_pod_group():
     site.submit(job("urgent", priority=9, gpu=1))
     site.run(3)
     assert sorted(uid.partition(".")[0] for uid in site.evicted) == ["x-gpu-0", "x-gpu-1"]
+
+
+def test_a_gang_keeps_its_turn_if_its_later_members_come_before_the_first_is_bound():
+    """After an eviction all Jobs of a JobSet exist, and make their pods at about the same time."""
+    site, card = Operators(3), template(gpu=1)
+    jobs = replicated("d", 1, card), replicated("w", 2, card)
+    site.cluster.apply(ordered := job_set("x", *jobs, in_order=True))
+    driver, *workers = site._JobSet(job_set("x", *jobs), "x")
+    site._make(*driver, ordered)
+    site.scheduler.step(site.view.now)
+    assert site.held() == "aaa"
+    for worker in workers:
+        site._make(*worker, ordered)
+    site.cluster.advance(site.view.now + 1)
+    site.submit(job("later", 3, gpu=1))
+    assert (placed(site), site.nodes_of("later")) == (3, "")
