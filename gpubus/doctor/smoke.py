@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from http import HTTPStatus
 from importlib.resources import files
 from typing import Any
 
@@ -15,6 +16,7 @@ from pipeline.assignment import read_assignment
 from pipeline.errors import GpubusError
 from pipeline.events import MalformedError, decode
 from pipeline.kube.client import ApiError, KubeClient, pod_path
+from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Pod
 from pipeline.kube.watch import LIVE_PODS, list_of
 from pipeline.manifests import HAMI_MEMORY
@@ -104,9 +106,10 @@ async def _run(client: KubeClient, manifest: _Manifest) -> Finding:
     path = pod_path(namespace, decode(body, Pod).metadata.name)
     try:
         deadline = time.monotonic() + _WAIT_S
-        while not decode(body, Pod).finished and time.monotonic() < deadline:
-            await asyncio.sleep(0.5)
-            body = await client.call("GET", path)
+        with ignoring(HTTPStatus.NOT_FOUND):  # A refused pod is evicted, and its status said why.
+            while not decode(body, Pod).finished and time.monotonic() < deadline:
+                await asyncio.sleep(0.5)
+                body = await client.call("GET", path)
         return _judge(decode(body, Pod), decode(body, _Manifest)["status"])
     finally:
         with contextlib.suppress(ApiError):  # Its deadline ends it anyway.
