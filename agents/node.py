@@ -11,7 +11,7 @@ from typing import Any
 
 from agents.agent import Agent, AgentSettings
 from agents.clearances import Clearances
-from agents.closing import close_node
+from agents.closing import PATIENCE_S, close_node
 from agents.delivery.routes import Delivery, DeliverySettings
 from agents.dra import DraGuard
 from agents.errors import ReadError
@@ -41,7 +41,8 @@ log = logging.getLogger(__name__)
 
 _KUBELET_DIR = Path("/var/lib/kubelet")
 _STATUS_FILE = "status"
-_LAST_TICKETS_S = 4.0
+_LAST_TICKETS_S = 5.0
+"""At least. Tickets also get the time that the closing of the node has left over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,9 +146,10 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
             await asyncio.shield(running)
         except asyncio.CancelledError:
             if sharing and desk.watched:
+                ends = time.monotonic() + settings.bind_deadline_s + PATIENCE_S + _LAST_TICKETS_S
                 closing = close_node(agent, handover.awaited, settings.bind_deadline_s)
                 await until_first(running, closing)
-                await wait_at_most(_LAST_TICKETS_S, handover.serve_the_waiting())
+                await wait_at_most(ends - time.monotonic(), handover.serve_the_waiting())
             raise
         except GpubusError:  # The cards may be somebody else's to give out.
             if sharing and settings.holder:

@@ -164,10 +164,17 @@ class Handover:
 
     async def serve_the_waiting(self) -> None:
         """For the last moment, since the next agent may be one that knows no tickets."""
-        with contextlib.suppress(ReadError):
-            for entry in filter(is_waiting, await self._checkpoint()):
+        if not self.delivery:
+            return
+        with contextlib.suppress(ReadError, OSError):
+            served = set((await asyncio.to_thread(self.delivery.ticket_files)).values())
+            entries = await self._checkpoint()
+            left = {
+                each.device_ids for each in entries if each.ticket and each.ticket not in served
+            }
+            for device_ids in left:  # In turn, so that none spends its time limit on the others.
                 with contextlib.suppress(HandoverError):
-                    await self.verify(entry.device_ids)
+                    await self.verify(device_ids)
 
     async def require_slot(self, device_ids: Collection[str]) -> None:
         """Raises unless the container with these units of gpushare's also gets a card."""

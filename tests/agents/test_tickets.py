@@ -117,6 +117,20 @@ async def test_no_spec_is_written_while_a_check_or_a_guard_holds_the_container(n
     assert list(node.folder.glob("run/cdi/*ticket*")) == []
 
 
+async def test_a_stopping_agent_also_finishes_a_hand_over_that_was_cut_short(node):
+    async def cut(start):
+        raise HandoverError("not yet")
+
+    node.guards = [cut]
+    await node.admit(share(node, "p", 1000))
+    with pytest.raises(HandoverError, match="not yet"):
+        await node.start()
+    node.guards = []
+    await node.admit(share(node, "not-begun", 1000))
+    await node.plugin.serve_the_waiting()
+    assert len(list(node.folder.glob("run/cdi/*ticket*"))) == 2
+
+
 async def test_a_ticket_that_the_runtime_would_now_drop_is_refused(on, node):
     await node.admit(share(node, "p", 1000))
     await on.run("containerd", "1.7.24", BY_DEFAULT, "/run/k0s/containerd.sock")
@@ -130,7 +144,8 @@ async def test_what_the_kubelet_has_forgotten_is_removed(node):
     for name, mib in {"gone": 1000, "stays": 1000, "refused": 16000}.items():
         await node.admit(share(node, name, mib))
     plugin = node.plugin
-    await plugin.serve_the_waiting()
+    for position in range(3):
+        await asyncio.gather(node.start(position, plugin), return_exceptions=True)
     assert [each.uid for each in plugin.refused()] == ["refused"]
     node.entries = node.entries[1:2]
     node.save()
