@@ -60,17 +60,29 @@ class Mps:
         reply = await self.command("get_default_active_thread_percentage")
         return None if re.fullmatch(r"\d+(\.\d+)?", reply) else reply or "it gave no answer"
 
+    async def multi_user_option(self) -> str | None:
+        """The option by which one server takes all users' clients, as this driver spells it."""
+        try:
+            result = await self._run("", "-h")
+        except (subprocess.TimeoutExpired, OSError):
+            return None
+        found = re.search(rb"--?multiuser-server", result.stdout + result.stderr)
+        return found[0].decode() if found else None
+
+    async def _run(self, text: str, *options: str) -> subprocess.CompletedProcess[bytes]:
+        return await asyncio.to_thread(
+            subprocess.run,
+            [self.control, *options],
+            input=text.encode(),
+            capture_output=True,
+            env=self.environment(),
+            timeout=self.timeout_s,
+        )
+
     async def command(self, line: str) -> str:
         """The daemon's reply, or what went wrong."""
         try:
-            result = await asyncio.to_thread(
-                subprocess.run,
-                [self.control],
-                input=f"{line}\n".encode(),
-                capture_output=True,
-                env=self.environment(),
-                timeout=self.timeout_s,
-            )
+            result = await self._run(f"{line}\n")
         except subprocess.TimeoutExpired:
             return f"it has not answered in {self.timeout_s:g} s"
         except OSError as error:

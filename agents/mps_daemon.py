@@ -14,7 +14,7 @@ import pynvml
 
 from agents.blocking import BlockingCalls
 from agents.mps import Mps
-from agents.nvml_calls import supported
+from agents.nvml_calls import reading, supported
 from pipeline.errors import GpubusError, UsageError
 from pipeline.tasks import wait_at_most
 
@@ -29,18 +29,23 @@ _PROBE_LINE = re.compile(
 _SELINUX = Path("/sys/fs/selinux/enforce")
 _SHARED_LABEL = b"system_u:object_r:container_file_t:s0"
 _NVML_TIMEOUT_S = 60.0
+_VOLTA = 7
+"""Its compute capability."""
 
 
-async def supervise_daemon(mps: Mps, probe_s: float = 2.0) -> None:
+async def supervise_daemon(mps: Mps, probe_s: float = 2.0, *, multi_user: bool = True) -> None:
     """Run until cancelled, starting the daemon again whenever it exits or stops answering."""
     _prepare(mps)
     if await mps.trouble() is None:
         raise GpubusError(f"an MPS daemon already serves {mps.pipes}; stop it, or leave it to run")
     with contextlib.closing(BlockingCalls("NVML", _NVML_TIMEOUT_S)) as driver:
-        env = mps.environment() | await driver.run(_visible_cards)
+        visible, before_volta = await driver.run(_read_cards)
+    env = mps.environment() | visible
+    option = await mps.multi_user_option() if multi_user and not before_volta else None
+    log.info("MPS will serve %s", "all Unix users" if option else "one Unix user at a time")
     false_starts = 0
     while false_starts < _MISSES:
-        daemon = await _start(mps, env)
+        daemon = await _start(mps, env, option)
         try:
             answered, cause = await _watch(mps, daemon, probe_s)
         except asyncio.CancelledError:
@@ -59,26 +64,31 @@ async def supervise_daemon(mps: Mps, probe_s: float = 2.0) -> None:
     )
 
 
-def _visible_cards() -> dict[str, str]:
-    """CUDA hides every whole card from a process that can see a MIG instance."""
+def _read_cards() -> tuple[dict[str, str], bool]:
+    """The variables that hide MIG cards, and whether a card is too old for several users.
+
+    CUDA hides every whole card from a process that can see a MIG instance.
+    """
     with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
         pynvml.nvmlInit()
         stack.callback(pynvml.nvmlShutdown)
         cards = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
         modes = [supported(pynvml.nvmlDeviceGetMigMode, card) for card in cards]
         plain = [card for card, mode in zip(cards, modes, strict=True) if not (mode and mode[0])]
-        if len(plain) < len(cards):
-            return {"CUDA_VISIBLE_DEVICES": ",".join(map(pynvml.nvmlDeviceGetUUID, plain))}
-    return {}
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(pynvml.nvmlDeviceGetUUID, plain))}
+        levels = (reading(pynvml.nvmlDeviceGetCudaComputeCapability, card) for card in plain)
+        before_volta = any(level and level[0] < _VOLTA for level in levels)
+        return visible if len(plain) < len(cards) else {}, before_volta
+    return {}, False
 
 
-async def _start(mps: Mps, env: dict[str, str]) -> Process:
+async def _start(mps: Mps, env: dict[str, str], option: str | None) -> Process:
     source, sink = os.pipe()
     # It reads on for as long as a server, which may outlast the daemon, holds the pipe.
     threading.Thread(target=_relay, args=[source], daemon=True).start()
     try:
         return await asyncio.create_subprocess_exec(
-            *(mps.control, "-f"),
+            *filter(None, (mps.control, "-f", option)),
             stdin=DEVNULL,
             stdout=sink,
             stderr=sink,

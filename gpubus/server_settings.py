@@ -136,6 +136,14 @@ class ServerSettings:
         int,
         _flag("gate-over", "Gate new pods once so many wait; 0 is never.", min=0, max=10**5),
     ] = 8
+    evict_overusers: Annotated[
+        bool,
+        _flag(
+            "evict-overusers",
+            "Evict a pod that has taken memory promised to a neighbour.",
+            " /--no-evict-overusers",
+        ),
+    ] = True
     evict_over_share_s: Annotated[
         float | None,
         _flag("evict-over-share-seconds", "Evict a pod that is over its share for so long.", min=1),
@@ -195,6 +203,7 @@ class ServerSettings:
             gpushare_unit=self.gpushare_unit,
             lend_unguaranteed=self.lend_unguaranteed,
             quota_card_gb=self.quota_card_gb,
+            evict_overusers=self.evict_overusers,
         )
 
     @cached_property

@@ -78,6 +78,10 @@ class GpuSnapshot(NodeEvent, frozen=True, kw_only=True):
     cards: Annotated[tuple[Card, ...], Meta(max_length=MAX_CARDS)]
     closed: str | None = None
     """Why the node takes no new pods: `stopping`, or what keeps cards from reaching containers."""
+    limits: str | None = None
+    """What holds a new share to its memory: `driver` or `mps`."""
+    no_driver_limit: str | None = None
+    """Why the driver does not."""
 
     def __post_init__(self) -> None:
         if len({card.uuid for card in self.cards}) != len(self.cards):

@@ -67,6 +67,10 @@ class NodeItem(Struct, kw_only=True):
     labels: dict[str, str] = {}
     unschedulable: bool = False
     """The whole node is cordoned, as by `kubectl cordon` or `kubectl drain`."""
+    protection: str | None = None
+    """What keeps pods to their shares: `mig`, `driver`, `mps`, `eviction` or `none`."""
+    protection_note: str | None = None
+    """Why it is no better."""
 
 
 class PodGpu(Struct, frozen=True, kw_only=True, gc=False):

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from consumers.api.items import DriftItem, GpuItem, NodeItem, PlannedDrainItem, PodGpu, PodItem
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState, NodeState
+from consumers.state.overuse import protection, readings
 from consumers.state.pods import IN_QUEUE, GpuPod, scheduler_says
 from consumers.state.view import View
 from pipeline.assignment import Load
@@ -15,7 +16,7 @@ from pipeline.request import ALL
 
 
 def node_item(view: View, node: NodeState) -> NodeItem:
-    readings = {card.uuid: card for card in _readings(view, node)}
+    measured, (level, note) = readings(view, node), protection(view, node)
     kube = view.kube_node(node.name)
     traits = kube.traits if kube else None
     _, plans = view.planned_drains.get(node.name, ("", {}))
@@ -26,18 +27,14 @@ def node_item(view: View, node: NodeState) -> NodeItem:
         refusal=node.refusal,
         unplaced_cards=node.unplaced,
         gpus=[
-            _gpu_item(view, card, readings.get(card.card.uuid), plans.get(card.card.uuid))
+            _gpu_item(view, card, measured.get(card.card.uuid), plans.get(card.card.uuid))
             for card in node.cards
         ],
         labels=traits.metadata.labels or {} if traits else {},
         unschedulable=traits is not None and traits.spec.unschedulable,
+        protection=level and level.value,
+        protection_note=note,
     )
-
-
-def _readings(view: View, node: NodeState) -> tuple[CardUsage, ...]:
-    reports = view.agents.reports.get(node.name)
-    usage = reports.usage.of(reports.run) if reports and node.alive else None
-    return usage.cards if usage else ()
 
 
 def _gpu_item(
@@ -110,7 +107,7 @@ def pod_item(view: View, pod: GpuPod) -> PodItem:
 
 def _pod_gpus(view: View, pod: GpuPod, charge: Charge) -> list[PodGpu]:
     node = view.node(charge.node)
-    readings = _readings(view, node) if pod.started else ()
+    cards = list(readings(view, node).values()) if pod.started else []
     gpus = []
     for state in node.cards:
         load = charge.loads.get(state.card.uuid)
@@ -119,7 +116,7 @@ def _pod_gpus(view: View, pod: GpuPod, charge: Charge) -> list[PodGpu]:
         elif not load and state.drift and any(each.pod_uid == pod.uid for each in state.drift):
             load = Load()
         if load:
-            gpus.append(_pod_gpu(pod.uid, state.card.index, state.card.uuid, load, readings))
+            gpus.append(_pod_gpu(pod.uid, state.card.index, state.card.uuid, load, cards))
     if charge.assignment and len(gpus) < len(charge.loads):  # Cards that no agent reports.
         missing = {share.uuid: share.index for share in charge.assignment.shares()}
         for uuid in sorted(missing.keys() - {gpu.uuid for gpu in gpus}):

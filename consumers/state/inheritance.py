@@ -29,6 +29,9 @@ class Inheritance:
         self._unit = unit
         self._by_uid: dict[str, _Adopted] = {}
 
+    def __contains__(self, uid: object) -> bool:
+        return uid in self._by_uid
+
     def adopt(self, pod: Pod, charge: Charge, cards: Sequence[Card]) -> Charge:
         """A bound pod's charge, given the one from our own annotation."""
         if (placement := read_inherited(pod, self._unit)) is None:

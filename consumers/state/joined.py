@@ -35,6 +35,7 @@ class ViewSettings:
     gpushare_unit: GpushareUnit = "GiB"
     lend_unguaranteed: bool = False
     quota_card_gb: int | None = None
+    evict_overusers: bool = True
 
 
 class JoinedNodes:

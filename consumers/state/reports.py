@@ -58,6 +58,7 @@ class Newest(Generic[E]):
 class Reports:
     __slots__ = (
         "_sampled_since",
+        "caught_up",
         "gpus",
         "heard_at",
         "heartbeats",
@@ -78,6 +79,8 @@ class Reports:
         self.usage: Newest[UsageSnapshot] = Newest()
         self.stopped: tuple[tuple[str, Mapping[str, Load]], ...] = ()
         """The pods that may have ended after the usage sample was taken: UID and bookings."""
+        self.caught_up: UsageSnapshot | None = None
+        """The last sample behind which no other waited on the bus."""
         self._sampled_since: Container[str] = ()
         self.heartbeats: Newest[Heartbeat] = Newest()
 
@@ -90,6 +93,7 @@ class Reports:
         The first after a pod's end may have been on its way by then. The agent takes the next
         only once that one is stored, so a pod that the second still shows has leaked.
         """
+        self.caught_up = self.usage.of(self.run)
         if self.stopped:
             self.stopped = tuple(pod for pod in self.stopped if pod[0] not in self._sampled_since)
             self._sampled_since = {uid for uid, _ in self.stopped}

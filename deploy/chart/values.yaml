@@ -50,6 +50,7 @@ agent:
 
 mps:
   enabled: false  # Hold each share to its limits, on share nodes.
+  multiUser: true  # Serve all Unix users at once, where the driver can.
   dir: /run/gpubus/mps
   resources:
     requests: {cpu: 50m, memory: 128Mi}
@@ -70,6 +71,7 @@ server:
   userLabel: ""  # The pod label in which a shared account names people, such as hub.jupyter.org/username.
   userLabelAccounts: []  # Only these may use it, such as [system:serviceaccount:jhub:hub]. See docs/teams.md.
   nodePools: []  # Experimental: pools of which an autoscaler is asked for nodes. See docs/autoscaling.md.
+  evictOverusers: true  # Evict a pod that has taken memory promised to a neighbour. See docs/protection.md.
   allowScaleDown: false  # Let an autoscaler remove share nodes that hold bookings.
   extraArgs: []
   resources:

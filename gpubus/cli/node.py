@@ -145,10 +145,17 @@ def agent(
 
 
 def mps(
-    mps_dir: MpsDir = _MPS_DIR, mps_control: MpsControl = _MPS_CONTROL, log_level: Level = "info"
+    mps_dir: MpsDir = _MPS_DIR,
+    mps_control: MpsControl = _MPS_CONTROL,
+    multi_user: Annotated[
+        bool,
+        flag("multi-user", "Serve all users at once, where the driver can.", " /--no-multi-user"),
+    ] = True,
+    log_level: Level = "info",
 ) -> None:
     """Keep this node's MPS daemon running, for an agent that has --mps."""
     from agents.mps import Mps
     from agents.mps_daemon import supervise_daemon
 
-    run_until_signal(partial(supervise_daemon, Mps(mps_dir.absolute(), mps_control)), log_level)
+    own = Mps(mps_dir.absolute(), mps_control)
+    run_until_signal(partial(supervise_daemon, own, multi_user=multi_user), log_level)

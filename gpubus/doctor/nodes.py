@@ -9,6 +9,7 @@ from gpubus.doctor.evidence import Evidence, component
 from gpubus.doctor.findings import Finding, known, some
 from pipeline.errors import GpubusError
 from pipeline.kube.objects import Node
+from pipeline.protection import Protection
 from pipeline.request import GPU_RESOURCE
 
 _AGENT_LOG = "read the log of the agent there"
@@ -20,6 +21,13 @@ _CURES: dict[str, str] = {
     Refusal.BUS_OUTAGE: "bring Kafka back",
     Refusal.NO_PLUGIN: "run NVIDIA's device plugin there, or put the agent in share mode",
     Refusal.UNBOOKED_POD: "delete the GPU pods that got there without gpubus; see gpubus top pod",
+}
+_PROTECTIONS: dict[str, str] = {
+    Protection.MIG: "MIG holds each pod to its instance",
+    Protection.DRIVER: "the driver holds each pod to its share",
+    Protection.MPS: "MPS stops accidents, but the driver sets no limit",
+    Protection.EVICTION: "only eviction protects a share, which takes seconds",
+    Protection.NONE: "nothing protects a share",
 }
 _PLUGINS = {
     re.compile(r"hami\S*-device-plugin"): "uninstall HAMi, as docs/migrating.md describes",
@@ -47,6 +55,21 @@ def leases(evidence: Evidence) -> Iterator[Finding]:
     elif unseen := has_gpus - {node.name for node in reported}:
         yield Finding("warning", f"no agent has reported for {some(unseen)}", cure)
     yield Finding("ok", f"all {len(reported)} GPU node(s) are alive")
+
+
+def protection(evidence: Evidence) -> Iterator[Finding]:
+    """It has a row for each level and cause, and none where no node is shared."""
+    groups = defaultdict(list)
+    for node in known(evidence.gpu_nodes):
+        if node.protection:
+            groups[node.protection, node.protection_note].append(node.name)
+    for (level, note), names in groups.items():
+        text = f"{some(names)}: {_PROTECTIONS.get(level, level)}" + (f", as {note}" if note else "")
+        if level == Protection.NONE:
+            cure = "use driver 615 or MPS, or keep server.evictOverusers and the agent's hostPID on"
+            yield Finding("warning", text, cure)
+        else:
+            yield Finding("ok", text)
 
 
 def plain_pods(evidence: Evidence) -> Iterator[Finding]:

@@ -17,6 +17,7 @@ _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
     "accounts": service.accounts,
     "leases": nodes.leases,
     "plugins": nodes.plugins,
+    "protection": nodes.protection,
     "plain pods": nodes.plain_pods,
     "quotas": quotas.quotas,
     "scheduler": scheduler.scheduler,

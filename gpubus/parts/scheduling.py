@@ -12,6 +12,7 @@ from consumers.controllers.gangs import GangController
 from consumers.controllers.listed_sizes import ListedSizes
 from consumers.controllers.node_gc import erase_removed_nodes
 from consumers.controllers.notices import Notices
+from consumers.controllers.overusers import Overusers
 from consumers.controllers.peers import PeerLookout
 from consumers.controllers.performer import Performer
 from consumers.controllers.placeholders import Placeholders
@@ -106,6 +107,11 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
             **restarting({"evacuation": evacuation.run}),
             **restarting({"scale-up": scale_up if pools else Placeholders(client, home).sweep}),
             **restarting({"refusals": Refusals(view, client, evictor).run}),
+            **restarting(
+                {"overusers": lambda: Overusers(view, evictor).run()}
+                if settings.evict_overusers
+                else {}
+            ),
             **restarting(
                 {
                     "sparing": evictor.sparing.run,

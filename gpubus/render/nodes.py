@@ -44,6 +44,9 @@ def draw_details(page: Page, nodes: Sequence[NodeItem], pods: Sequence[PodItem])
     for node in nodes:
         page.say(f"{node.name}: {node_status(node)}, {node.mode} mode", "bold")
         page.table(_details(node, tenants), spaced=False)
+        if node.protection:
+            cause = f", as {node.protection_note}" if node.protection_note else ""
+            page.say(f"Protection: {node.protection}{cause}", indent=2)
         if len(node.gpus) > 1 and any(gpu.links for gpu in node.gpus):
             page.table(_links(node), spaced=False)
         for gpu in (gpu for gpu in node.gpus if gpu.mig):
@@ -83,7 +86,7 @@ def _is_out(gpu: GpuItem) -> bool:
 
 
 def _summary(nodes: Sequence[NodeItem]) -> Grid:
-    headers = ("NODE", "STATUS", "MODEL", "IN USE", "BOOKED MiB", "USED MiB")
+    headers = ("NODE", "STATUS", "MODEL", "IN USE", "BOOKED MiB", "USED MiB", "PROTECTION")
     grid = Grid(*headers, wide=("MODE", "PODS"), right=(*_FIGURES, "PODS"))
     for node in nodes:
         gpus, status = node.gpus, node_status(node)
@@ -94,6 +97,7 @@ def _summary(nodes: Sequence[NodeItem]) -> Grid:
             f"{sum(bool(gpu.pods) for gpu in gpus)}/{len(gpus)}",
             f"{sum(gpu.booked_mib for gpu in gpus)}/{sum(gpu.usable_mib for gpu in gpus)}",
             figure(total(gpu.measured_mib for gpu in gpus)),
+            node.protection or "-",
             node.mode,
             str(len({pod for gpu in gpus for pod in gpu.pods})),
             style="" if status == "ready" else "red",

@@ -33,6 +33,7 @@ class SimulatedCard:
     """MiB by process id."""
     loads: dict[int, int] = field(default_factory=dict)
     """Percent of compute by process id."""
+    capability: tuple[int, int] = (8, 0)
     ecc_errors: int = 0
     remapping_pending: bool = False
     remapping_failed: bool = False
@@ -117,6 +118,9 @@ class SimulatedNvml:
 
     def nvmlDeviceGetName(self, card: SimulatedCard) -> Any:
         return card.answer("Name", card.spec.model)
+
+    def nvmlDeviceGetCudaComputeCapability(self, card: SimulatedCard) -> Any:
+        return card.answer("CudaComputeCapability", card.capability)
 
     def nvmlDeviceGetPciInfo(self, card: SimulatedCard) -> Any:
         return card.answer("PciInfo", _pci_info(card.index))

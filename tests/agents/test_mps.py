@@ -28,6 +28,13 @@ def mps(tmp_path):
     return Mps(tmp_path / "mps", str(mps_control.install(tmp_path)), timeout_s=1)
 
 
+def simulate(monkeypatch, *specs):
+    nvml = SimulatedMigNvml(cards_of(NodeSpec(name="a", gpus=specs)))
+    for name in (name for name in dir(nvml) if name.startswith("nvml")):
+        monkeypatch.setattr(pynvml, name, getattr(nvml, name))
+    return nvml
+
+
 async def daemon(mps, other_than=None):
     """The process id of a daemon that answers."""
 
@@ -75,9 +82,7 @@ async def test_a_daemon_that_cannot_start_ends_the_command(tmp_path, control, ca
 
 async def test_the_daemon_sees_no_mig_card_and_its_log_has_no_probes(tmp_path, monkeypatch, capfd):
     specs = [GpuSpec(model=H100, memory_mib=81559, mig=mig) for mig in (True, False)]
-    nvml = SimulatedMigNvml(cards_of(NodeSpec(name="a", gpus=tuple(specs))))
-    for name in (name for name in dir(nvml) if name.startswith("nvml")):
-        monkeypatch.setattr(pynvml, name, getattr(nvml, name))
+    nvml = simulate(monkeypatch, *specs)
     control, said = tmp_path / "control", []
     lines = 'echo "[Control 7] NEW UI"; echo "[Control 7] 100.0"; echo "sees $CUDA_VISIBLE_DEVICES"'
     control.write_text(f"#!/bin/sh\n{lines}\n")
@@ -86,6 +91,27 @@ async def test_the_daemon_sees_no_mig_card_and_its_log_has_no_probes(tmp_path, m
         await supervise_daemon(Mps(tmp_path, str(control)))
     await until(lambda: said.extend(capfd.readouterr().err.splitlines()) or len(said) >= 3)
     assert said == [f"sees {nvml.cards[1].uuid}"] * 3
+
+
+MULTI_USER = {
+    "the driver has it": ("-M, --multiuser-server", (7, 0), True, "-f --multiuser-server"),
+    "under its older name": ("-multiuser-server", (9, 0), True, "-f -multiuser-server"),
+    "an older driver": ("-d", (9, 0), True, "-f"),
+    "a card before Volta": ("--multiuser-server", (6, 1), True, "-f"),
+    "turned off": ("--multiuser-server", (9, 0), False, "-f"),
+}
+
+
+@pytest.mark.parametrize(("help_text", "level", "wanted", "options"), MULTI_USER.values(), ids=list(MULTI_USER))  # fmt: skip
+async def test_all_users_are_served_where_that_can_be(tmp_path, monkeypatch, help_text, level, wanted, options):  # fmt: skip
+    simulate(monkeypatch, GpuSpec(model="T4", memory_mib=16384)).cards[0].capability = level
+    control, started = tmp_path / "control", tmp_path / "started"
+    cases = f'-h) echo " {help_text}";; -f) echo "$@" > {started};;'
+    control.write_text(f'#!/bin/sh\ncase "$1" in {cases} esac\n')
+    control.chmod(0o755)
+    with pytest.raises(GpubusError, match="does not start"):
+        await supervise_daemon(Mps(tmp_path, str(control)), multi_user=wanted)
+    assert started.read_text().strip() == options
 
 
 async def test_with_selinux_containers_may_open_the_shared_folders(tmp_path, monkeypatch):

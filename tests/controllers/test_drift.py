@@ -63,7 +63,7 @@ async def rig(api):
     await api.call("DELETE", BUDGETS)
 
 
-async def test_drift_is_told_once_and_nobody_is_evicted_by_default(rig):
+async def test_drift_is_told_once_and_time_alone_evicts_nobody_by_default(rig):
     warden = rig.warden()
     for now in range(0, 1000, 100):
         rig.measure(5000 + now, foreign=500)

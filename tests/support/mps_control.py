@@ -31,10 +31,12 @@ def _serve(listener: socket.socket) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["-h"]:
+        sys.exit("  -M, --multiuser-server  Let all users share one server.")
     try:
         os.chdir(os.environ["CUDA_MPS_PIPE_DIRECTORY"])
         with socket.socket(socket.AF_UNIX) as own:
-            if sys.argv[1:] == ["-f"]:
+            if sys.argv[1:2] == ["-f"]:
                 _serve(own)
             else:
                 # The daemon serves one at a time, so a caller that was killed must not hold it.

@@ -32,6 +32,9 @@ spec:
           args:
             - mps
             - {{ print "--mps-dir=" .Values.mps.dir | quote }}
+            {{- if eq (toString .Values.mps.multiUser) "false" }}
+            - --no-multi-user
+            {{- end }}
             - --log-level={{ .Values.logLevel }}
           env: {{- include "gpubus.driverEnv" . | nindent 12 }}
           resources: {{ toJson (.Values.mps.resources | default dict) }}

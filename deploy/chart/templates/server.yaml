@@ -80,6 +80,9 @@ spec:
             {{- with (.Values.quotas | default dict).cardGb }}
             - --quota-card-gb={{ int . }}
             {{- end }}
+            {{- if eq (toString $server.evictOverusers) "false" }}
+            - --no-evict-overusers
+            {{- end }}
             {{- if $server.allowScaleDown }}
             - --allow-scale-down
             {{- end }}
