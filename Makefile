@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: demo test test-first test-second test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
-	bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
+	bench-overuse bench-sharing bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
 	bench-commands bench-managed-fields bench-replay bench-splits bench-fair-order
 
 demo: .venv/.local
@@ -46,6 +46,12 @@ test-outages: .venv/.dev released
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu/test_real_card.py $(ARGS)
+
+bench-overuse: .venv/.dev
+	$(BIN)/pytest -s tests/gpu/measure_card.py -k overuser $(ARGS)
+
+bench-sharing: .venv/.dev
+	$(BIN)/pytest -s tests/gpu/measure_card.py -k time_slicing $(ARGS)
 
 test-install: .venv/.dev
 	$(BIN)/pytest tests/install/test_install.py $(ARGS)

@@ -21,6 +21,10 @@ Loads = Mapping[str, Load]
 _AGAIN = "create the pod again and let the scheduler place it"
 
 
+Bookings = Mapping[str, Mapping[str, int]]
+"""MiB by pod UID, and then by card UUID."""
+
+
 class Booking(NamedTuple):
     request: GpuRequest
     assignment: Assignment

@@ -56,6 +56,8 @@ class Agent:
         self.obstacle: Callable[[], str | None] = lambda: None
         """Returns why a container would not get its card, if so. That closes the node."""
         self.refused: Callable[[], tuple[RefusedPod, ...]] = tuple
+        self.limits: Callable[[], tuple[str | None, str | None]] = lambda: (None, None)
+        """Returns what holds a share to its memory, and why the driver does not."""
         self.status_file: Path | None = None
         """For probes: written with every report, and empty unless there is an obstacle."""
         self.driver: str | None = None
@@ -70,6 +72,10 @@ class Agent:
     def measure_soon(self) -> None:
         """Send usage with the next heartbeat, however recent the last sample is."""
         self._usage_due = 0.0
+
+    def measure_now(self) -> None:
+        self.measure_soon()
+        self._report_now.set()
 
     async def announce(self, closed: str) -> None:
         """Close the node for the rest of this run. Returns once the bus has the record."""
@@ -122,6 +128,7 @@ class Agent:
     async def _report(self, now: float) -> None:
         settings, publisher = self._settings, self._publisher
         inventory, announcement = await self.read_cards(now), self._announcement
+        limits, no_driver_limit = self.limits()
         # This goes first, so that a fault is known even while the kubelet is dead.
         await publisher.send_if_due(
             Topic.GPUS,
@@ -130,6 +137,8 @@ class Agent:
             mode=settings.mode,
             slots_per_card=settings.slots_per_card,
             closed=announcement or self.obstacle(),
+            limits=limits,
+            no_driver_limit=no_driver_limit,
             **inventory._asdict(),
         )
         if announcement:

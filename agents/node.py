@@ -18,6 +18,7 @@ from agents.errors import ReadError
 from agents.fault_file import BOOT_ID, FaultFile
 from agents.health import QUIET_S, Health
 from agents.kubelet import KubeletChannel
+from agents.lookout import Lookout
 from agents.nvml import NvmlReader
 from agents.plugin.answer import AnswerSettings
 from agents.plugin.checkpoint import gpushare_unit, knows_resource
@@ -35,6 +36,7 @@ from pipeline.bus.base import Bus
 from pipeline.errors import GpubusError, UsageError
 from pipeline.kube.client import KubeClient
 from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit
+from pipeline.protection import Protection
 from pipeline.tasks import Loop, supervise, until_first, wait_at_most
 
 log = logging.getLogger(__name__)
@@ -128,6 +130,13 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
                 tickets=Tickets(settings.state_dir),
             )
             await handover.tidy()
+            lookout = Lookout(
+                library, proc, lambda: agent.cards, handover.bookings, agent.measure_now
+            )
+            agent.limits = partial(_limits, delivery, settings.answers)
+            if proc.sees_host:
+                handover.guards.append(lambda own: lookout.await_room(own.pod_uid, own.shares))
+                loops["lookout"] = lookout.run
             stands_in = knows_resource(plugins, GPUSHARE_MEMORY)
             desk = Desk(handover, settings.agent.slots_per_card, stands_in)
             dra = DraGuard(api, name)
@@ -158,6 +167,13 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
         finally:
             running.cancel()
             await asyncio.wait([running])
+
+
+def _limits(delivery: Delivery | None, answers: AnswerSettings) -> tuple[str | None, str | None]:
+    cause = delivery.no_limit if delivery else "the agent has no --host-root"
+    if cause is None:
+        return Protection.DRIVER, None
+    return Protection.MPS if answers.mps else None, cause
 
 
 def _plugin_dir(settings: NodeSettings) -> Path:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path, PurePosixPath
@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+from agents.admission import Bookings
 from agents.blocking import BlockingCalls
-from agents.delivery import limits, ticket_specs
+from agents.delivery import ticket_specs
 from agents.delivery.devices import DeviceNodes
 from agents.delivery.host import Host
+from agents.delivery.limits import DriverLimits
 from agents.delivery.runtime import SOCKETS, Runtime, read_runtime, writable
 from agents.delivery.spec import KIND, SpecFile
 from agents.delivery.toolkit import Toolkit, find_toolkit
@@ -57,7 +59,7 @@ class DeliverySettings:
     cdi_kind: str | None = None
     """The kind in a CDI spec that something other than the agent maintains."""
     driver_root: str | None = None
-    driver_limits: bool = False
+    driver_limits: bool = True
 
 
 class _Setup(NamedTuple):
@@ -90,12 +92,33 @@ class Delivery:
         self._announced = False
         self._outage = Outage(log, "this node takes no GPU pods")
         self._no_spec = Outage(log, "no CDI spec is used, so a crash of the agent would fail pods")
-        self._unlimited = Outage(log, "--driver-limits is not used")
+        self._limits = DriverLimits(nvml, self._host)
 
     @property
     def trouble(self) -> str | None:
         """Why a container would not get its card."""
         return self._outage.cause
+
+    @property
+    def no_limit(self) -> str | None:
+        """Why the driver would not hold a new pod to its share."""
+        if not self._settings.driver_limits:
+            return "the driver's limit is turned off"
+        if self._limits.obstacle or self._limits.covers(self._plain_cards()):
+            return self._limits.obstacle
+        return "no card has been tried with a limit"
+
+    async def limit(
+        self, pod_uid: str, shares: Sequence[Share], bookings: Callable[[], Awaitable[Bookings]]
+    ) -> None:
+        """Has the driver hold a container's pod to its booking, on each card that is shared."""
+        if uuids := self._limited(shares):
+            try:
+                booked = (await bookings()).get(pod_uid, {})
+                sizes = {uuid: booked[uuid] for uuid in uuids if uuid in booked}
+                await self._calls.run(lambda: self._limits.hold(pod_uid, sizes))
+            except ReadError as error:
+                raise HandoverError(str(error)) from error
 
     async def run(self) -> None:
         with contextlib.closing(self._calls):
@@ -156,7 +179,10 @@ class Delivery:
                 self._ensure_spec(setup, folders, devices)
                 kind = self._settings.cdi_kind or KIND
                 version, edits = self._specs.copied(folders, kind, devices)
-            variables = {**env, **self._limits(route, shares), _VISIBLE: "void"}
+            if self._limited(shares):
+                # The hook has one size for all of a container's cards.
+                edits = self._limits.for_container(edits, max(each.memory_mib for each in shares))
+            variables = {**env, _VISIBLE: "void"}
             own = {
                 "env": [f"{key}={value}" for key, value in variables.items()],
                 "mounts": [ticket_specs.mount(*paths) for paths in mounts.items()],
@@ -239,7 +265,8 @@ class Delivery:
                 tickets,
             )
         self._way, self._announced = way, True
-        self._can_limit(way.route, list(self._plain_cards()))
+        if self._settings.driver_limits:
+            self._limits.review(self._plain_cards())
 
     def _plain_cards(self) -> dict[str, str]:
         return {card.uuid: card.uuid for card in self._cards() if not (card.mig or card.fault)}
@@ -313,26 +340,11 @@ class Delivery:
         names = [kind + uuid for uuid in devices]
         return env | _name_to_runtime(answer, names, setup.toolkit.reads_mounts)
 
-    def _limits(self, route: Route, shares: Sequence[Share]) -> dict[str, str]:
+    def _limited(self, shares: Sequence[Share]) -> list[str]:
+        """The cards that take a limit, of which these shares are less than the whole."""
         usable = {card.uuid: card.usable_mib for card in self._cards()}
-        whole = all(share.memory_mib == usable.get(share.uuid) for share in shares)
-        if whole or shares[0].mig or not self._can_limit(route, [share.uuid for share in shares]):
-            return {}
-        # The hook has one size for all of a container's cards.
-        return dict.fromkeys(limits.VARIABLES, str(max(share.memory_mib for share in shares)))
-
-    def _can_limit(self, route: Route, uuids: Sequence[str]) -> bool:
-        if not (self._settings.driver_limits and uuids):
-            return False
-        for uuid in uuids:
-            cause = limits.driver_obstacle(self._nvml, self._host, uuid)
-            if not (route is Route.CDI and self._spec.can_limit(uuid)):
-                cause = cause or "it needs the agent's own CDI spec, and toolkit 1.20.1 or later"
-            if cause:
-                self._unlimited.failed(cause)
-                return False
-        self._unlimited.over()
-        return True
+        parts = (s.uuid for s in shares if not s.mig and s.memory_mib != usable.get(s.uuid))
+        return [uuid for uuid in parts if self._limits.covers([uuid])]
 
 
 def _name_to_runtime(answer: Any, names: Sequence[str], reads_mounts: bool) -> dict[str, str]:

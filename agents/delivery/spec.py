@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 
 KIND = "gpubus.io/gpu"
 _FILE_NAME = "gpubus.io-gpu.json"
-_LIMITS_HOOK = "apply-cuda-memory-limits"
 _TIMEOUT_S = 30
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -28,14 +27,9 @@ class _Mount(Struct, rename="camel"):
     host_path: str
 
 
-class _Hook(Struct):
-    args: tuple[str, ...] = ()
-
-
 class _Edits(Struct, rename="camel"):
     device_nodes: tuple[_Node, ...] = ()
     mounts: tuple[_Mount, ...] = ()
-    hooks: tuple[_Hook, ...] = ()
 
 
 class _Device(Struct, rename="camel"):
@@ -53,11 +47,6 @@ class SpecFile:
         self._host = host
         self._spec = _Spec()
         self._made_with: object = None
-
-    def can_limit(self, uuid: str) -> bool:
-        """Whether the toolkit is new enough to pass a memory limit on to the driver."""
-        hooks = (h for d in self._spec.devices if d.name == uuid for h in d.container_edits.hooks)
-        return any(_LIMITS_HOOK in hook.args for hook in hooks)
 
     def ensure(
         self,

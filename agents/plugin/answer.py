@@ -17,6 +17,8 @@ STAMP = "GPUBUS_CONTAINER"
 """The variable that names the pod and container that the answer was made for."""
 SHARES = "GPUBUS_SHARES"
 """The variable that lists the shares. Both are kept, with the ticket or by the kubelet."""
+POD_MEMORY = "GPUBUS_POD_MEMORY"
+"""In a pod with several GPU containers, the most MiB that they have together of each card."""
 MIG_DEVICES = "GPUBUS_MIG_DEVICES"
 """If the shares are MIG instances, the UUID of each one's device."""
 OWN_SHM = "GPUBUS_OWN_SHM"
@@ -54,6 +56,9 @@ def build_answer(
         # CUDA images say `all`, which must not stand beside CDI names.
         "NVIDIA_VISIBLE_DEVICES": "void" if settings.cdi_kind else ",".join(uuids),
     }
+    if len(booking.assignment.containers) > 1:
+        peaks = {uuid: load.memory_mib for uuid, load in booking.loads.items()}
+        env[POD_MEMORY] = encode(peaks).decode()
     if settings.cdi_kind:
         for uuid in uuids:
             answer.cdi_devices.add(name=f"{settings.cdi_kind}={uuid}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agents.admission import added_up, check_booking, peak_loads
+from agents.admission import Bookings, added_up, check_booking, peak_loads
 from agents.delivery.routes import Delivery
 from agents.errors import HandoverError, ReadError, RefusedError
 from agents.kubelet import Channel
@@ -24,6 +24,7 @@ from agents.plugin.served import (
     is_new,
     is_slot,
     is_waiting,
+    memory_given,
     mig_devices,
     served_pods,
     shares_given,
@@ -158,6 +159,10 @@ class Handover:
         log.info("container %s of %s gets %s", container, pod.key, ", ".join(uuids))
         return answer, {uuid: share.uuid for uuid, share in zip(uuids, shares, strict=True)}
 
+    async def bookings(self) -> Bookings:
+        """Of the pods that the kubelet remembers, some of which may have ended."""
+        return memory_given(await self._checkpoint())
+
     async def awaited(self) -> list[str]:
         """The pods that would fail if the plugin went now."""
         return awaiting_admission(await self._pods())
@@ -257,6 +262,8 @@ class Handover:
             raise RefusedError("the agent needs --host-root for this container; delete the pod")
         if self.delivery and not entry.ticket:
             await self.delivery.verify(entry.env, devices)
+        if self.delivery:
+            await self.delivery.limit(entry.pod_uid, shares, self.bookings)
         for guard in self.guards:
             await guard(Start(entry.pod_uid, entry.container, shares))
         if self.delivery and entry.ticket:  # Last, since a new container cannot start without it.

@@ -1,10 +1,11 @@
 """What the node's live pods were really given, whatever their annotations say by now."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from agents.plugin.answer import MIG_DEVICES, SHARES, STAMP
+from agents.admission import Bookings
+from agents.plugin.answer import MIG_DEVICES, POD_MEMORY, SHARES, STAMP
 from agents.plugin.checkpoint import Entry
 from pipeline.assignment import Assignment, Share, read_assignment
 from pipeline.events import Card, MalformedError, decode
@@ -49,6 +50,17 @@ def served_pods(
         elif pod.status.start_time and (assignment := _annotated(pod, cards, unit)):
             served.append((pod, assignment))
     return served
+
+
+def memory_given(entries: Iterable[Entry]) -> Bookings:
+    """Where no answer states a pod's peak, its containers' shares are added up."""
+    sums: dict[str, Counter[str]] = defaultdict(Counter)
+    peaks = {}
+    for entry in entries:
+        sums[entry.pod_uid].update({s.uuid: s.memory_mib for s in shares_given(entry)})
+        with contextlib.suppress(KeyError, MalformedError):
+            peaks[entry.pod_uid] = decode(entry.env[POD_MEMORY], dict[str, int])
+    return {**sums, **peaks}
 
 
 def is_slot(device_id: str) -> bool:

@@ -59,7 +59,7 @@ def _culprit(view: View, node: NodeState, card: CardState) -> Culprit | None:
 
 
 def protection(view: View, node: NodeState) -> tuple[Protection | None, str | None]:
-    """What keeps this node's pods to their shares, if that is known, and why nothing better does."""
+    """What keeps the node's pods to their shares, if known, and why nothing better does."""
     reports = view.agents.reports.get(node.name)
     gpus = reports.gpus.of(reports.run) if reports and node.alive else None
     if gpus is None or gpus.mode != "share" or not gpus.cards:

@@ -29,7 +29,7 @@ agent:
   cdiKind: ""  # Such as nvidia.com/gpu, to use a CDI spec of yours in place of the agent's.
   runtimeSocket: ""  # The container runtime's, if it is in no usual place.
   driverRoot: ""  # With no container toolkit: the driver's folder, on GKE /home/kubernetes/bin/nvidia.
-  driverLimits: false  # Have the driver limit each share's memory, where it can.
+  driverLimits: true  # Have the driver limit each share's memory, where it can.
   kubeletDir: /var/lib/kubelet  # The kubelet's --root-dir.
   devicePluginDir: /var/lib/kubelet/device-plugins  # --root-dir does not move this.
   stateDir: /var/lib/gpubus

@@ -76,8 +76,13 @@ def agent(
         str | None, flag("driver-root", "With no toolkit, as on GKE: the driver's folder to mount.")
     ] = None,
     driver_limits: Annotated[
-        bool, flag("driver-limits", "Have the driver limit each share's memory, where it can.")
-    ] = False,
+        bool,
+        flag(
+            "driver-limits",
+            "Have the driver limit each share's memory, where it can.",
+            " /--no-driver-limits",
+        ),
+    ] = True,
     bind_deadline_seconds: Annotated[
         float,
         flag(
@@ -111,10 +116,9 @@ def agent(
         raise UsageError(
             f"--cdi-kind: no spec has {cdi_kind}, so nothing would start; leave it out"
         )
-    if host_root is None and (runtime_socket or driver_root or driver_limits):
+    if host_root is None and (runtime_socket or driver_root):
         raise UsageError(
-            "--runtime-socket, --driver-root and --driver-limits need the node's files; give "
-            "--host-root"
+            "--runtime-socket and --driver-root need the node's files; give --host-root"
         )
     if cdi_kind and driver_root:
         raise UsageError("--cdi-kind and --driver-root are two ways to hand cards over; give one")

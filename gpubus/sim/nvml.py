@@ -157,6 +157,9 @@ class SimulatedNvml:
         memory = SimpleNamespace(total=total, free=total - reserved - used, **sizes)
         return card.answer("MemoryInfo", memory)
 
+    def nvmlDeviceGetMemoryLimits_v1(self, card: SimulatedCard, limits: Any) -> None:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
     def nvmlDeviceGetComputeRunningProcesses(self, card: SimulatedCard) -> Any:
         listed = [
             SimpleNamespace(pid=pid, usedGpuMemory=mib * MIB, gpuInstanceId=_NO_INSTANCE)

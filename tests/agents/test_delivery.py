@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import grpc
-import pynvml
 import pytest
 
 from agents.delivery import spec
@@ -217,29 +216,6 @@ async def test_a_new_mig_instance_gets_its_nodes_and_its_place_in_the_spec(machi
     given = await machine.start()
     assert [node["path"] for node in given["deviceNodes"]] == [*CONTROL, "/dev/nvidia0", *CAPS]
     assert given["env"]["GPUBUS_MIG_DEVICES"] == device.uuid
-
-
-HOOK, CGROUP_V2 = "apply-cuda-memory-limits", "cgroup.controllers"
-LIMITS = {
-    "all is there": (pynvml.NVML_ERROR_NOT_FOUND, HOOK, CGROUP_V2, "1024"),
-    "an older driver": (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, HOOK, CGROUP_V2, None),
-    "a card without it": (pynvml.NVML_ERROR_NOT_SUPPORTED, HOOK, CGROUP_V2, None),
-    "an older toolkit": (pynvml.NVML_ERROR_NOT_FOUND, "other", CGROUP_V2, None),
-    "cgroup v1": (pynvml.NVML_ERROR_NOT_FOUND, HOOK, "memory", None),
-}
-
-
-@pytest.mark.parametrize(("error", "hook", "cgroups", "limit"), LIMITS.values(), ids=list(LIMITS))
-async def test_the_drivers_limit_is_used_only_where_it_works(machine, caplog, error, hook, cgroups, limit):  # fmt: skip
-    def ask(card, limits):
-        raise pynvml.NVMLError(error)
-
-    machine.nvml.nvmlDeviceGetMemoryLimits_v1 = ask
-    machine.toolkit_finds({machine.plain.uuid: ["/dev/nvidia1"]}, hook)
-    machine.write(f"/sys/fs/cgroup/{cgroups}")
-    assert await machine.run(driver_limits=True) is None
-    assert (await machine.share()).get("NVIDIA_GPU_MEMORY_LIMIT") == limit
-    assert ("--driver-limits is not used" in caplog.text) == (limit is None)
 
 
 SHM = {

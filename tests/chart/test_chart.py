@@ -51,7 +51,7 @@ async def test_only_a_share_agent_that_checks_its_node_mounts_its_root():
     assert await paths("share", handover="unchecked") == {plugins, resources}
     assert await paths("observe", driverRoot="/driver") == {resources, "/driver"}
     with pytest.raises(HelmError, match=r"set agent\.handover=auto"):
-        await paths("share", handover="unchecked", driverLimits=True)
+        await paths("share", handover="unchecked", driverRoot="/driver")
 
 
 @pytest.mark.parametrize("name", ["agent-share", "agent-observe", "mps"])

@@ -100,7 +100,8 @@ class Judge:
         self.overusers = Overusers(world.view, self)
 
     async def evict(self, action):
-        assert action.cause is Cause.OVER_SHARE and action.needed()
+        assert action.cause is Cause.OVER_SHARE
+        assert action.needed()
         self.evicted += action.victims
         self.world.view.pod_evicted(*action.victims)
 

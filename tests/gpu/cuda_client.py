@@ -1,6 +1,7 @@
 """Takes COUNT blocks of MIB on the first visible card, says how many it got, and holds them."""
 
 import ctypes
+import os
 import sys
 
 OUT_OF_MEMORY = 2
@@ -13,6 +14,8 @@ def check(status):
 
 if __name__ == "__main__":
     count, mib = map(int, sys.argv[1:])
+    if user := os.environ.get("CLIENT_USER"):
+        os.setuid(int(user))
     cuda = ctypes.CDLL("libcuda.so.1")
     device, context = ctypes.c_int(), ctypes.c_void_p()
     check(cuda.cuInit(0))

@@ -16,6 +16,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 KINDS = {
     "gpus": events.GpuSnapshot,
     "gpus-closed": events.GpuSnapshot,
+    "gpus-limits": events.GpuSnapshot,
     "gpus-links": events.GpuSnapshot,
     "pod-resources": events.PodResourcesSnapshot,
     "pod-resources-refused": events.PodResourcesSnapshot,

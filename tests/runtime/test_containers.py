@@ -183,14 +183,14 @@ async def test_an_agent_that_is_killed_fails_none_of_30_pods(cluster):
     await burst.assert_each_has_just_its_card(cluster)
 
 
-async def test_an_unprivileged_agent_passes_each_shares_size_to_the_driver(cluster):
-    await cluster.configure(Setup())
-    await cluster.apply(driverLimits=True, privileged=False)
+async def test_an_unprivileged_agent_serves_shares_and_sets_no_limit(cluster):
+    await cluster.rig.runtime.configure(Setup())
+    await cluster.apply(privileged=False)
     await cluster.create("small", UUIDS[1], mem=1500)
     await cluster.create("whole", UUIDS[2], gpu=1)
     for name in ("small", "whole"):
         await has_just_its_booking(cluster, name)
-    assert set(LIMITS.read_text().splitlines()) == {"1 1500"}
+    assert not (LIMITS.exists() and LIMITS.read_text())
 
 
 async def test_a_spec_of_the_operators_own(cluster):

@@ -1,7 +1,7 @@
 {{- $agent := .Values.agent }}
 {{- $checked := ne ($agent.handover | default "auto") "unchecked" }}
-{{- if and (not $checked) (or $agent.runtimeSocket $agent.driverRoot $agent.driverLimits) }}
-{{- fail "agent.runtimeSocket, agent.driverRoot and agent.driverLimits need the node's files; set agent.handover=auto" }}
+{{- if and (not $checked) (or $agent.runtimeSocket $agent.driverRoot) }}
+{{- fail "agent.runtimeSocket and agent.driverRoot need the node's files; set agent.handover=auto" }}
 {{- end }}
 {{- if and $agent.driverRoot (or $agent.cdiKind (not $agent.privileged)) }}
 {{- fail "with agent.driverRoot no runtime adds the cards; set agent.privileged=true, and clear agent.cdiKind" }}
@@ -102,8 +102,8 @@ spec:
             - {{ print "--" $flag "=" . | quote }}
             {{- end }}
             {{- end }}
-            {{- if $agent.driverLimits }}
-            - --driver-limits
+            {{- if eq (toString $agent.driverLimits) "false" }}
+            - --no-driver-limits
             {{- end }}
             {{- end }}
             {{- if $host }}

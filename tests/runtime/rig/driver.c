@@ -51,7 +51,8 @@ int nvmlDeviceGetPciInfo_v3(card c, struct pci *p) {
 }
 
 struct limits { const char *cgroup; bytes soft, hard; };
-int nvmlDeviceGetMemoryLimits_v1(card c, struct limits *l) { return NOT_FOUND; }
+/* As a driver that has the limit answers for the root cgroup. */
+int nvmlDeviceGetMemoryLimits_v1(card c, struct limits *l) { return NOT_SUPPORTED; }
 int nvmlDeviceSetMemoryLimits_v1(card c, struct limits *l) {
     FILE *file = fopen(LIMITS, "a");
     return file ? (fprintf(file, "%u %llu\n", *c, l->hard >> 20), fclose(file), OK) : UNKNOWN;
