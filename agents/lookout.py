@@ -19,6 +19,8 @@ from pipeline.protection import CONTEXT_MIB
 LOOK_S = 0.25
 ROOM_WITHIN_S = 10.0
 """The kubelet then shows the cause, and asks again."""
+_REPORT_AT = (0, 1, 5)
+"""In looks since a danger was seen. The server needs two samples, and two may arrive as one."""
 _GROWTH_MIB = 32
 _NVML_TIMEOUT_S = 5.0
 
@@ -43,28 +45,32 @@ class Lookout:
         """Of each card, the least since its pods were last looked at."""
 
     async def run(self) -> None:
+        looks_ago = max(_REPORT_AT)
         with contextlib.closing(self._calls):
             while True:
                 await asyncio.sleep(LOOK_S)
-                if await self.sees_overuse():
-                    # The server evicts only on a second sample.
-                    self._report()
-                    await asyncio.sleep(LOOK_S)
+                looks_ago = 0 if await self.sees_danger() else looks_ago + 1
+                if looks_ago in _REPORT_AT:
                     self._report()
 
-    async def sees_overuse(self) -> bool:
-        """Whether a card's use has grown since the last look, with a pod beyond its booking."""
+    async def sees_danger(self) -> bool:
+        """Whether a card's use has grown since the last look, and a pod may have another's memory.
+
+        Bookings of ended pods count too, so this errs towards a report. The server judges.
+        """
         with contextlib.suppress(ReadError):  # The agent's reports tell of that.
-            plain = [card.uuid for card in self._cards() if not (card.mig or card.fault)]
+            usable = {c.uuid: c.usable_mib for c in self._cards() if not (c.mig or c.fault)}
             grown = []
-            for uuid, used in (await self._used_mib(plain)).items():
+            for uuid, used in (await self._used_mib(list(usable))).items():
                 if used >= (least := self._used.get(uuid, 0)) + _GROWTH_MIB:
                     grown.append(uuid)
                 self._used[uuid] = used if uuid in grown else min(used, least)
             bookings = await self._bookings() if grown else {}
             for uuid in grown:
+                booked = {uid: own.get(uuid, 0) for uid, own in bookings.items()}
                 by_pod = await self._by_pod(uuid)
-                if any(mib > bookings.get(uid, {}).get(uuid, 0) for uid, mib in by_pod.items()):
+                excess = sum(max(0, mib - booked.get(uid, 0)) for uid, mib in by_pod.items())
+                if excess > max(0, usable[uuid] - sum(booked.values())):
                     return True
         return False
 

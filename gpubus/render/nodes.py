@@ -44,14 +44,14 @@ def draw_details(page: Page, nodes: Sequence[NodeItem], pods: Sequence[PodItem])
     for node in nodes:
         page.say(f"{node.name}: {node_status(node)}, {node.mode} mode", "bold")
         page.table(_details(node, tenants), spaced=False)
-        if node.protection:
-            cause = f", as {node.protection_note}" if node.protection_note else ""
-            page.say(f"Protection: {node.protection}{cause}", indent=2)
         if len(node.gpus) > 1 and any(gpu.links for gpu in node.gpus):
             page.table(_links(node), spaced=False)
         for gpu in (gpu for gpu in node.gpus if gpu.mig):
             booked, present = _shapes(gpu)
             page.say(f"GPU {gpu.index} MIG booked: {booked}; on the card: {present}", indent=2)
+        if node.protection:
+            cause = f", as {node.protection_note}" if node.protection_note else ""
+            page.say(f"Protection: {node.protection}{cause}", indent=2)
         for note in _notes(node):
             page.say(note, "red", indent=2)
         page.gap()

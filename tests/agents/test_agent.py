@@ -72,9 +72,9 @@ async def rig(monkeypatch):
         await kubelet.start()
         async with (
             contextlib.aclosing(KubeletChannel(kubelet.socket)) as channel,
-            background(Agent(settings, bus, nvml_reader(nvml), channel).run()),
+            background((agent := Agent(settings, bus, nvml_reader(nvml), channel)).run()),
         ):
-            rig = SimpleNamespace(kubelet=kubelet, bus=bus, nvml=nvml)
+            rig = SimpleNamespace(kubelet=kubelet, bus=bus, nvml=nvml, agent=agent)
             await more_beats(rig)
             yield rig
         await kubelet.server.stop(None)
@@ -98,6 +98,16 @@ async def assert_silent(rig, seconds):
     last = await seq(rig)
     await asyncio.sleep(seconds)
     assert await seq(rig) == last
+
+
+async def test_a_sample_goes_out_when_asked_for_and_the_cards_record_has_the_limits(rig):
+    before = await seq(rig, Topic.USAGE)
+    rig.agent.limits = lambda: ("mps", "an old driver")
+    rig.agent.measure_now()
+    await more_beats(rig)
+    assert await seq(rig, Topic.USAGE) == before + 1
+    said = (await events(rig.bus, Topic.GPUS))[-1]
+    assert (said["limits"], said["no_driver_limit"]) == ("mps", "an old driver")
 
 
 async def test_a_snapshot_goes_out_only_on_change_and_the_heartbeat_names_it(rig):

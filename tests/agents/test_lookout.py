@@ -20,13 +20,15 @@ X, Y, STRAY = (f"00000000-0000-4000-8000-{n:012}" for n in range(3))
 class Rig:
     """A card of 16384 MiB, half of it for each of two pods."""
 
+    tenants = (X, Y)
+
     def __init__(self):
         nvml = SimulatedMigNvml(cards_of(node("a", 16384)))
         (self.card,), self.reports = nvml.cards, []
         self.use = (processes := SimulatedProcesses(nvml.cards)).use
 
         async def bookings():
-            return {uid: {self.card.uuid: 8192} for uid in (X, Y)}
+            return {uid: {self.card.uuid: 8192} for uid in self.tenants}
 
         cards, report = lambda: [self.card.facts], lambda: self.reports.append(1)
         self.lookout = Lookout(nvml, processes, cards, bookings, report)
@@ -41,17 +43,23 @@ def rig(monkeypatch):
     return Rig()
 
 
-async def test_only_growth_beside_a_pod_over_its_share_is_news(rig):
+async def test_only_growth_on_a_card_with_a_harmful_pod_is_news(rig):
     steps = [(X, 8192, False), (X, 9000, True), (X, 9000, False), (Y, 500, True), (X, 100, False), (X, 9000, True)]  # fmt: skip
     for uid, mib, news in steps:
         rig.use(0, mib, uid)
-        assert await rig.lookout.sees_overuse() == news
+        assert await rig.lookout.sees_danger() == news
 
 
-async def test_it_earns_the_two_samples_that_the_server_needs(rig):
+async def test_a_pod_that_is_over_on_a_card_of_its_own_is_none(rig):
+    rig.tenants = (X,)
+    rig.use(0, 16000, X)
+    assert not await rig.lookout.sees_danger()
+
+
+async def test_news_earns_enough_samples_for_the_server(rig):
     async with background(rig.lookout.run()):
         rig.use(0, 12000, X)
-        await until(lambda: len(rig.reports) == 2)
+        await until(lambda: len(rig.reports) == 3)
 
 
 async def test_a_newcomer_waits_until_its_room_is_free(rig, monkeypatch):

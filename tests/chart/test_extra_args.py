@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.chart.helm import HelmError, render
@@ -21,3 +23,14 @@ async def test_other_flags_are_passed_on():
     arguments = ["--kafka-replication=2", "--evict-over-share-seconds", "300"]
     server = (await render({"server": {"extraArgs": arguments}}))["Deployment", "gpubus-server"]
     assert server["spec"]["template"]["spec"]["containers"][0]["args"][-3:] == arguments
+
+
+async def test_shares_are_protected_unless_the_values_say_otherwise():
+    async def negations(on):
+        agent, server = {"driverLimits": on}, {"evictOverusers": on}
+        values = {"agent": agent, "server": server, "mps": {"enabled": True, "multiUser": on}}
+        text = repr(await render(values if on is not None else {"mps": {"enabled": True}}))
+        return set(re.findall(r"--no-(driver-limits|evict-overusers|multi-user)", text))
+
+    assert await negations(None) == set()
+    assert len(await negations(False)) == 3

@@ -290,7 +290,7 @@ async def test_the_queue_and_idle_pods_are_chosen_by_their_pods_labels(served, c
 
 async def test_a_cordoned_node_looks_cordoned(served, command):
     words = await command.words("top nodes --context prod -l pool=big -o wide")
-    assert re.search(r"MODE PODS b cordoned Tesla T4 1/1 \S+ \? share", words)
+    assert re.search(r"MODE PODS b cordoned Tesla T4 1/1 \S+ \? eviction share", words)
     assert "b is cordoned, until: kubectl uncordon b" in words
     assert ("GPUs: 1." in words, "1 GPU(s) take no new pods." in words) == (True, True)
 

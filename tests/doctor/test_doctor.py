@@ -74,6 +74,9 @@ async def test_faults_in_the_cluster(install, api, capsys):
     healthy = await install.evidence()
     assert (problems(healthy), problems(healthy, "unchecked")) == ({}, {})
     assert problems(healthy, "warning").keys() == {"guards"}
+    assert "a: only eviction protects a share" in problems(healthy, "ok")["protection"]
+    bare = [msgspec.structs.replace(each, protection="none") for each in healthy.gpu_nodes]
+    assert "nothing protects" in problems(replace(healthy, gpu_nodes=bare), "warning")["protection"]
 
     rival = pod("nvidia-device-plugin-daemonset-x1", spec={"nodeName": "a"})
     owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "u"}

@@ -36,7 +36,7 @@ async def test_how_soon_an_overuser_is_seen(card):
     calls, delays = asyncio.Queue(), []
 
     async def bookings():
-        return {UID: {card.uuid: SHARE_MIB}}
+        return {UID: {card.uuid: SHARE_MIB}, "idle": {card.uuid: card.usable_mib - SHARE_MIB}}
 
     lookout = Lookout(
         pynvml, OnePod(), lambda: [card], bookings, lambda: calls.put_nowait(time.monotonic())
@@ -48,7 +48,7 @@ async def test_how_soon_an_overuser_is_seen(card):
                 assert taken == 1
                 await calls.get()
                 delays.append(await calls.get() - allocated)
-            await asyncio.sleep(1)
+            await asyncio.sleep(2)
             while not calls.empty():
                 calls.get_nowait()
     print(f"\n{card.model}: median {statistics.median(delays):.2f} s, most {max(delays):.2f} s")

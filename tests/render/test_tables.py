@@ -106,7 +106,7 @@ def test_a_large_cluster_gets_a_line_a_node():
         world.add_node(f"n{number:02}", *[100] * 8)
     world.wait(10)
     lines = drawn(draw_nodes, list_nodes(world.view).items, [])
-    assert lines[1] == "n00 silent Tesla T4 0/8 0/800 ?"
+    assert lines[1] == "n00 silent Tesla T4 0/8 0/800 ? -"
     assert (len(lines), lines[-3]) == (55, "... and 10 more, which -d shows.")
 
 
