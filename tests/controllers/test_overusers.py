@@ -11,7 +11,7 @@ from gpubus.sim.lifecycle import MEMORY_ANNOTATION
 from pipeline.events import Card, GpuSnapshot
 from pipeline.topics import Topic
 from tests.state.test_inherited import placed
-from tests.support.cluster import PODS
+from tests.support.cluster import PODS, args, binding
 from tests.support.inherited import by_gpushare
 from tests.support.manifests import container, pod
 from tests.support.servers import until
@@ -170,9 +170,11 @@ def test_without_the_eviction_there_is_none():
 
 
 async def test_by_default_a_server_evicts_the_harmful_pod_and_no_other(plane, api):
-    def using(name, percent, host):
-        marks, spec = {MEMORY_ANNOTATION: str(percent)}, {"nodeSelector": {"kubernetes.io/hostname": host}}  # fmt: skip
-        return pod(name, mem=8192, annotations=marks, spec=spec)
+    async def run(name, percent, host):
+        marks, spec = {MEMORY_ANNOTATION: str(percent)}, {"schedulerName": "gpubus"}
+        (created,) = await cluster.create(pod(name, gpu=1, mem=8192, annotations=marks, spec=spec))
+        assert (await cluster.verb("filter", args(created, host)))["NodeNames"] == [host]
+        assert not (await cluster.verb("bind", binding(created, host)))["Error"]
 
     async def staying():
         found = (each["metadata"] for each in await cluster.items(PODS))
@@ -185,8 +187,9 @@ async def test_by_default_a_server_evicts_the_harmful_pod_and_no_other(plane, ap
         return "greedy" not in await staying()
 
     async with service(plane, api, [node("a", 16384), node("b", 16384)]) as cluster:
-        await cluster.create(using("alone", 110, "a"), using("neighbour", 10, "b"))
+        await run("alone", 110, "a")
+        await run("neighbour", 10, "b")
         await until(lambda: is_over("default/alone"))
-        await cluster.create(using("greedy", 170, "b"))
+        await run("greedy", 170, "b")
         await until(greedy_has_gone)
         assert await staying() == {"alone", "neighbour"}
