@@ -11,13 +11,14 @@ from typing import Any
 
 from agents.agent import Agent, AgentSettings
 from agents.clearances import Clearances
-from agents.closing import close_node
+from agents.closing import PATIENCE_S, close_node
 from agents.delivery.routes import Delivery, DeliverySettings
 from agents.dra import DraGuard
 from agents.errors import ReadError
 from agents.fault_file import BOOT_ID, FaultFile
 from agents.health import QUIET_S, Health
 from agents.kubelet import KubeletChannel
+from agents.lookout import Lookout
 from agents.nvml import NvmlReader
 from agents.plugin.answer import AnswerSettings
 from agents.plugin.checkpoint import gpushare_unit, knows_resource
@@ -35,13 +36,15 @@ from pipeline.bus.base import Bus
 from pipeline.errors import GpubusError, UsageError
 from pipeline.kube.client import KubeClient
 from pipeline.manifests import GPUSHARE_MEMORY, GpushareUnit
+from pipeline.protection import Protection
 from pipeline.tasks import Loop, supervise, until_first, wait_at_most
 
 log = logging.getLogger(__name__)
 
 _KUBELET_DIR = Path("/var/lib/kubelet")
 _STATUS_FILE = "status"
-_LAST_TICKETS_S = 4.0
+_LAST_TICKETS_S = 5.0
+"""At least. Tickets also get the time that the closing of the node has left over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +130,13 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
                 tickets=Tickets(settings.state_dir),
             )
             await handover.tidy()
+            lookout = Lookout(
+                library, proc, lambda: agent.cards, handover.bookings, agent.measure_now
+            )
+            agent.limits = partial(_limits, delivery, settings.answers)
+            if proc.sees_host:
+                handover.guards.append(lambda own: lookout.await_room(own.pod_uid, own.shares))
+                loops["lookout"] = lookout.run
             stands_in = knows_resource(plugins, GPUSHARE_MEMORY)
             desk = Desk(handover, settings.agent.slots_per_card, stands_in)
             dra = DraGuard(api, name)
@@ -145,9 +155,10 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
             await asyncio.shield(running)
         except asyncio.CancelledError:
             if sharing and desk.watched:
+                ends = time.monotonic() + settings.bind_deadline_s + PATIENCE_S + _LAST_TICKETS_S
                 closing = close_node(agent, handover.awaited, settings.bind_deadline_s)
                 await until_first(running, closing)
-                await wait_at_most(_LAST_TICKETS_S, handover.serve_the_waiting())
+                await wait_at_most(ends - time.monotonic(), handover.serve_the_waiting())
             raise
         except GpubusError:  # The cards may be somebody else's to give out.
             if sharing and settings.holder:
@@ -156,6 +167,13 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
         finally:
             running.cancel()
             await asyncio.wait([running])
+
+
+def _limits(delivery: Delivery | None, answers: AnswerSettings) -> tuple[str | None, str | None]:
+    cause = delivery.no_limit if delivery else "the agent has no --host-root"
+    if cause is None:
+        return Protection.DRIVER, None
+    return Protection.MPS if answers.mps else None, cause
 
 
 def _plugin_dir(settings: NodeSettings) -> Path:

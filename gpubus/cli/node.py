@@ -76,8 +76,13 @@ def agent(
         str | None, flag("driver-root", "With no toolkit, as on GKE: the driver's folder to mount.")
     ] = None,
     driver_limits: Annotated[
-        bool, flag("driver-limits", "Have the driver limit each share's memory, where it can.")
-    ] = False,
+        bool,
+        flag(
+            "driver-limits",
+            "Have the driver limit each share's memory, where it can.",
+            " /--no-driver-limits",
+        ),
+    ] = True,
     bind_deadline_seconds: Annotated[
         float,
         flag(
@@ -111,10 +116,9 @@ def agent(
         raise UsageError(
             f"--cdi-kind: no spec has {cdi_kind}, so nothing would start; leave it out"
         )
-    if host_root is None and (runtime_socket or driver_root or driver_limits):
+    if host_root is None and (runtime_socket or driver_root):
         raise UsageError(
-            "--runtime-socket, --driver-root and --driver-limits need the node's files; give "
-            "--host-root"
+            "--runtime-socket and --driver-root need the node's files; give --host-root"
         )
     if cdi_kind and driver_root:
         raise UsageError("--cdi-kind and --driver-root are two ways to hand cards over; give one")
@@ -145,10 +149,17 @@ def agent(
 
 
 def mps(
-    mps_dir: MpsDir = _MPS_DIR, mps_control: MpsControl = _MPS_CONTROL, log_level: Level = "info"
+    mps_dir: MpsDir = _MPS_DIR,
+    mps_control: MpsControl = _MPS_CONTROL,
+    multi_user: Annotated[
+        bool,
+        flag("multi-user", "Serve all users at once, where the driver can.", " /--no-multi-user"),
+    ] = True,
+    log_level: Level = "info",
 ) -> None:
     """Keep this node's MPS daemon running, for an agent that has --mps."""
     from agents.mps import Mps
     from agents.mps_daemon import supervise_daemon
 
-    run_until_signal(partial(supervise_daemon, Mps(mps_dir.absolute(), mps_control)), log_level)
+    own = Mps(mps_dir.absolute(), mps_control)
+    run_until_signal(partial(supervise_daemon, own, multi_user=multi_user), log_level)

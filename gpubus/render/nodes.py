@@ -49,6 +49,9 @@ def draw_details(page: Page, nodes: Sequence[NodeItem], pods: Sequence[PodItem])
         for gpu in (gpu for gpu in node.gpus if gpu.mig):
             booked, present = _shapes(gpu)
             page.say(f"GPU {gpu.index} MIG booked: {booked}; on the card: {present}", indent=2)
+        if node.protection:
+            cause = f", as {node.protection_note}" if node.protection_note else ""
+            page.say(f"Protection: {node.protection}{cause}", indent=2)
         for note in _notes(node):
             page.say(note, "red", indent=2)
         page.gap()
@@ -83,7 +86,7 @@ def _is_out(gpu: GpuItem) -> bool:
 
 
 def _summary(nodes: Sequence[NodeItem]) -> Grid:
-    headers = ("NODE", "STATUS", "MODEL", "IN USE", "BOOKED MiB", "USED MiB")
+    headers = ("NODE", "STATUS", "MODEL", "IN USE", "BOOKED MiB", "USED MiB", "PROTECTION")
     grid = Grid(*headers, wide=("MODE", "PODS"), right=(*_FIGURES, "PODS"))
     for node in nodes:
         gpus, status = node.gpus, node_status(node)
@@ -94,6 +97,7 @@ def _summary(nodes: Sequence[NodeItem]) -> Grid:
             f"{sum(bool(gpu.pods) for gpu in gpus)}/{len(gpus)}",
             f"{sum(gpu.booked_mib for gpu in gpus)}/{sum(gpu.usable_mib for gpu in gpus)}",
             figure(total(gpu.measured_mib for gpu in gpus)),
+            node.protection or "-",
             node.mode,
             str(len({pod for gpu in gpus for pod in gpu.pods})),
             style="" if status == "ready" else "red",

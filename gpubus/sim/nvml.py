@@ -33,6 +33,7 @@ class SimulatedCard:
     """MiB by process id."""
     loads: dict[int, int] = field(default_factory=dict)
     """Percent of compute by process id."""
+    capability: tuple[int, int] = (8, 0)
     ecc_errors: int = 0
     remapping_pending: bool = False
     remapping_failed: bool = False
@@ -118,6 +119,9 @@ class SimulatedNvml:
     def nvmlDeviceGetName(self, card: SimulatedCard) -> Any:
         return card.answer("Name", card.spec.model)
 
+    def nvmlDeviceGetCudaComputeCapability(self, card: SimulatedCard) -> Any:
+        return card.answer("CudaComputeCapability", card.capability)
+
     def nvmlDeviceGetPciInfo(self, card: SimulatedCard) -> Any:
         return card.answer("PciInfo", _pci_info(card.index))
 
@@ -152,6 +156,9 @@ class SimulatedNvml:
         sizes = {"used": used, "reserved": reserved} if version else {"used": used + reserved}
         memory = SimpleNamespace(total=total, free=total - reserved - used, **sizes)
         return card.answer("MemoryInfo", memory)
+
+    def nvmlDeviceGetMemoryLimits_v1(self, card: SimulatedCard, limits: Any) -> None:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
     def nvmlDeviceGetComputeRunningProcesses(self, card: SimulatedCard) -> Any:
         listed = [
