@@ -154,7 +154,7 @@ async def run_node(settings: NodeSettings, library: Any, bus: Bus) -> None:
         try:
             await asyncio.shield(running)
         except asyncio.CancelledError:
-            if sharing and desk.watched:
+            if sharing and await desk.turns_out_watched():
                 ends = time.monotonic() + settings.bind_deadline_s + PATIENCE_S + _LAST_TICKETS_S
                 closing = close_node(agent, handover.awaited, settings.bind_deadline_s)
                 await until_first(running, closing)

@@ -22,6 +22,7 @@ from pipeline.tasks import wait_at_most
 log = logging.getLogger(__name__)
 
 SOCKET_NAME = "gpubus.sock"
+_NEWS_WITHIN_S = 2.0
 _SILENCE_S = 5.0
 
 
@@ -40,6 +41,13 @@ class Desk:
     def watched(self) -> bool:
         """Whether a holder has lately said that the kubelet is connected to it."""
         return time.monotonic() - self._watched_at < _SILENCE_S
+
+    async def turns_out_watched(self) -> bool:
+        """The holder may be just about to say so."""
+        until = time.monotonic() + _NEWS_WITHIN_S
+        while not self.watched and time.monotonic() < until:
+            await asyncio.sleep(0.05)
+        return self.watched
 
     def require(self) -> None:
         """Raises ReadError while a pod that was bound to this node would be rejected."""

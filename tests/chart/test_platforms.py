@@ -57,7 +57,8 @@ async def test_a_releases_values_still_render_even_as_the_only_ones(file, tmp_pa
     reused = shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(file, reused / "values.yaml")
     values = yaml.safe_load(file.read_text())
-    values["kafka"]["persistence"]["enabled"] = True  # The one default that is not reused.
+    values["kafka"]["persistence"]["enabled"] = True  # The two defaults that are not reused.
+    values["agent"]["driverLimits"] = True
     given = await render(values)
     assert await render({}, chart=reused) == given
     assert await render(EVERYTHING, chart=reused) == await render(EVERYTHING)

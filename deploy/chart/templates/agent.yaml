@@ -102,7 +102,8 @@ spec:
             - {{ print "--" $flag "=" . | quote }}
             {{- end }}
             {{- end }}
-            {{- if eq (toString $agent.driverLimits) "false" }}
+            {{- /* Under --reuse-values, an earlier chart's default of false is nobody's choice. */}}
+            {{- if and (eq (toString $agent.driverLimits) "false") (hasKey $agent "holderResources") }}
             - --no-driver-limits
             {{- end }}
             {{- end }}
