@@ -3,7 +3,7 @@ BUS ?= memory
 BIN := .venv/bin
 
 .PHONY: bench-report bench-use mutants
-.PHONY: demo test test-first test-second test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge differential generate lint format \
+.PHONY: demo test test-first test-second test-pure test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-overuse bench-sharing bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
@@ -12,22 +12,27 @@ BIN := .venv/bin
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
 
-# The whole suite runs as two halves at once, since each spends much of its time waiting.
+# The tests that start servers run as two halves at once, since each spends much of its time waiting.
+# Those that mostly compute take the CPU that is left.
 FIRST_HALF := tests/kubelet tests/chart tests/chaos tests/monitoring \
 	tests/e2e/test_faults.py tests/e2e/test_commands.py
+PURE := $(addprefix tests/,scheduler placement state explain replay inputs render operators mutants)
 
 test: .venv/.dev
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory test-first test-second
+	$(MAKE) --jobs=3 --keep-going --output-sync=target --no-print-directory test-first test-second test-pure
 endif
 
 test-first: .venv/.dev
 	$(BIN)/pytest $(FIRST_HALF)
 
 test-second: .venv/.dev
-	$(BIN)/pytest $(addprefix --ignore=,$(FIRST_HALF))
+	$(BIN)/pytest $(addprefix --ignore=,$(FIRST_HALF) $(PURE))
+
+test-pure: .venv/.dev
+	nice $(BIN)/pytest $(PURE)
 
 test-runtime: .venv/.dev
 	$(BIN)/python -m tests.runtime $(ARGS)
