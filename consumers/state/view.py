@@ -294,7 +294,8 @@ class View(Gathering):
         if uid in self.unwritten and self.unwritten[uid].items() <= pod.annotations.items():
             del self.unwritten[uid]  # The leader has written them.
         if fresh.terminating and fresh.node:
-            self._note_stopping(uid)
+            # A new server may list the pods before its first tick.
+            self._note_stopping(uid, max(now, self.now))
         just_bound = bool(fresh.node) and not (resident and resident.bound)
         self._enrol(pod, fresh, known or self.heads.get(uid), just_bound=just_bound)
         if fresh.request is None and fresh.problem is None:
@@ -419,7 +420,7 @@ class View(Gathering):
         self.ages.left(uid, self.pods.get(uid), self.now)
         if resident := self.residents.all.get(uid):
             self._move(uid, replace(resident, terminating=True))
-            self._note_stopping(uid)
+            self._note_stopping(uid, self.now)
         if pod := self.pods.get(uid) or self.heads.get(uid):
             pod.terminating = True
             self._pod_changed(uid)
@@ -427,8 +428,8 @@ class View(Gathering):
             self._put(uid, replace(member, terminating=True))
             self._expect_members(member.marker.gang)
 
-    def _note_stopping(self, uid: str) -> None:
-        self.stopping.began(uid, self.residents.all[uid], self.now)
+    def _note_stopping(self, uid: str, now: float) -> None:
+        self.stopping.began(uid, self.residents.all[uid], now)
         self.quotas.changes += uid in self.pods
 
     def pods_listed(self, uids: set[str], started_at: float) -> None:
