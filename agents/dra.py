@@ -4,6 +4,7 @@ import asyncio
 
 from msgspec import Raw, Struct
 
+from pipeline.claims import DRIVER
 from pipeline.errors import GpubusError
 from pipeline.events import decode
 from pipeline.kube.client import KubeClient
@@ -11,8 +12,6 @@ from pipeline.kube.failures import attempt, ignoring
 from pipeline.kube.watch import Page
 from pipeline.tasks import Outage
 
-_DRIVER = "gpu.nvidia.com"
-"""Its sibling, `compute-domain.nvidia.com`, gives out channels and no card."""
 _VERSIONS = ("v1", "v1beta2", "v1beta1")
 _TIMEOUT_S = 3.0
 _RECHECK_S = 120.0
@@ -30,7 +29,7 @@ class DraGuard:
     def __init__(self, api: KubeClient, node: str) -> None:
         self._api = api
         self._params = {
-            "fieldSelector": f"spec.nodeName={node},spec.driver={_DRIVER}",
+            "fieldSelector": f"spec.nodeName={node},spec.driver={DRIVER}",
             "resourceVersion": "0",
         }
         self._outage = Outage(
@@ -44,7 +43,7 @@ class DraGuard:
             slices = await self._slices()
         if any(each.spec.devices for each in slices):
             raise GpubusError(
-                f"NVIDIA's DRA driver ({_DRIVER}) publishes this node's GPUs, so a card could be "
+                f"NVIDIA's DRA driver ({DRIVER}) publishes this node's GPUs, so a card could be "
                 "given out twice; turn off the driver's GPU part here, or take the label "
                 "gpubus.io/mode off the node"
             )

@@ -11,7 +11,7 @@ from pipeline.routing.creators import controller_of
 JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
 """The Job controller counts the end of only those pods that have it."""
 
-_KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _STOPPED_BY_SIGNAL = frozenset({137, 143})
 
 
@@ -116,9 +116,7 @@ class KubeflowJob(Named):
             fatal = lost - {"worker"} if spec.enable_dynamic_worker else lost
         if lost.isdisjoint(fatal):
             return Loss.SPARED
-        return (
-            Loss.LEFT_TO_KUEUE if _KUEUE_LABEL in (self.metadata.labels or {}) else Loss.SUSPENDED
-        )
+        return Loss.LEFT_TO_KUEUE if KUEUE_LABEL in (self.metadata.labels or {}) else Loss.SUSPENDED
 
 
 def _is_disruption(pattern: Condition) -> bool:

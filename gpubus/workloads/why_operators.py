@@ -19,8 +19,8 @@ from gpubus.workloads.why import (
 from pipeline.gangs import PodGroup
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Pod
+from pipeline.retries import KUEUE_LABEL
 
-_KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _POD_GROUPS = "podgroups.scheduling.volcano.sh"
 
 
@@ -65,7 +65,7 @@ async def explain_operated(
 
 def _suspended(answer: WorkloadAnswer, job: Workload) -> None:
     meta, answer.state = job.metadata, "suspended"
-    if queue := meta.labels.get(_KUEUE_LABEL):
+    if queue := meta.labels.get(KUEUE_LABEL):
         answer.cause = f"it is suspended until Kueue admits it from the queue {queue}"
         answer.remedy = f"see why not with `kubectl describe workloads -n {meta.namespace}`"
     else:
