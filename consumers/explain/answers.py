@@ -86,6 +86,17 @@ class HeldRoom(Struct, kw_only=True):
     """How many of the cards that are held have no pod."""
 
 
+class Start(Struct, frozen=True, kw_only=True):
+    """When a job will start, in seconds from now. The range is meant to hold four times in five."""
+
+    earliest_seconds: int
+    likely_seconds: int
+    latest_seconds: int | None
+    """None if it may wait for pods of whose end nothing is known."""
+    basis: str
+    """`deadlines` if it rests on declared deadlines alone, or else `history`."""
+
+
 class QueueItem(Struct, kw_only=True):
     position: int | None
     """A forecast, as teams and people take turns. It is None for what holds up nobody, since
@@ -109,6 +120,8 @@ class QueueItem(Struct, kw_only=True):
     """The name of its Team or Queue, its elastic quota's `namespace/name`, or its namespace."""
     user: str = ""
     """Empty if the person is not known."""
+    start: Start | None = None
+    """None is unknown: there is nothing to go on, or room is not what the job lacks."""
 
     @property
     def key(self) -> str:
