@@ -34,6 +34,16 @@ _MOST = 2**50
 _FEWEST_BYTES = 10**8
 
 
+def memory_unit(mib: int) -> tuple[str, int]:
+    """The unit in which people read this much, and its size. Shares are written in MiB."""
+    large = mib >= 100_000 or (mib >= 16 * 1024 and mib % 1024 == 0)
+    return ("GiB", 1024) if large else ("MiB", 1)
+
+
+def in_unit(amount: int, size: int) -> str:
+    return f"{amount / size:.2f}".rstrip("0").removesuffix(".")
+
+
 class QuotaKind(NamedTuple):
     api_version: str
     kind: str

@@ -1,4 +1,4 @@
-"""`GET /v1/queue` and `GET /v1/quotas`, and the same figures as metrics."""
+"""`GET /v1/queue`, `/v1/free` and `/v1/quotas`, and the same figures as metrics."""
 
 import asyncio
 import time
@@ -9,6 +9,8 @@ from aiohttp import web
 from consumers.api.items import Listing
 from consumers.api.throttle import require_ready
 from consumers.explain.answers import QueueItem, Turn
+from consumers.explain.free import free_cards
+from consumers.explain.free_model import FreeModel
 from consumers.explain.queue import QueueReport
 from consumers.explain.quota_items import quota_items
 from consumers.explain.standings import QuotaItem, Standings
@@ -16,7 +18,7 @@ from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
-from pipeline.slices import run_sliced, sliced
+from pipeline.slices import result_of, run_sliced, sliced
 
 _STATES = ("placing", "preempting", "waiting", "paused", "incomplete", "stopped")
 _QUEUE_EVERY_S, _QUOTAS_EVERY_S = 5.0, 15.0
@@ -51,6 +53,10 @@ class QueueReads:
                 await asyncio.sleep(_QUEUE_EVERY_S)
         finally:
             _set(metrics, Counter(), 0)
+
+    async def free(self, _: web.Request) -> Listing[FreeModel]:
+        require_ready(self._view)
+        return Listing(await result_of(free_cards(self.scheduler, time.monotonic())))
 
     async def quotas(self, _: web.Request) -> Standings:
         require_ready(self._view)

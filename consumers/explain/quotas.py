@@ -8,9 +8,9 @@ from consumers.state.cards import CardGuarantee, counted, exceeds
 from consumers.state.pods import GpuPod
 from consumers.state.quotas import Quotas
 from consumers.state.teams import Account, in_words
-from pipeline.quotas import ANY_MODEL, CARDS, CORES, DEVICES, MEMORY, Amounts
+from pipeline.quotas import ANY_MODEL, CARDS, CORES, DEVICES, MEMORY, Amounts, in_unit, memory_unit
 
-_NOUNS = {MEMORY: "MiB", CORES: "cores", DEVICES: "device(s)"}
+_NOUNS = {CORES: "cores", DEVICES: "device(s)"}
 _MARKED = "is marked not to be evicted, and such pods have to fit their team's own guarantee"
 
 
@@ -42,7 +42,8 @@ def quota_sentences(quota_cost: QuotaCost, pods: Sequence[GpuPod]) -> list[str]:
         if exceeds(least, {unit: left}):
             found.append(
                 f"All guarantees together have {_amount(max(0, left), unit)} left for it, and it "
-                f"needs at least {least[unit]}.{_borrowers(quotas, team, unit)}"
+                f"needs at least {_beside(least[unit], left, unit)}."
+                + _borrowers(quotas, team, unit)
             )
     return found
 
@@ -66,7 +67,7 @@ def beyond_max(quota_cost: QuotaCost, pod: GpuPod) -> list[str]:
             ]
         else:
             over = [
-                (_amount(least[unit], unit), str(most))
+                (_amount(least[unit], unit), _beside(most, least[unit], unit))
                 for unit, most in account.max.items()
                 if least.get(unit, 0) > most
             ]
@@ -109,8 +110,9 @@ def _maxima(account: Account, least: Amounts, used: Amounts) -> Iterator[str]:
     for unit, most in account.max.items():
         if need := least.get(unit, 0):
             use = used.get(unit, 0)
-            text = f"Of the {_amount(most, unit)} that {title(account)} allows, {use} are used"
-            yield f"{text}, and it needs at least {need}.{_cure(use, need, most)}"
+            text = f"Of the {_amount(most, unit)} that {title(account)} allows, "
+            text += f"{_beside(use, most, unit)} are used, and it needs at least "
+            yield f"{text}{_beside(need, most, unit)}.{_cure(use, need, most)}"
 
 
 def _cure(used: int, need: int, most: int) -> str:
@@ -123,7 +125,9 @@ def _uses(team: Account, used: Amounts) -> str:
     """Such as `3 of 8 H100`."""
     guarantee = team.guarantee
     if not isinstance(guarantee, CardGuarantee):
-        return ", ".join(f"{used.get(u, 0)} of {_amount(n, u)}" for u, n in team.min.items())
+        return ", ".join(
+            f"{_beside(used.get(u, 0), n, u)} of {_amount(n, u)}" for u, n in team.min.items()
+        )
     uses = {key: counted(used, "|".join(units)) for key, units in guarantee.units.items()}
     uses[ANY_MODEL] = used.get(CARDS, 0) - sum(min(n, team.min[key]) for key, n in uses.items())
     return ", ".join(f"{cards(uses[key])} of {in_words({key: n})}" for key, n in team.min.items())
@@ -131,9 +135,18 @@ def _uses(team: Account, used: Amounts) -> str:
 
 def _borrowers(quotas: Quotas, own: Account, unit: str) -> str:
     over = [(a.unused().get(unit, 0), a.quota.key) for a in quotas.forest.elastic if a is not own]
-    names = [f"{key} borrows {-left}" for left, key in sorted(over)[:3] if left < 0]
+    names = [f"{key} borrows {_amount(-left, unit)}" for left, key in sorted(over)[:3] if left < 0]
     return f" {', '.join(names)}." if names else " Raise a min, or set --lend-unguaranteed."
 
 
 def _amount(amount: int, unit: str) -> str:
+    if unit == MEMORY:
+        noun, size = memory_unit(amount)
+        return f"{in_unit(amount, size)} {noun}"
     return f"{amount} {_NOUNS.get(unit, f'instance(s) of {unit}')}"
+
+
+def _beside(amount: int, other: int, unit: str) -> str:
+    """Without its noun, if the other amount in its sentence has the same."""
+    figure, _, noun = _amount(amount, unit).partition(" ")
+    return figure if not amount or _amount(other, unit).endswith(noun) else f"{figure} {noun}"

@@ -19,6 +19,7 @@ from gpubus.cli.examples import EXAMPLES
 from gpubus.cli.help import write_sections
 
 _MODULES = {
+    "free": ("free",),
     "top_node": ("top node",),
     "top_pods": ("top pod", "top job"),
     "workloads": ("jobs", "serving"),

@@ -8,9 +8,12 @@ from consumers.api.items import NodeItem
 from gpubus.cli.listing import Columns, ListFlags
 from gpubus.cli.options import flag
 from gpubus.cli.output import Output, Report
-from gpubus.cli.viewing import INTERVAL_S, AccessFlags, Interval, Watch
+from gpubus.cli.viewing import INTERVAL_S, AccessFlags, IgnoredNamespace, Interval, Watch
 from gpubus.render.format import total
+from gpubus.render.free import draw_free
+from gpubus.render.grid import Page
 from gpubus.render.nodes import draw_details, draw_nodes, node_status
+from pipeline.errors import GpubusError
 
 NODES: Columns[NodeItem] = {
     "name": lambda node: node.name,
@@ -31,11 +34,9 @@ async def node(
     details: Annotated[bool, flag("details", "Each card's and pod's use.", "-d")] = False,
     watch: Watch = False,
     interval_s: Interval = INTERVAL_S,
-    namespace: Annotated[
-        str | None, flag("namespace", "Ignored, as a node is in no namespace.", "-n")
-    ] = None,
+    namespace: IgnoredNamespace = None,
 ) -> Report:
-    """Show each node's cards and pods, and the pods that wait with their reasons."""
+    """Show each node's cards and pods, the pods that wait, and what is free."""
     listing.check(NODES, name)
     client = await access.server()
     nodes = await client.nodes() if name is None else [await client.node(name)]
@@ -44,8 +45,24 @@ async def node(
     listed = await client.pods() if whole or details else []
     pods = [each for each in listed if whole or each.node in names]
     waiting = [each for each in pods if each.state == "waiting"]
-    data = {"items": nodes, "waiting": waiting}
+    free, unknown = None, ""
+    try:
+        free = await client.free() if whole else None
+    except GpubusError as error:  # It is the leader's answer, and the nodes are any server's.
+        unknown = f"What is free is not known: {error}"
+    data = {"items": nodes, "waiting": waiting} | ({"free": free} if whole else {})
     if details:
         data["pods"] = [each for each in pods if each.node]
-        return listing.report(data, len(nodes), lambda page: draw_details(page, nodes, pods))
-    return listing.report(data, len(nodes), lambda page: draw_nodes(page, nodes, waiting))
+
+    def draw(page: Page) -> None:
+        if details:
+            draw_details(page, nodes, pods)
+        else:
+            draw_nodes(page, nodes, waiting)
+        if free:
+            page.gap()
+            draw_free(page, free)
+        elif unknown:
+            page.say(unknown, "yellow")
+
+    return listing.report(data, len(nodes), draw)

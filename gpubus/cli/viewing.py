@@ -17,6 +17,9 @@ INTERVAL_S = 2.0
 Watch = Annotated[bool, flag("watch", "Keep showing it as it changes.", "-w")]
 TimeZone = Annotated[str, flag("timezone", "Of the times that are given and shown.")]
 Interval = Annotated[float, flag("interval", "Seconds between the reads of --watch.", min=0.1)]
+IgnoredNamespace = Annotated[
+    str | None, flag("namespace", "Ignored, as a node is in no namespace.", "-n")
+]
 
 
 def _access(

@@ -11,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
 from consumers.api.items import Listing, NodeItem, PodItem
+from consumers.explain.free_model import FreeModel
 from pipeline.errors import GpubusError, UsageError, describe
 from pipeline.events import MalformedError, decode, encode
 
@@ -63,6 +64,9 @@ class ServerClient:
 
     async def pods(self) -> list[PodItem]:
         return (await self.fetch("/v1/pods", Listing[PodItem])).items
+
+    async def free(self) -> list[FreeModel]:
+        return (await self.fetch("/v1/free", Listing[FreeModel])).items
 
     async def node(self, name: str) -> NodeItem:
         return (await self.nodes_named([name]))[0]

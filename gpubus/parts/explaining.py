@@ -28,6 +28,7 @@ def explaining(core: Core, settings: ServerSettings) -> Part:
         leader_reads=[
             web.get("/v1/why", in_turn(Why(core.view, core.client, queue, routing).answer)),
             web.get("/v1/queue", in_turn(queue.answer)),
+            web.get("/v1/free", in_turn(queue.free)),
             web.get("/v1/quotas", in_turn(queue.quotas)),
         ],
         leader_loops=restarting(

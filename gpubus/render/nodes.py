@@ -85,6 +85,10 @@ def _is_out(gpu: GpuItem) -> bool:
     return not gpu.healthy or gpu.cordon is not None
 
 
+def _model(gpu: GpuItem) -> str:
+    return short_model(gpu.model) + " (MIG)" * gpu.mig
+
+
 def _summary(nodes: Sequence[NodeItem]) -> Grid:
     headers = ("NODE", "STATUS", "MODEL", "IN USE", "BOOKED MiB", "USED MiB", "PROTECTION")
     grid = Grid(*headers, wide=("MODE", "PODS"), right=(*_FIGURES, "PODS"))
@@ -93,7 +97,7 @@ def _summary(nodes: Sequence[NodeItem]) -> Grid:
         grid.add(
             node.name,
             status,
-            list(dict.fromkeys(short_model(gpu.model) for gpu in gpus)) or "-",
+            list(dict.fromkeys(map(_model, gpus))) or "-",
             f"{sum(bool(gpu.pods) for gpu in gpus)}/{len(gpus)}",
             f"{sum(gpu.booked_mib for gpu in gpus)}/{sum(gpu.usable_mib for gpu in gpus)}",
             figure(total(gpu.measured_mib for gpu in gpus)),
@@ -112,7 +116,7 @@ def _cards(nodes: Sequence[NodeItem]) -> Grid:
             grid.add(
                 "" if position else node.name,
                 str(gpu.index),
-                short_model(gpu.model),
+                _model(gpu),
                 f"{gpu.booked_mib}/{gpu.usable_mib}",
                 f"{gpu.booked_cores}%",
                 gpu.pods or "-",
@@ -129,7 +133,7 @@ def _details(node: NodeItem, tenants: _Tenants) -> Grid:
         health = "failed" if not gpu.healthy else "ok" if gpu.cordon is None else "cordoned"
         grid.add(
             str(gpu.index),
-            short_model(gpu.model),
+            _model(gpu),
             health if node.alive else figure(None),
             f"{gpu.booked_mib}/{gpu.usable_mib}",
             figure(gpu.measured_mib),

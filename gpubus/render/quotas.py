@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from consumers.explain.standings import Cards, QuotaItem
 from gpubus.render.grid import Grid, Page
-from pipeline.quotas import ANY_MODEL, MEMORY
+from pipeline.quotas import ANY_MODEL, MEMORY, in_unit, memory_unit
 
 _NO_BOUND = 10**9
 _NAMED = 8
@@ -29,10 +29,12 @@ def _quotas(items: Sequence[QuotaItem]) -> Grid:
     for item in items:
         for row, limit in enumerate(item.limits):
             figures = (limit.min, limit.max, limit.used, limit.borrowed or None, limit.lent or None)
+            largest = max(filter(None, figures), default=0)
+            unit, size = memory_unit(largest) if limit.unit == MEMORY else (limit.unit, 1)
             grid.add(
                 "" if row else item.key,
-                "MiB" if limit.unit == MEMORY else limit.unit,
-                *("-" if figure is None else str(figure) for figure in figures),
+                unit,
+                *("-" if figure is None else in_unit(figure, size) for figure in figures),
                 *("" if row else str(count) for count in (item.waiting_pods, item.stopped_pods)),
             )
     return grid

@@ -207,6 +207,7 @@ async def served(tmp_path):
         bodies = {
             REGISTRATION: {"metadata": {"annotations": {SERVER_ANNOTATION: url}}},
             "/v1/nodes": list_nodes(world.view),
+            "/v1/free": {"items": []},
             "/v1/pods": list_pods(world.view),
             "/v1/queue": {
                 "items": [queued("x", "pod", 1), queued("z", "gang", 2), queued("g", "gang", 3)]

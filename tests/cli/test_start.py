@@ -22,7 +22,7 @@ HEAVY = (
 )
 REPLIES = {
     "/v1/why": Answer(pod="default/a", state="bound", summary="It runs."),
-    **{f"/v1/{name}": {"items": []} for name in ("nodes", "pods", "queue", "quotas")},
+    **{f"/v1/{name}": {"items": []} for name in ("nodes", "pods", "queue", "quotas", "free")},
 }
 
 
@@ -50,6 +50,7 @@ LIGHT = {
     "top node": "No GPU agent has reported yet.",
     "-d top node": "No GPU agent has reported yet.",
     "top pod -A": "There is no GPU pod",
+    "free": "No GPU agent has reported yet.",
     "why a": "It runs.",
     "queue": "Nothing waits",
     "quota": "No quota limits",

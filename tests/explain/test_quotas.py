@@ -40,6 +40,17 @@ def test_the_table_and_the_sentences_have_the_figures():
     )
 
 
+def test_a_large_quota_is_told_in_gib():
+    rig = teams(elastic("a", 1000, 2000), elastic("b", 8))
+    rig.submit(*shares("a1", 6))
+    pod = rig.world.offer(*shares("a2", 1))
+    assert quota_sentences(rig.world.scheduler.evaluation.quota_cost, [pod]) == [
+        "Of the 2000 GiB that the ElasticQuota a/team allows, 6144 MiB are used, and it needs at "
+        "least 1024 MiB.",
+        "It is within the guarantee of the ElasticQuota a/team, which uses 6144 MiB of 1000 GiB.",
+    ]
+
+
 async def test_a_budget_that_blocks_a_guarantee_is_named():
     rig = teams(elastic("default", 0), elastic("b", 16))
     (borrower,) = shares("a1", 16, namespace="default")
