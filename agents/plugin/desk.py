@@ -12,8 +12,7 @@ from typing import Any
 
 from agents.errors import HandoverError, ReadError
 from agents.plugin.handover import Handover
-from agents.plugin.offers import Offer
-from agents.plugin.served import SLOT
+from agents.plugin.offers import SLOT, Offer, is_retired
 from agents.plugin.stand_in import stand_in_offer
 from pipeline.manifests import GPUSHARE_MEMORY
 from pipeline.request import GPU_RESOURCE
@@ -84,10 +83,10 @@ class Desk:
         if self._withdrawn:
             return []
         handover, cards = self.handover, self.handover.cards()
-        # A kubelet that restarts fails a pod whose ids are no longer offered.
-        held = handover.held_slots
-        count = max(0, len(cards) * self.slots_per_card - sum(map(str.isdecimal, held)))
-        others = [each for each in held if each.isdecimal() or int(each[1:]) >= count]
+        count = len(cards) * self.slots_per_card
+        # A kubelet that restarts fails a pod whose ids are no longer offered. Retired ids come on
+        # top of the count, so that a full node has no need to give one out again.
+        others = [i for i in handover.held_slots if is_retired(i) or int(i[1:]) >= count]
         offers = [Offer(GPU_RESOURCE, SOCKET_NAME, {SLOT: count}, others, handover.blank_ticket())]
         if self.stands_in:
             offers.append(stand_in_offer(cards, handover.settings.gpushare_unit))

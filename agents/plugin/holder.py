@@ -15,7 +15,7 @@ from typing import Any
 
 from agents.errors import HandoverError, ReadError
 from agents.plugin.line import AbsentError, Ask
-from agents.plugin.offers import Offer, with_new_ticket
+from agents.plugin.offers import SLOT, Offer, is_retired, with_new_ticket
 from agents.plugin.registration import Registration
 from agents.plugin.service import DevicePlugin
 from agents.plugin.wire import wire
@@ -77,6 +77,7 @@ class Holder:
             lambda: self._ids[resource],
             partial(self._allocate, resource),
             partial(self._pre_start, resource),
+            is_retired if SLOT in offer.counts else None,
         )
 
     async def _allocate(self, resource: str, slots: int) -> Any:

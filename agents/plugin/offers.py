@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from agents.plugin.wire import wire
 
+SLOT = "s"
+"""Starts a slot's id. An agent that knows no tickets restarts a container with such an id as it
+would another plugin's, so tickets outlast a roll-back. That agent's own ids are bare numbers."""
 TICKET = "GPUBUS_TICKET"
 """The variable that has a container's ticket. The kubelet's checkpoint keeps it for us."""
 BLANK = "t" + "-" * 31
@@ -33,6 +36,14 @@ class Offer(NamedTuple):
             return "by the agent"
         variables = wire.Answer.FromString(bytes.fromhex(self.answer)).envs
         return "with " + " ".join(f"{each.key}={each.value}" for each in variables)
+
+
+def is_retired(device_id: str) -> bool:
+    """Whether it is a slot of an agent that knows no tickets.
+
+    After a roll-back, that agent would refuse to restart a container with a ticket and such an id.
+    """
+    return device_id.isdecimal()
 
 
 def with_new_ticket(answer: str) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from agents.admission import Bookings
 from agents.plugin.answer import MIG_DEVICES, POD_MEMORY, SHARES, STAMP
 from agents.plugin.checkpoint import Entry
+from agents.plugin.offers import SLOT
 from pipeline.assignment import Assignment, Share, read_assignment
 from pipeline.events import Card, MalformedError, decode
 from pipeline.gpushare import PREFIX
@@ -15,9 +16,6 @@ from pipeline.kube.objects import Pod
 from pipeline.manifests import GpushareUnit, gpu_resources
 from pipeline.request import ALL, container_spans
 
-SLOT = "s"
-"""Starts a slot's id. An agent that knows no tickets restarts a container with such an id as it
-would another plugin's, so tickets outlast a roll-back. That agent's own ids are bare numbers."""
 _UNKNOWN = Assignment(version=1, containers={}, whole_cards=1)
 
 

@@ -39,11 +39,16 @@ class DevicePlugin:
     """The answer for a container that gets so many devices."""
     verify: Callable[[Sequence[str]], Awaitable[None]] | None = None
     """If there is one, the kubelet calls it with a container's ids before each start."""
+    shuns: Callable[[str], bool] | None = None
+    """Picks out the ids that a new container should get only if no other is free."""
     _streams: set[asyncio.Event] = field(default_factory=set, init=False)
 
     @property
     def options(self) -> Any:
-        return wire.Options(pre_start_required=self.verify is not None)
+        return wire.Options(
+            pre_start_required=self.verify is not None,
+            get_preferred_allocation_available=self.shuns is not None,
+        )
 
     @property
     def watched(self) -> bool:
@@ -58,6 +63,7 @@ class DevicePlugin:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "GetDevicePluginOptions": unary(self._options),
             "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._list_and_watch),
+            "GetPreferredAllocation": unary(self._prefer, wire.PreferenceRequest.FromString),
             "Allocate": unary(self._allocate, wire.AllocateRequest.FromString),
             "PreStartContainer": unary(self._pre_start, wire.DeviceIds.FromString),
         }
@@ -77,6 +83,13 @@ class DevicePlugin:
                 await wait_at_most(_RECOUNT_S, ended.wait())
         finally:
             self._streams.remove(ended)
+
+    async def _prefer(self, request: Any, context: Context) -> Any:
+        reply = wire.PreferenceResponse()
+        for choice in request.containers:
+            ranked = dict.fromkeys([*choice.included, *sorted(choice.available, key=self.shuns)])
+            reply.containers.add(ids=list(ranked)[: choice.size])
+        return reply.SerializeToString()
 
     async def _allocate(self, request: Any, context: Context) -> Any:
         async with _or_abort("Allocate", context):

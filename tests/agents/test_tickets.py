@@ -212,7 +212,7 @@ async def test_a_container_that_7810f79_served_restarts_and_keeps_its_room_and_i
     assert node.cards[0].uuid in (node.folder / "run/cdi/gpubus.io-gpu.json").read_text()
     await (plugin := node.plugin).tidy()
     (offer,) = (await Desk(plugin, 2).ask("offers", {"known": None, "watched": False}))["offers"]
-    assert Offer(*offer).ids() == ["s0", "s1", "s2", "0"]
+    assert Offer(*offer).ids() == ["s0", "s1", "s2", "s3", "0"]
     node.entries = yaml.safe_load((node.folder / FILE_NAME).read_text())["Data"]["PodDeviceEntries"]
     node.add(pod("p", gpu=1), phase="Running", startTime="now")
     await node.admit(share(node, "late", 16000))

@@ -1,4 +1,4 @@
-"""The agent takes over a node whose pods HAMi's and gpushare's plugins served.
+"""The agent takes over a node whose pods another plugin served: an older agent, HAMi or gpushare.
 
 The kubelet remembers gpushare's resource afterwards, so this file's name puts it last.
 """
@@ -6,14 +6,15 @@ The kubelet remembers gpushare's resource afterwards, so this file's name puts i
 import asyncio
 import contextlib
 
+from agents.plugin.checkpoint import read_checkpoint
 from agents.plugin.registration import Registration
 from agents.plugin.service import DevicePlugin
 from agents.plugin.wire import wire
 from tests.kubelet.pods import UUIDS, booking
 from tests.kubelet.rig.agent import NODE
-from tests.kubelet.rig.node import PLUGINS
+from tests.kubelet.rig.node import PLUGINS, TICKETS
 from tests.support.inherited import by_gpushare, by_hami
-from tests.support.manifests import pod
+from tests.support.manifests import container, pod
 from tests.support.servers import background, until
 
 UNITS = "aliyun.com/gpu-mem"
@@ -25,6 +26,22 @@ def earlier_plugin(resource, socket_name, counts):
 
     ids = [f"{prefix}{n}" for prefix, count in counts.items() for n in range(count)]
     return DevicePlugin(resource, socket_name, lambda: ids, allocate)
+
+
+async def test_no_ticket_gets_a_slot_of_7810f79_which_would_refuse_it_after_a_roll_back(rig, pods):
+    await rig.until_offered(0)
+    async with background(Registration(PLUGINS, earlier_plugin("nvidia.com/gpu", "old", {"": 47})).run()):  # fmt: skip
+        await rig.until_offered(47)
+        assert await pods.run(pod("old", gpu=47, spec={"nodeName": NODE})) is None
+    await rig.start_agent(1, *TICKETS)
+    # Its slots are free now, and still offered, as the checkpoint has them until the next admission.
+    await pods.delete_all()
+    shares = {f"c{number}": (0, 1024) for number in range(12)}
+    new = pod("new", *(container(name, gpu=1, mem=1024) for name in shares))
+    assert await pods.run(new, booking(**shares)) is None
+    assert [slot[0] for entry in read_checkpoint(PLUGINS) for slot in entry.device_ids] == [
+        "s"
+    ] * 12
 
 
 async def test_old_pods_keep_their_shares_and_restart_and_new_ones_fit_around_them(rig, pods):
