@@ -19,11 +19,12 @@ from pipeline.bus.base import Batch, Bus
 from pipeline.claims import DRA, DRIVER, ResourceClaim, ResourceSlice
 from pipeline.consent import consent_warnings
 from pipeline.device_classes import DEVICE_CLASSES, DeviceClass
-from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind, PodGroupObject, read_group
+from pipeline.gangs import GroupKind
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Named, Node, Pod
 from pipeline.kube.watch import LIVE_PODS, Callbacks, Watcher
 from pipeline.membership import WORKLOAD_VERSIONS, WorkloadObject, read_workload
+from pipeline.pod_groups import POD_GROUP_VERSIONS, PodGroupObject, read_group
 from pipeline.routing.creators import plural
 from pipeline.tasks import Loop
 

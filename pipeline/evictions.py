@@ -1,6 +1,7 @@
-"""What gpubus writes on an evicted pod, and on its replacement. docs/evictions.md has the rules."""
+"""Why a pod is evicted, and what gpubus writes on it and its replacement: docs/evictions.md."""
 
 import contextlib
+from enum import StrEnum
 from typing import TypeVar
 
 from msgspec import Struct
@@ -12,6 +13,31 @@ EVICTING_ANNOTATION = "gpubus.io/evicting"
 KEPT_AGE_ANNOTATION = "gpubus.io/kept-age"
 SUSPENDED_LABEL = "gpubus.io/suspended"
 """On a job that gpubus has suspended in order to evict it, and has yet to resume."""
+
+
+class Cause(StrEnum):
+    """Why a pod is evicted. The value is the reason of its event."""
+
+    PRIORITY = "Preempted"
+    BORROWED = "Reclaimed"
+    IDLE = "ReclaimedIdle"
+    MOVE = "Moved"
+    DRAIN = "Drained"
+    FAULT = "GPUFailed"
+    ROLL_BACK = "GangRolledBack"
+    STALLED = "GangStalled"
+    OVER_SHARE = "GPUEvicted"
+    REFUSED = "GPURefused"
+
+    @property
+    def blameless(self) -> bool:
+        """It costs a Job no retry."""
+        return self is not Cause.OVER_SHARE
+
+    @property
+    def keeps_age(self) -> bool:
+        """An idle pod's replacement would take the next free card from those who would use it."""
+        return self.blameless and self is not Cause.IDLE
 
 
 class _Note(Struct, frozen=True, kw_only=True):

@@ -1,14 +1,14 @@
-"""What a pod or a PodGroup says of a gang, in each peer's words. docs/gangs.md lists them."""
+"""What a pod says of its gang, in each peer's words. docs/gangs.md lists them."""
 
 import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec import Struct, ValidationError, convert, field
+from msgspec import Struct
 
 from pipeline.events import MalformedError, decode
-from pipeline.kube.objects import Condition, KubeStruct, Named, Owner, Pod
+from pipeline.kube.objects import Owner, Pod
 from pipeline.operators import (
     JOBSET,
     JOBSET_EXCLUSIVE,
@@ -33,12 +33,6 @@ OPT_OUT = "gpubus.io/gang"
 GroupKind = Literal[
     "scheduling.x-k8s.io", "scheduling.volcano.sh", "scheduling.run.ai", "scheduling.k8s.io"
 ]
-POD_GROUP_VERSIONS: dict[GroupKind, str] = {
-    "scheduling.x-k8s.io": "v1alpha1",
-    "scheduling.volcano.sh": "v1beta1",
-    "scheduling.run.ai": "v2alpha2",
-    "scheduling.k8s.io": "v1beta1",
-}
 
 _PLUGINS_GROUP = "scheduling.x-k8s.io/pod-group"
 _VOLCANO_GROUPS = ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
@@ -80,15 +74,6 @@ HONOURED_KEYS = _MARKERS.union(
     (_VOLCANO_TASK, _LABELLED_SIZE, KUEUE_SIZE, _KUEUE_ROLE, _KUEUE_ONE_BY_ONE, _KUEUE_SETS),
     (_KAI_SUBGROUP, "kai.scheduler/topology", "kueue.x-k8s.io/podset-unconstrained-topology"),
 )
-HONOURED_FIELDS: dict[GroupKind, frozenset[str]] = {
-    "scheduling.x-k8s.io": frozenset({"minMember", "scheduleTimeoutSeconds"}),
-    "scheduling.volcano.sh": frozenset({"minMember", "minTaskMember"}),
-    "scheduling.run.ai": frozenset(
-        {"minMember", "minSubGroup", "subGroups", "topologyConstraint", "queue", "preemptibility"}
-    ),
-    "scheduling.k8s.io": frozenset({"schedulingPolicy", "schedulingConstraints"}),
-}
-"""Of a PodGroup's spec."""
 
 
 class Domain(Struct, frozen=True, order=True, gc=False):
@@ -198,10 +183,10 @@ def owners_domains(notes: Mapping[str, str]) -> tuple[Domain, ...]:
 
 
 def _domains(notes: Mapping[str, str], keys: tuple[str, str], sharers: str) -> Iterator[Domain]:
-    return _levels(*(notes.get(key, "").strip() for key in keys), sharers=sharers)
+    return levels(*(notes.get(key, "").strip() for key in keys), sharers=sharers)
 
 
-def _levels(required: str, preferred: str, *, sharers: str) -> Iterator[Domain]:
+def levels(required: str, preferred: str, *, sharers: str) -> Iterator[Domain]:
     if required:
         yield Domain(required, True, sharers)
     if preferred and preferred != required:
@@ -276,117 +261,6 @@ def labels_after(first: Mapping[str, str], namespace: str, post: Post) -> dict[s
         key = hashlib.sha1(name.encode(), usedforsecurity=False).hexdigest()
         labels |= job | {f"{JOBSET}/job-key": key}
     return labels
-
-
-class _Levels(KubeStruct):
-    required_topology_level: str = ""
-    preferred_topology_level: str = ""
-
-
-class _SubGroup(KubeStruct):
-    name: str = ""
-    parent: str | None = None
-    min_member: int | None = None
-    min_sub_group: int | None = None
-    topology_constraint: _Levels | None = None
-
-
-class _Count(KubeStruct):
-    min_count: int = 1
-
-
-class _Policy(KubeStruct):
-    gang: _Count | None = None
-
-
-class _Key(KubeStruct):
-    key: str = ""
-
-
-class _Constraints(KubeStruct):
-    topology: tuple[_Key, ...] = ()
-
-
-class _GroupSpec(_SubGroup):
-    min_task_member: dict[str, int] = field(default_factory=dict)
-    schedule_timeout_seconds: int = 0
-    queue: str = ""
-    preemptibility: str = ""
-    sub_groups: tuple[_SubGroup, ...] = ()
-    scheduling_policy: _Policy | None = None
-    scheduling_constraints: _Constraints | None = None
-
-
-class _GroupStatus(KubeStruct):
-    phase: str = ""
-    conditions: tuple[Condition, ...] | None = None
-
-
-class PodGroup(Named):
-    """Of any of the four kinds. Where two have the same field, it means the same."""
-
-    api_version: str = ""
-    spec: _GroupSpec = field(default_factory=_GroupSpec)
-    status: _GroupStatus = field(default_factory=_GroupStatus)
-
-    @property
-    def key(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
-
-    @property
-    def tasks(self) -> dict[str, int]:
-        """The least number of members of each of Volcano's tasks, or of KAI's subgroups."""
-        children: dict[str, list[_SubGroup]] = {}
-        for each in self.spec.sub_groups:
-            children.setdefault(each.parent or "", []).append(each)
-        found = dict(self.spec.min_task_member)
-        needed = children.pop("", [])[: self.spec.min_sub_group]
-        for each in needed:
-            if below := children.pop(each.name, []):
-                needed += below[: each.min_sub_group]
-            else:
-                found[each.name] = each.min_member or 0
-        return found
-
-    @property
-    def size(self) -> int:
-        spec, policy = self.spec, self.spec.scheduling_policy
-        of_subgroups = sum(self.tasks.values()) if spec.sub_groups else 0
-        native = policy.gang.min_count if policy and policy.gang else 0
-        return max(spec.min_member or 0, of_subgroups, native)
-
-    def domains(self, subgroup: str) -> Iterator[Domain]:
-        """Of a member of this subgroup."""
-        by_name, native = (
-            {e.name: e for e in self.spec.sub_groups},
-            self.spec.scheduling_constraints,
-        )
-        path: list[_SubGroup] = [self.spec]
-        while each := by_name.pop(subgroup, None):
-            path.append(each)
-            subgroup = each.parent or ""
-        for each in path:
-            if asked := each.topology_constraint:
-                levels = asked.required_topology_level, asked.preferred_topology_level
-                yield from _levels(*levels, sharers=each.name)
-        yield from (Domain(each.key, True) for each in (native.topology if native else ()))
-
-
-class PodGroupObject(Named):
-    """As it is watched. A definition may let a tenant write anything into these two."""
-
-    api_version: str = ""
-    spec: Any = field(default_factory=dict)
-    status: Any = field(default_factory=dict)
-
-
-def read_group(item: PodGroupObject) -> PodGroup | None:
-    """One that is misshapen counts as missing, which stops no gang but its own."""
-    try:
-        spec, status = convert(item.spec, _GroupSpec), convert(item.status, _GroupStatus)
-    except ValidationError:
-        return None
-    return PodGroup(item.metadata, item.api_version, spec, status)
 
 
 class GangEviction(Struct, frozen=True):

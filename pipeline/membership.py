@@ -7,20 +7,12 @@ from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 
 from pipeline.events import MalformedError
-from pipeline.gangs import (
-    KUEUE_SIZE,
-    Domain,
-    PodGroup,
-    Post,
-    Said,
-    opts_out,
-    owners_domains,
-    said_at,
-)
+from pipeline.gangs import KUEUE_SIZE, Domain, Post, Said, opts_out, owners_domains, said_at
 from pipeline.kube.objects import Named, Pod
 from pipeline.kube.templates import pod_of
 from pipeline.manifests import read_request
 from pipeline.operators import KUBEFLOW_KINDS, LEADER, WORKER, PodSet, pod_sets
+from pipeline.pod_groups import PodGroup
 from pipeline.request import SCHEDULER_NAME, RequestError
 
 MAX_MEMBERS = 900

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, convert, field
 
+from pipeline.kube.jobs import JobSpec
 from pipeline.kube.objects import KubeStruct, Metadata
 
 Json = dict[str, Any]
@@ -45,17 +46,6 @@ def pod_sets(workload: Mapping[str, Any]) -> list[PodSet]:
     reader = _READERS.get((group, str(workload.get("kind"))))
     notes = convert(workload.get("metadata") or {}, Metadata).annotations or {}
     return list(reader(workload.get("spec") or {}, notes)) if reader else []
-
-
-class JobSpec(KubeStruct):
-    parallelism: int | None = None
-    completions: int | None = None
-    template: Json = field(default_factory=dict)
-
-    @property
-    def at_once(self) -> int:
-        parallelism = 1 if self.parallelism is None else self.parallelism
-        return parallelism if self.completions is None else min(parallelism, self.completions)
 
 
 def _job(spec: object, notes: Mapping[str, str]) -> Iterator[PodSet]:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from msgspec import field
 
+from pipeline.kube.jobs import ExitCodes, JobSpec
 from pipeline.kube.objects import Condition, KubeStruct, Named
 from pipeline.routing.creators import controller_of
 
@@ -31,35 +32,15 @@ class Loss(Enum):
     """A rule of its owner's covers the exit code of a container that is stopped."""
 
 
-class _ExitCodes(KubeStruct):
-    operator: str = "In"
-    values: frozenset[int] = frozenset()
-
-
-class _Rule(KubeStruct):
-    action: str = ""
-    on_exit_codes: _ExitCodes | None = None
-    on_pod_conditions: tuple[Condition, ...] | None = None
-
-
-class _FailurePolicy(KubeStruct):
-    rules: tuple[_Rule, ...] | None = None
-
-
-class JobSpec(KubeStruct):
-    backoff_limit: int | None = None
-    backoff_limit_per_index: int | None = None
-    pod_failure_policy: _FailurePolicy | None = None
-
-    def loss(self, *, in_job_set: bool) -> Loss:
-        """A JobSet's Jobs have no retries so that it can restart them together."""
-        for rule in (self.pod_failure_policy and self.pod_failure_policy.rules) or ():
-            if any(map(_is_disruption, rule.on_pod_conditions or ())):
-                return Loss.SPARED if rule.action == "Ignore" else Loss.BY_DISRUPTION
-            if rule.on_exit_codes and _covers_a_stop(rule.on_exit_codes):
-                return Loss.SPARED if rule.action == "Ignore" else Loss.BY_EXIT_CODE
-        once = 0 in (self.backoff_limit, self.backoff_limit_per_index)
-        return Loss.NO_RETRIES if once and not in_job_set else Loss.SPARED
+def job_loss(spec: JobSpec, *, in_job_set: bool) -> Loss:
+    """A JobSet's Jobs have no retries so that it can restart them together."""
+    for rule in (spec.pod_failure_policy and spec.pod_failure_policy.rules) or ():
+        if any(map(_is_disruption, rule.on_pod_conditions or ())):
+            return Loss.SPARED if rule.action == "Ignore" else Loss.BY_DISRUPTION
+        if rule.on_exit_codes and _covers_a_stop(rule.on_exit_codes):
+            return Loss.SPARED if rule.action == "Ignore" else Loss.BY_EXIT_CODE
+    once = 0 in (spec.backoff_limit, spec.backoff_limit_per_index)
+    return Loss.NO_RETRIES if once and not in_job_set else Loss.SPARED
 
 
 class Job(Named):
@@ -68,7 +49,7 @@ class Job(Named):
     @property
     def loss(self) -> Loss:
         owner = controller_of(self.metadata)
-        return self.spec.loss(in_job_set=bool(owner and owner.kind == "JobSet"))
+        return job_loss(self.spec, in_job_set=bool(owner and owner.kind == "JobSet"))
 
 
 class _Role(KubeStruct):
@@ -123,6 +104,6 @@ def _is_disruption(pattern: Condition) -> bool:
     return pattern.type == "DisruptionTarget" and pattern.status in ("", "True")
 
 
-def _covers_a_stop(codes: _ExitCodes) -> bool:
+def _covers_a_stop(codes: ExitCodes) -> bool:
     listed = _STOPPED_BY_SIGNAL & codes.values
     return bool(listed) if codes.operator == "In" else listed != _STOPPED_BY_SIGNAL

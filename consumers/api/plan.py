@@ -29,11 +29,11 @@ from consumers.state.view import View
 from pipeline.device_classes import advertised_by
 from pipeline.errors import UsageError
 from pipeline.events import GpuSnapshot, MalformedError, decode, encode
-from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.http import read_body
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Named, Node, Pod
 from pipeline.kube.watch import list_all
+from pipeline.pod_groups import POD_GROUP_VERSIONS, PodGroup
 from pipeline.routing import RoutingSettings
 from pipeline.routing.manifest import read_manifest
 from pipeline.slices import sliced

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from pipeline.gangs import POD_GROUP_VERSIONS, GroupKind
+from pipeline.gangs import GroupKind
+from pipeline.pod_groups import POD_GROUP_VERSIONS
 from pipeline.quotas import KAI_QUEUE, NOS_COMPOSITE, NOS_QUOTA, PLUGINS_QUOTA, TEAM, QuotaKind
 from pipeline.teams import MOST_KEYS, MOST_NAMESPACES, MOST_WINDOWS, VALID
 

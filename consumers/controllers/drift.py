@@ -7,9 +7,10 @@ from typing import NamedTuple
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.findings import OVER_SHARE, Finding, Subject, findings
 from consumers.controllers.rounds import rounds
-from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.actions import Evict
 from consumers.state.view import View
 from pipeline.events import Decision
+from pipeline.evictions import Cause
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import attempt
 from pipeline.kube.pods import pod_reference, record_event

@@ -15,13 +15,14 @@ from consumers.placement.defrag.moves import (
     hold_for_replacements,
     rehouse,
 )
-from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.actions import Evict
 from consumers.scheduler.eviction.drain import leaving, tenants_of
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
 from pipeline.cordon import DRAIN, DRAIN_AT_PREFIX, EMPTY_PREFIX, FORCED, SINCE_PREFIX, drain_marks
+from pipeline.evictions import Cause
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import attempt
 from pipeline.kube.nodes import annotate_node

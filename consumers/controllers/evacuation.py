@@ -7,12 +7,13 @@ from consumers.controllers.evictor import Evictor
 from consumers.controllers.findings import Finding, Subject, card_name
 from consumers.controllers.rounds import rounds
 from consumers.placement.defrag.emptying import charges_on
-from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.actions import Evict
 from consumers.scheduler.eviction.drain import NO_CONTROLLER, leaving, tenants_of
 from consumers.state.ledger import Charge, Stage
 from consumers.state.nodes import CardState
 from consumers.state.view import View
 from pipeline.cordon import EVACUATED_ANNOTATION
+from pipeline.evictions import Cause
 from pipeline.faults import needs_repair
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import attempt

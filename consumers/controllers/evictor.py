@@ -15,11 +15,12 @@ from consumers.controllers.calls import AT_ONCE, all_of, for_each
 from consumers.controllers.sparing import Sparing
 from consumers.controllers.suspending import Fragile, Suspending
 from consumers.metrics import Metrics
-from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.actions import Evict
 from consumers.state.ledger import Charge
 from consumers.state.residents import Resident
 from consumers.state.view import View
 from pipeline.events import Decision
+from pipeline.evictions import Cause
 from pipeline.gangs import EVICTION_ANNOTATION, GangEviction
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.pods import annotate, evict, pod_reference, record_event

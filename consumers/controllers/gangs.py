@@ -14,16 +14,13 @@ from consumers.scheduler.scheduler import Scheduler
 from consumers.state.refusals import Refusal
 from consumers.state.view import View
 from pipeline.events import Decision, MalformedError
-from pipeline.gangs import (
-    POD_GROUP_VERSIONS,
-    GroupKind,
-    read_said,
-)
+from pipeline.gangs import GroupKind, read_said
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Pod
 from pipeline.kube.pods import pod_reference, record_event
 from pipeline.kube.watch import pages
+from pipeline.pod_groups import POD_GROUP_VERSIONS
 from pipeline.tasks import Outage
 
 _PERIOD_S = 0.5

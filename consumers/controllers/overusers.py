@@ -7,10 +7,11 @@ from consumers.controllers.calls import for_each
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.findings import card_name
 from consumers.controllers.rounds import rounds
-from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.actions import Evict
 from consumers.state.overuse import Culprit, culprits
 from consumers.state.view import View
 from pipeline.events import UsageSnapshot
+from pipeline.evictions import Cause
 from pipeline.kube.failures import attempt
 from pipeline.tasks import Outage
 

@@ -7,9 +7,10 @@ from cachetools import TTLCache
 
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.rounds import rounds
-from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.actions import Evict
 from consumers.state.residents import Readiness
 from consumers.state.view import View
+from pipeline.evictions import Cause
 from pipeline.kube.client import KubeClient, pod_path
 from pipeline.kube.failures import attempt
 from pipeline.kube.objects import Pod

@@ -8,15 +8,14 @@ from typing import TypeVar
 from cachetools import TTLCache
 from msgspec import Raw, ValidationError, convert
 
-from pipeline.gangs import POD_GROUP_VERSIONS
 from pipeline.kube.client import KubeClient, read_object
 from pipeline.kube.failures import attempt
 from pipeline.kube.objects import Metadata, Named, Owner
 from pipeline.operators import LWS
+from pipeline.pod_groups import POD_GROUP_VERSIONS, PodGroupObject
 from pipeline.routing.creators import WORKLOADS, controller_of, plural
-from pipeline.routing.kin import Kin, Owning, group_named, read_group, read_owner
+from pipeline.routing.kin import Kin, Owning, group_named, read_owner
 from pipeline.routing.manifest import Json, read_manifest
-from pipeline.routing.markers import Group
 from pipeline.tasks import Outage
 
 T = TypeVar("T")
@@ -67,13 +66,13 @@ class Owners:
 
         return await self._read(path, found)
 
-    async def _group(self, pod: Json, metadata: Metadata) -> Group | None:
+    async def _group(self, pod: Json, metadata: Metadata) -> PodGroupObject | None:
         """It is read for each pod, since nothing shows that a PodGroup was made again or edited."""
         kind, name = group_named(metadata, pod["spec"])
         for api, version in POD_GROUP_VERSIONS.items():
             if api == kind and _NAME.fullmatch(name) and _NAME.fullmatch(metadata.namespace):
                 path = f"/apis/{api}/{version}/namespaces/{metadata.namespace}/podgroups/{name}"
-                return await self._read(path, read_group)
+                return await self._read(path, lambda item: convert(item, PodGroupObject))
         return None
 
     async def _read(self, path: str, digest: Callable[[Json], T]) -> T | None:

@@ -12,10 +12,11 @@ from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.objects import Named
 from pipeline.kube.watch import namespace_labels
 from pipeline.manifests import GPU_PREFIXES
+from pipeline.pod_groups import PodGroupObject
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings
 from pipeline.routing.creators import note_key, write_note
 from pipeline.routing.foresight import foresee
-from pipeline.routing.kin import Kin, read_group
+from pipeline.routing.kin import Kin
 from pipeline.routing.losses import loss_warnings
 from pipeline.routing.manifest import Json, metadata_patch
 from pipeline.routing.markers import group_warnings
@@ -38,10 +39,10 @@ def creator_patch(workload: Json, account: str, old: Named | None) -> list[Json]
 
 def pod_group_warnings(pod_group: Json, settings: RoutingSettings) -> list[str]:
     """Its pods may not exist yet, so whose they will be is not known."""
-    group, namespace = read_group(pod_group), convert(pod_group, Named).metadata.namespace
-    total = group.spec.get("minResources") or GPU_PREFIXES
+    group = convert(pod_group, PodGroupObject)
+    total = group.fields.get("minResources") or GPU_PREFIXES
     has_gpus = any(name.startswith(GPU_PREFIXES) or name in settings.resource_map for name in total)
-    if not has_gpus or namespace in settings.ignored_namespaces:
+    if not has_gpus or group.metadata.namespace in settings.ignored_namespaces:
         return []
     return [f"if gpubus places its pods, {each}" for each in group_warnings(group, None, {})]
 

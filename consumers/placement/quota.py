@@ -16,8 +16,9 @@ from consumers.state.cards import counted, exceeds, model_of, total, unit_of
 from consumers.state.ledger import Charge
 from consumers.state.nodes import NodeState
 from consumers.state.pods import GpuPod
-from consumers.state.quotas import Quotas, Room, sizes_of
+from consumers.state.quotas import Quotas, Room
 from consumers.state.refusals import Refusal
+from consumers.state.spending import sizes_of
 from consumers.state.teams import Account
 from pipeline.assignment import Assignment
 from pipeline.quotas import CARD, CARDS, CORES, DEVICES, MEMORY, Amounts

@@ -2,32 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 
-
-class Cause(StrEnum):
-    """Why a pod is evicted. The value is the reason of its event."""
-
-    PRIORITY = "Preempted"
-    BORROWED = "Reclaimed"
-    IDLE = "ReclaimedIdle"
-    MOVE = "Moved"
-    DRAIN = "Drained"
-    FAULT = "GPUFailed"
-    ROLL_BACK = "GangRolledBack"
-    STALLED = "GangStalled"
-    OVER_SHARE = "GPUEvicted"
-    REFUSED = "GPURefused"
-
-    @property
-    def blameless(self) -> bool:
-        """It costs a Job no retry."""
-        return self is not Cause.OVER_SHARE
-
-    @property
-    def keeps_age(self) -> bool:
-        """An idle pod's replacement would take the next free card from those who would use it."""
-        return self.blameless and self is not Cause.IDLE
+from pipeline.evictions import Cause
 
 
 @dataclass(frozen=True, eq=False)

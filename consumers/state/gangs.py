@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from consumers.state.pods import GpuPod
 from consumers.state.refusals import Refusal
-from pipeline.gangs import GangEviction, GroupKind, PodGroup, Said
+from pipeline.gangs import GangEviction, GroupKind, Said
 from pipeline.membership import MAX_MEMBERS, Membership, Terms, Workload, membership_of
+from pipeline.pod_groups import PodGroup
 from pipeline.request import GpuRequest
 
 EXPECTED = "expected-"

@@ -13,9 +13,10 @@ from consumers.state.joined import ViewSettings
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.promises import Promises
-from pipeline.gangs import Domain, GangEviction, GroupKind, PodGroup, Said, read_eviction, read_plan
+from pipeline.gangs import Domain, GangEviction, GroupKind, Said, read_eviction, read_plan
 from pipeline.kube.objects import Pod
 from pipeline.membership import Membership, Terms, Workload
+from pipeline.pod_groups import PodGroup
 from pipeline.teams import Keep, read_keep, volcano_keeps
 
 OWNER_SHOWN_WITHIN_S = 15.0

@@ -11,12 +11,10 @@ from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from consumers.state.agents import Skipped
-from consumers.state.ages import Ages
+from consumers.state.aging import Aging
 from consumers.state.breaks import Breaks
 from consumers.state.budgets import Budgets
 from consumers.state.consents import Consents
-from consumers.state.dra import CLAIMS
-from consumers.state.gathering import Gathering
 from consumers.state.growth import Growth
 from consumers.state.health_log import HealthLog
 from consumers.state.inheritance import Inheritance
@@ -33,14 +31,13 @@ from pipeline.assignment import UNGATED_ANNOTATION
 from pipeline.bus.base import Batch
 from pipeline.consent import REPLACES_ANNOTATION, read_consent
 from pipeline.events import Decision
-from pipeline.evictions import KEPT_AGE_ANNOTATION, read_evicting
+from pipeline.evictions import Cause
 from pipeline.kube.objects import Named, Pod
 from pipeline.quotas import TREE_KINDS, QuotaKind, QuotaObject, read_quota
-from pipeline.request import Ask, GpuRequest
 from pipeline.teams import read_team
 
 _ENDED_KEPT = 10_000
-_FOR_NOBODY = ("Drained", "GPUFailed")
+_FOR_NOBODY = (Cause.DRAIN, Cause.FAULT)
 _LINGER_S = 10.0
 """An agent reports every 2 s, and a kubelet may take a few more to let a pod's devices go."""
 SWEEP_S = 330.0
@@ -58,7 +55,7 @@ class Bookkeeper(Protocol):
         """The pod has ended in this state, or in none that we saw if a list lacks it."""
 
 
-class View(Gathering):
+class View(Aging):
     def __init__(self, settings: ViewSettings | None = None) -> None:
         super().__init__(settings or ViewSettings())
         self.use = UseLog(self.ledger, self.node)
@@ -74,15 +71,12 @@ class View(Gathering):
         self.volumes = Volumes()
         self.budgets = Budgets()
         self.stopping = Stopping()
-        self.ages = Ages()
         self.growth = Growth()
         self.inheritance = Inheritance(self.settings.gpushare_unit)
         self.decisions: Outbox[Decision] = Outbox()
         self.vacated: Outbox[tuple[GpuPod, Charge]] = Outbox()
         """Gangs' members that have stopped after an eviction that made room for nobody."""
         self.arrivals: Outbox[Arrival] = Outbox()
-        self.unwritten: dict[str, dict[str, str | None]] = {}
-        """By UID, the annotations that are due on a pod, for the next leader. None removes one."""
         self.strays: set[str] = set()
         """Pods that have our gate, as a copied manifest may, and will never get a turn."""
         self.unwatched: dict[str, float] = {}
@@ -92,8 +86,6 @@ class View(Gathering):
         self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
         self._unlisted = {"node", "pod"}
         self._health = HealthLog()
-        self._claimants: dict[str, Pod] = {}
-        """Bound pods that did not come through us, whose claims may turn out to have cards."""
 
     # What has been read.
 
@@ -140,7 +132,8 @@ class View(Gathering):
         for name in changed:
             for charge in self.inheritance.revised(self.ledger.on(name), self.cards(name)):
                 self._charge(charge)
-            self._charge_claims(name)
+            for pod in self._charge_claims(name):
+                self._fold_pod(pod, self.now)
             # Most records repeat what we know, and must neither spoil caches nor wake pods.
             if name not in self._states or self._states[name] != self._join(name):
                 self.upsets += 1
@@ -211,34 +204,8 @@ class View(Gathering):
         """`dra` has taken note of an object that concerns these nodes."""
         for name in nodes:
             self._follow_dra(name)
-            self._charge_claims(name)
-
-    def _charge_claims(self, node: str) -> None:
-        for uid in self.dra.payers(node):
-            if uid in self._claimants and uid not in self.pods:
-                self._fold_pod(self._claimants[uid], self.now)
-            charge = self.ledger.get(uid)
-            if (
-                charge
-                and charge.stage is Stage.BOOKED
-                and charge != (new := self._with_claims(charge))
-            ):
-                self._charge(new)
-
-    def _with_claims(self, charge: Charge) -> Charge:
-        """It keeps its last cards until it ends, though its claims may go a moment earlier."""
-        if (assignment := self.dra.assignment(charge.uid, self.cards(charge.node))) is None:
-            return charge
-        return replace(
-            charge, assignment=assignment, loads=assignment.peak_loads({}), whole_cards=0
-        )
-
-    def _claimed_request(self, pod: GpuPod, known: GpuPod | None) -> GpuRequest | None:
-        if assignment := self.dra.assignment(pod.uid, ()):
-            return GpuRequest(
-                (Ask(container=CLAIMS, count=len(assignment.shares())),), by_claim=True
-            )
-        return known.request if known else None
+            for pod in self._charge_claims(name):
+                self._fold_pod(pod, self.now)
 
     # Pods.
 
@@ -269,9 +236,7 @@ class View(Gathering):
         if uid in self._ended:
             return None
         known, fresh = self.pods.get(uid), summarize(pod, self.settings.gpushare_unit)
-        if fresh.node and pod.spec.resource_claims and not (fresh.request or fresh.problem):
-            self._claimants[uid] = pod
-            fresh.request = self._claimed_request(fresh, known)
+        self._follow_claims(pod, fresh, known)
         self._assign(fresh, now)
         if known:  # A later edit of its annotation makes it nobody else's.
             fresh.person = known.person
@@ -279,7 +244,7 @@ class View(Gathering):
             if resident.bound and not fresh.node:
                 return known  # A pod is never unbound, so this copy is older.
             fresh.terminating |= resident.terminating  # Nor does it come back.
-        self._follow_age(pod, known, fresh, now)
+        self._follow_age(pod, known, fresh, now, listed=self.knows_pods)
         if known is not None and not fresh.node:
             self._carry_over(known, fresh, now)
             if fresh.told and fresh.message != known.message:  # Our notice is no news to the queue.
@@ -321,27 +286,6 @@ class View(Gathering):
             self.release(uid, charge.stage)
         self._expect_members(self.gangs.name_of(uid), fresh)
         return fresh
-
-    def _follow_age(self, pod: Pod, known: GpuPod | None, fresh: GpuPod, now: float) -> None:
-        """The leader's word on a pod's age counts, and until it is written our own."""
-        uid = fresh.uid
-        if fresh.kept_age:
-            self.ages.taken(fresh, fresh.kept_age)
-            self.unwritten.get(uid, {}).pop(KEPT_AGE_ANNOTATION, None)
-        elif known:
-            fresh.kept_age = known.kept_age
-        elif self.knows_pods:
-            self._hand_on_ages([fresh], now)
-        self.ages.note(uid, read_evicting(pod))
-        if fresh.terminating:
-            self.ages.left(uid, fresh, now)
-
-    def _hand_on_ages(self, pods: Iterable[GpuPod], now: float) -> None:
-        for pod, kept in self.ages.hand_on(pods, now):
-            pod.kept_age = kept
-            self.unwritten.setdefault(pod.uid, {})[KEPT_AGE_ANNOTATION] = kept.text()
-            if pod.uid in self.pods:
-                self._pod_changed(pod.uid)
 
     def _carry_over(self, known: GpuPod, fresh: GpuPod, now: float) -> None:
         """Keep what a waiting pod's object does not show."""

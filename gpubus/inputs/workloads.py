@@ -14,13 +14,12 @@ from gpubus.inputs.text import read_text
 from gpubus.inputs.unread import refuse_mistakes
 from pipeline.errors import UsageError
 from pipeline.events import MalformedError, encode
-from pipeline.gangs import POD_GROUP_VERSIONS, PodGroup
 from pipeline.kube.objects import Named, Pod
 from pipeline.kube.selectors import NodeRules
 from pipeline.kube.templates import pod_of
+from pipeline.pod_groups import POD_GROUP_VERSIONS, PodGroup, PodGroupObject
 from pipeline.routing.foresight import inheriting
-from pipeline.routing.kin import Kin, group_named, read_group, read_owner
-from pipeline.routing.markers import Group
+from pipeline.routing.kin import Kin, group_named, read_owner
 
 Json = dict[str, Any]
 
@@ -50,7 +49,7 @@ class Manifests:
     """The objects that make `pods`, in order, each with how many it makes."""
     names: set[tuple[str, str]] = field(default_factory=set)
     """The kind and name of every object."""
-    groups: dict[tuple[str | None, str], Group] = field(default_factory=dict)
+    groups: dict[tuple[str | None, str], PodGroupObject] = field(default_factory=dict)
     """`pod_groups` with all their fields, by API group and `namespace/name`."""
     pod_bytes: int = 0
     """The size of `pods` as JSON."""
@@ -141,7 +140,7 @@ def _add(found: Manifests, where: str, item: Json, most: int) -> None:
     if kind == "PodGroup" and group in POD_GROUP_VERSIONS:
         refuse_mistakes(where, item.get("spec", ()), ("minMember", "minTaskMember"))
         found.pod_groups.append(msgspec.convert(item, PodGroup))
-        found.groups[group, found.pod_groups[-1].key] = read_group(item)
+        found.groups[group, found.pod_groups[-1].key] = msgspec.convert(item, PodGroupObject)
     elif custom or kind in _NOT_APPLIED or (not known and "containers" in repr(item.get("spec"))):
         found.left_out.append(f"{kind}/{metadata.get('name') or metadata.get('generateName', '')}")
     elif kind == "Namespace":

@@ -10,8 +10,8 @@ from consumers.controllers.evacuation import EvacuationController
 from consumers.controllers.evictor import Evictor
 from consumers.controllers.gangs import GangController
 from consumers.controllers.listed_sizes import ListedSizes
+from consumers.controllers.marker_events import MarkerEvents
 from consumers.controllers.node_gc import erase_removed_nodes
-from consumers.controllers.notices import Notices
 from consumers.controllers.overusers import Overusers
 from consumers.controllers.peers import PeerLookout
 from consumers.controllers.performer import Performer
@@ -57,7 +57,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
     performer = Performer(scheduler, client, evictor, metrics)
     verbs = Verbs(view, scheduler, binder, metrics)
     quotas = QuotaController(view, client)
-    notices = Notices(client)
+    marker_events = MarkerEvents(client)
     evacuation = EvacuationController(view, client, evictor, settings.evacuations_per_hour)
     core = Core(
         view=view,
@@ -87,7 +87,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         loops={
             **other_watchers(client, view),
             "bus": partial(follow_bus, bus, view, metrics),
-            "pods": pod_watcher(client, view, notices.seen).run,
+            "pods": pod_watcher(client, view, marker_events.seen).run,
             "nodes": node_watcher(client, view).run,
             "placement": partial(_tend, scheduler),
             **gang_watchers(client, view),
@@ -116,7 +116,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
                 {
                     "sparing": evictor.sparing.run,
                     "resuming": evictor.suspending.run,
-                    "notices": notices.run,
+                    "notices": marker_events.run,
                 }
             ),
             "janitor": partial(erase_removed_nodes, bus, view),

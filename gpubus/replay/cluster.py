@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from consumers.placement.policy import Policy
-from consumers.scheduler.actions import Action, Annotate, Cause, Evict, Tell, Wake
+from consumers.scheduler.actions import Action, Annotate, Evict, Tell, Wake
 from consumers.scheduler.gang_plans import GangPlan
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
 from consumers.state.budgets import Budget
@@ -28,8 +28,8 @@ from gpubus.replay.nodes import PlayedNode
 from gpubus.replay.stock import StockFilters
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.bus.base import Batch, Record
-from pipeline.evictions import EVICTING_ANNOTATION, KEPT_AGE_ANNOTATION, Evicting, KeptAge
-from pipeline.gangs import PLAN_ANNOTATION, PodGroup
+from pipeline.evictions import EVICTING_ANNOTATION, KEPT_AGE_ANNOTATION, Cause, Evicting, KeptAge
+from pipeline.gangs import PLAN_ANNOTATION
 from pipeline.kube.objects import (
     QUEUE_GATE,
     Condition,
@@ -41,6 +41,7 @@ from pipeline.kube.objects import (
     SchedulingGate,
 )
 from pipeline.membership import WORKLOAD_VERSIONS, WorkloadObject, read_workload
+from pipeline.pod_groups import PodGroup
 from pipeline.quotas import KAI_QUEUE, QUOTA_KINDS, QuotaObject
 from pipeline.request import ALL, SCHEDULER_NAME
 from pipeline.teams import QUEUE_LABEL, USER_ANNOTATION

@@ -16,9 +16,9 @@ from gpubus.workloads.why import (
     only_home,
     refusal_remedy,
 )
-from pipeline.gangs import PodGroup
 from pipeline.kube.client import KubeClient
 from pipeline.kube.objects import Pod
+from pipeline.pod_groups import PodGroup
 from pipeline.retries import KUEUE_LABEL
 
 _POD_GROUPS = "podgroups.scheduling.volcano.sh"

@@ -3,14 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
+from pipeline.kube.objects import Metadata
 from pipeline.kube.templates import pod_of
+from pipeline.pod_groups import PodGroupObject
 from pipeline.routing.creators import OF_OPERATORS
 from pipeline.routing.kin import Kin, read_owner, templates_of
 from pipeline.routing.manifest import Json, checked, metadata_patch
-from pipeline.routing.markers import Group
 from pipeline.routing.people import inherited
 
-_VOLCANO = "scheduling.volcano.sh"
+_VOLCANO = "scheduling.volcano.sh/v1beta1"
 
 
 def foresee(workload: Json) -> Iterator[tuple[Json, Kin]]:
@@ -47,7 +48,7 @@ def _of_train_job(spec: Json) -> list[Json]:
     return [{"spec": {"containers": [own]}}]
 
 
-def _group(spec: Json) -> Group:
+def _group(spec: Json) -> PodGroupObject:
     """What Volcano's Job and Kubeflow's jobs pass on to their PodGroup."""
     policy = (spec.get("runPolicy") or {}).get("schedulingPolicy") or {}
     fields = {
@@ -56,4 +57,4 @@ def _group(spec: Json) -> Group:
         "networkTopology": spec.get("networkTopology"),
         "subGroupPolicy": any(task.get("partitionPolicy") for task in spec.get("tasks") or ()),
     }
-    return Group(_VOLCANO, fields)
+    return PodGroupObject(Metadata(), _VOLCANO, fields)

@@ -10,7 +10,8 @@ from pipeline.cordon import JOB_DEADLINE_ANNOTATION, NO_RETRY_ANNOTATION
 from pipeline.gangs import JOB_PODS_ANNOTATION, OWNERS_KEYS
 from pipeline.kube.objects import Metadata, Named, Pod
 from pipeline.manifests import has_kai_share
-from pipeline.operators import JOBSET, KUBEFLOW, LWS, JobSpec, pod_sets
+from pipeline.operators import JOBSET, KUBEFLOW, LWS, pod_sets
+from pipeline.pod_groups import PodGroupObject
 from pipeline.quantity import is_zero
 from pipeline.request import SCHEDULER_NAME, container_spans
 from pipeline.retries import Job, Loss
@@ -18,7 +19,6 @@ from pipeline.routing.creators import read_note
 from pipeline.routing.manifest import Json
 from pipeline.routing.markers import (
     GANG_KEYS,
-    Group,
     Markers,
     group_warnings,
     markers_of,
@@ -56,7 +56,7 @@ class Owning(NamedTuple):
 class Kin(NamedTuple):
     owners: Sequence[Owning] = ()
     """The nearest first."""
-    group: Group | None = None
+    group: PodGroupObject | None = None
     routed: bool = False
     """A GPU member of its gang is gpubus's already."""
 
@@ -75,7 +75,7 @@ class Kin(NamedTuple):
             for role in alike or [role for role in roles if not role.gang]:
                 unnamed = role.scheduler == "default-scheduler"
                 found.append(role._replace(scheduler=own.scheduler) if unnamed else role)
-        if self.group and isinstance(total := self.group.spec.get("minResources"), dict):
+        if self.group and isinstance(total := self.group.fields.get("minResources"), dict):
             found.append(own._replace(resources=_extended(total), kai_share=False))
         return found
 
@@ -148,21 +148,16 @@ def read_owner(workload: Json) -> Owning:
     return Owning(ancestor, tuple(roles))
 
 
-def read_group(group: Json) -> Group:
-    """Raises msgspec.ValidationError for a misshapen PodGroup."""
-    markers = markers_of(convert(group.get("metadata", {}), Metadata))
-    return Group(_api_group(group), convert(group.get("spec") or {}, Json), markers)
-
-
 def _handed_down(workload: Json, markers: Markers) -> dict[str, str]:
     notes = {key: value for key, value in markers.annotations.items() if key in OWNERS_KEYS}
     if mark := markers.all.get(VOLCANO_MARK):
         notes[VOLCANO_MARK] = mark
     if (_api_group(workload), workload.get("kind")) == ("batch", "Job"):
-        notes[JOB_PODS_ANNOTATION] = str(convert(spec := workload.get("spec"), JobSpec).at_once)
-        if spec and (deadline := spec.get("activeDeadlineSeconds")):
+        job = convert(workload, Job)
+        notes[JOB_PODS_ANNOTATION] = str(job.spec.at_once)
+        if deadline := job.spec.active_deadline_seconds:
             notes[JOB_DEADLINE_ANNOTATION] = str(deadline)
-        if convert(workload, Job).loss is not Loss.SPARED:
+        if job.loss is not Loss.SPARED:
             notes[NO_RETRY_ANNOTATION] = "true"
     return notes
 

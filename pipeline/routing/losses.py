@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from msgspec import convert
 
+from pipeline.kube.jobs import JobSpec
 from pipeline.kube.objects import Named
 from pipeline.operators import KUBEFLOW_KINDS, pod_sets
-from pipeline.retries import JobSpec, KubeflowJob, Loss
+from pipeline.retries import KubeflowJob, Loss, job_loss
 from pipeline.routing.creators import controller_of
 from pipeline.routing.manifest import Json
 
@@ -50,7 +51,7 @@ def _cause(workload: Json, ours: Sequence[bool]) -> str | None:
     else:
         jobs = [spec.get("jobTemplate", workload)] if version == "batch/v1" else []
     losses = (
-        convert(job["spec"], JobSpec).loss(in_job_set=kind == "JobSet")
+        job_loss(convert(job["spec"], JobSpec), in_job_set=kind == "JobSet")
         for job, own in zip(jobs, ours, strict=False)
         if own
     )

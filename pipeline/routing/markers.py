@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pipeline.gangs import HONOURED_FIELDS, HONOURED_KEYS, GroupKind
+from pipeline.gangs import HONOURED_KEYS, GroupKind
 from pipeline.kube.objects import Metadata, Pod
 from pipeline.manifests import HAMI_CARD_POLICY, HAMI_NODE_POLICY
+from pipeline.pod_groups import HONOURED_FIELDS, PodGroupObject
 from pipeline.request import container_spans
 from pipeline.routing.settings import HAMI_ROUTING_LABEL
 from pipeline.teams import (
@@ -105,14 +106,6 @@ class Markers(NamedTuple):
         return {**self.labels, **self.annotations}
 
 
-class Group(NamedTuple):
-    """A PodGroup, or as much as is known of one that a controller will make."""
-
-    api_group: str
-    spec: Mapping[str, Any]
-    markers: Markers = Markers()
-
-
 class _Asked(NamedTuple):
     key: str
     system: str
@@ -162,19 +155,22 @@ def owner_warnings(owner: Markers, pod: Pod, spec: Mapping[str, Any]) -> Iterato
         yield f"{_have(misplaced)} no effect on a workload; write such keys in its pod template"
 
 
-def group_warnings(group: Group, pod: Pod | None, spec: Mapping[str, Any]) -> Iterator[str]:
+def group_warnings(
+    group: PodGroupObject, pod: Pod | None, spec: Mapping[str, Any]
+) -> Iterator[str]:
     """`pod` is a member, if one is known, and `spec` is that pod's."""
-    system = system_of(group.api_group)
-    honoured = (fields for api, fields in HONOURED_FIELDS.items() if api == group.api_group)
+    kind, markers = group.api_version.rpartition("/")[0], markers_of(group.metadata)
+    system = system_of(kind)
+    honoured = (fields for api, fields in HONOURED_FIELDS.items() if api == kind)
     read = _BOOKKEEPING_FIELDS.union(*honoured)
     asked = [
         _Asked(f"the PodGroup's {name}", system)
-        for name, value in group.spec.items()
+        for name, value in group.fields.items()
         if value and name not in read and not _is_so(name, value, spec)
     ]
     yield from _sentences(asked)
-    yield from _sentences(_unread(group.markers, pod, spec))
-    yield from _misread(group.markers)
+    yield from _sentences(_unread(markers, pod, spec))
+    yield from _misread(markers)
 
 
 def _unread(markers: Markers, pod: Pod | None, spec: Mapping[str, Any]) -> Iterator[_Asked]:

@@ -6,8 +6,8 @@ The API server picks out our pods itself, so that only they need a server to be 
 from typing import Any
 
 from pipeline.events import encode
-from pipeline.gangs import HONOURED_FIELDS
 from pipeline.manifests import GPU_PREFIXES, KAI_FRACTION, KAI_MEMORY, KAI_MEMORY_PATTERN
+from pipeline.pod_groups import HONOURED_FIELDS
 from pipeline.request import GPU_RESOURCE, SCHEDULER_NAME
 from pipeline.routing.creators import BUILT_IN, NOTE_CHANGES, NOTE_IS_COPIED, rule, workload_rules
 from pipeline.routing.kin import OPERATOR_KEYS, PLAIN_SCHEDULERS

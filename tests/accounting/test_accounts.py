@@ -96,7 +96,7 @@ async def test_a_restart_keeps_use_over_time_and_names_what_it_missed(rig, leade
 
 
 async def test_an_outage_longer_than_the_books_is_named(rig, leader, monkeypatch):
-    monkeypatch.setattr("consumers.accounting.books.ENDS_KEPT", 2)
+    monkeypatch.setattr("consumers.accounting.journal.ENDS_KEPT", 2)
     for name in "abc":
         rig.run(f"red/{name}", gpu=1)
         rig.now += HOUR

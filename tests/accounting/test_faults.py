@@ -179,7 +179,7 @@ async def test_a_status_that_is_written_again_later_moves_no_end(rig, leader):
 
 
 async def test_more_finished_pods_than_the_books_hold_are_all_billed(rig, leader, monkeypatch):
-    monkeypatch.setattr("consumers.accounting.books.ENDS_KEPT", 4)
+    monkeypatch.setattr("consumers.accounting.journal.ENDS_KEPT", 4)
     rig.servers.clear()
     rig.now += 0.5
     for number in range(10):

@@ -4,11 +4,11 @@ import pytest
 
 from consumers.api.models import node_item
 from consumers.controllers.overusers import Overusers
-from consumers.scheduler.actions import Cause
 from consumers.state.joined import ViewSettings
 from consumers.state.overuse import culprits
 from gpubus.sim.lifecycle import MEMORY_ANNOTATION
 from pipeline.events import Card, GpuSnapshot
+from pipeline.evictions import Cause
 from pipeline.topics import Topic
 from tests.state.test_inherited import placed
 from tests.support.cluster import PODS, args, binding

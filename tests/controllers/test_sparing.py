@@ -6,8 +6,8 @@ import pytest
 
 from consumers.controllers import suspending
 from consumers.controllers.evictor import Evictor
-from consumers.scheduler.actions import Cause, Evict
-from pipeline.evictions import EVICTING_ANNOTATION, SUSPENDED_LABEL
+from consumers.scheduler.actions import Evict
+from pipeline.evictions import EVICTING_ANNOTATION, SUSPENDED_LABEL, Cause
 from pipeline.kube.client import ApiError
 from pipeline.retries import JOB_FINALIZER
 from tests.extender.test_people import serving

@@ -4,12 +4,13 @@ import msgspec
 import pytest
 import yaml
 
-from consumers.controllers.notices import Notices
+from consumers.controllers.marker_events import MarkerEvents
 from consumers.state.pods import summarize
 from gpubus.inputs.workloads import load_manifests
 from pipeline.cordon import JOB_DEADLINE_ANNOTATION
-from pipeline.gangs import JOB_PODS_ANNOTATION, PodGroup
+from pipeline.gangs import JOB_PODS_ANNOTATION
 from pipeline.kube.client import ApiError
+from pipeline.pod_groups import PodGroup
 from pipeline.routing import review
 from pipeline.routing.markers import IGNORED_ANNOTATION
 from pipeline.teams import Keep, payer_of
@@ -206,7 +207,7 @@ class Events(list):
 
 
 async def test_the_pods_of_one_workload_get_one_event_even_after_an_outage():
-    notices = Notices(events := Events())
+    notices = MarkerEvents(events := Events())
 
     def see(name, asked, job):
         made = owned(pod(name, gpu=1, annotations=asked), w.batch_job({}, job))

@@ -2,11 +2,12 @@
 
 import pytest
 
-from consumers.scheduler.actions import Annotate, Cause, Evict
+from consumers.scheduler.actions import Annotate, Evict
 from consumers.scheduler.eviction.search import Search
 from consumers.state.refusals import Refusal
 from consumers.state.view import SWEEP_S
 from pipeline.assignment import CLAIM_ANNOTATION, Assignment
+from pipeline.evictions import Cause
 from tests.support.gangs import commit, members
 from tests.support.manifests import decoded, waiter
 from tests.support.quotas import elastic, member

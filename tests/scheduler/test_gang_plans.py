@@ -4,10 +4,12 @@ import msgspec
 import pytest
 
 from consumers.scheduler import gang_plans
-from consumers.scheduler.actions import Annotate, Cause
+from consumers.scheduler.actions import Annotate
 from consumers.state.ledger import Stage
 from consumers.state.refusals import Refusal
-from pipeline.gangs import EVICTION_ANNOTATION, GangEviction, PodGroup
+from pipeline.evictions import Cause
+from pipeline.gangs import EVICTION_ANNOTATION, GangEviction
+from pipeline.pod_groups import PodGroup
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, member

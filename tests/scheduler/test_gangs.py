@@ -6,7 +6,8 @@ import pytest
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
 from gpubus.inputs.mig_tables import H100
-from pipeline.gangs import PodGroup, read_said
+from pipeline.gangs import read_said
+from pipeline.pod_groups import PodGroup
 from tests.support.gangs import commit, gather, members
 from tests.support.manifests import decoded, gang_labels, pod, waiter
 from tests.support.quotas import Teams, elastic, member

@@ -5,7 +5,8 @@ import pytest
 
 from consumers.explain.queue import QueueReport
 from consumers.scheduler.eviction.stalled import STALLED_AFTER_S
-from pipeline.gangs import GangEviction, PodGroupObject, read_group
+from pipeline.gangs import GangEviction
+from pipeline.pod_groups import PodGroupObject, read_group
 from tests.scheduler.test_operators import CARD, CPU, OUT, cards_of, of_job, pod_group
 from tests.support.manifests import gang_labels
 from tests.support.operators import (

@@ -3,7 +3,8 @@
 import msgspec
 import pytest
 
-from consumers.scheduler.actions import Annotate, Cause, Evict
+from consumers.scheduler.actions import Annotate, Evict
+from pipeline.evictions import Cause
 from pipeline.gangs import EVICTION_ANNOTATION, GangEviction
 from tests.support.operators import Operators, leader_worker_set, pytorch_job, template
 

@@ -5,9 +5,10 @@ import contextlib
 
 import pytest
 
-from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.actions import Evict
 from consumers.scheduler.eviction.drain import leaving, tenants_of
 from pipeline.cordon import EMPTY_PREFIX
+from pipeline.evictions import Cause
 from pipeline.kube.client import ApiError
 from tests.support.manifests import waiter
 from tests.support.preempting import READY

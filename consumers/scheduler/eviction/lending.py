@@ -11,7 +11,7 @@ from consumers.scheduler.shares import Shares, use_of
 from consumers.state.cards import less, total
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import charge_for
-from consumers.state.quotas import Priced
+from consumers.state.spending import Priced
 from consumers.state.teams import Account
 from consumers.state.view import View
 from pipeline.kube.stamps import seconds

@@ -13,12 +13,12 @@ from consumers.placement.defrag.moves import (
     why_stuck,
 )
 from consumers.placement.evaluation import Earmarked, Evaluation, Placed
-from consumers.scheduler.actions import Cause
 from consumers.scheduler.eviction.rules import Cost, VictimRule
 from consumers.scheduler.lines import Job
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, charge_for
 from consumers.state.view import View
+from pipeline.evictions import Cause
 from pipeline.request import ALL
 
 MOVES_AN_HOUR = 60

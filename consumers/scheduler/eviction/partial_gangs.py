@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from consumers.scheduler.actions import Cause, Evict
+from consumers.scheduler.actions import Evict
 from consumers.scheduler.eviction.victims import Victims
 from consumers.scheduler.queue import Queue
 from consumers.state.view import View
+from pipeline.evictions import Cause
 from pipeline.gangs import EVICTION_ANNOTATION
 
 ROLL_BACK_S = 60.0

@@ -14,7 +14,7 @@ from consumers.placement.defrag.moves import forget_spared
 from consumers.placement.domains import needs_domain
 from consumers.placement.index import Ints
 from consumers.placement.trial import Reach, Work, finish, place
-from consumers.scheduler.actions import Annotate, Cause, Evict
+from consumers.scheduler.actions import Annotate, Evict
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.eviction.claims import ClaimWatch, claim, claim_of, remaining_victims
 from consumers.scheduler.eviction.moves import Moves
@@ -28,6 +28,7 @@ from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.assignment import CLAIM_ANNOTATION
+from pipeline.evictions import Cause
 
 _RETRY_S, _LONGEST_RETRY_S = 2.0, 60.0
 """A budget can open, or a victim start, with no change that concerns the job."""

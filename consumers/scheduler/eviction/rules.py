@@ -5,7 +5,6 @@ from math import inf
 
 from consumers.placement.evaluation import Placed
 from consumers.placement.quota import QuotaCost
-from consumers.scheduler.actions import Cause
 from consumers.scheduler.eviction.lending import Lent
 from consumers.scheduler.lines import Job
 from consumers.scheduler.shares import Shares, Tier
@@ -14,6 +13,7 @@ from consumers.state.ledger import Charge
 from consumers.state.quotas import Room
 from consumers.state.replacements import ExpectedReplacement, stand_in_for
 from consumers.state.view import View
+from pipeline.evictions import Cause
 from pipeline.quotas import CARDS, NAMESPACE, Amounts
 
 _FRESH_FOR_S = 2.0

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from consumers.scheduler.actions import Cause
 from consumers.scheduler.eviction.rules import VictimRule
 from consumers.scheduler.lines import Job
 from consumers.scheduler.queue import Queue
 from consumers.state.ledger import Charge
 from consumers.state.view import View
+from pipeline.evictions import Cause
 
 STALLED_AFTER_S = 600.0
 

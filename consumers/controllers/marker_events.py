@@ -26,7 +26,7 @@ class _Notice(NamedTuple):
     text: str
 
 
-class Notices:
+class MarkerEvents:
     def __init__(self, client: KubeClient) -> None:
         self._client = client
         self._due: TTLCache[_Notice, tuple[str, str]] = TTLCache(_KEPT, _DUE_S)
