@@ -3,7 +3,7 @@ BUS ?= memory
 BIN := .venv/bin
 
 .PHONY: bench-report bench-use mutants
-.PHONY: demo test test-first test-second test-pure test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge differential generate lint format \
+.PHONY: demo test test-first test-second test-pure test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge judge-remedies differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-overuse bench-sharing bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
@@ -71,6 +71,9 @@ chaos: .venv/.local
 
 judge: .venv/.local
 	$(BIN)/python -m benchmarks.judge $(ARGS)
+
+judge-remedies: .venv/.local
+	$(BIN)/python -m benchmarks.judge.remedies $(ARGS)
 
 differential: .venv/.local
 	$(BIN)/python -m benchmarks.differential $(ARGS)

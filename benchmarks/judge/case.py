@@ -98,6 +98,12 @@ def original(key: str) -> str:
     return key.partition(".")[0]
 
 
+def successor(pod: Json) -> Json:
+    """The same pod, created again under its next name."""
+    first, _, count = pod["metadata"]["name"].partition(".")
+    return merged(pod, {"metadata": {"name": f"{first}.{int(count or 0) + 1}"}, "status": None})
+
+
 def merged(base: Json, patch: Json) -> Json:
     """A JSON merge patch, applied to a copy."""
     result = dict(base)
@@ -105,5 +111,5 @@ def merged(base: Json, patch: Json) -> Json:
         if value is None:
             result.pop(name, None)
         else:
-            result[name] = merged(base.get(name, {}), value) if isinstance(value, dict) else value
+            result[name] = merged(base.get(name) or {}, value) if isinstance(value, dict) else value
     return result

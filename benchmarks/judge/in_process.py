@@ -8,6 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
 
 import msgspec
 
@@ -17,6 +20,8 @@ from benchmarks.judge.player import PATIENCE_S, Action, Outcome, play
 from benchmarks.judge.pods import read_pod
 from benchmarks.judge.record import Applied, Bound, Broke, Deleted, Event, Evicted, Gone, shares_of
 from benchmarks.judge.world import World
+from consumers.api.queue import QueueReads
+from consumers.api.why import Why
 from consumers.placement.policies import make_policy
 from consumers.scheduler.actions import Action as SchedulerAction
 from gpubus.inputs.models import known_size
@@ -25,6 +30,7 @@ from gpubus.replay.cluster import Cluster
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.evictions import EVICTING_ANNOTATION, KEPT_AGE_ANNOTATION, Evicting, KeptAge
 from pipeline.request import DEFAULT_POLICY, SCHEDULER_NAME
+from pipeline.routing import RoutingSettings
 
 _EPOCH, _MOST_STEPS = 1_800_000_000, 500
 _RUNNING: Json = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
@@ -50,10 +56,22 @@ def _timestamp(at: float) -> str:
     return f"{datetime.fromtimestamp(_EPOCH + at, UTC):%FT%TZ}"
 
 
-def run_in_process(case: Case) -> Outcome:
+def _identity(manifest: Json) -> tuple[str, ...]:
+    metadata = manifest["metadata"]
+    return (
+        manifest["kind"],
+        metadata["name"],
+        metadata.get("namespace", "") * (manifest["kind"] != "Node"),
+    )
+
+
+def gate_of(case: Case) -> int:
     """By its name, a case has no gate, or one that closes at the second or the fourth pod."""
-    gate_over = (0, 1, 3)[zlib.crc32(case.name.encode()) % 3]
-    return asyncio.run(play(case, InProcessDriver(case, gate_over)))
+    return (0, 1, 3)[zlib.crc32(case.name.encode()) % 3]
+
+
+def run_in_process(case: Case) -> Outcome:
+    return asyncio.run(play(case, InProcessDriver(case, gate_of(case))))
 
 
 class InProcessDriver:
@@ -65,6 +83,7 @@ class InProcessDriver:
         specs = [*map(node_spec, case.nodes)]
         self.cluster = Cluster(specs, make_policy(DEFAULT_POLICY), gate_over=gate_over)
         self._budgets = case.of_kind("PodDisruptionBudget")
+        self.objects: dict[tuple[str, ...], Json] = {}
         self._statuses: dict[str, Json] = {}
         self._events: list[Event] = []
         self._now = 0.0
@@ -74,14 +93,40 @@ class InProcessDriver:
         self.cluster.advance(_EPOCH)
         for node in case.nodes:
             bare = msgspec.to_builtins(self.cluster.nodes[node.name].manifest())
-            self.cluster.apply(
-                merged(bare, {"kind": "Node", "status": {"allocatable": node.allocatable}})
-            )
+            self._store(merged(bare, {"kind": "Node", "status": {"allocatable": node.allocatable}}))
         for number, manifest in enumerate(case.objects):
             if manifest["kind"] not in ("PriorityClass", "PodDisruptionBudget"):
                 created = _timestamp(number - len(case.objects))
                 metadata = {"uid": str(number), "creationTimestamp": created}
-                self.cluster.apply(merged(manifest, {"metadata": metadata}))
+                self._store(merged(manifest, {"metadata": metadata}))
+
+    def _store(self, manifest: Json) -> None:
+        self.objects[_identity(manifest)] = manifest
+        self.cluster.apply(manifest)
+
+    async def put(self, change: Json) -> None:
+        if change["kind"] != "PriorityClass":  # Its pods have its value written in.
+            self._store(merged(self.objects.get(_identity(change), {}), change))
+
+    def card_uuid(self, node: str, index: int) -> str:
+        return self.cluster.nodes[node].cards[index].uuid
+
+    async def why(self, key: str) -> Json:
+        cluster = self.cluster
+        nodes = [each for each in self.objects.values() if each["kind"] == "Node"]
+
+        async def call(_: str, path: str, **__: object) -> bytes:
+            if "/pods/" in path:
+                return msgspec.json.encode(cluster.pods["/".join(path.split("/")[-3::2])])
+            return msgspec.json.encode({"metadata": {}, "items": nodes * path.endswith("nodes")})
+
+        client: Any = SimpleNamespace(call=call)
+        request: Any = SimpleNamespace(query={"pod": key})
+        clock = SimpleNamespace(monotonic=lambda: cluster.view.now)
+        reads = QueueReads(cluster.view, cluster.scheduler)
+        with patch("consumers.api.why.time", clock), patch("consumers.api.queue.time", clock):
+            answer = await Why(cluster.view, client, reads, RoutingSettings()).answer(request)
+        return dict(msgspec.to_builtins(answer))
 
     def _counted_step(self, now: float) -> list[SchedulerAction]:
         self._steps += 1

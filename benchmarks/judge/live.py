@@ -4,10 +4,11 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from http import HTTPStatus
 from pathlib import Path
 
+import aiohttp
 import msgspec
 import yaml
 
@@ -28,6 +29,8 @@ from benchmarks.judge.world import World
 from benchmarks.launch import launched_stack
 from benchmarks.rig import scratch
 from gpubus.sim.lifecycle import RUN_ANNOTATION, STOP_ANNOTATION
+from gpubus.sim.nvml import cards_of
+from gpubus.stack_file import StackInfo
 from pipeline.assignment import ASSIGNMENT_ANNOTATION
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient, pod_path
@@ -37,6 +40,7 @@ _CASES_PER_STACK, _CASES_AT_ONCE = 50, 7
 _QUIET_S, _LONGEST_WAIT_S, _LONGEST_SETTLE_S = 1.0, 2.0, 10.0
 _EVICTIONS = ("Preempted", "Reclaimed", "GangRolledBack", "ReclaimedIdle", "Moved")
 _AT_ONCE: Json = {"gracePeriodSeconds": 0}
+_Use = Callable[[Case, "LiveDriver"], Awaitable[None]]
 
 
 def _node_entry(node: Node) -> Json:
@@ -53,22 +57,30 @@ def run_live(
     patience_s: float = PATIENCE_S,
 ) -> None:
     """`python` is that of the checkout whose server is to run."""
+
+    async def played(case: Case, driver: LiveDriver) -> None:
+        done(await play(case, driver))
+
     playable = [case.for_live_run() for case in cases]
     flat = [case for case in playable if not case.tree]
     batches = [flat[at : at + _CASES_PER_STACK] for at in range(0, len(flat), _CASES_PER_STACK)]
     # A tree divides all the cards of its cluster, so it has one to itself.
     for batch in batches + [[case] for case in playable if case.tree]:
-        with scratch() as folder:
-            nodes = [_node_entry(node) for case in batch for node in case.nodes]
-            (folder / "nodes.yaml").write_text(yaml.safe_dump({"nodes": nodes}))
-            with launched_stack(folder, f"--nodes={folder / 'nodes.yaml'}", python=python) as stack:
-                asyncio.run(_run_batch(Path(stack.info.kubeconfig), batch, done, patience_s))
+        on_one_stack(batch, played, python=python, patience_s=patience_s)
 
 
-async def _run_batch(
-    kubeconfig: Path, cases: list[Case], done: Callable[[Outcome], None], patience_s: float
+def on_one_stack(
+    cases: list[Case], use: _Use, *, python: Path | None = None, patience_s: float = PATIENCE_S
 ) -> None:
-    async with KubeClient.connect(kubeconfig) as client:
+    with scratch() as folder:
+        nodes = [_node_entry(node) for case in cases for node in case.nodes]
+        (folder / "nodes.yaml").write_text(yaml.safe_dump({"nodes": nodes}))
+        with launched_stack(folder, f"--nodes={folder / 'nodes.yaml'}", python=python) as stack:
+            asyncio.run(_run_batch(stack.info, cases, use, patience_s))
+
+
+async def _run_batch(stack: StackInfo, cases: list[Case], use: _Use, patience_s: float) -> None:
+    async with KubeClient.connect(Path(stack.kubeconfig)) as client:
         drivers: dict[str, LiveDriver] = {}
         # All quotas of a cluster lend to each other, so cases that have some take turns.
         with_quotas = iter([case for case in cases if case.of_kind("ElasticQuota")])
@@ -76,12 +88,11 @@ async def _run_batch(
 
         async def work(lane: int) -> None:
             for case in others if lane else with_quotas:
-                driver = LiveDriver(client, case, patience_s)
+                driver = LiveDriver(client, stack.server, case, patience_s)
                 drivers.update((n["metadata"]["name"], driver) for n in case.of_kind("Namespace"))
                 await driver.set_up()
-                outcome = await play(case, driver)
+                await use(case, driver)
                 await driver.tear_down()
-                done(outcome)
 
         async def follow(plural: str, tell: Callable[[LiveDriver, str, Json], None]) -> None:
             async for change, item in _watch(client, f"/api/v1/{plural}"):
@@ -118,9 +129,10 @@ def _collection(manifest: Json) -> str:
 
 
 class LiveDriver:
-    def __init__(self, client: KubeClient, case: Case, patience_s: float) -> None:
+    def __init__(self, client: KubeClient, server: str, case: Case, patience_s: float) -> None:
         self.patience_s = patience_s
         self._client = client
+        self._server = server
         self._case = case
         self._began = self._changed = time.monotonic()
         self._pods: dict[str, Json] = {}
@@ -155,6 +167,26 @@ class LiveDriver:
             await self._call("DELETE", path, _AT_ONCE)
         for quota in self._case.of_kind("ElasticQuota"):
             await self._call("DELETE", _collection(quota), None)
+
+    async def put(self, change: Json) -> None:
+        path = _collection(change)
+        if change["kind"] == "PriorityClass":
+            await self._call("POST", path, change, benign=HTTPStatus.CONFLICT)
+        else:
+            path += f"/{change['metadata']['name']}" + "/status" * ("status" in change)
+            await self._client.call("PATCH", path, change)
+        await asyncio.sleep(_QUIET_S)
+
+    def card_uuid(self, node: str, index: int) -> str:
+        (spec,) = (node_spec(each) for each in self._case.nodes if each.name == node)
+        return cards_of(spec)[index].uuid
+
+    async def why(self, key: str) -> Json:
+        url, timeout = f"{self._server}/v1/why", aiohttp.ClientTimeout(total=60)
+        async with aiohttp.request("GET", url, params={"pod": key}, timeout=timeout) as reply:
+            if not reply.ok:
+                raise GpubusError(f"why answered {reply.status}: {await reply.text()}")
+            return dict(await reply.json())
 
     async def act(self, actions: Sequence[Action]) -> None:
         for action in actions:

@@ -16,10 +16,11 @@ from benchmarks.judge.case import (
     key_of,
     merged,
     original,
+    successor,
 )
 from benchmarks.judge.oracle import OMISSIONS, opening, review
-from benchmarks.judge.record import Applied, Deleted, Event, Evicted, Gone, Round
-from benchmarks.judge.review import Verdict
+from benchmarks.judge.record import Applied, Broke, Deleted, Event, Evicted, Gone, Round
+from benchmarks.judge.review import Finding, Verdict
 from benchmarks.judge.world import World
 
 Action = Applied | Deleted | Gone
@@ -51,15 +52,27 @@ class Outcome:
 
 async def play(case: Case, driver: Driver) -> Outcome:
     """Stops at the first round with a finding, since what follows could be its consequence."""
-    player = _Player(case, driver)
+    player = Player(case, driver)
     for number, step in enumerate([*case.steps, Wait(70)]):
         await player.take(number, step)
     return player.outcome
 
 
-class _Player:
-    def __init__(self, case: Case, driver: Driver) -> None:
+def _unjudged(last: Verdict, played: Round) -> Verdict:
+    world = last.world.copy()
+    for at, event in played.events:
+        world.fold(at, event)
+    world.advance(played.ended)
+    broken = [Finding("broke", e.text) for _, e in played.events if isinstance(e, Broke)]
+    return Verdict(world, broken)
+
+
+class Player:
+    """Without the oracle it only keeps the record, and then any cluster and any pod will do."""
+
+    def __init__(self, case: Case, driver: Driver, *, oracle: bool = True) -> None:
         self.driver = driver
+        self._review = review if oracle else _unjudged
         self.outcome = Outcome(case, [], opening(case))
         self.manifests: dict[str, Json] = {}
         self.latest: dict[str, str] = {}
@@ -68,6 +81,8 @@ class _Player:
         """The step in which each stopping pod is gone."""
         self.to_replace: list[str] = []
         self.step = 0
+        self.prompt = False
+        """No pod lingers that is told to stop from now on."""
 
     @property
     def world(self) -> World:
@@ -82,6 +97,14 @@ class _Player:
             await self._round([])
         elif actions := self._actions(step):
             await self._round(actions)
+        await self._aftermath()
+
+    async def at_once(self, *steps: Create | Delete | Edit) -> None:
+        """Several steps, between which the schedulers do not come to rest."""
+        await self._round([action for step in steps for action in self._actions(step)])
+        await self._aftermath()
+
+    async def _aftermath(self) -> None:
         # Replacements come while the victims still stop, so they compete for the freed room.
         while not self.outcome.verdict.findings and (
             actions := self._replacements() or self._departures()
@@ -113,18 +136,14 @@ class _Player:
 
     def _stops(self, key: str, *, replaced: bool) -> None:
         lingers = int(self.manifests[key]["metadata"]["annotations"].get(STOPS_AFTER, 0))
-        self.leave_in[key] = self.step + lingers
+        self.leave_in[key] = self.step + (0 if self.prompt else lingers)
         if replaced:
             self.to_replace.append(key)
 
     def _replacements(self) -> list[Action]:
-        actions: list[Action] = []
-        for key in sorted(self.to_replace):
-            first, _, count = self.manifests[key]["metadata"]["name"].partition(".")
-            patch = {"metadata": {"name": f"{first}.{int(count or 0) + 1}"}, "status": None}
-            actions.append(self._apply(merged(self.manifests[key], patch)))
+        manifests = [successor(self.manifests[key]) for key in sorted(self.to_replace)]
         self.to_replace.clear()
-        return actions
+        return [self._apply(manifest) for manifest in manifests]
 
     def _departures(self) -> list[Action]:
         due = [key for key, step in self.leave_in.items() if step <= self.step]
@@ -141,7 +160,7 @@ class _Player:
         while True:
             events += await driver.settle(world)
             played = Round(self.step, began, driver.now(), tuple(events))
-            verdict = review(last, played)
+            verdict = self._review(last, played)
             kinds, world = {finding.kind for finding in verdict.findings}, verdict.world
             if not kinds & OMISSIONS or driver.now() - began > driver.patience_s:
                 break

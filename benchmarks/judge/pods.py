@@ -1,8 +1,10 @@
 """The oracle's own reading of a pod's manifest. It knows the fields that cases use."""
 
 import json
+import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 from benchmarks.judge.case import (
@@ -20,6 +22,8 @@ from benchmarks.judge.case import (
     key_of,
 )
 from benchmarks.judge.manifests import REQUIRED
+
+_UNITS: dict[str, Fraction | int] = {"m": Fraction(1, 1000), "": 1, "Mi": 2**20, "Gi": 2**30}
 
 
 class Ask(NamedTuple):
@@ -79,10 +83,11 @@ class Pod:
 
 
 def amount(text: str) -> int:
-    match = re.fullmatch(r"(\d+)(Gi)?", text)
+    """Parts of a core are rounded up. Only a remedy asks for them."""
+    match = re.fullmatch(r"(\d+)(m|Mi|Gi|)", text)
     if not match:
         raise ValueError(f"the oracle cannot read the quantity {text!r}; write 4 or 4Gi")
-    return int(match[1]) << (30 if match[2] else 0)
+    return math.ceil(int(match[1]) * _UNITS[match[2]])
 
 
 def read_pod(manifest: Json) -> Pod:

@@ -1,29 +1,35 @@
 """Prints one case legibly, and the totals of many."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from benchmarks.judge.case import POOL, ZONE, Case, Json, key_of
 from benchmarks.judge.manifests import Workload
 from benchmarks.judge.player import Outcome
 from benchmarks.judge.pods import read_pod
 from benchmarks.judge.record import Aborted, Applied, Bound, Broke, Deleted, Event, Evicted, Gone
+from benchmarks.judge.review import Finding
 
 _SEEDS_SHOWN = 8
 
 
-def story(outcome: Outcome) -> str:
+def story(
+    outcome: Outcome,
+    asides: Mapping[int, list[str]] | None = None,
+    findings: Sequence[Finding] = (),
+) -> str:
+    """`asides` has lines to print after so many rounds, and `findings` replace the oracle's."""
+    asides, findings = asides or {}, findings or outcome.verdict.findings
     lines = [f"Case {outcome.case.name}", *_setting(outcome.case)]
     known: set[str] = set()
-    for played in outcome.record:
+    for count, played in enumerate(outcome.record, 1):
         lines.append(f"Step {played.step}, from {played.began:.0f} s to {played.ended:.0f} s")
         for _, event in played.events:
             lines.append(f"  {_event(event, known)}")
+        lines += asides.get(count, ())
     waiting = ", ".join(pod.key for pod in outcome.verdict.world.waiting())
     lines.append(f"Still waiting: {waiting or 'nobody'}")
-    lines += [f"Finding, {kind}: {text}" for kind, text in outcome.verdict.findings] or [
-        "No finding"
-    ]
+    lines += [f"Finding, {kind}: {text}" for kind, text in findings] or ["No finding"]
     return "\n".join(lines).replace(f"{outcome.case.nodes[0].labels[POOL]}-", "")
 
 
@@ -95,9 +101,9 @@ def totals(reached: Counter[str], found: dict[str, list[str]], cases: int) -> st
     lines = [f"Of {cases} cases, so many reached:"]
     lines += [f"{count:7}  {situation}" for situation, count in reached.most_common()]
     lines.append("Findings:" if found else "No finding.")
-    lines += [f"{len(names):7}  {kind}: {_some(names)}" for kind, names in sorted(found.items())]
+    lines += [f"{len(names):7}  {kind}: {some(names)}" for kind, names in sorted(found.items())]
     return "\n".join(lines)
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     return " ".join(names[:_SEEDS_SHOWN]) + " ..." * (len(names) > _SEEDS_SHOWN)

@@ -1,0 +1,225 @@
+"""What a person does who reads a remedy. It knows the JSON of an answer, and nothing of gpubus."""
+
+from collections.abc import Callable
+
+from benchmarks.judge.case import (
+    ANY,
+    GANG_SIZE,
+    GPU,
+    GPU_MEMORY,
+    GPU_TYPE,
+    MIG_PREFIX,
+    PREEMPTIBILITY,
+    Json,
+    key_of,
+    merged,
+)
+from benchmarks.judge.manifests import UNGATE
+from benchmarks.judge.pods import amount
+from benchmarks.judge.world import World
+
+_HOST_UNITS = {"cpu": "m", "memory": "Mi"}
+_PERCENTAGE = "nvidia.com/gpumem-percentage"
+_HIGHEST_PRIORITY = 1_000_000_000
+"""The API server refuses a PriorityClass above it."""
+_PLENTY = 10**7
+
+
+class UnusableError(Exception):
+    """A step does not say enough, or asks for what nobody can do."""
+
+
+def node_patch(name: str, **body: Json) -> Json:
+    metadata = {"name": name, **body.get("metadata", {})}
+    return {"apiVersion": "v1", "kind": "Node", **body, "metadata": metadata}
+
+
+class Reader:
+    """Reads the steps of one remedy for one pod, and gathers what is then to be done."""
+
+    def __init__(self, world: World, manifests: dict[str, Json], key: str, node: str) -> None:
+        self._world, self._pod, self._node = world, world.pods[key], node
+        gang = self._pod.gang
+        self.members = {
+            each.key: manifests[each.key]
+            for each in world.pods.values()
+            if (each.key == key or (gang and each.gang == gang))
+            and each.phase != "Succeeded"
+            and not (each.key in world.placed and world.placed[each.key].stopping)
+        }
+        """The pod, or its whole gang, as the steps leave them."""
+        self.changed: set[str] = set()
+        """The members to delete and create again."""
+        self.ungated: list[str] = []
+        self.added: list[Json] = []
+        self.removed: list[str] = []
+        self.awaited: list[str] = []
+        self.patches: list[Json] = []
+        """Of objects other than pods."""
+        self.uncordoned: list[tuple[str, int]] = []
+
+    def read(self, step: Json) -> None:
+        if not (follow := getattr(self, f"_{step['kind'].replace('-', '_')}_step", None)):
+            raise UnusableError(f"nothing in this cluster answers to the step {step['kind']}")
+        try:
+            follow(step)
+        except KeyError as error:
+            raise UnusableError(f"the step {step['kind']} lacks or misnames {error}") from error
+
+    def _rewrite(self, edit: Callable[[Json], Json], *, everyone: bool = False) -> None:
+        """A gang has one template for its workers, so a change is made to all that wait."""
+        world, before = self._world, dict(self.members)
+        for key, manifest in before.items():
+            if everyone or (world.pods[key].ask.cards and key not in world.placed):
+                self.members[key] = edit(manifest)
+        if not (changed := {key for key in before if before[key] != self.members[key]}):
+            raise UnusableError("a step changes nothing in the pod")
+        self.changed |= changed
+
+    def _patch(self, patch: Json, *, everyone: bool = False) -> None:
+        self._rewrite(lambda pod: merged(pod, patch), everyone=everyone)
+
+    def _container(self, edit: Callable[[Json], Json]) -> None:
+        def rewritten(pod: Json) -> Json:
+            (container,) = pod["spec"]["containers"]
+            return merged(pod, {"spec": {"containers": [merged(container, edit(container))]}})
+
+        self._rewrite(rewritten)
+
+    # The pod's own manifest.
+
+    def _ask_less_step(self, step: Json) -> None:
+        resource, value = step["resource"], step["value"]
+        text = f"{value}{_HOST_UNITS.get(resource, '')}"
+
+        def lowered(container: Json) -> Json:
+            resources = container["resources"]
+            part = "requests" if resource in resources["requests"] else "limits"
+            old = resources[part].get(resource)
+            if old and amount(old) < amount(text):
+                return {}
+            change: Json = {resource: text if value else None}
+            if resource.startswith(MIG_PREFIX):
+                change = {n: None for n in resources[part] if n.startswith(MIG_PREFIX)} | change
+            elif not old and (resource != _PERCENTAGE or GPU_MEMORY in resources[part]):
+                return {}
+            return {"resources": {part: change}}
+
+        self._container(lowered)
+
+    _resource_step = _ask_less_step
+
+    def _outrank_step(self, step: Json) -> None:
+        if (value := step["value"] + 1) > _HIGHEST_PRIORITY:
+            raise UnusableError(f"no PriorityClass can have a value above {step['value']}")
+        name = f"priority-{value}" + "-never" * (not self._pod.preempts)
+        self.patches.append(
+            {
+                "apiVersion": "scheduling.k8s.io/v1",
+                "kind": "PriorityClass",
+                "metadata": {"name": name},
+                "value": value,
+                "preemptionPolicy": "PreemptLowerPriority" if self._pod.preempts else "Never",
+            }
+        )
+        self._patch({"spec": {"priority": value, "priorityClassName": name}}, everyone=True)
+
+    def _select_step(self, step: Json) -> None:
+        selector: Json
+        if "old" in step:
+            selector = {step["old"].partition("=")[0]: None}
+            selector |= [step["new"].split("=")] if "new" in step else []
+        else:
+            labels = self._world.site.nodes[self._node].labels
+            selector = {k: None for k, v in self._pod.selector.items() if labels.get(k) != v}
+        self._patch({"spec": {"nodeSelector": selector}})
+
+    def _tolerate_step(self, step: Json) -> None:
+        taint, _, effect = step["new"].rpartition(":")
+        new = {"key": taint.partition("=")[0], "operator": "Exists", "effect": effect}
+        self._rewrite(
+            lambda p: merged(p, {"spec": {"tolerations": [*p["spec"].get("tolerations", ()), new]}})
+        )
+
+    def _model_step(self, step: Json) -> None:
+        self._patch({"metadata": {"annotations": {GPU_TYPE: step["new"]}}})
+
+    def _any_card_step(self, _: Json) -> None:
+        self._patch({"metadata": {"annotations": {GPU_TYPE: None}}})
+
+    def _port_step(self, _: Json) -> None:
+        self._container(lambda _: {"ports": None})
+
+    def _spread_step(self, _: Json) -> None:
+        self._patch({"spec": {"topologySpreadConstraints": None}})
+
+    def _pod_affinity_step(self, step: Json) -> None:
+        which = "podAntiAffinity" if "anti-affinity" in step["text"] else "podAffinity"
+        self._patch({"spec": {"affinity": {which: None}}})
+
+    def _volume_step(self, step: Json) -> None:
+        """To the scheduler, a claim that every node can reach is the same as none."""
+        if step["old"] not in self._pod.claims:
+            raise UnusableError(f"the pod has no claim {step['old']}")
+        self._patch({"spec": {"volumes": None}})
+
+    def _unmark_step(self, _: Json) -> None:
+        self._patch({"metadata": {"labels": {PREEMPTIBILITY: "preemptible"}}}, everyone=True)
+
+    # Its gang.
+
+    def _ungate_step(self, _: Json) -> None:
+        for key, manifest in self.members.items():
+            if self._world.pods[key].gated:
+                self.members[key] = merged(manifest, UNGATE)
+                self.ungated.append(key)
+
+    def _add_members_step(self, step: Json) -> None:
+        self._ungate_step(step)
+        pod = self.members[self._pod.key]
+        for number in range(step["value"] - len(self.ungated)):
+            name = f"{self._pod.labels['app']}-new{number}"
+            self.added.append(merged(pod, {"metadata": {"name": name}}))
+
+    def _shrink_gang_step(self, step: Json) -> None:
+        self._patch({"metadata": {"labels": {GANG_SIZE: str(step["value"])}}}, everyone=True)
+
+    # Other pods.
+
+    def _remove_step(self, step: Json) -> None:
+        self.removed.append(self._world.pods[step["pod"]].key)
+
+    def _wait_step(self, step: Json) -> None:
+        world = self._world
+        if not (placed := world.placed[step["pod"]]).stopping:
+            raise UnusableError(f"{step['pod']} has not been told to stop")
+        if world.now >= world.uncounted_at(placed):
+            raise UnusableError(f"{step['pod']} is long past its grace period, and does not stop")
+        self.awaited.append(step["pod"])
+
+    # Nodes and quotas.
+
+    def _uncordon_node_step(self, _: Json) -> None:
+        self.patches.append(node_patch(self._node, spec={"unschedulable": None}))
+
+    def _uncordon_step(self, step: Json) -> None:
+        self.uncordoned.append((self._node, step["gpu"]))
+
+    def _pod_limit_step(self, step: Json) -> None:
+        pods = {"pods": str(step["value"])}
+        self.patches.append(node_patch(self._node, status={"allocatable": pods, "capacity": pods}))
+
+    def _raise_quota_step(self, _: Json) -> None:
+        """The step names no object and no amount, so every bound above the pod is lifted."""
+        quotas, case = self._world.quotas, self._world.case
+        names = {team.name for team in quotas.path(quotas.seat(self._pod))}
+        for each in case.tree:
+            if each["metadata"]["name"] in names:
+                gpu = {"limit": -1} | ({"quota": 100} if self._pod.marked else {})
+                team = {"limit": None} | ({"guarantee": {ANY: 100}} if self._pod.marked else {})
+                spec = {"resources": {"gpu": gpu}} if each["kind"] == "Queue" else team
+                self.patches.append(each | {"spec": spec})
+        for each in case.of_kind("ElasticQuota"):
+            if key_of(each).startswith(f"{self._pod.namespace}/"):
+                least = {name: str(100 if name == GPU else _PLENTY) for name in each["spec"]["min"]}
+                self.patches.append(each | {"spec": {"min": least, "max": None}})
