@@ -34,6 +34,8 @@ NO_RETRY_ANNOTATION = "gpubus.io/job-no-retry"
 DRAIN, FORCED = "drain", ",force"
 BEING_EMPTIED = "being emptied"
 """The reason that is shown for that cordon."""
+DRAINED = "drained"
+"""The reason of a drain for which the operator gave none."""
 _SECONDS = "[0-9]{10}"
 
 
@@ -65,7 +67,7 @@ def drain_marks(cordons: Mapping[str, str | None], reason: str, *, force: bool) 
     marks = {}
     for uuid, cordon in cordons.items():
         earlier = cordon if cordon != BEING_EMPTIED else None
-        marks[CORDON_PREFIX + uuid] = reason or earlier or "drained"
+        marks[CORDON_PREFIX + uuid] = reason or earlier or DRAINED
         marks[EMPTY_PREFIX + uuid] = DRAIN + FORCED * force
     return marks
 

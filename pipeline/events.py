@@ -165,12 +165,20 @@ class Decision(Struct, frozen=True, kw_only=True):
     node: str | None = None
     pod: str | None = None
     pod_uid: str | None = None
+    jobs: tuple[str, ...] = ()
+    """What the pod is a part of, such as `job/train` and `gang/train`."""
+    queued_s: Annotated[int, Meta(ge=0, le=2**35)] | None = None
+    """When the pod began to wait, in seconds since 1970."""
     gpus: tuple[str, ...] = ()
+    cause: str | None = None
+    """Of an eviction, the reason of its event. Of `stopped`, how the pod ended."""
     reason: str = ""
     gpu_share: Annotated[float, Meta(ge=0)] | None = None
     """Of `started` and `stopped`: how many GPUs the pod has booked, with shares as fractions."""
     started_at: Timestamp | None = None
     stopped_at: Timestamp | None = None
+    for_job: str | None = None
+    """Of an eviction: the pod or gang that got the room, as `namespace/name`, or "" for none."""
 
 
 class MalformedError(ValueError):

@@ -9,6 +9,7 @@ from functools import partial
 
 from consumers.state.holdings import held_gpus
 from consumers.state.ledger import Charge, Stage
+from consumers.state.subjects import signed
 from consumers.state.view import View
 from pipeline.events import Decision
 from pipeline.kube.times import timestamp
@@ -29,20 +30,20 @@ def _changed(view: View, old: Charge | None, new: Charge | None) -> None:
 def _note(view: View, charge: Charge, stopped_at: str | None) -> None:
     if charge.stage is not Stage.BOOKED or charge.started_at is None:
         return
-    share = _share(view, charge)
-    view.decisions.put(
-        Decision(
-            kind="stopped" if stopped_at else "started",
-            node=charge.node,
-            pod=charge.pod,
-            pod_uid=charge.uid,
-            gpus=tuple(charge.loads),
-            reason="" if share is None else f"{share:.2f} GPU",
-            gpu_share=share,
-            started_at=charge.started_at,
-            stopped_at=stopped_at,
-        )
+    share, pod = _share(view, charge), view.pods.get(charge.uid)
+    decision = Decision(
+        kind="stopped" if stopped_at else "started",
+        node=charge.node,
+        pod=charge.pod,
+        pod_uid=charge.uid,
+        gpus=tuple(charge.loads),
+        reason="" if share is None else f"{share:.2f} GPU",
+        gpu_share=share,
+        started_at=charge.started_at,
+        stopped_at=stopped_at,
+        cause=pod.ending if pod else None,
     )
+    view.decisions.put(signed(view, decision))
 
 
 def _share(view: View, charge: Charge) -> float | None:

@@ -4,6 +4,7 @@ from consumers.accounting.meters import Path
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod
 from pipeline.accounts import Owner, Tenure
+from pipeline.lineage import deployment_of
 from pipeline.teams import Payer
 
 
@@ -24,8 +25,6 @@ def team_cards(tenure: Tenure) -> list[float]:
 def _job(pod: GpuPod) -> str:
     if pod.gang:
         return pod.gang.gang.partition("/")[2][:253]
-    kind, _, name = pod.owner_name.partition("/")
-    revision = (pod.labels or {}).get("pod-template-hash")
-    if kind == "ReplicaSet" and revision and name.endswith(f"-{revision}"):
-        return f"Deployment/{name.removesuffix(f'-{revision}')}"[:320]
+    if name := deployment_of(pod.owner_name, pod.labels or {}):
+        return f"Deployment/{name}"[:320]
     return "" if pod.static else pod.owner_name[:320]

@@ -1,4 +1,4 @@
-"""`GET /v1/history`: past decisions, read from the bus. A public format: see docs/api.md."""
+"""`GET /v1/history` and `/v1/timeline`: past decisions, read from the bus. See docs/api.md."""
 
 import asyncio
 import contextlib
@@ -15,10 +15,13 @@ from msgspec.structs import asdict
 from consumers.accounting.log import past_batches
 from consumers.api.accounts import gpu_index
 from consumers.api.throttle import moment_in, whole_number
+from consumers.api.timeline import Past, Timeline, evicts, moments
+from consumers.state.subjects import jobs_of, signed
 from consumers.state.view import View
 from pipeline.bus.base import Bus, BusError, Record
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import Decision, MalformedError, decode
+from pipeline.lineage import named_by
 from pipeline.slices import sliced, sliced_in_order
 from pipeline.topics import DECISIONS_KEPT_DAYS, Topic
 
@@ -52,6 +55,8 @@ class _Newest:
         self._until_ms, self._card = until * 1000, card
         self._wanted = [query.get(key, "") for key in ("node", "namespace", "pod")]
         self._limit = limit
+        self._named = named_by(job[:600]) if (job := query.get("job")) else None
+        self._only_evictions = query.get("evicted") == "true"
         self.kept: list[tuple[int, int, Decision]] = []
         self.matched = self.malformed = 0
 
@@ -66,6 +71,10 @@ class _Newest:
         if self._card and self._card not in decision.gpus:
             return
         namespace, _, pod = (decision.pod or "").partition("/")
+        if (self._only_evictions and not evicts(decision)) or (
+            self._named and not self._named(pod, decision.jobs)
+        ):
+            return
         found = (decision.node, namespace, pod)
         if all(want in ("", has) for want, has in zip(self._wanted, found, strict=True)):
             self.matched += 1
@@ -110,6 +119,22 @@ class Historian:
             malformed=newest.malformed,
             kept_days=DECISIONS_KEPT_DAYS if since_s > DECISIONS_KEPT_DAYS * 86400 + 60 else None,
         )
+
+    async def timeline(self, request: web.Request) -> Timeline:
+        namespace, job = (request.query.get(key, "")[:600] for key in ("namespace", "job"))
+        if not (namespace and job):
+            raise UsageError("name the job, as in ?namespace=ml&job=job/train")
+        since = request.query.get("since", DECISIONS_KEPT_DAYS * 86400)
+        query = {"namespace": namespace, "job": job, "since": since, "limit": MAX_LIMIT}
+        history = await self.answer(request.clone(rel_url=request.rel_url.with_query(query)))
+        past: list[Past] = [(entry.time, entry) for entry in history.items]
+        view, named = self._view, named_by(job)
+        async for pod in sliced(list(view.unbound.values())):  # Not all of them have been tried.
+            if pod.namespace == namespace and named(pod.name, jobs_of(view, pod.uid)):
+                waits = Decision(kind="queued", pod=pod.key, pod_uid=pod.uid)
+                past.append((datetime.now(UTC), signed(view, waits)))
+        cut_short = history.matched > len(history.items)
+        return Timeline(namespace=namespace, job=job, items=moments(past), cut_short=cut_short)
 
     def _card(self, request: web.Request) -> str | None:
         """The UUID of the card that is asked about."""

@@ -8,6 +8,7 @@ from consumers.controllers.evictor import Evictor
 from consumers.controllers.findings import OVER_SHARE, Finding, Subject, findings
 from consumers.controllers.rounds import rounds
 from consumers.scheduler.actions import Evict
+from consumers.state.subjects import signed
 from consumers.state.view import View
 from pipeline.events import Decision
 from pipeline.evictions import Cause
@@ -106,14 +107,13 @@ class DriftController:
                 return False
         else:
             self._events.over()
-        self.view.decisions.put(
-            Decision(
-                kind="warning",
-                node=node,
-                pod=finding.pod,
-                pod_uid=uid,
-                gpus=(uuid,),
-                reason=f"{reason}: {finding.message}",
-            )
+        decision = Decision(
+            kind="warning",
+            node=node,
+            pod=finding.pod,
+            pod_uid=uid,
+            gpus=(uuid,),
+            reason=f"{reason}: {finding.message}",
         )
+        self.view.decisions.put(signed(self.view, decision))
         return True

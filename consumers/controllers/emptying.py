@@ -21,7 +21,16 @@ from consumers.scheduler.scheduler import Scheduler
 from consumers.state.pods import GpuPod
 from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
-from pipeline.cordon import DRAIN, DRAIN_AT_PREFIX, EMPTY_PREFIX, FORCED, SINCE_PREFIX, drain_marks
+from pipeline.cordon import (
+    BEING_EMPTIED,
+    DRAIN,
+    DRAIN_AT_PREFIX,
+    DRAINED,
+    EMPTY_PREFIX,
+    FORCED,
+    SINCE_PREFIX,
+    drain_marks,
+)
 from pipeline.evictions import Cause
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import attempt
@@ -152,7 +161,7 @@ class EmptyingController:
             if not tenants_of(view, node, uuids):
                 await self._unmark(node, uuids)
                 continue
-            text = f"Evicted as an operator drains GPUs of {node}"
+            text = _drain_text(view, node, uuids)
             for each in list(leaving(view, tenants_of(view, node, uuids), force=force)):
                 if view.emptying.get(node) != self._asked[node]:
                     break
@@ -205,6 +214,14 @@ class EmptyingController:
             return  # An operator has asked for something else since this step began.
         keys = (prefix + uuid for uuid in uuids for prefix in (EMPTY_PREFIX, SINCE_PREFIX))
         await annotate_node(self._client, node, dict.fromkeys(keys))
+
+
+def _drain_text(view: View, node: str, uuids: Collection[str]) -> str:
+    """With the operator's reasons, which are those of the cards' cordons."""
+    cordons = kube.cordons if (kube := view.kube_node(node)) else {}
+    reasons = sorted({cordons.get(uuid, "") for uuid in uuids} - {"", DRAINED, BEING_EMPTIED})
+    text = f"Evicted as an operator drains GPUs of {node}"
+    return f"{text}: {'; '.join(reasons)}"[:1000] if reasons else text
 
 
 def _age_s(stamp: str, view: View) -> float:

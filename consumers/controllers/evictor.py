@@ -18,6 +18,7 @@ from consumers.metrics import Metrics
 from consumers.scheduler.actions import Evict
 from consumers.state.ledger import Charge
 from consumers.state.residents import Resident
+from consumers.state.subjects import jobs_of
 from consumers.state.view import View
 from pipeline.events import Decision
 from pipeline.evictions import Cause
@@ -121,7 +122,9 @@ class Evictor:
         """What its operator has not stopped in time is evicted like any other pod."""
         view = self._view
         before = {
-            uid: (pod, view.ledger.get(uid)) for uid in job.pods if (pod := view.resident(uid))
+            uid: (pod, view.ledger.get(uid), jobs_of(view, uid))
+            for uid in job.pods
+            if (pod := view.resident(uid))
         }
         stopped = await self.suspending.stop(job)
         await for_each(stopped, lambda uid: self._record(action, uid, *before[uid]))
@@ -129,10 +132,13 @@ class Evictor:
     async def _evict(self, action: Evict, uid: str) -> None:
         # These are read first, as the pod may be gone by the time that the answer comes.
         pod, charge = self._view.resident(uid), self._view.ledger.get(uid)
+        jobs = jobs_of(self._view, uid)
         if pod and await self._send(uid, dry_run=False):
-            await self._record(action, uid, pod, charge)
+            await self._record(action, uid, pod, charge, jobs)
 
-    async def _record(self, action: Evict, uid: str, pod: Resident, charge: Charge | None) -> None:
+    async def _record(
+        self, action: Evict, uid: str, pod: Resident, charge: Charge | None, jobs: tuple[str, ...]
+    ) -> None:
         view, report = self._view, _REPORTS[action.cause]
         view.pod_evicted(uid)
         self.sparing.gone(uid)
@@ -143,6 +149,8 @@ class Evictor:
             node=pod.node,
             pod=pod.key,
             pod_uid=uid,
+            jobs=jobs,
+            cause=action.cause.value,
             gpus=tuple(charge.loads) if charge else (),
             reason=f"{action.cause}: " * (report.decision == "warning") + action.text,
         )

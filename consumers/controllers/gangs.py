@@ -12,6 +12,7 @@ from consumers.controllers.rounds import rounds
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.refusals import Refusal
+from consumers.state.subjects import signed
 from consumers.state.view import View
 from pipeline.events import Decision, MalformedError
 from pipeline.gangs import GroupKind, read_said
@@ -57,9 +58,8 @@ class GangController:
         for abort in self.scheduler.plans.aborts.take(sys.maxsize):
             text = f"No member of the gang {abort.gang} was bound, since {abort.cause}"
             self.metrics.gang_aborts.inc()
-            self.view.decisions.put(
-                Decision(kind="gang-aborted", pod=abort.pod, pod_uid=abort.uid, reason=text)
-            )
+            decision = Decision(kind="gang-aborted", pod=abort.pod, pod_uid=abort.uid, reason=text)
+            self.view.decisions.put(signed(self.view, decision))
             with contextlib.suppress(ApiError):
                 about = pod_reference(abort.pod, abort.uid)
                 await record_event(self.client, about, "Warning", "GangAborted", text[:1000])

@@ -14,6 +14,7 @@ from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod, wants_gpu
+from consumers.state.subjects import signed
 from consumers.state.view import View
 from pipeline.assignment import ASSIGNMENT_ANNOTATION, Assignment
 from pipeline.events import Decision
@@ -257,9 +258,10 @@ class Binder:
         pod = f"{args.namespace}/{args.name}"
         self.metrics.binds.labels(result).inc()
         kind = f"bind-{result}" if error else "bound"
-        self.view.decisions.put(
-            Decision(kind=kind, node=args.node, pod=pod, pod_uid=args.uid, gpus=gpus, reason=error)
+        decision = Decision(
+            kind=kind, node=args.node, pod=pod, pod_uid=args.uid, gpus=gpus, reason=error
         )
+        self.view.decisions.put(signed(self.view, decision))
         if error:
             log.info("did not bind %s to %s: %s", pod, args.node, error)
         return error

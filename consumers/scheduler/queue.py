@@ -17,6 +17,7 @@ from consumers.state.gangs import is_expected
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod, reached_us
 from consumers.state.reader import Reader
+from consumers.state.subjects import signed
 from consumers.state.view import View
 from pipeline.events import Decision
 
@@ -76,9 +77,8 @@ class Queue:
         """These are the reasons that the pod is given. Only a new one is news for its history."""
         if counts and counts.keys() != (pod.refusals or {}).keys():
             reason = "; ".join(f"{count} {text}" for text, count in sorted(counts.items()))
-            self._view.decisions.put(
-                Decision(kind="refused", pod=pod.key, pod_uid=pod.uid, reason=reason)
-            )
+            decision = Decision(kind="refused", pod=pod.key, pod_uid=pod.uid, reason=reason)
+            self._view.decisions.put(signed(self._view, decision))
         if pod.behind_gate:
             pod.refusals = counts
 

@@ -103,6 +103,8 @@ class GpuPod(Struct, kw_only=True, gc=False):
     """Why gpubus evicted the pod that this one replaces."""
     resources: frozenset[str] = frozenset()
     """The names of its extended resources."""
+    ending: str | None = None
+    """How it has ended, for the decision that is made as it is forgotten."""
 
     @property
     def key(self) -> str:

@@ -30,6 +30,7 @@ from consumers.state.volumes import Volumes
 from pipeline.assignment import UNGATED_ANNOTATION
 from pipeline.bus.base import Batch
 from pipeline.consent import REPLACES_ANNOTATION, read_consent
+from pipeline.endings import ending_of
 from pipeline.events import Decision
 from pipeline.evictions import Cause
 from pipeline.kube.objects import Named, Pod
@@ -314,6 +315,8 @@ class View(Aging):
             self.ledger.put(replace(charge, started_at=pod.status.start_time))
         if self.bookkeeper:
             self.bookkeeper.ending(pod.metadata.uid, pod)
+        if known := self.pods.get(pod.metadata.uid):
+            known.ending = ending_of(pod)
         self.pod_gone(pod.metadata.uid)
 
     def pod_gone(self, uid: str) -> None:

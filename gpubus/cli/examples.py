@@ -15,7 +15,7 @@ JOBS: dict[str, dict[str, tuple[str, ...]]] = {
         "queue": ("queue", "queue -n ml --sort-by waited", "queue --unfold -o wide"),
         "quota": ("quota", "quota --sort-by borrows", "quota -n ml -o json"),
         "plan": ("plan -f job.yaml", "plan -R -f manifests/", "plan --without gpu-1"),
-        "history": ("history --pod notebook", "history --node gpu-1 --gpu 0 --at 03:00"),
+        "history": ("history --pod job/train", "history --node gpu-1 --gpu 0 --at 03:00"),
     },
     "Count costs and waste": {
         "report": (

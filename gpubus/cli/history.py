@@ -1,5 +1,6 @@
 """`gpubus history`."""
 
+import contextlib
 from datetime import datetime, tzinfo
 from typing import Annotated
 from urllib.parse import urlencode
@@ -7,6 +8,7 @@ from urllib.parse import urlencode
 from consumers.api.accounts import Holder, Holders
 from consumers.api.history import Entry, History
 from gpubus.cli.listing import Columns, ListFlags, SortBy
+from gpubus.cli.naming import read_subject
 from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import TimeZone, ViewFlags
@@ -14,7 +16,8 @@ from gpubus.client.scope import Scope
 from gpubus.inputs.times import duration_s, read_end, read_period
 from gpubus.render.format import clock
 from gpubus.render.history import draw_history, draw_holders
-from pipeline.errors import UsageError
+from pipeline.errors import GpubusError, UsageError
+from pipeline.topics import DECISIONS_KEPT_DAYS
 from pipeline.zones import read_zone
 
 _TIMEOUT_S = 120
@@ -38,10 +41,13 @@ HOLDERS: Columns[Holder] = {
 async def history(
     viewing: ViewFlags,
     node: Annotated[str | None, flag("node", "Only about this node.")] = None,
-    pod: Annotated[str | None, flag("pod", "Only about this pod: NAME, or NAMESPACE/NAME.")] = None,
+    pod: Annotated[
+        str | None,
+        flag("pod", "Only about this pod or workload, as why takes it: NAME, or job/NAME."),
+    ] = None,
     since: Annotated[
         str | None,
-        flag("since", "Such as 30m or 7d, or a date and time. By default 1h."),
+        flag("since", "Such as 30m or 7d, or a date and time. By default 1h, and 7d with --pod."),
     ] = None,
     limit: Annotated[int, flag("limit", "Show the newest so many.", min=1, max=10_000)] = 200,
     until: Annotated[str | None, flag("until", "The same. A date is included.")] = None,
@@ -60,8 +66,14 @@ async def history(
     listing = ListFlags(sort_by=sort_by)  # A decision keeps no labels, so there is no -l.
     listing.check(HOLDERS if at else DECISIONS)
     # A node's events are in no namespace, so the context's applies only to --pod.
-    scope, name = viewing.locate(pod) if pod or viewing.namespace else (Scope(None), None)
-    filters = {"node": node, "namespace": scope.namespace, "pod": name, "gpu": gpu}
+    subject = read_subject(viewing, pod) if pod else None
+    scope = subject.scope if subject else viewing.scope() if viewing.namespace else Scope(None)
+    filters = {
+        "node": node,
+        "namespace": scope.namespace,
+        "job": subject and subject.job,
+        "gpu": gpu,
+    }
     query = {key: value for key, value in filters.items() if value not in (None, "")}
     zone = read_zone(timezone)
     if at:
@@ -69,9 +81,18 @@ async def history(
         held = await (await viewing.access.server()).fetch(path, Holders, timeout_s=_TIMEOUT_S)
         held.items = listing.sorted(held.items, HOLDERS)
         return Report(held, lambda page: draw_holders(page, held, zone))
-    span, words = _span(since, until, zone)
-    path = "/v1/history?" + urlencode(query | span | {"limit": limit})
-    found = await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
+    span, words = _span(
+        since or (f"{DECISIONS_KEPT_DAYS}d" if pod and not until else None), until, zone
+    )
+
+    async def read(**changed: str) -> History:
+        path = "/v1/history?" + urlencode(query | span | {"limit": limit} | changed)
+        return await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
+
+    found = await read()
+    if subject and subject.kind and subject.prefix and not found.items:
+        with contextlib.suppress(GpubusError):  # A namespace may be named `job`.
+            found = await read(namespace=subject.prefix, job=subject.name)
     found.items = listing.sorted(found.items, DECISIONS)
     return Report(found, lambda page: draw_history(page, found, words, zone))
 

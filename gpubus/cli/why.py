@@ -7,8 +7,10 @@ from typing import Annotated
 from urllib.parse import urlencode
 
 import typer
+from msgspec.structs import asdict
 
 from consumers.explain.answers import Answer
+from gpubus.cli.naming import read_subject
 from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
@@ -16,6 +18,7 @@ from gpubus.client.discovery import Access
 from gpubus.client.scope import Scope
 from gpubus.render.why import draw_answer, draw_workload
 from gpubus.workloads.kinds import KNOWN, OPERATORS, kind_named
+from gpubus.workloads.past import gone_answer, past_notes, past_of
 from gpubus.workloads.reading import Reader
 from gpubus.workloads.why import WorkloadAnswer, explain_gang, explain_workload, only_home
 from gpubus.workloads.why_operators import explain_operated, find_workload
@@ -28,7 +31,6 @@ _KINDS = ("gang", *OPERATORS, "deployment", "job", "statefulset", "daemonset", "
 _IMPLIED = "implied gang"
 """One that no marker names. Only the server knows its members."""
 _NAME = r"[\w.@-]{1,253}"
-_NAMESPACE = r"[-a-z0-9]*"
 
 
 async def why(
@@ -44,7 +46,7 @@ async def why(
         str | None, typer.Argument(help="The name, if the first word is a kind: deploy NAME.")
     ] = None,
 ) -> Report:
-    """Say why a pod, workload or gang waits, and the smallest change that would start it."""
+    """Say why a pod, workload or gang waits or was killed, and what would start it."""
     one_word = name is None
     if name is not None:
         if not kind_named(pod):
@@ -54,19 +56,8 @@ async def why(
             )
         home, slash, name = name.rpartition("/")
         pod = f"{home}{slash}{pod}/{name}"
-    access, (*before, name) = viewing.access, pod.split("/")
-    kind = kind_named(before[-1]) if before else None
-    if (
-        before
-        and not kind
-        and before[0] != "pod"
-        and not re.fullmatch(_NAMESPACE, "/".join(before))
-    ):
-        raise UsageError(f"{before[-1][:60]!r} is no kind that why knows; use one of {KNOWN}")
-    if len(before) == 2 and kind:
-        scope = viewing.scope(before[0])
-    else:
-        scope = viewing.locate(name if kind else pod)[0]
+    access, subject = viewing.access, read_subject(viewing, pod)
+    scope, kind, name, prefix = subject
 
     async def ask(key: str) -> Answer:
         query = urlencode({"pod": key, "nearest": nearest})
@@ -79,7 +70,12 @@ async def why(
                 raise GpubusError(f"found no GPU pod named {name}; `gpubus top pod -A` lists them")
             namespace = only_home("pod", name, homes)
         answer = await ask(f"{namespace}/{name}")
-        return Report(answer, lambda page: draw_answer(page, answer))
+        if answer.state not in ("terminating", "ended"):
+            return Report(answer, lambda page: draw_answer(page, answer))
+        past = await past_of(access, answer.pod.partition("/")[0], f"pod/{name}")
+        answer.notes += past_notes(past)
+        data = asdict(answer) | {"timeline": past}
+        return Report(data, partial(draw_answer, answer=answer, past=past or ()))
 
     async def of_workload(*kinds: str) -> Report:
         async with access.cluster() as cluster:
@@ -101,6 +97,8 @@ async def why(
             sought = (*kinds, _IMPLIED) if "gang" in kinds else kinds
             for each in sought if re.fullmatch(_NAME, name) else ():
                 if found := await explain(each):
+                    found.timeline = await past_of(access, *found.workload.split("/", 1))
+                    found.notes += past_notes(found.timeline)
                     return Report(found, partial(draw_workload, answer=found))
         where = f"namespace {scope.namespace}" if scope.namespace else "the cluster"
         if kinds[0] == "cronjob":
@@ -115,16 +113,23 @@ async def why(
         tries.append(partial(of_workload, *_KINDS))
     elif kind != "pod":
         tries = [partial(of_workload, kind)]
-    if kind and one_word and len(before) == 1:
-        tries.append(partial(of_pod, before[0]))
+    if kind and one_word and prefix:
+        tries.append(partial(of_pod, prefix))
     errors = []
     for attempt in tries:
         try:
             return await attempt()
         except GpubusError as error:
             errors.append(error)
-    if not kind and len(before) == 1 and "has no pod" in str(errors[0]):
-        raise await _kind_or_namespace(access, before[0], errors[0])
+    missing = " has no " in str(errors[0]) or "found no " in str(errors[0])
+    if (
+        missing
+        and scope.namespace
+        and (gone := await gone_answer(access, scope.namespace, subject.job))
+    ):
+        return Report(gone, partial(draw_workload, answer=gone))
+    if not kind and prefix and "has no pod" in str(errors[0]):
+        raise await _kind_or_namespace(access, prefix, errors[0])
     raise errors[0]
 
 

@@ -1,5 +1,6 @@
-"""`gpubus jobs` and `gpubus serving`. They read the API server alone."""
+"""`gpubus jobs` and `gpubus serving`. They need only the API server."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -8,9 +9,11 @@ from gpubus.cli.listing import NAMES, Columns, ListFlags
 from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
+from gpubus.render.why import draw_workload
 from gpubus.render.workloads import draw_job, draw_jobs, draw_serving, draw_servings
-from gpubus.workloads.choosing import choose_jobs, choose_servings
+from gpubus.workloads.choosing import MissingError, choose_jobs, choose_servings
 from gpubus.workloads.jobs import Job
+from gpubus.workloads.past import gone_answer, last_evictions, past_of, words_for
 from gpubus.workloads.serving import Serving
 
 JobName = Annotated[str | None, typer.Argument(help="Show this job with its pods.")]
@@ -41,11 +44,23 @@ async def jobs(
     """Show training jobs and plain Jobs, with their GPUs."""
     listing.check(JOBS, name)
     scope, name = viewing.locate(name)
-    found = await choose_jobs(viewing.access, scope, name, kind)
+    access = viewing.access
+    try:
+        found = await choose_jobs(access, scope, name, kind)
+    except MissingError:
+        if not (
+            name and scope.namespace and (gone := await gone_answer(access, scope.namespace, name))
+        ):
+            raise
+        return Report({"items": [], "timeline": gone.timeline}, partial(draw_workload, answer=gone))
     if name:
-        return Report({"items": found}, lambda page: draw_job(page, found[0]))
+        past = await past_of(access, found[0].namespace, words_for(found[0]))
+        data = {"items": found} | ({"timeline": past} if past else {})
+        return Report(data, lambda page: draw_job(page, found[0], past or ()))
     found = listing.sorted(listing.matching(found, lambda job: job.labels), JOBS)
-    return listing.report({"items": found}, len(found), lambda page: draw_jobs(page, found, scope))
+    evicted = await last_evictions(access, scope, found) if found else {}
+    listed = {"items": found} | ({"evicted": evicted} if evicted else {})
+    return listing.report(listed, len(found), lambda page: draw_jobs(page, found, scope, evicted))
 
 
 async def serving(

@@ -18,12 +18,14 @@ from pipeline.tasks import restarting
 def explaining(core: Core, settings: ServerSettings) -> Part:
     policy, routing = partial(make_policy, settings.policy), settings.webhook_routing
     planning = Planning(core.view, core.client, policy, core.scheduler, routing)
+    historian = Historian(core.view, core.bus)
     queue = QueueReads(core.view, core.scheduler)
     measures = {"queue metrics": queue.measure, "quota metrics": queue.measure_quotas}
     return Part(
         reads=[
             web.post("/v1/plan", planning.handle),
-            web.get("/v1/history", in_turn(Historian(core.view, core.bus).answer)),
+            web.get("/v1/history", in_turn(historian.answer)),
+            web.get("/v1/timeline", in_turn(historian.timeline)),
         ],
         leader_reads=[
             web.get("/v1/why", in_turn(Why(core.view, core.client, queue, routing).answer)),

@@ -5,8 +5,10 @@ from itertools import groupby
 
 from consumers.api.accounts import Holders
 from consumers.api.history import Entry, History
+from consumers.api.timeline import evicts
 from gpubus.render.format import UNKNOWN, clock, figure, ranges, short_model
 from gpubus.render.grid import Grid, Page
+from pipeline.endings import ENDINGS
 
 
 def draw_history(page: Page, history: History, since: str, zone: tzinfo) -> None:
@@ -14,6 +16,8 @@ def draw_history(page: Page, history: History, since: str, zone: tzinfo) -> None
     if not history.items:
         when = since if since.startswith("from") else f"in the last {since.removesuffix(' ago')}"
         page.say(f"Nothing that matches was decided {when}; --since looks further.")
+
+    victims = {entry.pod_uid for entry in history.items if evicts(entry)}
 
     def day_of(entry: Entry) -> date:
         return entry.time.astimezone(zone).date()
@@ -24,8 +28,9 @@ def draw_history(page: Page, history: History, since: str, zone: tzinfo) -> None
         for entry in entries:
             time = f"{entry.time.astimezone(zone):%H:%M:%S}"
             grid.add(time, entry.kind, entry.node or "-", _cards(entry), entry.pod or "-")
-            if entry.reason:
-                grid.remark(entry.reason, indent=len(time) + 4, style="dim")
+            ending = None if entry.pod_uid in victims else ENDINGS.get(entry.cause or "")
+            if reason := ". ".join(filter(None, (entry.reason, ending))):
+                grid.remark(reason, indent=len(time) + 4, style="dim")
         page.table(grid, spaced=False)
         page.gap()
     if history.matched > len(history.items):

@@ -1,19 +1,22 @@
 """What `gpubus why` prints."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
+from consumers.api.timeline import Moment
 from consumers.explain.answers import Answer, CardVerdict, NodeVerdict, Remedy
 from gpubus.render.format import ranges, short_model
 from gpubus.render.grid import Grid, Page
 from gpubus.render.nodes import counted
 from gpubus.render.queue import draw_turn
+from gpubus.render.timeline import draw_timeline
 from gpubus.workloads.why import WorkloadAnswer
 from pipeline.request import Ask
 
 _EXPLAINED = ("invalid", "gang-incomplete", "gang-waiting", "placing", "over-quota")
 
 
-def draw_answer(page: Page, answer: Answer) -> None:
+def draw_answer(page: Page, answer: Answer, past: Sequence[Moment] = ()) -> None:
     page.say(answer.summary, "bold")
     if answer.cause:
         page.say(f"{_capital(answer.cause)}.", "bold")
@@ -45,6 +48,7 @@ def draw_answer(page: Page, answer: Answer) -> None:
         page.say(f"{number}. {_sentence(remedy)}", indent=3)
     if answer.cut_short:
         page.say("The search for changes ran out of time, so there may be others.")
+    draw_timeline(page, past)
 
 
 def _wanted(ask: Ask) -> str:
@@ -89,6 +93,7 @@ def draw_workload(page: Page, answer: WorkloadAnswer) -> None:
     if answer.remedy:
         page.say("What to do:", "bold")
         page.say(f"1. {_capital(answer.remedy)}.", indent=3)
+    draw_timeline(page, answer.timeline or ())
     for each in answer.items:
         page.gap()
         draw_answer(page, each)

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from consumers.api.timeline import Moment
 from gpubus.client.scope import Scope
-from gpubus.render.format import age
+from gpubus.render.format import age, utc_time
 from gpubus.render.grid import Grid, Page
+from gpubus.render.timeline import draw_timeline
 from gpubus.workloads.jobs import Job
+from gpubus.workloads.past import Evicted
 from gpubus.workloads.pods import INVALID, WHOLE
 from gpubus.workloads.serving import Endpoint, Serving
 
 
-def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope) -> None:
+def draw_jobs(
+    page: Page, jobs: Sequence[Job], scope: Scope, evicted: Mapping[str, Evicted] | None = None
+) -> None:
     if not jobs:
         page.say(scope.none_of("job"))
     headers = ("NAME", "STATUS", "TRAINER", "DURATION", "GPUS", "HELD", "CHIEF ON")
@@ -28,10 +33,12 @@ def draw_jobs(page: Page, jobs: Sequence[Job], scope: Scope) -> None:
             _nodes(each.node for each in job.instances),
             style="red" if job.status == "FAILED" else "dim" if job.ended else "",
         )
+        if last := (evicted or {}).get(job.uuid):
+            grid.remark(f"{utc_time(last.time)}: {last.reason}", indent=2, style="yellow")
     page.table(grid)
 
 
-def draw_job(page: Page, job: Job) -> None:
+def draw_job(page: Page, job: Job, past: Sequence[Moment] = ()) -> None:
     facts = {
         "Name": job.name,
         "Namespace": job.namespace,
@@ -48,6 +55,7 @@ def draw_job(page: Page, job: Job) -> None:
         chief = "yes" if each.chief else "-"
         grid.add(each.name, each.status, _age(each.age), chief, _gpus(each.gpus), each.node or "-")
     _instances(page, grid)
+    draw_timeline(page, past)
 
 
 def draw_servings(page: Page, servings: Sequence[Serving], scope: Scope) -> None:

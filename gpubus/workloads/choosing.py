@@ -17,6 +17,10 @@ from pipeline.errors import GpubusError, UsageError
 _LISTED = 8
 
 
+class MissingError(GpubusError):
+    """Nothing has the name."""
+
+
 async def choose_jobs(
     access: Access, scope: Scope, name: str | None, kind: str | None
 ) -> list[Job]:
@@ -72,7 +76,7 @@ async def choose_servings(
 
 def _require_one(found: list[str], what: str, scope: Scope, flags: str) -> None:
     if not found:
-        raise GpubusError(scope.missing(what))
+        raise MissingError(scope.missing(what))
     if len(found) > 1:
         listed = ", ".join(found[:_LISTED]) + (", ..." if len(found) > _LISTED else "")
         flags = flags if scope.namespace else f"-n, {flags}"

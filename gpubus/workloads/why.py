@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from consumers.api.timeline import Moment
 from consumers.explain.answers import Answer
 from gpubus.workloads.kinds import OPERATORS, kind_named
 from pipeline.errors import GpubusError
@@ -42,7 +43,7 @@ Ask = Callable[[str], Awaitable[Answer]]
 class WorkloadAnswer(Struct, kw_only=True):
     workload: str
     state: str
-    """`rejected`, `suspended`, `waiting`, `creating`, `ended` or `placed`."""
+    """`rejected`, `suspended`, `waiting`, `creating`, `ended`, `placed` or `gone`."""
     summary: str
     wanted: int
     created: int
@@ -54,6 +55,8 @@ class WorkloadAnswer(Struct, kw_only=True):
     """One pod of each kind that has not started."""
     notes: list[str] = []
     """What its kind of controller will or will not do about it."""
+    timeline: list[Moment] | None = None
+    """Its past, oldest first. None if the server cannot read that now."""
 
 
 class _Template(KubeStruct):

@@ -131,12 +131,33 @@ class PodSpec(KubeStruct):
     resources: Requirements | None = None
 
 
+class StateDetail(KubeStruct):
+    reason: str = ""
+    message: str = ""
+    signal: int = 0
+    exit_code: int = 0
+    finished_at: str | None = None
+
+    @property
+    def cause(self) -> str:
+        """Why the container ended, as kubectl words it."""
+        code = f"Signal:{self.signal}" if self.signal else f"ExitCode:{self.exit_code}"
+        return self.reason or code
+
+
+class ContainerState(KubeStruct):
+    waiting: StateDetail | None = None
+    running: StateDetail | None = None
+    terminated: StateDetail | None = None
+
+
 class ContainerSize(KubeStruct):
-    """What the kubelet has given a container."""
+    """What the kubelet has given a container, and how that has ended."""
 
     name: str = ""
     resources: Requirements | None = None
     allocated_resources: Resources | None = None
+    state: ContainerState = field(default_factory=ContainerState)
 
 
 class PodStatus(KubeStruct):
@@ -146,6 +167,7 @@ class PodStatus(KubeStruct):
     container_statuses: tuple[ContainerSize, ...] = ()
     init_container_statuses: tuple[ContainerSize, ...] = ()
     nominated_node_name: str = ""
+    reason: str = ""
 
 
 class Pod(KubeStruct):

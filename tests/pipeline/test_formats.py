@@ -23,6 +23,7 @@ KINDS = {
     "heartbeat": events.Heartbeat,
     "usage": events.UsageSnapshot,
     "decision": events.Decision,
+    "decision-evicted": events.Decision,
     "decision-stopped": events.Decision,
     "accounts": AccountRecord,
     "accounts-owners": AccountRecord,
