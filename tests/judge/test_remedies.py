@@ -71,6 +71,7 @@ def test_a_pod_that_is_changed_loses_its_place():
 def test_a_removed_pod_is_replaced_by_its_controller():
     builder = cluster(1, one("old", owner="ReplicaSet", priority=10), one("wish"))
     assert kinds(builder, remove("old-0")) == ["replacement-came-back"]
+    assert kinds(builder, remove("old-0") | {"replaced": True}) == []
 
 
 def test_a_gang_must_start_whole():

@@ -57,7 +57,7 @@ async def check(trial: Trial, driver: Asking) -> Result:
             result.findings.append(Finding("broke", traceback.format_exc(limit=-3).strip()))
     if result.remedy:
         before = player.world
-        reader = Reader(before, player.manifests, result.pod, result.remedy["node"])
+        reader = Reader(before, player.manifests, result.pod)
         try:
             for step in result.remedy["steps"]:
                 reader.read(step)
@@ -130,8 +130,8 @@ async def _follow(reader: Reader, player: Player, driver: Asking) -> None:
         Edit(tuple(original(k) for k in reader.ungated if k not in reader.changed), UNGATE),
         Create((*again, *reader.added)),
         *(
-            Delete(original(key), replaced=bool(before.pods[key].owner))
-            for key in reader.removed
+            Delete(original(key), replaced)
+            for key, replaced in reader.removed.items()
             if player.latest[original(key)] == key
         ),
     )

@@ -3,10 +3,7 @@
 from collections.abc import Callable
 
 from benchmarks.judge.case import (
-    ANY,
     GANG_SIZE,
-    GPU,
-    GPU_MEMORY,
     GPU_TYPE,
     MIG_PREFIX,
     PREEMPTIBILITY,
@@ -15,14 +12,11 @@ from benchmarks.judge.case import (
     merged,
 )
 from benchmarks.judge.manifests import UNGATE
-from benchmarks.judge.pods import amount
 from benchmarks.judge.world import World
 
 _HOST_UNITS = {"cpu": "m", "memory": "Mi"}
-_PERCENTAGE = "nvidia.com/gpumem-percentage"
 _HIGHEST_PRIORITY = 1_000_000_000
 """The API server refuses a PriorityClass above it."""
-_PLENTY = 10**7
 
 
 class UnusableError(Exception):
@@ -37,9 +31,10 @@ def node_patch(name: str, **body: Json) -> Json:
 class Reader:
     """Reads the steps of one remedy for one pod, and gathers what is then to be done."""
 
-    def __init__(self, world: World, manifests: dict[str, Json], key: str, node: str) -> None:
-        self._world, self._pod, self._node = world, world.pods[key], node
-        gang = self._pod.gang
+    def __init__(self, world: World, manifests: dict[str, Json], key: str) -> None:
+        self._world, self._pod = world, world.pods[key]
+        gang, size = self._pod.gang, (self._pod.ask, self._pod.requests)
+        self._alike = {k for k, each in world.pods.items() if (each.ask, each.requests) == size}
         self.members = {
             each.key: manifests[each.key]
             for each in world.pods.values()
@@ -52,7 +47,8 @@ class Reader:
         """The members to delete and create again."""
         self.ungated: list[str] = []
         self.added: list[Json] = []
-        self.removed: list[str] = []
+        self.removed: dict[str, bool] = {}
+        """With whether a controller then replaces each."""
         self.awaited: list[str] = []
         self.patches: list[Json] = []
         """Of objects other than pods."""
@@ -79,8 +75,12 @@ class Reader:
     def _patch(self, patch: Json, *, everyone: bool = False) -> None:
         self._rewrite(lambda pod: merged(pod, patch), everyone=everyone)
 
-    def _container(self, edit: Callable[[Json], Json]) -> None:
+    def _container(self, edit: Callable[[Json], Json], *, alike: bool = False) -> None:
+        """With `alike`, only in the members that asked for the same amounts as this one."""
+
         def rewritten(pod: Json) -> Json:
+            if alike and key_of(pod) not in self._alike:
+                return pod
             (container,) = pod["spec"]["containers"]
             return merged(pod, {"spec": {"containers": [merged(container, edit(container))]}})
 
@@ -95,17 +95,12 @@ class Reader:
         def lowered(container: Json) -> Json:
             resources = container["resources"]
             part = "requests" if resource in resources["requests"] else "limits"
-            old = resources[part].get(resource)
-            if old and amount(old) < amount(text):
-                return {}
             change: Json = {resource: text if value else None}
             if resource.startswith(MIG_PREFIX):
                 change = {n: None for n in resources[part] if n.startswith(MIG_PREFIX)} | change
-            elif not old and (resource != _PERCENTAGE or GPU_MEMORY in resources[part]):
-                return {}
             return {"resources": {part: change}}
 
-        self._container(lowered)
+        self._container(lowered, alike=True)
 
     _resource_step = _ask_less_step
 
@@ -130,7 +125,7 @@ class Reader:
             selector = {step["old"].partition("=")[0]: None}
             selector |= [step["new"].split("=")] if "new" in step else []
         else:
-            labels = self._world.site.nodes[self._node].labels
+            labels = self._world.site.nodes[step["node"]].labels
             selector = {k: None for k, v in self._pod.selector.items() if labels.get(k) != v}
         self._patch({"spec": {"nodeSelector": selector}})
 
@@ -187,7 +182,9 @@ class Reader:
     # Other pods.
 
     def _remove_step(self, step: Json) -> None:
-        self.removed.append(self._world.pods[step["pod"]].key)
+        """Its workload is scaled down only if the step says that this is needed."""
+        pod = self._world.pods[step["pod"]]
+        self.removed[pod.key] = bool(pod.owner) and not step.get("replaced")
 
     def _wait_step(self, step: Json) -> None:
         world = self._world
@@ -199,27 +196,36 @@ class Reader:
 
     # Nodes and quotas.
 
-    def _uncordon_node_step(self, _: Json) -> None:
-        self.patches.append(node_patch(self._node, spec={"unschedulable": None}))
+    def _uncordon_node_step(self, step: Json) -> None:
+        self.patches.append(node_patch(step["node"], spec={"unschedulable": None}))
 
     def _uncordon_step(self, step: Json) -> None:
-        self.uncordoned.append((self._node, step["gpu"]))
+        self.uncordoned.append((step["node"], step["gpu"]))
 
     def _pod_limit_step(self, step: Json) -> None:
         pods = {"pods": str(step["value"])}
-        self.patches.append(node_patch(self._node, status={"allocatable": pods, "capacity": pods}))
+        self.patches.append(
+            node_patch(step["node"], status={"allocatable": pods, "capacity": pods})
+        )
 
-    def _raise_quota_step(self, _: Json) -> None:
-        """The step names no object and no amount, so every bound above the pod is lifted."""
-        quotas, case = self._world.quotas, self._world.case
-        names = {team.name for team in quotas.path(quotas.seat(self._pod))}
-        for each in case.tree:
-            if each["metadata"]["name"] in names:
-                gpu = {"limit": -1} | ({"quota": 100} if self._pod.marked else {})
-                team = {"limit": None} | ({"guarantee": {ANY: 100}} if self._pod.marked else {})
-                spec = {"resources": {"gpu": gpu}} if each["kind"] == "Queue" else team
-                self.patches.append(each | {"spec": spec})
-        for each in case.of_kind("ElasticQuota"):
-            if key_of(each).startswith(f"{self._pod.namespace}/"):
-                least = {name: str(100 if name == GPU else _PLENTY) for name in each["spec"]["min"]}
-                self.patches.append(each | {"spec": {"min": least, "max": None}})
+    def _raise_quota_step(self, step: Json) -> None:
+        self._raise(step, {"Team": "limit", "Queue": "limit", "ElasticQuota": "max"})
+
+    def _raise_guarantee_step(self, step: Json) -> None:
+        self._raise(step, {"Team": "guarantee", "Queue": "quota", "ElasticQuota": "min"})
+
+    def _raise(self, step: Json, fields: dict[str, str]) -> None:
+        named = {_as_named(each): each for each in self._world.case.objects}
+        target, key, new = named[step["old"]], step["resource"], step["new"]
+        kind, field = target["kind"], fields[target["kind"]]
+        spec: Json = {field: {key: new if kind == "ElasticQuota" else float(new)}}
+        if kind == "Queue":
+            spec = {"resources": {"gpu": {field: float(new)}}}
+        self.patches.append(target | {"spec": spec})
+
+
+def _as_named(manifest: Json) -> str:
+    """Such as `teams.gpubus.io/speech`."""
+    metadata, group = manifest["metadata"], manifest["apiVersion"].partition("/")[0]
+    parts = f"{manifest['kind'].lower()}s.{group}", metadata.get("namespace"), metadata["name"]
+    return "/".join(filter(None, parts))
