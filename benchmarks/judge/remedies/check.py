@@ -183,9 +183,8 @@ class _Sequel:
 
     def _sibling(self, other: Pod) -> bool:
         pod = self._pod
-        return bool(pod.owner and other.owner == pod.owner) or bool(
-            pod.gang and other.gang == pod.gang
-        )
+        shared = {pod.owner, pod.gang} & {other.owner, other.gang} - {""}
+        return other.namespace == pod.namespace and bool(shared)
 
     @property
     def started(self) -> bool:
