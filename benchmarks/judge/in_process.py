@@ -113,12 +113,11 @@ class InProcessDriver:
 
     async def why(self, key: str) -> Json:
         cluster = self.cluster
-        nodes = [each for each in self.objects.values() if each["kind"] == "Node"]
 
         async def call(_: str, path: str, **__: object) -> bytes:
             if "/pods/" in path:
                 return msgspec.json.encode(cluster.pods["/".join(path.split("/")[-3::2])])
-            return msgspec.json.encode({"metadata": {}, "items": nodes * path.endswith("nodes")})
+            return msgspec.json.encode({"metadata": {}})
 
         client: Any = SimpleNamespace(call=call)
         request: Any = SimpleNamespace(query={"pod": key})

@@ -1,7 +1,6 @@
 """`GET /v1/why`: why one pod waits. A public format: see docs/api.md."""
 
 import asyncio
-import contextlib
 import re
 import time
 from collections.abc import Sequence
@@ -9,59 +8,37 @@ from http import HTTPStatus
 from itertools import islice
 
 from aiohttp import web
-from msgspec import Raw
 from msgspec.structs import asdict, replace
 
 from consumers.api.queue import QueueReads
 from consumers.api.throttle import NotFoundError, require_ready, whole_number
+from consumers.explain.advice import diagnose
 from consumers.explain.answers import Answer, Diagnosis, Remedy, Step, Turn
-from consumers.explain.diagnosis import Diagnoser
 from consumers.explain.in_the_way import spared_pods, stuck_pods
 from consumers.explain.members import split_sentence, strays
 from consumers.explain.obstacles import describe_links
-from consumers.explain.outside import outside
-from consumers.explain.quotas import mark_stops, quota_sentences
-from consumers.explain.remedies import removal
-from consumers.placement.domains import needs_domain
-from consumers.placement.evaluation import Earmarked
+from consumers.explain.quotas import quota_sentences
+from consumers.explain.rehearsal import Rehearsal
 from consumers.scheduler.eviction.claims import claim_of, remaining_victims
-from consumers.scheduler.eviction.rules import VictimRule
-from consumers.scheduler.eviction.search import Search
-from consumers.scheduler.lines import Job
-from consumers.snapshots import snapshot_of
 from consumers.state.gang_reasons import GangReasons
-from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, scheduler_says, summarize
 from consumers.state.view import View
 from pipeline.errors import UsageError
 from pipeline.events import decode
 from pipeline.kube.client import KubeClient, pod_path, read_object
 from pipeline.kube.failures import ignoring
-from pipeline.kube.objects import Node, Pod
-from pipeline.kube.watch import list_all, namespace_labels
+from pipeline.kube.objects import Pod
+from pipeline.kube.watch import namespace_labels
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
 from pipeline.routing.manifest import read_manifest
 from pipeline.routing.markers import IGNORED_ANNOTATION
 from pipeline.slices import result_of
-from pipeline.teams import PREEMPTIBILITY_LABEL
 
 NEAREST, MAX_NEAREST = 3, 5000
-_RAISE_QUOTA = "raise the quota, or wait until pods under it end; it may then still need room"
-_UNMARK = (
-    "create it again without its do-not-evict mark, or with the label "
-    f"{PREEMPTIBILITY_LABEL}=preemptible; it may then still need room"
-)
-_SEARCH_S = 5.0
+_SEARCH_CPU_S, _SEARCH_S = 3.0, 15.0
 _STRAYS_READ = 3
 _NAME = r"[a-z0-9][-a-z0-9.]{0,252}"
-
-
-class _AnyPod(VictimRule):
-    takes_plain_pods = True
-
-    def allows(self, victims: Sequence[Charge]) -> bool:
-        return True
 
 
 class Why:
@@ -92,28 +69,24 @@ class Why:
         found, turn = Diagnosis(), await self._queue.turn(pod)
         outcome = self._outright(raw, manifest, pod)
         outcome = outcome or await self._left_out(raw, pod) or _by_turn(turn)
-        if outcome:
-            found.remedies = [
-                Remedy("", [step]) for step in _cures(outcome[0], manifest, pod, turn)
-            ]
-        else:
-            found = await self._diagnose(pod, nearest)
-            _add_outside(found, pod)
+        if outcome is None:
+            found = await self._advise(manifest, pod, nearest, [])
             outcome = _conclusion(found, manifest.spec.scheduler_name, turn)
             scheduler = self._queue.scheduler
             job, cost = scheduler.queue.job_of(pod), scheduler.evaluation.quota_cost
             stop, quota = cost.stops(job.pods), quota_sentences(cost, job.pods)
-            self._drop_futile_priority(found, job)
             if stop and outcome[0] != "other-scheduler":
                 outcome = "over-quota", f"waits for quota: {turn.item.reason if turn else stop}."
-                found.remedies.append(Remedy("", [Step("raise-quota", _RAISE_QUOTA)]))
-                if mark_stops(cost, job.pods):
-                    found.remedies.append(Remedy("", [Step("unmark", _UNMARK)]))
             elif outcome[0] == "gang-waiting" and found.fitting_nodes and not found.cause:
-                await self._add_gang_room(found, pod)
+                found.cause = _gang_cause(found.remedies)
             if outcome[0] in ("waiting", "gang-waiting", "over-quota"):
                 in_the_way = stuck_pods(self._view, pod, found)
                 in_the_way += await result_of(spared_pods(scheduler, job))
+        elif cures := _cures(outcome[0], manifest, pod, turn):
+            tried = await self._advise(manifest, pod, 0, cures)
+            found = Diagnosis(remedies=tried.remedies, cut_short=tried.cut_short)
+            if not found.remedies:
+                notes.append(f"First {' or '.join(s.text for s in cures)}. It then needs more.")
         ignored = manifest.annotations.get(IGNORED_ANNOTATION, "") if pod.ours else ""
         notes += [f"Of its markers, {line}." for line in ignored.splitlines()]
         if outcome[0] in ("waiting", "gang-waiting"):
@@ -176,18 +149,6 @@ class Why:
             return "preempting", f"is preempting, and room is kept for it on {claim.node}.{more}"
         return None
 
-    def _drop_futile_priority(self, found: Diagnosis, job: Job) -> None:
-        """No priority passes a job that is ahead for its team's guarantee or share."""
-        ranking, now = self._queue.scheduler.ranking, time.monotonic()
-        tier = ranking.order(now).key(job)[0]
-        ahead = (each for each in ranking.binding(now, job) if each.key[0] < tier)
-        held = {charge.node for each in ahead for charge in each.charges}
-        found.remedies = [
-            each
-            for each in found.remedies
-            if each.node not in held or all(step.kind != "outrank" for step in each.steps)
-        ]
-
     async def _left_out(self, raw: bytes, pod: GpuPod) -> tuple[str, str] | None:
         """The state and its sentence, if the webhook leaves the pod to another scheduler."""
         manifest = read_manifest(raw)
@@ -201,47 +162,25 @@ class Why:
         text = f"is left out by gpubus, and gets no share node: {found.reason}."
         return "left-out", f"{text} Its scheduler is {manifest['spec']['schedulerName']}."
 
-    def _held(self, pod: GpuPod) -> Earmarked:
-        scheduler = self._queue.scheduler
-        scheduler.evaluation.index.catch_up()
-        return scheduler.ranking.against(scheduler.queue.job_of(pod), time.monotonic())()
-
-    async def _add_gang_room(self, found: Diagnosis, pod: GpuPod) -> None:
-        """The victim search finds who is in the way of a gang whose members each fit alone."""
-        view, scheduler, held = self._view, self._queue.scheduler, self._held(pod)
-        queue, members = scheduler.queue, scheduler.queue.job_of(pod).pods
-        if (
-            not pod.gang
-            or needs_domain(members)
-            or any(m.uid not in queue.entries for m in members)
-        ):
-            return
-        rows, choice = {member.uid: queue.reach(member) for member in members}, None
-        search = Search(
-            view, scheduler.evaluation, members, _AnyPod(), held=held, keep_budgets=False
-        )
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SEARCH_S):
-                choice = await result_of(search.run(lambda member: rows[member.uid]))
-        gone = sorted((*choice.victims, *choice.leaving) if choice else (), key=lambda c: c.pod)
-        if steps := [removal(c, view.residents) for c in gone if view.resident(c.uid)]:
-            found.cause = f"{len(steps)} other pod(s) have room that the whole gang needs"
-            found.remedies = [Remedy("", steps)]
-
-    async def _diagnose(self, pod: GpuPod, nearest: int) -> Diagnosis:
-        listed: list[Raw] = await list_all(self._client, "/api/v1/nodes")
-        held, quotas = self._held(pod), self._view.quotas.copy()
-        snapshot = await snapshot_of(self._view, self._view.names(), [pod.uid])
+    async def _advise(
+        self, manifest: Pod, pod: GpuPod, nearest: int, cures: Sequence[Step]
+    ) -> Diagnosis:
+        stage, end = Rehearsal(self._queue.scheduler, pod.uid), time.monotonic() + _SEARCH_S
 
         def work() -> Diagnosis:
-            traits = {node.metadata.name: node for node in (decode(raw, Node) for raw in listed)}
-            end = time.monotonic() + _SEARCH_S
-            diagnoser = Diagnoser(
-                snapshot, traits, pod, lambda: time.monotonic() < end, held, quotas
-            )
-            return diagnoser.diagnose(nearest)
+            spent = time.thread_time() + _SEARCH_CPU_S
+            stage.may_go_on = lambda: time.thread_time() < spent and time.monotonic() < end
+            return diagnose(stage, manifest, nearest, cures)
 
         return await asyncio.to_thread(work)
+
+
+def _gang_cause(remedies: Sequence[Remedy]) -> str | None:
+    """Of a gang whose members each fit alone."""
+    for remedy in remedies:
+        if all(step.kind in ("remove", "wait") for step in remedy.steps):
+            return f"{len(remedy.steps)} other pod(s) have room that the whole gang needs"
+    return None
 
 
 def _by_turn(turn: Turn | None) -> tuple[str, str] | None:
@@ -280,16 +219,6 @@ def _cures(state: str, manifest: Pod, pod: GpuPod, turn: Turn | None) -> list[St
             steps.append(Step("shrink-gang", f"lower the gang's size to {size}", value=size))
         return steps
     return []
-
-
-def _add_outside(found: Diagnosis, pod: GpuPod) -> None:
-    """What kube-scheduler alone sees comes first where it is the reason, or part of it."""
-    seen = outside(scheduler_says(pod))
-    if seen and found.fitting_nodes:
-        found.cause, found.remedies = seen.cause, [Remedy(found.fits_on[0], [seen.step])]
-    elif seen and seen.everywhere:
-        found.cause = "; and ".join(filter(None, (seen.cause, found.cause)))
-        found.remedies = [Remedy(each.node, [seen.step, *each.steps]) for each in found.remedies]
 
 
 def _conclusion(found: Diagnosis, scheduler: str, turn: Turn | None) -> tuple[str, str]:

@@ -19,11 +19,13 @@ class Obstacle(Struct, frozen=True, omit_defaults=True):
 
 class Step(Struct, frozen=True, omit_defaults=True):
     kind: str
-    """With `value`: `ask-less`, `outrank`, `add-members` or `shrink-gang`. With `pod`: `wait` or
-    `remove`. With `gpu`: `uncordon`, `repair` or `end-use`. With `new`, where one is known:
-    `select`, `model` or `tolerate`. Others: `any-card`, `uncordon-node`, `ready-node`,
-    `start-agent`, `start-plugin`, `restore-bus`, `raise-quota`, `unmark`, `ungate`, `opt-in`,
-    `volume`, `port`, `pod-affinity`, `spread`, `resource` or `pod-limit`."""
+    """With `value`: `ask-less`, `resource`, `outrank`, `add-members` or `shrink-gang`. With `pod`:
+    `wait` or `remove`. With `node` and `gpu`: `uncordon`, `repair` or `end-use`. With `node`:
+    `uncordon-node`, `ready-node`, `start-agent`, `start-plugin`, `restore-bus` or `pod-limit`.
+    With `new`, where one is known: `select`, `model` or `tolerate`. With the object in `old`, its
+    key in `resource` and the amount in `new`: `raise-quota` or `raise-guarantee`. Others:
+    `any-card`, `unmark`, `ungate`, `opt-in`, `scheduler`, `volume`, `port`, `pod-affinity` or
+    `spread`."""
     text: str
     gpu: int | None = None
     pod: str | None = None
@@ -34,16 +36,21 @@ class Step(Struct, frozen=True, omit_defaults=True):
     old: str | None = None
     new: str | None = None
     """The label, model or taint to write instead of `old`."""
+    node: str | None = None
+    replaced: bool = False
+    """The pod to remove has a controller, which has to be scaled down or suspended."""
 
 
 class Remedy(Struct, frozen=True):
-    """Steps that together would place the pod, on this node for one.
-
-    With no node, they make room for a whole gang, or lift an obstacle that is no question of room.
-    """
+    """Steps after which the scheduler started the pod, and its gang, on a copy of the cluster."""
 
     node: str
+    """Where the pod then ran."""
     steps: list[Step]
+    stops: list[str] = []
+    """The other running pods that were then evicted, as `namespace/name`."""
+    stopped_cards: float = 0
+    """What those pods and the removed ones have, in cards."""
 
 
 class CardVerdict(Struct, kw_only=True):

@@ -1,22 +1,22 @@
 """Why a pod fits no node, worked out on a snapshot. A public format: see docs/pending.md."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from consumers.explain.answers import CardVerdict, Diagnosis, NodeVerdict, Obstacle, Remedy, Step
 from consumers.explain.evaluating import being_removed, reasons_of, untolerated
+from consumers.explain.fixes import fixes_on, rule_steps
 from consumers.explain.misses import model_miss, selection
 from consumers.explain.obstacles import LASTING, card_obstacles, numa_obstacle, pod_obstacles
-from consumers.explain.remedies import remedies_on, rule_steps
 from consumers.explain.smaller_requests import smaller_requests
 from consumers.placement.evaluation import Earmarked, Evaluation
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Ints
 from consumers.placement.policy import Binpack
-from consumers.state.facts import NodeFacts
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
 from consumers.state.quotas import Quotas
@@ -28,7 +28,6 @@ from pipeline.request import ALL, Ask
 
 SEARCHED_NODES = 12
 """Of each kind of obstacle, so many of the nearest nodes are searched for a remedy."""
-MAX_REMEDIES = 5
 _SAID_BY_NO_CARD = {
     Refusal.TOO_FEW,
     Refusal.TOGETHER,
@@ -36,22 +35,7 @@ _SAID_BY_NO_CARD = {
     Refusal.WHOLE_ONLY,
     Refusal.KUBELET_PICKS,
 }
-_EFFORT = {
-    "wait": 0.0,
-    "model": 0.2,
-    "uncordon": 1.0,
-    "uncordon-node": 1.0,
-    "ask-less": 1.1,
-    "remove": 1.6,
-    "repair": 2.0,
-    "volume": 2.5,
-}
-_USUAL_EFFORT = 1.5
 _ANY_NODE = b'{"tolerations": [{"operator": "Exists"}]}'
-
-
-class _OutOfTimeError(Exception):
-    pass
 
 
 class Diagnoser:
@@ -60,7 +44,6 @@ class Diagnoser:
         snapshot: ClusterSnapshot,
         traits: Mapping[str, Node],
         pod: GpuPod,
-        may_go_on: Callable[[], bool] = lambda: True,
         held: Earmarked | None = None,
         quotas: Quotas | None = None,
     ) -> None:
@@ -70,7 +53,6 @@ class Diagnoser:
         self._traits = traits
         self._pod, self._request, self._rules = pod, pod.request, rules_of(pod.rules)
         self._held = held or {}
-        self._may_go_on = may_go_on
         self._nodes = [node for node in snapshot.nodes() if node.name in traits]
         snapshot.set_traits(traits)
         self._evaluation = Evaluation(snapshot, snapshot, Binpack(), quotas)
@@ -78,32 +60,33 @@ class Diagnoser:
         self._census = self._evaluation.census(pod)
         self._ruled_out = {n.name: self._evaluation.refusal(pod, n.name) for n in self._nodes}
         self._selection = selection(self._rules, traits, [node.name for node in self._nodes])
-        meant = [node for node in self._nodes if node.name in self._selection.meant]
+        self.meant = self._selection.meant
+        meant = [node for node in self._nodes if node.name in self.meant]
         models = {card.card.model for node in meant for card in node.cards}
         self._model = model_miss(self._request.cards, models)
 
     def diagnose(self, nearest: int) -> Diagnosis:
-        refusals = self._by_name(self._evaluation.cards.verdicts(self._request, self._rows))
-        reasons = self._reasons(self._pod)
+        """It has no remedies, since only a rehearsal can show those."""
+        reasons, ranked = self._own_reasons, self._ranked
         if fitting := [name for name, reason in reasons.items() if reason is None]:
             return Diagnosis(fitting_nodes=len(fitting), fits_on=fitting[:nearest])
-        ranked = sorted(self._nodes, key=lambda node: self._distance(node, refusals[node.name]))
-        nearest = min(nearest, len(self._selection.meant) or nearest)
+        nearest = min(nearest, len(self.meant) or nearest)
         others = Counter(str(reasons[node.name]) for node in ranked[nearest:])
         others += Counter({Refusal.NO_AGENT.value: len(self._traits) - len(self._nodes)})
-        result = Diagnosis(
-            nodes=[self._verdict(node, str(reasons[node.name])) for node in ranked[:nearest]],
-            other_nodes=dict(others),
-        )
-        result.cause = self._cause(result.nodes)
-        found: list[Remedy] = []
-        try:
-            for remedy in self._remedies(ranked, reasons):
-                found.append(remedy)  # Those found so far survive the time limit.
-        except _OutOfTimeError:
-            result.cut_short = True
-        result.remedies = _best(found, self._selection.meant)
-        return result
+        nodes = [self._verdict(node, str(reasons[node.name])) for node in ranked[:nearest]]
+        return Diagnosis(nodes=nodes, other_nodes=dict(others), cause=self._cause(nodes))
+
+    @cached_property
+    def _own_reasons(self) -> dict[str, str | None]:
+        return self._reasons(self._pod)
+
+    @cached_property
+    def _ranked(self) -> list[NodeState]:
+        """The nearest first. It is empty if the pod fits."""
+        if not all(self._own_reasons.values()):
+            return []
+        refusals = self._by_name(self._evaluation.cards.verdicts(self._request, self._rows))
+        return sorted(self._nodes, key=lambda node: self._distance(node, refusals[node.name]))
 
     def _cause(self, nearest: Sequence[NodeVerdict]) -> str | None:
         missed = [self._selection.cause, self._model.cause if self._model else ""]
@@ -114,7 +97,7 @@ class Diagnoser:
         alike = (each for each in (*node.obstacles, *cards) if each.reason == node.reason)
         least = min(alike, key=lambda each: each.short or 0, default=None)
         detail = f" ({least.text})" if least and least.text != node.reason else ""
-        narrowed = len(self._selection.meant) < len(self._nodes)
+        narrowed = len(self.meant) < len(self._nodes)
         which = "nearest node that its selector allows" if narrowed else "nearest node"
         return f"on {node.name}, the {which}: {node.reason}{detail}"
 
@@ -150,7 +133,7 @@ class Diagnoser:
         other_model = self._model is not None and not any(
             self._model.cards.allows_model(card.card.model) for card in node.cards
         )
-        unmeant, ruled_out = node.name not in self._selection.meant, self._ruled_out[node.name]
+        unmeant, ruled_out = node.name not in self.meant, self._ruled_out[node.name]
         return unmeant, other_model, refusal in LASTING, bool(ruled_out), far
 
     def _card_distance(self, card: CardState, ask: Ask) -> float:
@@ -231,68 +214,39 @@ class Diagnoser:
             obstacles=list(dict.fromkeys(obstacles)),
         )
 
-    def _remedies(
-        self, ranked: Sequence[NodeState], reasons: Mapping[str, str | None]
-    ) -> Iterator[Remedy]:
+    def ideas(self) -> Iterator[Remedy]:
+        """Changes to the pod or to one node after which it would fit, if need be once pods go."""
+        ranked, searched = self._ranked, Counter[object]()
         profiles = {p for node in ranked for card in node.cards for p in card.card.mig_profiles}
-        searched, residents = Counter[object](), self._snapshot.residents
-        evaluation, room = self._evaluation, self._evaluation.quota_cost.room([self._pod])
-        paid = evaluation.affordable(self._pod, self._rows, room)
-        unpaid = set(evaluation.names(self._rows)) - set(evaluation.names(paid))
-        unpaid.update(name for name, why in reasons.items() if why in QUOTA_REFUSALS)
+        yield from smaller_requests(self._pod, profiles, self._find) if ranked else ()
         for node in ranked:
-            facts = self._snapshot.facts(node.name)
-            assert facts is not None
-            leaving = any(residents.all[uid].terminating for uid in residents.on(node.name))
-            kind = (reasons[node.name], leaving, all(card.in_service for card in node.cards))
-            going = being_removed(self._rules, self._traits[node.name])
-            searched[kind] += not going
-            closed = going or node.name in unpaid or bool(self._stops_at(node.name))
+            kind = self._own_reasons[node.name], all(card.in_service for card in node.cards)
+            closed = being_removed(self._rules, self._traits[node.name])
             # A DaemonSet's pod is made for one node, and each of the others has its own.
-            closed |= self._pod.daemon and node.name not in self._selection.meant
-            if searched[kind] <= SEARCHED_NODES and not closed:
-                self._check_time()
-                yield from self._remedies_on(facts)
-            # So that a slow search of one sort leaves an answer of the other.
-            if node is ranked[0]:
-                yield from smaller_requests(self._pod, profiles, self._find)
+            closed |= self._pod.daemon and node.name not in self.meant
+            if searched[kind] < SEARCHED_NODES and not (closed or self._stops_at(node.name)):
+                searched[kind] += 1
+                yield from self._ideas_on(node.name)
 
-    def _remedies_on(self, facts: NodeFacts) -> Iterator[Remedy]:
-        needed: list[Step] = []
-        for step in rule_steps(self._rules, self._traits[facts.name]):
-            exact = self._selection.steps.get(facts.name) if step.kind == "select" else None
+    def _ideas_on(self, name: str) -> Iterator[Remedy]:
+        facts, needed = self._snapshot.facts(name), list[Step]()
+        assert facts is not None
+        for step in rule_steps(self._rules, self._traits[name]):
+            exact = self._selection.steps.get(name) if step.kind == "select" else None
             needed += exact or [step]
-        for claim in self._out_of_reach(facts.name):
-            text = f"replace the claim {claim} with one whose volume {facts.name} can reach"
+        for claim in self._out_of_reach(name):
+            text = f"replace the claim {claim} with one whose volume {name} can reach"
             needed.append(Step("volume", text, old=claim))
-        rest = self._census, self._check_time, self._held.get(facts.name, ())
         if self._model and self._model.step:
-            pod = replace(self._pod, request=replace(self._request, cards=self._model.cards))
-            for remedy in remedies_on(facts, pod, [*needed, self._model.step], *rest):
-                if all(step.kind != "any-card" for step in remedy.steps):
-                    yield remedy
-        yield from remedies_on(facts, self._pod, needed, *rest)
+            for idea in fixes_on(facts, self._pod, [*needed, self._model.step], self._census):
+                if all(step.kind != "any-card" for step in idea.steps):
+                    yield idea
+        yield from fixes_on(facts, self._pod, needed, self._census)
 
     def _find(self, pod: GpuPod) -> str | None:
+        """A pod that had asked for a whole card would not be content with a MIG instance."""
         assert pod.request is not None
-        self._check_time()
+        pairs = zip(pod.request.asks, self._request.asks, strict=True)
+        asks = (replace(new, mig=old.mig or False) if old.whole else new for new, old in pairs)
+        pod = replace(pod, request=replace(pod.request, asks=tuple(asks)))
         return next((name for name, why in self._reasons(pod).items() if why is None), None)
-
-    def _check_time(self) -> None:
-        if not self._may_go_on():
-            raise _OutOfTimeError
-
-
-def _best(remedies: Sequence[Remedy], meant: Container[str]) -> list[Remedy]:
-    """The easiest of each sort, less those that only add to an easier one. Moving comes last."""
-
-    def effort(remedy: Remedy) -> tuple[bool, float]:
-        steps = (_EFFORT.get(step.kind, _USUAL_EFFORT) for step in remedy.steps)
-        return remedy.node not in meant, sum(steps)
-
-    kept: dict[frozenset[tuple[str, str | None]], Remedy] = {}
-    for remedy in sorted(remedies, key=effort):
-        sort = frozenset((step.kind, step.resource) for step in remedy.steps)
-        if sort and not any(easier <= sort for easier in kept):
-            kept[sort] = remedy
-    return list(kept.values())[:MAX_REMEDIES]

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 
 from consumers.explain.answers import Step
 from pipeline.kube.objects import Node
-from pipeline.kube.selectors import NodeRules, Requirement
+from pipeline.kube.selectors import NodeRules, NodeTerm, Requirement
 from pipeline.request import CardFilter
 
 _ALIKE = 0.6
 """Texts that are less alike than this are not taken for a slip of the pen."""
 _LISTED = 5
+_NAME = "metadata.name"
+_ANY_NAME = Requirement(_NAME, "Exists")
 
 
 class Selection(NamedTuple):
@@ -85,13 +87,33 @@ def _terms(rules: NodeRules) -> Iterator[list[tuple[Requirement, bool]]]:
 
 
 def _facts(node: Node, by_name: bool) -> Mapping[str, str]:
-    return {"metadata.name": node.metadata.name} if by_name else node.metadata.labels or {}
+    return {_NAME: node.metadata.name} if by_name else node.metadata.labels or {}
 
 
 def _written(wanted: Requirement) -> str:
     if wanted.operator == "In" and len(wanted.values) == 1:
         return f"{wanted.key}={wanted.values[0]}"
     return f"{wanted.key} {wanted.operator} {','.join(wanted.values)}".strip()
+
+
+def corrected(rules: NodeRules, old: str, new: str | None) -> NodeRules:
+    """The rules after a `select` step, which writes one requirement in place of another."""
+    key, is_pair, value = (new or "").removesuffix(" Exists").partition("=")
+    instead = [Requirement(key, "In", (value,)) if is_pair else Requirement(key, "Exists")]
+
+    def mended(term: list[tuple[Requirement, bool]]) -> NodeTerm:
+        kept = [(each, by_name) for each, by_name in term if _written(each) != old]
+        wrong = {by_name for each, by_name in term if _written(each) == old and new}
+        kept += [(each, by_name) for each in instead for by_name in wrong]
+        # A term without requirements would match no node.
+        fields = [each for each, by_name in kept if by_name] or [_ANY_NAME]
+        return NodeTerm(tuple(each for each, by_name in kept if not by_name), tuple(fields))
+
+    return rules.with_terms(map(mended, _terms(rules)))
+
+
+def pinned(rules: NodeRules, node: str) -> NodeRules:
+    return rules.with_terms([NodeTerm((), (Requirement(_NAME, "In", (node,)),))])
 
 
 def _nowhere(
@@ -143,8 +165,12 @@ def model_miss(cards: CardFilter, models: Collection[str]) -> ModelMiss | None:
         for name in names
         for text in (name, *name.replace("-", " ").split())
     )
-    fixed = replace(cards, **{"models" if cards.models else "model_parts": (name.lower(),)})
+    fixed = with_model(cards, name)
     if alike < _ALIKE or not any(map(fixed.allows_model, models)):
         return ModelMiss(f"{cause}; they have {_some(names)}")
     step = Step("model", f"write the model as {name!r} in its annotation", old=old, new=name)
     return ModelMiss(f"{cause}; the nearest is {name!r}", step, fixed)
+
+
+def with_model(cards: CardFilter, name: str) -> CardFilter:
+    return replace(cards, **{"models" if cards.models else "model_parts": (name.lower(),)})

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from consumers.explain.answers import Remedy, Step
+from consumers.explain.changes import changed_pod
 from consumers.state.pods import GpuPod
 from pipeline.manifests import HAMI_CORES, HAMI_MEMORY, HAMI_PERCENTAGE, MIG_PREFIX
 from pipeline.mig import MigProfile
@@ -25,9 +23,8 @@ class _Dial(NamedTuple):
 
     asked: int
     least: int
-    turn: Callable[[GpuPod, int], GpuPod]
     step: Callable[[GpuPod, int], Step]
-    """Given the pod with every dial turned, and this one's value."""
+    """Given the pod with the other dials turned, and this one's value."""
 
 
 def smaller_requests(pod: GpuPod, profiles: Collection[MigProfile], find: Finder) -> list[Remedy]:
@@ -46,7 +43,8 @@ def _lowered(pod: GpuPod, dials: Sequence[_Dial], find: Finder) -> tuple[float, 
     def turned(amounts: Sequence[int]) -> GpuPod:
         changed = pod
         for dial, amount in zip(dials, amounts, strict=True):
-            changed = dial.turn(changed, amount) if amount < dial.asked else changed
+            if amount < dial.asked:
+                changed = changed_pod(changed, dial.step(changed, amount))
         return changed
 
     if (node := find(turned(values))) is None:
@@ -69,75 +67,55 @@ def _dials(pod: GpuPod, profiles: Collection[MigProfile]) -> Iterator[_Dial]:
     assert pod.request is not None
     for ask in pod.request.asks:
         yield from _ask_dials(ask, profiles, named=len(pod.request.asks) > 1)
-    yield _host_dial("cpu_milli", pod.host.cpu_milli, "cpu", "m")
-    yield _host_dial("memory_mib", math.ceil(pod.host.memory_mib), "memory", "Mi")
+    yield _host_dial(pod.host.cpu_milli, "cpu", "m")
+    yield _host_dial(math.ceil(pod.host.memory_mib), "memory", "Mi")
 
 
 def _part(amount: int) -> int:
     return -(-amount // _LEAST_PART)
 
 
-def _host_dial(field: str, asked: int, resource: str, unit: str) -> _Dial:
+def _host_dial(asked: int, resource: str, unit: str) -> _Dial:
     def step(_: GpuPod, value: int) -> Step:
         text = f"request {asked - value}{unit} less {resource}: {value}{unit} in all"
         return Step("ask-less", text, resource=resource, value=value)
 
-    return _Dial(
-        asked, _part(asked), lambda pod, n: replace(pod, host=replace(pod.host, **{field: n})), step
-    )
-
-
-def _edited(container: str, pod: GpuPod, **changes: object) -> GpuPod:
-    assert pod.request is not None
-    asks = (replace(a, **changes) if a.container == container else a for a in pod.request.asks)
-    return replace(pod, request=replace(pod.request, asks=tuple(asks)))
+    return _Dial(asked, _part(asked), step)
 
 
 def _ask_dials(ask: Ask, profiles: Collection[MigProfile], *, named: bool) -> Iterator[_Dial]:
-    edit = partial(_edited, ask.container)
-
     def step(what: str, resource: str, value: int) -> Step:
         whose = f" in container {ask.container}" if named else ""
         text = f"ask for {what}{whose} ({resource}: {value})"
         return Step("ask-less", text, container=ask.container, resource=resource, value=value)
 
-    def dial(field: str, least: int, what: str, resource: str) -> _Dial:
-        asked: int = getattr(ask, field)
-        return _Dial(
-            asked,
-            least,
-            lambda pod, n: edit(pod, **{field: n}),
-            lambda _, n: step(what.format(asked - n), resource, n),
-        )
+    def dial(asked: int, what: str, resource: str) -> _Dial:
+        return _Dial(asked, _part(asked), lambda _, n: step(what.format(asked - n), resource, n))
 
-    def instances(pod: GpuPod, _: int) -> Step:
+    def instances(pod: GpuPod, count: int = 0, profile: str = "") -> Step:
         """Profile and count are one resource, so a change of both is one step."""
         assert pod.request is not None
         new = next(each for each in pod.request.asks if each.container == ask.container)
-        cuts = [f"{ask.count - new.count} instance(s) fewer"] * (new.count < ask.count)
-        cuts += ["a smaller profile"] * (new.profile != ask.profile)
-        return step(" and ".join(cuts), f"{MIG_PREFIX}{new.profile}".replace("+", "."), new.count)
+        count, profile = count or new.count, profile or new.profile or ""
+        cuts = [f"{ask.count - count} instance(s) fewer"] * (count < ask.count)
+        cuts += ["a smaller profile"] * (profile != ask.profile)
+        return step(" and ".join(cuts), f"{MIG_PREFIX}{profile}".replace("+", "."), count)
 
     if ask.profile:
         names = _smaller_profiles(ask.profile, profiles)
-        yield _Dial(ask.count, 1, lambda pod, n: edit(pod, count=n), instances)
-        yield _Dial(len(names) + 1, 1, lambda pod, n: edit(pod, profile=names[n - 1]), instances)
+        yield _Dial(ask.count, _part(ask.count), instances)
+        yield _Dial(len(names) + 1, 1, lambda pod, n: instances(pod, profile=names[n - 1]))
         return
-    yield dial("count", 1, "{} GPU(s) fewer", GPU_RESOURCE)
+    yield dial(ask.count, "{} GPU(s) fewer", GPU_RESOURCE)
     if ask.whole:
-        yield _Dial(
-            ALL,
-            _part(ALL),
-            lambda pod, n: edit(pod, memory_percent=n, cores=0),
-            lambda _, n: step("a share, not a whole card", HAMI_PERCENTAGE, n),
-        )
+        if ask.count == 1:  # A job on several cards needs all of each, and the links between them.
+            yield dial(ALL, "a share, not a whole card", HAMI_PERCENTAGE)
         return
     if ask.memory_mib is None:
-        least = _part(ask.memory_percent)
-        yield dial("memory_percent", least, "{}% less of a card's memory", HAMI_PERCENTAGE)
+        yield dial(ask.memory_percent, "{}% less of a card's memory", HAMI_PERCENTAGE)
     else:
-        yield dial("memory_mib", _part(ask.memory_mib), "{} MiB less", HAMI_MEMORY)
-    yield dial("cores", _part(ask.cores), "{}% less of the cores", HAMI_CORES)
+        yield dial(ask.memory_mib, "{} MiB less", HAMI_MEMORY)
+    yield dial(ask.cores, "{}% less of the cores", HAMI_CORES)
 
 
 def _smaller_profiles(name: str, profiles: Collection[MigProfile]) -> list[str]:

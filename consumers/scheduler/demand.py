@@ -49,6 +49,7 @@ class Demand:
         self.everything: Scope = frozenset()
         self.content: dict[Account, set[tuple[Scope, int]]] = {}
         """The scopes and sizes of jobs that had no right to evict since their team last asked."""
+        self._inherited: list[tuple[Account, set[tuple[Scope, int]]]] = []
         self._noted: set[str] = set()
         self._wishes: dict[str, _Wish] = {}
         self._hopeless: set[str] = set()
@@ -63,6 +64,10 @@ class Demand:
             self._noted.add(name)
         else:
             self._noted.discard(name)
+
+    def inherit(self, other: "Demand") -> None:
+        """The teams that are content there will be so here, once the queue is counted."""
+        self._inherited = other._inherited or [(t, set(jobs)) for t, jobs in other.content.items()]
 
     def catch_up(self) -> Forest:
         """Each change raises the `changes` of the teams that it concerns."""
@@ -80,6 +85,10 @@ class Demand:
             if capacity != self.capacity:
                 forest.top.changes, self.content = forest.top.changes + 1, {}
                 self.capacity, self.everything = capacity, frozenset(capacity)
+        if self._inherited:
+            by_name = {(t.quota.kind, t.quota.key): jobs for t, jobs in self._inherited}
+            found = {t: by_name.get((t.quota.kind, t.quota.key), ()) for t in self.wanted}
+            self.content, self._inherited = {t: set(jobs) for t, jobs in found.items()}, []
         return forest
 
     def _renew(self, forest: Forest, name: str) -> None:

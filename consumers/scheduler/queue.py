@@ -1,5 +1,6 @@
 """The home of a waiting pod: its last attempt, the nodes within its reach, and its line."""
 
+import copy
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -124,6 +125,13 @@ class Queue:
     def decline(self, uid: str, *nodes: str) -> None:
         self.offers.decline(self.entries[uid], nodes)
         self._reader.waiters.add(uid)
+
+    def start_from(self, other: "Queue") -> None:
+        """Take what kube-scheduler has taught the queue of a view of which ours is a copy."""
+        for uid in other.entries.keys() & self._view.unbound.keys():
+            entry = self.entries[uid] = copy.copy(other.entries[uid])
+            entry.pod = self._view.unbound[uid]
+        self.demand.inherit(other.demand)
 
     def forget_attempts(self) -> None:
         for pod in self._view.unbound.values():

@@ -40,7 +40,7 @@ class Ranking:
         self.owners: list[Job] = []
         """The jobs for which quota is spoken for."""
         self._current: _Current | None = None
-        self._oldest: Oldest = {}
+        self.oldest: Oldest = {}
 
     def outdate(self) -> None:
         self._current = None
@@ -113,10 +113,10 @@ class Ranking:
         def able(line: Line) -> bool:
             return not self._quota_cost.stops(line.jobs[0].pods) and possible(line)
 
-        for party in self._oldest.keys() - queue.lines.parties.keys() if self._oldest else ():
-            del self._oldest[party]
+        for party in self.oldest.keys() - queue.lines.parties.keys() if self.oldest else ():
+            del self.oldest[party]
         order = Order(
-            queue.lines, quotas, queue.shares, wall_s, self.reserve_after_s, able, self._oldest
+            queue.lines, quotas, queue.shares, wall_s, self.reserve_after_s, able, self.oldest
         )
         may_earmark = partial(self._may_earmark, now)
         earmarks = Earmarks(self.finder, queue.lines, order, wall_s, may_earmark)

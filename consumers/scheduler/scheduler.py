@@ -4,6 +4,7 @@ It does no I/O and reads no clock. A step takes the view and the time, and retur
 kube-scheduler's calls about single pods are answered by `placer`, from the same state.
 """
 
+import copy
 import sys
 from collections import deque
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from consumers.scheduler.shortlist import Shortlist
 from consumers.scheduler.verdicts import SCORED_NODES
 from consumers.state.pods import Arrival
 from consumers.state.view import View
+from consumers.state.what_if import WhatIf
 
 _NODES_A_SLICE = 16
 
@@ -48,6 +50,7 @@ class SchedulerSettings:
 class Scheduler:
     def __init__(self, view: View, policy: Policy, settings: SchedulerSettings) -> None:
         self.view = view
+        self._settings, self._given_policy = settings, policy
         self._policy = Guarded(policy)
         reader = view.reader()
         self.evaluation = Evaluation(
@@ -124,6 +127,19 @@ class Scheduler:
         arrivals = sizable(view.arrivals.take(sys.maxsize))
         self.studied += sampled(arrivals)
         return self._policy.study(arrivals, index)
+
+    def fork(self) -> tuple[WhatIf, "Scheduler"]:
+        """A copy of the view, and a scheduler for it that knows what this one has learnt.
+
+        They share nothing that changes, so a thread may use them. Do not let that one `tend`.
+        """
+        view = WhatIf.of(self.view)
+        other = Scheduler(view, copy.copy(self._given_policy), self._settings)
+        other.evaluation.index.start_from(self.evaluation.index)
+        other.queue.start_from(self.queue)
+        other.ranking.oldest = dict(self.ranking.oldest)
+        other.preemptor.start_from(self.preemptor)
+        return view, other
 
     def stand_by(self) -> None:
         """Another server promises room from now on, so holds, claims and refusals go stale."""

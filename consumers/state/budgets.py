@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import field
+from msgspec.structs import replace
 
 from consumers.state.residents import Readiness, Resident
 from pipeline.kube.objects import KubeStruct, Named
@@ -53,6 +54,13 @@ class Budgets:
         other = Budgets()
         other._by_namespace = dict(self._by_namespace)
         return other
+
+    def spend(self, pod: Resident) -> None:
+        """The pod is evicted, as the API server would count it."""
+        for budget in self.guarding(pod):
+            left = budget.status.disruptions_allowed - 1
+            status = replace(budget.status, disruptions_allowed=left)
+            self.put(budget.key, replace(budget, status=status))
 
     def guarding(self, pod: Resident) -> list[Budget]:
         """Those that the pod's eviction would count against."""

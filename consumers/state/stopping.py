@@ -1,5 +1,7 @@
 """Which pods are about to leave their nodes, and which cannot be made to."""
 
+from math import inf
+
 from consumers.state.residents import Resident
 
 LONGEST_GRACE_S = 300
@@ -39,6 +41,10 @@ class Stopping:
         if uid not in self.lost:
             end = now + pod.grace_s + _STUCK_AFTER_S
             self._graces[uid] = min(end, self._graces.get(uid, end))
+
+    def count_on_stuck(self) -> None:
+        """As if somebody were about to delete them by force."""
+        self._due |= dict.fromkeys(self.stuck, inf)
 
     def pass_over(self, uid: str, until: float) -> None:
         """The API server has refused to evict it."""

@@ -63,7 +63,7 @@ class View(Aging):
         self.quotas = Quotas(
             self.ledger,
             partial(cards_of, self.agents),
-            lambda: self.wall_s(self.now),
+            self._time_s,
             lend_unguaranteed=self.settings.lend_unguaranteed,
             card_mib=(self.settings.quota_card_gb or 0) * 1024 or None,
         )
@@ -87,6 +87,9 @@ class View(Aging):
         self._ended: FIFOCache[str, None] = FIFOCache(_ENDED_KEPT)
         self._unlisted = {"node", "pod"}
         self._health = HealthLog()
+
+    def _time_s(self) -> float:
+        return self.time_s
 
     # What has been read.
 

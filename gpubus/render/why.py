@@ -1,6 +1,7 @@
 """What `gpubus why` prints."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from consumers.api.timeline import Moment
@@ -13,6 +14,7 @@ from gpubus.render.timeline import draw_timeline
 from gpubus.workloads.why import WorkloadAnswer
 from pipeline.request import Ask
 
+_NAMED = 8
 _EXPLAINED = ("invalid", "gang-incomplete", "gang-waiting", "placing", "over-quota")
 
 
@@ -37,13 +39,11 @@ def draw_answer(page: Page, answer: Answer, past: Sequence[Moment] = ()) -> None
         more = "more " if answer.nodes else ""
         page.say(f"{others} {more}node(s): {counted(answer.other_nodes)}.", indent=2)
         page.gap()
-    if answer.remedies and answer.nodes:
-        whom = "this member" if answer.state == "gang-waiting" else "it"
-        page.say(f"Any one of these would place {whom}, the smallest change first:", "bold")
-    elif answer.remedies:
-        page.say("What to do:", "bold")
+    if answer.remedies:
+        whom = "its gang" if answer.state.startswith("gang-") else "it"
+        page.say(f"Any one of these would start {whom}, the smallest change first:", "bold")
     elif answer.nodes and not answer.cut_short:
-        page.say("No small change would place it; try `gpubus plan --add-nodes FILE`.")
+        page.say("No small change would start it; try `gpubus plan --add-nodes FILE`.")
     for number, remedy in enumerate(answer.remedies, 1):
         page.say(f"{number}. {_sentence(remedy)}", indent=3)
     if answer.cut_short:
@@ -74,10 +74,23 @@ def _add_node(grid: Grid, node: NodeVerdict) -> None:
 
 def _sentence(remedy: Remedy) -> str:
     parts = [step.text for step in remedy.steps if step.kind != "remove"]
-    if pods := [step.pod or "" for step in remedy.steps if step.kind == "remove"]:
-        parts.append(f"remove or wait out {', '.join(pods)}")
-    text = ", and ".join(parts)
-    return _capital(f"{text}: it then fits on {remedy.node}." if remedy.node else f"{text}.")
+    if removals := [step for step in remedy.steps if step.kind == "remove"]:
+        parts.append(f"remove or wait out {_some(step.pod or '' for step in removals)}")
+    text = f"{', and '.join(parts)}: it then starts on {remedy.node}."
+    if any(step.replaced for step in removals):
+        text += " Scale down or suspend the workload, or it replaces a pod that is removed."
+    if remedy.stops:
+        text += f" That evicts {_some(remedy.stops)}."
+    if remedy.stopped_cards:
+        text += f" Work on {remedy.stopped_cards:g} card(s) stops."
+    return _capital(text)
+
+
+def _some(pods: Iterable[str]) -> str:
+    """Other teams' pods may all have one name."""
+    names = [f"{name} ({n})" if n > 1 else name for name, n in Counter(pods).items()]
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
 
 
 def _capital(text: str) -> str:

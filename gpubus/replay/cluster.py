@@ -261,8 +261,7 @@ class Cluster:
         for each in action.claims:
             self._perform(each)
         for uid, pod in victims.items() if victims and action.needed() else ():
-            for budget in view.budgets.guarding(pod):
-                budget.status.disruptions_allowed -= 1
+            view.budgets.spend(pod)
             note = Evicting(uid=uid, keeps_age=action.cause.keeps_age).text()
             self._perform(Annotate(uid, pod.key, {EVICTING_ANNOTATION: note}))
             self.delete(uid)

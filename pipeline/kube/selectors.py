@@ -1,6 +1,6 @@
 """Label selectors, node affinity and taints, as Kubernetes evaluates them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from msgspec import Struct, field
@@ -46,7 +46,7 @@ class LabelSelector(KubeStruct):
         return equal and all(each.holds(labels) for each in self.match_expressions)
 
 
-class _Toleration(Taint):
+class Toleration(Taint):
     operator: str = "Equal"
 
     def covers(self, taint: Taint) -> bool:
@@ -54,7 +54,7 @@ class _Toleration(Taint):
         return same and (self.operator == "Exists" or self.value == taint.value)
 
 
-class _Term(KubeStruct):
+class NodeTerm(KubeStruct):
     match_expressions: tuple[Requirement, ...] = ()
     match_fields: tuple[Requirement, ...] = ()
 
@@ -65,7 +65,7 @@ class _Term(KubeStruct):
 
 
 class NodeTerms(KubeStruct):
-    node_selector_terms: tuple[_Term, ...] = ()
+    node_selector_terms: tuple[NodeTerm, ...] = ()
 
 
 class _NodeAffinity(KubeStruct):
@@ -81,7 +81,7 @@ class NodeRules(KubeStruct):
 
     node_selector: dict[str, str] = field(default_factory=dict)
     affinity: _Affinity = field(default_factory=_Affinity)
-    tolerations: tuple[_Toleration, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
 
     def obstacle(self, node: Node) -> str | None:
         cordon = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
@@ -99,6 +99,11 @@ class NodeRules(KubeStruct):
         return self.node_selector.items() <= (node.metadata.labels or {}).items() and (
             not required or any(t.matches(node.metadata) for t in required.node_selector_terms)
         )
+
+    def with_terms(self, terms: Iterable[NodeTerm]) -> "NodeRules":
+        """In place of its selector and its affinity."""
+        affinity = _Affinity(_NodeAffinity(NodeTerms(tuple(terms))))
+        return NodeRules(affinity=affinity, tolerations=self.tolerations)
 
     def _tolerates(self, taint: Taint) -> bool:
         return any(toleration.covers(taint) for toleration in self.tolerations)

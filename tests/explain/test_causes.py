@@ -63,14 +63,6 @@ def test_a_model_is_accepted_as_tables_print_it(written):
     assert explained(annotations={"nvidia.com/gpu.model": written}).fits_on == ["a"]
 
 
-def test_room_that_is_held_is_not_promised_to_those_behind():
-    world, other = node_with([100], {"mem": 70}), node_with([100], {"mem": 90})
-    held = {"a": [other.view.ledger.get("uid-t0")]}
-    outrank = "give it a priority above 0 (priorityClassName), to pass default/t0"
-    assert steps(diagnose(world, pod("x", mem=20), held=held)) == [[outrank]]
-    assert steps(diagnose(world, pod("y", mem=50), held=held)) == [[outrank, "remove default/t0"]]
-
-
 MESSAGES = {
     "1 node(s) didn't find available persistent volumes to bind": "volume",
     "1 node(s) exceed max volume count": "volume",

@@ -6,17 +6,18 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from consumers.explain.diagnosis import Diagnoser
+from consumers.explain import advice
+from consumers.explain.fixes import rule_steps
 from consumers.explain.obstacles import describe_links
-from consumers.explain.remedies import rule_steps
-from consumers.state.snapshot import ClusterSnapshot
+from consumers.explain.rehearsal import Rehearsal
 from gpubus.inputs.mig_tables import H100
 from pipeline.cordon import CORDON_PREFIX
 from pipeline.kube.objects import Node
 from pipeline.kube.selectors import NodeRules
 from pipeline.mig import MigInstance
-from tests.support.manifests import container, pod
+from tests.support.manifests import container, decoded, pod
 from tests.support.matrices import MACHINES
 from tests.support.usage import sample
 from tests.support.world import World, card, kube_node
@@ -30,11 +31,12 @@ def mig(profile, count=1):
     return {f"nvidia.com/mig-{profile}": count}
 
 
-def diagnose(world, manifest, nearest=3, traits=None, **options):
-    traits = {name: kube_node(name) for name in world.agents} | (traits or {})
-    snapshot = ClusterSnapshot.of(world.view)
-    diagnoser = Diagnoser(snapshot, traits, world.offer(manifest), **options)
-    return diagnoser.diagnose(nearest)
+def diagnose(world, manifest, nearest=3, traits=None, may_go_on=lambda: True):
+    for name, node in (traits or {}).items():
+        world.view.node_seen(replace(node, status=kube_node(name).status))
+    manifest = decoded(manifest | {"spec": manifest["spec"] | {"schedulerName": "gpubus"}})
+    stage = Rehearsal(world.scheduler, manifest.metadata.uid, may_go_on)
+    return advice.diagnose(stage, manifest, nearest, [])
 
 
 def node_with(cards, *tenants, **options):

@@ -10,14 +10,13 @@ import pytest
 
 from consumers.api import plan, why
 from consumers.api.queue import QueueReads
-from consumers.explain.diagnosis import Diagnoser
 from consumers.placement.policy import Binpack
 from consumers.state.refusals import Refusal
-from consumers.state.snapshot import ClusterSnapshot
 from gpubus.inputs.nodes import GpuSpec, NodeSpec
 from gpubus.replay.nodes import PlayedNode
 from pipeline.events import encode
 from pipeline.routing import RoutingSettings
+from tests.explain.test_diagnosis import diagnose
 from tests.support.generated import case_of, world_of
 from tests.support.operators import Operators, job_set, leader_worker_set, replicated, template
 from tests.support.site import DATA, NEVER, ZONE, Site, apart_from, job, near, singles, spread
@@ -46,10 +45,7 @@ async def planned(site, *jobs, existing=(), **asked):
 async def asked_why(site, manifest):
     client = SimpleNamespace(call=mock.AsyncMock(return_value=encode(manifest)))
     asking = why.Why(site.view, client, QueueReads(site.view, site.scheduler), RoutingSettings())
-    with (
-        mock.patch.object(why, "list_all", listing(site)),
-        mock.patch.object(why, "namespace_labels", mock.AsyncMock(return_value={})),
-    ):
+    with mock.patch.object(why, "namespace_labels", mock.AsyncMock(return_value={})):
         return await asking.answer(SimpleNamespace(query={"pod": "default/any"}))
 
 
@@ -181,10 +177,7 @@ async def test_why_knows_the_gang_that_an_operators_object_makes(first, workload
 
 
 def diagnosed(case, manifest, *, remedies=True):
-    world = world_of(case)
-    traits = {name: kube.traits for name, kube in world.view.residents.nodes.items()}
-    pod = world.offer(manifest)
-    return Diagnoser(ClusterSnapshot.of(world.view), traits, pod, lambda: remedies).diagnose(9)
+    return diagnose(world_of(case), manifest, 9, may_go_on=lambda: remedies)
 
 
 def carry_out(case, spec, node, step):
@@ -227,9 +220,9 @@ def test_each_remedy_works_on_generated_clusters():
         for manifest in case.probes:
             for remedy in diagnosed(case, manifest).remedies:
                 changed, pod = copy.deepcopy((case, manifest))
-                (node,) = (n for n in changed.nodes if n["metadata"]["name"] == remedy.node)
+                by_name = {node["metadata"]["name"]: node for node in changed.nodes}
                 for step in remedy.steps:
-                    carry_out(changed, pod["spec"], node, step)
+                    carry_out(changed, pod["spec"], by_name[step.node or remedy.node], step)
                     kinds[step.kind] += 1
                 assert remedy.node in diagnosed(changed, pod, remedies=False).fits_on, remedy
     assert kinds.keys() >= {"remove", "port", "pod-affinity", "spread", "volume", "resource", "pod-limit"}  # fmt: skip

@@ -67,7 +67,7 @@ async def test_plan_and_why_obey_it(rig):
         return nodes if path.endswith("nodes") else []
 
     client = SimpleNamespace(call=mock.AsyncMock(return_value=encode(manifest)))
-    with mock.patch.object(plan, "list_all", listed), mock.patch.object(why, "list_all", listed):
+    with mock.patch.object(plan, "list_all", listed):
         planning = plan.Planning(view, client, Binpack, scheduler, RoutingSettings())
         (planned,) = (await planning._plan(plan.Question(pods=[encode(manifest)]))).pods
         asking = why.Why(view, client, QueueReads(view, scheduler), RoutingSettings())

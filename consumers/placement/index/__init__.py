@@ -1,5 +1,6 @@
 """The view's GPU nodes as arrays, so that a request costs no Python loop over nodes."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import NamedTuple
@@ -115,6 +116,12 @@ class Index:
             name = self._behind.pop()
             self._update(name, self._view.node(name))
         return bool(self._behind)
+
+    def start_from(self, other: "Index") -> None:
+        """Take the rows of an index of the same nodes, in place of reading each of them."""
+        other.catch_up()
+        self._view.take_changed()
+        vars(self).update({k: copy.copy(v) for k, v in vars(other).items() if v is not other._view})
 
     def rows(self, names: Sequence[str]) -> Ints:
         if names != self._looked_up[0]:

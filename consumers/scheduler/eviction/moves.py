@@ -42,7 +42,7 @@ class Moves:
         self.zones = Zones(evaluation)
         self._earmarks_against = earmarks_against
         self._per_hour = per_hour
-        self._moved_at: deque[float] = deque()
+        self.moved_at: deque[float] = deque()
         self._free = (-1, 0)
 
     def rule_for(self, job: Job) -> "MoveRule | None":
@@ -53,12 +53,12 @@ class Moves:
         return MoveRule(self, job.priority, allowance, self._earmarks_against(job, self.view.now))
 
     def count(self, moved: int) -> None:
-        self._moved_at += [self.view.now] * moved
+        self.moved_at += [self.view.now] * moved
 
     def _allowance(self) -> int:
-        while self._moved_at and self._moved_at[0] <= self.view.now - _HOUR_S:
-            self._moved_at.popleft()
-        return max(0, self._per_hour - len(self._moved_at))
+        while self.moved_at and self.moved_at[0] <= self.view.now - _HOUR_S:
+            self.moved_at.popleft()
+        return max(0, self._per_hour - len(self.moved_at))
 
     def _enough_is_free(self, job: Job) -> bool:
         """Moves make no room, so they cannot help a job that wants more than all there is."""

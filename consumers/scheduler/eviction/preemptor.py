@@ -185,6 +185,13 @@ class Preemptor:
         for each in (self._long, self._due, self._in_due):
             each.clear()
 
+    def start_from(self, other: "Preemptor") -> None:
+        """The claims are in the copied ledger already."""
+        self._unrestored, self._moves.moved_at = [], other._moves.moved_at.copy()
+
+    def retry_all(self) -> None:
+        self._retries.clear()
+
     def take_over(self) -> None:
         self._unrestored, self._retries = None, {}
 

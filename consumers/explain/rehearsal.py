@@ -1,0 +1,204 @@
+"""Carries out a remedy on a copy of the cluster, and lets the real scheduler answer it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from consumers.explain.answers import Step
+from consumers.explain.changes import changed_node, changed_pod
+from consumers.explain.raises import raise_bound
+from consumers.placement.trial import Work
+from consumers.scheduler.actions import Evict
+from consumers.scheduler.offers import Entry
+from consumers.scheduler.ranking import FRESH_FOR_S
+from consumers.scheduler.scheduler import Scheduler
+from consumers.state.gangs import is_expected
+from consumers.state.ledger import Stage
+from consumers.state.pods import GpuPod
+
+T = TypeVar("T")
+
+_ENDS_APART, _MOST_ROUNDS = 8, 16
+"""Of the pods that stop, so many end one by one, and the rest together."""
+_AMOUNTS = ("ask-less", "resource")
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+class Rehearsal:
+    """It plays a kube-scheduler that accepts every turn, and pods that stop when they are told."""
+
+    def __init__(
+        self, source: Scheduler, uid: str, may_go_on: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Only this reads `source`, so the rest may run in a thread."""
+        self.view, self.scheduler = source.fork()
+        self._uid, self.may_go_on = uid, may_go_on
+        self.evicted: list[str] = []
+        """By the scheduler, in answer to the steps."""
+        self.started: list[GpuPod] = []
+        self._to_end: list[str] = []
+
+    @property
+    def pod(self) -> GpuPod:
+        return self.view.pods[self._uid]
+
+    @property
+    def outcome(self) -> GpuPod | None:
+        """The pod as it runs or waits; or None if it has started, only to be evicted."""
+        return None if self._uid in self.evicted else self.pod
+
+    def again(self) -> "Rehearsal":
+        return Rehearsal(self.scheduler, self._uid, self.may_go_on)
+
+    def begin(self) -> None:
+        """All who wait have been tried, and stand in line."""
+        view, queue = self.view, self.scheduler.queue
+        view.settle_nodes()
+        view.unwatched.clear()
+        view.unwritten.clear()
+        for pod in view.unbound.values():
+            pod.behind_gate = False
+        self._forget_attempts(self._members())
+        self.scheduler.allocator.sync(view.now)
+        for uid in [uid for uid, entry in queue.entries.items() if not entry.tried]:
+            queue.refused(view.unbound[uid], {}, None)
+        self.scheduler.allocator.sync(view.now)
+        queue.demand.catch_up()
+
+    def play(self, steps: Sequence[Step], *, stopping_first: bool = False) -> None:
+        """The pods that the steps name end one by one, so that others can take each one's room.
+
+        With `stopping_first` all that are stopping anyway end before, and the named ones at once.
+        """
+        view = self.view
+        self.begin()
+        if stopping_first:
+            self._end(view.stopping.leaving())
+            self._settle()
+        self._change_pods(steps)
+        for step in steps:
+            self._change_cluster(step)
+        named = {step.pod: None for step in steps if step.kind in ("remove", "wait")}
+        uids = {pod.key: uid for uid, pod in view.residents.all.items()} if named else {}
+        for uid in (uids[key] for key in named if key in uids):
+            self._stop(uid)
+        self._settle()
+        for ended in range(_MOST_ROUNDS):
+            if not self._to_end:
+                break
+            together = stopping_first or ended >= _ENDS_APART
+            self._end(self._to_end[: None if together else 1])
+            self._settle()
+
+    def finish(self, work: Work[T]) -> T:
+        """Run a search to its end, or until the time is up."""
+        try:
+            while True:
+                self._check_time()
+                next(work)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+    def _check_time(self) -> None:
+        if not self.may_go_on():
+            raise OutOfTimeError
+
+    def _members(self) -> list[GpuPod]:
+        """The pod, and those of its gang that wait with it."""
+        gang, unbound = self.pod.gang, self.view.unbound
+        uids = self.view.gangs.get(gang.gang).members if gang else [self._uid]
+        return [unbound[uid] for uid in uids if uid in unbound and not is_expected(uid)]
+
+    def _forget_attempts(self, pods: Iterable[GpuPod]) -> None:
+        for pod in pods:
+            if pod.ours and not pod.gated:
+                self.scheduler.queue.entries[pod.uid] = Entry(pod, pod.message, tried=True)
+
+    def _change_pods(self, steps: Sequence[Step]) -> None:
+        """A pod that is changed has to be created again, and so goes to the end of its line."""
+        view, asked = self.view, self.pod
+        for_others = [step for step in steps if step.kind not in _AMOUNTS]
+        changed = []
+        for old in self._members():
+            alike = (old.request, old.host) == (asked.request, asked.host)
+            if (new := reduce(changed_pod, steps if alike else for_others, old)) != old:
+                changed.append(new)
+        for step in (step for step in steps if step.kind == "add-members"):
+            names = (f"{asked.name}+{number}" for number in range(step.value or 0))
+            model = reduce(changed_pod, steps, asked)
+            changed += [replace(model, uid=name, name=name) for name in names]
+        for pod in changed:
+            pod.queued_at, pod.kept_age, pod.claim = view.time_s, None, None
+            view.put_pod(pod)
+        self._forget_attempts(changed)
+
+    def _change_cluster(self, step: Step) -> None:
+        if step.kind.startswith("raise-"):
+            raise_bound(self.view.quotas, step)
+        elif step.kind == "shrink-gang" and (gang := self.pod.gang):
+            self.view.resize_gang(gang.gang, step.value or 0)
+        elif step.node:
+            self.view.amend(partial(changed_node, step=step))
+
+    def _stop(self, uid: str) -> None:
+        self.view.budgets.spend(self.view.residents.all[uid])
+        self.view.pod_evicted(uid)
+        self._to_end.append(uid)
+
+    def _end(self, uids: Sequence[str]) -> None:
+        for uid in uids:
+            pod = self.view.pods.get(uid)
+            self.view.pod_gone(uid)
+            if pod and pod.controller and uid in self.evicted:
+                self._replace(pod)
+        self._to_end = [uid for uid in self._to_end if uid not in uids]
+
+    def _replace(self, evicted: GpuPod) -> None:
+        """As its controller would. The new pod keeps its age, and may evict in turn."""
+        new = replace(evicted, uid=f"{evicted.uid}+", node="", started=False, terminating=False)
+        self.view.put_pod(new)
+        self._forget_attempts([new])
+
+    def _settle(self) -> None:
+        """Run the scheduler until it rests, with no pause before any retry."""
+        view, scheduler = self.view, self.scheduler
+        while True:
+            view.now += FRESH_FOR_S
+            scheduler.preemptor.retry_all()
+            while self._step():
+                pass
+            if not self._bind():
+                return
+
+    def _step(self) -> bool:
+        self._check_time()
+        view, scheduler = self.view, self.scheduler
+        for action in (actions := scheduler.step(view.now)):
+            if isinstance(action, Evict) and action.needed():
+                for uid in action.victims:
+                    self._stop(uid)
+                self.evicted += action.victims
+            scheduler.done(action, view.now)
+        return bool(actions) or scheduler.busy
+
+    def _bind(self) -> bool:
+        view, plans = self.view, self.scheduler.plans
+        held = [
+            uid
+            for uid, charge in view.ledger.tentative.items()
+            if charge.stage is Stage.HELD and uid in view.unbound and uid in view.pods
+        ]
+        for plan in list(plans.plans.values()):
+            plan.committed = True
+        for uid in held:
+            view.bind(uid)
+            self.started.append(view.pods[uid])
+        for plan in list(plans.plans.values()):
+            plans.finish(plan)
+        return bool(held)
