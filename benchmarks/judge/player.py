@@ -83,6 +83,8 @@ class Player:
         self.step = 0
         self.prompt = False
         """No pod lingers that is told to stop from now on."""
+        self.ends_at_once: int | None = None
+        """At most so many pods are gone in one round."""
 
     @property
     def world(self) -> World:
@@ -146,8 +148,8 @@ class Player:
         return [self._apply(manifest) for manifest in manifests]
 
     def _departures(self) -> list[Action]:
-        due = [key for key, step in self.leave_in.items() if step <= self.step]
-        return [Gone(key) for key in sorted(due) if key in self.world.placed]
+        due = [k for k, at in self.leave_in.items() if at <= self.step and k in self.world.placed]
+        return [Gone(key) for key in sorted(due)[: self.ends_at_once]]
 
     async def _round(self, actions: list[Action]) -> None:
         driver, last = self.driver, self.outcome.verdict

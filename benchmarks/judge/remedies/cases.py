@@ -21,6 +21,8 @@ class Trial:
     """Which of the waiting pods it is about, counted round and round."""
     cordoned_nodes: tuple[str, ...] = ()
     cordoned_cards: tuple[tuple[str, int], ...] = ()
+    one_by_one: bool = False
+    """Whether the pods that stop after the remedy are gone in turn, or all at once."""
 
 
 def draw(seed: int) -> Trial:
@@ -33,6 +35,7 @@ def draw(seed: int) -> Trial:
         random.randrange(1000),
         (one.name,) * (random.random() < _CORDONED_NODE),
         ((other.name, random.randrange(other.cards)),) * (random.random() < _CORDONED_CARD),
+        random.random() < 0.5,
     )
 
 

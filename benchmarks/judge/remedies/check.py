@@ -30,6 +30,7 @@ class Asking(Driver, Protocol):
 
 @dataclass
 class Result:
+    trial: Trial
     outcome: Outcome
     pod: str = ""
     """Empty if none waited."""
@@ -48,7 +49,7 @@ class Result:
 
 async def check(trial: Trial, driver: Asking) -> Result:
     player = await _until_a_pod_waits(trial, driver)
-    result = Result(player.outcome, asked_after=len(player.outcome.record))
+    result = Result(trial, player.outcome, asked_after=len(player.outcome.record))
     if not player.outcome.verdict.findings and (keys := _waiting(player.world)):
         result.pod = keys[trial.choice % len(keys)]
         try:
@@ -64,6 +65,7 @@ async def check(trial: Trial, driver: Asking) -> Result:
         except UnusableError as error:
             result.findings.append(Finding("unusable", str(error)))
         else:
+            player.prompt, player.ends_at_once = True, 1 if trial.one_by_one else None
             await _follow(reader, player, driver)
             while not (sequel := _Sequel(result, reader, before, player)).started:
                 if player.outcome.verdict.findings or driver.now() > before.now + driver.patience_s:
@@ -116,7 +118,6 @@ async def _follow(reader: Reader, player: Player, driver: Asking) -> None:
     last, unless the remedy names them, and the stuck ones stay.
     """
     before = player.world
-    player.prompt = True
     for patch in reader.patches:
         await driver.put(patch)
     for node, index in reader.uncordoned:

@@ -190,7 +190,7 @@ class Reader:
         world = self._world
         if not (placed := world.placed[step["pod"]]).stopping:
             raise UnusableError(f"{step['pod']} has not been told to stop")
-        if world.now >= world.uncounted_at(placed):
+        if world.now >= world.uncounted_at(placed) and "by force" not in step["text"]:
             raise UnusableError(f"{step['pod']} is long past its grace period, and does not stop")
         self.awaited.append(step["pod"])
 

@@ -7,7 +7,10 @@ from benchmarks.judge.show import some, story
 
 
 def account(result: Result) -> str:
-    answer, lines = result.answer, [f"Why does {result.pod} wait?" if result.pod else "No question"]
+    answer, trial = result.answer, result.trial
+    lines = [f"Why does {result.pod} wait?" if result.pod else "No pod waits."]
+    cordoned = [*trial.cordoned_nodes, *(f"card {i} of {n}" for n, i in trial.cordoned_cards)]
+    lines += [f"  ({what} has been cordoned from the start)" for what in cordoned]
     said = (answer.get("summary"), answer.get("cause"), *answer.get("quota", ()))
     lines += [f"  {text}" for text in said if text]
     for number, remedy in enumerate(answer.get("remedies", ()), 1):
