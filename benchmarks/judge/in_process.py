@@ -123,7 +123,7 @@ class InProcessDriver:
         request: Any = SimpleNamespace(query={"pod": key})
         clock = SimpleNamespace(monotonic=lambda: cluster.view.now)
         reads = QueueReads(cluster.view, cluster.scheduler)
-        with patch("consumers.api.why.time", clock), patch("consumers.api.queue.time", clock):
+        with patch("consumers.api.queue.time", clock):
             answer = await Why(cluster.view, client, reads, RoutingSettings()).answer(request)
         return dict(msgspec.to_builtins(answer))
 

@@ -70,13 +70,11 @@ def queue_of(site):
 def why(monkeypatch):
     async def ask(site, uid):
         clock = SimpleNamespace(monotonic=lambda: site.view.now)
-        for module in ("why", "queue"):
-            monkeypatch.setattr(f"consumers.api.{module}.time", clock)
-        pod, nodes = site.cluster.pods[uid], [n.manifest() for n in site.cluster.nodes.values()]
+        monkeypatch.setattr("consumers.api.queue.time", clock)
+        pod = site.cluster.pods[uid]
 
         async def call(method, path, **_):
-            body = {"metadata": {}, "items": nodes} if path.endswith("nodes") else pod
-            return msgspec.json.encode(body)
+            return msgspec.json.encode(pod)
 
         reads = QueueReads(site.view, site.scheduler)
         asked = Why(site.view, SimpleNamespace(call=call), reads, RoutingSettings())
