@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 import traceback
 import zlib
 from collections import Counter
@@ -121,7 +122,7 @@ class InProcessDriver:
 
         client: Any = SimpleNamespace(call=call)
         request: Any = SimpleNamespace(query={"pod": key})
-        clock = SimpleNamespace(monotonic=lambda: cluster.view.now)
+        clock = SimpleNamespace(monotonic=lambda: cluster.view.now, thread_time=time.thread_time)
         reads = QueueReads(cluster.view, cluster.scheduler)
         with patch("consumers.api.queue.time", clock):
             answer = await Why(cluster.view, client, reads, RoutingSettings()).answer(request)
