@@ -13,6 +13,7 @@ from consumers.accounting import record_tenures
 from consumers.metrics import Metrics
 from consumers.state.agents import FOLDED_TOPICS, Skipped
 from consumers.state.budgets import Budget
+from consumers.state.joined import ViewSettings
 from consumers.state.view import View
 from consumers.state.volumes import Volume, VolumeClaim
 from pipeline.bus.base import Batch, Bus
@@ -36,12 +37,22 @@ _NATIVE_GROUPS: GroupKind = "scheduling.k8s.io"
 T = TypeVar("T", bound=Named)
 
 
+def live_view(settings: ViewSettings) -> View:
+    """It has the time from its birth, as watches and callers come before the bus's first tick."""
+    return View(settings, now=time.monotonic(), wall_ms=_wall_ms())
+
+
+def _wall_ms() -> int:
+    return int(time.time() * 1000)
+
+
 async def follow_bus(bus: Bus, view: View, metrics: Metrics) -> None:
+    view.set_time(time.monotonic(), _wall_ms())  # The server may have been slow to start.
     batches = bus.follow(FOLDED_TOPICS, history_s=USAGE_HISTORY_S)
     live = False
     async with contextlib.aclosing(batches):
         async for batch in batches:
-            skipped = view.fold(batch, now=time.monotonic(), wall_ms=int(time.time() * 1000))
+            skipped = view.fold(batch, now=time.monotonic(), wall_ms=_wall_ms())
             _count(batch, metrics, live=live)
             live = batch.replayed
             if skipped:

@@ -19,10 +19,13 @@ class Promises(JoinedNodes):
         self.pods: dict[str, GpuPod] = Pods(self.replacements, self.unbound)
         """Live pods that want or hold a GPU, by UID."""
         self.now = 0.0
-        """Of the last tick."""
+        """The latest time that the view has been given."""
         self._wall_offset = 0.0
         self._expected: dict[str, float] = {}
         """Until when each pod without GPUs counts on the node that it is heading for."""
+
+    def set_time(self, now: float, wall_ms: int) -> None:
+        self.now, self._wall_offset = now, wall_ms / 1000 - now
 
     def wall_s(self, now: float) -> float:
         """The time of day at this moment of the monotonic clock, in seconds since 1970."""
@@ -30,7 +33,7 @@ class Promises(JoinedNodes):
 
     @property
     def time_s(self) -> float:
-        """Of the last tick, since 1970."""
+        """`now`, in seconds since 1970."""
         return self.wall_s(self.now)
 
     def promise(

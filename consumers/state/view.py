@@ -47,7 +47,7 @@ _UNWATCHED_S = SWEEP_S + 30
 
 
 class Bookkeeper(Protocol):
-    """Is told what the ledger does not show of a pod, before the view changes."""
+    """Is told what the ledger does not show of a pod."""
 
     def relabelling(self, uid: str, labels: Mapping[str, str]) -> None:
         """The pod is about to have these labels."""
@@ -57,8 +57,12 @@ class Bookkeeper(Protocol):
 
 
 class View(Aging):
-    def __init__(self, settings: ViewSettings | None = None) -> None:
+    def __init__(
+        self, settings: ViewSettings | None = None, *, now: float = 0.0, wall_ms: int = 0
+    ) -> None:
+        """A simulation begins at 0. A server gets its view from `feed.live_view`."""
         super().__init__(settings or ViewSettings())
+        self.set_time(now, wall_ms)
         self.use = UseLog(self.ledger, self.node)
         self.quotas = Quotas(
             self.ledger,
@@ -131,6 +135,7 @@ class View(Aging):
 
     def fold(self, batch: Batch, *, now: float, wall_ms: int) -> list[Skipped]:
         """Fold records and a tick. Returns the malformed records, which change nothing."""
+        self.set_time(now, wall_ms)
         was_replayed = self.agents.replayed
         changed, skipped = self.agents.fold(batch, now, wall_ms)
         for name in changed:
@@ -150,7 +155,6 @@ class View(Aging):
         if self.agents.replayed:
             for name in changed if was_replayed else list(self.agents.reports):
                 self._note_health(name, announce=was_replayed)
-        self.now, self._wall_offset = now, wall_ms / 1000 - now
         self.expire(now)
         return skipped
 
@@ -234,7 +238,7 @@ class View(Aging):
         return found
 
     def _fold_pod(self, pod: Pod, now: float) -> GpuPod | None:
-        uid = pod.metadata.uid
+        uid, self.now = pod.metadata.uid, max(now, self.now)  # A watch may outrun the ticks.
         if pod.finished:
             self.pod_ended(pod)
         if uid in self._ended:
@@ -263,8 +267,7 @@ class View(Aging):
         if uid in self.unwritten and self.unwritten[uid].items() <= pod.annotations.items():
             del self.unwritten[uid]  # The leader has written them.
         if fresh.terminating and fresh.node:
-            # A new server may list the pods before its first tick.
-            self._note_stopping(uid, max(now, self.now))
+            self._note_stopping(uid)
         just_bound = bool(fresh.node) and not (resident and resident.bound)
         self._enrol(pod, fresh, known or self.heads.get(uid), just_bound=just_bound)
         if fresh.request is None and fresh.problem is None:
@@ -370,7 +373,7 @@ class View(Aging):
         self.ages.left(uid, self.pods.get(uid), self.now)
         if resident := self.residents.all.get(uid):
             self._move(uid, replace(resident, terminating=True))
-            self._note_stopping(uid, self.now)
+            self._note_stopping(uid)
         if pod := self.pods.get(uid) or self.heads.get(uid):
             pod.terminating = True
             self._pod_changed(uid)
@@ -378,8 +381,8 @@ class View(Aging):
             self._put(uid, replace(member, terminating=True))
             self._expect_members(member.marker.gang)
 
-    def _note_stopping(self, uid: str, now: float) -> None:
-        self.stopping.began(uid, self.residents.all[uid], now)
+    def _note_stopping(self, uid: str) -> None:
+        self.stopping.began(uid, self.residents.all[uid], self.now)
         self.quotas.changes += uid in self.pods
 
     def pods_listed(self, uids: set[str], started_at: float) -> None:

@@ -26,6 +26,7 @@ from consumers.feed import (
     dra_watchers,
     follow_bus,
     gang_watchers,
+    live_view,
     node_watcher,
     other_watchers,
     pod_watcher,
@@ -33,7 +34,6 @@ from consumers.feed import (
 from consumers.metrics import Metrics
 from consumers.placement.policies import make_policy
 from consumers.scheduler.scheduler import Scheduler, SchedulerSettings
-from consumers.state.view import View
 from gpubus.parts.base import Core, Part
 from gpubus.server_settings import ServerSettings
 from pipeline.bus.base import Bus
@@ -42,7 +42,7 @@ from pipeline.tasks import restarting
 
 
 def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[Core, Part]:
-    view = View(settings.view)
+    view = live_view(settings.view)
     metrics = Metrics(view)
     tuning = SchedulerSettings(
         shortlist_over=settings.shortlist_over,
