@@ -4,6 +4,7 @@ A tenure says all that is known of a pod since its start, so the newest wins, an
 a lost one does no harm. Times are in seconds since 1970. The leader writes a tenure within 10 s of
 a pod's start and of its end, on the hour, and when it takes over. A standby adds those that the
 topic lacks, and of two ends the earlier counts. An end without cards may come again with them.
+A pod gets one more when its card fails or is repaired: a new `share` counts from that `until` on.
 Time that no `Watched` span covers is unknown, and its pods may be added at any later time.
 
 `gpubus accounts import` stores a backup's records inside `Imported` ones. They count only for time
@@ -26,9 +27,12 @@ class HeldGpu(Struct, frozen=True, omit_defaults=True, gc=False):
     """Empty if the kubelet chose among cards of several models, and has not said which."""
     share: Annotated[float, Meta(ge=0, le=1e6)]
     """The pod's part of the card's memory, or 1 if it has the card to itself. It is billed as it
-    was stored: older records have the part of the compute where that was more."""
+    was stored: older records have the part of the compute where that was more. It is 0 while the
+    card needs a repair."""
     index: int | None = None
     """Absent if it is not known which card this is."""
+    counts: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    """What it counts in its team's use, in cards, if that is not `share`. Older records lack it."""
 
 
 class Owner(Struct, frozen=True, omit_defaults=True, gc=False):

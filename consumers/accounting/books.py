@@ -9,14 +9,15 @@ from consumers.accounting.catch_up import CatchUp
 from consumers.accounting.finished import FinishedPod
 from consumers.accounting.journal import Journal
 from consumers.accounting.meters import Meters, team_of
-from consumers.accounting.owners import owner_of
+from consumers.accounting.owners import owner_of, team_cards
 from consumers.state.holdings import held_gpus
 from consumers.state.inheritance import Inheritance
 from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod, booking_of, summarize, wants_gpu
 from consumers.state.use import Use
 from consumers.state.view import View
-from pipeline.accounts import Tenure, Watched
+from pipeline.accounts import HeldGpu, Tenure, Watched
+from pipeline.faults import needs_repair
 from pipeline.kube.objects import Pod
 from pipeline.kube.stamps import seconds
 from pipeline.slices import run_sliced, sliced
@@ -33,6 +34,8 @@ class Books(Journal):
         self._starts: dict[str, float] = {}
         self._last_sight: tuple[str, float, bool] | None = None
         """The UID of the pod that is ending, when it last ran, and whether it ended then."""
+        self._failed: dict[str, set[int | None]] = {}
+        """By node, the indexes of the cards that need a repair, with None if all of them do."""
         self._meters = Meters(view.quotas)
         self._followed: tuple[int, int] | None = None
         """The editions of the teams and the cards that the meters have. None until they run."""
@@ -139,6 +142,26 @@ class Books(Journal):
             if tenure.labels != self._kept(labels):
                 self._turn(charge, tenure)
 
+    def reported(self, node: str) -> None:
+        """Nobody pays for a card from the moment that it is seen to fail, until it is repaired."""
+        cards = self._view.cards(node)
+        failed: set[int | None] = {card.index for card in cards if needs_repair(card.fault)}
+        if failed and len(failed) == len(cards):
+            failed.add(None)
+        if not cards or failed == self._failed.get(node, set()):
+            return
+        # Until the books are restored a tenure may have the wrong team. The next closing serves.
+        restored, now = self._followed and not self._catch_up, self._seen_until()
+        charges = [c for c in self._view.ledger.on(node) if restored and c.uid in self._starts]
+        before = [self._running(charge, now) for charge in charges]
+        self._failed[node] = failed
+        for charge, last in zip(charges, before, strict=True):
+            if (first := self._running(charge, now + 0.001)).gpus != last.gpus:
+                self._turn(charge, last)
+                self._turn(charge, first)
+        known = self._view.agents.reports
+        self._failed = {name: own for name, own in self._failed.items() if own and name in known}
+
     def ending(self, uid: str, last: Pod | None) -> None:
         """Date the pod's end earlier if a broken watch has delayed the news of it."""
         breaks, now = self._view.pod_breaks, self.clock()
@@ -202,7 +225,7 @@ class Books(Journal):
             self._awaiting_cards.discard(old.uid)
 
     def _turn(self, charge: Charge, last: Tenure) -> None:
-        """Keep a pod's last tenure with its old labels or team, and then write its new ones."""
+        """Keep a tenure from the moment of a change, and then write the pod's present state."""
         self._note(f"{charge.uid} {self._serial}", last)
         self._due(charge)
 
@@ -223,7 +246,11 @@ class Books(Journal):
 
     def _running(self, charge: Charge, until: float) -> Tenure:
         pod = self._view.pods.get(charge.uid)
-        return self._tenure(charge, pod, self._starts[charge.uid], until, ended=False)
+        tenure = self._tenure(charge, pod, self._starts[charge.uid], until, ended=False)
+        if failed := self._failed.get(charge.node):
+            gpus = (_unbilled(gpu) if gpu.index in failed else gpu for gpu in tenure.gpus)
+            return structs.replace(tenure, gpus=tuple(gpus))
+        return tenure
 
     def _tenure(
         self, charge: Charge, pod: GpuPod | None, start: float, until: float, *, ended: bool
@@ -252,3 +279,7 @@ class Books(Journal):
             owner=owner_of(charge, pod, team),
             guaranteed_s=self._guaranteed_s(charge.uid, start, until),
         )
+
+
+def _unbilled(gpu: HeldGpu) -> HeldGpu:
+    return structs.replace(gpu, share=0.0, counts=team_cards(gpu))

@@ -17,6 +17,7 @@ from consumers.state.view import View
 from pipeline.accounts import Tenure
 from pipeline.assignment import Load
 from pipeline.quotas import Amounts
+from pipeline.request import ALL
 from pipeline.slices import sliced, sliced_in_order
 from pipeline.teams import Payer
 
@@ -83,9 +84,11 @@ class CatchUp:
         return {uid: pod.seconds(self.until) async for uid, pod in sliced(meters.pods.items())}
 
     def _costs(self, tenure: Tenure) -> Iterator[Amounts]:
-        """As far as its parts of cards tell. They do not tell of a share's compute."""
+        """As far as its parts of cards tell."""
         sizes = {card.model: card.usable_mib for card in self._view.cards(tenure.node)}
-        for gpu, cards in zip(tenure.gpus, team_cards(tenure), strict=True):
-            mib = sizes.get(gpu.model) or _USUAL_MIB
-            loads = {"": Load(round(cards * mib), shares=1)} if cards < 1 else {}
+        for gpu in tenure.gpus:
+            mib, cards = sizes.get(gpu.model) or _USUAL_MIB, team_cards(gpu)
+            part = min(gpu.share or cards, cards)
+            load = Load(round(part * mib), round(cards * ALL) if cards > part else 0, shares=1)
+            loads = {"": load} if cards < 1 else {}
             yield self._view.quotas.cost_of(loads, int(cards), {"": (gpu.model, mib)})

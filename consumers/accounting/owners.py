@@ -3,7 +3,7 @@
 from consumers.accounting.meters import Path
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod
-from pipeline.accounts import Owner, Tenure
+from pipeline.accounts import HeldGpu, Owner, Tenure
 from pipeline.lineage import deployment_of
 from pipeline.teams import Payer
 
@@ -17,9 +17,11 @@ def stored_payer(tenure: Tenure) -> Payer:
     return Payer(tenure.pod.partition("/")[0], tenure.owner.queue if tenure.owner else "")
 
 
-def team_cards(tenure: Tenure) -> list[float]:
-    """For each of its `gpus`. To a team, each device that the kubelet chose is a whole card."""
-    return [max(1, round(gpu.share)) if gpu.index is None else gpu.share for gpu in tenure.gpus]
+def team_cards(gpu: HeldGpu) -> float:
+    """To a team, each device that the kubelet chose is a whole card."""
+    if gpu.counts is not None:
+        return gpu.counts
+    return max(1, round(gpu.share)) if gpu.index is None else gpu.share
 
 
 def _job(pod: GpuPod) -> str:

@@ -313,7 +313,8 @@ class Reading:
         self._go_on(run, new.until, new.guaranteed_s)
         run.measured_s, run.used_s = new.measured_s, new.used_gpu_s
         self._count(new.uid, run)
-        if exact:  # A new size counts from now on, so that no past report changes.
+        # A new size counts from now on, so that no past report changes.
+        if exact or (gpus and bool(gpus[0].share) != bool(run.gpus[0].share)):
             run.gpus = gpus
 
     def _go_on(self, run: _Run, until: float, guaranteed_s: float = 0.0) -> None:

@@ -51,7 +51,8 @@ async def recall(bus: Bus, books: Books, quotas: Quotas) -> None:
     def note(tenure: Tenure, held_s: float, *rest: float) -> None:
         key = stored_payer(tenure), tenure.owner.user if tenure.owner else ""
         if tenure.uid not in counted and (key in means or len(means) < _PEOPLE_KEPT):
-            means[key] = means.get(key, 0.0) + sum(team_cards(tenure)) * weight(rest[-1], held_s)
+            cards = sum(map(team_cards, tenure.gpus))
+            means[key] = means.get(key, 0.0) + cards * weight(rest[-1], held_s)
 
     def begin() -> Reading:
         means.clear()

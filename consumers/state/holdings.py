@@ -9,15 +9,21 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from consumers.state.ledger import Charge
+from consumers.state.spending import part_of_card
 from consumers.state.units import count_units, on_other_resources
 from consumers.state.use import kubelets_choice
 from consumers.state.view import View
 from pipeline.accounts import HeldGpu
 from pipeline.events import Card
+from pipeline.quotas import CARD
 from pipeline.request import GpuRequest
 
 _MILLION = 10**6
-_held = lru_cache(maxsize=4096)(HeldGpu)
+
+
+@lru_cache(maxsize=4096)
+def _held(model: str, share: float, counts: float, index: int | None = None) -> HeldGpu:
+    return HeldGpu(model, share, index, counts if abs(counts - share) * CARD >= 1 else None)
 
 
 def held_gpus(view: View, charge: Charge, request: GpuRequest | None = None) -> tuple[HeldGpu, ...]:
@@ -34,7 +40,8 @@ def held_gpus(view: View, charge: Charge, request: GpuRequest | None = None) -> 
             sold_mib = view.inheritance.sold_mib(charge, view.ledger.on(charge.node), card.uuid)
             size_mib = max(card.usable_mib, sold_mib, load.memory_mib)
             share = 1.0 if load.exclusive else _part(load.memory_mib, size_mib)
-            held.append(_held(card.model, share, card.index))
+            counts = part_of_card(load, card.usable_mib) / CARD
+            held.append(_held(card.model, share, counts, card.index))
     return tuple(held) if len(held) == len(charge.loads) else ()
 
 
@@ -57,9 +64,12 @@ def _chosen_by_the_kubelet(
         cards = tuple(card for card in cards if card.uuid in units.cards)
         share = _part(charge.whole_cards * len(cards), len(facts.resources.allocatable))
     elif len(chosen := kubelets_choice(charge, view.node(charge.node))) == charge.whole_cards:
-        return tuple(_held(card.model, 1.0, card.index) for card in cards if card.uuid in chosen)
+        return tuple(
+            _held(card.model, 1.0, 1.0, card.index) for card in cards if card.uuid in chosen
+        )
     models = {card.model for card in cards}
-    return (_held(models.pop() if len(models) == 1 else "", share),) if cards else ()
+    model = models.pop() if len(models) == 1 else ""
+    return (_held(model, share, float(charge.whole_cards)),) if cards else ()
 
 
 def _named_instances(cards: Sequence[Card], request: GpuRequest) -> tuple[HeldGpu, ...]:
@@ -75,5 +85,6 @@ def _named_instances(cards: Sequence[Card], request: GpuRequest) -> tuple[HeldGp
             return ()
         model, share = sizes.pop()
         for stage in ask.span.stages:
-            stages.setdefault(stage, []).append(_held(model, round(share * ask.count, 6)))
+            gpu = _held(model, round(share * ask.count, 6), float(ask.count))
+            stages.setdefault(stage, []).append(gpu)
     return tuple(max(stages.values(), key=lambda held: sum(gpu.share for gpu in held)))

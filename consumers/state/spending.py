@@ -28,6 +28,13 @@ def sizes_of(cards: Iterable[Card]) -> Sizes:
     return {card.uuid: (card.model, card.usable_mib) for card in cards}
 
 
+def part_of_card(load: Load, card_mib: int) -> int:
+    """In thousandths: its part of the memory, or of the compute if that is more."""
+    whole = not card_mib or (load.exclusive and not load.instances)
+    part = CARD if whole else max(1, min(CARD, load.memory_mib * CARD // card_mib))
+    return max(part, load.cores * CARD // ALL)
+
+
 class Spending:
     def __init__(
         self,
@@ -235,8 +242,7 @@ class Spending:
         for uuid, load in loads.items():
             whole = load.exclusive and not load.instances
             model, mib = sizes.get(uuid, ("", 0))
-            part = max(1, min(CARD, load.memory_mib * CARD // mib)) if mib and not whole else CARD
-            part = max(part, load.cores * CARD // ALL)
+            part = part_of_card(load, mib)
             cost[MEMORY] += (whole and self.card_mib) or load.memory_mib
             cost[CORES] += load.cores
             cost[DEVICES] += load.shares

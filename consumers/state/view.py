@@ -55,6 +55,9 @@ class Bookkeeper(Protocol):
     def ending(self, uid: str, last: Pod | None) -> None:
         """The pod has ended in this state, or in none that we saw if a list lacks it."""
 
+    def reported(self, node: str) -> None:
+        """The node's agent has just sent news."""
+
 
 class View(Aging):
     def __init__(
@@ -143,6 +146,8 @@ class View(Aging):
                 self._charge(charge)
             for pod in self._charge_claims(name):
                 self._fold_pod(pod, self.now)
+            if self.bookkeeper:
+                self.bookkeeper.reported(name)
             # Most records repeat what we know, and must neither spoil caches nor wake pods.
             if name not in self._states or self._states[name] != self._join(name):
                 self.upsets += 1

@@ -139,6 +139,13 @@ class Rig:
         manifest["metadata"]["managedFields"] = [{"subresource": "status", "time": self.stamp()}]
         self.end(name)
 
+    def fail(self, fault="Xid 79", node="a", indexes=(0,)):
+        for server in self.servers:
+            agent = server.world.agents[node]
+            for index in indexes:
+                agent.cards[index]["fault"] = fault
+            server.world.tick(*agent.everything(server.world.wall_ms))
+
     def cut_off(self, server):
         self.servers.remove(server)
         server.world.view.pod_breaks.broke(self.clock())

@@ -306,7 +306,7 @@ def test_the_kubelets_cards_and_time_slices():
     agent.given = {"p": ("a-1",)}
     assert held() == (HeldGpu("H100", 1, 1),)
     agent.given, agent.offered = {"p": ("a-0::2",)}, [f"a-0::{n}" for n in range(4)]
-    assert held() == (HeldGpu("T4", 0.25),)
+    assert held() == (HeldGpu("T4", 0.25, counts=1),)
 
 
 def test_a_hold_is_not_accounted():
@@ -336,3 +336,13 @@ def test_version_1_is_read_as_it_was_meant(name, meant):
     )
     list(reading.fold((FIXTURES / name).read_bytes()))
     assert found == [meant]
+
+
+def test_a_stored_failure_of_a_card_is_read_as_it_was_meant():
+    found = []
+    reading = Reading(0, 2e9, lambda pod, held_s, *_: found.append((*pod.gpus, round(held_s))))
+    reading.fold((FIXTURES / "accounts-failed-card.json").read_bytes())
+    assert [each for each in found if each[1]] == [
+        (HeldGpu("Tesla T4", 0.25, 0, counts=0.6), 3600),
+        (HeldGpu("Tesla T4", 0, 0, counts=0.6), 1800),
+    ]

@@ -244,7 +244,9 @@ async def test_an_end_from_a_standby_of_the_last_release_keeps_the_team(rig, lea
     assert await by_team(rig, key=GUARANTEED) == [("t", None, 0.75)]
 
 
-async def test_a_new_server_has_the_recent_use_that_an_old_one_has(rig, leader):
+@pytest.mark.parametrize("fails", [False, True], ids=["healthy", "a card fails"])
+@pytest.mark.parametrize("compute", [{}, {"cores": 90}], ids=["memory", "more compute"])
+async def test_a_new_server_has_the_recent_use_that_an_old_one_has(rig, leader, compute, fails):
     def recent(server):
         teams = [server.world.view.quotas.team(Payer(*each)) for each in (["x"], ["y", "q"])]
         people = [*(each.recent for each in teams), teams[0].people["ada"]]
@@ -252,11 +254,14 @@ async def test_a_new_server_has_the_recent_use_that_an_old_one_has(rig, leader):
 
     rig.apply(kai_queue("q"))
     rig.now += 0.5
-    rig.bind("x/ended", mem=8000, spec=OURS, metadata={"annotations": {"gpubus.io/user": "ada"}})
+    ada = {"annotations": {"gpubus.io/user": "ada"}}
+    rig.bind("x/ended", mem=8000, spec=OURS, metadata=ada, **compute)
     rig.bind("x/ends-later", mem=4000)
     rig.bind("x/runs", mem=2000)
     rig.bind("y/queued", model="H100", gpu=1, labels={"kai.scheduler/queue": "q"})
-    await passes(rig, 20)
+    await passes(rig, 10)
+    rig.fail("Xid 79" if fails else None)
+    await passes(rig, 10)
     rig.end("ended")
     await passes(rig, 5)
     rig.finish("queued")
