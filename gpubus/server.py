@@ -99,7 +99,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
                 gate_keeper.gates,
                 settings.shared_accounts,
                 partial(gang_is_ours, core.view),
-                ClaimReader(client, core.view).claimed,
+                ClaimReader(client, core.view),
             ),
         )
         if forwarder:

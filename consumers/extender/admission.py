@@ -12,6 +12,7 @@ from msgspec import Raw, Struct, ValidationError, convert, field
 from msgspec.structs import replace
 
 from consumers.explain.quotas import beyond_max
+from consumers.extender.claims import ClaimReader
 from consumers.extender.owners import Owners
 from consumers.extender.workloads import creator_patch, pod_group_warnings, workload_warnings
 from consumers.metrics import Metrics
@@ -33,7 +34,7 @@ from pipeline.manifests import (
 from pipeline.quotas import KAI_QUEUE
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, Review, RoutingSettings, review
-from pipeline.routing.claimed import Claimed, has_marker, marked, routed_or_told
+from pipeline.routing.claimed import Claimed, has_marker, marked, refusal, routed_or_told
 from pipeline.routing.kin import Kin, may_follow
 from pipeline.routing.manifest import checked, metadata_patch
 from pipeline.routing.people import SharedAccounts, inherited, person_of
@@ -96,7 +97,7 @@ def admission_routes(
     gates: Callable[[Pod], bool],
     shared: SharedAccounts,
     gang_is_ours: Callable[[Pod], bool] = lambda _: False,
-    claims: Callable[[Pod], Awaitable[Claimed]] | None = None,
+    claims: ClaimReader | None = None,
 ) -> list[web.RouteDef]:
     """A review does not show the namespace's labels, so the path stands for them.
 
@@ -133,23 +134,39 @@ def admission_routes(
                             return along, kin
         return found, Kin()
 
-    async def by_claim(http: web.Request, manifest: _Json, claimed: Claimed) -> Review | None:
-        """Only the entry that fails open sees such a pod, and its path shows no namespace."""
+    async def routed(http: web.Request, manifest: _Json) -> Review | None:
+        """For the entries that fail open, whose paths show no namespace."""
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(_FOLLOW_S):
                 labels = await namespace_labels(client, checked(manifest).metadata.namespace)
-                found = judge(http, marked(manifest, claimed), labels, await owners.kin(manifest))
-                if found.outcome == "routed":
-                    return routed_or_told(manifest, found, claimed)
+                found = judge(http, manifest, labels, await owners.kin(manifest))
+                return found if found.outcome == "routed" else None
         return None
+
+    async def escaping(http: web.Request, manifest: _Json, claimed: Claimed) -> str:
+        """The refusal of a pod that gpubus would take, and whose claims would pass a limit."""
+        if not (claimed.obstacle and claims and claims.limited(given := checked(manifest))):
+            return ""
+        asking = marked(manifest, claimed) if claimed.alone else manifest
+        taken = given.spec.scheduler_name == SCHEDULER_NAME or await routed(http, asking)
+        return refusal(claimed) if taken else ""
+
+    async def claim(http: web.Request, manifest: _Json) -> _Json:
+        user = await claims.user_of(manifest) if claims else None
+        reason = await escaping(http, *user) if user else ""
+        return _response(Review(outcome="denied" if reason else "untouched", pod={}, reason=reason))
 
     async def pod(path: str, http: web.Request, manifest: _Json, request: _Request) -> _Json:
         given = checked(manifest)
-        claimed = await claims(given) if claims and given.spec.resource_claims else Claimed()
-        if not claimed.cards and has_marker(given):
+        claimed = Claimed()
+        if claims and given.spec.resource_claims:
+            claimed = await claims.claimed(given)
+        if reason := await escaping(http, manifest, claimed):
+            found, kin = Review(outcome="denied", pod=manifest, reason=reason), Kin()
+        elif not claimed.cards and has_marker(given):
             found, kin = Review(outcome="denied", pod=manifest, reason=NOT_YOURS), Kin()
-        elif any(claimed) and (queued := await by_claim(http, manifest, claimed)):
-            found, kin = queued, await owners.kin(manifest)
+        elif claimed.alone and (queued := await routed(http, marked(manifest, claimed))):
+            found, kin = routed_or_told(manifest, queued, claimed), await owners.kin(manifest)
         elif path == LEFT_OUT_PATH:
             found, kin = await left_out(http, manifest, given)
         else:
@@ -162,12 +179,14 @@ def admission_routes(
         return _response(warned(http, found))
 
     async def workload(http: web.Request, manifest: _Json, request: _Request) -> _Json:
-        """It never denies, and leaves the pods' template alone."""
+        """It denies no workload, and leaves the pods' template alone."""
 
         def foresee(template: _Json, labels: Mapping[str, str] | None, kin: Kin) -> Review:
             return warned(http, judge(http, template, labels, kin))
 
         try:
+            if manifest["kind"] == "ResourceClaim":
+                return await claim(http, manifest)
             if manifest["kind"] == "PodGroup":
                 return _allowed((), pod_group_warnings(manifest, settings))
             patch = creator_patch(manifest, request.user_info.username, request.old_object)

@@ -19,6 +19,9 @@ _UNQUEUED = (
     "gpubus counts and bills the pod's claims once they are allocated, but cannot queue it, start "
     "it with a gang or hold it to a quota, since "
 )
+_LIMITED = "a GPU limit covers this namespace, and gpubus cannot hold these claims to it, since "
+_BOTH = "the pod asks for GPUs in its limits too; ask in one of the two ways"
+_TOO_LATE = "they were not known when the pod was created; delete the pod, and create it again"
 
 
 class _Request(KubeStruct):
@@ -51,6 +54,13 @@ class Claimed(NamedTuple):
     first: str = ""
     """The pod's name for one of these claims."""
     warning: str = ""
+    obstacle: str = ""
+    """Why no limit could hold it, with the cure, if it does claim cards on nodes that we serve."""
+
+    @property
+    def alone(self) -> bool:
+        """It may ask for GPUs by its claims, and asks in no other way."""
+        return bool(self.cards or self.warning)
 
 
 def read_claimed(
@@ -61,13 +71,13 @@ def read_claimed(
     `classes` has NVIDIA's classes, each with whether its devices are whole cards. `served` says
     that an agent runs on a node of the driver.
     """
-    found, obstacles = Claimed(), list[str]()
+    found, obstacles, unknown = Claimed(), list[str](), list[str]()
     for claim in pod.spec.resource_claims:
         if (spec := specs.get(claim.name)) is None:
             name = claim.resource_claim_template_name or claim.resource_claim_name
-            obstacles += [f"{name} could not be read; create it before the pod"] * served
+            unknown += [f"{name} could not be read; create it before the pod"] * served
             continue
-        for request, is_choice in _of_nvidia(spec, classes):
+        for request, is_choice in of_nvidia(spec, classes):
             if claim.resource_claim_name:
                 obstacles.append("other pods may share a named claim; use a ResourceClaimTemplate")
             elif is_choice or request.allocation_mode == "All":
@@ -79,17 +89,30 @@ def read_claimed(
             narrowed = request.selectors or spec.devices.constraints
             selects = found.selects or narrowed or request.device_class_name != DRIVER
             found = Claimed(found.cards + request.count, bool(selects), found.first or claim.name)
-    asked = {name for each, _ in container_spans(pod) for name in gpu_resources(each)}
-    if asked - {CLAIMED_GPUS} or has_kai_share(pod):  # It is queued for its limits.
-        return Claimed()
-    if found.cards and not served:
-        obstacles.append("no agent of gpubus runs on a node of NVIDIA's DRA driver")
     if found.cards > MAX_CARDS:
         obstacles.append(f"they ask for more than {MAX_CARDS} cards")
-    return Claimed(warning=_UNQUEUED + obstacles[0]) if obstacles else found
+    asked = {name for each, _ in container_spans(pod) for name in gpu_resources(each)}
+    if asked - {CLAIMED_GPUS} or has_kai_share(pod):  # It is queued for its limits.
+        return Claimed(obstacle=_BOTH if found.cards and served else "")
+    if found.cards and not served:
+        unknown.append("no agent of gpubus runs on a node of NVIDIA's DRA driver")
+    if not (told := [*obstacles, *unknown]):
+        return found
+    return Claimed(warning=_UNQUEUED + told[0], obstacle=told[0] if found.cards and served else "")
 
 
-def _of_nvidia(spec: ClaimSpec, classes: Container[str]) -> Iterator[tuple[_Request, bool]]:
+def beyond_its_turn(pod: Pod, claimed: Claimed) -> Claimed:
+    """Of a pod that exists, and is queued only for what its claims asked when it was created."""
+    queued = (gpu_resources(each).get(CLAIMED_GPUS) for each, _ in container_spans(pod))
+    covered = str(claimed.cards) in map(str, queued)
+    return claimed._replace(obstacle=_TOO_LATE) if claimed.cards and not covered else claimed
+
+
+def refusal(claimed: Claimed) -> str:
+    return _LIMITED + claimed.obstacle
+
+
+def of_nvidia(spec: ClaimSpec, classes: Container[str]) -> Iterator[tuple[_Request, bool]]:
     """A monitor's admin access takes no card."""
     for each in spec.devices.requests or ():
         for request in filter(None, (each.exactly, *(each.first_available or ()))):

@@ -109,11 +109,16 @@ def registration_template(
                 },
             )
             | {"failurePolicy": "Ignore", "timeoutSeconds": 2},
-            # It warns, and notes who created the workload.
+            # It warns, and notes who created the workload. It refuses only claims of GPUs.
             _hook("workloads", _under(client_config, WORKLOADS_PATH), {"wants-gpu": of_interest})
             | _namespaces(_not_in(ROUTING_LABEL, "ignore"))
             | {
-                "rules": [*workload_rules(), *(rule(api, ["podgroups"]) for api in _GROUP_APIS)],
+                "rules": [
+                    *workload_rules(),
+                    *(rule(api, ["podgroups"]) for api in _GROUP_APIS),
+                    rule("resource.k8s.io", ["resourceclaims"])
+                    | {"apiVersions": ["v1"], "operations": ["CREATE"]},
+                ],
                 "failurePolicy": "Ignore",
                 "reinvocationPolicy": "Never",
                 "timeoutSeconds": 2,

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from pipeline.claims import DRA, DRIVER
+from pipeline.kube.client import ApiError
 from tests.support.manifests import gang_labels, pod
 from tests.support.servers import until
 
@@ -55,6 +56,14 @@ async def running(cluster, *names):
     await until(exactly)
 
 
+async def refuses(cluster, path, manifest):
+    try:
+        await cluster.api.call("POST", f"{path}?dryRun=All", manifest)
+    except ApiError as error:
+        return "a GPU limit covers this namespace" in str(error)
+    return False
+
+
 async def why(cluster, name):
     return json.loads((await cluster.http(f"/v1/why?pod=default/{name}"))[1])
 
@@ -89,13 +98,10 @@ async def test_claims_and_limits_wait_in_one_queue_start_as_gangs_and_preempt(st
     await running(site, "share", "large")
 
 
-async def test_a_team_is_held_to_its_limit_and_a_shared_claim_is_told_so_and_counted_once(
+async def test_a_shared_claim_is_counted_once_and_no_claim_passes_a_teams_limit(
     stack, site, gpubus
 ):
     await site.api.call("POST", f"{HERE}/resourceclaims", {"metadata": {"name": "both"}, "spec": cards(1)})  # fmt: skip
-    team = {"metadata": {"name": "t"}, "spec": {"namespaces": ["default"], "limit": {"*": 2}}}
-    team |= {"apiVersion": "gpubus.io/v1alpha1", "kind": "Team"}
-    await site.api.call("POST", "/apis/gpubus.io/v1alpha1/teams", team)
     await site.create(claiming("a", named="both"), claiming("b", named="both"))
     await running(site, "a", "b")
     assert (await site.pod("a"))["spec"]["schedulerName"] == "default-scheduler"
@@ -105,9 +111,17 @@ async def test_a_team_is_held_to_its_limit_and_a_shared_claim_is_told_so_and_cou
         return sorted(await site.booked("dra")) == [0, 0, 16384]
 
     await until(one_card)
+    team = {"metadata": {"name": "t"}, "spec": {"namespaces": ["default"], "limit": {"*": 2}}}
+    team |= {"apiVersion": "gpubus.io/v1alpha1", "kind": "Team"}
+    await site.api.call("POST", "/apis/gpubus.io/v1alpha1/teams", team)
+    await until(lambda: refuses(site, f"{HERE}/resourceclaims", {"metadata": {"name": "c"}, "spec": cards(1)}))  # fmt: skip
+    assert await refuses(site, "/api/v1/namespaces/default/pods", claiming("c", named="both"))
+    await site.create(claiming("late", 2))
+    await site.api.call("POST", f"{HERE}/resourceclaimtemplates", {"metadata": {"name": "cards-2"}, "spec": {"spec": cards(2)}})  # fmt: skip
+    await site.refused("late", "create it again")
     await site.create(claiming("within"))
     await running(site, "a", "b", "within")
-    await site.create(claiming("beyond"))
+    await site.create(pod("beyond", gpu=1, on="dra"))
     await site.refused("beyond", "quota")
 
     await site.delete("a", gracePeriodSeconds=0)

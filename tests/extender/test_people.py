@@ -52,7 +52,8 @@ def forged(owner=None, **labels):
 def patched(manifest, edits):
     made = copy.deepcopy(manifest)
     for edit in edits:
-        *above, key = (each.replace("~1", "/") for each in edit["path"].split("/")[1:])
+        steps = edit["path"].split("/")[1:]
+        *above, key = (int(s) if s.isdecimal() else s.replace("~1", "/") for s in steps)
         parent = functools.reduce(operator.getitem, above, made)
         if edit["op"] == "remove":
             del parent[key]

@@ -250,6 +250,14 @@ webhooks:
     operations:
     - CREATE
     - UPDATE
+  - apiGroups:
+    - resource.k8s.io
+    apiVersions:
+    - v1
+    resources:
+    - resourceclaims
+    operations:
+    - CREATE
   matchConditions:
   - name: wants-gpu
     expression: '!(request.kind.kind == ''ReplicaSet'' && [''system:kube-controller-manager'', ''system:serviceaccount:kube-system:''].exists(c, request.userInfo.username.startsWith(c))) && ((object == null ? '''' : object.metadata.?annotations.orValue({})[?''gpubus.io/'' + (request.kind.kind == ''ReplicaSet'' ? ''deployment'' : request.kind.kind.lowerAscii()) + ''-creator''].orValue('''')) != (oldObject == null ? '''' : oldObject.metadata.?annotations.orValue({})[?''gpubus.io/'' + (request.kind.kind == ''ReplicaSet'' ? ''deployment'' : request.kind.kind.lowerAscii()) + ''-creator''].orValue('''')) || (request.kind.group in [''apps'', ''batch''] ? ((object.spec.?jobTemplate.orValue(object).spec.template.spec.?containers.orValue([]) + object.spec.?jobTemplate.orValue(object).spec.template.spec.?initContainers.orValue([])).exists(c, has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(key, (key.startsWith(''nvidia.com/gpu'') || key.startsWith(''nvidia.com/mig-'') || key.startsWith(''aliyun.com/gpu'') || key.startsWith(''nvidia.com/vgpu'') || key.startsWith(''gpubus.io/claimed-gpus'') || key in {{ .Values.webhook.resourceMap | default dict | keys | sortAlpha | toJson }}) && string(c.resources.limits[key]) != ''0'')) || ''gpu-fraction'' in object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({}) || object.spec.?jobTemplate.orValue(object).spec.template.metadata.?annotations.orValue({})[?''gpu-memory''].orValue('''').matches(''^[0-9]+$'')) : (oldObject == null || object.?spec != oldObject.?spec || object.metadata.?labels.orValue({}) != oldObject.metadata.?labels.orValue({}) || object.metadata.?annotations.orValue({}) != oldObject.metadata.?annotations.orValue({})) && !(request.kind.kind == ''PodGroup'' && has(object.metadata.ownerReferences))))'
