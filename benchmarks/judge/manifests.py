@@ -163,7 +163,6 @@ class Builder:
         volume = common | {
             "capacity": size,
             "local": {"path": "/data"},
-            "claimRef": {"namespace": self._namespace(team), "name": name},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [where]}]}},
         }
         self._add("v1", "PersistentVolume", name, spec=volume, status={"phase": "Bound"})

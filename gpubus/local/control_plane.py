@@ -22,6 +22,12 @@ _CONTROLLERS = (
     "garbagecollector,podgc,namespace,serviceaccount,resourcequota,disruption,"
     "resource-claim-controller"
 )
+VOLUME_CONTROLLERS = (
+    "persistentvolume-binder",
+    "ephemeral-volume",
+    "pvc-protection",
+    "pv-protection",
+)
 
 
 class ControlPlane:
@@ -114,14 +120,14 @@ class ControlPlane:
         command = [str(self._binaries / "kube-scheduler"), f"--config={path}", "--secure-port=0"]
         return Child(name, command + self._gates, self._folder, env={})
 
-    def controllers(self) -> Child:
+    def controllers(self, *more: str) -> Child:
         # Under its usual name, by which the webhook tells its pods from a person's.
         kubeconfig = self._folder / "controllers.kubeconfig"
         self.write_kubeconfig(kubeconfig, self.port, CONTROLLER_MANAGER)
         return self._child(
             "kube-controller-manager",
             f"--kubeconfig={kubeconfig}",
-            f"--controllers={_CONTROLLERS}",
+            f"--controllers={','.join((_CONTROLLERS, *more))}",
             "--leader-elect=false",
             "--secure-port=0",
             "--kube-api-qps=500",

@@ -21,13 +21,14 @@ from gpubus.inputs.pools import load_pools
 from gpubus.local import install
 from gpubus.local.broker import Broker
 from gpubus.local.commands import NODE_FILE, Ports, agents_command, server_command
-from gpubus.local.control_plane import ControlPlane
+from gpubus.local.control_plane import VOLUME_CONTROLLERS, ControlPlane
 from gpubus.local.custom_resources import NAMESPACE, install_custom_resources
 from gpubus.local.process import HOST, Child, free_port
 from gpubus.local.webhook import register_webhook
 from gpubus.server import serve
 from gpubus.server_settings import ServerSettings, WebhookSettings
 from gpubus.sim.fleet import run_fleet
+from gpubus.sim.volumes import provision_volumes
 from gpubus.stack_file import RUN_DIR, STACK_FILE, StackInfo
 from pipeline.bus.kafka_topics import ensure_topics
 from pipeline.bus.memory import MemoryBus
@@ -73,7 +74,8 @@ async def run_stack(settings: StackSettings, on_ready: Callable[[StackInfo], Non
             on_ready(info)
             await stack.restart_the_fallen()
 
-        await supervise(loops | {"children": announce})
+        volumes = partial(provision_volumes, Path(info.kubeconfig))
+        await supervise(loops | {"children": announce, "volumes": volumes})
 
 
 @contextlib.contextmanager
@@ -125,7 +127,7 @@ class _Stack:
         )
         self._launch(plane.default_scheduler())
         self._launch(plane.scheduler(url))
-        self._launch(plane.controllers())
+        self._launch(plane.controllers(*VOLUME_CONTROLLERS))
         loops: dict[str, Loop] = {}
         if kafka is None:
             loops = self._in_this_process(plane, ports)

@@ -144,16 +144,11 @@ async def cordon(cluster, node, index, reason):
 
 
 async def bound_claim(api, name):
-    """The local stack has no controller that would bind it."""
-    modes, size = {"accessModes": ["ReadWriteOnce"]}, {"storage": "1Gi"}
-    volume = modes | {"capacity": size, "hostPath": {"path": "/data"}}
-    await api.call(
-        "POST", "/api/v1/persistentvolumes", {"metadata": {"name": name}, "spec": volume}
-    )
-    metadata = {"name": name, "annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
-    claim = modes | {"resources": {"requests": size}, "volumeName": name}
+    """Of a class that only a real cluster has. The local stack makes its volume."""
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     path = "/api/v1/namespaces/default/persistentvolumeclaims"
-    await api.call("POST", path, {"metadata": metadata, "spec": claim})
+    spec = claim | {"storageClassName": "gp3"}
+    await api.call("POST", path, {"metadata": {"name": name}, "spec": spec})
 
 
 async def test_each_cause_is_named_and_its_first_remedy_starts_the_pod(
