@@ -7,10 +7,11 @@ import pytest
 
 from consumers.controllers.emptying import EmptyingController
 from consumers.scheduler.eviction.drain import leaving, tenants_of
-from pipeline.cordon import DRAIN_AT_PREFIX, EMPTY_PREFIX, PlannedDrain
+from pipeline.cordon import DRAIN_AT_PREFIX, EMPTY_PREFIX, PlannedDrain, drain_marks
 from tests.support.manifests import waiter
 from tests.support.quotas import capped, typed
 from tests.support.reclaiming import ReclaimingRig, movable, owned
+from tests.support.world import card
 
 TWO = [16000] * 2
 
@@ -43,6 +44,17 @@ async def test_a_drain_evicts_one_cards_pods_as_fast_as_their_budget_allows():
     rig.world.end("web-0", "web-1")
     await rig.empty()
     assert rig.view.emptying == {}
+
+
+async def test_a_drains_reason_is_told_under_the_jobs_name():
+    rig, worker = ReclaimingRig(), owned("w", kind="Job", gpu=1)
+    worker["metadata"]["ownerReferences"][0]["name"] = "train"
+    rig.node("a", TWO, worker)
+    rig.edit("a", annotations=drain_marks({"a-0": None}, "new firmware", force=False))
+    await rig.empty(1)
+    [evicted] = (each for each in rig.view.decisions.take(99) if each.kind == "evicted")
+    assert (evicted.jobs, evicted.cause) == (("job/train",), "Drained")
+    assert evicted.reason == "Evicted as an operator drains GPUs of a: new firmware"
 
 
 async def test_a_pod_without_a_controller_is_drained_only_by_force():
@@ -124,6 +136,17 @@ def six_nodes(make=movable):
 async def plan(rig, goal="cards", force=False):
     found, left = await rig.emptying.plan(goal, force=force)
     return {p.pod.name: p.node for each in found for p in each.places}, left
+
+
+@pytest.mark.parametrize("goal", ["cards", "nodes"])
+@pytest.mark.parametrize(("size", "moved"), [({"percent": 45}, 0), ({"mem": 7000}, 2)])
+async def test_a_move_never_changes_the_size_of_a_share(goal, size, moved):
+    rig = ReclaimingRig()
+    rig.node("a", [16000], owned("one", **size), owned("two", **size))
+    rig.node("b", [card(81559, "H100")], waiter("bare", mem=1000))
+    moves, left = await plan(rig, goal, force=True)
+    assert len(moves) == moved
+    assert any("of the same model" in reason for reason in left) == (not moved)
 
 
 @pytest.mark.parametrize("goal", ["cards", "nodes"])

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from consumers.placement.defrag.moves import Zones, age_s, why_stuck
+from consumers.placement.defrag.moves import Zones, age_s, keeping_its_size, why_stuck
 from consumers.placement.evaluation import Evaluation, Placed
 from consumers.placement.policy import Binpack
 from consumers.placement.trial import place
@@ -64,6 +64,8 @@ class Emptying:
         self._evaluation = Evaluation(self.snapshot, self.snapshot, Binpack())
         self._replicas = self._evaluation.replicas
         self._zones = Zones(self._evaluation)
+        models = {each.card.model for node in self.snapshot.nodes() for each in node.cards}
+        self._mixed = len(models) > 1
         self._filled: set[str] = set()
         """The nodes, or the UUIDs of the cards, that have taken a pod."""
         self.left: dict[str, int] = {}
@@ -101,9 +103,13 @@ class Emptying:
                 self._filled.update(*map(self._filled_by, places))
                 continue
             misses += not reason
-            reason = reason or _NO_ROOM.format(self.goal.removesuffix("s"))
+            reason = reason or self._no_room(pods)
             self.left[reason] = self.left.get(reason, 0) + 1
         return found
+
+    def _no_room(self, pods: Sequence[GpuPod]) -> str:
+        sized = self._mixed and any(keeping_its_size(p, self.snapshot) is not p for p in pods)
+        return _NO_ROOM.format(self.goal.removesuffix("s")) + " and of the same model" * sized
 
     def _sources(self, node: NodeState, only: Collection[str] | None) -> Iterator[Source]:
         facts = self.snapshot.facts(node.name)
@@ -140,9 +146,11 @@ class Emptying:
         rows = self._zones.rows_beside(source.node)
         # A node that has taken a pod stays in use anyway.
         staying = np.intersect1d(rows, evaluation.index.rows_of(self._filled))
-        places = place(evaluation, pods, lambda _: staying) or place(
-            evaluation, pods, lambda _: rows
+        sized = [keeping_its_size(pod, snapshot) for pod in pods]
+        found = place(evaluation, sized, lambda _: staying) or place(
+            evaluation, sized, lambda _: rows
         )
+        places = found and [each._replace(pod=self.pods[each.pod.uid]) for each in found]
         for each in places or ():
             self._replicas.add(each.pod, charge_for(*each, Stage.HELD))
         if places is None or any(map(self._gathers, places)):

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
-from consumers.placement.evaluation import Earmarked, Evaluation, Placed
+from consumers.placement.evaluation import Cluster, Earmarked, Evaluation, Placed
 from consumers.placement.index import Ints
 from consumers.placement.trial import place
 from consumers.state.ledger import Charge, Stage
@@ -30,6 +31,17 @@ def why_stuck(pod: GpuPod) -> str | None:
     if not (pod.ours and pod.request):
         return "gpubus does not place it"
     return None if pod.running else "it is starting or stopping"
+
+
+def keeping_its_size(pod: GpuPod, cluster: Cluster) -> GpuPod:
+    """A percentage or a whole card is another size on another model, so it keeps to its own."""
+    request = pod.request
+    if request is None or all(ask.memory_mib is not None or ask.profile for ask in request.asks):
+        return pod
+    cards = (each for each in cluster.node(pod.node).cards if pod.key in each.pods)
+    models = tuple(sorted({each.card.model.strip().lower() for each in cards}))
+    allowed = replace(request.cards, models=models or request.cards.models)
+    return replace(pod, request=replace(request, cards=allowed))
 
 
 def age_s(charge: Charge, wall_s: float) -> float:
@@ -70,7 +82,11 @@ def rehouse(
     evaluation.index.catch_up()
     taken, places = dict(held), []
     for namespace in sorted({pod.namespace for pod in pods}):
-        stand_ins = [(stand_in_for(pod), pod) for pod in pods if pod.namespace == namespace]
+        stand_ins = [
+            (stand_in_for(keeping_its_size(pod, evaluation.cluster)), pod)
+            for pod in pods
+            if pod.namespace == namespace
+        ]
         old = {stand_in.uid: pod for stand_in, pod in stand_ins}
         rows = {uid: reach(pod) for uid, pod in old.items()}
         found = place(
