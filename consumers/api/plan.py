@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Annotated, Any
 
@@ -15,6 +15,7 @@ from consumers.explain.planner import Candidate, Planner
 from consumers.explain.plans import MAX_PODS, DryRun, LeftOut, Plan, PlannedPod
 from consumers.placement.policy import Policy
 from consumers.scheduler.earmarks import Earmark
+from consumers.scheduler.eviction.victims import Victims
 from consumers.scheduler.lines import Job
 from consumers.scheduler.order import Key
 from consumers.scheduler.scheduler import Scheduler
@@ -40,6 +41,7 @@ from pipeline.slices import sliced
 
 _MAX_NODES = 10_000
 _UNPLANNED = "plan could not judge its pod affinity to the pods that are left out"
+_WITH_ITS_GANG = "its node stays, but a drain evicts it with the rest of its gang"
 
 
 class NewNode(Struct):
@@ -107,7 +109,8 @@ class Planning:
         traits = {
             node.metadata.name: node async for node in sliced(decode(n, Node) for n in listed)
         }
-        sources = [*sorted(without), *([""] if question.pods is None else [])]
+        along = self._taken_along(without)
+        sources = [*sorted({*without, *along.values()}), *([""] if question.pods is None else [])]
         existing = [
             raw
             for name in sources
@@ -115,10 +118,17 @@ class Planning:
         ]
         found, doubts = [], {}
         async for raw in sliced(existing):
-            if one := self._existing(pod := decode(raw, Pod)):
+            pod = decode(raw, Pod)
+            stays = (
+                pod.spec.node_name
+                and pod.spec.node_name not in without
+                and pod.metadata.uid not in along
+            )
+            if not stays and (one := self._existing(pod)):
                 found.append(one)
                 spec, unbound = read_manifest(raw)["spec"], view.volumes.lacks(pod)
                 doubts[one.pod.key] = list(unjudged(spec, resolved=True, unbound=unbound))
+                doubts[one.pod.key] += [_WITH_ITS_GANG] * (one.pod.uid in along)
         for uid in filter(is_expected, view.unbound if question.pods is None else ()):
             found.append(Candidate(view.unbound[uid], known=True))
             doubts[view.unbound[uid].key] = []
@@ -170,6 +180,13 @@ class Planning:
 
         # The snapshot shares nothing that changes, so scheduling goes on meanwhile.
         return await asyncio.to_thread(work)
+
+    def _taken_along(self, without: Collection[str]) -> dict[str, str]:
+        """By UID, the nodes of the gangs' other members, which a drain would evict too."""
+        view = self._view
+        drained = (charge.uid for name in without for charge in view.ledger.on(name))
+        pods = filter(None, map(view.pods.get, Victims(view).whole(drained)))
+        return {pod.uid: pod.node for pod in pods if pod.node and pod.node not in without}
 
     def _queue(self) -> tuple[Callable[[GpuPod], Key], list[Earmark]]:
         """A pod's place in the queue as it is now, and all the room that is held."""

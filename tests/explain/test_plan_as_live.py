@@ -10,7 +10,9 @@ from consumers.placement.policies import make_policy
 from pipeline.events import encode
 from pipeline.routing import RoutingSettings
 from tests.placement.test_priced import asking, teach
+from tests.support.manifests import gang_labels
 from tests.support.reclaiming import owned
+from tests.support.site import Site, job
 from tests.support.world import World, card, kube_node
 
 # They join in another order than that of their names, in which a plan takes them.
@@ -77,3 +79,23 @@ async def test_it_parts_replicas_as_the_server_does(running):
     first = placed(world, manifests[:running])
     want = await planned(world, manifests[running:])
     assert first + want == first + placed(world, manifests[running:]) == ["w", "x"]
+
+
+@pytest.mark.parametrize(("size", "moved"), [(4, "aabb"), (3, "a")])
+async def test_without_a_node_a_gang_moves_as_a_drain_would_take_it(size, moved):
+    site = Site(2 if size == 4 else 1, 2 if size == 4 else 3)
+    site.submit(job("g", 4, gpu=1, labels=gang_labels("g", size)))
+
+    async def listed(_, path, selector=""):
+        if path.endswith("nodes"):
+            return [encode(node.manifest()) for node in site.cluster.nodes.values()]
+        pods = site.cluster.pods.values()
+        return [encode(pod) for pod in pods if selector == f"spec.nodeName={pod.spec.node_name}"]
+
+    planning = plan.Planning(
+        site.view, None, lambda: make_policy("priced"), site.scheduler, RoutingSettings()
+    )
+    with mock.patch.object(plan, "list_all", listed):
+        found = await planning._plan(plan.Question(without=["a"]))
+    assert "".join(sorted(each.moved_from for each in found.pods)) == moved
+    assert not any(each.node for each in found.pods)
