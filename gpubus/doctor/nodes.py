@@ -1,4 +1,4 @@
-"""Checks of the GPU nodes: their health leases, and plugins that get in the agent's way."""
+"""Checks of the GPU nodes: their leases, their cards, and plugins in the agent's way."""
 
 import re
 from collections import defaultdict
@@ -12,6 +12,7 @@ from pipeline.kube.objects import Node
 from pipeline.protection import Protection
 from pipeline.request import GPU_RESOURCE
 
+_CARDS_NAMED = 10
 _AGENT_LOG = "read the log of the agent there"
 _CURES: dict[str, str] = {
     Refusal.AGENT_SILENT: f"{_AGENT_LOG}; it goes silent if it cannot read NVML or the kubelet",
@@ -55,6 +56,24 @@ def leases(evidence: Evidence) -> Iterator[Finding]:
     elif unseen := has_gpus - {node.name for node in reported}:
         yield Finding("warning", f"no agent has reported for {some(unseen)}", cure)
     yield Finding("ok", f"all {len(reported)} GPU node(s) are alive")
+
+
+def cards(evidence: Evidence) -> Iterator[Finding]:
+    """A failed card is a problem while pods are on it. It has no row if all are well."""
+    failed = [(n, gpu) for n in known(evidence.gpu_nodes) for gpu in n.gpus if not gpu.healthy]
+    failed.sort(key=lambda each: not each[1].pods)
+    for node, gpu in failed[:_CARDS_NAMED]:
+        text = f"GPU {gpu.index} of {node.name} has failed: {gpu.fault}"
+        card = f"{node.name} --gpu {gpu.index}"
+        cure = f"reset or replace it, and then run gpubus uncordon {card}"
+        if gpu.pods:
+            text += f". Still on it: {some(gpu.pods)}"
+            yield Finding("problem", text, f"run gpubus drain {card}; {cure}")
+        else:
+            yield Finding("warning", f"{text}. No pod is on it", cure)
+    if rest := failed[_CARDS_NAMED:]:
+        text = f"{len(rest)} more card(s) have failed, on {some({node.name for node, _ in rest})}"
+        yield Finding("warning", text, "see gpubus top node -d")
 
 
 def protection(evidence: Evidence) -> Iterator[Finding]:

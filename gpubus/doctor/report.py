@@ -16,6 +16,7 @@ _CHECKS: dict[str, Callable[[Evidence], Iterator[Finding]]] = {
     "topics": service.topics,
     "accounts": service.accounts,
     "leases": nodes.leases,
+    "cards": nodes.cards,
     "plugins": nodes.plugins,
     "protection": nodes.protection,
     "plain pods": nodes.plain_pods,

@@ -78,6 +78,13 @@ async def test_faults_in_the_cluster(install, api, capsys):
     bare = [msgspec.structs.replace(each, protection="none") for each in healthy.gpu_nodes]
     assert "nothing protects" in problems(replace(healthy, gpu_nodes=bare), "warning")["protection"]
 
+    [alive] = healthy.gpu_nodes
+    for pods, level, words in (((), "warning", "No pod is on it"), (("ml/x",), "problem", "ml/x")):
+        dead = msgspec.structs.replace(alive.gpus[0], healthy=False, fault="Xid 79", pods=pods)
+        evidence = replace(healthy, gpu_nodes=[msgspec.structs.replace(alive, gpus=[dead])])
+        assert "GPU 0 of a has failed: Xid 79" in (found := problems(evidence, level)["cards"])
+        assert words in found
+
     rival = pod("nvidia-device-plugin-daemonset-x1", spec={"nodeName": "a"})
     owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "u"}
     rival["metadata"]["ownerReferences"] = [owner]
