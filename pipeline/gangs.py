@@ -40,6 +40,7 @@ _VOLCANO_TASK = "volcano.sh/task-spec"
 _LABELLED_GROUP = "pod-group.scheduling.sigs.k8s.io/name"
 _LABELLED_SIZE = "pod-group.scheduling.sigs.k8s.io/min-available"
 _KUEUE_GROUP = "kueue.x-k8s.io/pod-group-name"
+GROUP_LABELS = (_KUEUE_GROUP, _LABELLED_GROUP, _PLUGINS_GROUP)
 KUEUE_SIZE = "kueue.x-k8s.io/pod-group-total-count"
 _KUEUE_ROLE = "kueue.x-k8s.io/role-hash"
 _KUEUE_PARTIAL = "kueue.x-k8s.io/job-min-parallelism"

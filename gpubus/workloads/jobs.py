@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import field
 
+from gpubus.workloads.bare import bare_groups, bare_trainer
 from gpubus.workloads.family import Family, copies, sets_of, under_way
 from gpubus.workloads.pods import (
     Member,
@@ -85,8 +86,6 @@ async def read_jobs(reader: Reader, now: float) -> list[Job]:
         for trainer in TRAINERS
         for job in await reader.list(trainer.resource, Workload, if_allowed=not trainer.required)
     ]
-    if not listed:
-        return []
     pods, labelled = await reader.list("pods", Member), defaultdict(list)
     for pod in pods:
         labelled[_release(pod.metadata)].append(pod)
@@ -104,6 +103,9 @@ async def read_jobs(reader: Reader, now: float) -> list[Job]:
         own = [*family.pods(job), *(p for p in arenas if trainer.is_member(job, p.metadata.labels))]
         own = sorted({p.metadata.uid: p for p in own}.values(), key=lambda p: p.metadata.name)
         jobs.append(_job(job, family.maker(job), trainer, own, now))
+    owned = {each.uuid for job in jobs for each in job.instances}
+    for group, own in bare_groups(pod for pod in pods if pod.metadata.uid not in owned):
+        jobs.append(_job(group, group, bare_trainer(own), own, now))
     return sorted(jobs, key=lambda job: (-job.creation_timestamp, job.namespace, job.name))
 
 

@@ -233,4 +233,5 @@ TRAINERS: Sequence[Trainer] = (
     _group("leaderworkersets.leaderworkerset.x-k8s.io", _first_leader, "statefulsets.apps"),
     BATCH,
 )
-TYPES = [name for trainer in TRAINERS for name in trainer.types.values()]
+POD_GROUP = "podgroup"
+TYPES = [*(name for trainer in TRAINERS for name in trainer.types.values()), POD_GROUP]

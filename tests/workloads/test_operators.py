@@ -280,3 +280,11 @@ async def test_the_charts_role_may_list_every_kind_of_job():
     rules = (await render({}))["ClusterRole", "gpubus-workloads"]["rules"]
     granted = {f"{r}.{g}" for rule in rules for r in rule["resources"] for g in rule["apiGroups"]}
     assert {each for trainer in TRAINERS for each in (trainer.resource, *trainer.parts)} <= granted
+
+
+async def test_bare_pods_that_a_label_joins_are_one_job(api):
+    api.pods(None, {"kueue.x-k8s.io/pod-group-name": "sweep"}, "runs", "waits")
+    api.pods(None, {}, "runs")
+    [found] = (await api.command.json("jobs"))["items"]
+    assert (found["name"], found["trainer"], found["status"]) == ("sweep", "podgroup", "PENDING")
+    assert (found["requestGPUs"], found["allocatedGPUs"]) == (2, 1)
