@@ -14,6 +14,7 @@ from consumers.api.queue import QueueReads
 from consumers.api.throttle import NotFoundError, require_ready, whole_number
 from consumers.explain.advice import diagnose
 from consumers.explain.answers import Answer, Diagnosis, Remedy, Step, Turn
+from consumers.explain.foreign import not_ours, unserved_scheduler
 from consumers.explain.in_the_way import spared_pods, stuck_pods
 from consumers.explain.members import split_sentence, strays
 from consumers.explain.obstacles import describe_links
@@ -58,10 +59,9 @@ class Why:
         require_ready(self._view)
         manifest = decode(raw, Pod)
         pod = summarize(manifest, self._view.settings.gpushare_unit)
-        notes = await self._splits(pod)
+        notes = await self._splits(pod) + unserved_scheduler(manifest, time.time())
         if pod.request is None and pod.problem is None:  # Readers may see no more of such a pod.
-            text = f"{pod.key} asks for no GPU, so gpubus does not hold it up."
-            return Answer(pod=pod.key, state="no-gpu", summary=text, notes=notes)
+            return not_ours(manifest, self._view.advertised, notes)
         # Its gang and its queue may come from other objects, which only the view has.
         if known := self._view.pods.get(pod.uid):
             pod = replace(pod, host=known.host, gang=known.gang, payer=known.payer)

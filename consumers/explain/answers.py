@@ -165,6 +165,7 @@ class Answer(Diagnosis, kw_only=True):
     pod: str
     state: str
     """`waiting`, `fits`, `other-scheduler`, `left-out`, `gated`, `invalid`, `no-gpu`,
+    `other-device` for an accelerator or a claim that gpubus does not hand out,
     `preempting`, `over-quota`, `gang-incomplete`, `gang-waiting`, `placing`, `binding`, `bound`,
     `terminating` or `ended`."""
     summary: str

@@ -6,6 +6,7 @@ from math import ceil
 from msgspec.structs import replace
 
 from consumers.explain.answers import Diagnosis, Step
+from consumers.explain.patience import old_pods
 from consumers.scheduler.eviction.lending import Lent
 from consumers.scheduler.lines import Job
 from consumers.scheduler.scheduler import Scheduler
@@ -41,7 +42,7 @@ def stuck_pods(view: View, pod: GpuPod, found: Diagnosis) -> list[str]:
 
 
 def spared_pods(scheduler: Scheduler, job: Job) -> Generator[None, None, list[str]]:
-    """Those that only a `minRuntime` or a mark keeps from it. It yields where it may be paused."""
+    """Those that only their age or a mark keeps from it. It yields where it may be paused."""
     view, shares, cost = scheduler.view, scheduler.queue.shares, scheduler.evaluation.quota_cost
     quotas, lent, scope = view.quotas, Lent(view, shares, cost, job), cost.scope(job.pods)
     reclaims, young, marked = shares.standing(job).reclaims, [], []
@@ -63,7 +64,7 @@ def spared_pods(scheduler: Scheduler, job: Job) -> Generator[None, None, list[st
             marked.append(charge.pod)
         elif due:
             young.append((left_s, charge.pod))
-    found = []
+    found = yield from old_pods(scheduler, job)
     if young:
         left_s, first = min(young)
         found.append(

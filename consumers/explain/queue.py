@@ -18,6 +18,7 @@ from consumers.state.refusals import Refusal, nearest
 from consumers.state.view import View
 
 _NAMED = 3
+_UNTRIED = "it waits for its turn, and has not been tried yet"
 _BUDGET = "a disruption budget keeps the pods that have borrowed its quota"
 
 
@@ -145,7 +146,9 @@ class QueueReport:
         return "waiting", None
 
     def _reason(self, job: Job) -> str:
-        pod = self._gang_reasons.current(job.pods[0])
+        """A gang's first member may be one that its operator has yet to make."""
+        tried = (each for each in job.pods if each.problem or each.waiting)
+        pod = self._gang_reasons.current(next(tried, job.pods[0]))
         if len(job.pods) > 1 and not self._could_run(job):
             return "its members need more than the end of other GPU pods would free"
         if self._queue.budget_blocks(job):
@@ -156,7 +159,8 @@ class QueueReport:
         entry = self._queue.entries.get(pod.uid)
         theirs = entry and not reached_us(pod.message or "") and scheduler_says(pod)
         commonest = max(refusals, key=refusals.__getitem__, default="")
-        return pod.problem or nearest(refusals) or theirs or commonest or scheduler_says(pod)
+        known = pod.problem or nearest(refusals) or theirs or commonest or scheduler_says(pod)
+        return known or (Refusal.GANG_ROOM if job.name == job.gang else _UNTRIED)
 
     def _name(self, job: Job) -> str:
         return job.name if job.name == job.gang else job.pods[0].key

@@ -140,10 +140,13 @@ class _Reasons:
         if own.rank(self._wall_s) >= other.rank(self._wall_s):
             return f"that job has waited long, and so counts only a part of the use of {name}"
         mean, more = (cards(each.mean(self._wall_s)) for each in (own, other))
-        return (
-            f"{name} has used less of late than {other_name}: {mean} against {more} card(s) on "
-            f"average, and {cards(own.held)} against {cards(other.held)} now"
-        )
+        now = f"{cards(own.held)} against {cards(other.held)}"
+        if float(mean) < float(more):
+            text = f"{name} has used less of late than {other_name}: {mean} against {more} card(s)"
+            return f"{text} on average" + f", and {now} now" * bool(own.held or other.held)
+        if float(cards(own.held)) < float(cards(other.held)):
+            return f"{name} holds less than {other_name} now: {now} card(s)"
+        return f"{name} has used a little less of late than {other_name}, by under 0.01 cards"
 
     def _by_tier(self, first: Job, second: Job, tier: Tier) -> str:
         if tier is Tier.FINISHING:

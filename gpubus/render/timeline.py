@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from consumers.api.timeline import Moment
-from gpubus.render.format import utc_time
 from gpubus.render.grid import Page
 
 _SHOWN, _NODES = 12, 3
@@ -18,7 +17,7 @@ def draw_timeline(page: Page, moments: Sequence[Moment]) -> None:
         page.say(f"{len(moments) - _SHOWN} earlier step(s) are in -o json.", indent=2)
     for moment in moments[-_SHOWN:]:
         style = "yellow" if moment.what == "evicted" else ""
-        page.say(f"{utc_time(moment.time)}: {_words(moment)}.", style, indent=2)
+        page.say(f"{moment.time:%Y-%m-%d %H:%M:%S} UTC: {_words(moment)}.", style, indent=2)
 
 
 def _words(moment: Moment) -> str:

@@ -252,6 +252,28 @@ async def test_why_says_whose_turn_it_is(why, objects, rival, reason):
     assert f"It goes before a/x0, as {reason}" in await why(site, "y0")
 
 
+async def test_why_gives_no_equal_figures_for_a_difference(why):
+    site = site_of()
+    site.submit(cards("a/r", 4), cards("a/x", 1), cards("b/y", 1, spec=NEVER))
+    assert "b holds less than the namespace a now: 0 against 4 card(s)." in await why(site, "x0")
+    site.submit(job("c/next", gpu=4, priority=9))
+    site.run(5)
+    site.end(*(uid for uid in site.view.unbound if uid.startswith("r")))
+    assert "a little less of late than the namespace a, by under" in await why(site, "x0")
+
+
+@pytest.mark.parametrize(("hours", "told"), [(5, True), (1, False)])
+async def test_why_says_that_a_share_takes_old_pods_only_after_two_days(why, hours, told):
+    site = site_of(team("a"), team("b"))
+    site.submit(cards("a/r", 4))
+    site.run(hours * 3600, every=3600)
+    site.submit(cards("b/y", 1))
+    text = (
+        "over 4 hours. A share takes those only for a job that has waited 48 hours, which is in 48"
+    )
+    assert (text in await why(site, "y0")) == told
+
+
 async def test_why_does_not_claim_less_use_for_a_job_that_is_ahead_for_its_wait(why):
     site = site_of(nodes=(8, 7))
     site.submit(job("a/r", gpu=8), job("b/s", gpu=7), job("a/big", gpu=8))

@@ -36,7 +36,9 @@ def cards_of(site, app):
 
 def queue(site):
     items = QueueReport(site.view, site.scheduler, site.view.now).items()
-    return {item.name: (item.state, item.pods) for _, item in items}
+    listed = [item for _, item in items]
+    assert all(item.reason for item in listed)
+    return {item.name: (item.state, item.pods) for item in listed}
 
 
 GROUPS_OF_FOUR = {

@@ -22,7 +22,7 @@ _CRITICAL = 2_000_000_000
 """The priority of `system-cluster-critical`."""
 _START_S = 60.0
 """What it costs to start a pod again, however young it is."""
-_CHEAP_FOR_S = 4 * 3600.0
+CHEAP_FOR_S = 4 * 3600.0
 """A share, unlike a guarantee, is at first taken only from younger pods. That loses far less
 work."""
 PATIENCE = 4
@@ -78,7 +78,7 @@ class Lent:
     def too_dear(self, charge: Charge) -> bool:
         """For a share, until the job has waited for long."""
         patient = self._wall_s - self._job.queued_s < PATIENCE * self._overdue_s
-        if not patient or self.team.quota.kind == KAI_QUEUE or self.age_s(charge) <= _CHEAP_FOR_S:
+        if not patient or self.team.quota.kind == KAI_QUEUE or self.age_s(charge) <= CHEAP_FOR_S:
             return False
         # A team that is over its limit, as when a window has closed, is owed no patience.
         lefts = (less(each.max, each.used) for each in self.team_of(charge).path)
