@@ -20,6 +20,7 @@ from consumers.explain.members import split_sentence, strays
 from consumers.explain.obstacles import describe_links
 from consumers.explain.quotas import quota_sentences
 from consumers.explain.rehearsal import Rehearsal
+from consumers.explain.rollouts import without_waiting
 from consumers.scheduler.eviction.claims import claim_of, remaining_victims
 from consumers.state.gang_reasons import GangReasons
 from consumers.state.pods import GpuPod, scheduler_says, summarize
@@ -100,7 +101,7 @@ class Why:
             asks=pod.request.asks if pod.request else (),
             scheduler_says=None if outdated else scheduler_says(pod) or None,
             queue=turn,
-            quota=quota,
+            quota=without_waiting(quota, found),
             in_the_way=in_the_way,
             notes=notes,
             **asdict(found),

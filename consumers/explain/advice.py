@@ -15,6 +15,7 @@ from consumers.explain.outside import outside
 from consumers.explain.quotas import mark_stops
 from consumers.explain.raises import raises
 from consumers.explain.rehearsal import OutOfTimeError, Rehearsal
+from consumers.explain.rollouts import add_rollout
 from consumers.placement.domains import needs_domain
 from consumers.scheduler.eviction.rules import Cost, VictimRule
 from consumers.scheduler.eviction.search import Search
@@ -107,7 +108,9 @@ def diagnose(stage: Rehearsal, manifest: Pod, nearest: int, cures: Sequence[Step
         first.append(seen.step)
     advisor = _Advisor(stage, diagnoser.meant)
     beginnings = [[cure, *first] for cure in cures] or [first]
-    found.remedies = advisor.remedies(beginnings, diagnoser.ideas())
+    if not (first or cures):
+        add_rollout(found, stage)
+    found.remedies += advisor.remedies(beginnings, diagnoser.ideas())
     found.cut_short = advisor.cut_short
     return found
 

@@ -19,8 +19,9 @@ class Obstacle(Struct, frozen=True, omit_defaults=True):
 
 class Step(Struct, frozen=True, omit_defaults=True):
     kind: str
-    """With `value`: `ask-less`, `resource`, `outrank`, `add-members` or `shrink-gang`. With `pod`:
-    `wait` or `remove`. With `node` and `gpu`: `uncordon`, `repair` or `end-use`. With `node`:
+    """With `value`: `ask-less`, `resource`, `outrank`, `add-members`, `shrink-gang` or
+    `max-unavailable`. With `pod`: `wait` or `remove`.
+    With `node` and `gpu`: `uncordon`, `repair` or `end-use`. With `node`:
     `uncordon-node`, `ready-node`, `start-agent`, `start-plugin`, `restore-bus` or `pod-limit`.
     With `new`, where one is known: `select`, `model` or `tolerate`. With the object in `old`, its
     key in `resource` and the amount in `new`: `raise-quota` or `raise-guarantee`. Others:

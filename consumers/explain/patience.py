@@ -36,6 +36,6 @@ def old_pods(scheduler: Scheduler, job: Job) -> Work[list[str]]:
     left_s = patience_s - (view.wall_s(view.now) - job.queued_s)
     return [
         f"{count} pod(s) beyond their teams' shares have run for over {CHEAP_FOR_S / _HOUR_S:g} "
-        f"hours. A share takes those only for a job that has waited {patience_s / _HOUR_S:g} hours, "
-        f"which is in {ceil(left_s / _HOUR_S)} hour(s) for this one."
+        f"hours. A share takes those only for a job that has waited {patience_s / _HOUR_S:g} "
+        f"hours, which is in {ceil(left_s / _HOUR_S)} hour(s) for this one."
     ]

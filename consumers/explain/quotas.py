@@ -11,6 +11,7 @@ from consumers.state.teams import Account, in_words
 from pipeline.quotas import ANY_MODEL, CARDS, CORES, DEVICES, MEMORY, Amounts, in_unit, memory_unit
 
 _NOUNS = {CORES: "cores", DEVICES: "device(s)"}
+OR_WAIT = ", or wait for one of its pods to end"
 _MARKED = "is marked not to be evicted, and such pods have to fit their team's own guarantee"
 
 
@@ -118,7 +119,7 @@ def _maxima(account: Account, least: Amounts, used: Amounts) -> Iterator[str]:
 def _cure(used: int, need: int, most: int) -> str:
     if need > most:
         return " It can never run unless that is raised."
-    return "" if used + need <= most else " Raise it, or wait for one of its pods to end."
+    return "" if used + need <= most else f" Raise it{OR_WAIT}."
 
 
 def _uses(team: Account, used: Amounts) -> str:
