@@ -86,7 +86,8 @@ async def json_refusals(request: web.Request, handler: Handler) -> web.StreamRes
 @contextlib.asynccontextmanager
 async def listening(
     app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
-) -> AsyncIterator[None]:
+) -> AsyncIterator[int]:
+    """Gives the port, which the system chooses if `port` is 0."""
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=3)
     await runner.setup()
     try:
@@ -96,7 +97,7 @@ async def listening(
             raise GpubusError(
                 f"cannot listen on {host}:{port} ({describe(error)}); choose another host or port"
             ) from error
-        yield
+        yield runner.addresses[0][1]
     finally:
         await runner.cleanup()
 

@@ -36,6 +36,8 @@ class Access:
     folder: Path
     context: str | None = None
     _found: dict[str, ServerClient] = field(default_factory=dict, init=False)
+    _local: bool = field(default=False, init=False)
+    """A command that began on the local stack does not turn to kubectl's cluster when that ends."""
 
     async def server(self, *, to_write: bool = False) -> ServerClient:
         """A client that may read, or one that may change the accounts."""
@@ -96,7 +98,8 @@ class Access:
     def _stack(self) -> StackInfo | None:
         if self.context:
             return None
-        return read_stack_file(self.folder) if (self.folder / STACK_FILE).exists() else None
+        self._local |= (self.folder / STACK_FILE).exists()
+        return read_stack_file(self.folder) if self._local else None
 
 
 async def _discover(credentials: Credentials, account: str) -> ServerClient:

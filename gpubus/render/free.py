@@ -12,29 +12,33 @@ _FIGURES = ("FREE CARDS", "MOST ON A NODE", "LARGEST SHARE")
 def draw_free(page: Page, models: Sequence[FreeModel]) -> None:
     grid = Grid("MODEL", *_FIGURES, "THE OTHERS", right=_FIGURES)
     for row in models:
-        others = {
-            "partly free": row.partly_free,
-            "in MIG mode": row.mig,
-            "full": row.full,
-            "held": row.held,
-            "faulty": row.faulty,
-            "cordoned": row.cordoned,
-            "on closed nodes": row.closed,
-        }
         grid.add(
             short_model(row.model),
             f"{row.whole} of {row.cards}",
             str(row.most_on_one_node),
             f"{row.largest_share_mib} MiB" if row.largest_share_mib else "-",
-            ", ".join(f"{count} {state}" for state, count in others.items() if count) or "-",
+            others(row) or "-",
         )
     page.table(grid)
     for row in models:
-        for remark in _remarks(row):
+        for remark in remarks(row):
             page.say(f"{short_model(row.model)}: {remark}.", indent=2)
 
 
-def _remarks(row: FreeModel) -> Iterator[str]:
+def others(row: FreeModel) -> str:
+    counts = {
+        "partly free": row.partly_free,
+        "in MIG mode": row.mig,
+        "full": row.full,
+        "held": row.held,
+        "faulty": row.faulty,
+        "cordoned": row.cordoned,
+        "on closed nodes": row.closed,
+    }
+    return ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+
+
+def remarks(row: FreeModel) -> Iterator[str]:
     if row.mig_room:
         room = " or ".join(f"{count} x {profile}" for profile, count in row.mig_room.items())
         yield f"MIG has room for {room}"

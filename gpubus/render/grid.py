@@ -42,9 +42,9 @@ class _Remark(NamedTuple):
 class Grid:
     def __init__(self, *headers: str, right: Sequence[str] = (), wide: Sequence[str] = ()) -> None:
         """The `wide` columns follow the others, and only `-o wide` shows them."""
-        self._headers = (*headers, *wide)
+        self.headers = (*headers, *wide)
         self._usual = len(headers)
-        self._right = [header in right for header in self._headers]
+        self.right = [header in right for header in self.headers]
         self.rows: list[_Row | _Remark] = []
 
     def add(self, *cells: Cell, style: str = "") -> None:
@@ -57,8 +57,8 @@ class Grid:
 
     def lines(self, width: int, *, fold: bool, wide: bool) -> Iterator[Line]:
         """Without `fold` no name is split or moved, even if the table is then too wide."""
-        rows = [_Row([[header] for header in self._headers], "bold"), *self.rows]
-        shown = len(self._headers) if wide else self._usual
+        rows = [_Row([[header] for header in self.headers], "bold"), *self.rows]
+        shown = len(self.headers) if wide else self._usual
         table = [row.cells[:shown] for row in rows if isinstance(row, _Row)]
         columns = [{text for cell in cells for text in cell} for cells in zip(*table, strict=True)]
         room = width - len(_GAP) * (len(columns) - 1)
@@ -81,7 +81,7 @@ class Grid:
                 for cell, size in zip((first, *rest), widths, strict=True)
             ]
             for texts in zip_longest(*wrapped, fillvalue=""):
-                yield Line(_GAP.join(map(_pad, texts, widths, self._right)).rstrip(), row.style)
+                yield Line(_GAP.join(map(_pad, texts, widths, self.right)).rstrip(), row.style)
 
     def _widths(self, columns: Sequence[set[str]], room: int, fold: bool) -> list[int]:
         """Narrow the widest: first sentences, then phrases, and last of all words."""
@@ -89,7 +89,7 @@ class Grid:
         if sum(natural) <= room:
             return natural
         phrases = list(map(_phrase, columns))
-        headers = list(map(len, self._headers[: len(columns)]))
+        headers = list(map(len, self.headers[: len(columns)]))
         if not fold and sum(phrases) > room:
             return natural
         widths = [min(each, max(room, least)) for each, least in zip(natural, phrases, strict=True)]

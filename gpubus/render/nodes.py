@@ -24,7 +24,7 @@ def draw_nodes(page: Page, nodes: Sequence[NodeItem], waiting: Sequence[PodItem]
     if small:
         page.table(_cards(nodes))
         page.table(_layouts(nodes))
-    notes = [note for node in nodes for note in _notes(node)]
+    notes = [note for node in nodes for note in notes_of(node)]
     for note in notes if small else notes[:MAX_REMARKS]:
         page.say(note, "red", indent=2)
     if not small and len(notes) > MAX_REMARKS:
@@ -52,7 +52,7 @@ def draw_details(page: Page, nodes: Sequence[NodeItem], pods: Sequence[PodItem])
         if node.protection:
             cause = f", as {node.protection_note}" if node.protection_note else ""
             page.say(f"Protection: {node.protection}{cause}", indent=2)
-        for note in _notes(node):
+        for note in notes_of(node):
             page.say(note, "red", indent=2)
         page.gap()
     page.say(_totals(nodes))
@@ -183,14 +183,14 @@ def _layouts(nodes: Sequence[NodeItem]) -> Grid:
     return grid
 
 
-def _notes(node: NodeItem) -> Iterator[str]:
+def notes_of(node: NodeItem) -> Iterator[str]:
     if node.refusal:
         yield f"{node.name} takes no GPU pods: {node.refusal}"
     if node.unschedulable:
         yield f"{node.name} is cordoned, until: kubectl uncordon {node.name}"
     yield from planned_drains(node.name, node.gpus)
     for gpu in node.gpus:
-        yield from (f"{node.name} GPU {gpu.index}{text}" for text in _card_notes(gpu))
+        yield from (f"{node.name} GPU {gpu.index}{text}" for text in card_notes(gpu))
 
 
 def planned_drains(node: str, gpus: Sequence[GpuItem]) -> Iterator[str]:
@@ -201,7 +201,7 @@ def planned_drains(node: str, gpus: Sequence[GpuItem]) -> Iterator[str]:
         yield f"{text}: {plan.reason}" if plan.reason else text
 
 
-def _card_notes(gpu: GpuItem) -> Iterator[str]:
+def card_notes(gpu: GpuItem) -> Iterator[str]:
     if gpu.fault:
         yield f" takes no pods: {gpu.fault}"
     if gpu.cordon is not None:

@@ -25,7 +25,7 @@ def draw_queue(
         page.say(f"Nothing waits for a GPU{where}.{others}")
     numbers = ("#", "PRIORITY", "GPUS", "WAITED")
     grid = Grid("NAME", *numbers, "HELD", "REASON", right=numbers, wide=("TEAM", "USER"))
-    rows = [[item] for item in items] if unfold else _folded(items)
+    rows = [[item] for item in items] if unfold else folded(items)
     for row in rows:
         item = row[0]
         waits = [each.waited_seconds for each in row if each.waited_seconds is not None]
@@ -39,7 +39,7 @@ def draw_queue(
             str(item.priority),
             str(item.gpus),
             age(max(waits)) if waits else UNKNOWN,
-            _rooms(item.held) or "-",
+            rooms(item.held) or "-",
             item.reason,
             item.team or "-",
             item.user or "-",
@@ -51,7 +51,7 @@ def draw_queue(
         page.say("Those without a number lack more than room, and hold up nobody.")
 
 
-def _folded(items: Sequence[QueueItem]) -> list[list[QueueItem]]:
+def folded(items: Sequence[QueueItem]) -> list[list[QueueItem]]:
     """A sweep stands where its first job does. A job for which room is held keeps its own row."""
 
     def likeness(item: QueueItem) -> object:
@@ -85,12 +85,12 @@ def draw_turn(page: Page, turn: Turn) -> None:
     for sentence in turn.order:
         page.say(sentence, indent=2)
     if item.held and item.state == "waiting":
-        page.say(f"Room is held for it on {', '.join(_rooms(item.held))}.", indent=2)
+        page.say(f"Room is held for it on {', '.join(rooms(item.held))}.", indent=2)
     for whom, nodes in list(turn.held_for.items())[:_NODES_NAMED]:
         page.say(f"Room is held for {whom} on {', '.join(_some(nodes))}.", indent=2)
 
 
-def _rooms(held: Sequence[HeldRoom]) -> list[str]:
+def rooms(held: Sequence[HeldRoom]) -> list[str]:
     return _some([place(room.node, room.gpus) for room in held])
 
 

@@ -15,15 +15,18 @@ def draw_quotas(
 ) -> None:
     if all(item.kind == "Namespace" for item in items):
         page.say(f"No quota limits GPUs {f'in namespace {namespace}' if namespace else 'here'}.")
-    page.table(_quotas(items))
-    # Among trees an elastic quota has a share in cards too.
-    teams = [i for i in items if i.only_a_team or (i.cards and i.cards.share is not None)]
-    page.table(_teams(teams))
-    for text in (*(text for item in items for text in _remarks(item)), *notes):
+    page.table(quota_grid(items))
+    page.table(_teams(with_cards(items)))
+    for text in (*(text for item in items for text in remarks(item)), *notes):
         page.say(text, indent=2)
 
 
-def _quotas(items: Sequence[QuotaItem]) -> Grid:
+def with_cards(items: Sequence[QuotaItem]) -> list[QuotaItem]:
+    """The teams. Among trees an elastic quota has a share in cards too."""
+    return [i for i in items if i.only_a_team or (i.cards and i.cards.share is not None)]
+
+
+def quota_grid(items: Sequence[QuotaItem]) -> Grid:
     numbers = ("MIN", "MAX", "BOOKED", "BORROWS", "LENDS", "WAITING", "OVER-QUOTA")
     grid = Grid("QUOTA", "UNIT", *numbers, right=numbers)
     for item in items:
@@ -58,8 +61,8 @@ def _teams(teams: Sequence[QuotaItem]) -> Grid:
             "all",
             *_figures(team.cards or Cards()),
             str(team.waiting_pods) if team.enforced else "-",
-            _number(team.recent_use),
-            _number(team.weight),
+            number(team.recent_use),
+            number(team.weight),
             str(team.stopped_pods),
             _some(team.namespaces) or "-",
         )
@@ -70,11 +73,11 @@ def _teams(teams: Sequence[QuotaItem]) -> Grid:
 
 def _figures(cards: Cards) -> Iterator[str]:
     return map(
-        _number, (cards.guarantee, cards.limit, cards.used, cards.share, cards.borrowed or None)
+        number, (cards.guarantee, cards.limit, cards.used, cards.share, cards.borrowed or None)
     )
 
 
-def _number(cards: float | None) -> str:
+def number(cards: float | None) -> str:
     return "-" if cards is None else "all" if cards >= _NO_BOUND else f"{round(cards, 2):g}"
 
 
@@ -84,12 +87,12 @@ def _some(names: Sequence[str]) -> str:
     )
 
 
-def _remarks(item: QuotaItem) -> Iterator[str]:
+def remarks(item: QuotaItem) -> Iterator[str]:
     if not item.only_a_team and item.namespaces not in ([], [item.namespace]):
         yield f"{item.key} counts {', '.join(item.namespaces)}."
     if window := item.window:
         amounts = " and ".join(
-            f"{_number(amount)} {'card(s)' if key == ANY_MODEL else key}"
+            f"{number(amount)} {'card(s)' if key == ANY_MODEL else key}"
             for key, amount in window.guarantee.items()
         )
         when = "is open" if window.open else f"opens at {window.since}, and lasts"
