@@ -2,6 +2,7 @@ PYTHON ?= python3
 BUS ?= memory
 BIN := .venv/bin
 
+.PHONY: bench-console test-console chromium
 .PHONY: bench-report bench-use mutants
 .PHONY: demo test test-first test-second test-pure test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge judge-remedies differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
@@ -36,6 +37,15 @@ test-pure: .venv/.dev
 
 test-runtime: .venv/.dev
 	$(BIN)/python -m tests.runtime $(ARGS)
+
+test-console: .venv/.dev chromium
+	$(BIN)/pytest tests/console/browser/test_*.py $(ARGS)
+
+# Only root can install it. Anybody else is told to by the tests, which then fail.
+chromium:
+	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null \
+		|| [ "$$(id -u)" != 0 ] || { apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --no-install-recommends chromium >/dev/null; }
 
 # The last release's source, from the git history.
 RELEASE := 7810f79
@@ -118,6 +128,9 @@ bench-queue: .venv/.plot
 bench-fair-order: .venv/.plot
 	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.fair_order "$(TRACES)" $(ARGS)
+
+bench-console: .venv/.dev chromium
+	$(BIN)/python -m benchmarks.console $(ARGS)
 
 bench-scale-up: .venv/.local
 	$(BIN)/python -m benchmarks.scale_up $(ARGS)

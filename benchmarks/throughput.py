@@ -73,6 +73,7 @@ async def queued(arm: str, python: Path, kafka: str, nodes: int, pods: int) -> J
 
 async def _binds(cluster: rig.Rig, config: Json, pods: int, others: Sequence[Child]) -> Json:
     async with watched(cluster.client) as progress:
+        progress.bound.clear()  # Pods that already run are not counted.
         with cluster.plane.scheduler_from(SCHEDULER, config) as scheduler:
             await until(lambda: bool(progress.bound), "the first bind")
             meter = Meter([scheduler, *cluster.children, *others])

@@ -134,7 +134,10 @@ class Historian:
                 waits = Decision(kind="queued", pod=pod.key, pod_uid=pod.uid)
                 past.append((datetime.now(UTC), signed(view, waits)))
         cut_short = history.matched > len(history.items)
-        return Timeline(namespace=namespace, job=job, items=moments(past), cut_short=cut_short)
+        part_of = next((list(each.jobs) for _, each in reversed(past) if each.jobs), [])
+        return Timeline(
+            namespace=namespace, job=job, items=moments(past), cut_short=cut_short, part_of=part_of
+        )
 
     def _card(self, request: web.Request) -> str | None:
         """The UUID of the card that is asked about."""

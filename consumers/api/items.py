@@ -55,6 +55,8 @@ class GpuItem(Struct, kw_only=True):
     links: Links | None = None
     planned_drain: PlannedDrainItem | None = None
     """Until it begins."""
+    teams: tuple[str, ...] = ()
+    """The team of each of `pods`, named as in the queue."""
 
 
 class NodeItem(Struct, kw_only=True):

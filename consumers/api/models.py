@@ -1,6 +1,6 @@
 """Makes the items of `/v1/nodes` and `/v1/pods` from the view."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from consumers.api.items import DriftItem, GpuItem, NodeItem, PlannedDrainItem, PodGpu, PodItem
@@ -20,6 +20,7 @@ def node_item(view: View, node: NodeState) -> NodeItem:
     kube = view.kube_node(node.name)
     traits = kube.traits if kube else None
     _, plans = view.planned_drains.get(node.name, ("", {}))
+    teams = {c.pod: view.quotas.team(c.payer).quota.key for c in view.ledger.on(node.name)}
     return NodeItem(
         name=node.name,
         alive=node.alive,
@@ -27,7 +28,7 @@ def node_item(view: View, node: NodeState) -> NodeItem:
         refusal=node.refusal,
         unplaced_cards=node.unplaced,
         gpus=[
-            _gpu_item(view, card, measured.get(card.card.uuid), plans.get(card.card.uuid))
+            _gpu_item(view, card, measured.get(card.card.uuid), plans.get(card.card.uuid), teams)
             for card in node.cards
         ],
         labels=traits.metadata.labels or {} if traits else {},
@@ -38,7 +39,11 @@ def node_item(view: View, node: NodeState) -> NodeItem:
 
 
 def _gpu_item(
-    view: View, state: CardState, usage: CardUsage | None, plan: PlannedDrain | None
+    view: View,
+    state: CardState,
+    usage: CardUsage | None,
+    plan: PlannedDrain | None,
+    teams: Mapping[str, str],
 ) -> GpuItem:
     card = state.card
     return GpuItem(
@@ -60,6 +65,7 @@ def _gpu_item(
         measured_mib=usage.memory_used_mib if usage else None,
         utilization_percent=usage.utilization_percent if usage else None,
         pods=state.pods,
+        teams=tuple(teams.get(pod) or pod.partition("/")[0] for pod in state.pods),
         links=card.links,
         planned_drain=_planned_drain(plan) if plan else None,
         drift=[

@@ -46,6 +46,8 @@ class Timeline(Struct, kw_only=True):
     """Oldest first."""
     cut_short: bool = False
     """It has more decisions than are read, so the oldest moments are missing."""
+    part_of: list[str] = []
+    """What its newest pod is a part of, such as `job/train`."""
 
 
 def evicts(decision: Decision) -> bool:

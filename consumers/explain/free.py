@@ -50,6 +50,8 @@ def _count(
         if (row := models.get(model)) is None:
             row = models[model] = FreeModel(model=model)
         row.cards += 1
+        if card.held.shares or node.unplaced > unheld.unplaced:
+            row.held_on.setdefault(node.name, []).extend([card.card.index] * bool(card.held.shares))
         if card.card.fault:
             row.faulty += 1
         elif card.cordon is not None or (traits and traits.spec.unschedulable):

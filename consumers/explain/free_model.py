@@ -20,6 +20,8 @@ class FreeModel(Struct, kw_only=True):
     full: int = 0
     held: int = 0
     """With no pod, but promised to a job that waits or is being placed."""
+    held_on: dict[str, list[int]] = {}
+    """By node, the cards of which any part is promised. None are named where the kubelet picks."""
     faulty: int = 0
     cordoned: int = 0
     closed: int = 0

@@ -23,6 +23,7 @@ _MODULES = {
     "top_node": ("top node",),
     "top_pods": ("top pod", "top job"),
     "workloads": ("jobs", "serving"),
+    "ui": ("ui",),
     "why": ("why",),
     "queue": ("queue",),
     "quota": ("quota",),

@@ -3,6 +3,7 @@
 JOBS: dict[str, dict[str, tuple[str, ...]]] = {
     "See what runs": {
         "free": ("free", "free -o json"),
+        "ui": ("ui", "ui --port 8000 --no-open"),
         "top": ("top node", "top pod -A"),
         "top node": ("top node", "top node gpu-1 -d", "top nodes -l pool=train -o wide"),
         "top pod": ("top pod -A", "top pods -n ml -l app=llm --sort-by used"),

@@ -1,6 +1,8 @@
 """`gpubus up`, `gpubus fault`, and the process that holds a Kafka stack's simulated nodes."""
 
 import shlex
+from datetime import UTC
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -43,6 +45,8 @@ def up(
     ] = None,
 ) -> None:
     """Run a real control plane with simulated GPU nodes, until Ctrl-C."""
+    from gpubus.client.discovery import Access
+    from gpubus.console.app import serving
     from gpubus.inputs.nodes import load_nodes
     from gpubus.inputs.pools import load_pools
 
@@ -73,20 +77,22 @@ def up(
         manifests=apply or (),
     )
 
-    def announce(info: StackInfo) -> None:
+    def announce(console: str, info: StackInfo) -> None:
         cards = sum(len(spec.gpus) for spec in specs)
         typer.echo(
             f"Ready: {len(specs)} node(s), {cards} GPU(s). Ctrl-C stops it. In another shell:\n\n"
             f"  export KUBECONFIG={shlex.quote(info.kubeconfig)}\n"
             f"  export GPUBUS_DIR={shlex.quote(str(folder.resolve()))}\n"
             f"  alias kubectl={shlex.quote(info.kubectl)}\n"
-            "  gpubus top node\n"
+            "  gpubus top node\n\n"
+            f"The console is at {console}\n"
         )
 
     async def run() -> None:
         if kafka is not None:
             await claim_topics(topics, folder)
-        await run_stack(settings, announce)
+        async with serving(Access(None, None, folder), UTC, port=0) as console:
+            await run_stack(settings, partial(announce, console))
 
     typer.echo("Starting the local stack...", err=True)
     run_until_signal(run, log_level)

@@ -6,7 +6,7 @@ from consumers.explain.standings import Cards, QuotaItem
 from gpubus.render.grid import Grid, Page
 from pipeline.quotas import ANY_MODEL, MEMORY, in_unit, memory_unit
 
-_NO_BOUND = 10**9
+NO_BOUND = 10**9
 _NAMED = 8
 
 
@@ -78,7 +78,7 @@ def _figures(cards: Cards) -> Iterator[str]:
 
 
 def number(cards: float | None) -> str:
-    return "-" if cards is None else "all" if cards >= _NO_BOUND else f"{round(cards, 2):g}"
+    return "-" if cards is None else "all" if cards >= NO_BOUND else f"{round(cards, 2):g}"
 
 
 def _some(names: Sequence[str]) -> str:

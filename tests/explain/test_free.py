@@ -50,6 +50,7 @@ def test_cards_that_are_held_for_a_waiting_job_are_not_free():
     site.submit(job("big", gpu=4, priority=9, spec={"preemptionPolicy": "Never"}))
     [row] = free(site)
     assert (states(row), row.largest_share_mib) == ({"held": 2, "full": 2}, 0)
+    assert row.held_on == {"a": [0, 1, 2, 3]}
 
 
 def test_cordons_taints_and_a_node_without_cpu():

@@ -36,6 +36,14 @@ def wheels(tmp_path_factory):
     return {"gpubus": next(folder.glob("gpubus-*.whl")), "other": other}
 
 
+def test_the_console_ships_whole(wheels):
+    files = (ROOT / "gpubus/console").glob("[st]*/*.*")
+    own = {str(each.relative_to(ROOT)) for each in files}
+    assert {"gpubus/console/templates/map.html", "gpubus/console/static/console.js"} < own
+    with zipfile.ZipFile(wheels["gpubus"]) as archive:
+        assert own <= set(archive.namelist())
+
+
 @pytest.mark.parametrize("order", [("gpubus", "other"), ("other", "gpubus")], ids="-then-".join)
 def test_neither_package_harms_the_other(order, wheels, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -1,0 +1,1 @@
+"""`gpubus ui`: pages that draw what the API answers. See docs/console.md."""

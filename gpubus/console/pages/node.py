@@ -1,0 +1,13 @@
+"""One node's cards, with their pods and their use."""
+
+from gpubus.console.pages.map import cluster
+from gpubus.console.source import Context, Query, Source
+from gpubus.render.nodes import notes_of
+
+
+async def show(source: Source, query: Query) -> Context:
+    context = await cluster(source)
+    if node := (context["nodes"].value or {}).get(query.get("name", "")):
+        held = context["rooms"].get(node.name, {})
+        context |= {"held": held, "row": source.map.row(node, held), "notes": notes_of(node)}
+    return context | {"node": node}
