@@ -212,12 +212,19 @@ class _Advisor:
             yield [*steps, _UNMARK]
         if outrank := _outrank(played, job):
             yield [outrank, *(step for step in steps if step.kind != "outrank")]
-        if removals := _removals(played, job):
+        if not _is_far_back(played, job) and (removals := _removals(played, job)):
             yield [*steps, *removals]
 
 
 def _runs(played: Rehearsal) -> bool:
     return bool(played.outcome and played.outcome.node)
+
+
+def _is_far_back(played: Rehearsal, job: Job) -> bool:
+    """Others have taken the room, and more are ahead than a remedy would make room for."""
+    key, jobs = played.scheduler.ranking.order(played.view.now).key, played.scheduler.queue.jobs
+    ahead = (other for other in jobs.values() if key(other) < key(job))
+    return bool(played.started) and any(islice(ahead, _TRIES_A_SORT, None))
 
 
 def _outrank(played: Rehearsal, job: Job) -> Step | None:

@@ -10,6 +10,7 @@ from consumers.state.copying import copied
 from consumers.state.facts import NodeFacts
 from consumers.state.gangs import Member
 from consumers.state.ledger import Stage
+from consumers.state.outbox import Outbox
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 
@@ -30,6 +31,10 @@ class WhatIf(View):
             memo[id(outside)] = type(outside)()
         # The teams' forest is built anew when it is first read.
         memo |= {id(quotas.forest): None, id(quotas.touched): set(), id(quotas.spoken_for): {}}
+        # Each charge's cost and each node's sizes are never edited.
+        for shallow in (*quotas.costs.values(), quotas._sizes):
+            memo[id(shallow)] = dict(shallow)
+        memo |= {id(box): Outbox() for box in (view.decisions, view.arrivals)}
         vars(new).update({name: copied(part, memo) for name, part in vars(view).items()})
         new.ledger.listeners["quotas"] = new.quotas.charged
         return new
