@@ -166,7 +166,8 @@ class Why:
     async def _advise(
         self, manifest: Pod, pod: GpuPod, nearest: int, cures: Sequence[Step]
     ) -> Diagnosis:
-        stage, end = Rehearsal(self._queue.scheduler, pod.uid), time.monotonic() + _SEARCH_S
+        stage = Rehearsal(*await result_of(self._queue.scheduler.fork()), pod.uid)
+        end = time.monotonic() + _SEARCH_S
 
         def work() -> Diagnosis:
             spent = time.thread_time() + _SEARCH_CPU_S

@@ -23,7 +23,6 @@ from consumers.scheduler.lines import Job
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, scheduler_says
 from consumers.state.residents import Resident
-from consumers.state.snapshot import ClusterSnapshot
 from consumers.state.view import View
 from pipeline.kube.objects import Pod
 from pipeline.quotas import CARD, CARDS
@@ -87,7 +86,7 @@ def _cards(view: View, charges: Iterable[Charge]) -> float:
 
 def diagnose(stage: Rehearsal, manifest: Pod, nearest: int, cures: Sequence[Step]) -> Diagnosis:
     """Why the pod waits, and what would start it. Any of the `cures` has to come first."""
-    view, scheduler = stage.view, stage.scheduler
+    view = stage.view
     if manifest.metadata.uid not in view.pods:  # The watch is behind.
         view.pod_seen(manifest, now=view.now)
     if manifest.metadata.uid not in view.unbound:  # Or it is ahead.
@@ -96,9 +95,7 @@ def diagnose(stage: Rehearsal, manifest: Pod, nearest: int, cures: Sequence[Step
         view.release(charge.uid, charge.stage)
     stage.begin()
     pod, seen = stage.pod, outside(scheduler_says(stage.pod))
-    held = scheduler.ranking.against(scheduler.queue.job_of(pod), view.now)()
-    traits = {name: kube.traits for name, kube in view.residents.nodes.items() if kube.traits}
-    diagnoser = Diagnoser(ClusterSnapshot.of(view), traits, pod, held, view.quotas.copy())
+    diagnoser = Diagnoser(stage.scheduler, pod)
     found, first = diagnoser.diagnose(nearest), list[Step]()
     if not (pod.ours or cures):
         first.append(Step("scheduler", f"create it again with schedulerName: {SCHEDULER_NAME}"))
@@ -248,7 +245,7 @@ def _removals(played: Rehearsal, job: Job) -> list[Step]:
     domains = queue.domains.narrowed(job.pods, queue.reach, now=False)
     for reach in islice(domains, _DOMAINS_TRIED) if needs_domain(job.pods) else [queue.reach]:
         search = Search(view, scheduler.evaluation, job.pods, rule, held=held)
-        if choice := played.finish(search.run(reach)):
+        if choice := played.result_of(search.run(reach)):
             waits = (Step("wait", f"wait for {c.pod} to stop", pod=c.pod) for c in choice.leaving)
             ends = (_removal(view.residents.all[charge.uid]) for charge in choice.victims)
             return sorted([*waits, *ends], key=lambda step: step.text)

@@ -1,7 +1,7 @@
-"""Why a pod fits no node, worked out on a snapshot. A public format: see docs/pending.md."""
+"""Why a pod fits no node, and what might change that. A public format: see docs/pending.md."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -12,17 +12,13 @@ from consumers.explain.fixes import fixes_on, rule_steps
 from consumers.explain.misses import model_miss, selection
 from consumers.explain.obstacles import LASTING, card_obstacles, numa_obstacle, pod_obstacles
 from consumers.explain.smaller_requests import smaller_requests
-from consumers.placement.evaluation import Earmarked, Evaluation
 from consumers.placement.fit import fit
 from consumers.placement.fit.card import gap
 from consumers.placement.index import Ints
-from consumers.placement.policy import Binpack
+from consumers.scheduler.scheduler import Scheduler
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.pods import GpuPod
-from consumers.state.quotas import Quotas
 from consumers.state.refusals import QUOTA_REFUSALS, Refusal
-from consumers.state.snapshot import ClusterSnapshot
-from pipeline.kube.objects import Node
 from pipeline.kube.selectors import rules_of
 from pipeline.request import ALL, Ask
 
@@ -39,23 +35,17 @@ _ANY_NODE = b'{"tolerations": [{"operator": "Exists"}]}'
 
 
 class Diagnoser:
-    def __init__(
-        self,
-        snapshot: ClusterSnapshot,
-        traits: Mapping[str, Node],
-        pod: GpuPod,
-        held: Earmarked | None = None,
-        quotas: Quotas | None = None,
-    ) -> None:
-        """The snapshot must not charge the pod itself."""
+    def __init__(self, scheduler: Scheduler, pod: GpuPod) -> None:
+        """The view must not charge the pod itself."""
         assert pod.request is not None
-        self._snapshot = snapshot
+        self._view = view = scheduler.view
+        self._evaluation = scheduler.evaluation
+        self._evaluation.index.catch_up()
+        traits = {name: kube.traits for name, kube in view.residents.nodes.items() if kube.traits}
         self._traits = traits
         self._pod, self._request, self._rules = pod, pod.request, rules_of(pod.rules)
-        self._held = held or {}
-        self._nodes = [node for node in snapshot.nodes() if node.name in traits]
-        snapshot.set_traits(traits)
-        self._evaluation = Evaluation(snapshot, snapshot, Binpack(), quotas)
+        self._held = scheduler.ranking.against(scheduler.queue.job_of(pod), view.now)()
+        self._nodes = [node for node in view.nodes() if node.refusal is not Refusal.NO_AGENT]
         self._rows = self._evaluation.rows([node.name for node in self._nodes])
         self._census = self._evaluation.census(pod)
         self._ruled_out = {n.name: self._evaluation.refusal(pod, n.name) for n in self._nodes}
@@ -159,8 +149,8 @@ class Diagnoser:
         if reason == Refusal.RESERVED:
             whom = ", ".join(sorted({charge.pod for charge in self._held[node.name]})[:3])
             own.append(Obstacle(reason, f"its room is held for {whom}"))
-        if reason == Refusal.DRAIN_AHEAD and (kube := self._snapshot.kube_node(node.name)):
-            left_s = max(0, int(min(kube.drains_at.values()) - self._snapshot.time_s))
+        if reason == Refusal.DRAIN_AHEAD and (kube := self._view.kube_node(node.name)):
+            left_s = max(0, int(min(kube.drains_at.values()) - self._view.time_s))
             text = (
                 f"its drain begins in {left_s} s; only a pod with a shorter activeDeadlineSeconds, "
                 "or one that a controller replaces and no mark protects, starts there"
@@ -229,7 +219,7 @@ class Diagnoser:
                 yield from self._ideas_on(node.name)
 
     def _ideas_on(self, name: str) -> Iterator[Remedy]:
-        facts, needed = self._snapshot.facts(name), list[Step]()
+        facts, needed = self._view.facts(name), list[Step]()
         assert facts is not None
         for step in rule_steps(self._rules, self._traits[name]):
             exact = self._selection.steps.get(name) if step.kind == "select" else None

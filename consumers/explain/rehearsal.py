@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from consumers.explain.answers import Step
 from consumers.explain.changes import changed_node, changed_pod
 from consumers.explain.raises import raise_bound
-from consumers.placement.trial import Work
+from consumers.placement.trial import Work, finish
 from consumers.scheduler.actions import Evict
 from consumers.scheduler.offers import Entry
 from consumers.scheduler.ranking import FRESH_FOR_S
@@ -17,6 +17,7 @@ from consumers.scheduler.scheduler import Scheduler
 from consumers.state.gangs import is_expected
 from consumers.state.ledger import Stage
 from consumers.state.pods import GpuPod
+from consumers.state.what_if import WhatIf
 
 T = TypeVar("T")
 
@@ -32,12 +33,10 @@ class OutOfTimeError(Exception):
 class Rehearsal:
     """It plays a kube-scheduler that accepts every turn, and pods that stop when they are told."""
 
-    def __init__(
-        self, source: Scheduler, uid: str, may_go_on: Callable[[], bool] = lambda: True
-    ) -> None:
-        """Only this reads `source`, so the rest may run in a thread."""
-        self.view, self.scheduler = source.fork()
-        self._uid, self.may_go_on = uid, may_go_on
+    def __init__(self, view: WhatIf, scheduler: Scheduler, uid: str) -> None:
+        """The view and the scheduler are those of `Scheduler.fork`."""
+        self.view, self.scheduler, self._uid = view, scheduler, uid
+        self.may_go_on: Callable[[], bool] = lambda: True
         self.evicted: list[str] = []
         """By the scheduler, in answer to the steps."""
         self.started: list[GpuPod] = []
@@ -52,8 +51,14 @@ class Rehearsal:
         """The pod as it runs or waits; or None if it has started, only to be evicted."""
         return None if self._uid in self.evicted else self.pod
 
+    def __del__(self) -> None:
+        self.view.discard()
+        self.scheduler.discard()
+
     def again(self) -> "Rehearsal":
-        return Rehearsal(self.scheduler, self._uid, self.may_go_on)
+        other = Rehearsal(*finish(self.scheduler.fork()), self._uid)
+        other.may_go_on = self.may_go_on
+        return other
 
     def begin(self) -> None:
         """All who wait have been tried, and stand in line."""
@@ -95,7 +100,7 @@ class Rehearsal:
             self._end(self._to_end[: None if together else 1])
             self._settle()
 
-    def finish(self, work: Work[T]) -> T:
+    def result_of(self, work: Work[T]) -> T:
         """Run a search to its end, or until the time is up."""
         try:
             while True:

@@ -1,7 +1,7 @@
 """The home of a waiting pod: its last attempt, the nodes within its reach, and its line."""
 
-import copy
-from collections.abc import Container, Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -126,11 +126,12 @@ class Queue:
         self.offers.decline(self.entries[uid], nodes)
         self._reader.waiters.add(uid)
 
-    def start_from(self, other: "Queue") -> None:
+    def start_from(self, other: "Queue") -> Iterator[None]:
         """Take what kube-scheduler has taught the queue of a view of which ours is a copy."""
-        for uid in other.entries.keys() & self._view.unbound.keys():
-            entry = self.entries[uid] = copy.copy(other.entries[uid])
-            entry.pod = self._view.unbound[uid]
+        for uid, pod in self._view.unbound.items():
+            if known := other.entries.get(uid):
+                self.entries[uid] = dataclasses.replace(known, pod=pod)
+                yield
         self.demand.inherit(other.demand)
 
     def forget_attempts(self) -> None:

@@ -14,6 +14,7 @@ from consumers.placement.guarded import Guarded
 from consumers.placement.policy import Policy
 from consumers.placement.priced.mix import WINDOW, sampled, sizable
 from consumers.placement.replicas import Replicas
+from consumers.placement.trial import Work
 from consumers.scheduler.actions import Action, Evict
 from consumers.scheduler.allocator import Allocator
 from consumers.scheduler.edits import Edits
@@ -128,18 +129,27 @@ class Scheduler:
         self.studied += sampled(arrivals)
         return self._policy.study(arrivals, index)
 
-    def fork(self) -> tuple[WhatIf, "Scheduler"]:
+    def fork(self) -> Work[tuple[WhatIf, "Scheduler"]]:
         """A copy of the view, and a scheduler for it that knows what this one has learnt.
 
         They share nothing that changes, so a thread may use them. Do not let that one `tend`.
         """
-        view = WhatIf.of(self.view)
-        other = Scheduler(view, copy.copy(self._given_policy), self._settings)
-        other.evaluation.index.start_from(self.evaluation.index)
-        other.queue.start_from(self.queue)
+        view = yield from WhatIf.of(self.view)
+        with self.view.followed() as since:
+            yield
+            other = Scheduler(view, copy.copy(self._given_policy), self._settings)
+            yield
+            other.evaluation.index.start_from(self.evaluation.index, since.nodes)
+        yield from other.queue.start_from(self.queue)
         other.ranking.oldest = dict(self.ranking.oldest)
         other.preemptor.start_from(self.preemptor)
         return view, other
+
+    def discard(self) -> None:
+        """Break the cycles of a fork, as a server seldom collects garbage."""
+        parts = self.evaluation, self.queue, self.ranking, self.allocator, self.preemptor
+        for part in (self.evaluation.index, *parts, self):
+            vars(part).clear()
 
     def stand_by(self) -> None:
         """Another server promises room from now on, so holds, claims and refusals go stale."""

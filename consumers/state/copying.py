@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from functools import cache, partial
+from itertools import chain
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -61,8 +62,18 @@ def _copy(original: Any, memo: dict[int, Any]) -> None:
 
 def _fill(new: Any, original: Any, memo: dict[int, Any]) -> None:
     if isinstance(original, dict):
-        plain = all(map(_is_value, set(map(type, original.values()))))
-        items = original if plain else {k: copied(v, memo) for k, v in original.items()}
-        new.update(items)
+        new.update(_entries(original, memo))
     for name in getattr(original, "__dict__", None) or getattr(original, "__slots__", ()):
         object.__setattr__(new, name, copied(getattr(original, name), memo))
+
+
+def _entries(original: dict[Any, Any], memo: dict[int, Any]) -> dict[Any, Any]:
+    """The view's large maps hold values, or maps of values, and need no call for each entry."""
+    kinds = set(map(type, original.values()))
+    if all(map(_is_value, kinds)):
+        return original
+    if kinds == {dict} and not any(map(memo.__contains__, map(id, original.values()))):
+        inner = chain.from_iterable(map(dict.values, original.values()))
+        if all(map(_is_value, set(map(type, inner)))):
+            return dict(zip(original, map(dict.copy, original.values()), strict=True))
+    return {key: memo.get(id(each)) or copied(each, memo) for key, each in original.items()}

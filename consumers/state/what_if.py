@@ -1,6 +1,6 @@
 """A whole view that is cut off from the cluster, so that a scheduler can run on it freely."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import reduce
 from typing import Any
 
@@ -13,6 +13,9 @@ from consumers.state.ledger import Stage
 from consumers.state.outbox import Outbox
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
+from pipeline.slices import batches
+
+_COPIED_A_SLICE = 50
 
 Amendment = Callable[[NodeFacts], NodeFacts]
 
@@ -23,21 +26,39 @@ class WhatIf(View):
     _amendments: tuple[Amendment, ...] = ()
 
     @classmethod
-    def of(cls, view: View) -> "WhatIf":
+    def of(cls, view: View) -> Generator[None, None, "WhatIf"]:
+        """The view as it is when this ends. It yields while it copies the pods and the reports."""
+        memo: dict[int, Any] = {}
+        with view.followed() as changes:
+            originals = [*view.pods.values(), *view.agents.reports.values()]
+            for batch in batches(originals, _COPIED_A_SLICE):
+                memo |= {id(each): copied(each, {}) for each in batch}
+                yield
+        nodes = map(view.agents.reports.get, changes.nodes | changes.sampled)
+        for outdated in (*map(view.pods.get, changes.pods), *nodes):
+            memo.pop(id(outdated), None)
+        return cls._completed(view, memo)
+
+    @classmethod
+    def _completed(cls, view: View, memo: dict[int, Any]) -> "WhatIf":
         new, quotas = cls.__new__(cls), view.quotas
-        memo: dict[int, Any] = {id(view): new, id(view.bookkeeper): None}
+        memo |= {id(view): new, id(view.bookkeeper): None}
         memo[id(view.on_pod_change)] = bool
         for outside in (view._followers, view._kept_readers, view.ledger.listeners):
             memo[id(outside)] = type(outside)()
         # The teams' forest is built anew when it is first read.
         memo |= {id(quotas.forest): None, id(quotas.touched): set(), id(quotas.spoken_for): {}}
-        # Each charge's cost and each node's sizes are never edited.
-        for shallow in (*quotas.costs.values(), quotas._sizes):
+        for shallow in (*quotas.costs.values(), quotas._sizes):  # Their values are never edited.
             memo[id(shallow)] = dict(shallow)
         memo |= {id(box): Outbox() for box in (view.decisions, view.arrivals)}
         vars(new).update({name: copied(part, memo) for name, part in vars(view).items()})
         new.ledger.listeners["quotas"] = new.quotas.charged
         return new
+
+    def discard(self) -> None:
+        """Break its cycles, as a server seldom collects garbage."""
+        for part in (self.agents, self.ledger, self.residents, self.quotas, self):
+            vars(part).clear()
 
     def facts(self, name: str) -> NodeFacts | None:
         facts = super().facts(name)

@@ -12,6 +12,7 @@ from consumers.explain import advice
 from consumers.explain.fixes import rule_steps
 from consumers.explain.obstacles import describe_links
 from consumers.explain.rehearsal import Rehearsal
+from consumers.placement.trial import finish
 from gpubus.inputs.mig_tables import H100
 from pipeline.cordon import CORDON_PREFIX
 from pipeline.kube.objects import Node
@@ -35,7 +36,8 @@ def diagnose(world, manifest, nearest=3, traits=None, may_go_on=lambda: True):
     for name, node in (traits or {}).items():
         world.view.node_seen(replace(node, status=kube_node(name).status))
     manifest = decoded(manifest | {"spec": manifest["spec"] | {"schedulerName": "gpubus"}})
-    stage = Rehearsal(world.scheduler, manifest.metadata.uid, may_go_on)
+    stage = Rehearsal(*finish(world.scheduler.fork()), manifest.metadata.uid)
+    stage.may_go_on = may_go_on
     return advice.diagnose(stage, manifest, nearest, [])
 
 

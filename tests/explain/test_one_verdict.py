@@ -68,7 +68,7 @@ def test_one_verdict(nodes, earlier, asked):
     pod = world.offer(manifest)
     dispatcher = world.scheduler.allocator
     held = dispatcher.ranking.against(dispatcher.queue.job_of(pod), world.now)()
-    why = Diagnoser(ClusterSnapshot.of(world.view), traits, pod, held).diagnose(3)  # fmt: skip
+    why = Diagnoser(world.scheduler, pod).diagnose(3)
     planner = Planner(ClusterSnapshot.of(world.view), traits, Binpack(), held=lambda _: sum(held.values(), []))  # fmt: skip  # noqa: RUF017
     (planned,) = planner.plan([Candidate(pod)], []).pods
     verdict = world.placer.filter(pod, offered("p", asked), now=world.now)

@@ -2,11 +2,11 @@
 
 import copy
 import gc
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 
-from consumers.explain.rehearsal import Rehearsal
+from consumers.placement.trial import finish
 from consumers.state.pods import GpuPod
 from gpubus.inputs.nodes import GpuSpec
 from gpubus.render.why import draw_answer
@@ -169,8 +169,9 @@ async def test_a_rehearsal_shares_nothing_with_the_view_and_changes_nothing_in_i
     site = Site(2, 2)
     site.apply(team("ml", guarantee={"*": 2}, limit={"*": 2}))
     site.submit(job("ml/gang", 2, gpu=1), singles("run", 2, gpu=1), waiting := job("p", 2, gpu=1))
-    stage = Rehearsal(site.scheduler, "p0")
-    assert not editable(site.view).keys() & editable(stage.view).keys()
+    quotas, (view, _) = site.view.quotas, finish(site.scheduler.fork())
+    values = [*quotas._sizes.values(), *(c for own in quotas.costs.values() for c in own.values())]
+    assert editable(site.view).keys() & editable(view).keys() <= set(map(id, values))
 
     def state():
         view = site.view
@@ -179,3 +180,33 @@ async def test_a_rehearsal_shares_nothing_with_the_view_and_changes_nothing_in_i
     before = state()
     assert await advice(site, waiting[0])
     assert state() == before
+
+
+def test_a_fork_has_what_happened_while_it_was_made():
+    site = Site(2, 2)
+    site.submit(singles("run", 4, gpu=1), job("p", gpu=1))
+    forking = site.scheduler.fork()
+    next(forking)
+    site.view.pod_evicted("run0")
+    next(forking)
+    site.cluster.end("run1")
+    view, scheduler = finish(forking)
+    scheduler.evaluation.index.catch_up()
+    assert (view.pods["run0"].terminating, "run1" in view.pods) == (True, True)
+    assert scheduler.evaluation.index.free_cards == 0
+
+
+async def test_the_copies_are_freed_without_the_garbage_collector():
+    site, waiting = Site(8, 8), singles("ml/w", 200, gpu=1)
+    site.apply(team("ml", guarantee={"*": 2}))
+    site.submit(singles("run", 16, gpu=1), waiting)
+    gc.collect()
+    gc.disable()
+    try:
+        await asked_why(site, waiting[2])
+        kinds = Counter(type(each).__name__ for each in gc.get_objects())
+        gc.collect()
+        kinds -= Counter(type(each).__name__ for each in gc.get_objects())
+    finally:
+        gc.enable()
+    assert not kinds.keys() & {"Entry", "Reports", "Replicas"}

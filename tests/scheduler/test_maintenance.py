@@ -83,8 +83,7 @@ def test_a_pod_that_has_to_wait_is_told_why_holds_nobody_up_and_starts_when_the_
     site.end("busy")
     assert (site.nodes_of("long"), site.nodes_of("short")) == ("", "a")
     site.end("short")
-    traits = {"a": site.view.kube_node("a").traits}
-    found = Diagnoser(ClusterSnapshot.of(site.view), traits, site.view.pods["long"]).diagnose(1)
+    found = Diagnoser(site.scheduler, site.view.pods["long"]).diagnose(1)
     assert found.cause.startswith(f"on a, the nearest node: {Refusal.DRAIN_AHEAD} (its drain begins in 3597 s")  # fmt: skip
     plan_drain(site, "a", slice(0))
     assert site.nodes_of("long") == "a"

@@ -117,11 +117,12 @@ class Index:
             self._update(name, self._view.node(name))
         return bool(self._behind)
 
-    def start_from(self, other: "Index") -> None:
-        """Take the rows of an index of the same nodes, in place of reading each of them."""
+    def start_from(self, other: "Index", differing: Iterable[str]) -> None:
+        """Take the rows of another index, so that only the nodes that differ have to be read."""
         other.catch_up()
         self._view.take_changed()
         vars(self).update({k: copy.copy(v) for k, v in vars(other).items() if v is not other._view})
+        self._behind = sorted(differing)
 
     def rows(self, names: Sequence[str]) -> Ints:
         if names != self._looked_up[0]:
