@@ -46,7 +46,7 @@ class Reader:
         self.changed: set[str] = set()
         """The members to delete and create again."""
         self.ungated: list[str] = []
-        self.added: list[Json] = []
+        self._lacking = 0
         self.removed: dict[str, bool] = {}
         """With whether a controller then replaces each."""
         self.awaited: list[str] = []
@@ -61,6 +61,12 @@ class Reader:
             follow(step)
         except KeyError as error:
             raise UnusableError(f"the step {step['kind']} lacks or misnames {error}") from error
+
+    @property
+    def added(self) -> list[Json]:
+        """The gang's new members, which are like this pod once every step is done."""
+        names = (f"{self._pod.labels['app']}-new{number}" for number in range(self._lacking))
+        return [merged(self.members[self._pod.key], {"metadata": {"name": n}}) for n in names]
 
     def _rewrite(self, edit: Callable[[Json], Json], *, everyone: bool = False) -> None:
         """A gang has one template for its workers, so a change is made to all that wait."""
@@ -171,10 +177,7 @@ class Reader:
 
     def _add_members_step(self, step: Json) -> None:
         self._ungate_step(step)
-        pod = self.members[self._pod.key]
-        for number in range(step["value"] - len(self.ungated)):
-            name = f"{self._pod.labels['app']}-new{number}"
-            self.added.append(merged(pod, {"metadata": {"name": name}}))
+        self._lacking = step["value"] - len(self.ungated)
 
     def _shrink_gang_step(self, step: Json) -> None:
         self._patch({"metadata": {"labels": {GANG_SIZE: str(step["value"])}}}, everyone=True)
