@@ -1,4 +1,4 @@
-"""The check of remedies catches each kind of false one, and passes a true one."""
+"""The quick part of `make judge-remedies`, and that it catches each kind of false remedy."""
 
 import asyncio
 
@@ -10,6 +10,33 @@ from benchmarks.judge.manifests import Builder, Size, Workload
 from benchmarks.judge.remedies.cases import Trial, draw
 from benchmarks.judge.remedies.check import check
 from benchmarks.judge.remedies.report import Tally, account
+from benchmarks.judge.remedies.runs import in_process
+from consumers.api.why import Why
+
+SEEDS = range(36)
+
+
+def test_the_first_remedy_starts_the_pod_in_generated_cases():
+    tally = Tally()
+    for seed in SEEDS:
+        tally.add(seed, result := in_process(draw(seed)))
+        assert not result.findings, f"--seed {seed}\n{account(result)}"
+    assert tally.followed >= 0.7 * len(SEEDS), tally.totals()
+    assert {"remove", "outrank", "ask-less"} <= set(tally.steps), tally.totals()
+
+
+def test_a_question_that_changes_the_cluster_is_a_finding(monkeypatch):
+    answer = Why.answer
+
+    async def meddling(self, *arguments):
+        found = await answer(self, *arguments)
+        self._view.pod_gone("t-ml/old-0")
+        return found
+
+    trial = Trial(cluster(1, one("old"), one("wish")).case, earliest=1)
+    assert not in_process(trial).findings
+    monkeypatch.setattr(Why, "answer", meddling)
+    assert in_process(trial).findings[0].kind == "disturbed"
 
 
 def followed(builder, *steps, stops=()):
