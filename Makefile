@@ -18,6 +18,7 @@ demo: .venv/.local
 FIRST_HALF := tests/kubelet tests/chart tests/chaos tests/monitoring \
 	tests/e2e/test_faults.py tests/e2e/test_commands.py
 PURE := $(addprefix tests/,scheduler placement state explain replay inputs render operators mutants)
+PURE += tests/judge/test_remedies.py
 
 test: .venv/.dev
 ifdef ARGS
