@@ -1,5 +1,6 @@
 """Plays a case's users, controllers and kubelets through a driver, and has each round judged."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -26,6 +27,7 @@ from benchmarks.judge.world import World
 Action = Applied | Deleted | Gone
 PATIENCE_S = 75.0
 """The manual gives a blocked job a minute to try again."""
+_MOST_EVICTIONS = 4
 
 
 class Driver(Protocol):
@@ -63,8 +65,17 @@ def _unjudged(last: Verdict, played: Round) -> Verdict:
     for at, event in played.events:
         world.fold(at, event)
     world.advance(played.ended)
-    broken = [Finding("broke", e.text) for _, e in played.events if isinstance(e, Broke)]
-    return Verdict(world, broken)
+    events = [event for _, event in played.events]
+    findings = [Finding("broke", event.text) for event in events if isinstance(event, Broke)]
+    counts = last.evictions + Counter(
+        (played.step, original(event.key)) for event in events if isinstance(event, Evicted)
+    )
+    findings += [
+        Finding("loop", f"{key} and its replacements were evicted {count} times")
+        for (_, key), count in counts.items()
+        if count > _MOST_EVICTIONS
+    ]
+    return Verdict(world, findings, evictions=counts)
 
 
 class Player:
