@@ -106,7 +106,9 @@ def draw_workload(page: Page, answer: WorkloadAnswer) -> None:
     if answer.remedy:
         page.say("What to do:", "bold")
         page.say(f"1. {_capital(answer.remedy)}.", indent=3)
-    draw_timeline(page, answer.timeline or ())
+    past = answer.timeline or ()
+    if answer.state == "gone" or any(moment.what != "queued" for moment in past):
+        draw_timeline(page, past)
     for each in answer.items:
         page.gap()
         draw_answer(page, each)

@@ -207,7 +207,7 @@ async def test_each_fault_gets_its_cure_and_what_cannot_be_read_is_never_ok(inst
     denied = dict.fromkeys(vars(healthy).keys() - {"now"}, GpubusError("denied"))
     levels = {(each.check, each.level) for each in examine(replace(healthy, **denied))}
     assert {level for _, level in levels} == {"problem", "unchecked"}
-    assert len({check for check, _ in levels}) == 9
+    assert len({check for check, _ in levels}) == 10
 
 
 async def test_a_topic_that_was_changed_under_a_running_server(
