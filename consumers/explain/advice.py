@@ -165,10 +165,10 @@ class _Advisor:
         played, view = self._stage.again(), self._stage.view
         played.play(steps)
         ends = len(played.evicted) + sum(step.kind == "remove" for step in steps)
-        if not (_runs(played) and len(view.unbound) > 1 and (ends > 1 or view.stopping.nodes)):
+        if not (_runs(played) and len(view.unbound) > 1 and (ends or view.stopping.nodes)):
             return played, set(played.evicted)
         other = self._stage.again()
-        other.play(steps, stopping_first=True)
+        other.play(steps, abruptly=True)
         return played if _runs(other) else other, {*played.evicted, *other.evicted}
 
     def _spoils(self, played: Rehearsal) -> bool:

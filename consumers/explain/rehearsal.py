@@ -75,14 +75,15 @@ class Rehearsal:
         self.scheduler.allocator.sync(view.now)
         queue.demand.catch_up()
 
-    def play(self, steps: Sequence[Step], *, stopping_first: bool = False) -> None:
+    def play(self, steps: Sequence[Step], *, abruptly: bool = False) -> None:
         """The pods that the steps name end one by one, so that others can take each one's room.
 
-        With `stopping_first` all that are stopping anyway end before, and the named ones at once.
+        With `abruptly`, all that are stopping anyway end first, and the named ones all at once,
+        before anybody has claimed their room.
         """
         view = self.view
         self.begin()
-        if stopping_first:
+        if abruptly:
             self._end(view.stopping.leaving())
             self._settle()
         self._change_pods(steps)
@@ -92,11 +93,13 @@ class Rehearsal:
         uids = {pod.key: uid for uid, pod in view.residents.all.items()} if named else {}
         for uid in (uids[key] for key in named if key in uids):
             self._stop(uid)
+        if abruptly:
+            self._end(self._to_end)
         self._settle()
         for ended in range(_MOST_ROUNDS):
             if not self._to_end:
                 break
-            together = stopping_first or ended >= _ENDS_APART
+            together = abruptly or ended >= _ENDS_APART
             self._end(self._to_end[: None if together else 1])
             self._settle()
 

@@ -79,16 +79,18 @@ class EarmarkFinder:
         """Whether its jobs would fit if every GPU pod were gone."""
         job, epoch, upsets = line.jobs[0], self.evaluation.epoch, self.view.upsets
         lines, known = self.queue.lines, line.possible or self._possible.get(job.shape)
+        # A card that comes back must not go to a lesser job before the next look.
+        epochs = {True: epoch, False: epoch + self.evaluation.index.repairs}
         if (
             not known
-            or known.epoch != epoch
+            or known.epoch != epochs[known.answer]
             or (known.until_s <= wall_s and known.upsets != upsets)
         ):
             found = Round(self, wall_s, limited=False).find(job) is not None
             until_s = wall_s + max(_KNOWN_FOR_S[found], len(lines) / _LINES_A_SECOND)
             # Its neighbours and its running fellows may be GPU pods too.
             lasts = found and line not in lines.minding and not self.fellows(job)
-            known = Possible(found, epoch, until_s, upsets if lasts else None)
+            known = Possible(found, epochs[found], until_s, upsets if lasts else None)
             self._possible[job.shape] = known
         line.possible = known
         return known.answer

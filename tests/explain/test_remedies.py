@@ -4,12 +4,15 @@ import copy
 import gc
 from collections import Counter, deque
 
+import msgspec
+import numpy as np
 import pytest
 
 from consumers.placement.trial import finish
 from consumers.state.pods import GpuPod
 from gpubus.inputs.nodes import GpuSpec
 from gpubus.render.why import draw_answer
+from pipeline.cordon import CORDON_PREFIX
 from pipeline.quotas import PLUGINS_QUOTA
 from tests.explain.test_teams import MARK, drawn
 from tests.explain.test_whole_model import asked_why
@@ -159,19 +162,24 @@ def editable(root):
         if isinstance(each, GpuPod):
             found[id(each)] = each
         elif id(each) not in found and not value:
-            if own or isinstance(each, dict | list | set | deque) or hasattr(each, "__func__"):
+            if own or isinstance(each, dict | list | set | deque | np.ndarray) or hasattr(each, "__func__"):
                 found[id(each)] = each
                 due += [each.__self__] if hasattr(each, "__func__") else gc.get_referents(each)
     return found
 
 
 async def test_a_rehearsal_shares_nothing_with_the_view_and_changes_nothing_in_it():
-    site = Site(2, 2)
+    site = Site(2, 2, has={"rdma/hca": 1})
     site.apply(team("ml", guarantee={"*": 2}, limit={"*": 2}))
+    site.submit(job("net", gpu=2, needs={"rdma/hca": 2}))
     site.submit(job("ml/gang", 2, gpu=1), singles("run", 2, gpu=1), waiting := job("p", 2, gpu=1))
-    quotas, (view, _) = site.view.quotas, finish(site.scheduler.fork())
+    quotas, (_, fork) = site.view.quotas, finish(site.scheduler.fork())
     values = [*quotas._sizes.values(), *(c for own in quotas.costs.values() for c in own.values())]
-    assert editable(site.view).keys() & editable(view).keys() <= set(map(id, values))
+    fork.evaluation.index.catch_up()
+    read_only = [*values, site.scheduler._settings, *vars(site.scheduler._given_policy).values()]
+    fork.queue.demand.catch_up()
+    shared = editable(site.scheduler).keys() & editable(fork).keys()
+    assert [type(editable(fork)[each]) for each in shared - editable(read_only).keys()] == []
 
     def state():
         view = site.view
@@ -210,3 +218,14 @@ async def test_the_copies_are_freed_without_the_garbage_collector():
     finally:
         gc.enable()
     assert not kinds.keys() & {"Entry", "Reports", "Replicas"}
+
+
+def test_a_card_that_comes_back_is_kept_for_the_job_that_was_hopeless_without_it():
+    site = Site(2)
+    node = msgspec.to_builtins(site.cluster.nodes["a"].manifest()) | {"kind": "Node"}
+    cordon = {CORDON_PREFIX + site.cluster.nodes["a"].cards[1].uuid: "fan"}
+    site.cluster.apply(node | {"metadata": node["metadata"] | {"annotations": cordon}})
+    site.submit(job("run", gpu=1), job("big", gpu=2, priority=5, spec=NEVER), job("small", gpu=1))
+    site.cluster.apply(node)
+    site.run(1)
+    assert (site.nodes_of("small"), site.earmarks()["big"]) == ("", "a")

@@ -95,6 +95,9 @@ class Index:
         self.names = [""]
         self.roster = 0
         """Rises whenever a row gains or loses its node."""
+        self.repairs = 0
+        """Rises whenever a node has more cards in service than it had."""
+        self._in_service: dict[int, int] = {}
         self.kinds: Kinds = (Kind("", 0),)
         self.largest_host = Host()
         self.card_count = 0
@@ -122,7 +125,7 @@ class Index:
         other.catch_up()
         self._view.take_changed()
         vars(self).update({k: copy.copy(v) for k, v in vars(other).items() if v is not other._view})
-        self._behind = sorted(differing)
+        self._behind, self._spare_others = sorted(differing), {}
 
     def rows(self, names: Sequence[str]) -> Ints:
         if names != self._looked_up[0]:
@@ -252,6 +255,9 @@ class Index:
             grown = sum(room) - self._room[row]
             self.taken, self.freed = self.taken + max(0, -grown), self.freed + max(0, grown)
         self._room[row] = sum(room)
+        in_service = 0 if node.refusal else sum(card.in_service for card in node.cards)
+        self.repairs += in_service > self._in_service.get(row, 0)
+        self._in_service[row] = in_service
         divided = node.units is not None or any(card.card.mig for card in node.cards)
         self.whole[row] = _UNCOUNTED if divided else room.count(ALL)
         self.likeness[row] = hash((*[cell[:-1] for cell in cells], facts, wiring))
