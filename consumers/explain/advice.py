@@ -6,7 +6,7 @@ Each is rehearsed. One after which the pod still waits is extended by what it th
 import heapq
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import count, islice
+from itertools import count, islice, permutations
 from math import inf
 
 from consumers.explain.answers import Diagnosis, Remedy, Step
@@ -30,7 +30,7 @@ from pipeline.request import SCHEDULER_NAME
 from pipeline.teams import PREEMPTIBILITY_LABEL
 
 MAX_REMEDIES = 5
-_MOST_TRIES, _TRIES_A_SORT, _DOMAINS_TRIED = 48, 8, 8
+_MOST_TRIES, _TRIES_A_SORT, _DOMAINS_TRIED, _ORDERS = 48, 8, 8, 6
 _EFFORT = {
     "wait": 0.0,
     "model": 0.2,
@@ -162,14 +162,19 @@ class _Advisor:
 
     def _rehearse(self, steps: Sequence[Step]) -> tuple[Rehearsal, set[str]]:
         """Where others wait, the order in which pods end decides who gets their room."""
-        played, view = self._stage.again(), self._stage.view
-        played.play(steps)
-        ends = len(played.evicted) + sum(step.kind == "remove" for step in steps)
-        if not (_runs(played) and len(view.unbound) > 1 and (ends or view.stopping.nodes)):
-            return played, set(played.evicted)
-        other = self._stage.again()
-        other.play(steps, abruptly=True)
-        return played if _runs(other) else other, {*played.evicted, *other.evicted}
+        first, evicted = self._stage.again(), set[str]()
+        first.play(steps)
+        view, ends = self._stage.view, [s for s in steps if s.kind in ("remove", "wait")]
+        contested = len(view.unbound) > 1 and (ends or first.evicted or view.stopping.nodes)
+        rest = [step for step in steps if step not in ends]
+        others = [(steps, True), *(([*rest, *order], False) for order in _other_orders(ends))]
+        for reordered, abruptly in others if contested and _runs(first) else ():
+            played = self._stage.again()
+            played.play(reordered, abruptly=abruptly)
+            if not _runs(played):
+                return played, evicted
+            evicted.update(played.evicted)
+        return first, evicted.union(first.evicted)
 
     def _spoils(self, played: Rehearsal) -> bool:
         """The pod has a MIG instance in place of a whole card, or has evicted its own workload."""
@@ -211,6 +216,18 @@ class _Advisor:
             yield [outrank, *(step for step in steps if step.kind != "outrank")]
         if not _is_far_back(played, job) and (removals := _removals(played, job)):
             yield [*steps, *removals]
+        elif len(job.pods) > 1 and steps:  # A gang may need several nodes put right.
+            ideas = (each.steps for each in Diagnoser(scheduler, played.pod).ideas())
+            for more in islice((s for s in ideas if all(step.node for step in s)), 1):
+                yield [*steps, *more]
+
+
+def _other_orders(ends: list[Step]) -> list[tuple[Step, ...]]:
+    """All orders of up to three, and of more the likeliest and some with another one last."""
+    by_name = sorted(ends, key=lambda step: step.pod or "")
+    turned = (by_name[at:] + by_name[:at] for at in range(len(ends)))
+    orders = permutations(ends) if len(ends) <= 3 else map(tuple, (ends, by_name[::-1], *turned))
+    return list(dict.fromkeys(orders))[1:_ORDERS]
 
 
 def _runs(played: Rehearsal) -> bool:

@@ -57,9 +57,10 @@ class Diagnoser:
 
     def diagnose(self, nearest: int) -> Diagnosis:
         """It has no remedies, since only a rehearsal can show those."""
-        reasons, ranked = self._own_reasons, self._ranked
+        reasons = self._own_reasons
         if fitting := [name for name, reason in reasons.items() if reason is None]:
             return Diagnosis(fitting_nodes=len(fitting), fits_on=fitting[:nearest])
+        ranked = self._ranked
         nearest = min(nearest, len(self.meant) or nearest)
         others = Counter(str(reasons[node.name]) for node in ranked[nearest:])
         others += Counter({Refusal.NO_AGENT.value: len(self._traits) - len(self._nodes)})
@@ -72,11 +73,10 @@ class Diagnoser:
 
     @cached_property
     def _ranked(self) -> list[NodeState]:
-        """The nearest first. It is empty if the pod fits."""
-        if not all(self._own_reasons.values()):
-            return []
+        """The nodes that refuse it, the nearest first."""
         refusals = self._by_name(self._evaluation.cards.verdicts(self._request, self._rows))
-        return sorted(self._nodes, key=lambda node: self._distance(node, refusals[node.name]))
+        nodes = (node for node in self._nodes if self._own_reasons[node.name])
+        return sorted(nodes, key=lambda node: self._distance(node, refusals[node.name]))
 
     def _cause(self, nearest: Sequence[NodeVerdict]) -> str | None:
         missed = [self._selection.cause, self._model.cause if self._model else ""]
@@ -206,9 +206,10 @@ class Diagnoser:
 
     def ideas(self) -> Iterator[Remedy]:
         """Changes to the pod or to one node after which it would fit, if need be once pods go."""
-        ranked, searched = self._ranked, Counter[object]()
+        fits, searched = not all(self._own_reasons.values()), Counter[object]()
+        ranked = [] if fits and not self._pod.gang else self._ranked
         profiles = {p for node in ranked for card in node.cards for p in card.card.mig_profiles}
-        yield from smaller_requests(self._pod, profiles, self._find) if ranked else ()
+        yield from smaller_requests(self._pod, profiles, self._find) if not fits else ()
         for node in ranked:
             kind = self._own_reasons[node.name], all(card.in_service for card in node.cards)
             closed = being_removed(self._rules, self._traits[node.name])

@@ -41,6 +41,7 @@ class Rehearsal:
         """By the scheduler, in answer to the steps."""
         self.started: list[GpuPod] = []
         self._to_end: list[str] = []
+        self._abruptly = False
 
     @property
     def pod(self) -> GpuPod:
@@ -79,9 +80,9 @@ class Rehearsal:
         """The pods that the steps name end one by one, so that others can take each one's room.
 
         With `abruptly`, all that are stopping anyway end first, and the named ones all at once,
-        before anybody has claimed their room.
+        before anybody has claimed their room. A pod is then bound before it can lose its turn.
         """
-        view = self.view
+        view, self._abruptly = self.view, abruptly
         self.begin()
         if abruptly:
             self._end(view.stopping.leaving())
@@ -144,6 +145,7 @@ class Rehearsal:
         for pod in changed:
             pod.queued_at, pod.kept_age, pod.claim = view.time_s, None, None
             view.put_pod(pod)
+            self.scheduler.queue.demand.content.pop(view.quotas.team(pod.payer), None)
         self._forget_attempts(changed)
 
     def _change_cluster(self, step: Step) -> None:
@@ -179,9 +181,11 @@ class Rehearsal:
         while True:
             view.now += FRESH_FOR_S
             scheduler.preemptor.retry_all()
-            while self._step():
+            started = len(self.started)
+            while self._step() and not (self._abruptly and self._bind()):
                 pass
-            if not self._bind():
+            self._bind()
+            if len(self.started) == started:
                 return
 
     def _step(self) -> bool:
