@@ -138,10 +138,11 @@ async def test_a_share_starts_only_with_its_other_devices(cluster):
     for name in ("second", "no-gpu", "nic"):
         await cluster.refused(name, "cannot allocate all claims")
 
-    async def cause():
-        return json.loads((await cluster.http("/v1/why?pod=default/second"))[1])["cause"]
+    async def explained():  # The event can come before the condition that the server reads.
+        cause = json.loads((await cluster.http("/v1/why?pod=default/second"))[1])["cause"]
+        return "resource claims cannot be allocated" in (cause or "")
 
-    assert "resource claims cannot be allocated" in await until(cause)
+    await until(explained)
     await cluster.api.call("DELETE", f"{DRA}/deviceclasses")
 
 

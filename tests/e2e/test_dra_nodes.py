@@ -68,6 +68,13 @@ async def why(cluster, name):
     return json.loads((await cluster.http(f"/v1/why?pod=default/{name}"))[1])
 
 
+async def taken(cluster, count):
+    async def booked():
+        return sorted(await cluster.booked("dra")) == [0] * (3 - count) + [16384] * count
+
+    await until(booked)
+
+
 async def test_claims_and_limits_wait_in_one_queue_start_as_gangs_and_preempt(stack, site):
     await site.create(claiming("first"), pod("by-limit", gpu=1, on="dra"))
     await running(site, "first", "by-limit")
@@ -75,7 +82,7 @@ async def test_claims_and_limits_wait_in_one_queue_start_as_gangs_and_preempt(st
     await site.refused("g1", "the gang")
     await site.create(pod("share", mem=1000))
     await running(site, "first", "by-limit", "share")
-    assert sorted((await site.booked("dra")), reverse=True) == [16384, 16384, 0]
+    await taken(site, 2)
     assert (await why(site, "g0"))["state"] == "gang-waiting"
 
     await site.delete("first", gracePeriodSeconds=0)
@@ -106,11 +113,7 @@ async def test_a_shared_claim_is_counted_once_and_no_claim_passes_a_teams_limit(
     await running(site, "a", "b")
     assert (await site.pod("a"))["spec"]["schedulerName"] == "default-scheduler"
     await site.refused("a", "other pods may share a named claim", bound=True)
-
-    async def one_card():
-        return sorted(await site.booked("dra")) == [0, 0, 16384]
-
-    await until(one_card)
+    await taken(site, 1)
     team = {"metadata": {"name": "t"}, "spec": {"namespaces": ["default"], "limit": {"*": 2}}}
     team |= {"apiVersion": "gpubus.io/v1alpha1", "kind": "Team"}
     await site.api.call("POST", "/apis/gpubus.io/v1alpha1/teams", team)

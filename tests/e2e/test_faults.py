@@ -101,7 +101,7 @@ async def test_a_broker_restart_kills_no_node_and_a_replay_revives_none(stack, c
     await cluster.create(pod("in-outage", mem=1024))
     await cluster.bound("in-outage")
     await kill(stack, "kafka")
-    await until(sees_again, timeout=120)
+    await until(sees_again)
     await hold_steady(10)
 
     await kill(stack, "server")

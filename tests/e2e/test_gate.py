@@ -62,7 +62,9 @@ async def test_a_gated_pod_is_told_why_and_starts_at_its_turn(stack, full, gpubu
     assert "message" not in (await full.pod("first"))["status"]
     events = await full.items("/api/v1/namespaces/default/events")
     said = {e["message"] for e in events if e["involvedObject"]["name"] == "second"}
-    assert said == {f"{IN_QUEUE}not enough unused GPUs"}
+    # kube-scheduler has never tried it. A notice may date from the moment when the card was free.
+    assert {text[: len(IN_QUEUE)] for text in said} == {IN_QUEUE}
+    assert f"{IN_QUEUE}not enough unused GPUs" in said
 
 
 async def test_kueues_gate_stays_and_its_pod_starts_once_kueue_has_let_it_go(full):

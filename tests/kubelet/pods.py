@@ -64,7 +64,7 @@ class Pods(Cluster):
             done = all(p["status"]["phase"] != "Pending" or refusal(p) for p in pods.values())
             return pods if done else None
 
-        return await until(probe, timeout=90, every=0.3)
+        return await until(probe, every=0.3)
 
     async def running(self):
         """Waits until each pod has run or has failed, whatever it waits for meanwhile."""
@@ -73,7 +73,7 @@ class Pods(Cluster):
             pods = {each["metadata"]["name"]: each for each in await self.items()}
             return all(each["status"]["phase"] != "Pending" for each in pods.values()) and pods
 
-        return await until(probe, timeout=120, every=0.3)
+        return await until(probe, every=0.3)
 
     async def starts(self, name):
         uid = (await self.pod(name))["metadata"]["uid"]
@@ -110,4 +110,4 @@ class Pods(Cluster):
         async def gone():
             return not await self.items()
 
-        await until(gone, timeout=90, every=0.3)
+        await until(gone, every=0.3)

@@ -42,7 +42,7 @@ async def cluster(installed):
     async def gone():
         return not (await installed.call("GET", PODS))["items"]
 
-    await until(gone, timeout=120)
+    await until(gone)
 
 
 async def _install(installed):

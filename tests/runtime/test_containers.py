@@ -100,7 +100,7 @@ async def test_a_node_that_cannot_hand_over_says_so_and_takes_no_pod(cluster, se
         return any("node cannot hand GPUs" in each.get("message", "") for each in conditions)
 
     await cluster.configure(setup)
-    await until(said, timeout=120, every=0.3)
+    await until(said, every=0.3)
     await cluster.until_refusal("node cannot hand GPUs to containers")
     await cluster.create("patient", mem=1024)
     await until(turned_away)

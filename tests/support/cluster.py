@@ -60,7 +60,7 @@ class Cluster:
                 return None if result.would_fit else result
             return None
 
-        return await until(decided, timeout=120, every=0.5)
+        return await until(decided, every=0.5)
 
     async def http(self, path, body=None, **options):
         """The status and body of a call to the server, or (None, "") if it does not answer."""

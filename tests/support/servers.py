@@ -18,7 +18,7 @@ async def background(coroutine):
             await task
 
 
-async def until(probe, timeout=60, every=0.1):
+async def until(probe, timeout=120, every=0.1):
     """The probe's first true result. The timeout guards against a hang; it is no speed target."""
     deadline = time.monotonic() + timeout
     while True:

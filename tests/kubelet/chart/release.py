@@ -6,12 +6,14 @@ import contextlib
 import json
 import sys
 import uuid
+from http import HTTPStatus
 
 import yaml
 
 from deploy.chart_files import CHART
 from gpubus.local import install
 from pipeline.kube.client import ApiError
+from pipeline.kube.failures import ignoring
 from pipeline.kube.webhooks import REGISTRATION
 from pipeline.request import SCHEDULER_NAME
 from tests.chart.helm import helm
@@ -78,11 +80,18 @@ class Release:
             owners = await self.call("GET", f"{APPS}/replicasets")
             return not owners["items"] and not (await self.call("GET", f"{CORE}/pods"))["items"]
 
-        await until(nothing_left, timeout=120)
+        await until(nothing_left)
 
     async def secret(self, name):
         data = (await self.call("GET", f"{CORE}/secrets/{name}"))["data"]
         return {key: base64.b64decode(value) for key, value in data.items()}
+
+    async def refresh_secrets(self):
+        """An edit of a pod makes the kubelet renew its Secrets, which can otherwise take 90 s."""
+        edit = {"metadata": {"annotations": {"at": uuid.uuid4().hex}}}
+        for each in (await self.call("GET", f"{CORE}/pods"))["items"]:
+            with ignoring(HTTPStatus.NOT_FOUND):
+                await self.call("PATCH", f"{CORE}/pods/{each['metadata']['name']}", edit)
 
     async def registration(self):
         return (await self.call("GET", REGISTRATION))["webhooks"][0]

@@ -5,7 +5,6 @@ import contextlib
 import json
 import re
 import ssl
-import time
 from datetime import UTC, datetime, timedelta
 
 import aiohttp
@@ -112,7 +111,7 @@ async def test_a_refused_pod_is_evicted_with_its_cause_and_costs_its_job_no_retr
         return names and name not in names and [e for e in events if e["reason"] == "GPURefused"]
 
     try:
-        (event,) = await until(replaced, timeout=90, every=0.3)
+        (event,) = await until(replaced, every=0.3)
         assert "the pod has no GPU booking" in event["message"]
         assert "failed" not in (await release.call("GET", f"{jobs}/job"))["status"]
     finally:
@@ -207,8 +206,7 @@ async def test_the_brokers_certificate_is_renewed_with_no_restart(release, pods)
     await release.call("PATCH", f"{CORE}/secrets/gpubus-broker-tls", {"data": {key: aged[key] for key in ("tls.crt", "tls.key")}})  # fmt: skip
 
     async def served_anew():
-        # An edit of the pod makes the kubelet refresh its Secret, which it does once a minute.
-        await release.call("PATCH", f"{CORE}/pods/{before['metadata']['name']}", {"metadata": {"annotations": {"at": str(time.time())}}})  # fmt: skip
+        await release.refresh_secrets()
         ((address, port),) = await endpoints(pods.api, NAMESPACE, "gpubus-broker", "kafka")
         context = (await broker_settings(release, "gpubus-broker-login")).client_options()["ssl_context"]  # fmt: skip
         _, writer = await asyncio.open_connection(address, port, ssl=context, server_hostname=BROKER.partition(":")[0])  # fmt: skip
@@ -216,7 +214,7 @@ async def test_the_brokers_certificate_is_renewed_with_no_restart(release, pods)
         writer.close()
         return served == (await release.secret("gpubus-broker-tls"))["tls.crt"] != old["tls.crt"]
 
-    await until(served_anew, timeout=90, every=1)
+    await until(served_anew, every=1)
     (after,) = await release.own_pods("broker")
     assert after["status"]["containerStatuses"] == before["status"]["containerStatuses"]
 

@@ -106,7 +106,7 @@ async def restart(pods, name):
     async def again():
         return (await pods.starts(name))[1:]
 
-    assert (await until(again, timeout=120))[0].devices == first.devices
+    assert (await until(again))[0].devices == first.devices
 
 
 async def hold_the_agent(release):
@@ -160,13 +160,17 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     assert (await bill(release, *span), await past(release)) == (before, history)
     whole, ended = (span[0], f"--to={now(1)}"), time.time()
     await until(lambda: time.time() > ended + 12)
+    backup, admin = release.rig.folder / "accounts.gz", release.rig.plane.kubeconfig
+
+    async def stored():
+        assert (await release.gpubus(admin, "accounts", "export", backup))[0] == 0
+        lines = map(json.loads, gzip.decompress(backup.read_bytes()).splitlines())
+        ends = [t for line in lines for t in line.get("record", {}).get("tenures", ()) if t.get("ended")]  # fmt: skip
+        return {f"default/{name}" for name in streamed} <= {each["pod"] for each in ends} and ends
+
+    ends = await until(stored, every=1)
     everything = await bill(release, *whole)
     # A pod that is dated by its stamps, and began and ended in one second, has no row.
-    backup, admin = release.rig.folder / "accounts.gz", release.rig.plane.kubeconfig
-    assert (await release.gpubus(admin, "accounts", "export", backup))[0] == 0
-    lines = map(json.loads, gzip.decompress(backup.read_bytes()).splitlines())
-    ends = [t for line in lines for t in line.get("record", {}).get("tenures", ()) if t.get("ended")]  # fmt: skip
-    assert {f"default/{name}" for name in streamed} <= {each["pod"] for each in ends}
     instant = {each["pod"].removeprefix("default/") for each in ends if each["until"] == each["start"]}  # fmt: skip
     assert set(streamed) - instant <= everything.keys()
 
@@ -180,7 +184,12 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     await release.until_rolled_out()
     assert (await bill(release, *span), await bill(release, *whole)) == (before, everything)
     await run(pods, "after", gpu=1, mem=1024)
-    assert await doubts(release) == []
+
+    async def healthy():  # The server that answers may have yet to see the leader, or the agent.
+        print(found := await doubts(release))
+        return not found
+
+    await until(healthy, every=1)
 
     # The volume is lost all the same, while the servers run on.
     assert (await release.gpubus(admin, "accounts", "export", backup))[0] == 0
@@ -194,7 +203,7 @@ async def test_the_default_install_keeps_its_accounts_and_its_old_agents(release
     async def noticed():
         return any("were lost" in text for text in await doubts(release))
 
-    await until(noticed, timeout=120, every=1)
+    await until(noticed, every=1)
 
     async def imported():  # A server refuses until it has read the new broker.
         return (await release.gpubus(admin, "accounts", "import", backup))[0] == 0
@@ -231,6 +240,7 @@ async def test_so_does_one_with_a_volume_when_rendered_as_by_argo_cd(release, po
 
     await until(restarted)
     assert (await release.secret("gpubus-broker-login"))["ca.crt"] != login["ca.crt"]
+    await release.refresh_secrets()
     assert await bill(release, *span) == before
     await run(pods, "after", gpu=1, mem=1024)
 
@@ -248,19 +258,22 @@ async def test_an_external_kafka_needs_no_storage_and_no_new_setting(release, po
     await restart(pods, "stays")
 
     # No gate outlasts the roll-back, and the old release starts the pods that had one.
-    later = {"example.com/later": "true"}
-    for number in range(12):
-        await pods.create(pod(f"w{number}", gpu=1, mem=256, spec=QUICK | {"nodeSelector": later}))
-        await pods.refused(f"w{number}", "node")
+    later, waiting = {"example.com/later": "true"}, []
 
     async def gated():
         return [each for each in await pods.items() if each["spec"].get("schedulingGates")]
 
-    assert len(await gated()) >= 4
+    async def backlog():  # The server that admits a pod may not yet know that the last one waits.
+        waiting.append(name := f"w{len(waiting)}")
+        await pods.create(pod(name, gpu=1, mem=256, spec=QUICK | {"nodeSelector": later}))
+        await pods.refused(name, "node")
+        return len(await gated()) >= 4
+
+    await until(backlog)
     await helm("rollback", "gpubus", "-n", NAMESPACE, kubeconfig=release.rig.plane.kubeconfig)
     await release.until_rolled_out()
     assert await gated() == []
     await restart(pods, "ticket")
     await release.call("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": later}})
-    for number in range(12):
-        await pods.bound(f"w{number}")
+    for name in waiting:
+        await pods.bound(name)

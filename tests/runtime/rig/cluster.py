@@ -83,7 +83,7 @@ class Installed(Release):
             status, generation = agents["status"], agents["metadata"]["generation"]
             return status.get("observedGeneration") == generation and status.get("updatedNumberScheduled")  # fmt: skip
 
-        await until(replaced, timeout=120)
+        await until(replaced)
 
     async def configure(self, setup):
         """Sets the runtime up, and waits until the holder's tickets suit it, if there are to be any."""
@@ -99,7 +99,7 @@ class Installed(Release):
             return logs and f"HANDOVER={route}" in logs[-1].read_text().rpartition("is answered")[2]
 
         if route and "handover" not in self._agent:
-            await until(suits, timeout=120, every=0.2)
+            await until(suits, every=0.2)
 
     def _on_the_nodes_network(self, spec):
         """The sandbox has no other. The rest of the chart runs as it is."""
@@ -140,7 +140,7 @@ class Installed(Release):
         async def gone():
             return not {each["metadata"]["name"] for each in (await self.call("GET", PODS))["items"]} & set(names)  # fmt: skip
 
-        await until(gone, timeout=120, every=0.3)
+        await until(gone, every=0.3)
 
     async def pod(self, name):
         return await self.call("GET", f"{PODS}/{name}")
@@ -155,7 +155,7 @@ class Installed(Release):
             line, whole, _ = (log.read_text() if log.exists() else "").partition("\n")
             return whole and json.loads(line.split(" ", 3)[3])
 
-        return await until(printed, timeout=120, every=0.2)
+        return await until(printed, every=0.2)
 
     async def events(self, path=CORE):
         events = (await self.call("GET", f"{path}/events"))["items"]
