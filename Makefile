@@ -3,8 +3,9 @@ BUS ?= memory
 BIN := .venv/bin
 
 .PHONY: bench-console test-console chromium
+.PHONY: bytecode test-upgrade-helm test-upgrade-argo
 .PHONY: bench-report bench-use mutants
-.PHONY: demo test test-first test-second test-pure test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge judge-remedies differential generate lint format \
+.PHONY: demo test test-first test-second test-third test-pure test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge judge-remedies differential generate lint format \
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-overuse bench-sharing bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
@@ -13,10 +14,10 @@ BIN := .venv/bin
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
 
-# The tests that start servers run as two halves at once, since each spends much of its time waiting.
+# The tests that start servers run in three lanes at once, since each spends most of its time waiting.
 # Those that mostly compute take the CPU that is left.
-FIRST_HALF := tests/kubelet tests/chart tests/chaos tests/monitoring \
-	tests/e2e/test_faults.py tests/e2e/test_commands.py
+FIRST := tests/kubelet tests/chaos
+SECOND := tests/e2e tests/monitoring
 PURE := $(addprefix tests/,scheduler placement state explain replay inputs render operators mutants)
 PURE += tests/judge/test_remedies.py
 
@@ -24,19 +25,26 @@ test: .venv/.dev
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(MAKE) --jobs=3 --keep-going --output-sync=target --no-print-directory test-first test-second test-pure
+	$(MAKE) --jobs=4 --keep-going --output-sync=target --no-print-directory test-first test-second test-third test-pure
 endif
 
-test-first: .venv/.dev
-	$(BIN)/pytest $(FIRST_HALF)
+test-first: bytecode
+	$(BIN)/pytest --durations=10 $(FIRST)
 
-test-second: .venv/.dev
-	$(BIN)/pytest $(addprefix --ignore=,$(FIRST_HALF) $(PURE))
+test-second: bytecode
+	$(BIN)/pytest --durations=10 $(SECOND)
 
-test-pure: .venv/.dev
+test-third: bytecode
+	$(BIN)/pytest --durations=10 $(addprefix --ignore=,$(FIRST) $(SECOND) $(PURE))
+
+test-pure: bytecode
 	nice $(BIN)/pytest $(PURE)
 
-test-runtime: .venv/.dev
+# The tests start hundreds of Python processes, and those in the sandbox cannot keep what they compile.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q agents benchmarks consumers gpubus pipeline tests/kubelet/rig
+
+test-runtime: bytecode
 	$(BIN)/python -m tests.runtime $(ARGS)
 
 test-console: .venv/.dev chromium
@@ -53,9 +61,13 @@ RELEASE := 7810f79
 released: | $(BIN)/pip
 	rm -rf .venv/released && mkdir .venv/released
 	git archive --output=.venv/released.tar $(RELEASE) && tar -xf .venv/released.tar -C .venv/released
+	$(BIN)/python -m compileall -q $(addprefix .venv/released/,agents consumers gpubus pipeline)
 
-test-upgrade: .venv/.dev released
-	$(BIN)/pytest tests/kubelet/upgrade/test_upgrade.py $(ARGS)
+# CI runs it in two parts, of which the shorter follows test-runtime.
+test-upgrade-helm: PART := -k "not argo_cd"
+test-upgrade-argo: PART := -k argo_cd
+test-upgrade test-upgrade-helm test-upgrade-argo: bytecode released
+	$(BIN)/pytest tests/kubelet/upgrade/test_upgrade.py $(PART) $(ARGS)
 
 test-outages: .venv/.dev released
 	$(BIN)/python -m tests.runtime tests/runtime/test_outages.py $(ARGS)
