@@ -7,6 +7,7 @@ import yaml
 
 from consumers.compat.crds import definitions, pod_group_definitions, quota_definitions
 from consumers.extender.admission import PATH
+from consumers.security.login_objects import CREATE_RULE, login_definition, login_policy
 from gpubus.scheduler_config import in_cluster_config
 from pipeline.routing.creators import WORKLOADS, plural, policy_objects
 from pipeline.routing.registration import registration_template
@@ -36,6 +37,7 @@ def chart_files() -> dict[Path, str]:
                 for group, kinds in WORKLOADS.items()
             ],
         },
+        "logins": {"items": [login_definition(), *login_policy()], "rules": [CREATE_RULE]},
         "pod-groups": {"items": pod_group_definitions()},
         "quotas": {"items": quota_definitions()},
         "crds": {"items": definitions()},

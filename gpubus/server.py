@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import ssl
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from consumers.api.probes import webhook_probe
+from consumers.api.throttle import require_ready
 from consumers.controllers.decisions import flush_decisions
 from consumers.explain.members import gang_is_ours
 from consumers.extender.admission import admission_routes
@@ -20,7 +21,9 @@ from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
 from consumers.leadership.readiness import WebhookReadiness, reads_bus
 from consumers.security.local import LocalOnly, is_local
-from consumers.security.readers import READ, SCRAPE, WRITE, ReadersOnly
+from consumers.security.logins import Logins
+from consumers.security.readers import Readers
+from consumers.security.rights import READ, SCRAPE, WRITE, Rights
 from consumers.security.scheduler import SchedulerOnly
 from consumers.security.sources import FileSource
 from consumers.security.tls import Tls
@@ -124,8 +127,15 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
         local_reader = LocalOnly(core.metrics, "reads", cure).around
         plain = [*probes, *_around(local_reader, scrapes)]
         guarded = [*probes, *admission]
-        for right, routes in ((SCRAPE, scrapes), (READ, reads), (WRITE, writes)):
-            guarded += _around(ReadersOnly(client, core.metrics, right).around, routes)
+        if tls:
+            logins = Logins(client, lambda: tls.current.pems.key)
+            readers = Readers(
+                client, core.metrics, logins, Rights(client, partial(_namespaces, core))
+            )
+            loops |= restarting({"logins": logins.sweep})
+            guarded.append(readers.login_route())
+            for right, routes in ((SCRAPE, scrapes), (READ, reads), (WRITE, writes)):
+                guarded += [readers.guarded(route, right) for route in routes]
         if tls and security:
             scheduler = SchedulerOnly(security.scheduler_name, tls, core.metrics)
             guarded += _around(scheduler.around, verbs)
@@ -188,6 +198,11 @@ async def _own_host(settings: ServerSettings, client: KubeClient) -> str:
             f"cannot tell where a standby would reach this server ({describe(error)}); "
             "give --advertise-host"
         ) from error
+
+
+def _namespaces(core: Core) -> Collection[str]:
+    require_ready(core.view)
+    return core.view.residents.namespaces
 
 
 def _known(request: web.Request) -> bool:

@@ -15,6 +15,8 @@ MAX_BODY_BYTES = 128 * 2**20
 """Room for 5,000 whole Node objects."""
 _PIECE_BYTES = 2**18
 _STALLED_S = 60
+_HEADER_BYTES = 2**16
+"""A reader's token names their groups, of which some people have hundreds."""
 
 
 def json_reply(content: object, status: int = 200) -> web.Response:
@@ -88,7 +90,7 @@ async def listening(
     app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[int]:
     """Gives the port, which the system chooses if `port` is 0."""
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=3)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=3, max_field_size=_HEADER_BYTES)
     await runner.setup()
     try:
         try:

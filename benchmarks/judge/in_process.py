@@ -12,8 +12,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlencode
 
 import msgspec
+from aiohttp.test_utils import make_mocked_request
 
 from benchmarks.judge.case import Case, Json, Node, key_of, merged
 from benchmarks.judge.fit import Placed
@@ -121,7 +123,7 @@ class InProcessDriver:
             return msgspec.json.encode({"metadata": {}})
 
         client: Any = SimpleNamespace(call=call)
-        request: Any = SimpleNamespace(query={"pod": key})
+        request = make_mocked_request("GET", "/?" + urlencode({"pod": key}))
         clock = SimpleNamespace(monotonic=lambda: cluster.view.now, thread_time=time.thread_time)
         reads = QueueReads(cluster.view, cluster.scheduler)
         with patch("consumers.api.queue.time", clock):

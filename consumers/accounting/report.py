@@ -12,6 +12,7 @@ from consumers.accounting.books import Books
 from consumers.accounting.days import Days
 from consumers.accounting.reading import Reading, read_accounts
 from consumers.accounting.spans import Spans
+from consumers.explain.sight import EVERYTHING, Sight
 from pipeline.accounts import Owner, Tenure
 from pipeline.bus.base import Bus
 from pipeline.errors import UsageError
@@ -73,6 +74,8 @@ class Report(Struct, kw_only=True):
     unsized_pod_hours: float = 0.0
     """Hours of pods whose cards the server never knew. They are in no item."""
     malformed: int = 0
+    namespaces: list[str] | None = None
+    """Those whose hours it has, unless it has everybody's."""
 
 
 def check_label_keys(keys: Sequence[str], flag: str) -> None:
@@ -98,12 +101,12 @@ def check_keys(by: Sequence[str]) -> None:
 class Tally:
     """Adds up what a `Reading` finds."""
 
-    def __init__(self, by: Sequence[str], namespace: str | None, zone: tzinfo) -> None:
+    def __init__(self, by: Sequence[str], sight: Sight, zone: tzinfo) -> None:
         check_keys(by)
         self._by = list(dict.fromkeys(by))
         self._others = [key for key in self._by if key not in _PARTS]
         self._keys = [_KEYS.get(key) or _label_of(key.removeprefix(LABEL)) for key in self._others]
-        self._prefix = f"{namespace}/" if namespace else ""
+        self._namespaces = sight.namespaces
         self._by_model = "model" in by
         self._days = Days(zone) if "day" in by else None
         self._rows: dict[tuple[str, ...], list[float]] = {}
@@ -142,7 +145,7 @@ class Tally:
         _since: float,
         day: str = "",
     ) -> None:
-        if self._prefix and not tenure.pod.startswith(self._prefix):
+        if self._namespaces is not None and _namespace(tenure) not in self._namespaces:
             return
         # Plain loops, as a month has a million calls and each comprehension is one more.
         whole, keys = 0.0, []
@@ -199,6 +202,7 @@ class Tally:
             unknown=unknown,
             unsized_pod_hours=round(max(0.0, self._unsized_s) / 3600, 6),
             malformed=reading.malformed,
+            namespaces=None if self._namespaces is None else sorted(self._namespaces),
         )
 
 
@@ -224,12 +228,12 @@ async def read_report(
     by: Sequence[str],
     *,
     now: float,
-    namespace: str | None = None,
+    sight: Sight = EVERYTHING,
     books: Books | None = None,
     zone: tzinfo = UTC,
 ) -> Report:
     """Times are in seconds since 1970. The zone says where days end."""
-    tally = Tally(by, namespace, zone)
+    tally = Tally(by, sight, zone)
     begin = partial(tally.reading, since, min(until, round(now - 0.001, 3)))
     return await tally.report(await read_accounts(bus, now, books, begin))
 

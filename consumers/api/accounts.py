@@ -12,6 +12,8 @@ from consumers.accounting.books import Books
 from consumers.accounting.reading import Reading, read_accounts
 from consumers.accounting.report import Report, Unknown, moment, read_report, unknown_spans
 from consumers.api.throttle import moment_in, require_ready, whole_number
+from consumers.explain.sight import Sight
+from consumers.security.callers import asked_of, sight_of
 from consumers.state.view import View
 from pipeline.accounts import Tenure
 from pipeline.bus.base import Bus, BusError
@@ -32,7 +34,8 @@ class Holder(Struct, kw_only=True):
     """The card's index at that time. Null if it is not known which of the node's it was."""
     model: str | None
     gpu_share: float | None
-    started_at: datetime
+    started_at: datetime | None
+    """Null for another team's pod, which has no name or UID here either."""
 
 
 class Holders(Struct, kw_only=True):
@@ -55,13 +58,13 @@ class Accountant:
         if since >= min(until, now):
             limit = "--to" if since >= until else "the present"
             raise UsageError(f"--from is not before {limit}; choose an earlier time")
-        by, namespace = query.getall("by", ["namespace"]), query.get("namespace")
+        by, sight = query.getall("by", ["namespace"]), asked_of(request)
         # To find a zone by its name takes a look through the system's files.
         zone = await asyncio.to_thread(read_zone, query.get("timezone", "UTC"))
         bus, books = self._bus, self._books
         async with self.reading():
             return await read_report(
-                bus, since, until, by, now=now, namespace=namespace, books=books, zone=zone
+                bus, since, until, by, now=now, sight=sight, books=books, zone=zone
             )
 
     async def holders(self, request: web.Request) -> Holders:
@@ -91,7 +94,8 @@ class Accountant:
                 f"no pod was on {node[:253]!r} then, and no GPU node has that name now; "
                 "`gpubus top node` lists them"
             )
-        items = [each for tenure in found.values() for each in _holders(tenure)]
+        sight = sight_of(request)
+        items = [each for tenure in found.values() for each in _holders(tenure, sight)]
         items = [each for each in items if index is None or each.gpu in (index, None)]
         items.sort(key=lambda each: (each.gpu is None, each.gpu, each.pod))
         return Holders(at=moment(at), items=items, unknown=list(unknown_spans(reading)))
@@ -112,16 +116,17 @@ def gpu_index(request: web.Request) -> int | None:
     return whole_number(request, "gpu", 0, MAX_CARDS, least=0) if "gpu" in request.query else None
 
 
-def _holders(tenure: Tenure) -> list[Holder]:
+def _holders(tenure: Tenure, sight: Sight) -> list[Holder]:
+    seen = sight.sees(tenure.pod)
     return [
         Holder(
-            pod=tenure.pod,
-            pod_uid=tenure.uid,
+            pod=sight.pod(tenure.pod),
+            pod_uid=tenure.uid if seen else "",
             node=tenure.node,
             gpu=gpu.index if gpu else None,
             model=gpu.model or None if gpu else None,
             gpu_share=gpu.share if gpu else None,
-            started_at=moment(tenure.start),
+            started_at=moment(tenure.start) if seen else None,
         )
         for gpu in tenure.gpus or (None,)
     ]

@@ -5,7 +5,6 @@ import contextlib
 import heapq
 import math
 import time
-from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from aiohttp import web
@@ -16,6 +15,8 @@ from consumers.accounting.log import past_batches
 from consumers.api.accounts import gpu_index
 from consumers.api.throttle import moment_in, whole_number
 from consumers.api.timeline import Past, Timeline, evicts, moments
+from consumers.explain.narrowing import narrow_decision
+from consumers.security.callers import sight_of
 from consumers.state.subjects import jobs_of, signed
 from consumers.state.view import View
 from pipeline.bus.base import Bus, BusError, Record
@@ -49,10 +50,9 @@ class History(Struct, kw_only=True):
 class _Newest:
     """The newest few matches. Partitions arrive in no order, so this is a heap."""
 
-    def __init__(
-        self, query: Mapping[str, str], limit: int, until: float, card: str | None
-    ) -> None:
+    def __init__(self, request: web.Request, limit: int, until: float, card: str | None) -> None:
         self._until_ms, self._card = until * 1000, card
+        self._sight, query = sight_of(request), request.query
         self._wanted = [query.get(key, "") for key in ("node", "namespace", "pod")]
         self._limit = limit
         self._named = named_by(job[:600]) if (job := query.get("job")) else None
@@ -64,11 +64,11 @@ class _Newest:
         if record.appended_ms >= self._until_ms:
             return
         try:
-            decision = decode(record.value or b"", Decision)
+            decision = narrow_decision(decode(record.value or b"", Decision), self._sight)
         except MalformedError:
             self.malformed += 1
             return
-        if self._card and self._card not in decision.gpus:
+        if decision is None or (self._card and self._card not in decision.gpus):
             return
         namespace, _, pod = (decision.pod or "").partition("/")
         if (self._only_evictions and not evicts(decision)) or (
@@ -96,13 +96,13 @@ class Historian:
                 "--since is not before --until and the present; choose an earlier time"
             )
         limit, card = whole_number(request, "limit", LIMIT, MAX_LIMIT), self._card(request)
-        newest = _Newest(request.query, limit, until, card)
+        newest = _Newest(request, limit, until, card)
         batches = past_batches(self._bus, Topic.DECISIONS, since_s, _SILENCE_S)
         try:
             async with asyncio.timeout(_MOST_S), contextlib.aclosing(batches):
                 async for batch in batches:
                     if batch.reset:
-                        newest = _Newest(request.query, limit, until, card)
+                        newest = _Newest(request, limit, until, card)
                     async for record in sliced(batch.records):
                         newest.offer(record)
         except TimeoutError:

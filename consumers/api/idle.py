@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from consumers.api.throttle import require_ready, whole_number
 from consumers.explain.waste import NamespaceWaste, PodWaste, Survey
+from consumers.security.callers import asked_of
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
 from pipeline.slices import run_sliced
@@ -35,7 +36,7 @@ async def answer(view: View, request: web.Request) -> IdlePods | IdleNamespaces:
     require_ready(view)
     if view.use.replaying:
         raise GpubusError("the server has just started and is reading past use; try again shortly")
-    survey = Survey(view, request.query.get("namespace"), limit if by == "pod" else 0)
+    survey = Survey(view, asked_of(request), limit if by == "pod" else 0)
     await run_sliced(survey.steps(time.monotonic))
     spaces = survey.namespaces()
     unknown = sum(each.unknown_pods for each in spaces)

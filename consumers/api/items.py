@@ -1,4 +1,4 @@
-"""What `/v1/nodes` and `/v1/pods` return. A public format: see docs/api.md.
+"""What `/v1/nodes`, `/v1/pods` and `/v1/rights` return. A public format: see docs/api.md.
 
 The command reads it, so it imports nothing of the server.
 """
@@ -17,6 +17,13 @@ T = TypeVar("T")
 
 class Listing(Struct, Generic[T]):
     items: list[T]
+
+
+class OwnRights(Struct, kw_only=True):
+    user: str
+    """Empty on a port that checks nobody."""
+    namespaces: list[str] | None
+    """Those whose work the caller sees. None is all."""
 
 
 class DriftItem(Struct, kw_only=True):

@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from consumers.api.items import DriftItem, GpuItem, NodeItem, PlannedDrainItem, PodGpu, PodItem
+from consumers.explain.sight import Sight
 from consumers.state.ledger import Charge
 from consumers.state.nodes import CardState, NodeState
 from consumers.state.overuse import protection, readings
@@ -13,6 +16,14 @@ from pipeline.assignment import Load
 from pipeline.cordon import PlannedDrain
 from pipeline.events import CardUsage
 from pipeline.request import ALL
+
+_STANDARD_LABELS = (
+    "kubernetes.io/",
+    "node.kubernetes.io/",
+    "topology.kubernetes.io/",
+    "nvidia.com/",
+)
+"""A node's other labels often name the team that it is kept for."""
 
 
 def node_item(view: View, node: NodeState) -> NodeItem:
@@ -77,6 +88,26 @@ def _gpu_item(
             )
             for drift in state.drift
         ],
+    )
+
+
+def narrowed_node(node: NodeItem, sight: Sight) -> NodeItem:
+    """A tenant sees what is booked of every card, but not by whom, nor how busy others keep it."""
+    if sight.everything:
+        return node
+    labels = {key: value for key, value in node.labels.items() if key.startswith(_STANDARD_LABELS)}
+    return replace(node, labels=labels, gpus=[_narrowed_gpu(gpu, sight) for gpu in node.gpus])
+
+
+def _narrowed_gpu(gpu: GpuItem, sight: Sight) -> GpuItem:
+    drift = [each for each in gpu.drift if each.pod is None or sight.sees(each.pod)]
+    if all(map(sight.sees, gpu.pods)) and drift == gpu.drift:
+        return gpu
+    both = zip(gpu.pods, gpu.teams, strict=True)
+    named = sorted((sight.pod(pod), sight.name(team, pod)) for pod, team in both)
+    pods, teams = (tuple(each[place] for each in named) for place in (0, 1))
+    return replace(
+        gpu, pods=pods, teams=teams, drift=drift, measured_mib=None, utilization_percent=None
     )
 
 

@@ -13,9 +13,11 @@ from consumers.explain.free import free_cards
 from consumers.explain.free_model import FreeModel
 from consumers.explain.queue import QueueReport
 from consumers.explain.quota_items import quota_items
+from consumers.explain.sight import EVERYTHING, Sight
 from consumers.explain.standings import QuotaItem, Standings
 from consumers.metrics import Metrics
 from consumers.scheduler.scheduler import Scheduler
+from consumers.security.callers import sight_of
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.slices import result_of, run_sliced, sliced
@@ -31,16 +33,17 @@ class QueueReads:
         self._view = view
         self.scheduler = scheduler
 
-    async def answer(self, _: web.Request) -> Listing[QueueItem]:
+    async def answer(self, request: web.Request) -> Listing[QueueItem]:
         require_ready(self._view)
         report = self._report()
         await run_sliced(report.sort())
-        return Listing([item async for _, item in sliced(report.items())])
+        items, sight = sliced(report.items()), sight_of(request)
+        return Listing([item async for _, item in items if sight.sees(item.namespace)])
 
-    async def turn(self, pod: GpuPod) -> Turn | None:
+    async def turn(self, pod: GpuPod, sight: Sight = EVERYTHING) -> Turn | None:
         report = self._report()
         await run_sliced(report.sort())
-        return report.turn(pod, [each async for each in sliced(report.items())])
+        return report.turn(pod, [each async for each in sliced(report.items())], sight)
 
     async def measure(self, metrics: Metrics) -> None:
         """A leader's loop: only it knows of holds and plans."""
@@ -58,9 +61,11 @@ class QueueReads:
         require_ready(self._view)
         return Listing(await result_of(free_cards(self.scheduler, time.monotonic())))
 
-    async def quotas(self, _: web.Request) -> Standings:
+    async def quotas(self, request: web.Request) -> Standings:
         require_ready(self._view)
-        return Standings(await self._quota_items(), self._view.team_notes())
+        sight = sight_of(request)
+        notes = self._view.team_notes() if sight.everything else []
+        return Standings(await self._quota_items(sight), notes)
 
     async def measure_quotas(self, metrics: Metrics) -> None:
         """A leader's loop: only it knows of holds and claims."""
@@ -69,14 +74,14 @@ class QueueReads:
             while True:
                 while not self._view.ready:
                     await asyncio.sleep(1)
-                series.items = await self._quota_items()
+                series.items = await self._quota_items(EVERYTHING)
                 await asyncio.sleep(_QUOTAS_EVERY_S if len(series.items) > _FEW_QUOTAS else 2)
         finally:
             series.items = []
 
-    async def _quota_items(self) -> list[QuotaItem]:
+    async def _quota_items(self, sight: Sight) -> list[QuotaItem]:
         self.scheduler.allocator.sync(time.monotonic())
-        return [item async for item in sliced(quota_items(self.scheduler)) if item]
+        return [item async for item in sliced(quota_items(self.scheduler, sight)) if item]
 
     def _report(self) -> QueueReport:
         return QueueReport(self._view, self.scheduler, time.monotonic())

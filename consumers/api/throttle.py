@@ -8,12 +8,15 @@ from datetime import datetime
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from consumers.security.callers import ForbiddenError, caller_of
 from consumers.state.view import View
 from pipeline.errors import GpubusError, UsageError
 from pipeline.events import MalformedError
 from pipeline.http import json_reply
 
 MAX_CALLERS = 8
+_MOST_TENANTS, _MOST_OF_ONE = 6, 3
+"""So no tenant takes all the places, and tenants together leave some to the administrators."""
 
 
 class NotFoundError(GpubusError):
@@ -23,18 +26,28 @@ class NotFoundError(GpubusError):
 def in_turn(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
     """One call runs, a few wait, and the rest are told to try again."""
     turn, room = asyncio.Lock(), asyncio.Semaphore(MAX_CALLERS)
+    tenants: list[str] = []
 
     async def handle(request: web.Request) -> web.Response:
-        if room.locked():
+        tenant = caller_of(request).tenant
+        crowded = tenant and (
+            len(tenants) >= _MOST_TENANTS or tenants.count(tenant) >= _MOST_OF_ONE
+        )
+        if room.locked() or crowded:
             return json_reply({"error": "too many such questions at once; try again"}, 429)
+        if tenant:
+            tenants.append(tenant)
         try:
             async with room, turn:
                 if request.transport is None:
                     return json_reply({"error": "the caller has left"}, 408)
                 return json_reply(await answer(request))
         except (GpubusError, MalformedError) as error:
-            statuses: dict[type, int] = {UsageError: 400, NotFoundError: 404}
+            statuses: dict[type, int] = {UsageError: 400, ForbiddenError: 403, NotFoundError: 404}
             return json_reply({"error": str(error)}, statuses.get(type(error), 503))
+        finally:
+            if tenant:
+                tenants.remove(tenant)
 
     return handle
 

@@ -17,11 +17,14 @@ from consumers.explain.answers import Answer, Diagnosis, Remedy, Step, Turn
 from consumers.explain.foreign import not_ours, unserved_scheduler
 from consumers.explain.in_the_way import spared_pods, stuck_pods
 from consumers.explain.members import split_sentence, strays
+from consumers.explain.narrowing import narrow_diagnosis
 from consumers.explain.obstacles import describe_links
 from consumers.explain.quotas import quota_sentences
 from consumers.explain.rehearsal import Rehearsal
 from consumers.explain.rollouts import without_waiting
+from consumers.explain.sight import Sight
 from consumers.scheduler.eviction.claims import claim_of, remaining_victims
+from consumers.security.callers import not_yours, sight_of
 from consumers.state.gang_reasons import GangReasons
 from consumers.state.pods import GpuPod, scheduler_says, summarize
 from consumers.state.view import View
@@ -56,7 +59,8 @@ class Why:
 
     async def answer(self, request: web.Request) -> Answer:
         nearest = whole_number(request, "nearest", NEAREST, MAX_NEAREST)
-        raw = await self._read(request.query.get("pod", ""))
+        sight = sight_of(request)
+        raw = await self._read(request.query.get("pod", ""), sight)
         require_ready(self._view)
         manifest = decode(raw, Pod)
         pod = summarize(manifest, self._view.settings.gpushare_unit)
@@ -67,22 +71,22 @@ class Why:
         if known := self._view.pods.get(pod.uid):
             pod = replace(pod, host=known.host, gang=known.gang, payer=known.payer)
         quota, in_the_way = list[str](), list[str]()
-        found, turn = Diagnosis(), await self._queue.turn(pod)
-        outcome = self._outright(raw, manifest, pod)
+        found, turn = Diagnosis(), await self._queue.turn(pod, sight)
+        outcome = self._outright(raw, manifest, pod, sight)
         outcome = outcome or await self._left_out(raw, pod) or _by_turn(turn)
         if outcome is None:
             found = await self._advise(manifest, pod, nearest, [])
             outcome = _conclusion(found, manifest.spec.scheduler_name, turn)
             scheduler = self._queue.scheduler
             job, cost = scheduler.queue.job_of(pod), scheduler.evaluation.quota_cost
-            stop, quota = cost.stops(job.pods), quota_sentences(cost, job.pods)
+            stop, quota = cost.stops(job.pods), quota_sentences(cost, job.pods, sight)
             if stop and outcome[0] != "other-scheduler":
                 outcome = "over-quota", f"waits for quota: {turn.item.reason if turn else stop}."
             elif outcome[0] == "gang-waiting" and found.fitting_nodes and not found.cause:
                 found.cause = _gang_cause(found.remedies)
             if outcome[0] in ("waiting", "gang-waiting", "over-quota"):
-                in_the_way = stuck_pods(self._view, pod, found)
-                in_the_way += await result_of(spared_pods(scheduler, job))
+                in_the_way = stuck_pods(self._view, pod, found, sight)
+                in_the_way += await result_of(spared_pods(scheduler, job, sight))
         elif cures := _cures(outcome[0], manifest, pod, turn):
             tried = await self._advise(manifest, pod, 0, cures)
             found = Diagnosis(remedies=tried.remedies, cut_short=tried.cut_short)
@@ -93,6 +97,7 @@ class Why:
         if outcome[0] in ("waiting", "gang-waiting"):
             notes += self._view.growth.sentences(pod.uid)
         outdated = GangReasons(self._view).current(pod).message != pod.message
+        narrow_diagnosis(found, sight, self._view.quotas)
         return Answer(
             pod=pod.key,
             state=outcome[0],
@@ -107,13 +112,16 @@ class Why:
             **asdict(found),
         )
 
-    async def _read(self, key: str) -> bytes:
+    async def _read(self, key: str, sight: Sight) -> bytes:
         if not re.fullmatch(f"{_NAME}/{_NAME}", key):
             raise UsageError(f"{key[:300]!r} names no pod; write namespace/name, in lower case")
         namespace, name = key.split("/")
+        if not sight.sees(namespace):
+            raise not_yours(namespace)
         with ignoring(HTTPStatus.NOT_FOUND):
             return await self._client.call("GET", pod_path(namespace, name))
-        namesakes = sorted(pod.namespace for pod in self._view.pods.values() if pod.name == name)
+        homes = (pod.namespace for pod in self._view.pods.values() if pod.name == name)
+        namesakes = sorted(filter(sight.sees, homes))
         cure = f"try -n {namesakes[0]}" if namesakes else "`gpubus top pod -A` lists the GPU pods"
         raise NotFoundError(f"namespace {namespace} has no pod named {name}; {cure}")
 
@@ -123,7 +131,9 @@ class Why:
         members = [await read_object(self._client, pod_path(*key.split("/")), Pod) for key in keys]
         return list(filter(None, map(split_sentence, filter(None, members))))
 
-    def _outright(self, raw: bytes, manifest: Pod, pod: GpuPod) -> tuple[str, str] | None:
+    def _outright(
+        self, raw: bytes, manifest: Pod, pod: GpuPod, sight: Sight
+    ) -> tuple[str, str] | None:
         """The state and its sentence, unless it is a question of room."""
         if manifest.finished:
             status = read_manifest(raw)["status"]
@@ -146,7 +156,8 @@ class Why:
             return "binding", f"is being bound to {charge.node}."
         if claim := claim_of(self._view, pod.uid):
             victims = sorted(each.key for each in remaining_victims(self._view, claim).values())
-            more = f" It waits for {', '.join(victims)} to stop." if victims else ""
+            names = ", ".join(dict.fromkeys(map(sight.pod, victims)))
+            more = f" It waits for {names} to stop." if victims else ""
             return "preempting", f"is preempting, and room is kept for it on {claim.node}.{more}"
         return None
 

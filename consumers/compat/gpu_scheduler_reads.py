@@ -58,9 +58,10 @@ def model_reads(view: View, hub: Hub, namespace: str) -> list[web.RouteDef]:
 
     def custom(kind: str, source: SourceOf[Resource]) -> Handler:
         listing = _listing(source, manifest, f"{kind}List", API_VERSION)
-        return hub.handler(listing, source, _Synced(kind, manifest, name_only))
+        return hub.handler(once_ready(view, listing), source, _Synced(kind, manifest, name_only))
 
-    pods = _listing(GpuPods, _pod_resource), GpuPods, _Synced("Object", _pod_resource, _pod_name)
+    listed = once_ready(view, _listing(GpuPods, _pod_resource))
+    pods = listed, GpuPods, _Synced("Object", _pod_resource, _pod_name)
     watchable = ["list", "watch"]
     return [
         _discovery(FIRST, podresources=("PodResource", watchable), gpuinfos=("GpuInfo", ["list"])),

@@ -14,6 +14,7 @@ from prometheus_client import Counter
 from consumers.controllers.calls import AT_ONCE, all_of, for_each
 from consumers.controllers.sparing import Sparing
 from consumers.controllers.suspending import Fragile, Suspending
+from consumers.explain.sight import ANOTHERS_JOB, Sight
 from consumers.metrics import Metrics
 from consumers.scheduler.actions import Evict
 from consumers.state.ledger import Charge
@@ -109,7 +110,7 @@ class Evictor:
         async def mark(uid: str) -> None:
             if uid not in gangs.evictions.get(name, ()) and (key := self._view.pod_key(uid)):
                 uids = (uid, *late) if uid == members[0] else (uid,)
-                eviction = GangEviction(action.cause, action.text, uids)
+                eviction = GangEviction(action.cause, _told(action, key), uids)
                 gangs.note_eviction(name, uid, eviction)
                 with contextlib.suppress(ApiError):  # Without it, only a new leader would not know.
                     text = msgspec.json.encode(eviction).decode()
@@ -153,11 +154,12 @@ class Evictor:
             cause=action.cause.value,
             gpus=tuple(charge.loads) if charge else (),
             reason=f"{action.cause}: " * (report.decision == "warning") + action.text,
+            for_job=action.for_job,
         )
         view.decisions.put(decision)
         with contextlib.suppress(ApiError):
-            about = pod_reference(pod.key, uid)
-            await record_event(self._client, about, report.severity, action.cause, action.text)
+            about, text = pod_reference(pod.key, uid), _told(action, pod.key)
+            await record_event(self._client, about, report.severity, action.cause, text)
 
     async def _send(self, uid: str, *, dry_run: bool) -> bool:
         view = self._view
@@ -179,6 +181,12 @@ class Evictor:
                 view.stopping.pass_over(uid, view.now + _PASSED_OVER_S)
             raise
         return True
+
+
+def _told(action: Evict, victim: str) -> str:
+    """Whoever reads the victim's events may have rights in its namespace alone."""
+    sight = Sight(frozenset([victim.partition("/")[0]]))
+    return sight.text(action.text, [action.for_job], ANOTHERS_JOB)
 
 
 async def _in_batches(uids: Sequence[str], call: Callable[[str], Awaitable[object]]) -> None:

@@ -136,7 +136,9 @@ class QuotaController:
 
     def _problems(self, name: _Name) -> str:
         account = self._view.quotas.account(*name)
-        return in_one_text(self._view.quotas.problems(account)) if account else ""
+        discreet = name[0] not in TREE_KINDS  # Tenants read the events of their own quotas.
+        problems = self._view.quotas.problems(account, discreet=discreet) if account else []
+        return in_one_text(problems)
 
     def _has_news(self, name: _Name) -> bool:
         if (item := self._writable(name)) is None:

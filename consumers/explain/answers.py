@@ -15,6 +15,8 @@ class Obstacle(Struct, frozen=True, omit_defaults=True):
     short: int | None = None
     unit: str | None = None
     container: str | None = None
+    pods: tuple[str, ...] = ()
+    """Those that its text names."""
 
 
 class Step(Struct, frozen=True, omit_defaults=True):

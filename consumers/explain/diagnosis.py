@@ -147,8 +147,8 @@ class Diagnoser:
             text = f"tainted {taints}" if ruled_out == Refusal.TAINT else ruled_out
             own.insert(0, Obstacle(ruled_out, text))
         if reason == Refusal.RESERVED:
-            whom = ", ".join(sorted({charge.pod for charge in self._held[node.name]})[:3])
-            own.append(Obstacle(reason, f"its room is held for {whom}"))
+            whom = tuple(sorted({charge.pod for charge in self._held[node.name]})[:3])
+            own.append(Obstacle(reason, f"its room is held for {', '.join(whom)}", pods=whom))
         if reason == Refusal.DRAIN_AHEAD and (kube := self._view.kube_node(node.name)):
             left_s = max(0, int(min(kube.drains_at.values()) - self._view.time_s))
             text = (

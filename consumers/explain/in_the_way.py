@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from consumers.explain.answers import Diagnosis, Step
 from consumers.explain.patience import old_pods
+from consumers.explain.sight import ANOTHERS_POD, EVERYTHING, Sight
 from consumers.scheduler.eviction.lending import Lent
 from consumers.scheduler.lines import Job
 from consumers.scheduler.scheduler import Scheduler
@@ -16,7 +17,7 @@ from consumers.state.view import View
 _NAMED = 3
 
 
-def stuck_pods(view: View, pod: GpuPod, found: Diagnosis) -> list[str]:
+def stuck_pods(view: View, pod: GpuPod, found: Diagnosis, sight: Sight = EVERYTHING) -> list[str]:
     """Those of its team, and those on the nodes that `found` names, whose remedies it corrects."""
     team, steps = view.quotas.team(pod.payer), {}
     nodes = {each.name for each in found.nodes} | {each.node for each in found.remedies}
@@ -25,7 +26,8 @@ def stuck_pods(view: View, pod: GpuPod, found: Diagnosis) -> list[str]:
     for charge in filter(None, map(view.ledger.get, view.stopping.stuck)):
         own = view.quotas.team(charge.payer) is team
         if own or charge.node in nodes or charge.pod in awaited:
-            text = f"{charge.pod} is stuck in Terminating, and keeps its cards on {charge.node}."
+            name = charge.pod if sight.sees(charge.pod) else ANOTHERS_POD.capitalize()
+            text = f"{name} is stuck in Terminating, and keeps its cards on {charge.node}."
             if own and view.quotas.objects:
                 counts = "no longer" if charge.uid in view.stopping.lost else "still"
                 text += f" It {counts} counts for the team."
@@ -41,7 +43,9 @@ def stuck_pods(view: View, pod: GpuPod, found: Diagnosis) -> list[str]:
     return sorted(sentences)[:_NAMED]
 
 
-def spared_pods(scheduler: Scheduler, job: Job) -> Generator[None, None, list[str]]:
+def spared_pods(
+    scheduler: Scheduler, job: Job, sight: Sight = EVERYTHING
+) -> Generator[None, None, list[str]]:
     """Those that only their age or a mark keeps from it. It yields where it may be paused."""
     view, shares, cost = scheduler.view, scheduler.queue.shares, scheduler.evaluation.quota_cost
     quotas, lent, scope = view.quotas, Lent(view, shares, cost, job), cost.scope(job.pods)
@@ -69,11 +73,12 @@ def spared_pods(scheduler: Scheduler, job: Job) -> Generator[None, None, list[st
         left_s, first = min(young)
         found.append(
             f"{len(young)} pod(s) that it could evict are younger than their team's minRuntime. "
-            f"The first, {first}, is old enough in {ceil(left_s / 60)} minute(s)."
+            f"The first, {sight.pod(first)}, is old enough in {ceil(left_s / 60)} minute(s)."
         )
     if marked:
+        names = dict.fromkeys(map(sight.pod, sorted(marked)[:_NAMED]))
         found.append(
             f"{len(marked)} pod(s) that it could evict are marked not to be evicted, such as "
-            f"{', '.join(sorted(marked)[:_NAMED])}."
+            f"{', '.join(names)}."
         )
     return found

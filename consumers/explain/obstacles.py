@@ -52,7 +52,8 @@ def pod_obstacles(pod: GpuPod, node: NodeState, census: Census) -> Iterator[Obst
         names = sorted(census.residents.all[uid].key for uid in uids)
         more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
         whom = ", ".join(names[:_NAMED]) + more
-        yield Obstacle(reason, _BECAUSE_OF[reason].format(whom) if whom else reason)
+        text = _BECAUSE_OF[reason].format(whom) if whom else reason
+        yield Obstacle(reason, text, pods=tuple(names[:_NAMED]))
 
 
 def card_obstacles(card: CardState, ask: Ask, allowed: CardFilter) -> list[Obstacle]:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from consumers.explain.answers import GangState, HeldRoom, QueueItem, Turn
+from consumers.explain.sight import EVERYTHING, Sight
 from consumers.explain.turns import forecast, turn_sentences
 from consumers.placement.domains import domains_of
 from consumers.scheduler.lines import Job
@@ -92,25 +93,27 @@ class QueueReport:
                 reason = gang_reason(view.gangs.get(name), readiness)
                 yield Job(name, tuple(pods), name), None, "incomplete", reason
 
-    def turn(self, pod: GpuPod, items: Sequence[tuple[Job, QueueItem]]) -> Turn | None:
+    def turn(
+        self, pod: GpuPod, items: Sequence[tuple[Job, QueueItem]], sight: Sight = EVERYTHING
+    ) -> Turn | None:
         names = {pod.uid, pod.gang.gang if pod.gang else ""}
         job, item = next(((job, item) for job, item in items if job.name in names), (None, None))
         if job is None or item is None:
             return None
         ahead = [each.key for _, each in items[: (item.position or 1) - 1]]
-        held = {
-            self._name(earmark.job): sorted({charge.node for charge in earmark.charges})
-            for earmark in self._allocator.ranking.binding(self._now, job)
-        }
+        held: dict[str, list[str]] = {}
+        for earmark in self._allocator.ranking.binding(self._now, job):
+            whom = sight.job(self._name(earmark.job))
+            held[whom] = sorted({*held.get(whom, ()), *(each.node for each in earmark.charges)})
         waiting = [j for j, each in items if each.position and each.state != "placing"]
         return Turn(
             item=item,
             ahead=len(ahead),
-            first_ahead=ahead[:_NAMED],
+            first_ahead=list(dict.fromkeys(map(sight.job, ahead[:_NAMED]))),
             held_for=held,
             gang=self._gang_state(pod),
             domain=self._nearest_domain(job) if job.name in self._queue.jobs else None,
-            order=turn_sentences(job, waiting, self._order, self._queue, self._view),
+            order=turn_sentences(job, waiting, self._order, self._queue, self._view, sight),
         )
 
     def idle_gpus(self) -> int:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from consumers.explain.budgets import limits_by_key
+from consumers.explain.budgets import limits_by_key, sees_use
+from consumers.explain.sight import EVERYTHING, Sight
 from consumers.explain.standings import Cards, QuotaItem, QuotaLimit, TeamWindow
 from consumers.scheduler.scheduler import Scheduler
 from consumers.scheduler.shares import use_of
@@ -28,13 +29,14 @@ class _Pods:
     payers: set[Payer] = field(default_factory=set)
 
 
-def quota_items(scheduler: Scheduler) -> Iterator[QuotaItem | None]:
+def quota_items(scheduler: Scheduler, sight: Sight = EVERYTHING) -> Iterator[QuotaItem | None]:
     """The Nones are pauses for a caller that works in slices."""
-    return _Survey(scheduler).items()
+    return _Survey(scheduler, sight).items()
 
 
 class _Survey:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, sight: Sight) -> None:
+        self._sight = sight
         self._scheduler, self._quotas = scheduler, scheduler.view.quotas
         self._wall_s = scheduler.view.wall_s(scheduler.view.now)
         self._pods: dict[_Name, _Pods] = defaultdict(_Pods)
@@ -53,7 +55,7 @@ class _Survey:
             places[name] = account.quota.in_tree, account.quota.kind == KAI_QUEUE, path
             yield None
         for name in sorted(places, key=places.__getitem__):
-            if found := quotas.account(*name):
+            if (found := quotas.account(*name)) and self._concerns(found):
                 yield self._item(found)
         for name in sorted(name for name in self._pods if name[0] == NAMESPACE):
             team = quotas.team(min(self._pods[name].payers))
@@ -70,7 +72,8 @@ class _Survey:
                 stopped[pods[0].payer] += count * bool(quota_cost.stops(pods))
                 blocked[pods[0].payer] += len(pods) * queue.budget_blocks(line.jobs[0])
             yield None
-        for payer in {*waiting, *stopped, *self._quotas.costs}:
+        payers = {*waiting, *stopped, *self._quotas.costs}
+        for payer in (each for each in payers if self._sight.sees(each.namespace)):
             for name in {(a.quota.kind, a.quota.key) for a in self._quotas.seat(payer).accounts}:
                 own = self._pods[name]
                 own.waiting += waiting[payer]
@@ -79,8 +82,17 @@ class _Survey:
                 own.payers.add(payer)
             yield None
 
+    def _concerns(self, account: Account) -> bool:
+        """Whether it is in one of the reader's namespaces, or would count their pods."""
+        quota = account.quota
+        return (
+            any(map(self._sight.sees, (quota.namespace, *account.namespaces)))
+            or (quota.kind, quota.key) in self._pods
+            or any(map(self._concerns, account.children))
+        )
+
     def _item(self, account: Account) -> QuotaItem:
-        quota, names = account.quota, account.namespaces
+        quota, names = account.quota, list(filter(self._sight.sees, account.namespaces))
         pods = self._pods.get((quota.kind, quota.key)) or _Pods()
         if quota.kind == KAI_QUEUE:
             names = sorted({p.namespace for p in pods.payers if self._is_own(p, account)})
@@ -94,11 +106,17 @@ class _Survey:
             waiting_pods=pods.waiting,
             stopped_pods=pods.stopped,
             blocked_pods=pods.blocked,
-            problems=self._quotas.problems(account),
+            problems=self._quotas.problems(account, discreet=not self._sight.everything),
             enforced=not (quota.kind == KAI_QUEUE and self._quotas.kai_runs),
         )
         if account.path:
             self._add_team(item, account)
+        if not sees_use(self._sight, account, self._quotas):
+            for cards in filter(None, (item.cards, *item.models.values())):
+                cards.used = cards.share = cards.borrowed = None
+            item.recent_use = None
+        elif quota.kind == KAI_QUEUE and not self._sight.everything:
+            item.recent_use = None  # Others may have used it.
         return item
 
     def _is_own(self, payer: Payer, queue: Account) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from consumers.explain.budgets import cards, limits_by_key, title
+from consumers.explain.budgets import cards, limits_by_key, sees_use, title
+from consumers.explain.sight import ANOTHER_TEAM, EVERYTHING, Sight
 from consumers.placement.quota import QuotaCost
 from consumers.state.cards import CardGuarantee, counted, exceeds
 from consumers.state.pods import GpuPod
@@ -15,12 +16,17 @@ OR_WAIT = ", or wait for one of its pods to end"
 _MARKED = "is marked not to be evicted, and such pods have to fit their team's own guarantee"
 
 
-def quota_sentences(quota_cost: QuotaCost, pods: Sequence[GpuPod]) -> list[str]:
+def quota_sentences(
+    quota_cost: QuotaCost, pods: Sequence[GpuPod], sight: Sight = EVERYTHING
+) -> list[str]:
     """How each of their quotas stands, in figures, and what would let them past it."""
     quotas, seat = quota_cost.quotas, quota_cost.quotas.seat(pods[0].payer)
     least, found = quota_cost.least(pods), list[str]()
     for account in (each for each in seat.limited if each is not seat.kept):
         used = quota_cost.used_beside(pods, account)
+        if not sees_use(sight, account, quotas):
+            found.append(_shared_limit(account, stops=exceeds(least, account.allowance(used))))
+            continue
         if account.quota.in_tree:
             found += _limits(account, least[CARDS], quota_cost.scope(pods), used)
         else:
@@ -28,12 +34,13 @@ def quota_sentences(quota_cost: QuotaCost, pods: Sequence[GpuPod]) -> list[str]:
         if account.quota.in_tree and (owed := quotas.spoken_for.get(account, {}).get(CARDS)):
             whom = "jobs that wait within their guarantees"
             found.append(f"{cards(owed)} card(s) under that limit are kept for {whom}.")
-    if (team := seat.team).min:
+    figures = sees_use(sight, team := seat.team, quotas)
+    if team.min:
         where = "is within" if quota_cost.guaranteed(pods) else "would borrow beyond"
-        uses = _uses(team, quota_cost.used_beside(pods, team))
-        found.append(f"It {where} the guarantee of {title(team)}, which uses {uses}.")
+        uses = f", which uses {_uses(team, quota_cost.used_beside(pods, team))}" * figures
+        found.append(f"It {where} the guarantee of {title(team)}{uses}.")
     if seat.kept and mark_stops(quota_cost, pods):
-        uses = _uses(seat.kept, quota_cost.used_beside(pods, seat.kept))
+        uses = _uses(seat.kept, quota_cost.used_beside(pods, seat.kept)) if figures else "too much"
         state = (
             f"Those of {title(team)} use {uses}" if team.min else f"There is none for {title(team)}"
         )
@@ -44,7 +51,7 @@ def quota_sentences(quota_cost: QuotaCost, pods: Sequence[GpuPod]) -> list[str]:
             found.append(
                 f"All guarantees together have {_amount(max(0, left), unit)} left for it, and it "
                 f"needs at least {_beside(least[unit], left, unit)}."
-                + _borrowers(quotas, team, unit)
+                + _borrowers(quotas, team, unit, sight)
             )
     return found
 
@@ -107,6 +114,13 @@ def _limits(account: Account, need: int, scope: frozenset[str], used: Amounts) -
             yield f"{text}, so it needs cards of another model."
 
 
+def _shared_limit(account: Account, *, stops: bool) -> str:
+    text = (
+        f"It shares the {in_words(account.limit)} that {title(account)} allows with {ANOTHER_TEAM}"
+    )
+    return f"{text}, and too little of that is left." if stops else f"{text}."
+
+
 def _maxima(account: Account, least: Amounts, used: Amounts) -> Iterator[str]:
     for unit, most in account.max.items():
         if need := least.get(unit, 0):
@@ -134,8 +148,10 @@ def _uses(team: Account, used: Amounts) -> str:
     return ", ".join(f"{cards(uses[key])} of {in_words({key: n})}" for key, n in team.min.items())
 
 
-def _borrowers(quotas: Quotas, own: Account, unit: str) -> str:
+def _borrowers(quotas: Quotas, own: Account, unit: str, sight: Sight) -> str:
     over = [(a.unused().get(unit, 0), a.quota.key) for a in quotas.forest.elastic if a is not own]
+    if any(left < 0 and not sight.sees(key) for left, key in over):
+        return f" {ANOTHER_TEAM.capitalize()} borrows."
     names = [f"{key} borrows {_amount(-left, unit)}" for left, key in sorted(over)[:3] if left < 0]
     return f" {', '.join(names)}." if names else " Raise a min, or set --lend-unguaranteed."
 

@@ -37,7 +37,7 @@ def _in_cards(team: Account, used: Amounts, need: int, scope: frozenset[str]) ->
         if wanted > most and (key == ANY_MODEL or not scope.isdisjoint(units)):
             value = (cards := -(-wanted // CARD)) * CARD
             text = f"raise the limit of {title(team)} to {in_words({key: value})}"
-            name = _name(team.quota)
+            name = object_name(team.quota)
             yield Step("raise-quota", text, resource=key, value=value, old=name, new=str(cards))
 
 
@@ -53,16 +53,16 @@ def _in_units(
             new = key.write(wanted)
             value = wanted if key.sized else int(new) * key.scale
             text = f"raise {name} in spec.{field} of {title(account)} to {new}"
-            yield Step(kind, text, resource=name, value=value, old=_name(quota), new=new)
+            yield Step(kind, text, resource=name, value=value, old=object_name(quota), new=new)
 
 
 def raise_bound(quotas: Quotas, step: Step) -> None:
-    quota = next(each for each in quotas.objects.values() if _name(each) == step.old)
+    quota = next(each for each in quotas.objects.values() if object_name(each) == step.old)
     key, field = step.resource or "", "min" if step.kind == "raise-guarantee" else "max"
     amounts = {**getattr(quota, field), key if quota.in_tree else quota.keys[key].unit: step.value}
     quotas.put(quota.kind, quota.key, replace(quota, **{field: amounts}))
 
 
-def _name(quota: Quota) -> str:
+def object_name(quota: Quota) -> str:
     """Such as `teams.gpubus.io/speech`, or `resourcequotas/speech/gpus`."""
     return f"{quota.kind.resource}/{quota.key}"

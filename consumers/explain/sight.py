@@ -1,5 +1,7 @@
 """What one reader may be told, and what stands for the rest. See docs/security.md."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 ANOTHER_TEAM = "another team"
@@ -31,6 +33,18 @@ class Sight:
     def name(self, name: str, key: str) -> str:
         """The name of the team, or of the person, whose work this is."""
         return name if self.sees(key) else ANOTHER_TEAM
+
+    def text(self, text: str, keys: Iterable[str], instead: str = ANOTHERS_POD) -> str:
+        """A finished sentence, given the keys of all the pods and gangs that it names."""
+        hidden = sorted((key for key in keys if key and not self.sees(key)), key=len, reverse=True)
+        names = "|".join(map(re.escape, hidden))
+        whole = rf"(?:the (?:gang|pod) )?(?<![\w.-])(?:{names})(?![\w-])"
+        return re.sub(whole, instead, text) if hidden else text
+
+    def only(self, namespaces: Iterable[str]) -> "Sight":
+        """Of those that a question names, if it names any."""
+        named = frozenset(namespaces)
+        return Sight(frozenset(filter(self.sees, named))) if named else self
 
 
 EVERYTHING = Sight(None)

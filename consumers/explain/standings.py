@@ -25,7 +25,7 @@ class Cards(Struct, kw_only=True):
     """A Queue's `-1` is a billion."""
     limit: float | None = None
     used: float | None = None
-    """None where gpubus does not enforce it."""
+    """None where gpubus does not enforce it, or where it would show a tenant another team's."""
     share: float | None = None
     """It is never more than the team uses and waits for. None if there is no Team or Queue."""
     borrowed: float | None = None

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from consumers.explain.budgets import cards, title
+from consumers.explain.sight import ANOTHERS_JOB, Sight
 from consumers.scheduler.lines import Job
 from consumers.scheduler.order import STARVED, Key, Order
 from consumers.scheduler.queue import Queue
@@ -96,23 +97,33 @@ def _in_turns(
 
 
 def turn_sentences(
-    job: Job, waiting: Sequence[Job], order: Order, queue: Queue, view: View
+    job: Job, waiting: Sequence[Job], order: Order, queue: Queue, view: View, sight: Sight
 ) -> list[str]:
     """Why the first of the `waiting` goes before this job, or this one before the others."""
     rival = next((each for each in waiting if each.party != job.party), None)
     if job not in waiting or len(waiting) < 2:
         return []
-    first, reasons = waiting[0], _Reasons(order, queue, view)
+    first, reasons = waiting[0], _Reasons(order, queue, view, sight)
+    name = reasons.title
     if first is job:
-        return [f"It goes before {rival.title}, as {reasons.of(job, rival)}."] if rival else []
-    text = f"It is the turn of {first.title}, as {reasons.of(first, job)}."
+        return [f"It goes before {name(rival)}, as {reasons.of(job, rival)}."] if rival else []
+    text = f"It is the turn of {name(first)}, as {reasons.of(first, job)}."
     return [text, _FORECAST] if rival else [text]
 
 
 class _Reasons:
-    def __init__(self, order: Order, queue: Queue, view: View) -> None:
+    """A team's use may be of namespaces that a tenant does not see, so they get no figures."""
+
+    def __init__(self, order: Order, queue: Queue, view: View, sight: Sight) -> None:
+        self._sight = sight
         self._order, self._shares, self._quotas = order, queue.shares, view.quotas
         self._wall_s = view.wall_s(view.now)
+
+    def title(self, job: Job) -> str:
+        return job.title if self._sight.sees(job.pods[0].key) else ANOTHERS_JOB
+
+    def _whose(self, name: str, job: Job) -> str:
+        return self._sight.name(name, job.pods[0].key)
 
     def of(self, first: Job, second: Job) -> str:
         one, other = self._order.key(first), self._order.key(second)
@@ -122,27 +133,32 @@ class _Reasons:
             return f"a priority of {first.priority} is above {second.priority}"
         if one[2] < other[2] and one[2] <= STARVED:
             if one[2] == STARVED:
-                return f"{first.title} has been passed over for too long"
-            return f"{first.title} replaces a member of a running gang"
+                return f"{self.title(first)} has been passed over for too long"
+            return f"{self.title(first)} replaces a member of a running gang"
         teams = [self._quotas.team(each.party.payer) for each in (first, second)]
         paths = zip(*(team.path for team in teams), one[2], other[2], strict=False)
         for ours, theirs, use, more in paths:
             if use < more:
-                return self._by_use(title(ours), ours.recent, title(theirs), theirs.recent)
+                names = self._whose(title(ours), first), self._whose(title(theirs), second)
+                return self._by_use(names[0], ours.recent, names[1], theirs.recent)
         if teams[0] is teams[1] and one[2] < other[2]:
             ann, bob = (each.party.person for each in (first, second))
             uses = [teams[0].people.get(name) or Recent() for name in (ann, bob)]
             unknown = "the work of no known person"
-            return self._by_use(ann or unknown, uses[0], bob or unknown, uses[1])
+            ann, bob = self._whose(ann or unknown, first), self._whose(bob or unknown, second)
+            return self._by_use(ann, uses[0], bob, uses[1])
         return "jobs that are equal in all else go by size and age"
 
     def _by_use(self, name: str, own: Recent, other_name: str, other: Recent) -> str:
         if own.rank(self._wall_s) >= other.rank(self._wall_s):
             return f"that job has waited long, and so counts only a part of the use of {name}"
+        text = f"{name} has used less of late than {other_name}"
+        if not self._sight.everything:
+            return text
         mean, more = (cards(each.mean(self._wall_s)) for each in (own, other))
         now = f"{cards(own.held)} against {cards(other.held)}"
         if float(mean) < float(more):
-            text = f"{name} has used less of late than {other_name}: {mean} against {more} card(s)"
+            text += f": {mean} against {more} card(s)"
             return f"{text} on average" + f", and {now} now" * bool(own.held or other.held)
         if float(cards(own.held)) < float(cards(other.held)):
             return f"{name} holds less than {other_name} now: {now} card(s)"
@@ -153,8 +169,8 @@ class _Reasons:
             return "a gang that was left partial is finished first"
         team, other = (self._quotas.team(each.party.payer) for each in (first, second))
         what = "guarantee" if tier is Tier.GUARANTEED else "share"
-        text = f"{title(team)} stays within its {what} with that job"
-        if not self._quotas.forest.has_tree or team is other:
+        text = f"{self._whose(title(team), first)} stays within its {what} with that job"
+        if not self._quotas.forest.has_tree or team is other or not self._sight.everything:
             return text
         figures = []
         for job, each in ((first, team), (second, other)):

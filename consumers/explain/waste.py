@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from consumers.explain.sight import EVERYTHING, Sight
 from consumers.state.holdings import held_gpus
 from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod
@@ -60,9 +61,9 @@ class _Workload:
 
 
 class Survey:
-    def __init__(self, view: View, namespace: str | None = None, most_pods: int = 0) -> None:
+    def __init__(self, view: View, sight: Sight = EVERYTHING, most_pods: int = 0) -> None:
         self._view = view
-        self._namespace = namespace
+        self._sight = sight
         self._most_pods = most_pods
         self._spaces: dict[str, NamespaceWaste] = {}
         self._worst: list[tuple[float, int, str, PodWaste]] = []
@@ -74,7 +75,7 @@ class Survey:
         view = self._view
         for pod in list(view.pods.values()):
             charge = view.ledger.get(pod.uid)
-            if charge and charge.started_at and self._namespace in (None, pod.namespace):
+            if charge and charge.started_at and self._sight.sees(pod.namespace):
                 self._add(pod, charge, view.use.idle_for(pod.uid, clock()))
                 yield
 

@@ -17,6 +17,7 @@ from consumers.leadership.leader import Leader
 from consumers.leadership.lease import Lease
 from consumers.metrics import Metrics
 from consumers.scheduler.gang_plans import ASSEMBLE_S
+from consumers.security.callers import sight_of
 from pipeline.events import MalformedError
 from pipeline.http import json_reply, read_body
 from pipeline.tokens import TOKEN_HEADER
@@ -79,7 +80,9 @@ class Forwarder:
         """Forward a read that needs the leader's state, and answer it here if that fails."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            if (url := self.lease.leader_url) and _FORWARDED not in request.headers:
+            # Without TLS the leader takes any call from here for one that may see everything.
+            checked = self.tls is not None or sight_of(request).everything
+            if (url := self.lease.leader_url) and checked and _FORWARDED not in request.headers:
                 with contextlib.suppress(aiohttp.ClientError, OSError, MalformedError):
                     return await self._forward(request, url, _READ_S)
             return await handler(request)

@@ -54,6 +54,8 @@ class Evict:
     """To be written between the dry run and the first eviction."""
     needed: Callable[[], bool] = field(default=lambda: True)
     """To be asked just before each pod or gang. The rest is left out once it says no."""
+    for_job: str = ""
+    """The pod or gang that `text` names as the one to get the room, as `namespace/name`."""
 
 
 Action = Wake | Tell | Annotate | Evict

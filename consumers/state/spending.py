@@ -15,6 +15,7 @@ from pipeline.quotas import CARD, CARDS, CORES, DEVICES, MEMORY, Amounts, Quota,
 from pipeline.request import ALL
 from pipeline.teams import Payer
 
+_ASK_AN_ADMINISTRATOR = "it has a problem, which `gpubus quota` shows to an administrator"
 _PRUNE_EVERY_S = 3600.0
 _FORGOTTEN = 1.0
 """Recent use of under a thousandth of a card."""
@@ -202,9 +203,12 @@ class Spending:
     def account(self, kind: QuotaKind, key: str) -> Account | None:
         return self.forest.accounts.get((kind, key))
 
-    def problems(self, account: Account) -> list[str]:
-        """What is wrong with its object, for its owner."""
-        return [*account.problems, *filter(None, [self.overdrawn.get(account)])]
+    def problems(self, account: Account, *, discreet: bool = False) -> list[str]:
+        """What is wrong with its object. `discreet` is for a tenant, and names no other team."""
+        found = [*account.problems, *filter(None, [self.overdrawn.get(account)])]
+        if discreet and account.quota.in_tree:  # Only administrators can mend these.
+            return [_ASK_AN_ADMINISTRATOR] if found else []
+        return [account.discreet.get(text, text) for text in found] if discreet else found
 
     @property
     def overdrawn(self) -> Mapping[Account, str]:

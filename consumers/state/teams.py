@@ -55,6 +55,8 @@ class Account:
     """The same by unit."""
     used: dict[str, int] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    discreet: dict[str, str] = field(default_factory=dict)
+    """What a tenant is told in place of a problem that names another team's object."""
     path: tuple["Account", ...] = ()
     """From its root down to itself."""
     children: list["Account"] = field(default_factory=list)
@@ -289,10 +291,11 @@ class Forest:
                 first = self._teams.setdefault(name, account) if quota.elastic else account
                 if first is not account:
                     scope = "only its max applies" if first.quota.in_tree else "it does not apply"
-                    account.problems.append(
-                        f"{scope} to the namespace {name}, which has the "
-                        f"{first.quota.kind.kind} {first.quota.key}; keep one"
-                    )
+                    text = f"{scope} to the namespace {name}, which has"
+                    problem = f"{text} the {first.quota.kind.kind} {first.quota.key}; keep one"
+                    account.problems.append(problem)
+                    if quota.namespace not in (name, first.quota.namespace):
+                        account.discreet[problem] = f"{text} another team's quota; keep one"
                 if first is account or first.quota.in_tree:
                     account.namespaces.append(name)
                     self._caps.setdefault(name, []).append(account)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
+from consumers.explain.sight import Sight
 from consumers.state.changes import Changes
 from consumers.state.view import View
 from pipeline.slices import batches, sliced, sliced_in_order
@@ -30,6 +31,14 @@ class Source(ABC, Generic[T]):
     @abstractmethod
     def render(self, group: str) -> Mapping[str, T]:
         """The group's objects by key. No two groups have the same key."""
+
+    def homes(self, item: T) -> Iterable[str]:
+        """The namespaces of which the object tells."""
+        return ()
+
+    def narrowed(self, item: T, sight: Sight) -> T | None:
+        """What a tenant sees of it, which may depend only on which of its `homes` they see."""
+        return None
 
     async def groups(self) -> list[str]:
         """`everything`, in slices if that is long work."""
@@ -58,7 +67,7 @@ class Change(NamedTuple, Generic[T]):
 class Table(Generic[T]):
     def __init__(self, source: Source[T], changes: Changes) -> None:
         self.items: dict[str, T] = {}
-        self._source = source
+        self.source = source
         self._changes = changes
         self._keys: dict[str, tuple[str, ...]] = {}
         self._due: set[str] = set()
@@ -74,7 +83,7 @@ class Table(Generic[T]):
 
         It stops while the view is not ready, as what is missing then has not really gone.
         """
-        source, due = self._source, self._due
+        source, due = self.source, self._due
         if not self._begun:
             due.update(await source.groups())
             self._begun = True
@@ -89,7 +98,7 @@ class Table(Generic[T]):
         return [change async for change in in_order]
 
     def _redo(self, group: str) -> Iterator[Change[T]]:
-        fresh = self._source.render(group)
+        fresh = self.source.render(group)
         for key in self._keys.pop(group, ()):
             if key not in fresh:
                 yield Change(key, self.items.pop(key), None)

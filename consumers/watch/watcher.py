@@ -5,11 +5,13 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
+from consumers.explain.sight import EVERYTHING, Sight
 from pipeline.slices import pause
 
 
 class Watcher:
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, sight: Sight = EVERYTHING) -> None:
+        self.sight = sight
         self.begun = False
         self.backlog_bytes = 0
         self.ended_at: float | None = None

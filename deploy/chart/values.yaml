@@ -175,10 +175,12 @@ mirror:
   installCrds: true  # Set it to false if nvidia-gpu-scheduler has left its own.
 
 rbac:
-  viewers: []  # Who may use the command, such as [{kind: Group, name: ml-platform}].
+  viewers: []  # Who sees every team, such as [{kind: Group, name: ml-platform}].
   # Anyone signed in may read the webhook's registration, which tells the command where gpubus is.
   # With false, only `viewers` may.
   publicDiscovery: true
+  # Whoever may list pods in a namespace may use the command for it. It needs publicDiscovery.
+  selfService: true
   # Who may read /metrics, beside the ServiceMonitor and whoever may already `get` that URL, such as
   # [{kind: ServiceAccount, name: prometheus, namespace: monitoring}].
   metricsReaders: []

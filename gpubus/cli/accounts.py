@@ -72,14 +72,18 @@ async def report(
     prices: Annotated[
         Path | None, flag("prices", "A CSV or YAML file of each model's price for a GPU-hour.")
     ] = None,
-    namespace: Annotated[str | None, flag("namespace", "By default all.", "-n")] = None,
+    namespaces: Annotated[
+        list[str] | None, flag("namespace", "By default all that you may see. Repeatable.", "-n")
+    ] = None,
     everywhere: Annotated[bool, flag("all-namespaces", "The default.", "-A")] = False,
     output: Annotated[
         Literal["table", "json", "yaml", "csv", "wide"], flag("output", "Format.", "-o")
     ] = "table",
 ) -> None:
     """Add up booked and used GPU-hours, for a month or any other span."""
-    viewing = ViewFlags(access=access, namespace=namespace, everywhere=everywhere)
+    named = (name.strip() for each in namespaces or () for name in each.split(","))
+    scopes = map(ViewFlags(access=access).scope, filter(None, () if everywhere else named))
+    only = list(dict.fromkeys(scope.namespace or "" for scope in scopes))
     keys = list(dict.fromkeys(k.strip() for each in by or ["namespace"] for k in each.split(",")))
     check_keys(keys)
     listing.check(columns := _bill_columns(keys, priced=bool(prices)))
@@ -88,8 +92,7 @@ async def report(
     zone, priced = read_zone(timezone), Prices(prices) if prices else None
     query = _span(month, since, until, datetime.now(zone))
     query += [("by", key) for key in dict.fromkeys([*kept, *(LABEL + k for k in labels)])]
-    if only := viewing.narrowed().namespace:
-        query.append(("namespace", only))
+    query += [("namespace", name) for name in only]
     if "day" in keys:
         query.append(("timezone", str(zone)))
 
@@ -112,7 +115,7 @@ async def report(
     if output == "csv":
         typer.echo(csv_text(bill, keys), nl=False)
     else:
-        draw = partial(draw_bill, bill=bill, by=keys, selector=listing.selector, namespace=only)
+        draw = partial(draw_bill, bill=bill, by=keys, selector=listing.selector)
         Report(bill, draw).print(output)
     for text in warnings(bill) if output not in TABLES else ():
         typer.echo(f"gpubus: {text}", err=True)

@@ -34,7 +34,7 @@ HOLDERS: Columns[Holder] = {
     "model": lambda each: each.model,
     "pod": lambda each: each.pod,
     "share": lambda each: each.gpu_share,
-    "since": lambda each: -each.started_at.timestamp(),
+    "since": lambda each: -each.started_at.timestamp() if each.started_at else None,
 }
 
 

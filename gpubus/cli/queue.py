@@ -8,6 +8,7 @@ from gpubus.cli.listing import NAMES, Columns, ListFlags
 from gpubus.cli.options import flag
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
+from gpubus.client.server import within
 from gpubus.render.queue import draw_queue
 
 QUEUE: Columns[QueueItem] = {
@@ -31,7 +32,7 @@ async def queue(
     # A place in the queue means little without the other teams', so only -n narrows it.
     namespace = viewing.narrowed().namespace
     client = await viewing.access.server()
-    found = await client.fetch("/v1/queue", Listing[QueueItem])
+    found = await client.fetch(within("/v1/queue", namespace), Listing[QueueItem])
     items = [item for item in found.items if namespace in (None, item.namespace)]
     elsewhere = len(found.items) - len(items)
     if listing.selector:  # A gang is shown if any of its members matches.

@@ -6,6 +6,7 @@ from consumers.explain.standings import QuotaItem, Standings
 from gpubus.cli.listing import NAMES, Columns, ListFlags, SortBy
 from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
+from gpubus.client.server import within
 from gpubus.render.quotas import draw_quotas
 from pipeline.quotas import MEMORY
 
@@ -43,7 +44,7 @@ async def quota(viewing: ViewFlags, sort_by: SortBy = "") -> Report:
     # What one team lends another borrows, so only -n narrows it.
     namespace = viewing.narrowed().namespace
     client = await viewing.access.server()
-    found = await client.fetch("/v1/quotas", Standings)
+    found = await client.fetch(within("/v1/quotas", namespace), Standings)
     items = listing.sorted(_over(namespace, found.items) if namespace else found.items, QUOTAS)
     notes = found.notes
     return Report(Standings(items, notes), lambda page: draw_quotas(page, items, namespace, notes))

@@ -55,7 +55,7 @@ async def pod(
     """Show what each GPU pod has booked beside what it uses, the most idle first."""
     listing.check(PODS, name)
     access, (scope, name) = viewing.access, viewing.locate(name)
-    listed = await (await access.server()).pods()
+    listed = await (await access.server()).pods(scope.namespace)
     pods = [each for each in listed if scope.holds(each.namespace) and name in (None, each.name)]
     if name and not pods:
         raise GpubusError(scope.missing(f"GPU pod named {name}"))
@@ -75,7 +75,7 @@ async def job(
     access, (scope, name) = viewing.access, viewing.locate(name)
     jobs = await choose_jobs(access, scope, name, kind)
     jobs = listing.matching(jobs, lambda each: each.labels)
-    uses = job_uses(jobs, await (await access.server()).pods())
+    uses = job_uses(jobs, await (await access.server()).pods(scope.namespace))
     uses = [u for u in uses if name or u.pods or (u.job.gpus and not u.job.ended)]
     if name:
         uses[0].pods = listing.sorted(uses[0].pods, PODS)

@@ -32,9 +32,12 @@ def _access(
         flag("kubeconfig", "The cluster; by default the local stack, or else kubectl's."),
     ] = None,
     context: Annotated[str | None, flag("context", "The kubeconfig's context to use.")] = None,
+    as_user: Annotated[
+        str | None, flag("as", "See what this user sees, as with kubectl.", metavar="USER")
+    ] = None,
     folder: StackDir = DEFAULT_DIR,
 ) -> Access:
-    return Access(server, kubeconfig, folder, context or None)
+    return Access(server, kubeconfig, folder, context or None, as_user or None)
 
 
 AccessFlags = Annotated[Access, Flags(_access)]

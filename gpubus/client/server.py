@@ -5,12 +5,13 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
+from urllib.parse import urlencode
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
-from consumers.api.items import Listing, NodeItem, PodItem
+from consumers.api.items import Listing, NodeItem, OwnRights, PodItem
 from consumers.explain.free_model import FreeModel
 from pipeline.errors import GpubusError, UsageError, describe
 from pipeline.events import MalformedError, decode, encode
@@ -22,6 +23,11 @@ class _Refusal(Struct):
     error: str = ""
     message: str = ""
     """From the API server, if the call went through it."""
+
+
+def within(path: str, namespace: str | None) -> str:
+    """The server refuses a namespace that is not the caller's, which would look empty otherwise."""
+    return f"{path}?{urlencode({'namespace': namespace})}" if namespace else path
 
 
 async def _no_headers() -> Mapping[str, str]:
@@ -43,6 +49,8 @@ class ServerClient:
     cure: str = "check --server"
     proxy: str | None = None
     impersonation: tuple[tuple[str, str], ...] = ()
+    forget: Callable[[], None] = lambda: None
+    """It is called on a 401, so that the next call has a new token."""
 
     async def fetch(
         self, path: str, kind: type[T], body: object = None, *, timeout_s: float = 30
@@ -62,8 +70,11 @@ class ServerClient:
     async def nodes(self) -> list[NodeItem]:
         return (await self.fetch("/v1/nodes", Listing[NodeItem])).items
 
-    async def pods(self) -> list[PodItem]:
-        return (await self.fetch("/v1/pods", Listing[PodItem])).items
+    async def pods(self, namespace: str | None = None) -> list[PodItem]:
+        return (await self.fetch(within("/v1/pods", namespace), Listing[PodItem])).items
+
+    async def rights(self) -> OwnRights:
+        return await self.fetch("/v1/rights", OwnRights)
 
     async def free(self) -> list[FreeModel]:
         return (await self.fetch("/v1/free", Listing[FreeModel])).items
@@ -94,7 +105,9 @@ class ServerClient:
                 ssl=self.tls,
                 server_hostname=self.server_name,
             ) as response:
-                if (status := response.status) != 200:
+                if (status := response.status) == 401:
+                    self.forget()
+                if status != 200:
                     raise self._refusal(status, decode(await response.read(), _Refusal))
                 yield response
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as cause:
@@ -116,5 +129,5 @@ class ServerClient:
         if status == 400:
             return UsageError(text)
         if refusal.error:
-            return GpubusError(text if status == 404 else f"{self.url}: {text}")
+            return GpubusError(text if status in (403, 404) else f"{self.url}: {text}")
         return GpubusError(f"{self.url}: {text}; {self.cure}")

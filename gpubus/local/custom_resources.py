@@ -1,10 +1,11 @@
-"""Makes the local stack ready for the mirror's objects, PodGroups, teams and quotas."""
+"""Makes the local stack ready for the mirror's objects, PodGroups, teams, quotas and logins."""
 
 import asyncio
 from http import HTTPStatus
 from pathlib import Path
 
 from consumers.compat.crds import definitions, pod_group_definitions, quota_definitions
+from consumers.security.login_objects import login_definition
 from pipeline.errors import GpubusError
 from pipeline.kube.client import KubeClient, read_object
 from pipeline.kube.failures import ignoring
@@ -17,7 +18,7 @@ _SERVED_WITHIN_S = 60
 
 async def install_custom_resources(kubeconfig: Path) -> None:
     """Returns once the API server serves them."""
-    wanted = [*definitions(), *pod_group_definitions(), *quota_definitions()]
+    wanted = [*definitions(), *pod_group_definitions(), *quota_definitions(), login_definition()]
     async with KubeClient.connect(kubeconfig) as client:
         for definition in wanted:
             with ignoring(HTTPStatus.CONFLICT):

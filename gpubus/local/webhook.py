@@ -1,21 +1,43 @@
-"""Switches the admission webhook on in the local stack."""
+"""Switches the admission webhook and policies on in the local stack."""
 
 import asyncio
 import base64
 import contextlib
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from consumers.extender.admission import PATH, webhook_configuration
+from consumers.security.login_objects import CREATE_RULE, login_policy
 from gpubus.local.process import HOST
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError, KubeClient
 from pipeline.kube.failures import ignoring
 from pipeline.kube.webhooks import SERVER_ANNOTATION, WEBHOOKS, probe_webhook
 from pipeline.routing import RoutingSettings
-from pipeline.routing.creators import policy_objects
+from pipeline.routing.creators import plural, policy_objects
 
-_POLICY_RESOURCES = "validatingadmissionpolicies", "validatingadmissionpolicybindings"
+_RBAC = "rbac.authorization.k8s.io"
+
+
+def _self_service() -> list[dict[str, Any]]:
+    """What the chart gives everybody, so that `--as` shows a tenant's view here too."""
+    named = {"apiVersion": f"{_RBAC}/v1", "metadata": {"name": "gpubus-self-service"}}
+    registration = {
+        "apiGroups": ["admissionregistration.k8s.io"],
+        "resources": ["mutatingwebhookconfigurations"],
+        "resourceNames": ["gpubus"],
+        "verbs": ["get"],
+    }
+    binding = {
+        "roleRef": {"kind": "ClusterRole", "name": "gpubus-self-service"},
+        "subjects": [{"kind": "Group", "name": "system:authenticated"}],
+    }
+    return [
+        *login_policy(),
+        named | {"kind": "ClusterRole", "rules": [CREATE_RULE, registration]},
+        named | {"kind": "ClusterRoleBinding"} | binding,
+    ]
 
 
 async def register_webhook(
@@ -34,7 +56,8 @@ async def register_webhook(
     if server:
         configuration["metadata"]["annotations"][SERVER_ANNOTATION] = server
     async with KubeClient.connect(kubeconfig) as client:
-        for resource, body in zip(_POLICY_RESOURCES, policy_objects(), strict=True):
+        for body in (*policy_objects(), *_self_service()):
+            resource = plural(body["kind"]).replace("policys", "policies")
             with ignoring(HTTPStatus.CONFLICT):
                 await client.call("POST", f"/apis/{body['apiVersion']}/{resource}", body)
         await client.call("POST", WEBHOOKS, configuration)

@@ -31,7 +31,7 @@ class Core:
 @dataclass(frozen=True, kw_only=True)
 class Part:
     reads: Sequence[web.RouteDef] = ()
-    """Every server answers these, to callers who may read."""
+    """Every server answers these, to viewers, and to tenants if `NARROWED` lists the path."""
     leader_reads: Sequence[web.RouteDef] = ()
     """The same, but a standby first asks the leader."""
     writes: Sequence[web.RouteDef] = ()

@@ -2,7 +2,9 @@
 
 from functools import partial
 
-from consumers.api.lists import watch_routes
+from aiohttp import web
+
+from consumers.api.lists import own_rights, watch_routes
 from consumers.compat.gpu_scheduler_reads import model_probes, model_reads
 from consumers.compat.gpu_scheduler_verbs import ModelVerbs
 from consumers.compat.gpushare_marks import advertise_capacity, pod_annotations
@@ -26,6 +28,7 @@ def showing(core: Core, settings: ServerSettings) -> Part:
     return Part(
         reads=[
             *watch_routes(hub),
+            web.get("/v1/rights", own_rights),
             *gpushare_reads(view),
             *model_reads(view, hub, mirror_namespace or "default"),
         ],

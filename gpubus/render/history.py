@@ -53,7 +53,7 @@ def draw_holders(page: Page, holders: Holders, zone: tzinfo) -> None:
             short_model(each.model or UNKNOWN),
             each.pod,
             figure(each.gpu_share, form=".2f"),
-            clock(each.started_at.astimezone(zone)),
+            clock(each.started_at.astimezone(zone)) if each.started_at else "-",
         )
     page.table(grid)
     if holders.unknown:

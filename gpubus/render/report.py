@@ -27,10 +27,11 @@ _NOT_TEXT = re.compile(
 """What a spreadsheet would take for a formula, a truth value, a number or a date."""
 
 
-def draw_bill(
-    page: Page, bill: Bill, by: Sequence[str], selector: str, namespace: str | None
-) -> None:
-    only = f", only namespace {namespace}" if namespace else ""
+def draw_bill(page: Page, bill: Bill, by: Sequence[str], selector: str) -> None:
+    namespaces = bill.namespaces or []
+    only = f", only namespace{'s' * (len(namespaces) > 1)} {', '.join(namespaces)}" * bool(
+        namespaces
+    )
     only += f", only pods with {selector}" if selector else ""
     page.say(f"{clock(bill.since)} to {clock(bill.until)}, {bill.timezone}{only}", "bold")
     split = any(item.get("guaranteed_gpu_hours") for item in bill.items)

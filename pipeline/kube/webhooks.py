@@ -26,6 +26,7 @@ class ServiceReference(Struct):
 
 class ClientConfig(KubeStruct):
     service: ServiceReference | None = None
+    url: str = ""
     ca_bundle: bytes = b""
 
 

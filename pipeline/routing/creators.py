@@ -127,20 +127,23 @@ def policy_objects() -> list[dict[str, Any]]:
             "existing one'"
         ),
     }
+    policy = {
+        "failurePolicy": "Fail",
+        "matchConstraints": {"resourceRules": [pods, *workload_rules("/status")]},
+        "variables": [{"name": name, "expression": cel} for name, cel in variables.items()],
+        "validations": [validation],
+    }
+    return with_binding(_POLICY, policy)
+
+
+def with_binding(name: str, policy: dict[str, Any]) -> list[dict[str, Any]]:
+    """The ValidatingAdmissionPolicy that has this spec, and the binding that enforces it."""
     specs = {
-        "ValidatingAdmissionPolicy": {
-            "failurePolicy": "Fail",
-            "matchConstraints": {"resourceRules": [pods, *workload_rules("/status")]},
-            "variables": [{"name": name, "expression": cel} for name, cel in variables.items()],
-            "validations": [validation],
-        },
-        "ValidatingAdmissionPolicyBinding": {
-            "policyName": _POLICY,
-            "validationActions": ["Deny"],
-        },
+        "ValidatingAdmissionPolicy": policy,
+        "ValidatingAdmissionPolicyBinding": {"policyName": name, "validationActions": ["Deny"]},
     }
     version = "admissionregistration.k8s.io/v1"
     return [
-        {"apiVersion": version, "kind": kind, "metadata": {"name": _POLICY}, "spec": spec}
+        {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
         for kind, spec in specs.items()
     ]

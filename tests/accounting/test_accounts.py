@@ -8,6 +8,7 @@ import pytest
 
 from consumers.accounting.books import Books
 from consumers.accounting.reading import Reading
+from consumers.explain.sight import Sight
 from consumers.state.holdings import held_gpus
 from gpubus.inputs.mig_tables import H100
 from pipeline.accounts import KEY, AccountRecord, HeldGpu, Owner, Tenure, Watched
@@ -40,7 +41,7 @@ async def test_hours_by_each_key_and_for_any_span(rig, leader):
     assert await rig.hours() == {"blue": 2, "red": 3}
     assert await rig.hours(by=("model", "namespace")) == {"H100|red": 2, "T4|blue": 2, "T4|red": 1}
     assert await rig.hours(by=("label:team",)) == {"None": 2, "x": 3}
-    assert await rig.hours(by=("pod",), namespace="red") == {"red/a": 1, "red/b": 2}
+    assert await rig.hours(by=("pod",), sight=Sight(frozenset(["red"]))) == {"red/a": 1, "red/b": 2}
     assert await rig.hours(1.5 * HOUR, 2.5 * HOUR) == {"blue": 0.5, "red": 0.75}
     assert await rig.unknown() == []
     assert await rig.unknown(-HOUR, HOUR) == [(-HOUR, 0, "no-records")]

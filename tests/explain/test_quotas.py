@@ -3,6 +3,8 @@
 import json
 from types import SimpleNamespace
 
+from aiohttp.test_utils import make_mocked_request
+
 from consumers.api.queue import QueueReads
 from consumers.api.why import Why
 from consumers.explain.planner import Candidate, Planner
@@ -87,7 +89,7 @@ async def test_why_blames_the_quota_and_the_table_is_drawn(capsys):
     why = Why(
         view, SimpleNamespace(call=call), QueueReads(view, rig.world.scheduler), RoutingSettings()
     )
-    answer = await why.answer(SimpleNamespace(query={"pod": "a/a2"}))
+    answer = await why.answer(make_mocked_request("GET", "/?pod=a/a2"))
     page = Page(text_console())
     draw_answer(page, answer)
     draw_quotas(page, list(filter(None, quota_items(rig.world.scheduler))), None)

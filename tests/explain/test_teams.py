@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+from aiohttp.test_utils import make_mocked_request
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
@@ -78,7 +79,7 @@ def why(monkeypatch):
 
         reads = QueueReads(site.view, site.scheduler)
         asked = Why(site.view, SimpleNamespace(call=call), reads, RoutingSettings())
-        answer = await asked.answer(SimpleNamespace(query={"pod": pod.key}))
+        answer = await asked.answer(make_mocked_request("GET", f"/?pod={pod.key}"))
         return " ".join(drawn(draw_answer, answer))
 
     return ask

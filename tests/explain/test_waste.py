@@ -2,6 +2,7 @@
 
 import pytest
 
+from consumers.explain.sight import EVERYTHING, Sight
 from consumers.explain.waste import Survey
 from tests.support.manifests import pod
 from tests.support.use import card_usage, report, run_pod, start
@@ -37,7 +38,7 @@ def surveyed(world, *options):
 
 
 def test_a_full_card_at_rest_comes_first_and_replicas_share_a_suggestion(world):
-    pods = surveyed(world, None, 9).pods()
+    pods = surveyed(world, EVERYTHING, 9).pods()
     assert [(p.pod, p.idle_gpu_hours, p.idle_seconds, p.mean_load_percent) for p in pods] == [
         ("notebook", 0.95, 3600, 0),
         ("web1", 0, 0, 20),
@@ -49,8 +50,8 @@ def test_a_full_card_at_rest_comes_first_and_replicas_share_a_suggestion(world):
         *[(3840, 2, 3600)] * 2,
         (None, 0, 0),
     ]
-    assert surveyed(world, None, 2).pods() == pods[:2]
-    assert surveyed(world, "web", 9).pods() == pods[1:3]
+    assert surveyed(world, EVERYTHING, 2).pods() == pods[:2]
+    assert surveyed(world, Sight(frozenset(["web"])), 9).pods() == pods[1:3]
 
 
 def test_namespaces(world):

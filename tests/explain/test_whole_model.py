@@ -7,6 +7,7 @@ from unittest import mock
 
 import msgspec
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
 from consumers.api import plan, why
 from consumers.api.queue import QueueReads
@@ -46,7 +47,7 @@ async def asked_why(site, manifest):
     client = SimpleNamespace(call=mock.AsyncMock(return_value=encode(manifest)))
     asking = why.Why(site.view, client, QueueReads(site.view, site.scheduler), RoutingSettings())
     with mock.patch.object(why, "namespace_labels", mock.AsyncMock(return_value={})):
-        return await asking.answer(SimpleNamespace(query={"pod": "default/any"}))
+        return await asking.answer(make_mocked_request("GET", "/?pod=default/any"))
 
 
 def nodes(pods):

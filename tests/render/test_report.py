@@ -37,7 +37,6 @@ def test_a_table_states_its_span_its_costs_and_what_it_lacks(tmp_path):
         make_bill(report, BY, read_zone("Europe/Berlin"), Prices(tmp_path / "p.csv")),
         BY,
         "",
-        None,
     )
     assert [line.text for line in page.text()] == [
         "2026-11-01 00:00 to 2026-12-01 00:00, Europe/Berlin",
@@ -89,7 +88,7 @@ def test_a_tree_is_priced_by_row_and_counted_once(tmp_path):
     ]
     report, page = Report(since=FIRST, until=LAST, items=items, unknown=[]), Page(Console(width=80))
     bill = make_bill(report, ["team", "day"], UTC, Prices(tmp_path / "p.csv"))
-    draw_bill(page, bill, ["team"], "", None)
+    draw_bill(page, bill, ["team"], "")
     assert [line.text for line in page.text()][2:] == [
         "TEAM   PARENT  GPU-HOURS  GUARANTEED  BORROWED  MEASURED  USED  COST $",
         "lab    -          15.000       4.000    11.000        0%     ?   25.00",

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
 from consumers.api import plan, why
 from consumers.api.queue import QueueReads
@@ -71,7 +72,7 @@ async def test_plan_and_why_obey_it(rig):
         planning = plan.Planning(view, client, Binpack, scheduler, RoutingSettings())
         (planned,) = (await planning._plan(plan.Question(pods=[encode(manifest)]))).pods
         asking = why.Why(view, client, QueueReads(view, scheduler), RoutingSettings())
-        answer = await asking.answer(SimpleNamespace(query={"pod": "default/p"}))
+        answer = await asking.answer(make_mocked_request("GET", "/?pod=default/p"))
     assert (planned.node, planned.reasons[Refusal.SELECTOR]) == (None, 1)
     assert {each.name: each.reason for each in answer.nodes}["theirs"] == Refusal.SELECTOR
     assert {each.node for each in answer.remedies} == {"mine"}

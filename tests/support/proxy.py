@@ -29,7 +29,7 @@ class Proxy:
         async def forward():
             headers = {
                 k: request.headers[k]
-                for k in ("Authorization", "Content-Type")
+                for k in ("Authorization", "Content-Type", "Impersonate-User")
                 if k in request.headers
             }
             url = self._upstream + request.raw_path

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from consumers.api.lists import NodeItems, PodItems
 from consumers.compat.resources import GpuNodes, GpuPods
+from consumers.explain.sight import EVERYTHING, Sight
 from consumers.state.ledger import Stage
 from consumers.watch.stream import Stream, WatchFormat
 from consumers.watch.watcher import Watcher
@@ -114,8 +115,8 @@ class Play(World):
 
 
 class Reader:
-    def __init__(self, stream, key):
-        self.key, self.items, self.watcher = key, {}, Watcher(None)
+    def __init__(self, stream, key, sight=EVERYTHING):
+        self.key, self.items, self.watcher = key, {}, Watcher(None, sight)
         self.bookmarked = asyncio.Event()
         stream.watchers.add(self.watcher)
 
@@ -147,8 +148,10 @@ def test_a_replayed_watch_equals_the_list(rounds):
     async def follow(source, key, listing):
         play = Play()
         stream = Stream(play.view, source, WatchFormat())
-        early = Reader(stream, key)
-        async with background(early.read()) as reading:
+        early, seeing = Reader(stream, key), source(play.view)
+        tenants = [Reader(stream, key, Sight(frozenset([home]))) for home in ("a", "default")]
+        everybody = asyncio.gather(*(each.read() for each in (early, *tenants)))
+        async with background(everybody) as reading:
             for steps in rounds:
                 for name, pick in steps:
                     getattr(play, name)(pick)
@@ -159,14 +162,23 @@ def test_a_replayed_watch_equals_the_list(rounds):
                     assert early.items == before
                     play.tick()
                 late = Reader(stream, key)
-                early.bookmarked.clear()
+                readers = early, late, *tenants
+                for each in readers:
+                    each.bookmarked.clear()
                 await stream.publish(keep_alive_s=0)
                 listed = {key(item): item for item in json.loads(encode(listing(play.view)))}
                 async with background(late.read()):
-                    while not (early.bookmarked.is_set() and late.bookmarked.is_set()):
+                    while not all(each.bookmarked.is_set() for each in readers):
                         assert not reading.done()
                         await asyncio.sleep(0)
                 assert early.items == late.items == listed
+                for each in tenants:
+                    seen = (
+                        seeing.narrowed(item, each.watcher.sight) for item in listing(play.view)
+                    )
+                    assert each.items == {
+                        key(i): i for i in json.loads(encode([*filter(None, seen)]))
+                    }
                 stream.watchers.remove(late.watcher)
 
     async def follow_each():

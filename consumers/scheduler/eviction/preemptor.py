@@ -446,6 +446,7 @@ class Preemptor:
             job.name,
             [Annotate(p.uid, p.key, {CLAIM_ANNOTATION: node}) for p, node, _ in real],
             needed,
+            job.title.removeprefix("the gang "),
         )
 
     def _note_repelled(self, job: Job, choice: Choice) -> None:

@@ -55,6 +55,12 @@ rules:
   {{- (.Files.Get "files/people.yaml" | fromYaml).rules | toYaml | nindent 2 }}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  # To learn who runs a command. It creates one only as a dry run, which the policy has to refuse.
+  - {apiGroups: [gpubus.io], resources: [logins], verbs: [create, get, list, delete]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [gpubus-logins]
+    verbs: [get]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gpubus]
