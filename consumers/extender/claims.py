@@ -12,7 +12,14 @@ from pipeline.claims import DRA
 from pipeline.kube.client import KubeClient, read_object
 from pipeline.kube.failures import attempt
 from pipeline.kube.objects import Named, Pod, PodClaim
-from pipeline.routing.claimed import Claimed, ClaimSpec, beyond_its_turn, of_nvidia, read_claimed
+from pipeline.routing.claimed import (
+    Claimed,
+    ClaimSpec,
+    beyond_its_turn,
+    of_nvidia,
+    read_claimed,
+    unread,
+)
 from pipeline.routing.creators import controller_of
 from pipeline.routing.manifest import Json, checked
 from pipeline.tasks import Outage
@@ -50,10 +57,13 @@ class ClaimReader:
         view, specs = self._view, dict[str, ClaimSpec | None](known or {})
         if not view.dra.classes:
             return Claimed()
+        served = any(map(view.has_node, view.dra.nodes))
         claims = [each for each in pod.spec.resource_claims if each.name not in specs]
-        reads = {c.name: self._spec(pod.metadata.namespace, c) for c in claims[:_MOST_CLAIMS]}
+        if len(claims) > _MOST_CLAIMS:
+            return unread(f"the pod has over {_MOST_CLAIMS} claims; give it fewer", served=served)
+        reads = {claim.name: self._spec(pod.metadata.namespace, claim) for claim in claims}
         specs |= zip(reads, await asyncio.gather(*reads.values()), strict=True)
-        return read_claimed(pod, specs, view.dra.classes, any(map(view.has_node, view.dra.nodes)))
+        return read_claimed(pod, specs, view.dra.classes, served)
 
     def limited(self, pod: Pod) -> bool:
         return self._view.quotas.limits(payer_of(pod))

@@ -43,7 +43,9 @@ def draw_answer(page: Page, answer: Answer, past: Sequence[Moment] = ()) -> None
         whom = "its gang" if answer.state.startswith("gang-") else "it"
         page.say(f"Any one of these would start {whom}, the smallest change first:", "bold")
     elif answer.nodes and not answer.cut_short:
-        page.say("No small change would start it now. `gpubus plan --add-nodes FILE` tries more nodes.")
+        page.say(
+            "No small change would start it now. `gpubus plan --add-nodes FILE` tries more nodes."
+        )
     for number, remedy in enumerate(answer.remedies, 1):
         page.say(f"{number}. {_sentence(remedy)}", indent=3)
     if answer.cut_short:

@@ -101,6 +101,11 @@ def read_claimed(
     return Claimed(warning=_UNQUEUED + told[0], obstacle=told[0] if found.cards and served else "")
 
 
+def unread(cause: str, *, served: bool) -> Claimed:
+    """Of claims that may be for cards, and were not looked at."""
+    return Claimed(warning=_UNQUEUED + cause, obstacle=cause) if served else Claimed()
+
+
 def beyond_its_turn(pod: Pod, claimed: Claimed) -> Claimed:
     """Of a pod that exists, and is queued only for what its claims asked when it was created."""
     queued = (gpu_resources(each).get(CLAIMED_GPUS) for each, _ in container_spans(pod))

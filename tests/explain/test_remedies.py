@@ -163,7 +163,11 @@ def editable(root):
         if isinstance(each, GpuPod):
             found[id(each)] = each
         elif id(each) not in found and not value:
-            if own or isinstance(each, dict | list | set | deque | np.ndarray) or hasattr(each, "__func__"):
+            if (
+                own
+                or isinstance(each, dict | list | set | deque | np.ndarray)
+                or hasattr(each, "__func__")
+            ):
                 found[id(each)] = each
                 due += [each.__self__] if hasattr(each, "__func__") else gc.get_referents(each)
     return found

@@ -73,6 +73,12 @@ ESCAPES = {
     "all": (MINE, {"exactly": ONE | {"allocationMode": "All"}}, {}, "`exactly` with a count"),
     "alternatives": (MINE, {"firstAvailable": [ONE]}, {}, "`exactly` with a count"),
     "MIG": (MINE, {"exactly": {"deviceClassName": "mig.nvidia.com"}}, {}, "nvidia.com/gpumem"),
+    "too many": (
+        {"resourceClaims": [{"name": f"c{n}", "resourceClaimName": "t"} for n in range(33)]},
+        CARD,
+        {},
+        "give it fewer",
+    ),
     "beside a share": (MINE, CARD, {"mem": 1}, "one of the two ways"),
 }
 
