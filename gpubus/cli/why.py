@@ -79,7 +79,7 @@ async def why(
 
     async def of_workload(*kinds: str) -> Report:
         async with access.cluster() as cluster:
-            reader = Reader(cluster, scope)
+            reader = Reader(cluster, reach := await access.reach(scope, cluster))
 
             async def explain(kind: str) -> WorkloadAnswer | None:
                 if kind == _IMPLIED:
@@ -90,7 +90,17 @@ async def why(
                         [p for p in pods if p.metadata.uid in uids], name, ask
                     )
                 if kind not in OPERATORS:
-                    return await explain_workload(cluster, kind, scope.namespace, name, ask)
+                    answers = {
+                        each.namespace or "": answer
+                        for each in reach.parts
+                        if (
+                            answer := await explain_workload(
+                                cluster, kind, each.namespace, name, ask
+                            )
+                        )
+                    }
+                    only_home(kind, name, set(answers))
+                    return next(iter(answers.values()), None)
                 job = await find_workload(reader, kind, name, if_allowed=len(kinds) > 1)
                 return await explain_operated(cluster, kind, job, ask) if job else None
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gpubus.client.authorities import SYSTEM_TLS
+from gpubus.client.scope import Scope
 from gpubus.client.server import ServerClient
 from gpubus.client.tokens import Tokens, with_cure
 from gpubus.stack_file import STACK_FILE, StackInfo, read_stack_file
@@ -63,6 +64,13 @@ class Access:
         credentials = await self._credentials(file)  # No file: the service account's.
         async with contextlib.aclosing(KubeClient(credentials)) as client:
             yield client
+
+    async def reach(self, scope: Scope, cluster: KubeClient) -> Scope:
+        """Only the server can tell a tenant which namespaces are theirs."""
+        with contextlib.suppress(GpubusError):  # The list that follows then names the cause.
+            if scope.namespace is None and not await _may_list_all_pods(cluster):
+                return Scope(None, tuple((await (await self.server()).rights()).namespaces or ()))
+        return scope
 
     def config_file(self) -> Path:
         if (file := self._config_file()) is None:

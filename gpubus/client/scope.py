@@ -8,6 +8,13 @@ from urllib.parse import quote
 class Scope:
     namespace: str | None
     """None is all of them."""
+    own: tuple[str, ...] = ()
+    """All of them, for someone who may not list things across the cluster."""
+
+    @property
+    def parts(self) -> "list[Scope]":
+        """The API server can list each in one call."""
+        return [Scope(each) for each in self.own] or [self]
 
     def holds(self, namespace: str) -> bool:
         return self.namespace in (None, namespace)

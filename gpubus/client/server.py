@@ -15,6 +15,7 @@ from consumers.api.items import Listing, NodeItem, OwnRights, PodItem
 from consumers.explain.free_model import FreeModel
 from pipeline.errors import GpubusError, UsageError, describe
 from pipeline.events import MalformedError, decode, encode
+from pipeline.tokens import VIEWER_ACCOUNT
 
 T = TypeVar("T")
 
@@ -130,4 +131,5 @@ class ServerClient:
             return UsageError(text)
         if refusal.error:
             return GpubusError(text if status in (403, 404) else f"{self.url}: {text}")
-        return GpubusError(f"{self.url}: {text}; {self.cure}")
+        cure = f"ask an administrator for the role {VIEWER_ACCOUNT}" if status == 403 else self.cure
+        return GpubusError(f"{self.url}: {text}; {cure}")

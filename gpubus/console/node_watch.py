@@ -25,6 +25,7 @@ class _Line(Struct):
 
 
 class _Farewell(Struct):
+    reason: str = ""
     message: str
 
 
@@ -68,7 +69,9 @@ class NodeWatch:
         async with contextlib.aclosing(self._lines()) as lines:
             async for line in lines:
                 if line.type == "ERROR":
-                    raise GpubusError(decode(line.object, _Farewell).message)
+                    if (farewell := decode(line.object, _Farewell)).reason == "Forbidden":
+                        return  # As when its token has run out. The next watch has a new one.
+                    raise GpubusError(farewell.message)
                 if line.type == "BOOKMARK":
                     whole = True
                 elif line.type == "DELETED":

@@ -32,7 +32,7 @@ async def choose_jobs(
             raise UsageError(f"--type: {kind!r} is no job type; use one of {', '.join(TYPES)}")
         kind = spelt[0]
     async with access.cluster() as client:
-        reader = Reader(client, scope)
+        reader = Reader(client, await access.reach(scope, client))
         jobs = await read_jobs(reader, time.time())
     if denied := tuple(reader.denied):
         _warn_once(denied)
@@ -58,7 +58,9 @@ async def choose_servings(
 ) -> list[Serving]:
     """The model servers that match. With a name, there must be exactly one."""
     async with access.cluster() as client:
-        servings = await read_servings(Reader(client, scope), time.time())
+        servings = await read_servings(
+            Reader(client, await access.reach(scope, client)), time.time()
+        )
     kind = None if kind is None else serving_type(kind, servings)
     servings = [
         each

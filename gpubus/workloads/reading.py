@@ -1,5 +1,6 @@
 """Lists from the API server, of kinds that a cluster may not have."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from http import HTTPStatus
 from typing import TypeVar
@@ -78,12 +79,21 @@ class Reader:
         self, resource: str, kind: type[T], *, name: str = "", if_allowed: bool = False
     ) -> list[T]:
         """`resource` is such as `pods` or `tfjobs.kubeflow.org`. One not installed has no items."""
+        parts = [
+            await self._list(each, resource, kind, name, if_allowed=if_allowed)
+            for each in self._scope.parts
+        ]
+        return [item for part in parts for item in part]
+
+    async def _list(
+        self, scope: Scope, resource: str, kind: type[T], name: str, *, if_allowed: bool
+    ) -> Sequence[T]:
         plural, _, group = resource.partition(".")
         try:
             api = await self._api(plural, group) if group else "/api/v1"
             if api is None:
                 return []
-            path = self._scope.path(api, plural)
+            path = scope.path(api, plural)
             return await list_of(
                 self._client, path, kind, {"fieldSelector": f"metadata.name={name}"} if name else {}
             )
@@ -93,7 +103,7 @@ class Reader:
             cure = "check --kubeconfig"
             if error.status == HTTPStatus.FORBIDDEN:
                 if if_allowed:
-                    self.denied.append(resource)
+                    self.denied += [resource] * (resource not in self.denied)
                     return []
                 cure = "ask an administrator for that right, or choose another namespace with -n"
             raise GpubusError(f"cannot list {resource}: {error}; {cure}") from error

@@ -71,7 +71,8 @@ COMMANDS = [
     "history",
     "history --node a --at now",
     "report --by user",
-    # J    "jobs -A",
+    "jobs -A",
+    "why job/{own}-job -A",
 ]
 _PLURALS = {"ValidatingAdmissionPolicy": "validatingadmissionpolicies"}
 _OF_THE_CHART = ("gpubus-server", "gpubus-self-service", "gpubus-discovery", POLICY)

@@ -130,7 +130,22 @@ async def test_a_viewer_reads_with_a_kubeconfig_alone_and_a_stranger_does_not(re
     assert (status, NODE in text) == (0, True), text
 
     status, text = await release.gpubus(await release.kubeconfig_of("stranger"), "top", "node")
-    assert (status, "bind you to the role gpubus-viewer" in text) == (1, True), text
+    assert (status, "may list pods in no namespace" in text) == (1, True), text
+    binding = {
+        "metadata": {"name": "tenant"},
+        "roleRef": {"kind": "ClusterRole", "name": "gpubus-workloads"},
+        "subjects": [{"kind": "ServiceAccount", "name": "tenant", "namespace": "default"}],
+    }
+    bindings = "/apis/rbac.authorization.k8s.io/v1/namespaces/default/rolebindings"
+    await release.call("POST", bindings, binding)
+    tenant = await release.kubeconfig_of("tenant")
+
+    async def served():
+        return (await release.gpubus(tenant, "queue", "-n", "default"))[0] == 0
+
+    await until(served)
+    status, text = await release.gpubus(tenant, "plan", "-f", str(wish))
+    assert status == 1, text
 
     async with KubeClient.connect(viewer) as api:
         for account in (f"{CORE}/serviceaccounts/gpubus-server", "/api/v1/namespaces/default/serviceaccounts/gpubus-viewer"):  # fmt: skip
