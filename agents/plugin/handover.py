@@ -124,9 +124,10 @@ class Handover:
         if (blank := self.blank_ticket()) is not None:  # The holder has yet to hear of it.
             return with_new_ticket(blank)
         (pod, container, wanted), entries, pods = await self._identify()
-        if wanted != slots:
+        if wanted != slots:  # Its name stays out of the error, which may go on another's pod.
+            log.warning("the kubelet seems to be admitting %s", pod.key)
             raise HandoverError(
-                f"the kubelet wants {slots} slot(s) but {pod.key}, which it seems to be admitting, "
+                f"the kubelet wants {slots} slot(s) but the pod that it seems to be admitting "
                 f"asks for {wanted}; create the pod again"
             )
         answer, devices = await self._answer(pod, container, entries, pods)
@@ -142,8 +143,11 @@ class Handover:
         served = served_pods(entries, pods, cards, self.settings.gpushare_unit)
         for other, given in served:
             if given.whole_cards:
+                log.warning("nothing readable says which GPUs %s has", other.key)
+                own = other.metadata.namespace == pod.metadata.namespace
+                name = other.key if own else "another team's pod, which the agent's log names,"
                 raise HandoverError(
-                    f"{other.key} got its GPUs from an earlier plugin, and nothing readable says "
+                    f"{name} got its GPUs from an earlier plugin, and nothing readable says "
                     "which; delete that pod, then create this one again"
                 )
         others = (peak_loads(other, given) for other, given in served if other is not pod)

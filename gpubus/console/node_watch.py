@@ -25,7 +25,7 @@ class _Line(Struct):
 
 
 class _Farewell(Struct):
-    reason: str = ""
+    reason: str
     message: str
 
 

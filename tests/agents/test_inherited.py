@@ -74,3 +74,12 @@ def test_the_stand_in_counts_as_gpushares_plugin_did(tmp_path, units, unit):
     data = {"PodDeviceEntries": None, "RegisteredDevices": {"aliyun.com/gpu-mem": ids or None}}
     (tmp_path / FILE_NAME).write_text(json.dumps({"Data": data}))
     assert gpushare_unit(tmp_path) == unit
+
+
+async def test_a_refusal_does_not_name_another_namespaces_pod(node, caplog):
+    inherit(node, {}, ["G0::3"], gpu=1, mem=1)
+    newcomer = share("p", 1)
+    newcomer["metadata"]["namespace"] = "zebra"
+    with pytest.raises(HandoverError, match=r"^another team's pod"):
+        await node.admit(newcomer)
+    assert "default/old" in caplog.text

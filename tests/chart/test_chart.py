@@ -171,10 +171,30 @@ async def test_a_node_gets_one_agent_and_mps_only_if_it_shares(default):
 async def test_options_that_are_off_leave_no_rights_behind():
     selector = {"nvidia.com/gpu.present": None, "pool": "gpu"}
     objects = await render({"mirror": {"enabled": False}, "agent": {"nodeSelector": selector}})
-    rights = json.dumps([each["rules"] for (_, name), each in objects.items() if "rules" in each and name != "gpubus-kafka"])  # fmt: skip
+    rules = [rule for (_, name), each in objects.items() if name != "gpubus-kafka" for rule in each.get("rules", ())]  # fmt: skip
+    rights = json.dumps([rule for rule in rules if rule.get("resources") != ["logins"]])
     assert [word for word in ("gpunodes", "delete", "*") if word in rights] == []
     nodes = pod_of(objects, "DaemonSet", "agent-share")["spec"]["nodeSelector"]
     assert nodes == {"kubernetes.io/os": "linux", "pool": "gpu"}
+
+
+@pytest.mark.parametrize(
+    ("rbac", "wanted"),
+    [
+        ({}, ["create logins", "get mutatingwebhookconfigurations", "get services/proxy"]),
+        pytest.param({"selfService": None}, ["create logins", "get mutatingwebhookconfigurations", "get services/proxy"], id="an older release's values"),
+        ({"selfService": False}, ["get mutatingwebhookconfigurations"]),
+        ({"publicDiscovery": False}, []),
+    ],
+)  # fmt: skip
+async def test_what_everybody_may_do(rbac, wanted):
+    objects, everybody = (
+        await render({"rbac": rbac}),
+        {"kind": "Group", "name": "system:authenticated"},
+    )
+    roles = [each["roleRef"] for each in objects.values() if everybody in each.get("subjects", ())]
+    rules = [rule for role in roles for rule in objects[role["kind"], role["name"]]["rules"]]
+    assert sorted(" ".join([*rule["verbs"], *rule["resources"]]) for rule in rules) == wanted
 
 
 async def test_the_network_policy_lets_just_its_clients_reach_the_broker():

@@ -240,6 +240,17 @@ async def test_old_figures_are_called_old_until_the_server_is_back(server, get):
     await until(whole_again)
 
 
+async def test_the_map_watches_again_with_no_error_when_its_token_runs_out(
+    server, get, monkeypatch
+):
+    monkeypatch.setattr(node_watch, "OFTEN_S", 3600)  # The pause after an error.
+    server.put(node("a", card()))
+    await get()
+    server.send(WIRE.farewell("Forbidden", "the token has run out"))
+    await until(lambda: server.calls["nodes"] == 2)
+    assert "run out" not in words(await get())
+
+
 async def test_the_map_follows_one_watch_and_ends_it_when_nobody_looks(server, get, monkeypatch):
     server.put(node("a", card()))
     await get()

@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
+from consumers.api.items import DriftItem
+from consumers.api.models import narrowed_node, node_item
 from consumers.api.queue import QueueReads
 from consumers.api.why import Why
 from consumers.controllers.evictor import Evictor
@@ -19,7 +21,7 @@ from consumers.security.callers import CALLER, Caller
 from pipeline.events import Decision, encode
 from pipeline.routing import RoutingSettings
 from tests.support.quotas import elastic, kai_queue, team
-from tests.support.site import NEVER, apart_from
+from tests.support.site import NEVER
 from tests.support.teams import KEEP, Org
 
 ZEBRA = Sight(frozenset(["zebra"]))
@@ -59,9 +61,8 @@ def behind_held_room():
 
 def beside_an_unwanted_neighbour():
     org = Org(2)
-    org.apply(*org.pods("quokka", spec={}, port=80))
-    org.rest()
-    return org, org.ask("zebra", port=80, spec=apart_from("none"))[0], "taken by another team's pod"
+    org.ask("quokka", port=80)
+    return org, org.ask("zebra", port=80)[0], "taken by another team's pod"
 
 
 def owed_cards_that_are_too_young():
@@ -141,8 +142,7 @@ def standings(org, *namespaces):
 def test_a_teams_use_is_shown_to_its_members_and_a_parents_only_to_those_of_all_its_teams():
     parent = team("research") | {"spec": {"guarantee": {"T4": 4}}}
     own = team("zebra", "zebra", "quokka-shared", parent="research")
-    org = Org(8, objects=[parent, own, team("quokka", "quokka", "zebra", parent="research")])
-    org.apply(team("quokka", parent="research"))
+    org = Org(8, objects=[parent, own, team("quokka", parent="research")])
     for namespace in ("zebra", "quokka-shared", "quokka", "quokka-alone"):
         org.ask(namespace)
     seen = standings(org, "zebra")
@@ -214,3 +214,23 @@ def test_a_name_within_ones_own_stays():
     assert sight.text(text, ["a/x", "team-a/x", "a/x.y"]) == (
         f"{hidden}, team-a/x, {hidden} and {hidden}."
     )
+
+
+def test_a_card_shows_neither_who_else_has_it_nor_how_busy_they_keep_it():
+    org = Org(2, objects=[team("quokka")])
+    (own,), _ = org.ask("zebra"), org.ask("quokka")
+    node = node_item(org.view, org.view.node("a"))
+    node.labels |= {"team": "quokka"}
+    for gpu in node.gpus:
+        gpu.measured_mib = gpu.utilization_percent = 50
+    node.gpus[0].drift = [DriftItem(kind="unbooked", pod=None, measured_mib=1, booked_mib=0)]
+    node.gpus[1].drift = [
+        DriftItem(kind="over-share", pod="quokka/a", measured_mib=2, booked_mib=1)
+    ]
+    seen = narrowed_node(node, ZEBRA)
+    assert b"quokka" not in encode(seen)
+    assert {gpu.pods + gpu.teams: (gpu.booked_mib, gpu.measured_mib) for gpu in seen.gpus} == {
+        (f"zebra/{own}", "zebra"): (16384, 50),
+        ("another team's pod", "another team"): (16384, None),
+    }
+    assert "kubernetes.io/hostname" in seen.labels

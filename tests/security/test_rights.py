@@ -1,15 +1,18 @@
 """What the checks of a tenant cost, and how long their results last."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from consumers.api.throttle import in_turn
 from consumers.explain.sight import EVERYTHING, Sight
+from consumers.leadership.forwarding import Forwarder
 from consumers.security import logins
 from consumers.security.callers import CALLER, Caller
 from consumers.security.logins import Logins
@@ -125,3 +128,13 @@ async def test_a_login_that_nobody_redeems_is_deleted_in_the_next_round(monkeypa
     async with background(Logins(SimpleNamespace(call=call), bytes).sweep()):
         await until(lambda: "DELETE" in calls, every=0)
     assert calls[:3] == ["GET", "GET", "DELETE"]
+
+
+@pytest.mark.parametrize(("sight", "forwarded"), [(EVERYTHING, 1), (Sight(frozenset(["n1"])), 0)])
+async def test_without_tls_a_standby_answers_a_tenant_itself(sight, forwarded):
+    lease, own = SimpleNamespace(leader_url="http://leader.invalid"), AsyncMock()
+    async with contextlib.aclosing(Forwarder(None, lease, None, 1, None)) as forwarder:
+        forwarder._forward = AsyncMock()
+        (request := make_mocked_request("GET", "/"))[CALLER] = Caller("ann", sight)
+        await forwarder.preferring_leader(own)(request)
+    assert (forwarder._forward.await_count, own.await_count) == (forwarded, 1 - forwarded)

@@ -140,6 +140,12 @@ class Installed:
         self.proxy = await self.stack.enter_async_context(proxied_api(self.plane, self.folder))
         self.proxy.intercept = self._service_proxy
 
+    async def refuses_a_lie(self):
+        with ignoring(403):
+            false = login_manifest(User("operator"), "f", "")
+            return not await self.api.call("POST", LOGINS, false, params={"dryRun": "All"})
+        return True
+
     async def start(self):
         now, bus, enter = datetime.now(UTC), MemoryBus(), self.stack.enter_async_context
         own = server_data({}, [HOST], now)
@@ -229,8 +235,9 @@ async def site(plane, api, namespace, tmp_path, monkeypatch):
     async with contextlib.AsyncExitStack() as stack:
         site = Installed(plane, api, namespace, stack, tmp_path)
         await site.install()
-        await site.add(team("research", "nobody", limit={"*": 8}) | {"spec": {"limit": {"*": 8}}})
+        await site.add(team("research") | {"spec": {"limit": {"*": 8}}})
         await site.start()
+        await until(site.refuses_a_lie)
         site.routes = routes
         site.tenants = [await site.settle_in(own, card) for card, own in enumerate(TENANTS)]
         for tenant in site.tenants:
@@ -429,12 +436,6 @@ async def no_login_is_believed_without_the_policy(site, command):
         new = (await site.add(enforcing))["metadata"]["creationTimestamp"]
         return new > made["metadata"]["creationTimestamp"]
 
-    async def refuses():
-        with ignoring(403):
-            false = login_manifest(operator, "f", "")
-            return not await site.api.call("POST", LOGINS, false, params={"dryRun": "All"})
-        return True
-
     await until(enforced_anew)
-    await until(refuses)
+    await until(site.refuses_a_lie)
     assert await redeemed("2") == (503, True)  # It is older than the policy.

@@ -40,7 +40,7 @@ class Node:
 
     async def call(self, method, path, **options):
         if method != "GET":
-            listed = [{"name": p["metadata"]["name"], "namespace": "default"} for p in self.pods]
+            listed = [{key: p["metadata"][key] for key in ("name", "namespace")} for p in self.pods]
             return pod_resources.ListResponse(pod_resources=listed).SerializeToString()
         if waiting := self.before_list():
             await waiting

@@ -12,7 +12,9 @@ from aiohttp import web
 
 from consumers.api.lists import watch_routes
 from consumers.compat.gpu_scheduler_reads import FIRST, SECOND, model_reads
+from consumers.explain.sight import Sight
 from consumers.metrics import Metrics
+from consumers.security.callers import CALLER, Caller
 from consumers.watch import hub as hubs
 from consumers.watch.hub import Hub
 from gpubus.local.process import HOST, free_port
@@ -44,12 +46,19 @@ def small_window(address):
     return opened
 
 
+@web.middleware
+async def as_tenant(request, handler):
+    if name := request.query.get("tenant"):
+        request[CALLER] = Caller(name, Sight(frozenset([name])))
+    return await handler(request)
+
+
 @contextlib.asynccontextmanager
 async def serving(world=None, **limits):
     connector = aiohttp.TCPConnector(socket_factory=small_window)
     async with aiohttp.ClientSession(connector=connector) as session:
         served = Served(world or World(), session)
-        view, app = served.world.view, web.Application(middlewares=[json_refusals])
+        view, app = served.world.view, web.Application(middlewares=[json_refusals, as_tenant])
         hub = Hub(view, served.metrics)
         app.add_routes([*watch_routes(hub), *model_reads(view, hub, "gpus")])
         with contextlib.ExitStack() as changed:
@@ -236,3 +245,13 @@ async def test_discovery_names_what_is_served(prefix, names):
         assert [(await served.listed(f"{prefix}/{name}"))["items"] for name in names] == [[], []]
         missing = await served.get(f"{prefix}/other")
         assert (missing.status, (await missing.json())["msg"]) == (404, "api not found")
+
+
+async def test_tenants_cannot_take_all_the_watches():
+    async with serving(most_of_one=2, most_of_tenants=3) as served:
+        names = ("ann", "ann", "ann", "bob", "cy", "")
+        watches = [await served.get(f"/v1/pods?watch=true&tenant={name}") for name in names]
+        assert [each.status for each in watches] == [200, 200, 429, 200, 429, 200]
+        watches[0].close()
+        await until(lambda: served.metric("watchers") == 3)
+        assert (await served.get("/v1/pods?watch=true&tenant=cy")).status == 200
