@@ -179,7 +179,8 @@ rbac:
   # Anyone signed in may read the webhook's registration, which tells the command where gpubus is.
   # With false, only `viewers` may.
   publicDiscovery: true
-  # Whoever may list pods in a namespace may use the command for it. It needs publicDiscovery.
+  # Whoever may list pods in a namespace may use the command for it, if they may read the
+  # registration. It installs the definition of Login.
   selfService: true
   # Who may read /metrics, beside the ServiceMonitor and whoever may already `get` that URL, such as
   # [{kind: ServiceAccount, name: prometheus, namespace: monitoring}].

@@ -101,6 +101,7 @@ async def report(
 
     client = await access.server()
     found = await client.fetch(f"/v1/report?{urlencode(query)}", Hours, timeout_s=MOST_S + 10)
+    found.namespaces = found.namespaces or only or None
     if labels:  # The server has split the rows by them, and those that match are joined again.
         found.items = summed_by(kept, listing.matching(found.items, labels_of))
     if priced:

@@ -30,7 +30,7 @@ EVERYTHING = {
     "gpushare": {"compat": True, "unit": "MiB"},
     "mirror": {"namespace": "default", "installCrds": False},
     "quotas": {"installTeamCrd": False},
-    "rbac": {"viewers": [{"kind": "Group", "name": "ml"}], "publicDiscovery": False},
+    "rbac": {"viewers": [{"kind": "Group", "name": "ml"}], "publicDiscovery": False, "selfService": False},
     "dashboards": {"enabled": True},
 }  # fmt: skip
 """The other side of nearly every choice that the defaults make."""

@@ -1,3 +1,5 @@
+{{- /* An upgrade with --reuse-values has no such value. */}}
+{{- if dig "selfService" true .Values.rbac }}
 {{- $logins := .Files.Get "files/logins.yaml" | fromYaml }}
 {{- /* A Login lasts a moment, so its definition goes with the release. */}}
 {{- range $logins.items }}
@@ -18,8 +20,7 @@ kind: Role
 rules:
   # Only GET, so the proxy leads neither to the webhook nor to the scheduler's routes.
   - {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:gpubus:443"], verbs: [get]}
-{{- /* An upgrade with --reuse-values has no such value. */}}
-{{- if and (dig "selfService" true .Values.rbac) .Values.rbac.publicDiscovery }}
+{{- if .Values.rbac.publicDiscovery }}
 {{- range $kind, $metadata := dict "ClusterRole" "gpubus.clusterMetadata" "Role" "gpubus.metadata" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -28,5 +29,6 @@ kind: {{ $kind }}Binding
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: gpubus-self-service}
 subjects:
   - {kind: Group, name: "system:authenticated"}
+{{- end }}
 {{- end }}
 {{- end }}
