@@ -17,6 +17,7 @@ from gpubus.inputs.times import duration_s, read_end, read_period
 from gpubus.render.format import clock
 from gpubus.render.history import draw_history, draw_holders
 from pipeline.errors import GpubusError, UsageError
+from pipeline.lineage import named_by
 from pipeline.topics import DECISIONS_KEPT_DAYS
 from pipeline.zones import read_zone
 
@@ -86,8 +87,13 @@ async def history(
     )
 
     async def read(**changed: str) -> History:
-        path = "/v1/history?" + urlencode(query | span | {"limit": limit} | changed)
-        return await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
+        asked = query | span | {"limit": limit} | changed
+        path = "/v1/history?" + urlencode(asked)
+        found = await (await viewing.access.server()).fetch(path, History, timeout_s=_TIMEOUT_S)
+        if "job" in asked:  # A server that has yet to be upgraded answers for the whole namespace.
+            named = named_by(str(asked["job"]))
+            found.items = [e for e in found.items if named((e.pod or "").partition("/")[2], e.jobs)]
+        return found
 
     found = await read()
     if subject and subject.kind and subject.prefix and not found.items:
