@@ -20,6 +20,10 @@ from pipeline.tokens import VIEWER_ACCOUNT
 T = TypeVar("T")
 
 
+class DeniedError(GpubusError):
+    """The caller lacks the right, which says nothing of the server's health."""
+
+
 class _Refusal(Struct):
     error: str = ""
     message: str = ""
@@ -127,6 +131,8 @@ class ServerClient:
     def _refusal(self, status: int, refusal: _Refusal) -> Exception:
         if not (text := refusal.error or refusal.message):
             return MalformedError("it gives no cause")
+        if status == 403:
+            return DeniedError(text if refusal.error else f"{self.url}: {text}; {self.cure}")
         if status == 400:
             return UsageError(text)
         if refusal.error:

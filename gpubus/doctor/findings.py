@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 from msgspec import Struct
 
+from gpubus.client.server import DeniedError
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError
 
@@ -32,6 +33,13 @@ def known(evidence: T | GpubusError) -> T:
 
 def missing(evidence: object) -> bool:
     return isinstance(evidence, ApiError) and evidence.status == HTTPStatus.NOT_FOUND
+
+
+def denied(error: BaseException | None) -> bool:
+    """The reader lacks a right, at the server or on the way to it."""
+    if isinstance(error, ApiError):
+        return error.status == HTTPStatus.FORBIDDEN
+    return error is not None and (isinstance(error, DeniedError) or denied(error.__cause__))
 
 
 def some(names: Collection[str]) -> str:

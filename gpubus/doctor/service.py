@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
 from gpubus.doctor.evidence import Evidence, Workload, component, own_hook
-from gpubus.doctor.findings import Finding, UncheckedError, known, missing, some
+from gpubus.doctor.findings import Finding, UncheckedError, denied, known, missing, some
 from gpubus.render.report import utc_span
 from pipeline.errors import GpubusError
 from pipeline.kube.client import ApiError
@@ -22,7 +22,9 @@ _SOON_S = 7 * _DAY_S
 
 def server(evidence: Evidence) -> Iterator[Finding]:
     status = evidence.status
-    if isinstance(status, GpubusError):
+    if isinstance(status, GpubusError) and denied(status):
+        yield Finding("unchecked", str(status))
+    elif isinstance(status, GpubusError):
         yield Finding("problem", str(status), "start the server, or read its log")
     elif status.waiting_for:
         waits = " and ".join(status.waiting_for)

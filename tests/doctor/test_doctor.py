@@ -14,6 +14,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from consumers.extender.admission import webhook_configuration
 from consumers.security.authority import client_data, server_data
 from gpubus.client.discovery import Access
+from gpubus.client.server import DeniedError
 from gpubus.doctor.evidence import Workload, gather
 from gpubus.doctor.report import draw_findings, examine
 from gpubus.local.process import HOST, free_port
@@ -208,6 +209,8 @@ async def test_each_fault_gets_its_cure_and_what_cannot_be_read_is_never_ok(inst
     levels = {(each.check, each.level) for each in examine(replace(healthy, **denied))}
     assert {level for _, level in levels} == {"problem", "unchecked"}
     assert len({check for check, _ in levels}) == 10
+    forbidden = dict.fromkeys(denied, DeniedError("you may not"))
+    assert {each.level for each in examine(replace(healthy, **forbidden))} == {"unchecked"}
 
 
 async def test_a_topic_that_was_changed_under_a_running_server(
