@@ -69,6 +69,8 @@ def moments(past: Sequence[Past]) -> list[Moment]:
                 recent, evicted = {}, True
             elif what == "started":
                 recent = {k: each for k, each in recent.items() if each.what == "queued"}
+            elif what == "ended":
+                recent = {k: each for k, each in recent.items() if each.what != "started"}
             moment = recent[key] = Moment(time=time, what=what, again=evicted and reason is None)
             if reason is not None:
                 moment.cause, moment.reason = decision.cause, reason

@@ -24,7 +24,7 @@ def add_rollout(found: Diagnosis, stage: Rehearsal) -> None:
     with contextlib.suppress(OutOfTimeError):
         for count in sorted({min(each, len(old)) for each in _COUNTS}) if old else ():
             played, going = stage.again(), old[:count]
-            played.play([Step("remove", "", pod=each.key) for each in going], stopping_first=True)
+            played.play([Step("remove", "", pod=each.key) for each in going], abruptly=True)
             if (started := played.outcome) and started.node:
                 if going:
                     found.cause = (
