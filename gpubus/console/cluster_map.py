@@ -1,6 +1,5 @@
 """The map: a row for each node, and a cell for each card."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -33,6 +32,7 @@ class Row(NamedTuple):
     remark: str
     """What its cells do not say."""
     closed: bool
+    empty: bool
     held: bool
     mig: bool
     troubled: bool
@@ -42,8 +42,9 @@ class Row(NamedTuple):
 
 SHOWS: dict[str, tuple[str, Callable[[Row], bool]]] = {
     "": ("All nodes", lambda row: True),
-    "held": ("With held room", lambda row: row.held),
-    "mig": ("In MIG mode", lambda row: row.mig),
+    "empty": ("With empty cards", lambda row: row.empty),
+    "held": ("Held", lambda row: row.held),
+    "mig": ("MIG", lambda row: row.mig),
     "trouble": ("In trouble", lambda row: row.troubled),
 }
 
@@ -69,23 +70,25 @@ class ClusterMap:
         for name in sorted(nodes):
             node, held, drawn = nodes[name], rooms.get(name, {}), before.get(name)
             if drawn is None or drawn.node is not node or drawn.held != held:
-                drawn = _Drawn(node, held, self.row(node, held))
+                drawn = _Drawn(node, held, self._row(node, held))
             self._drawn[name] = drawn
         return [each.row for each in self._drawn.values()]
 
-    def row(self, node: NodeItem, held: Held) -> Row:
+    def _row(self, node: NodeItem, held: Held) -> Row:
         gpus, status = node.gpus, node_status(node)
         closed = bool(node.refusal or node.unschedulable)
+        cells = tuple(self._cell(gpu, held.get(gpu.index)) for gpu in gpus)
         return Row(
             name=node.name,
             model=" + ".join(sorted({short_model(gpu.model) for gpu in gpus})) or "No cards",
             remark=status if closed else "room held" if None in held else "",
             closed=closed,
+            empty=not closed and any(not cell.style for cell in cells),
             held=bool(held) or any(gpu.held_mib for gpu in gpus),
             mig=any(gpu.mig for gpu in gpus),
             troubled=status != "ready" or any(gpu.drift for gpu in gpus),
             teams=frozenset(team for gpu in gpus for team in gpu.teams),
-            cells=tuple(self._cell(gpu, held.get(gpu.index)) for gpu in gpus),
+            cells=cells,
         )
 
     def _cell(self, gpu: GpuItem, held_for: str | None) -> Cell:
@@ -100,7 +103,7 @@ class ClusterMap:
         styles = [state for state, applies in states.items() if applies]
         mark = _mark(styles, badges)
         if badges:
-            styles += [f"c{badges[0].colour}", f"f{max(1, math.floor(part * _STEPS))}"]
+            styles += [f"c{badges[0].colour}", f"f{max(1, round(part * _STEPS))}"]
             styles += [f"s{each.colour}" for each in badges[1:2]]
         facts = "; ".join(_facts(gpu, badges, part, held_for))
         return Cell(" ".join(styles), mark, facts)

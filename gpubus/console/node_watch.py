@@ -24,11 +24,6 @@ class _Line(Struct):
     object: Raw
 
 
-class _Farewell(Struct):
-    reason: str
-    message: str
-
-
 class NodeWatch:
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -61,17 +56,15 @@ class NodeWatch:
                 await self._follow()
             except (GpubusError, MalformedError) as error:
                 self._reading.fail(error)
-                await asyncio.sleep(OFTEN_S)
+            await asyncio.sleep(OFTEN_S * self._wanted)
 
     async def _follow(self) -> None:
-        """What was held is replaced only once the new list is whole."""
+        """What was held is replaced only once the new list is whole. An orderly end is no fault."""
         nodes, whole = Nodes(), False
         async with contextlib.aclosing(self._lines()) as lines:
             async for line in lines:
-                if line.type == "ERROR":
-                    if (farewell := decode(line.object, _Farewell)).reason == "Forbidden":
-                        return  # As when its token has run out. The next watch has a new one.
-                    raise GpubusError(farewell.message)
+                if line.type == "ERROR" or not self._wanted:
+                    break
                 if line.type == "BOOKMARK":
                     whole = True
                 elif line.type == "DELETED":
@@ -81,9 +74,8 @@ class NodeWatch:
                     nodes[node.name] = node
                 if whole:
                     self._reading.put(nodes)
-                if not self._wanted:
-                    return
-        raise GpubusError("the server has ended its watch of the nodes")
+        if self._wanted and not whole:
+            raise GpubusError("the server ended its watch before it had listed the nodes")
 
     async def _lines(self) -> AsyncGenerator[_Line, None]:
         client, rest = await self._access.server(), b""

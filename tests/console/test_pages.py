@@ -77,11 +77,13 @@ async def test_what_is_free_is_the_servers_figure(server, get):
 
 @pytest.mark.parametrize(
     ("query", "shown"),
-    [("", "abcd"), ("q=T4", "b"), ("q=c", "c"), ("team=ml", "a"), ("show=mig", "c"), ("show=trouble", "d"), ("show=held", "b"), ("show=x", "abcd"), ("team=ml&show=mig", "")],
+    [("", "abcd"), ("q=T4", "b"), ("q=c", "c"), ("team=ml", "a"), ("show=mig", "c"), ("show=trouble", "d"), ("show=held", "b"), ("show=empty", "a"), ("show=x", "abcd"), ("team=ml&show=mig", "")],
 )  # fmt: skip
 async def test_the_map_is_narrowed(server, get, query, shown):
     server.put(
-        node("a", card("ml")), node("b", card(model="T4", held_mib=1)), node("c", card(mig=True))
+        node("a", card("ml"), card()),
+        node("b", card(model="T4", held_mib=1)),
+        node("c", card(mig=True)),
     )
     server.put(node("d", card(), alive=False, refusal="agent silent"))
     assert sorted(rows(await get(f"?{query}"))) == list(shown)
@@ -262,5 +264,9 @@ async def test_the_map_follows_one_watch_and_ends_it_when_nobody_looks(server, g
 
     await until(changed)
     assert server.calls["nodes"] == 1
+    server.send(WIRE.farewell("Stopping", "watch again"))
+    server.send(None)
+    await until(lambda: server.calls["nodes"] == 2)
+    assert 'id="stale"' not in await get()
     monkeypatch.setattr(node_watch, "_UNASKED_S", 0)
     await until(lambda: server.send(WIRE.bookmark(1)) or not server.watches)

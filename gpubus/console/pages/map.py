@@ -11,7 +11,7 @@ from gpubus.console.source import Context, Query, Source
 
 async def show(source: Source, query: Query) -> Context:
     context = await cluster(source)
-    rows = source.map.rows(context["nodes"].value or {}, context["rooms"])
+    rows = context["rows"]
     teams = sorted({team for row in rows for team in row.teams})
     return context | {"teams": teams, "rows": chosen(rows, query), "shows": SHOWS}
 
@@ -23,4 +23,5 @@ async def cluster(source: Source) -> Context:
         source.listed("/v1/queue", Listing[QueueItem]),
     )
     rooms = held_rooms(free.value or (), queue.value or ())
-    return {"nodes": nodes, "free": free, "queue": queue, "rooms": rooms}
+    rows = source.map.rows(nodes.value or {}, rooms)
+    return {"nodes": nodes, "free": free, "queue": queue, "rooms": rooms, "rows": rows}

@@ -8,6 +8,10 @@ from gpubus.render.nodes import notes_of
 async def show(source: Source, query: Query) -> Context:
     context = await cluster(source)
     if node := (context["nodes"].value or {}).get(query.get("name", "")):
-        held = context["rooms"].get(node.name, {})
-        context |= {"held": held, "row": source.map.row(node, held), "notes": notes_of(node)}
+        [row] = (each for each in context["rows"] if each.name == node.name)
+        context |= {
+            "held": context["rooms"].get(node.name, {}),
+            "row": row,
+            "notes": notes_of(node),
+        }
     return context | {"node": node}

@@ -78,7 +78,8 @@ async function refresh() {
     const age = reply.headers.get("Data-Age");
     if (document.getElementById("stale")) say("bad", "Out of date");
     else if (age === null) say("", "No data");
-    else say("good", age <= LIVE_S ? "Live" : `Read ${age} s ago`);
+    else if (age <= LIVE_S) say("good", "Live");
+    else say("good", age < 120 ? `Read ${age} s ago` : `Read ${Math.floor(age / 60)} min ago`);
   } catch {
     lost.hidden = false;
     say("bad", "Out of date");
