@@ -30,7 +30,10 @@ from gpubus.local.process import Child
 from gpubus.scheduler_config import scheduler_config
 
 _POLL_S = 2
-_PAINTED = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+_PAINTED = """new Promise(done => requestAnimationFrame(() => {
+    const count = document.querySelectorAll(".node, .tile.queue").length;
+    requestAnimationFrame(() => done(count));
+}))"""
 _NEW_PODS = "/api/v1/namespaces/new/pods"
 
 
@@ -56,9 +59,9 @@ async def first_page(browser: Browser, folder: Path, url: str, nodes: int) -> Js
         began = time.monotonic()
         async with console("console", folder, url) as (_, address):
             await page.goto(address)
-            await page.locator(".node").nth(nodes - 1).wait_for(state="attached")
-            await page.locator(".tile.queue").wait_for(state="attached")
-            await page.evaluate(_PAINTED)
+            async with asyncio.timeout(120):
+                while await page.evaluate(_PAINTED) < nodes + 1:
+                    await asyncio.sleep(0.02)
             page_s = time.monotonic() - began
     return {"top_node_s": top_s, "first_page_s": page_s, "ratio": page_s / top_s}
 
@@ -71,7 +74,7 @@ async def _keep_open(address: str, shown: asyncio.Event, ages: list[float]) -> N
                 if b'class="tile queue"' in (body := await reply.read()) and b'"node' in body:
                     shown.set()
                 tag = reply.headers["ETag"]
-                ages.append(float(reply.headers.get("Data-Age", 0)))
+                ages.append(float(reply.headers["Data-Age"] or 0))
             await asyncio.sleep(_POLL_S)
 
 

@@ -48,7 +48,6 @@ async def serving(
 async def _show(
     source: Source, templates: Environment, page: str, request: web.Request
 ) -> web.Response:
-    """The age of its data is a header, so that a page with nothing new keeps its tag."""
     if request.headers.get("Sec-Fetch-Mode") == "navigate":
         source.readings.hurry()
     module = importlib.import_module(f"gpubus.console.pages.{page}")
@@ -57,11 +56,13 @@ async def _show(
     stale = [each for each in shown if each.error]
     template = templates.get_template(f"{page}.html")
     body = template.render(context, page=page, query=request.query, stale=stale).encode()
-    headers = {"ETag": f'"{zlib.crc32(body)}-{len(body)}"'}
-    if shown:
-        headers["Data-Age"] = f"{time.time() - min(each.at for each in shown):.0f}"
-    if request.headers.get("If-None-Match") == headers["ETag"]:
+    # The age of the data is not in the tag, so that a page with nothing new is not sent again.
+    tag = f'"{zlib.crc32(body)}-{len(body)}"'
+    age = f"{time.time() - min(each.at for each in shown):.0f}" if shown else ""
+    headers = {"ETag": tag, "Data-Age": age}
+    if request.headers.get("If-None-Match") == tag:
         return web.Response(status=304, headers=headers)
+    body = body.replace(b"<body>", f"<body data-tag='{tag}' data-age='{age}'>".encode(), 1)
     return web.Response(body=body, headers=headers, content_type="text/html", charset="utf-8")
 
 

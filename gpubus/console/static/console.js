@@ -7,7 +7,7 @@ const LIVE_S = 8;
 const [main, pulse, pause, lost] = ["main", "pulse", "pause", "lost"].map((id) =>
   document.getElementById(id),
 );
-let tag = "";
+let { tag } = document.body.dataset;
 let busy = false;
 
 const paused = () => pause.getAttribute("aria-pressed") === "true";
@@ -15,6 +15,13 @@ const paused = () => pause.getAttribute("aria-pressed") === "true";
 function say(state, text) {
   pulse.className = state;
   pulse.textContent = text;
+}
+
+function sayAge(age) {
+  if (document.getElementById("stale")) say("bad", "Out of date");
+  else if (!age) say("", "No data");
+  else if (age <= LIVE_S) say("good", "Live");
+  else say("good", age < 120 ? `Read ${age} s ago` : `Read ${Math.floor(age / 60)} min ago`);
 }
 
 // Changes only what differs, so that focus, scroll, selection and open details stay.
@@ -70,16 +77,14 @@ async function refresh() {
     if (paused()) return;
     if (reply.ok) {
       const page = new DOMParser().parseFromString(text, "text/html");
+      const focused = document.activeElement;
       patch(main, page.getElementById("main"));
+      if (!focused.isConnected) document.getElementById(focused.id)?.focus({ preventScroll: true });
       document.title = page.title;
       tag = reply.headers.get("ETag");
     }
     lost.hidden = true;
-    const age = reply.headers.get("Data-Age");
-    if (document.getElementById("stale")) say("bad", "Out of date");
-    else if (age === null) say("", "No data");
-    else if (age <= LIVE_S) say("good", "Live");
-    else say("good", age < 120 ? `Read ${age} s ago` : `Read ${Math.floor(age / 60)} min ago`);
+    sayAge(reply.headers.get("Data-Age"));
   } catch {
     lost.hidden = false;
     say("bad", "Out of date");
@@ -94,7 +99,7 @@ function neighbour(node, key) {
   const columns = getComputedStyle(node.parentElement).gridTemplateColumns.split(" ").length;
   const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[key];
   if (!step) return null;
-  const own = [...node.parentElement.children];
+  const own = [...node.closest("details").querySelectorAll(".node")];
   const beyond = step < 0 ? nodes.indexOf(own[0]) - 1 : nodes.indexOf(own.at(-1)) + 1;
   return own[own.indexOf(node) + step] ?? nodes[beyond];
 }
@@ -122,5 +127,5 @@ pause.addEventListener("click", () => {
 });
 
 document.addEventListener("visibilitychange", refresh);
-setTimeout(refresh, EVERY_MS / 4);
+sayAge(document.body.dataset.age);
 setInterval(refresh, EVERY_MS);

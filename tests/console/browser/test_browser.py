@@ -25,7 +25,8 @@ async def test_an_update_keeps_the_readers_place_among_1000_nodes(server, addres
     await page.evaluate(
         "getSelection().selectAllChildren(document.querySelector('#node-n0800 bdi'))"
     )
-    state = "[scrollY, document.activeElement.id, String(getSelection())]"
+    state = """new Promise(done => requestAnimationFrame(() => requestAnimationFrame(() =>
+        done([scrollY, document.activeElement.id, String(getSelection())]))))"""
     before = await page.evaluate(state)
     assert before[0] > 1000
     assert before[1:] == ["node-n0800", "n0800"]
@@ -38,6 +39,10 @@ async def test_an_update_keeps_the_readers_place_among_1000_nodes(server, addres
     assert await page.locator("#node-n0798 + #node-n0799a + #node-n0800").count() == 1
     assert await page.locator("#model-T4:not([open]) .c0").count() == 1
     assert await page.locator("input[name=q]").input_value() == "half typed"
+
+    await page.locator("#node-n0839").focus()  # The last of its batch, until one more comes.
+    server.put(node("n0800a", card()))
+    await expect(page.locator(".nodes > #node-n0839:first-child")).to_be_focused()
 
 
 async def test_focus_stays_on_a_job_that_moves_in_the_queue(server, address, page):
