@@ -47,7 +47,7 @@ bytecode: .venv/.dev
 test-runtime: bytecode
 	$(BIN)/python -m tests.runtime $(ARGS)
 
-test-console: .venv/.dev chromium
+test-console: bytecode chromium
 	$(BIN)/pytest tests/console/browser/test_*.py $(ARGS)
 
 # Only root can install it. Anybody else is told to by the tests, which then fail.
@@ -142,7 +142,7 @@ bench-fair-order: .venv/.plot
 	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.fair_order "$(TRACES)" $(ARGS)
 
-bench-console: .venv/.dev chromium
+bench-console: bytecode chromium
 	$(BIN)/python -m benchmarks.console $(ARGS)
 
 bench-scale-up: .venv/.local

@@ -32,7 +32,7 @@ from gpubus.scheduler_config import scheduler_config
 _POLL_S = 2
 _PAINTED = """new Promise(done => requestAnimationFrame(() => {
     const count = document.querySelectorAll(".node, .tile.queue").length;
-    requestAnimationFrame(() => done(count));
+    setTimeout(() => done(count));
 }))"""
 _NEW_PODS = "/api/v1/namespaces/new/pods"
 

@@ -1,5 +1,6 @@
 """The console's web server, on loopback."""
 
+import asyncio
 import contextlib
 import importlib
 import secrets
@@ -51,11 +52,11 @@ async def _show(
     if request.headers.get("Sec-Fetch-Mode") == "navigate":
         source.readings.hurry()
     module = importlib.import_module(f"gpubus.console.pages.{page}")
-    context = await module.show(source, request.query)
+    context, own = await asyncio.gather(module.show(source, request.query), source.own_namespaces())
     shown = [each for each in context.values() if isinstance(each, Reading) and each.at]
     stale = [each for each in shown if each.error]
-    template = templates.get_template(f"{page}.html")
-    body = template.render(context, page=page, query=request.query, stale=stale).encode()
+    context |= {"page": page, "query": request.query, "stale": stale, "own_namespaces": own}
+    body = templates.get_template(f"{page}.html").render(context).encode()
     # The age of the data is not in the tag, so that a page with nothing new is not sent again.
     tag = f'"{zlib.crc32(body)}-{len(body)}"'
     age = f"{time.time() - min(each.at for each in shown):.0f}" if shown else ""

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import tzinfo
+from functools import partial
 from typing import Any, TypeVar
 
-from consumers.api.items import Listing
+from consumers.api.items import Listing, OwnRights
 from gpubus.cli.viewing import ViewFlags
 from gpubus.client.discovery import Access
 from gpubus.console.cluster_map import ClusterMap
@@ -18,6 +19,7 @@ Context = dict[str, Any]
 """For a template. The readings among its values decide how old the page is."""
 
 SELDOM_S = 10
+_RIGHTS_S = 60
 
 
 class Source:
@@ -36,6 +38,12 @@ class Source:
 
     async def fetch(self, path: str, kind: type[T], timeout_s: float = 30) -> T:
         return await (await self.flags.access.server()).fetch(path, kind, timeout_s=timeout_s)
+
+    async def own_namespaces(self) -> list[str] | None:
+        """None if the caller sees all of them, or if that is not known."""
+        read = partial(self.fetch, "/v1/rights", OwnRights)
+        rights = (await self.readings.get("rights", read, _RIGHTS_S)).value
+        return rights.namespaces if rights else None
 
     async def listed(self, path: str, kind: type[Listing[T]]) -> Reading[list[T]]:
         async def read() -> list[T]:

@@ -10,7 +10,7 @@ from aiohttp import web
 from consumers.accounting.report import Report
 from consumers.api.history import History
 from consumers.api.idle import IdlePods
-from consumers.api.items import GpuItem, Listing, NodeItem
+from consumers.api.items import GpuItem, Listing, NodeItem, OwnRights
 from consumers.api.timeline import Moment, Timeline
 from consumers.explain.answers import QueueItem
 from consumers.explain.standings import Cards, QuotaItem, Standings
@@ -78,6 +78,7 @@ class Api:
 
     def __init__(self):
         self.answers = {
+            "rights": OwnRights(user="", namespaces=None),
             "free": Listing([]),
             "queue": Listing([]),
             "quotas": Standings([]),

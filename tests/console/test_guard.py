@@ -69,7 +69,7 @@ async def test_tabs_share_one_read_and_an_unchanged_page_is_not_sent(server, add
     for calls in (2, 3):  # Now that the server seems slow, only a reload asks it again.
         await status(f"{address}queue", Sec_Fetch_Mode="navigate")
         await asyncio.gather(*(status(f"{address}queue") for _ in range(5)))
-        assert server.calls == {"queue": calls}
+        assert server.calls["queue"] == calls
     async with aiohttp.request("GET", f"{address}queue") as reply:
         assert await status(f"{address}queue", If_None_Match=reply.headers["ETag"]) == 304
 

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from consumers.api.history import Entry, History
-from consumers.api.items import Listing
+from consumers.api.items import Listing, OwnRights
 from consumers.explain.answers import Answer, HeldRoom, Start
 from consumers.explain.free_model import FreeModel
 from consumers.explain.sight import ANOTHER_TEAM, ANOTHERS_POD
@@ -99,6 +99,8 @@ async def test_other_teams_are_grey_and_lead_nowhere(server, get):
     page = await get("node?name=a")
     assert ANOTHERS_POD in words(page)
     assert "jobs?name" not in page
+    server.answers["rights"] = OwnRights(user="ada", namespaces=["ml"])
+    assert re.search("Nothing of yours waits.*You see the work of ml\\.", words(await get("queue")))
 
 
 def test_no_two_teams_share_a_mark():

@@ -127,5 +127,6 @@ pause.addEventListener("click", () => {
 });
 
 document.addEventListener("visibilitychange", refresh);
+requestAnimationFrame(() => setTimeout(() => document.documentElement.classList.add("painted")));
 sayAge(document.body.dataset.age);
 setInterval(refresh, EVERY_MS);

@@ -3,12 +3,15 @@
 import csv
 import json
 import re
+from datetime import UTC
 from pathlib import Path
 
 import pytest
 from playwright.async_api import expect
 
 from benchmarks import rig
+from gpubus.client.discovery import Access
+from gpubus.console.app import serving
 from gpubus.stack_file import read_stack_file
 from pipeline.kube.client import KubeClient
 from tests.support.servers import until
@@ -41,7 +44,7 @@ def job(name, **spec):
     }
 
 
-async def test_a_job_is_followed_from_the_map_to_its_bill(stack, page):
+async def test_a_job_is_followed_from_the_map_to_its_bill(stack, page, tmp_path):
     address, api = stack
     await page.goto(address)
     await expect(page.locator("#free")).to_contain_text("2 of 2 free")
@@ -51,7 +54,7 @@ async def test_a_job_is_followed_from_the_map_to_its_bill(stack, page):
     await api.call("POST", JOBS, job("train"))
     await expect(page.get_by_role("img", name="ml, 100% booked")).to_have_count(2)
 
-    async def shows(path, *texts):
+    async def shows(path, *texts, address=address):
         async def found():
             await page.goto(address + path)
             text = await page.inner_text("main")
@@ -74,3 +77,20 @@ async def test_a_job_is_followed_from_the_map_to_its_bill(stack, page):
         await page.get_by_text("Download CSV").click()
     rows = csv.DictReader((await (await download.value).path()).read_text().splitlines())
     assert {row["namespace"] for row in rows} == {"ml"}
+
+    role = {"kind": "ClusterRole", "name": "cluster-admin"}
+    grant = {
+        "metadata": {"name": "ada"},
+        "roleRef": role,
+        "subjects": [{"kind": "User", "name": "ada"}],
+    }
+    await api.call(
+        "POST", "/apis/rbac.authorization.k8s.io/v1/namespaces/default/rolebindings", grant
+    )
+    async with serving(Access(None, None, tmp_path, as_user="ada"), UTC, 0) as hers:
+        await shows("", "0 of 2 free", "You see the work of default", address=hers)
+        await expect(page.get_by_role("img", name="another team, 100% booked")).to_have_count(2)
+        for path in ("", "node?name=a", "teams", "queue", "jobs", "idle", "use"):
+            await page.goto(hers + path)
+            await expect(page.locator(".notice")).to_have_count(0)
+            assert not re.search(r"\bml\b|train|urgent", await page.inner_html("main")), path
