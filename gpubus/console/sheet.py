@@ -24,6 +24,6 @@ class _Sheet(Page):
             self.blocks.append(grid)
 
 
-def blocks(draw: Callable[..., None], *arguments: object) -> list[Paragraph | Grid]:
-    draw(sheet := _Sheet(), *arguments)
+def blocks(draw: Callable[[Page], None]) -> list[Paragraph | Grid]:
+    draw(sheet := _Sheet())
     return sheet.blocks

@@ -29,8 +29,8 @@ async def show(source: Source, query: Query) -> Context:
         whole, few = replace(bill, items=summed_by([by], bill.items)), len(bill.items) <= _MOST_ROWS
         return {
             "chart": bill.items and daily_chart(bill.items, by, bill.since, source.palette),
-            "totals": blocks(draw_bill, whole, [by], "", None),
-            "days": few and blocks(draw_bill, bill, ["day", by], "", None),
+            "totals": blocks(lambda page: draw_bill(page, whole, [by], "")),
+            "days": few and blocks(lambda page: draw_bill(page, bill, ["day", by], "")),
         }
 
     found = await source.readings.get(("use", month, by), read, _EVERY_S)
