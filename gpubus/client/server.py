@@ -132,10 +132,10 @@ class ServerClient:
         if not (text := refusal.error or refusal.message):
             return MalformedError("it gives no cause")
         if status == 403:
-            return DeniedError(text if refusal.error else f"{self.url}: {text}; {self.cure}")
+            cure = f"ask an administrator for the role {VIEWER_ACCOUNT}"
+            return DeniedError(text if refusal.error else f"{self.url}: {text}; {cure}")
         if status == 400:
             return UsageError(text)
         if refusal.error:
-            return GpubusError(text if status in (403, 404) else f"{self.url}: {text}")
-        cure = f"ask an administrator for the role {VIEWER_ACCOUNT}" if status == 403 else self.cure
-        return GpubusError(f"{self.url}: {text}; {cure}")
+            return GpubusError(text if status == 404 else f"{self.url}: {text}")
+        return GpubusError(f"{self.url}: {text}; {self.cure}")
