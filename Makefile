@@ -2,7 +2,7 @@ PYTHON ?= python3
 BUS ?= memory
 BIN := .venv/bin
 
-.PHONY: bench-console test-console chromium
+.PHONY: bench-console test-console test-docs chromium
 .PHONY: bytecode test-upgrade-helm test-upgrade-argo
 .PHONY: bench-report bench-use mutants
 .PHONY: demo test test-first test-second test-third test-pure test-runtime test-upgrade test-outages released bench-handover test-gpu test-install test-oldest chaos judge judge-remedies differential generate lint format \
@@ -71,6 +71,9 @@ test-upgrade test-upgrade-helm test-upgrade-argo: bytecode released
 
 test-outages: .venv/.dev released
 	$(BIN)/python -m tests.runtime tests/runtime/test_outages.py $(ARGS)
+
+test-docs: bytecode
+	$(BIN)/pytest $(wildcard tests/docs/test_*.py) $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu/test_real_card.py $(ARGS)
