@@ -63,10 +63,11 @@ def parse_python(words, monkeypatch):
     def parse_and_stop(parser):
         raise Parsed(parse(parser))
 
-    with monkeypatch.context() as patch, pytest.raises(Parsed):
+    with monkeypatch.context() as patch:
         patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
         patch.setattr(sys, "argv", words[2:])
-        runpy.run_module(words[2], run_name="__main__")
+        with pytest.raises(Parsed):
+            runpy.run_module(words[2], run_name="__main__")
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
