@@ -1,7 +1,7 @@
 """The console on a large cluster: its first page, and what ten open ones cost the scheduler.
 
-The first page is timed from the start of `gpubus ui` until a running Chromium has painted every
-node's row. An open console is a process of its own, whose map is asked for as its script does.
+The first page is timed from the start of `gpubus ui` until a running Chromium has painted what is
+free and a screen of the map. An open console is a process of its own, whose map is asked for as its script does.
 """
 
 import argparse
@@ -30,10 +30,11 @@ from gpubus.local.process import Child
 from gpubus.scheduler_config import scheduler_config
 
 _POLL_S = 2
-_PAINTED = """new Promise(done => requestAnimationFrame(() => {
-    const count = document.querySelectorAll(".node, .tile.queue").length;
-    setTimeout(() => done(count));
-}))"""
+_FIRST_PAINT = """new Promise(done => new PerformanceObserver(list => {
+    for (const each of list.getEntriesByName("first-contentful-paint"))
+        done((performance.timeOrigin + each.startTime) / 1000);
+}).observe({type: "paint", buffered: true}))"""
+_WHOLE = 'document.querySelectorAll(".node, .tile.queue").length'
 _NEW_PODS = "/api/v1/namespaces/new/pods"
 
 
@@ -56,14 +57,21 @@ async def first_page(browser: Browser, folder: Path, url: str, nodes: int) -> Js
             raise top.failure("failed")
     top_s = time.monotonic() - began
     async with await browser.new_page(viewport={"width": 1920, "height": 1080}) as page:
-        began = time.monotonic()
-        async with console("console", folder, url) as (_, address):
-            await page.goto(address)
-            async with asyncio.timeout(120):
-                while await page.evaluate(_PAINTED) < nodes + 1:
-                    await asyncio.sleep(0.02)
-            page_s = time.monotonic() - began
-    return {"top_node_s": top_s, "first_page_s": page_s, "ratio": page_s / top_s}
+        began = time.time()
+        async with console("console", folder, url) as (_, address), asyncio.timeout(120):
+            reply = await page.goto(address)
+            page_s = await page.evaluate(_FIRST_PAINT) - began
+            while await page.evaluate(_WHOLE) < nodes + 1:
+                await asyncio.sleep(0.02)
+            whole_s = time.time() - began
+            if not (reply and _has_the_map(await reply.body())):
+                page_s = whole_s
+    times = {"top_node_s": top_s, "first_page_s": page_s, "last_row_s": whole_s}
+    return times | {"ratio": page_s / top_s}
+
+
+def _has_the_map(page: bytes) -> bool:
+    return b'class="tile queue"' in page and b'id="node-' in page
 
 
 async def _keep_open(address: str, shown: asyncio.Event, ages: list[float]) -> None:
@@ -71,7 +79,7 @@ async def _keep_open(address: str, shown: asyncio.Event, ages: list[float]) -> N
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=60)) as session:
         while True:
             async with session.get(address, headers={"If-None-Match": tag}) as reply:
-                if b'class="tile queue"' in (body := await reply.read()) and b'"node' in body:
+                if _has_the_map(await reply.read()):
                     shown.set()
                 tag = reply.headers["ETag"]
                 ages.append(float(reply.headers["Data-Age"] or 0))

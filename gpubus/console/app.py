@@ -49,13 +49,14 @@ async def serving(
 async def _show(
     source: Source, templates: Environment, page: str, request: web.Request
 ) -> web.Response:
-    if request.headers.get("Sec-Fetch-Mode") == "navigate":
+    if opening := request.headers.get("Sec-Fetch-Mode") == "navigate":
         source.readings.hurry()
     module = importlib.import_module(f"gpubus.console.pages.{page}")
     context, own = await asyncio.gather(module.show(source, request.query), source.own_namespaces())
     shown = [each for each in context.values() if isinstance(each, Reading) and each.at]
     stale = [each for each in shown if each.error]
     context |= {"page": page, "query": request.query, "stale": stale, "own_namespaces": own}
+    context["opening"] = opening
     body = templates.get_template(f"{page}.html").render(context).encode()
     # The age of the data is not in the tag, so that a page with nothing new is not sent again.
     tag = f'"{zlib.crc32(body)}-{len(body)}"'

@@ -56,10 +56,13 @@ class NodeWatch:
                 await self._follow()
             except (GpubusError, MalformedError) as error:
                 self._reading.fail(error)
-            await asyncio.sleep(OFTEN_S * self._wanted)
+                await asyncio.sleep(OFTEN_S)
 
     async def _follow(self) -> None:
-        """What was held is replaced only once the new list is whole. An orderly end is no fault."""
+        """What was held is replaced only once the new list is whole.
+
+        An orderly end is no fault, as when a token has run out: the next watch has a new one.
+        """
         nodes, whole = Nodes(), False
         async with contextlib.aclosing(self._lines()) as lines:
             async for line in lines:

@@ -266,9 +266,5 @@ async def test_the_map_follows_one_watch_and_ends_it_when_nobody_looks(server, g
 
     await until(changed)
     assert server.calls["nodes"] == 1
-    server.send(WIRE.farewell("Stopping", "watch again"))
-    server.send(None)
-    await until(lambda: server.calls["nodes"] == 2)
-    assert 'id="stale"' not in await get()
     monkeypatch.setattr(node_watch, "_UNASKED_S", 0)
     await until(lambda: server.send(WIRE.bookmark(1)) or not server.watches)

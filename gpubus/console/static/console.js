@@ -1,4 +1,4 @@
-// Keeps the page current, and gives it its keys. The pages also work without this.
+// Keeps the page current, and gives it its keys.
 "use strict";
 
 const EVERY_MS = 2000;
@@ -127,6 +127,6 @@ pause.addEventListener("click", () => {
 });
 
 document.addEventListener("visibilitychange", refresh);
-requestAnimationFrame(() => setTimeout(() => document.documentElement.classList.add("painted")));
+if (main.querySelector(".nodes:empty")) requestAnimationFrame(() => setTimeout(refresh));
 sayAge(document.body.dataset.age);
 setInterval(refresh, EVERY_MS);

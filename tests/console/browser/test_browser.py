@@ -19,6 +19,7 @@ async def test_an_update_keeps_the_readers_place_among_1000_nodes(server, addres
     server.put(*(node(f"n{n:04}", *(card("ml") for _ in range(8))) for n in range(1000)))
     server.put(node("small", card(model="T4")))
     await page.goto(address)
+    await page.locator("#node-n0999").wait_for(state="attached")
     await page.locator("#model-T4 summary").click()
     await page.locator("input[name=q]").fill("half typed")
     await page.locator("#node-n0800").focus()
