@@ -1,7 +1,8 @@
 """The console on a large cluster: its first page, and what ten open ones cost the scheduler.
 
 The first page is timed from the start of `gpubus ui` until a running Chromium has painted what is
-free and a screen of the map. An open console is a process of its own, whose map is asked for as its script does.
+free and a screen of the map. An open console is a process of its own, whose map is asked for
+as its script does.
 """
 
 import argparse
