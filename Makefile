@@ -9,7 +9,7 @@ BIN := .venv/bin
 	bench-trace bench-backlog bench-scale-up bench-throughput bench-growth bench-watchers bench-scrape bench-stall \
 	bench-packing bench-churn bench-links bench-agent bench-mig bench-mig-handover bench-queue bench-queue-shares \
 	bench-overuse bench-sharing bench-moves bench-idle-day bench-plain-pods bench-gangs bench-reclaim bench-scaling \
-	bench-commands bench-managed-fields bench-replay bench-splits bench-fair-order
+	bench-commands bench-managed-fields bench-replay bench-splits bench-fair-order bench-starts
 
 demo: .venv/.local
 	@$(BIN)/python examples/demo.py --bus $(BUS)
@@ -147,6 +147,10 @@ bench-fair-order: .venv/.plot
 
 bench-console: bytecode chromium
 	$(BIN)/python -m benchmarks.console $(ARGS)
+
+bench-starts: .venv/.plot
+	@test -n "$(TRACES)" || { echo "give the folder of the job traces: make $@ TRACES=path" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.starts "$(TRACES)" $(ARGS)
 
 bench-scale-up: .venv/.local
 	$(BIN)/python -m benchmarks.scale_up $(ARGS)

@@ -78,6 +78,8 @@ class Tenure(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     guaranteed_s: Seconds = 0.0
     """Its time within its team's guarantee. A minute in a team that uses twice its guarantee gives
     30. If an earlier tenure has it and this one does not, the writer did not know it."""
+    waited_s: Seconds = 0.0
+    """How long it waited before its start. Absent unless that was over ten minutes."""
 
 
 class Watched(Struct, frozen=True, gc=False):

@@ -13,6 +13,7 @@ from consumers.accounting.owners import owner_of, team_cards
 from consumers.state.holdings import held_gpus
 from consumers.state.inheritance import Inheritance
 from consumers.state.ledger import Charge, Stage
+from consumers.state.past_runs import long_wait_s
 from consumers.state.pods import GpuPod, booking_of, summarize, wants_gpu
 from consumers.state.use import Use
 from consumers.state.view import View
@@ -278,6 +279,7 @@ class Books(Journal):
             sampled_at=use.sampled_at if use else None,
             owner=owner_of(charge, pod, team),
             guaranteed_s=self._guaranteed_s(charge.uid, start, until),
+            waited_s=long_wait_s(pod, start),
         )
 
 

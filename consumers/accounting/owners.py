@@ -2,14 +2,13 @@
 
 from consumers.accounting.meters import Path
 from consumers.state.ledger import Charge
-from consumers.state.pods import GpuPod
+from consumers.state.pods import GpuPod, job_name
 from pipeline.accounts import HeldGpu, Owner, Tenure
-from pipeline.lineage import deployment_of
 from pipeline.teams import Payer
 
 
 def owner_of(charge: Charge, pod: GpuPod | None, team: Path) -> Owner:
-    return Owner(team, charge.person, _job(pod) if pod else "", charge.payer.queue)
+    return Owner(team, charge.person, job_name(pod) if pod else "", charge.payer.queue)
 
 
 def stored_payer(tenure: Tenure) -> Payer:
@@ -22,11 +21,3 @@ def team_cards(gpu: HeldGpu) -> float:
     if gpu.counts is not None:
         return gpu.counts
     return max(1, round(gpu.share)) if gpu.index is None else gpu.share
-
-
-def _job(pod: GpuPod) -> str:
-    if pod.gang:
-        return pod.gang.gang.partition("/")[2][:253]
-    if name := deployment_of(pod.owner_name, pod.labels or {}):
-        return f"Deployment/{name}"[:320]
-    return "" if pod.static else pod.owner_name[:320]

@@ -65,6 +65,7 @@ class _NamedEntry(_Entry, gc=False):
 
     labels: Raw = _ABSENT
     owner: Raw = _ABSENT
+    waited_s: Seconds = 0.0
 
 
 class _Record(Struct, gc=False):
@@ -102,7 +103,7 @@ class _Run:
     __slots__ = (
         *("gpus", "gpus_text", "labels", "labels_text", "node", "pod"),
         *("measured_before_s", "measured_s", "since", "start", "until", "used_before_s", "used_s"),
-        *("guaranteed_before_s", "guaranteed_s", "limit", "owner", "owner_text"),
+        *("guaranteed_before_s", "guaranteed_s", "limit", "owner", "owner_text", "waited_s"),
     )
 
     def __init__(self, first: _Entry, limit: float) -> None:
@@ -115,6 +116,7 @@ class _Run:
         self.labels: dict[str, str] | None = None
         self.owner: Owner | None = None
         self.labels_text = self.owner_text = _ABSENT
+        self.waited_s = 0.0
         if type(first) is _NamedEntry:
             self.name(first)
         self.guaranteed_s = first.guaranteed_s
@@ -122,6 +124,7 @@ class _Run:
 
     def name(self, entry: _NamedEntry) -> None:
         self.labels_text, self.labels = _labels(bytes(entry.labels))
+        self.waited_s = self.waited_s or entry.waited_s
         if entry.owner != _ABSENT:  # A server of an older release takes no pod out of its team.
             self.owner_text, self.owner = _owner(bytes(entry.owner))
 
@@ -391,6 +394,7 @@ class Reading:
             gpus=run.gpus,
             labels=run.labels,
             owner=run.owner,
+            waited_s=run.waited_s,
         )
         since = run.since if run.since > self.since else self.since
         self.sink(tenure, held_s, measured_s, used_s, sure_s, since)

@@ -7,6 +7,7 @@ from collections import Counter
 from aiohttp import web
 
 from consumers.api.items import Listing
+from consumers.api.starts import StartTimes
 from consumers.api.throttle import require_ready
 from consumers.explain.answers import QueueItem, Turn
 from consumers.explain.free import free_cards
@@ -16,6 +17,7 @@ from consumers.explain.quota_items import quota_items
 from consumers.explain.sight import EVERYTHING, Sight
 from consumers.explain.standings import QuotaItem, Standings
 from consumers.metrics import Metrics
+from consumers.scheduler.lines import Job
 from consumers.scheduler.scheduler import Scheduler
 from consumers.security.callers import sight_of
 from consumers.state.pods import GpuPod
@@ -32,18 +34,22 @@ class QueueReads:
     def __init__(self, view: View, scheduler: Scheduler) -> None:
         self._view = view
         self.scheduler = scheduler
+        self._starts = StartTimes(view, scheduler)
 
     async def answer(self, request: web.Request) -> Listing[QueueItem]:
         require_ready(self._view)
-        report = self._report()
-        await run_sliced(report.sort())
-        items, sight = sliced(report.items()), sight_of(request)
-        return Listing([item async for _, item in items if sight.sees(item.namespace)])
+        items, sight = await self._items(self._report()), sight_of(request)
+        return Listing([item for _, item in items if sight.sees(item.namespace)])
 
     async def turn(self, pod: GpuPod, sight: Sight = EVERYTHING) -> Turn | None:
         report = self._report()
+        return report.turn(pod, await self._items(report), sight)
+
+    async def _items(self, report: QueueReport) -> list[tuple[Job, QueueItem]]:
         await run_sliced(report.sort())
-        return report.turn(pod, [each async for each in sliced(report.items())], sight)
+        items = [each async for each in sliced(report.items())]
+        await self._starts.fill(items)
+        return items
 
     async def measure(self, metrics: Metrics) -> None:
         """A leader's loop: only it knows of holds and plans."""

@@ -104,7 +104,8 @@ class Start(Struct, frozen=True, kw_only=True):
     latest_seconds: int | None
     """None if it may wait for pods of whose end nothing is known."""
     basis: str
-    """`deadlines` if it rests on declared deadlines alone, or else `history`."""
+    """`history`; `deadlines` if it rests on declared deadlines alone; or `turn` if the job has its
+    room, or others are stopping for it. The last two give only a latest time."""
 
 
 class QueueItem(Struct, kw_only=True):

@@ -32,7 +32,7 @@ from pipeline.kube.stamps import seconds
 from pipeline.quotas import Amounts
 from pipeline.request import ALL, Ask, GpuRequest
 
-_SPARE_FACTOR = 2
+SPARE_FACTOR = 2
 """A promoted job holds room from its equals only while this many times its cards are free."""
 _TRIES = 16
 _HEAD_START_S = 60.0
@@ -275,7 +275,7 @@ class Round:
 
     def has_spare(self, job: Job) -> bool:
         """Whether those behind it have enough other cards, on which the job need not fit itself."""
-        wanted = _SPARE_FACTOR * ALL * job.cards
+        wanted = SPARE_FACTOR * ALL * job.cards
         if self._spare < wanted:
             return False
         pod = job.pods[0]

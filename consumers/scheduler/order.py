@@ -17,10 +17,10 @@ RESERVE_AFTER_S = 12 * 3600.0
 PROMOTE_AFTER_S = 600.0
 RESUME_WITHIN_S = 1800.0
 """A running gang's replacement keeps its standing for so long."""
-_PROMOTED = 8
-_BIG = 8
+PROMOTED = 8
+BIG = 8
 """In cards."""
-_PASSED_OVER = 0.75
+PASSED_OVER = 0.75
 """An overdue job, or a promoted big one, counts only this part of its team's recent use."""
 
 
@@ -97,12 +97,12 @@ class Order:
         if (key := self._keys.get(job)) is None:
             standing, turn = self.standing(job), self._turn(job.party)
             starved, _ = self._of(job.party)
-            small = standing is Standing.PROMOTED and job.cards < _BIG
+            small = standing is Standing.PROMOTED and job.cards < BIG
             cards = job.cards if standing >= Standing.PROMOTED else 0
             if standing is Standing.RESUMING or (starved and starved.name == job.name):
                 turn = _RESUMING if standing is Standing.RESUMING else STARVED
             elif standing is not Standing.PLAIN and not small:
-                turn = tuple(use * _PASSED_OVER for use in turn)
+                turn = tuple(use * PASSED_OVER for use in turn)
             tier = Tier.FINISHING if job.planned else self._shares.standing(job).tier
             if turn is STARVED and Tier.OWED in self._shares.tiers(job.party.payer):
                 tier = min(tier, Tier.OWED)  # Or a job that is larger than its share never starts.
@@ -180,9 +180,9 @@ class Order:
                 job
                 for band, lines in bands.items()
                 for line in (self._aged(lines) if band.cards > 1 else ())
-                for job in takewhile(self._is_aged, line.jobs[:_PROMOTED])
+                for job in takewhile(self._is_aged, line.jobs[:PROMOTED])
             ]
-            first = heapq.nsmallest(_PROMOTED, aged, key=lambda job: (job.cards < _BIG, job.age))
+            first = heapq.nsmallest(PROMOTED, aged, key=lambda job: (job.cards < BIG, job.age))
             found = self._starved(party, bands.values()), {job.name for job in first}
             self._parties[party] = found
         return found
@@ -192,7 +192,7 @@ class Order:
 
     def _aged(self, lines: Iterable[Line]) -> Iterator[Line]:
         aged = takewhile(lambda line: self._is_aged(line.jobs[0]), lines)
-        return islice(filter(self.able, aged), _PROMOTED)
+        return islice(filter(self.able, aged), PROMOTED)
 
     def _starved(self, party: Party, bands: Iterable[list[Line]]) -> Job | None:
         """Only one job at a time, so that a flood's tail does not pass everybody at once."""

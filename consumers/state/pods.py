@@ -23,6 +23,7 @@ from pipeline.kube.constraints import UNCONSTRAINED, Constraints, read_constrain
 from pipeline.kube.objects import Pod
 from pipeline.kube.selectors import rules_text
 from pipeline.kube.stamps import seconds
+from pipeline.lineage import deployment_of
 from pipeline.manifests import GpushareUnit, gpushare_units, read_request
 from pipeline.membership import Membership, membership_of
 from pipeline.request import SCHEDULER_NAME, GpuRequest, RequestError, container_spans
@@ -263,6 +264,15 @@ def _deadline_s(pod: Pod) -> int:
     of_job = pod.annotations.get(JOB_DEADLINE_ANNOTATION, "")
     limits = [int(of_job)] if of_job.isdecimal() and len(of_job) < 12 else []
     return min(filter(None, (*limits, pod.spec.active_deadline_seconds)), default=0)
+
+
+def job_name(pod: GpuPod) -> str:
+    """Its gang's name, or else its workload, such as `Job/train`, or else nothing."""
+    if pod.gang:
+        return pod.gang.gang.partition("/")[2][:253]
+    if name := deployment_of(pod.owner_name, pod.labels or {}):
+        return f"Deployment/{name}"[:320]
+    return "" if pod.static else pod.owner_name[:320]
 
 
 def queue_order(pod: GpuPod) -> tuple[int, float, str, str]:

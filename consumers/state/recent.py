@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 HALF_LIFE_S = 24 * 3600.0
-_PRESENT = 0.03
+RECALLED_S = 4 * HALF_LIFE_S
+"""Older use would count for less than a sixteenth."""
+PRESENT = 0.03
 """What is held now also counts as if for an hour to come, so that a burst is dealt out in turns."""
 
 
@@ -28,7 +30,7 @@ class Recent:
 
     def rank(self, at: float) -> float:
         """The lowest goes first. It is rounded, so that equal pasts are equal."""
-        return round(self.mean(at) + _PRESENT * self.held, 3)
+        return round(self.mean(at) + PRESENT * self.held, 3)
 
     def _add(self, held: int, gap: float, at: float) -> None:
         self.held += held

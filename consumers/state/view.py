@@ -21,6 +21,7 @@ from consumers.state.inheritance import Inheritance
 from consumers.state.joined import ViewSettings, cards_of
 from consumers.state.ledger import Charge, Reason, Stage
 from consumers.state.outbox import Outbox
+from consumers.state.past_runs import PastRuns, run_of
 from consumers.state.peers import Peers
 from consumers.state.pods import Arrival, GpuPod, booking_of, summarize
 from consumers.state.quotas import Quotas
@@ -34,7 +35,7 @@ from pipeline.endings import ending_of
 from pipeline.events import Decision
 from pipeline.evictions import Cause
 from pipeline.kube.objects import Named, Pod
-from pipeline.quotas import TREE_KINDS, QuotaKind, QuotaObject, read_quota
+from pipeline.quotas import CARDS, TREE_KINDS, QuotaKind, QuotaObject, read_quota
 from pipeline.teams import read_team
 
 _ENDED_KEPT = 10_000
@@ -80,6 +81,7 @@ class View(Aging):
         self.budgets = Budgets()
         self.stopping = Stopping()
         self.growth = Growth()
+        self.past_runs = PastRuns()
         self.inheritance = Inheritance(self.settings.gpushare_unit)
         self.decisions: Outbox[Decision] = Outbox()
         self.vacated: Outbox[tuple[GpuPod, Charge]] = Outbox()
@@ -349,6 +351,9 @@ class View(Aging):
         mark = member.eviction if (member := self.gangs.member(uid)) else None
         if mark and mark.event in _FOR_NOBODY and charge and last and last.controller:
             self.vacated.put((last, charge))
+        if charge and charge.stage is Stage.BOOKED and last:
+            cards = self.quotas.cost(charge)[CARDS]
+            self.past_runs.add(run_of(charge, last, cards, self.wall_s(self.now)))
         if self.pods.pop(uid, None):
             self._pod_changed(uid)
         self.inheritance.forget(uid)

@@ -11,6 +11,7 @@ from consumers.state.facts import NodeFacts
 from consumers.state.gangs import Member
 from consumers.state.ledger import Stage
 from consumers.state.outbox import Outbox
+from consumers.state.past_runs import PastRuns
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.slices import batches
@@ -43,6 +44,7 @@ class WhatIf(View):
     def _completed(cls, view: View, memo: dict[int, Any]) -> "WhatIf":
         new, quotas = cls.__new__(cls), view.quotas
         memo |= {id(view): new, id(view.bookkeeper): None}
+        memo[id(view.past_runs)] = PastRuns()
         memo[id(view.on_pod_change)] = bool
         for outside in (view._followers, view._kept_readers, view.ledger.listeners):
             memo[id(outside)] = type(outside)()

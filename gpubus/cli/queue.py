@@ -16,6 +16,7 @@ QUEUE: Columns[QueueItem] = {
     "priority": lambda item: item.priority,
     "gpus": lambda item: item.gpus,
     "waited": lambda item: item.waited_seconds,
+    "start": lambda item: item.start.likely_seconds if item.start else None,
     "reason": lambda item: item.reason,
     "team": lambda item: item.team,
     "user": lambda item: item.user or None,

@@ -31,7 +31,7 @@ def accounting(core: Core, label_keys: Sequence[str]) -> tuple[Part, Keeper]:
     accountant = Accountant(core.view, core.bus, books, keeper.restored)
     backups = Backups(accountant, core.bus, books)
     core.metrics.accounts_failing.set_function(lambda: keeper.failure() is not None)
-    recall = partial(recall_once, core.bus, books, core.view.quotas, keeper.restored)
+    recall = partial(recall_once, core.bus, books, core.view, keeper.restored)
     part = Part(
         reads=[
             web.get("/v1/report", in_turn(accountant.report)),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from consumers.explain.answers import HeldRoom, QueueItem, Turn
 from gpubus.render.format import UNKNOWN, age, place
 from gpubus.render.grid import Grid, Page
+from gpubus.render.starts import start_range, start_sentence
 
 _NODES_NAMED = 4
 _SWEEP = 5
@@ -24,7 +25,7 @@ def draw_queue(
         others = f" Others have {elsewhere} waiting; -A shows all." if elsewhere else ""
         page.say(f"Nothing waits for a GPU{where}.{others}")
     numbers = ("#", "PRIORITY", "GPUS", "WAITED")
-    grid = Grid("NAME", *numbers, "HELD", "REASON", right=numbers, wide=("TEAM", "USER"))
+    grid = Grid("NAME", *numbers, "START", "HELD", "REASON", right=numbers, wide=("TEAM", "USER"))
     rows = [[item] for item in items] if unfold else folded(items)
     for row in rows:
         item = row[0]
@@ -39,6 +40,7 @@ def draw_queue(
             str(item.priority),
             str(item.gpus),
             age(max(waits)) if waits else UNKNOWN,
+            start_range(item.start),
             rooms(item.held) or "-",
             item.reason,
             item.team or "-",
@@ -82,6 +84,8 @@ def draw_turn(page: Page, turn: Turn) -> None:
         ahead = ", ".join(turn.first_ahead) + (f" and {more} more" if more else "")
         behind = f"number {item.position} in the queue, behind {ahead}"
         page.say(f"It is {behind if ahead else 'first in the queue'}.", indent=2)
+    if item.state != "placing" and (item.position or item.start):
+        page.say(start_sentence(item.start), indent=2)
     for sentence in turn.order:
         page.say(sentence, indent=2)
     if item.held and item.state == "waiting":

@@ -123,7 +123,7 @@ class Rig:
         manifest = self.running[key.partition("/")[2]]
         for field, value in (metadata or {}).items():
             old = manifest["metadata"].get(field)
-            manifest["metadata"][field] = old | value if old else value
+            manifest["metadata"][field] = old | value if isinstance(old, dict) else value
         scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": self.stamp()}
         manifest["status"] = {"startTime": self.stamp(kubelet_off_s), "conditions": [scheduled]}
         self.servers = servers

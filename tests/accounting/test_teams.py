@@ -258,7 +258,8 @@ async def test_a_new_server_has_the_recent_use_that_an_old_one_has(rig, leader, 
     rig.bind("x/ended", mem=8000, spec=OURS, metadata=ada, **compute)
     rig.bind("x/ends-later", mem=4000)
     rig.bind("x/runs", mem=2000)
-    rig.bind("y/queued", model="H100", gpu=1, labels={"kai.scheduler/queue": "q"})
+    early = {"creationTimestamp": rig.stamp(-900)}
+    rig.bind("y/queued", model="H100", gpu=1, labels={"kai.scheduler/queue": "q"}, metadata=early)
     await passes(rig, 10)
     rig.fail("Xid 79" if fails else None)
     await passes(rig, 10)
@@ -272,8 +273,13 @@ async def test_a_new_server_has_the_recent_use_that_an_old_one_has(rig, leader, 
     await passes(rig, 1)
     rig.bus.down = True
     with contextlib.suppress(BusError):
-        await recall(rig.bus, new.books, new.world.view.quotas)
+        await recall(rig.bus, new.books, new.world.view)
     rig.bus.down = False
-    await recall(rig.bus, new.books, new.world.view.quotas)
+    await recall(rig.bus, new.books, new.world.view)
     assert recent(new) == pytest.approx(recent(leader), abs=0.05)
     assert min(recent(new)) > 50
+    ours, theirs = (each.world.view.past_runs.recent(0)[0] for each in (new, leader))
+    assert [run[:6] for run in ours] == [run[:6] for run in theirs]
+    lengths = [[run.end_s - run.start_s for run in runs] for runs in (ours, theirs)]
+    assert ours[1].waited_s == pytest.approx(900, abs=2)
+    assert lengths[0] == pytest.approx(lengths[1], abs=2)

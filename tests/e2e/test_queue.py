@@ -47,7 +47,8 @@ async def aborted(cluster, text):
 
 
 async def test_freed_cards_are_kept_for_the_first_pod_and_the_commands_say_so(cluster, gpubus):
-    await cluster.create(pod("x", on="a", gpu=1), pod("y", on="a", gpu=1))
+    timed = {"activeDeadlineSeconds": 3 * 3600}
+    await cluster.create(pod("x", on="a", gpu=1), pod("y", on="a", gpu=1, spec=timed))
     await until_bound(cluster, "x", "y")
     for name, count in {"big": 2, "small1": 1, "small2": 1, "too-big": 3}.items():
         await cluster.create(pod(name, on="a", gpu=count))
@@ -57,7 +58,10 @@ async def test_freed_cards_are_kept_for_the_first_pod_and_the_commands_say_so(cl
     items = json.loads(gpubus("queue", "-ojson"))["items"]
     assert [(item["position"], item["name"]) for item in items] == [(1, "big"), (2, "small1"), (3, "small2"), (None, "too-big")]  # fmt: skip
     assert items[0]["held"] == [{"node": "a", "gpus": [0, 1], "idle_gpus": 1}]
+    assert "It should start within 3h, going by the deadlines" in " ".join(gpubus("why", "big").split())  # fmt: skip
+    assert [line.count("within 3h") for line in gpubus("queue").splitlines()[1:5]] == [1, 0, 0, 0]
     why = " ".join(gpubus("why", "small2").split())
+    assert "When it will start is unknown." in why
     assert "number 3 in the queue, behind default/big, default/small1" in why
     assert "Room is held for default/big on a" in why
     assert {p["node"] for p in json.loads(gpubus("plan", "-ojson"))["pods"]} == {None}

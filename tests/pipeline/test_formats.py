@@ -27,6 +27,7 @@ KINDS = {
     "decision-stopped": events.Decision,
     "accounts": AccountRecord,
     "accounts-owners": AccountRecord,
+    "accounts-waited": AccountRecord,
     "evicting": Evicting,
     "kept-age": KeptAge,
     "assignment": Assignment,
