@@ -10,13 +10,17 @@ async def server():
         yield api
 
 
-@pytest.fixture
-async def address(server, tmp_path, monkeypatch):
-    """A console that reads everything afresh for each page, and waits for it."""
+@pytest.fixture(autouse=True)
+def unpaced(monkeypatch):
+    """A console reads everything afresh for each page, and waits for it."""
     monkeypatch.setattr(readings, "_SLOWEST", 0)
     monkeypatch.setattr(readings, "_FIRST_S", 60)
     monkeypatch.setattr(readings, "_PATIENCE_S", 60)
     monkeypatch.setattr(node_watch, "OFTEN_S", 0.05)
     monkeypatch.setattr(node_watch, "_SILENCE_S", 600)
+
+
+@pytest.fixture
+async def address(server, tmp_path):
     async with console_of(server, tmp_path) as found:
         yield found

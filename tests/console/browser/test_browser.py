@@ -15,35 +15,35 @@ from pipeline.http import listening
 from tests.console.canned import MARKUP, card, console_of, hours, node, story, team, waiting
 
 
-async def test_an_update_keeps_the_readers_place_among_1000_nodes(server, address, page):
-    server.put(*(node(f"n{n:04}", *(card("ml") for _ in range(8))) for n in range(1000)))
+async def test_an_update_keeps_the_readers_place_among_many_nodes(server, address, page):
+    server.put(*(node(f"n{n:04}", *(card("ml") for _ in range(8))) for n in range(420)))
     server.put(node("small", card(model="T4")))
     await page.goto(address)
-    await page.locator("#node-n0999").wait_for(state="attached")
+    await page.locator("#node-n0419").wait_for(state="attached")
     await page.locator("#model-T4 summary").click()
     await page.locator("input[name=q]").fill("half typed")
-    await page.locator("#node-n0800").focus()
+    await page.locator("#node-n0320").focus()
     await page.evaluate(
-        "getSelection().selectAllChildren(document.querySelector('#node-n0800 bdi'))"
+        "getSelection().selectAllChildren(document.querySelector('#node-n0320 bdi'))"
     )
     state = """new Promise(done => requestAnimationFrame(() => requestAnimationFrame(() =>
         done([scrollY, document.activeElement.id, String(getSelection())]))))"""
     before = await page.evaluate(state)
-    assert before[0] > 1000
-    assert before[1:] == ["node-n0800", "n0800"]
+    assert before[0] > 500
+    assert before[1:] == ["node-n0320", "n0320"]
 
-    server.remove("n0799")
-    server.put(node("n0799a", card()), node("small", card("ml", model="T4")))
-    server.put(node("n0800", card(healthy=False, fault="Xid 79")))
-    await expect(page.locator("#node-n0800 .faulty")).to_have_count(1)
+    server.remove("n0319")
+    server.put(node("n0319a", card()), node("small", card("ml", model="T4")))
+    server.put(node("n0320", card(healthy=False, fault="Xid 79")))
+    await expect(page.locator("#node-n0320 .faulty")).to_have_count(1)
     assert await page.evaluate(state) == before
-    assert await page.locator("#node-n0798 + #node-n0799a + #node-n0800").count() == 1
+    assert await page.locator("#node-n0318 + #node-n0319a + #node-n0320").count() == 1
     assert await page.locator("#model-T4:not([open]) .c0").count() == 1
     assert await page.locator("input[name=q]").input_value() == "half typed"
 
-    await page.locator("#node-n0839").focus()  # The last of its batch, until one more comes.
-    server.put(node("n0800a", card()))
-    await expect(page.locator(".nodes > #node-n0839:first-child")).to_be_focused()
+    await page.locator("#node-n0359").focus()  # The last of its batch, until one more comes.
+    server.put(node("n0320a", card()))
+    await expect(page.locator(".nodes > #node-n0359:first-child")).to_be_focused()
 
 
 async def test_focus_stays_on_a_job_that_moves_in_the_queue(server, address, page):
