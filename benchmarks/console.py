@@ -30,7 +30,7 @@ from benchmarks.throughput import time_binds
 from gpubus.local.process import Child
 from gpubus.scheduler_config import scheduler_config
 
-_POLL_S = 2
+_POLL_S = 5
 _FIRST_PAINT = """new Promise(done => new PerformanceObserver(list => {
     for (const each of list.getEntriesByName("first-contentful-paint"))
         done((performance.timeOrigin + each.startTime) / 1000);

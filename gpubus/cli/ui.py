@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gpubus.cli.options import flag
-from gpubus.cli.running import run_until_signal
+from gpubus.cli.running import run_until_signal, tune_collector
 from gpubus.cli.viewing import AccessFlags, TimeZone
 from gpubus.console.app import serving
 from pipeline.zones import read_zone
@@ -35,6 +35,7 @@ def ui(
                     _open(address, Path(folder, "console.html"))
                 await asyncio.Event().wait()
 
+    tune_collector()
     run_until_signal(run, "warning")
 
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from consumers.api.items import GpuItem, NodeItem
 from consumers.explain.answers import QueueItem
 from consumers.explain.free_model import FreeModel
@@ -51,6 +53,7 @@ SHOWS: dict[str, tuple[str, Callable[[Row], bool]]] = {
 
 class _Drawn(NamedTuple):
     node: NodeItem
+    looks: NodeItem
     held: Held
     row: Row
 
@@ -70,7 +73,9 @@ class ClusterMap:
         for name in sorted(nodes):
             node, held, drawn = nodes[name], rooms.get(name, {}), before.get(name)
             if drawn is None or drawn.node is not node or drawn.held != held:
-                drawn = _Drawn(node, held, self._row(node, held))
+                looks = _unmeasured(node)
+                same = drawn and (drawn.looks, drawn.held) == (looks, held) and drawn.row
+                drawn = _Drawn(node, looks, held, same or self._row(node, held))
             self._drawn[name] = drawn
         return [each.row for each in self._drawn.values()]
 
@@ -133,6 +138,12 @@ def held_rooms(free: Iterable[FreeModel], queue: Iterable[QueueItem]) -> dict[st
             for index in cards or _ANY_CARD:
                 rooms[name].setdefault(index, _SOME_JOB)
     return dict(rooms)
+
+
+def _unmeasured(node: NodeItem) -> NodeItem:
+    """Most of a node's changes are new samples of its use, which the map does not show."""
+    gpus = [replace(gpu, measured_mib=None, utilization_percent=None) for gpu in node.gpus]
+    return replace(node, gpus=gpus)
 
 
 def _mark(states: Sequence[str], badges: Sequence[Badge]) -> str:

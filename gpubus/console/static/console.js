@@ -1,7 +1,7 @@
 // Keeps the page current, and gives it its keys.
 "use strict";
 
-const EVERY_MS = 2000;
+const EVERY_MS = document.querySelector(".dense") ? 5000 : 2000;
 const TIMEOUT_MS = 15000;
 const LIVE_S = 8;
 const [main, pulse, pause, lost] = ["main", "pulse", "pause", "lost"].map((id) =>
