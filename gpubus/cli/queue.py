@@ -42,6 +42,8 @@ async def queue(
         names |= {(pod.namespace, "gang", pod.gang) for pod in pods if pod.gang}
         items = [item for item in items if (item.namespace, item.kind, item.name) in names]
     items = listing.sorted(items, QUEUE)
+    if not found.items and (await viewing.access.own(viewing.narrowed())).own:
+        return Report(found, lambda page: page.say("Nothing of yours waits for a GPU."))
     return listing.report(
         Listing(items),
         len(items),

@@ -57,6 +57,7 @@ async def pod(
     access, (scope, name) = viewing.access, viewing.locate(name)
     listed = await (await access.server()).pods(scope.namespace)
     pods = [each for each in listed if scope.holds(each.namespace) and name in (None, each.name)]
+    scope = scope if listed else await access.own(scope)
     if name and not pods:
         raise GpubusError(scope.missing(f"GPU pod named {name}"))
     pods = listing.sorted(listing.matching(pods, lambda each: each.labels), PODS)

@@ -66,9 +66,16 @@ class Access:
             yield client
 
     async def reach(self, scope: Scope, cluster: KubeClient) -> Scope:
-        """Only the server can tell a tenant which namespaces are theirs."""
+        """What can be listed of it with the user's own rights."""
         with contextlib.suppress(GpubusError):  # The list that follows then names the cause.
             if scope.namespace is None and not await _may_list_all_pods(cluster):
+                return await self.own(scope)
+        return scope
+
+    async def own(self, scope: Scope) -> Scope:
+        """Only the server can tell a tenant which namespaces are theirs."""
+        with contextlib.suppress(GpubusError):
+            if scope.namespace is None:
                 return Scope(None, tuple((await (await self.server()).rights()).namespaces or ()))
         return scope
 

@@ -28,7 +28,7 @@ class Scope:
 
     def none_of(self, what: str) -> str:
         if self.namespace is None:
-            return f"There is no {what} in any namespace."
+            return f"There is no {what} in any namespace{' of yours' * bool(self.own)}."
         return f"There is no {what} in namespace {self.namespace}; -A looks in all."
 
     def missing(self, what: str) -> str:

@@ -397,10 +397,16 @@ async def rights_count_as_they_come_and_go(site, command, monkeypatch):
         present = await watch.content.readuntil(b"BOOKMARK")
     assert (b"zebra-runs" in present, b"quokka" in present) == (True, False)
 
+    await site.remove(zebra.waits)
+
+    async def none_left():
+        return "Nothing of yours waits" in await command("queue --as zebra@example.com")
+
+    await until(none_left)
     everywhere = grant(None, {"kind": "User", "name": "auditor"}) | {"kind": "ClusterRoleBinding"}
     await site.add(everywhere)
     await until(lambda: may_list_all(site, "auditor"))
-    assert {"zebra", "quokka"} <= set(re.findall(r"\w+", await command("queue --as auditor")))
+    assert {"zebra", "quokka"} <= set(re.findall(r"\w+", await command("top pod -A --as auditor")))
     assert "gpubus-viewer" in await command("defrag --as auditor", 1)
 
 

@@ -120,9 +120,12 @@ async def test_a_refused_pod_is_evicted_with_its_cause_and_costs_its_job_no_retr
 
 async def test_a_viewer_reads_with_a_kubeconfig_alone_and_a_stranger_does_not(release):
     viewer = await release.kubeconfig_of("viewer")
-    status, text = await release.gpubus(viewer, "top", "node", "-o", "json")
-    assert status == 0, text
-    assert [gpu["uuid"] for gpu in json.loads(text)["items"][0]["gpus"]] == UUIDS[:2]
+
+    async def listed():  # The servers may still be reading the bus.
+        status, text = await release.gpubus(viewer, "top", "node", "-o", "json")
+        return status == 0 and json.loads(text)["items"]
+
+    assert [gpu["uuid"] for gpu in (await until(listed))[0]["gpus"]] == UUIDS[:2]
 
     wish = release.rig.folder / "wish.yaml"
     wish.write_text(yaml.safe_dump(pod("wish", gpu=1)))
