@@ -69,6 +69,7 @@ class StartTimes:
             log.exception("estimating start times failed, so they are unknown")
             self._starts = {}
         finally:
+            self._asked, self._made_at = {job.name for job in jobs}, began_at
             self._rests_until = max(self._rests_until, self._clock()) + _REST * spent_s
             self._work = None
 
@@ -76,7 +77,6 @@ class StartTimes:
         reader = SceneReader(self._view, self._scheduler, now)
         scene = yield from reader.read(jobs)
         self._starts = yield from estimate(scene, scene.waiting.keys() - reader.beyond_us)
-        self._asked, self._made_at = {job.name for job in jobs}, now
 
 
 def _later(start: Start, seconds: int) -> Start:
