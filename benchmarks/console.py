@@ -142,7 +142,7 @@ async def measure(nodes: int, pods: int, consoles: int, rounds: int, only: str |
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1000, help="each runs ten pods")
-    parser.add_argument("--pods", type=int, default=1000, help="to bind in each run")
+    parser.add_argument("--pods", type=int, default=2000, help="to bind in each run")
     parser.add_argument("--consoles", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=("first-page", "throughput"))

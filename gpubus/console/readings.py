@@ -11,10 +11,12 @@ from cachetools import LRUCache
 from pipeline.errors import GpubusError
 
 T = TypeVar("T")
+Ping = Callable[[], Awaitable[object]]
+"""A question that costs the server nothing, so that its time is the network's."""
 
 OFTEN_S = 2.0
-_REST = 100
-"""An answer is kept so many times as long as it took, so a busy server is asked less."""
+_REST = 500
+"""An answer is kept so many times as long as the server worked on it."""
 _SLOWEST = 30
 """But for no more than so many of its usual periods."""
 _FIRST_S, _PATIENCE_S = 5.0, 0.5
@@ -51,23 +53,28 @@ class _Paced(Reading[T]):
     ended = due = 0.0
     busy = False
 
-    async def read(self, read: Callable[[], Awaitable[T]], every_s: float) -> None:
-        began = time.monotonic()
+    async def read(self, read: Callable[[], Awaitable[T]], every_s: float, ping: Ping) -> None:
+        """A first read is not held up by a ping, and so says nothing of the server's work."""
+        began = pinged = time.monotonic()
         try:
+            if self.ended:
+                await ping()
+                pinged = time.monotonic()
             self.put(await read())
         except GpubusError as error:
             self.fail(error)
         finally:
             now, least_s = time.monotonic(), OFTEN_S if self.error else every_s
-            took_s = now - began if self.ended else 0  # The first read may have had to log in.
-            self.due = now + min(max(least_s, _REST * took_s), _SLOWEST * every_s)
+            work_s = (now - pinged) - (pinged - began) if self.ended else 0
+            self.due = now + min(max(least_s, _REST * work_s), _SLOWEST * every_s)
             self.ended, self.busy = now, False
 
 
 class Readings:
     """All of a console's tabs share them."""
 
-    def __init__(self) -> None:
+    def __init__(self, ping: Ping) -> None:
+        self._ping = ping
         self._kept = LRUCache[Hashable, _Paced[Any]](_KEPT)
         self._reads: set[asyncio.Task[None]] = set()
 
@@ -78,7 +85,7 @@ class Readings:
         if not reading.busy and time.monotonic() >= reading.due and len(self._reads) < _KEPT:
             reading.busy = True
             reading.news.clear()
-            self._reads.add(task := asyncio.create_task(reading.read(read, every_s)))
+            self._reads.add(task := asyncio.create_task(reading.read(read, every_s, self._ping)))
             task.add_done_callback(self._reads.discard)
         await reading.wait()
         return reading

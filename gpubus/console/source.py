@@ -27,7 +27,8 @@ class Source:
         self.zone = zone
         self.flags = ViewFlags(access=access)
         """For the commands' own functions, as if nothing but the cluster were given."""
-        self.readings = Readings()
+        self._rights = partial(self.fetch, "/v1/rights", OwnRights)
+        self.readings = Readings(ping=self._rights)
         self.nodes = NodeWatch(access)
         self.palette = Palette()
         self.map = ClusterMap(self.palette)
@@ -41,8 +42,7 @@ class Source:
 
     async def own_namespaces(self) -> list[str] | None:
         """None if the caller sees all of them, or if that is not known."""
-        read = partial(self.fetch, "/v1/rights", OwnRights)
-        rights = (await self.readings.get("rights", read, _RIGHTS_S)).value
+        rights = (await self.readings.get("rights", self._rights, _RIGHTS_S)).value
         return rights.namespaces if rights else None
 
     async def listed(self, path: str, kind: type[Listing[T]]) -> Reading[list[T]]:

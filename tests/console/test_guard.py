@@ -5,7 +5,9 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -65,6 +67,8 @@ async def test_tabs_share_one_read_and_an_unchanged_page_is_not_sent(server, add
     monkeypatch.setattr(readings, "_SLOWEST", 10**6)
     monkeypatch.setattr(readings, "_REST", 10**9)
     monkeypatch.setattr(readings, "OFTEN_S", 0)
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: server.calls["queue"])
+    monkeypatch.setattr(readings, "time", clock)  # Only the server's work on the queue takes time.
     await status(f"{address}queue")
     for calls in (2, 3):  # Now that the server seems slow, only a reload asks it again.
         await status(f"{address}queue", Sec_Fetch_Mode="navigate")
