@@ -62,9 +62,14 @@ def payer_of(pod: Pod) -> Payer:
     if volcano_keeps(pod.metadata):
         keep = Keep.YES
     elif keep is None:
-        keep = Keep.IN_A_QUEUE if pod.spec.priority >= _KEPT_FROM_PRIORITY else Keep.NO
+        keep = keep_by_priority(pod.spec.priority)
     queue = labels.get(QUEUE_LABEL) or labels.get("project", "")
     return _shared(pod.metadata.namespace, queue, keep)
+
+
+def keep_by_priority(priority: int) -> Keep:
+    """Of a pod that has no mark."""
+    return Keep.IN_A_QUEUE if priority >= _KEPT_FROM_PRIORITY else Keep.NO
 
 
 def read_keep(preemptibility: str) -> Keep | None:

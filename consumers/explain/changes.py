@@ -16,7 +16,7 @@ from pipeline.host import Host
 from pipeline.kube.selectors import NodeRules, Toleration, rules_of
 from pipeline.manifests import HAMI_CORES, HAMI_MEMORY, HAMI_PERCENTAGE, mig_profile
 from pipeline.request import Ask, CardFilter
-from pipeline.teams import Keep
+from pipeline.teams import PREEMPTIBILITY_LABEL, Keep, keep_by_priority, read_keep
 
 TROUBLE = re.compile(
     r"node\.kubernetes\.io/(not-ready|unreachable|network-unavailable|\w+-pressure)$"
@@ -45,12 +45,15 @@ def changed_pod(pod: GpuPod, step: Step) -> GpuPod:
         case "volume" if step.old:
             return replace(pod, volume_claims=tuple(c for c in pod.volume_claims if c != step.old))
         case "outrank":
-            return replace(pod, priority=value + 1)
+            said = read_keep((pod.labels or {}).get(PREEMPTIBILITY_LABEL, "")) is not None
+            keep = max(pod.payer.keep, Keep.NO if said else keep_by_priority(value + 1))
+            return replace(pod, priority=value + 1, payer=pod.payer._replace(keep=keep))
         case "unmark":
-            return replace(pod, payer=pod.payer._replace(keep=Keep.NO))
+            labels = {**(pod.labels or {}), PREEMPTIBILITY_LABEL: "preemptible"}
+            return replace(pod, labels=labels, payer=pod.payer._replace(keep=Keep.NO))
         case "opt-in" | "scheduler":
             return replace(pod, ours=True)
-        case "ungate":
+        case "ungate" | "add-members":
             return replace(pod, gated=False)
     return pod
 

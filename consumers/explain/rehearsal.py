@@ -15,7 +15,7 @@ from consumers.scheduler.offers import Entry
 from consumers.scheduler.ranking import FRESH_FOR_S
 from consumers.scheduler.scheduler import Scheduler
 from consumers.state.gangs import is_expected
-from consumers.state.ledger import Stage
+from consumers.state.ledger import Charge, Stage
 from consumers.state.pods import GpuPod
 from consumers.state.what_if import WhatIf
 
@@ -41,7 +41,7 @@ class Rehearsal:
         """By the scheduler, in answer to the steps."""
         self.started: list[GpuPod] = []
         self._to_end: list[str] = []
-        self._abruptly = False
+        self._abruptly = self._raced = False
 
     @property
     def pod(self) -> GpuPod:
@@ -49,8 +49,8 @@ class Rehearsal:
 
     @property
     def outcome(self) -> GpuPod | None:
-        """The pod as it runs or waits; or None if it has started, only to be evicted."""
-        return None if self._uid in self.evicted else self.pod
+        """The pod as it runs or waits. None if it was evicted again, or a race decides."""
+        return None if self._raced or self._uid in self.evicted else self.pod
 
     def __del__(self) -> None:
         self.view.discard()
@@ -96,6 +96,7 @@ class Rehearsal:
             self._stop(uid)
         if abruptly:
             self._end(self._to_end)
+            view.ledger.listeners["races"] = self._note_race
         self._settle()
         for ended in range(_MOST_ROUNDS):
             if not self._to_end:
@@ -103,6 +104,7 @@ class Rehearsal:
             together = abruptly or ended >= _ENDS_APART
             self._end(self._to_end[: None if together else 1])
             self._settle()
+        view.ledger.listeners.pop("races", None)
 
     def result_of(self, work: Work[T]) -> T:
         """Run a search to its end, or until the time is up."""
@@ -117,6 +119,11 @@ class Rehearsal:
     def _check_time(self) -> None:
         if not self.may_go_on():
             raise OutOfTimeError
+
+    def _note_race(self, old: Charge | None, new: Charge | None) -> None:
+        """Another pod has lost its turn, which it might have taken first."""
+        if old and old.stage is Stage.HELD and new is None:
+            self._raced |= old.uid != self._uid and not is_expected(old.uid)
 
     def _members(self) -> list[GpuPod]:
         """The pod, and those of its gang that wait with it."""
@@ -139,7 +146,8 @@ class Rehearsal:
             if (new := reduce(changed_pod, steps if alike else for_others, old)) != old:
                 changed.append(new)
         for step in (step for step in steps if step.kind == "add-members"):
-            names = (f"{asked.name}+{number}" for number in range(step.value or 0))
+            lacking = (step.value or 0) - sum(member.gated for member in self._members())
+            names = (f"{asked.name}+{number}" for number in range(lacking))
             model = reduce(changed_pod, steps, asked)
             changed += [replace(model, uid=name, name=name) for name in names]
         for pod in changed:

@@ -426,6 +426,8 @@ class Allocator:
         return all(owed.get(unit, 1) > 0 for unit in quotas.cost(claim))
 
     def _lent(self, charge: Charge) -> bool:
-        team = self._view.quotas.team(charge.payer)
-        borrowed = team.guarantee.borrowed(team.used)
-        return bool(borrowed) and any(map(self._view.quotas.cost(charge).get, borrowed))
+        """A claim is charged on top of its victims, which may be its own team's."""
+        quotas, victims = self._view.quotas, map(self._view.ledger.get, charge.victims)
+        team, gone = quotas.team(charge.payer), quotas.priced(filter(None, victims))
+        borrowed = team.guarantee.borrowed(quotas.used_without(team, gone.values()))
+        return bool(borrowed) and any(map(quotas.cost(charge).get, borrowed))
