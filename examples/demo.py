@@ -45,7 +45,7 @@ def shares(stack: LaunchedStack) -> None:
 
 
 def a_waiting_pod(stack: LaunchedStack) -> None:
-    """One more pod does not fit, and gpubus says what would place it."""
+    """One more pod does not fit, and gpubus says what would start it."""
     kubectl(stack, "apply -f examples/too-big.yaml")
     wait_for(stack, "a pod to be turned away", lambda pods: count(pods, state="waiting") == 1)
     gpubus(stack, "why finetune")

@@ -147,8 +147,9 @@ class Scheduler:
 
     def discard(self) -> None:
         """Break the cycles of a fork, as a server seldom collects garbage."""
-        parts = self.evaluation, self.queue, self.ranking, self.allocator, self.preemptor
-        for part in (self.evaluation.index, *parts, self):
+        queue, evaluation = self.queue, self.evaluation
+        lists = queue.lines, queue.demand, queue.shares, self.ranking.finder, evaluation.index
+        for part in (*lists, evaluation, queue, self.ranking, self.allocator, self.preemptor, self):
             vars(part).clear()
 
     def stand_by(self) -> None:

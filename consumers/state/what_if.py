@@ -1,5 +1,6 @@
 """A whole view that is cut off from the cluster, so that a scheduler can run on it freely."""
 
+import copy
 from collections.abc import Callable, Generator
 from functools import reduce
 from typing import Any
@@ -14,7 +15,6 @@ from consumers.state.outbox import Outbox
 from consumers.state.past_runs import PastRuns
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
-from pipeline.slices import batches
 
 _COPIED_A_SLICE = 50
 
@@ -32,7 +32,8 @@ class WhatIf(View):
         memo: dict[int, Any] = {}
         with view.followed() as changes:
             originals = [*view.pods.values(), *view.agents.reports.values()]
-            for batch in batches(originals, _COPIED_A_SLICE):
+            for at in range(0, len(originals), _COPIED_A_SLICE):
+                batch = originals[at : at + _COPIED_A_SLICE]
                 memo |= {id(each): copied(each, {}) for each in batch}
                 yield
         nodes = map(view.agents.reports.get, changes.nodes | changes.sampled)
@@ -51,7 +52,7 @@ class WhatIf(View):
         # The teams' forest is built anew when it is first read.
         memo |= {id(quotas.forest): None, id(quotas.touched): set(), id(quotas.spoken_for): {}}
         for shallow in (*quotas.costs.values(), quotas._sizes):  # Their values are never edited.
-            memo[id(shallow)] = dict(shallow)
+            memo[id(shallow)] = copy.copy(shallow)
         memo |= {id(box): Outbox() for box in (view.decisions, view.arrivals)}
         vars(new).update({name: copied(part, memo) for name, part in vars(view).items()})
         new.ledger.listeners["quotas"] = new.quotas.charged

@@ -57,10 +57,11 @@ async def test_a_waiting_pod_is_explained_and_the_advice_works(cluster, command)
         "b\n"
         "  0    Test GPU      8192  cordoned: fan\n"
         "\n"
-        "Any one of these would place it, the smallest change first:\n"
-        "1. Run `gpubus uncordon b --gpu 0`: it then fits on b.\n"
-        "2. Ask for 3616 MiB less (nvidia.com/gpumem: 4384): it then fits on a.\n"
-        "3. Remove or wait out default/web: it then fits on a.\n"
+        "Any one of these would start it, the smallest change first:\n"
+        "1. Run `gpubus uncordon b --gpu 0`: it then starts on b.\n"
+        "2. Ask for 3616 MiB less (nvidia.com/gpumem: 4384): it then starts on a.\n"
+        "3. Remove or wait out default/web: it then starts on a. Work on 0.73 card(s)\n"
+        "   stops.\n"
     )
     brief = await command.json("why late -A --nearest 1")
     assert brief["other_nodes"] == {"GPU is cordoned": 1}

@@ -24,7 +24,7 @@ def test_the_demo_shows_shares_a_pod_that_waits_a_gang_and_a_loan():
     assert "A10 16384/23028 0% default/notebook" in words
     assert "notebook mixed 0 16384Mi 1638Mi" in words
     assert "1 H100 80GB HBM3 19639 21321 MiB short" in words
-    assert "Ask for 21321 MiB less (nvidia.com/gpumem: 19639): it then fits on mixed." in words
+    assert "Ask for 21321 MiB less (nvidia.com/gpumem: 19639): it then starts on mixed." in words
     assert "default/resnet (gang of 2)" in words
     assert "Booked: 29820 MiB." in words
     assert "vision/budget MiB 40000 80000 80000 40000 -" in words

@@ -206,7 +206,7 @@ async def test_each_cause_is_named_and_its_first_remedy_starts_the_pod(
         )
         for manifest, phrase, _ in WAITING
     ]
-    assert [a.remedies[0].steps[0].kind for a in answers] == [kind for _, _, kind in WAITING]
+    assert [[s.kind for s in a.remedies[0].steps] for a in answers] == [[k] for *_, k in WAITING]
     assert [node.name for node in answers[0].nodes] == ["tainted"]
     assert "each give the memory size; keep one" in " ".join(gpubus("why", "deploy/llm").split())
     job = await told(draw_workload, of("job", "poor", "train"), "exceeded quota: few")
@@ -288,7 +288,7 @@ async def test_stateful_sets_daemon_sets_and_replica_sets(
     assert "only if you delete that pod" in await told("rs/shard", "1 pod(s): 0 placed, 1 waiting.")
     await told("ds/nowhere", "No node both matches its selector")
     await told("sts/unnamed", 'rejects its pods: pod rejected: RuntimeClass "none" not found')
-    said = await told("ds/probe", "(nvidia.com/gpumem: 14910): it then fits on small")
+    said = await told("ds/probe", "(nvidia.com/gpumem: 14910): it then starts on small")
     assert "2." not in said.partition("first:")[2]  # Its pod could never go to another node.
     assert "The daemonset default/probe" in await command("why probe")
 

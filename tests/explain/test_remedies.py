@@ -21,6 +21,7 @@ from tests.support.manifests import gang_labels
 from tests.support.quotas import elastic, team
 from tests.support.site import NEVER, Site, job, singles
 
+CONTAINERS = dict, list, set, deque, np.ndarray
 SLICED = GpuSpec(model="NVIDIA H100 80GB HBM3", memory_mib=81559, reserved_mib=480, mig=True)
 
 
@@ -162,14 +163,11 @@ def editable(root):
         value = isinstance(each, tuple) or hasattr(each, "__struct_fields__")
         if isinstance(each, GpuPod):
             found[id(each)] = each
-        elif id(each) not in found and not value:
-            if (
-                own
-                or isinstance(each, dict | list | set | deque | np.ndarray)
-                or hasattr(each, "__func__")
-            ):
-                found[id(each)] = each
-                due += [each.__self__] if hasattr(each, "__func__") else gc.get_referents(each)
+        elif hasattr(each, "__func__"):
+            due.append(each.__self__)
+        elif id(each) not in found and not value and (own or isinstance(each, CONTAINERS)):
+            found[id(each)] = each
+            due += gc.get_referents(each)
     return found
 
 
@@ -223,6 +221,7 @@ async def test_the_copies_are_freed_without_the_garbage_collector():
         kinds -= Counter(type(each).__name__ for each in gc.get_objects())
     finally:
         gc.enable()
+    print(kinds)
     assert not kinds.keys() & {"Entry", "Reports", "Replicas"}
 
 
