@@ -8,6 +8,7 @@ from http import HTTPStatus
 from itertools import islice
 
 from aiohttp import web
+from msgspec import convert
 from msgspec.structs import asdict, replace
 
 from consumers.api.queue import QueueReads
@@ -33,6 +34,7 @@ from pipeline.events import decode
 from pipeline.kube.client import KubeClient, pod_path, read_object
 from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Pod
+from pipeline.kube.selectors import Requirement
 from pipeline.kube.watch import namespace_labels
 from pipeline.request import SCHEDULER_NAME
 from pipeline.routing import ROUTING_LABEL, RoutingSettings, review
@@ -179,11 +181,12 @@ class Why:
     ) -> Diagnosis:
         stage = Rehearsal(*await result_of(self._queue.scheduler.fork()), pod.uid)
         end = time.monotonic() + _SEARCH_S
+        added = convert(self._routing.other_nodes(), list[Requirement])
 
         def work() -> Diagnosis:
             spent = time.thread_time() + _SEARCH_CPU_S
             stage.may_go_on = lambda: time.thread_time() < spent and time.monotonic() < end
-            return diagnose(stage, manifest, nearest, cures)
+            return diagnose(stage, manifest, nearest, cures, added)
 
         return await asyncio.to_thread(work)
 

@@ -11,6 +11,7 @@ from math import inf
 
 from consumers.explain.answers import Diagnosis, Remedy, Step
 from consumers.explain.diagnosis import Diagnoser
+from consumers.explain.misses import without
 from consumers.explain.outside import outside
 from consumers.explain.quotas import mark_stops
 from consumers.explain.raises import raises
@@ -24,7 +25,9 @@ from consumers.state.ledger import Charge
 from consumers.state.pods import GpuPod, scheduler_says
 from consumers.state.residents import Resident
 from consumers.state.view import View
+from pipeline.events import encode
 from pipeline.kube.objects import Pod
+from pipeline.kube.selectors import Requirement, rules_of
 from pipeline.quotas import CARD, CARDS
 from pipeline.request import SCHEDULER_NAME
 from pipeline.teams import PREEMPTIBILITY_LABEL
@@ -84,8 +87,17 @@ def _cards(view: View, charges: Iterable[Charge]) -> float:
     return sum(view.quotas.cost(charge)[CARDS] for charge in charges) / CARD
 
 
-def diagnose(stage: Rehearsal, manifest: Pod, nearest: int, cures: Sequence[Step]) -> Diagnosis:
-    """Why the pod waits, and what would start it. Any of the `cures` has to come first."""
+def diagnose(
+    stage: Rehearsal,
+    manifest: Pod,
+    nearest: int,
+    cures: Sequence[Step],
+    webhooks_own: Sequence[Requirement] = (),
+) -> Diagnosis:
+    """Why the pod waits, and what would start it. Any of the `cures` has to come first.
+
+    `webhooks_own` has what the webhook adds to a left-out pod's affinity, and not once it opts in.
+    """
     view = stage.view
     if manifest.metadata.uid not in view.pods:  # The watch is behind.
         view.pod_seen(manifest, now=view.now)
@@ -93,6 +105,8 @@ def diagnose(stage: Rehearsal, manifest: Pod, nearest: int, cures: Sequence[Step
         return Diagnosis()
     if charge := view.ledger.tentative.get(manifest.metadata.uid):
         view.release(charge.uid, charge.stage)
+    if any(cure.kind == "opt-in" for cure in cures):
+        stage.pod.rules = encode(without(rules_of(stage.pod.rules), webhooks_own))
     stage.begin()
     pod, seen = stage.pod, outside(scheduler_says(stage.pod))
     diagnoser = Diagnoser(stage.scheduler, pod)
@@ -165,7 +179,9 @@ class _Advisor:
         first, evicted = self._stage.again(), set[str]()
         first.play(steps)
         view, ends = self._stage.view, [s for s in steps if s.kind in ("remove", "wait")]
-        contested = len(view.unbound) > 1 and (ends or first.evicted or view.stopping.nodes)
+        contested = len(view.unbound) > 1 and bool(
+            ends or first.evicted or view.stopping.nodes or self._stage.pod.gang
+        )
         rest = [step for step in steps if step not in ends]
         others = [(steps, True), *(([*rest, *order], False) for order in _other_orders(ends))]
         for reordered, abruptly in others if contested and _runs(first) else ():

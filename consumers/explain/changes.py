@@ -8,7 +8,7 @@ import re
 from msgspec.structs import replace
 
 from consumers.explain.answers import Step
-from consumers.explain.misses import corrected, pinned, with_model
+from consumers.explain.misses import corrected, with_model
 from consumers.state.facts import KubeNode, NodeFacts
 from consumers.state.pods import GpuPod
 from pipeline.events import encode
@@ -74,7 +74,7 @@ def _less(ask: Ask, step: Step) -> Ask:
 
 def _accepting(rules: NodeRules, step: Step) -> NodeRules:
     if step.kind == "select":
-        return corrected(rules, step.old, step.new) if step.old else pinned(rules, step.node or "")
+        return corrected(rules, step.old or "", step.new)
     pair, _, effect = (step.new or "").rpartition(":")
     key, _, value = pair.partition("=")
     return replace(rules, tolerations=(*rules.tolerations, Toleration(key, value, effect)))

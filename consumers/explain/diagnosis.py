@@ -220,11 +220,8 @@ class Diagnoser:
                 yield from self._ideas_on(node.name)
 
     def _ideas_on(self, name: str) -> Iterator[Remedy]:
-        facts, needed = self._view.facts(name), list[Step]()
+        facts, needed = self._view.facts(name), rule_steps(self._rules, self._traits[name])
         assert facts is not None
-        for step in rule_steps(self._rules, self._traits[name]):
-            exact = self._selection.steps.get(name) if step.kind == "select" else None
-            needed += exact or [step]
         for claim in self._out_of_reach(name):
             text = f"replace the claim {claim} with one whose volume {name} can reach"
             needed.append(Step("volume", text, old=claim))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from consumers.explain.answers import Remedy, Step
 from consumers.explain.changes import TROUBLE, changed_node, changed_pod
 from consumers.explain.evaluating import untolerated
+from consumers.explain.misses import corrections_for
 from consumers.placement.evaluation import fit_pod
 from consumers.placement.neighbours import Census
 from consumers.state.facts import NodeFacts
@@ -35,8 +36,7 @@ def rule_steps(rules: NodeRules, node: Node) -> list[Step]:
     if tolerant.obstacle(Node(node.metadata, NodeSpec(node.spec.unschedulable))):
         steps.append(Step("uncordon-node", f"run `kubectl uncordon {name}`", node=name))
     steps += dict.fromkeys(_past_taint(taint, name) for taint in untolerated(rules, node))
-    if rules.obstacle(Node(node.metadata)):
-        steps.append(Step("select", f"let its node selector and affinity accept {name}", node=name))
+    steps += corrections_for(rules, node)
     return steps
 
 

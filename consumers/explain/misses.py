@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -23,8 +23,6 @@ class Selection(NamedTuple):
     meant: set[str]
     """The nodes that the selector allows, or else those that it misses most narrowly."""
     cause: str = ""
-    steps: Mapping[str, list[Step]] = {}
-    """By node, the corrections after which the selector allows it."""
 
 
 class ModelMiss(NamedTuple):
@@ -55,14 +53,7 @@ def selection(rules: NodeRules, traits: Mapping[str, Node], with_gpus: Sequence[
         text = f"its node selector allows only nodes with no GPU agent: {_some(allowed)}"
         return Selection(meant, text)
     terms = list(_terms(rules))
-    corrections = {
-        name: min(
-            (_corrections(term, traits[name]) for term in terms),
-            key=lambda found: found[0],
-            default=(0.0, []),
-        )
-        for name in with_gpus
-    }
+    corrections = {name: _nearest(terms, traits[name]) for name in with_gpus}
     least, first = min(corrections.values(), key=lambda found: found[0])
     meant = {name for name, (far, steps) in corrections.items() if (far, steps) == (least, first)}
     if not first:
@@ -71,7 +62,19 @@ def selection(rules: NodeRules, traits: Mapping[str, Node], with_gpus: Sequence[
     cause = f"no node matches {' and '.join(str(s.old) for s in first)}{together} in its selector"
     if nearest := [step.new for step in first if step.new]:
         cause += f"; the nearest is {' and '.join(nearest)}, on {_some(meant)}"
-    return Selection(meant, cause, {name: steps for name, (_, steps) in corrections.items()})
+    return Selection(meant, cause)
+
+
+def corrections_for(rules: NodeRules, node: Node) -> list[Step]:
+    """After them its selector and affinity allow the node."""
+    return _nearest(_terms(rules), node)[1]
+
+
+def _nearest(
+    terms: Iterable[list[tuple[Requirement, bool]]], node: Node
+) -> tuple[float, list[Step]]:
+    found = (_corrections(term, node) for term in terms)
+    return min(found, key=lambda each: each[0], default=(0.0, []))
 
 
 def _terms(rules: NodeRules) -> Iterator[list[tuple[Requirement, bool]]]:
@@ -112,8 +115,8 @@ def corrected(rules: NodeRules, old: str, new: str | None) -> NodeRules:
     return rules.with_terms(map(mended, _terms(rules)))
 
 
-def pinned(rules: NodeRules, node: str) -> NodeRules:
-    return rules.with_terms([NodeTerm((), (Requirement(_NAME, "In", (node,)),))])
+def without(rules: NodeRules, unwanted: Iterable[Requirement]) -> NodeRules:
+    return reduce(lambda left, each: corrected(left, _written(each), None), unwanted, rules)
 
 
 def _nowhere(

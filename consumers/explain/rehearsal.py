@@ -87,7 +87,10 @@ class Rehearsal:
         if abruptly:
             self._end(view.stopping.leaving())
             self._settle()
-        self._change_pods(steps)
+        changed = self._changed_pods(steps)
+        # A gang that is made anew has no turn until its members without GPUs are bound.
+        late = changed if abruptly and self._has_heads() else []
+        self._put([replace(pod, gated=True) for pod in late] or changed)
         for step in steps:
             self._change_cluster(step)
         named = {step.pod: None for step in steps if step.kind in ("remove", "wait")}
@@ -98,6 +101,9 @@ class Rehearsal:
             self._end(self._to_end)
             view.ledger.listeners["races"] = self._note_race
         self._settle()
+        if late:
+            self._put(late)
+            self._settle()
         for ended in range(_MOST_ROUNDS):
             if not self._to_end:
                 break
@@ -136,7 +142,7 @@ class Rehearsal:
             if pod.ours and not pod.gated:
                 self.scheduler.queue.entries[pod.uid] = Entry(pod, pod.message, tried=True)
 
-    def _change_pods(self, steps: Sequence[Step]) -> None:
+    def _changed_pods(self, steps: Sequence[Step]) -> list[GpuPod]:
         """A pod that is changed has to be created again, and so goes to the end of its line."""
         view, asked = self.view, self.pod
         for_others = [step for step in steps if step.kind not in _AMOUNTS]
@@ -152,9 +158,19 @@ class Rehearsal:
             changed += [replace(model, uid=name, name=name) for name in names]
         for pod in changed:
             pod.queued_at, pod.kept_age, pod.claim = view.time_s, None, None
-            view.put_pod(pod)
-            self.scheduler.queue.demand.content.pop(view.quotas.team(pod.payer), None)
-        self._forget_attempts(changed)
+        return changed
+
+    def _has_heads(self) -> bool:
+        members = self.view.gangs.get(self.pod.gang.gang).members if self.pod.gang else ()
+        return any(uid in self.view.heads for uid in members)
+
+    def _put(self, pods: Sequence[GpuPod]) -> None:
+        queue = self.scheduler.queue
+        for pod in pods:
+            self.view.put_pod(pod)
+            queue.entries.pop(pod.uid, None)
+            queue.demand.content.pop(self.view.quotas.team(pod.payer), None)
+        self._forget_attempts(pods)
 
     def _change_cluster(self, step: Step) -> None:
         if step.kind.startswith("raise-"):
@@ -180,8 +196,7 @@ class Rehearsal:
     def _replace(self, evicted: GpuPod) -> None:
         """As its controller would. The new pod keeps its age, and may evict in turn."""
         new = replace(evicted, uid=f"{evicted.uid}+", node="", started=False, terminating=False)
-        self.view.put_pod(new)
-        self._forget_attempts([new])
+        self._put([new])
 
     def _settle(self) -> None:
         """Run the scheduler until it rests, with no pause before any retry."""

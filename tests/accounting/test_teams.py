@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from consumers.accounting.recall import recall
+from consumers.explain.sight import Sight
 from consumers.state.ledger import Stage
 from pipeline.accounts import KEY
 from pipeline.bus.base import BusError
@@ -61,7 +62,7 @@ async def test_a_team_has_its_childrens_hours_and_every_pod_is_in_one(rig, leade
         ("q", None, 1),
         ("soft/team", None, 1),
     ]
-    mixed = await rig.hours(by=("model", "team"), namespace="red", server=leader)
+    mixed = await rig.hours(by=("model", "team"), sight=Sight(frozenset({"red"})), server=leader)
     assert mixed == {f"{m}|{t}": n for m, n in (("H100", 8), ("T4", 1)) for t in ("org", "lab", "red")}  # fmt: skip
 
 

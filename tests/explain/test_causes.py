@@ -44,7 +44,7 @@ CASES = {
     "a label like no other": (selecting(disk="ssd"), "no node matches disk=ssd in its selector", "drop disk=ssd"),
     "labels that no node has together": (selecting(pool="batch", zone="east"), "together with the rest", "change pool=batch to pool=serving"),
     "affinity": ({"spec": required(term("zone", "In", "eastt", "north"))}, "no node matches zone In eastt,north", "change zone In eastt,north to zone=east"),
-    "only nodes without GPUs": (selecting(pool="web"), "allows only nodes with no GPU agent: web", "let its node selector"),
+    "only nodes without GPUs": (selecting(pool="web"), "allows only nodes with no GPU agent: web", "change pool=web to pool="),
     "a misspelt model": ({"annotations": {"nvidia.com/gpu.model": "H100 80G HBM3"}}, "the nearest is 'H100 80GB HBM3'", "write the model as 'H100 80GB HBM3'"),
     "a model like no other": ({"annotations": {"nvidia.com/use-gputype": "Radeon"}}, "they have A10, H100 80GB HBM3", "drop its model"),
 }

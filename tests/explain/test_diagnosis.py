@@ -170,7 +170,7 @@ def test_every_rule_of_the_scheduler_is_named():
     assert [step.text for step in found] == [
         "run `kubectl uncordon a`",
         "tolerate the taint team=ml:NoSchedule",
-        "let its node selector and affinity accept a",
+        "drop pool=x from its node selector or affinity",
     ]
 
 

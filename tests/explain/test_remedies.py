@@ -8,6 +8,8 @@ import msgspec
 import numpy as np
 import pytest
 
+from consumers.explain.advice import diagnose
+from consumers.explain.rehearsal import Rehearsal
 from consumers.placement.trial import finish
 from consumers.state.pods import GpuPod
 from consumers.state.teams import _NOTHING
@@ -208,20 +210,21 @@ def test_a_fork_has_what_happened_while_it_was_made():
     assert scheduler.evaluation.index.free_cards == 0
 
 
-async def test_the_copies_are_freed_without_the_garbage_collector():
+def test_the_copies_are_freed_without_the_garbage_collector():
     site, waiting = Site(8, 8), singles("ml/w", 200, gpu=1)
     site.apply(team("ml", guarantee={"*": 2}))
     site.submit(singles("run", 16, gpu=1), waiting)
     gc.collect()
     gc.disable()
     try:
-        await asked_why(site, waiting[2])
+        stage = Rehearsal(*finish(site.scheduler.fork()), "w2")
+        assert diagnose(stage, site.cluster.pods["w2"], 3, []).remedies
+        del stage
         kinds = Counter(type(each).__name__ for each in gc.get_objects())
         gc.collect()
         kinds -= Counter(type(each).__name__ for each in gc.get_objects())
     finally:
         gc.enable()
-    print(kinds)
     assert not kinds.keys() & {"Entry", "Reports", "Replicas"}
 
 

@@ -157,7 +157,7 @@ async def test_a_gang_is_not_said_to_be_hopeless_while_pods_are_in_its_way(rule,
     assert answer.queue.item.state == (
         "preempting" if preempts else "waiting" if gpu else "stopped"
     )
-    assert preempts or [step.pod for step in answer.remedies[0].steps] == ["default/old"]
+    assert preempts or ["default/old"] in [[s.pod for s in r.steps] for r in answer.remedies]
 
 
 OPERATED = {
