@@ -25,10 +25,10 @@ class Step(Struct, frozen=True, omit_defaults=True):
     `max-unavailable`. With `pod`: `wait` or `remove`.
     With `node` and `gpu`: `uncordon`, `repair` or `end-use`. With `node`:
     `uncordon-node`, `ready-node`, `start-agent`, `start-plugin`, `restore-bus` or `pod-limit`.
-    With `new`, unless a selector is only to be dropped: `select`, `model` or `tolerate`. With the object in `old`, its
-    key in `resource` and the amount in `new`: `raise-quota` or `raise-guarantee`. Others:
-    `any-card`, `unmark`, `ungate`, `opt-in`, `scheduler`, `volume`, `port`, `pod-affinity` or
-    `spread`."""
+    With `new`, unless `old` is only to be dropped: `select`, `model` or `tolerate`. With the object
+    in `old`, its key in `resource` and the amount in `new`: `raise-quota` or `raise-guarantee`.
+    Others: `any-card`, `unmark`, `ungate`, `opt-in`, `scheduler`, `volume`, `port`,
+    `pod-affinity` or `spread`."""
     text: str
     gpu: int | None = None
     pod: str | None = None
