@@ -1,6 +1,8 @@
 """Each page's commands, run on the local stack. A test first sets the scene that its page assumes.
 
 After you add a command to a page, add a `page.shows(…)` here, or else list it in unrun.py.
+The first few pages come first because they need a young cluster, in which the policy has learnt
+nothing and too few jobs have ended for a forecast.
 """
 
 import json
@@ -68,6 +70,15 @@ def labels_of(name, *keys):
     return f"kubectl get {name} -o jsonpath='[{paths}]'"
 
 
+async def opens_the_console(page, *words):
+    """Run the page's next `gpubus ui`, whose first page must have these words. Returns that page."""
+    async with page.starts("gpubus ui", "The console is at …") as said:
+        address = re.search(r"http://\S+", said)[0]
+        html = await page.run(f"curl -sSfL --cookie '' '{address}'")
+    assert [word for word in words if word not in html] == []
+    return html
+
+
 def test_every_page_with_commands_has_a_test():
     tests = (each for name, each in globals().items() if name.startswith("test_"))
     marked = {mark.args[0] for test in tests for mark in getattr(test, "pytestmark", ())}
@@ -96,6 +107,55 @@ async def test_readme(page):
     await page.shows("gpubus top node", "t4 … Tesla T4 8192/14910 0% default/notebook")
     await page.follow(up_to="gpubus")
     await page.shows("gpubus why", "… Remove or wait out default/notebook…")
+
+
+@on("researchers.md")
+async def test_researchers(page, monkeypatch):
+    """Every command of the page runs as Ann, who has rights in `ml` alone."""
+    admin = page.stack.kubectl
+    admin("create", "role", "work", "-n=ml", "--verb=*", "--resource=pods,jobs")
+    admin("create", "rolebinding", "ann", "-n=ml", "--role=work", "--user=ann")
+    config = yaml.safe_load(Path(page.stack.info.kubeconfig).read_text())
+    config["users"][0]["user"]["as"] = "ann"
+    config["contexts"][0]["context"]["namespace"] = "ml"
+    Path("ann.yaml").write_text(yaml.safe_dump(config))
+    ending = {"activeDeadlineSeconds": 3000}
+    page.apply(*(named(f"web/secret-{n}", gpu=1, on="t4", spec=ending) for n in range(2)))
+    await page.running(2)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("KUBECONFIG", "ann.yaml")
+        patch.setenv("GPUBUS_DIR", "no-stack")
+        await page.follow(up_to="gpubus why")
+        said = await page.shows("gpubus why")
+        admin("delete", "pod", "-n=web", "secret-0")
+        await page.sees("gpubus top pod", "train-… t4 …")
+        admin("create", "priorityclass", "urgent", "--value=1000")
+        page.apply(named("web/secret", gpu=2, on="t4", spec={"priorityClassName": "urgent"}))
+        said += await page.shows("gpubus why")
+        said += await page.shows("gpubus report", made_up=True)
+        said += await page.shows("gpubus quota", made_up=True)
+        said += await opens_the_console(page, "Tesla T4")
+    assert "secret" not in said
+
+
+@on("queue.md")
+async def test_queue(page):
+    page.apply(
+        thing("scheduling.k8s.io/v1", "PriorityClass", "patient", value=1000, preemptionPolicy="Never"),
+        named("lab/old", gpu=1, on="t4", spec={"activeDeadlineSeconds": 3000}),
+    )  # fmt: skip
+    await page.running(1)
+    page.apply(named("ml/train", gpu=2, on="t4", spec={"priorityClassName": "patient"}))
+    await page.sees("gpubus queue", "ml/train 1 … t4:0-1 …")
+    page.apply(named("web/embed-7", gpu=1, on="t4"), named("lab/huge", gpu=16))
+    await page.shows("gpubus queue")
+    page.blanks["POD"] = "web/embed-7"
+    await page.shows("gpubus why POD", "It is number 2 in the queue, behind ml/train.")
+    page.apply(*(pod(f"embed-{n}", gpu=2, on="t4") for n in range(7)))
+    await page.sees("gpubus queue --unfold", *(f"default/embed-{n} … GPUs" for n in range(7)))
+    page.apply(pod("embed-7", gpu=2, on="t4"))
+    await page.shows("kubectl describe pod")
 
 
 @on("CHANGELOG.md")
@@ -175,15 +235,6 @@ async def test_cli(page):
     await page.shows("gpubus queue", made_up=True)
 
 
-async def opens_the_console(page, *words):
-    """Run the page's next `gpubus ui`, whose first page must have these words. Returns that page."""
-    async with page.starts("gpubus ui", "The console is at …") as said:
-        address = re.search(r"http://\S+", said)[0]
-        html = await page.run(f"curl -sSfL --cookie '' '{address}'")
-    assert [word for word in words if word not in html] == []
-    return html
-
-
 @on("console.md")
 async def test_console(page):
     page.apply(NOTEBOOK)
@@ -201,6 +252,22 @@ async def test_evictions(page):
     await page.shows("gpubus why job/train")
     await page.shows("gpubus jobs train", "… Evicted as an operator drains GPUs of t4: …")
     await page.shows("gpubus history --pod job/train", "… evicted t4 … default/train-…")
+
+
+@on("first-week.md")
+async def test_first_week(page):
+    page.apply(IDLE_NOTEBOOK)
+    Path("nodes.yaml").write_text(shown.blocks("local-stack.md", "yaml")[0])
+    Path("prices.csv").write_text(*shown.blocks("accounts.md", "csv"))
+    await page.shows("gpubus doctor --preflight", "workloads ok 1 GPU pod(s); …")
+    await page.follow(up_to="gpubus replay")
+    await page.shows("gpubus replay", "priced …", "binpack …")
+    await page.shows("gpubus doctor", "server ok ready, alone")
+    await page.follow(up_to="gpubus drain")
+    page.blanks["NODE"] = "mixed"
+    await page.shows("gpubus drain", "default/notebook mixed blocked …")
+    await page.shows("gpubus report", "…team,parent,…cost…", "…default,…")
+    await page.shows("gpubus accounts export", "Exported …")
 
 
 @on("formats.md")
@@ -318,25 +385,6 @@ async def test_platforms(page):
     page.apply(job("default/train", gpu=16))
     page.blanks["KIND/NAME"] = "job/train"
     await page.shows("gpubus why KIND/NAME", "The job default/train wants 1 pod(s): …1 waiting…")
-
-
-@on("queue.md")
-async def test_queue(page):
-    page.apply(
-        thing("scheduling.k8s.io/v1", "PriorityClass", "patient", value=1000, preemptionPolicy="Never"),
-        named("lab/old", gpu=1, on="t4"),
-    )  # fmt: skip
-    await page.running(1)
-    page.apply(named("ml/train", gpu=2, on="t4", spec={"priorityClassName": "patient"}))
-    await page.sees("gpubus queue", "ml/train 1 … t4:0-1 …")
-    page.apply(named("web/embed-7", gpu=1, on="t4"), named("lab/huge", gpu=16))
-    await page.shows("gpubus queue")
-    page.blanks["POD"] = "web/embed-7"
-    await page.shows("gpubus why POD", "It is number 2 in the queue, behind ml/train.")
-    page.apply(*(pod(f"embed-{n}", gpu=2, on="t4") for n in range(7)))
-    await page.sees("gpubus queue --unfold", *(f"default/embed-{n} … GPUs" for n in range(7)))
-    page.apply(pod("embed-7", gpu=2, on="t4"))
-    await page.shows("kubectl describe pod")
 
 
 @on("quota.md")
