@@ -12,7 +12,7 @@ from tests.docs import shown
 from tests.docs.unrun import to_run
 from tests.support.reader import Reader
 
-_FIGURE = r"(?<!\S)(-|[\d.,/]+(-\d+)?[%smhd]?)(?!\S)"
+_FIGURE = r"(?<!\S)(-|~\w+ \(\S+\)|[\d.,/]+(-\d+)?[%smhd]?)(?!\S)"
 
 
 class Page(Reader):

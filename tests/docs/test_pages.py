@@ -58,7 +58,10 @@ def stateful(path, **options):
 
 
 async def install_the_charts_roles(page):
-    page.apply(*(each for (kind, _), each in (await render({})).items() if kind.endswith("Role")))
+    """Only those for people, since the local stack has others of its own."""
+    names = ("gpubus-accountant", "gpubus-viewer", "gpubus-workloads")
+    roles = [each for each in (await render({})).values() if each["kind"].endswith("Role")]
+    page.apply(*(role for role in roles if role["metadata"]["name"] in names))
 
 
 def may(what):
@@ -176,6 +179,8 @@ async def test_accounts(page):
     await page.shows("gpubus report --timezone", made_up=True)
     said = await page.shows("gpubus report -l team=vision", "vision/train …")
     assert "speech" not in said
+    said = await page.shows("gpubus report -n speech -n vision", "speech …", "vision …")
+    assert "sandbox" not in said
     await page.shows("gpubus report --month last", "No GPU time is on record for that span.")
     await page.shows("gpubus report --by team", made_up=True)
     await page.shows("gpubus accounts export", made_up=True)
@@ -265,7 +270,7 @@ async def test_first_week(page):
     await page.shows("gpubus doctor", "server ok ready, alone")
     await page.follow(up_to="gpubus drain")
     page.blanks["NODE"] = "mixed"
-    await page.shows("gpubus drain", "default/notebook mixed blocked …")
+    await page.shows("gpubus drain", "default/notebook blocked …")
     await page.shows("gpubus report", "…team,parent,…cost…", "…default,…")
     await page.shows("gpubus accounts export", "Exported …")
 
@@ -433,6 +438,11 @@ async def test_security(page):
     token = "create serviceaccounts/gpubus-viewer --subresource=token -n gpubus"
     await page.shows("kubectl -n gpubus create rolebinding", then=may(token))
     await page.shows("kubectl -n research create", then=may("list jobs.batch -n research"))
+    page.blanks["speech"] = "audio"  # An earlier page has made that namespace.
+    await page.follow(up_to="gpubus top node")
+    page.apply(NOTEBOOK)
+    said = await page.shows("gpubus top node --as ann", "… another team's pod")
+    assert "notebook" not in said
     await page.run("kubectl -n gpubus delete rolebinding NAME")
 
 

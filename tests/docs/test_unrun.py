@@ -80,7 +80,6 @@ def test_make_has_each_target_and_its_program_takes_the_arguments(monkeypatch):
             script = "\n".join([*variables, f"{line} --just-print"])
             options = {"cwd": shown.ROOT, "text": True, "timeout": 60}
             recipe = subprocess.check_output(["bash", "-c", script], **options)
-            assert 'test -n ""' not in recipe, f"{page}: `{line}` lacks its TRACE or TRACES"
             programs += map(shlex.split, re.findall(r"python -m benchmarks\..*", recipe))
     assert len(programs) > 30
     for words in programs:

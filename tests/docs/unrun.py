@@ -41,7 +41,6 @@ RUN_ELSEWHERE = {
     "kubectl get pods -A --field-selector spec.nodeName=": "tests/e2e/test_gate.py",
     "pip install": "tests/install/test_install.py",
     "pipx install": "tests/install/test_install.py",
-    "uv tool install": "tests/install/test_install.py",
 }
 LISTED = {*NEED_A_CLUSTER, *NEED_A_CARD, *NEED_DOCKER, *OF_OTHER_PROJECTS, *SUITES, *RUN_ELSEWHERE}
 """Each entry is the first words of a command."""
