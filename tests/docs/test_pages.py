@@ -106,8 +106,13 @@ async def test_tutorial(page):
 
 @on("README.md")
 async def test_readme(page):
+    await page.run(
+        "kubectl cordon mixed"
+    )  # The tutorial has taught the policy that T4s are scarce.
+    await page.sees("gpubus free", "A10 0 of 1 …")
     await page.follow(up_to="gpubus")
     await page.shows("gpubus top node", "t4 … Tesla T4 8192/14910 0% default/notebook")
+    await page.run("kubectl uncordon mixed")
     await page.follow(up_to="gpubus")
     await page.shows("gpubus why", "… Remove or wait out default/notebook…")
 
@@ -406,11 +411,13 @@ async def test_reclaim(page):
     page.apply(named("lab/demo", mem=20000, annotations={"nvidia.com/use-gputype": "A10"}))
     await page.shows("kubectl annotate namespace", "namespace/lab annotated")
     await page.shows("kubectl -n lab annotate pod", "pod/demo annotated")
-    page.apply(named("lab/filler", mem=6000, on="t4"), named("lab/rank", mem=8000, on="t4"))
-    await page.running(3)
-    page.apply(stateful("lab/embed", mem=4000, on="t4"))
-    await page.running(4)
-    await page.run("kubectl delete pod -n lab filler")
+    one_a_card = (named("lab/rank", mem=8000, on="t4"), stateful("lab/embed", mem=4000, on="t4"))
+    for card, manifest in enumerate(one_a_card):
+        await page.run(f"gpubus cordon t4 --gpu {1 - card}")
+        await page.sees("gpubus top node t4 -d", f"{1 - card} Tesla T4 cordoned …")
+        page.apply(manifest)
+        await page.running(2 + card)
+        await page.run(f"gpubus uncordon t4 --gpu {1 - card}")
     await page.shows("gpubus defrag")
     await page.shows("gpubus cordon", "cordoned GPU 1 of t4; 1 pod(s) stay on it")
     await page.shows("gpubus drain t4 --gpu 1", "drained t4:1; …")
