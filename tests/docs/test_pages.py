@@ -261,7 +261,8 @@ async def test_evictions(page):
     await page.run("gpubus drain t4 --reason 'new firmware' && gpubus uncordon t4")
     await page.shows("gpubus why job/train")
     await page.shows("gpubus jobs train", "… Evicted as an operator drains GPUs of t4: …")
-    await page.shows("gpubus history --pod job/train", "… evicted t4 … default/train-…")
+    for _ in range(2):
+        await page.shows("gpubus history --pod job/train", "… evicted t4 … default/train-…")
 
 
 @on("first-week.md")
