@@ -1,6 +1,7 @@
 """What cannot run on the local stack is at least read by the program that would run it."""
 
 import argparse
+import os
 import re
 import runpy
 import shlex
@@ -73,12 +74,13 @@ def parse_python(words, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def test_make_has_each_target_and_its_program_takes_the_arguments(monkeypatch):
     programs = lines_of("python")
+    bare = {"PATH": os.environ["PATH"]}  # Or the make that runs this test would hand on its ARGS.
     for page in shown.PAGES:
         lines = [each.line for each in shown.commands(page)]
         variables = [line for line in lines if unrun.is_variable(line)]
         for line in (line for line in lines if unrun.begins(line, "make") and "…" not in line):
             script = "\n".join([*variables, f"{line} --just-print"])
-            options = {"cwd": shown.ROOT, "text": True, "timeout": 60}
+            options = {"cwd": shown.ROOT, "env": bare, "text": True, "timeout": 60}
             recipe = subprocess.check_output(["bash", "-c", script], **options)
             programs += map(shlex.split, re.findall(r"python -m benchmarks\..*", recipe))
     assert len(programs) > 30
