@@ -10,7 +10,7 @@ from consumers.api.items import Listing
 from consumers.api.starts import StartTimes
 from consumers.api.throttle import require_ready
 from consumers.explain.answers import QueueItem, Turn
-from consumers.explain.free import free_cards
+from consumers.explain.free import FreeCards
 from consumers.explain.free_model import FreeModel
 from consumers.explain.queue import QueueReport
 from consumers.explain.quota_items import quota_items
@@ -34,6 +34,7 @@ class QueueReads:
     def __init__(self, view: View, scheduler: Scheduler) -> None:
         self._view = view
         self.scheduler = scheduler
+        self._free = FreeCards(scheduler)
         self._starts = StartTimes(view, scheduler)
 
     async def answer(self, request: web.Request) -> Listing[QueueItem]:
@@ -65,7 +66,7 @@ class QueueReads:
 
     async def free(self, _: web.Request) -> Listing[FreeModel]:
         require_ready(self._view)
-        return Listing(await result_of(free_cards(self.scheduler, time.monotonic())))
+        return Listing(await result_of(self._free.by_model(time.monotonic())))
 
     async def quotas(self, request: web.Request) -> Standings:
         require_ready(self._view)

@@ -2,6 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec.structs import fields
 
 from consumers.explain.free_model import FreeModel
 from consumers.placement.evaluation import charged
@@ -18,23 +22,58 @@ from pipeline.mig import MigSlot, open_starts
 from pipeline.request import GPU_RESOURCE, Ask, CardFilter, GpuRequest
 
 _ANY = CardFilter()
+_COUNTS = [each.name for each in fields(FreeModel) if each.type is int]
+_LARGEST = ("most_on_one_node", "largest_share_mib")
 _WHOLE, _LEAST = Ask(container=""), Ask(container="", memory_mib=1, cores=0)
 
 
-def free_cards(scheduler: Scheduler, now: float) -> Work[list[FreeModel]]:
-    view, models = scheduler.view, dict[str, FreeModel]()
-    scheduler.allocator.sync(now)
-    earmarked: dict[str, list[Charge]] = {}
-    for earmark in scheduler.ranking.binding(now):
-        for charge in earmark.charges:
-            earmarked.setdefault(charge.node, []).append(charge)
-    for name in list(view.names()):
-        if view.has_node(name):
-            kube = view.kube_node(name)
-            node = charged(view.node(name), earmarked.get(name, ()))
-            _count(node, view.node(name), kube.traits if kube else None, models)
-        yield None
-    return [models[model] for model in sorted(models)]
+class _Counted(NamedTuple):
+    node: NodeState
+    traits: Node | None
+    models: dict[str, FreeModel]
+
+
+class FreeCards:
+    """It keeps each node's count until that node changes."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._counted: dict[str, _Counted] = {}
+
+    def by_model(self, now: float) -> Work[list[FreeModel]]:
+        view, counted = self._scheduler.view, dict[str, _Counted]()
+        self._scheduler.allocator.sync(now)
+        earmarked: dict[str, list[Charge]] = {}
+        for earmark in self._scheduler.ranking.binding(now):
+            for charge in earmark.charges:
+                earmarked.setdefault(charge.node, []).append(charge)
+        for name in view.names():
+            if (kube := view.kube_node(name)) and view.has_node(name):
+                node, known = (
+                    charged(view.node(name), earmarked.get(name, ())),
+                    self._counted.get(name),
+                )
+                if not (known and known.node is node and known.traits is kube.traits):
+                    known = _Counted(node, kube.traits, {})
+                    _count(node, view.node(name), kube.traits, known.models)
+                    yield None
+                counted[name] = known
+        self._counted, rows = counted, dict[str, list[FreeModel]]()
+        for each in counted.values():
+            for model, row in each.models.items():
+                rows.setdefault(model, []).append(row)
+        return [_added(model, rows[model]) for model in sorted(rows)]
+
+
+def _added(model: str, rows: list[FreeModel]) -> FreeModel:
+    found = FreeModel(model=model)
+    for name in _COUNTS:
+        setattr(found, name, (max if name in _LARGEST else sum)(map(attrgetter(name), rows)))
+    for row in rows:
+        found.held_on |= row.held_on
+        for profile, count in row.mig_room.items():
+            found.mig_room[profile] = found.mig_room.get(profile, 0) + count
+    return found
 
 
 def _count(

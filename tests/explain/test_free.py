@@ -2,7 +2,7 @@
 
 import msgspec
 
-from consumers.explain.free import free_cards
+from consumers.explain.free import FreeCards
 from consumers.placement.trial import finish
 from gpubus.render.free import draw_free
 from pipeline.cordon import CORDON_PREFIX
@@ -16,7 +16,9 @@ STATES = ("whole", "partly_free", "mig", "full", "held", "faulty", "cordoned", "
 
 
 def free(world):
-    rows = finish(free_cards(world.scheduler, world.view.now))
+    kept = vars(world).setdefault("free_cards", FreeCards(world.scheduler))
+    rows = finish(kept.by_model(world.view.now))
+    assert rows == finish(FreeCards(world.scheduler).by_model(world.view.now))
     assert all(sum(getattr(row, state) for state in STATES) == row.cards for row in rows)
     return rows
 
