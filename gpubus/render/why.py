@@ -39,15 +39,16 @@ def draw_answer(page: Page, answer: Answer, past: Sequence[Moment] = ()) -> None
         more = "more " if answer.nodes else ""
         page.say(f"{others} {more}node(s): {counted(answer.other_nodes)}.", indent=2)
         page.gap()
+    gang = bool(answer.queue and answer.queue.gang)
     if answer.remedies:
-        whom = "its gang" if answer.state.startswith("gang-") else "it"
+        whom = "its gang" if gang else "it"
         page.say(f"Any one of these would start {whom}, the smallest change first:", "bold")
     elif answer.nodes and not answer.cut_short:
         page.say(
             "No small change would start it now. `gpubus plan --add-nodes FILE` tries more nodes."
         )
     for number, remedy in enumerate(answer.remedies, 1):
-        page.say(f"{number}. {_sentence(remedy)}", indent=3)
+        page.say(f"{number}. {_sentence(remedy, gang=gang)}", indent=3)
     if answer.cut_short:
         page.say("The search for changes ran out of time, so there may be others.")
     draw_timeline(page, past)
@@ -74,11 +75,12 @@ def _add_node(grid: Grid, node: NodeVerdict) -> None:
         grid.add(f"  {ranges(card.index for card in cards)}", *alike)
 
 
-def _sentence(remedy: Remedy) -> str:
+def _sentence(remedy: Remedy, *, gang: bool) -> str:
     parts = [step.text for step in remedy.steps if step.kind != "remove"]
     if removals := [step for step in remedy.steps if step.kind == "remove"]:
         parts.append(f"remove or wait out {_some(step.pod or '' for step in removals)}")
-    text = f"{', and '.join(parts)}: it then starts on {remedy.node}."
+    start = "the gang then starts, with this pod" if gang else "it then starts"
+    text = f"{', and '.join(parts)}: {start} on {remedy.node}."
     if any(step.replaced for step in removals):
         text += " Scale down or suspend the workload, or it replaces a pod that is removed."
     if remedy.stops:
