@@ -2,7 +2,7 @@
 
 from pipeline.kube.objects import Pod
 
-SUCCEEDED = "Succeeded"
+SUCCEEDED, UNSEEN = "Succeeded", "Unseen"
 ENDINGS = {
     "PreemptionByScheduler": "kube-scheduler evicted it for a pod of higher priority",
     "EvictionByEvictionAPI": "Somebody evicted it, as `kubectl drain` and autoscalers do",
@@ -17,14 +17,16 @@ ENDINGS = {
     "Deleted": "It was deleted, by a person or by its controller",
     "Failed": "It failed, and its log may say why",
     SUCCEEDED: "It ran to its end",
+    UNSEEN: "Its last state could not be read",
 }
 """The first that applies counts. Kubernetes' own messages are not kept, as they may name others."""
 
 
 def ending_of(pod: Pod) -> str:
     """A key of `ENDINGS`."""
-    status = pod.status
-    deleted = pod.metadata.deletion_timestamp or not pod.finished
+    status, deleted = pod.status, pod.metadata.deletion_timestamp
+    if not (deleted or pod.finished):
+        return UNSEEN
     if status.phase == SUCCEEDED and not deleted:
         return SUCCEEDED
     states = (each.state for each in (*status.init_container_statuses, *status.container_statuses))

@@ -4,10 +4,12 @@ import asyncio
 import sys
 from collections import defaultdict
 
+from consumers.controllers.endings import add_endings
 from consumers.metrics import Metrics
 from consumers.state.outbox import Outbox
 from pipeline.bus.base import Bus, BusError
 from pipeline.events import Decision, encode
+from pipeline.kube.client import KubeClient
 from pipeline.tasks import Outage, wait_at_most
 from pipeline.topics import Topic
 
@@ -16,13 +18,16 @@ _IDLE_S = 0.5
 _FLUSH_S = 1.0
 
 
-async def publish_decisions(bus: Bus, outbox: Outbox[Decision], metrics: Metrics) -> None:
+async def publish_decisions(
+    bus: Bus, outbox: Outbox[Decision], metrics: Metrics, client: KubeClient
+) -> None:
     """At least once and in order, except for what the outbox sheds in a long outage."""
     outage = Outage(__name__, "publishing decisions")
     while True:
         unsent = dict(enumerate(outbox.take(_BATCH)))
         full = len(unsent) == _BATCH
         try:
+            await add_endings(client, unsent)
             while True:
                 metrics.dropped_decisions.inc(outbox.take_dropped())
                 await _publish(bus, unsent, outage)

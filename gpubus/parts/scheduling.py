@@ -97,7 +97,7 @@ def scheduling(settings: ServerSettings, client: KubeClient, bus: Bus) -> tuple[
         },
         leader_loops={
             **restarting({"scheduler": performer.run}, pause_s=0.5),
-            "decisions": partial(publish_decisions, bus, view.decisions, metrics),
+            "decisions": partial(publish_decisions, bus, view.decisions, metrics, client),
             # A new one for each term: what it timed in an earlier one says nothing of the gap.
             "warden": lambda: DriftController(
                 view, client, settings.evict_over_share_s, evictor, evacuation.findings

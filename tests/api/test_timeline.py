@@ -1,6 +1,7 @@
 """A job's past is found by its name, also once its pods are gone."""
 
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from aiohttp.test_utils import make_mocked_request
@@ -9,10 +10,12 @@ from consumers.accounting import record_tenures
 from consumers.api.history import Historian
 from consumers.api.timeline import moments
 from consumers.controllers.decisions import flush_decisions
+from consumers.controllers.endings import add_endings
 from gpubus.render.timeline import draw_timeline
 from pipeline.bus.memory import MemoryBus
 from pipeline.endings import ending_of
-from pipeline.events import Decision
+from pipeline.events import Decision, encode
+from pipeline.kube.client import ApiError
 from pipeline.lineage import lineage, named_by
 from tests.render.test_tables import drawn
 from tests.support.manifests import decoded, pod, waiter
@@ -54,10 +57,10 @@ def disrupted(reason):
 ENDS = {
     "Succeeded": {"phase": "Succeeded"},
     "Failed": {"phase": "Failed"},
-    "Deleted": {"phase": "Running"},
+    "Unseen": {"phase": "Running"},
     "DeadlineExceeded": {"phase": "Failed", "reason": "DeadlineExceeded"},
     "EvictionByEvictionAPI": {"phase": "Failed"} | disrupted("EvictionByEvictionAPI"),
-    "PreemptionByScheduler": disrupted("PreemptionByScheduler"),
+    "PreemptionByScheduler": {"phase": "Failed"} | disrupted("PreemptionByScheduler"),
     "OOMKilled": {
         "phase": "Failed",
         "containerStatuses": [{"state": {"terminated": {"reason": "OOMKilled"}}}],
@@ -68,6 +71,33 @@ ENDS = {
 @pytest.mark.parametrize(("ending", "status"), ENDS.items(), ids=list(ENDS))
 def test_a_pods_last_state_says_how_it_ended(ending, status):
     assert ending_of(decoded(pod() | {"status": status})) == ending
+
+
+async def test_a_pod_that_leaves_the_watch_undeleted_is_read_once_more(monkeypatch):
+    """The watch is of live pods, so its last event has the state before the end."""
+    monkeypatch.setattr("consumers.controllers.endings._MOST_S", None)
+    world, stored = World(), {}
+    record_tenures(world.view)
+    world.add_node("a", *[100] * 5)
+    for name in ("Succeeded", "DeadlineExceeded", "gone", "namesake", "deleted"):
+        world.schedule(waiter(name, gpu=1))
+        world.update(name, status={"startTime": "2027-01-15T08:00:00Z"})
+        manifest = world.manifests[name]
+        deleted = {"deletionTimestamp": "2027-01-15T08:00:00Z"}
+        manifest["metadata"] |= deleted if name == "deleted" else {}
+        world.view.pod_ended(decoded(manifest))
+        manifest["metadata"] |= deleted | {"uid": "new" if name == "namesake" else f"uid-{name}"}
+        stored[name] = encode(manifest | {"status": ENDS.get(name, ENDS["Failed"])})
+
+    async def call(_, path):
+        if (name := path.rpartition("/")[2]) == "gone":
+            raise ApiError("not found", 404)
+        return stored[name]
+
+    unsent = dict(enumerate(world.view.decisions.take(99)))
+    await add_endings(SimpleNamespace(call=call), unsent)
+    causes = [each.cause for each in unsent.values() if each.kind == "stopped"]
+    assert causes == ["Succeeded", "DeadlineExceeded", "Unseen", "Unseen", "Deleted"]
 
 
 def test_a_gangs_pods_share_their_moments():

@@ -40,7 +40,7 @@ def view_with_decisions():
 
 async def test_nothing_overtakes_a_decision_that_is_sent_again():
     view, bus = view_with_decisions(), Flaky("node-silent", hangs=False)
-    async with background(publish_decisions(bus, view.decisions, Metrics(view))):
+    async with background(publish_decisions(bus, view.decisions, Metrics(view), None)):
         await until(lambda: len(bus.stored["a"]) >= len(KINDS))
     assert bus.stored == {"a": KINDS, "b": KINDS}
 
@@ -49,7 +49,7 @@ async def test_nothing_overtakes_a_decision_that_is_sent_again():
 @pytest.mark.parametrize("kind", KINDS)
 async def test_the_last_flush_goes_on_where_publishing_was_stopped(kind, hangs):
     view, bus = view_with_decisions(), Flaky(kind, hangs=hangs)
-    async with background(publish_decisions(bus, view.decisions, Metrics(view))):
+    async with background(publish_decisions(bus, view.decisions, Metrics(view), None)):
         await until(lambda: bus.stored["b"] == KINDS)
     await flush_decisions(bus, view.decisions)
     assert bus.stored == {"a": KINDS, "b": KINDS}

@@ -34,7 +34,7 @@ async def test_decisions_under_way_at_a_stop_are_flushed_in_order():
             await asyncio.Future()
 
     view.decisions.put(Decision(kind="started", node="a"))
-    async with background(publish_decisions(Slow(), view.decisions, Metrics(view))):
+    async with background(publish_decisions(Slow(), view.decisions, Metrics(view), None)):
         await sending.wait()
         view.decisions.put(Decision(kind="stopped", node="a"))
     await flush_decisions(bus, view.decisions)
