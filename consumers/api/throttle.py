@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from aiohttp import web
@@ -15,28 +16,47 @@ from pipeline.events import MalformedError
 from pipeline.http import json_reply
 
 MAX_CALLERS = 8
-_MOST_TENANTS, _MOST_OF_ONE = 6, 3
-"""So no tenant takes all the places, and tenants together leave some to the administrators."""
+_MOST_TENANTS = 6
+"""Each has one place, and together they leave some to the administrators."""
 
 
 class NotFoundError(GpubusError):
     """What the caller named does not exist."""
 
 
+@dataclass
+class _Line:
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    calls: int = 0
+
+
 def in_turn(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
-    """One call runs, a few wait, and the rest are told to try again."""
+    """One call runs, a few wait, and the rest are told to try again.
+
+    A tenant's calls go one by one, so that anybody else waits for at most one of them.
+    """
     turn, room = asyncio.Lock(), asyncio.Semaphore(MAX_CALLERS)
-    tenants: list[str] = []
+    lines: dict[str, _Line] = {}
 
     async def handle(request: web.Request) -> web.Response:
-        tenant = caller_of(request).tenant
-        crowded = tenant and (
-            len(tenants) >= _MOST_TENANTS or tenants.count(tenant) >= _MOST_OF_ONE
-        )
-        if room.locked() or crowded:
-            return json_reply({"error": "too many such questions at once; try again"}, 429)
-        if tenant:
-            tenants.append(tenant)
+        if not (tenant := caller_of(request).tenant):
+            return await take_place(request)
+        line = lines.get(tenant) or _Line()
+        if line.calls >= MAX_CALLERS or (not line.calls and len(lines) >= _MOST_TENANTS):
+            return _too_many()
+        lines[tenant] = line
+        line.calls += 1
+        try:
+            async with line.turn:
+                return await take_place(request)
+        finally:
+            line.calls -= 1
+            if not line.calls:
+                del lines[tenant]
+
+    async def take_place(request: web.Request) -> web.Response:
+        if room.locked():
+            return _too_many()
         try:
             async with room, turn:
                 if request.transport is None:
@@ -45,11 +65,12 @@ def in_turn(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
         except (GpubusError, MalformedError) as error:
             statuses: dict[type, int] = {UsageError: 400, ForbiddenError: 403, NotFoundError: 404}
             return json_reply({"error": str(error)}, statuses.get(type(error), 503))
-        finally:
-            if tenant:
-                tenants.remove(tenant)
 
     return handle
+
+
+def _too_many() -> web.Response:
+    return json_reply({"error": "too many such questions at once; try again"}, 429)
 
 
 def require_ready(view: View) -> None:

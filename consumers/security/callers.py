@@ -45,8 +45,14 @@ class Caller(NamedTuple):
 
     @property
     def tenant(self) -> str | None:
-        """Their name, unless they see everything."""
-        return None if self.sight.everything else self.name
+        """Whose limits the call counts against. None if they see everything.
+
+        A namespace's service accounts count as one, since a tenant can make any number.
+        """
+        if self.sight.everything:
+            return None
+        is_account = self.name.startswith("system:serviceaccount:")
+        return self.name.rpartition(":")[0] if is_account else self.name
 
 
 CALLER = web.RequestKey("caller", Caller)

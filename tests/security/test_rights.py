@@ -91,17 +91,22 @@ async def test_many_newcomers_keep_to_few_connections(cluster):
     assert cluster.most <= 16 + len(users)
 
 
-async def test_tenants_cannot_take_all_the_places_of_a_costly_route():
-    done, own = asyncio.Event(), Sight(frozenset(["n1"]))
-    handle, calls = in_turn(lambda _: done.wait()), []
-    callers = [Caller(name, own) for name in ("ann", "bob", "cy") for _ in range(8)]
-    for caller in [*callers, Caller("operator", EVERYTHING)]:
+async def test_tenants_take_turns_at_a_costly_route_and_leave_places_to_others():
+    done, own, served = asyncio.Event(), Sight(frozenset(["n1"])), []
+
+    async def answer(request):
+        await done.wait()
+        served.append(request[CALLER].name.partition(":")[0])
+
+    handle, calls = in_turn(answer), []
+    names = [*(f"system:serviceaccount:n1:{number}" for number in range(20)), *"abcdef"]
+    for caller in [*(Caller(name, own) for name in names), Caller("operator", EVERYTHING)]:
         (request := make_mocked_request("GET", "/"))[CALLER] = caller
-        calls.append((caller.name, asyncio.ensure_future(handle(request))))
+        calls.append(asyncio.ensure_future(handle(request)))
     await asyncio.sleep(0)
     done.set()
-    served = Counter([name for name, call in calls if (await call).status == 200])
-    assert served == {"ann": 3, "bob": 3, "operator": 1}
+    assert Counter([(await call).status for call in calls]) == {200: 14, 429: 13}
+    assert served == ["system", *"abcde", "operator", *["system"] * 7]
 
 
 def test_a_token_holds_only_under_its_key_and_for_its_time():
