@@ -18,6 +18,7 @@ from gpubus.workloads.kinds import OPERATORS, kind_named
 from pipeline.errors import GpubusError
 from pipeline.gangs import read_said
 from pipeline.kube.client import ApiError, KubeClient
+from pipeline.kube.failures import ignoring
 from pipeline.kube.objects import Condition, KubeStruct, Metadata, Named, Owner, Pod
 from pipeline.kube.selectors import LabelSelector, NodeRules, rules_text
 from pipeline.kube.templates import pod_of
@@ -148,8 +149,7 @@ async def explain_workload(
         job = await _newest_job(client, scope, name)
         return await explain_workload(client, "job", job.namespace, job.name, ask) if job else None
     path = f"/apis/{'batch' if kind == 'job' else 'apps'}/v1{scope}/{kind}s"
-    found = await list_of(client, path, dict[str, Any], {"fieldSelector": f"metadata.name={name}"})
-    if not found:
+    if not (found := await _list(client, path, kind, name)):
         return None
     only_home(kind, name, {msgspec.convert(each, Named).metadata.namespace for each in found})
     workload = msgspec.convert(found[0], _Workload)
@@ -181,6 +181,17 @@ async def explain_workload(
         answer.remedy = "label a node, or correct its node selector, affinity or tolerations"
     _add_controller_rules(answer, kind, workload, pods)
     return answer
+
+
+async def _list(client: KubeClient, path: str, kind: str, name: str) -> list[dict[str, Any]]:
+    with ignoring(HTTPStatus.FORBIDDEN):
+        named = {"fieldSelector": f"metadata.name={name}"}
+        return await list_of(client, path, dict[str, Any], named)
+    raise GpubusError(
+        f"you may not list {kind}s there; check -n, name one of its pods, which `gpubus top pod` "
+        f"lists, or see its past with `gpubus history --pod {kind}/{name}`. The role "
+        "gpubus-workloads gives that right"
+    )
 
 
 async def _newest_job(client: KubeClient, scope: str, cronjob: str) -> Metadata | None:

@@ -117,6 +117,7 @@ MISTAKES = {
     "cj/weekly": (1, "namespace ml has no Job of a cronjob named weekly"),
     "cj/nightly -A": (1, "ml, web each have a cronjob named nightly"),
     "cj/nightly -n closed": (1, "name the Job"),
+    "job/x -n closed": (1, "name one of its pods"),
 }
 
 
