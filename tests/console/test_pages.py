@@ -176,6 +176,12 @@ async def test_evictions_lead_to_a_jobs_timeline(server, get):
     assert "out of date" not in text
 
 
+async def test_a_tenant_finds_a_job_by_its_name_alone(server, get):
+    server.answers["rights"] = OwnRights(user="ada", namespaces=["ml"])
+    await get("jobs?name=w0")
+    assert server.queries["timeline"]["namespace"] == "ml"
+
+
 async def test_the_month_is_drawn_and_its_csv_has_no_formula(server, get):
     server.answers["report"] = hours((1, "=1+1", 3), (2, "=1+1", 4), (2, "ada", 10), by="user")
     page = await get("use?month=2026-03&by=user")
