@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 
 from consumers.api.items import NodeItem, OwnRights, PodItem
 from consumers.api.models import narrowed_node, node_item, pod_item
+from consumers.api.throttle import one_by_one
 from consumers.explain.sight import EVERYTHING, Sight
 from consumers.security.callers import asked_of, caller_of
 from consumers.state.changes import Changes
@@ -93,7 +94,7 @@ def watch_routes(hub: Hub) -> list[web.RouteDef]:
             sight = asked_of(request)
             return await once_ready(hub.view, lambda view: listing(view, sight))(request)
 
-        return handle
+        return one_by_one(handle)
 
     return [
         web.get("/v1/nodes", hub.handler(answer(_nodes), NodeItems, WatchFormat())),

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from math import inf
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -30,31 +31,34 @@ class _Line:
     calls: int = 0
 
 
-def in_turn(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
-    """One call runs, a few wait, and the rest are told to try again.
-
-    A tenant's calls go one by one, so that anybody else waits for at most one of them.
-    """
-    turn, room = asyncio.Lock(), asyncio.Semaphore(MAX_CALLERS)
+def one_by_one(handler: Handler, most_tenants: float = inf) -> Handler:
+    """A tenant's calls wait for each other, so that anybody else waits for at most one of them."""
     lines: dict[str, _Line] = {}
 
-    async def handle(request: web.Request) -> web.Response:
+    async def handle(request: web.Request) -> web.StreamResponse:
         if not (tenant := caller_of(request).tenant):
-            return await take_place(request)
+            return await handler(request)
         line = lines.get(tenant) or _Line()
-        if line.calls >= MAX_CALLERS or (not line.calls and len(lines) >= _MOST_TENANTS):
+        if line.calls >= MAX_CALLERS or (not line.calls and len(lines) >= most_tenants):
             return _too_many()
         lines[tenant] = line
         line.calls += 1
         try:
             async with line.turn:
-                return await take_place(request)
+                return await handler(request)
         finally:
             line.calls -= 1
             if not line.calls:
                 del lines[tenant]
 
-    async def take_place(request: web.Request) -> web.Response:
+    return handle
+
+
+def in_turn(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
+    """One call runs, a few wait, and the rest are told to try again."""
+    turn, room = asyncio.Lock(), asyncio.Semaphore(MAX_CALLERS)
+
+    async def handle(request: web.Request) -> web.Response:
         if room.locked():
             return _too_many()
         try:
@@ -66,7 +70,7 @@ def in_turn(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
             statuses: dict[type, int] = {UsageError: 400, ForbiddenError: 403, NotFoundError: 404}
             return json_reply({"error": str(error)}, statuses.get(type(error), 503))
 
-    return handle
+    return one_by_one(handle, _MOST_TENANTS)
 
 
 def _too_many() -> web.Response:
