@@ -121,7 +121,7 @@ def diagnose(
     beginnings = [[cure, *first] for cure in cures] or [first]
     if not (first or cures):
         add_rollout(found, stage)
-    found.remedies += advisor.remedies(beginnings, diagnoser.ideas())
+    found.remedies += advisor.remedies(beginnings, diagnoser.ideas(stage.check_time))
     found.cut_short = advisor.cut_short
     return found
 
@@ -233,7 +233,9 @@ class _Advisor:
         if not _is_far_back(played, job) and (removals := _removals(played, job)):
             yield [*steps, *removals]
         elif len(job.pods) > 1 and steps:  # A gang may need several nodes put right.
-            ideas = (each.steps for each in Diagnoser(scheduler, played.pod).ideas())
+            ideas = (
+                each.steps for each in Diagnoser(scheduler, played.pod).ideas(played.check_time)
+            )
             for more in islice((s for s in ideas if all(step.node for step in s)), 1):
                 yield [*steps, *more]
 

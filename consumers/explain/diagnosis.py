@@ -1,7 +1,7 @@
 """Why a pod fits no node, and what might change that. A public format: see docs/pending.md."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -204,12 +204,17 @@ class Diagnoser:
             obstacles=list(dict.fromkeys(obstacles)),
         )
 
-    def ideas(self) -> Iterator[Remedy]:
+    def ideas(self, check_time: Callable[[], None]) -> Iterator[Remedy]:
         """Changes to the pod or to one node after which it would fit, if need be once pods go."""
         fits, searched = not all(self._own_reasons.values()), Counter[object]()
         ranked = [] if fits and not self._pod.gang else self._ranked
         profiles = {p for node in ranked for card in node.cards for p in card.card.mig_profiles}
-        yield from smaller_requests(self._pod, profiles, self._find) if not fits else ()
+
+        def find(pod: GpuPod) -> str | None:
+            check_time()
+            return self._find(pod)
+
+        yield from smaller_requests(self._pod, profiles, find) if not fits else ()
         for node in ranked:
             kind = self._own_reasons[node.name], all(card.in_service for card in node.cards)
             closed = being_removed(self._rules, self._traits[node.name])
@@ -217,6 +222,7 @@ class Diagnoser:
             closed |= self._pod.daemon and node.name not in self.meant
             if searched[kind] < SEARCHED_NODES and not (closed or self._stops_at(node.name)):
                 searched[kind] += 1
+                check_time()
                 yield from self._ideas_on(node.name)
 
     def _ideas_on(self, name: str) -> Iterator[Remedy]:

@@ -15,6 +15,8 @@ from pipeline.request import CardFilter
 _ALIKE = 0.6
 """Texts that are less alike than this are not taken for a slip of the pen."""
 _LISTED = 5
+_MOST_WORDS = 40
+"""A selector with more keys and values gets no correction, as each is compared with each node."""
 _NAME = "metadata.name"
 _ANY_NAME = Requirement(_NAME, "Exists")
 
@@ -52,7 +54,7 @@ def selection(rules: NodeRules, traits: Mapping[str, Node], with_gpus: Sequence[
     if allowed:
         text = f"its node selector allows only nodes with no GPU agent: {_some(allowed)}"
         return Selection(meant, text)
-    terms = list(_terms(rules))
+    terms = _terms_to_correct(rules)
     corrections = {name: _nearest(terms, traits[name]) for name in with_gpus}
     least, first = min(corrections.values(), key=lambda found: found[0])
     meant = {name for name, (far, steps) in corrections.items() if (far, steps) == (least, first)}
@@ -67,7 +69,13 @@ def selection(rules: NodeRules, traits: Mapping[str, Node], with_gpus: Sequence[
 
 def corrections_for(rules: NodeRules, node: Node) -> list[Step]:
     """After them its selector and affinity allow the node."""
-    return _nearest(_terms(rules), node)[1]
+    return _nearest(_terms_to_correct(rules), node)[1]
+
+
+def _terms_to_correct(rules: NodeRules) -> list[list[tuple[Requirement, bool]]]:
+    terms = list(_terms(rules))
+    words = sum(1 + len(each.values) for term in terms for each, _ in term)
+    return terms if words <= _MOST_WORDS else []
 
 
 def _nearest(

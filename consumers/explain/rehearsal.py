@@ -50,7 +50,7 @@ class Rehearsal:
     @property
     def outcome(self) -> GpuPod | None:
         """The pod as it runs or waits. None if it was evicted again, or a race decides."""
-        return None if self._raced or self._uid in self.evicted else self.pod
+        return None if self._raced or self._uid in self.evicted else self.view.pods.get(self._uid)
 
     def __del__(self) -> None:
         self.view.discard()
@@ -116,13 +116,13 @@ class Rehearsal:
         """Run a search to its end, or until the time is up."""
         try:
             while True:
-                self._check_time()
+                self.check_time()
                 next(work)
         except StopIteration as end:
             result: T = end.value
             return result
 
-    def _check_time(self) -> None:
+    def check_time(self) -> None:
         if not self.may_go_on():
             raise OutOfTimeError
 
@@ -212,7 +212,7 @@ class Rehearsal:
                 return
 
     def _step(self) -> bool:
-        self._check_time()
+        self.check_time()
         view, scheduler = self.view, self.scheduler
         for action in (actions := scheduler.step(view.now)):
             if isinstance(action, Evict) and action.needed():

@@ -51,6 +51,12 @@ CASES = {
 # fmt: on
 
 
+def test_a_huge_selector_is_not_compared_with_every_label():
+    zones = term("zone", "In", *(f"east{number}" for number in range(100)))
+    found = explained(spec=required(zones))
+    assert (found.cause, found.remedies) == ("its node affinity matches no node", [])
+
+
 @pytest.mark.parametrize(("options", "cause", "remedy"), CASES.values(), ids=list(CASES))
 def test_the_cause_and_the_first_remedy(options, cause, remedy):
     found = explained(**options)

@@ -1,6 +1,7 @@
 """What stands in a pod's way, and that each suggested change really places it."""
 
 import copy
+from unittest import mock
 
 import msgspec
 import pytest
@@ -192,7 +193,8 @@ def test_the_nearest_are_shown_and_the_rest_counted():
         ("tiny", f"ask for 1 MiB less ({MEMORY}: 799)"),
         ("n39", "remove default/t39"),
     ]
-    hurried = diagnose(world, pod(mem=800), nearest=2, may_go_on=lambda: False)
+    with mock.patch.object(advice.Diagnoser, "_find", side_effect=AssertionError):
+        hurried = diagnose(world, pod(mem=800), nearest=2, may_go_on=lambda: False)
     assert (hurried.cut_short, hurried.remedies, hurried.nodes) == (True, [], found.nodes)
 
 
