@@ -16,6 +16,7 @@ from gpubus.cli.output import Report
 from gpubus.cli.viewing import ViewFlags
 from gpubus.client.discovery import Access
 from gpubus.client.scope import Scope
+from gpubus.client.server import DeniedError
 from gpubus.render.why import draw_answer, draw_workload
 from gpubus.workloads.kinds import KNOWN, OPERATORS, kind_named
 from gpubus.workloads.past import gone_answer, past_notes, past_of
@@ -137,6 +138,11 @@ async def why(
         and scope.namespace
         and (gone := await gone_answer(access, scope.namespace, subject.job))
     ):
+        if any(isinstance(error, DeniedError) for error in errors):
+            gone.summary = (
+                f"The namespace {scope.namespace} has no pod named {name} now. It may have a "
+                "workload of that name, which you may not list."
+            )
         return Report(gone, partial(draw_workload, answer=gone))
     if not kind and prefix and "has no pod" in str(errors[0]):
         raise await _kind_or_namespace(access, prefix, errors[0])

@@ -14,6 +14,7 @@ from msgspec import Struct, field
 
 from consumers.api.timeline import Moment
 from consumers.explain.answers import Answer
+from gpubus.client.server import DeniedError
 from gpubus.workloads.kinds import OPERATORS, kind_named
 from pipeline.errors import GpubusError
 from pipeline.gangs import read_said
@@ -187,7 +188,7 @@ async def _list(client: KubeClient, path: str, kind: str, name: str) -> list[dic
     with ignoring(HTTPStatus.FORBIDDEN):
         named = {"fieldSelector": f"metadata.name={name}"}
         return await list_of(client, path, dict[str, Any], named)
-    raise GpubusError(
+    raise DeniedError(
         f"you may not list {kind}s there; check -n, name one of its pods, which `gpubus top pod` "
         f"lists, or see its past with `gpubus history --pod {kind}/{name}`. The role "
         "gpubus-workloads gives that right"

@@ -44,8 +44,11 @@ async def command(monkeypatch, capsys, tmp_path):
             if (pod := request.query["pod"]) not in PODS:
                 return web.json_response({"error": f"it has no pod {pod}"}, status=404)
             return web.json_response({"pod": pod, "state": "waiting", "summary": ""})
+        if request.path == "/v1/timeline" and request.query["job"] == "train":
+            past = [{"time": "2026-01-01T00:00:00Z", "what": "queued"}]
+            return web.json_response(dict(request.query) | {"items": past})
         *_, namespace, plural = request.path.split("/")
-        if namespace == "closed":
+        if namespace == "closed" and plural != "pods":
             return web.json_response({"code": 403, "message": "forbidden"}, status=403)
         name = request.query.get("fieldSelector", "").removeprefix("metadata.name=")
         items = [
@@ -86,6 +89,11 @@ async def test_a_name_is_taken_as_kubectl_takes_it(command, meant, spellings):
     for words in spellings:
         found = await command.json(f"why {words}")
         assert found.get("workload", found.get("pod")) == meant, words
+
+
+async def test_a_workload_that_may_not_be_listed_is_not_said_to_be_gone(command):
+    assert "no longer has train" in await command("why train")
+    assert "has no pod named train" in await command("why train -n closed")
 
 
 KINDS = {
