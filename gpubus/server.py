@@ -37,7 +37,7 @@ from gpubus.parts.showing import showing
 from gpubus.server_settings import EVERY_ADDRESS, ServerSettings
 from pipeline.bus.base import Bus
 from pipeline.errors import UsageError, describe
-from pipeline.http import MAX_BODY_BYTES, json_refusals, limited, listening
+from pipeline.http import MAX_BODY_BYTES, json_refusals, limited, listening, short_lived
 from pipeline.kube.client import KubeClient
 from pipeline.tasks import Loop, restarting, supervise
 
@@ -45,6 +45,8 @@ log = logging.getLogger(__name__)
 
 MAX_REVIEW_BYTES = 8 * 2**20
 """The API server takes no pod over 3 MiB, and anyone may call the webhook."""
+_WEBHOOK_CONNECTION_S = 1.5
+"""Well within the 5 s for which the chart lets a server run on after it has left its Service."""
 _NEEDS_AUTHORITY = "to let others log in, give the server --tls-secret and --namespace"
 
 
@@ -105,6 +107,7 @@ async def serve(settings: ServerSettings, bus: Bus) -> None:
                 ClaimReader(client, core.view),
             ),
         )
+        admission = _around(short_lived(_WEBHOOK_CONNECTION_S), admission)
         if forwarder:
             stack.push_async_callback(forwarder.aclose)
             verbs = _around(forwarder.around, verbs)

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import ssl
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from cachetools import LRUCache
 
 from pipeline.errors import GpubusError, describe
 from pipeline.events import MalformedError, encode
@@ -15,6 +17,7 @@ MAX_BODY_BYTES = 128 * 2**20
 """Room for 5,000 whole Node objects."""
 _PIECE_BYTES = 2**18
 _STALLED_S = 60
+_CONNECTIONS_KEPT = 4096
 _HEADER_BYTES = 2**16
 """A reader's token names their groups, of which some people have hundreds."""
 
@@ -64,6 +67,28 @@ def limited(most_bytes: int) -> Callable[[Handler], Handler]:
             if (request.content_length or 0) > most_bytes:
                 raise web.HTTPRequestEntityTooLarge(most_bytes, request.content_length or 0)
             return await handler(request.clone(client_max_size=most_bytes))
+
+        return handle
+
+    return around
+
+
+def short_lived(most_s: float) -> Callable[[Handler], Handler]:
+    """A reply ends its connection once that is so old, which no caller can run into.
+
+    A caller keeps its connection to a server that has left its Service. If the server closed that
+    only when it stops, a call that is just being sent would fail.
+    """
+    opened: LRUCache[object, float] = LRUCache(_CONNECTIONS_KEPT)
+
+    def around(handler: Handler) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            peer, now = request.get_extra_info("peername"), time.monotonic()
+            response = await handler(request)
+            if now - opened.setdefault(peer, now) >= most_s:
+                del opened[peer]
+                response.force_close()
+            return response
 
         return handle
 

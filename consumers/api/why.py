@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from http import HTTPStatus
 from itertools import islice
+from math import inf
 
 from aiohttp import web
 from msgspec import convert
@@ -44,6 +45,8 @@ from pipeline.slices import result_of
 
 NEAREST, MAX_NEAREST = 3, 5000
 _SEARCH_CPU_S, _SEARCH_S = 3.0, 15.0
+_REST, _CREDIT_S = 3, 30.0
+"""A search slows the scheduler, so a rest of three times its CPU follows, which may be put off."""
 _STRAYS_READ = 3
 _NAME = r"[a-z0-9][-a-z0-9.]{0,252}"
 
@@ -58,6 +61,7 @@ class Why:
         self._queue = queue
         self._view = view
         self._client = client
+        self._rests_until = -inf
 
     async def answer(self, request: web.Request) -> Answer:
         nearest = whole_number(request, "nearest", NEAREST, MAX_NEAREST)
@@ -179,14 +183,18 @@ class Why:
     async def _advise(
         self, manifest: Pod, pod: GpuPod, nearest: int, cures: Sequence[Step]
     ) -> Diagnosis:
+        await asyncio.sleep(max(0, self._rests_until - _CREDIT_S - time.monotonic()))
         stage = Rehearsal(*await result_of(self._queue.scheduler.fork()), pod.uid)
         end = time.monotonic() + _SEARCH_S
         added = convert(self._routing.other_nodes(), list[Requirement])
 
         def work() -> Diagnosis:
-            spent = time.thread_time() + _SEARCH_CPU_S
+            spent = (began := time.thread_time()) + _SEARCH_CPU_S
             stage.may_go_on = lambda: time.thread_time() < spent and time.monotonic() < end
-            return diagnose(stage, manifest, nearest, cures, added)
+            found = diagnose(stage, manifest, nearest, cures, added)
+            rest_s = _REST * (time.thread_time() - began)
+            self._rests_until = max(self._rests_until, time.monotonic()) + rest_s
+            return found
 
         return await asyncio.to_thread(work)
 

@@ -80,7 +80,8 @@ class Rehearsal:
         """The pods that the steps name end one by one, so that others can take each one's room.
 
         With `abruptly`, all that are stopping anyway end first, and the named ones all at once,
-        before anybody has claimed their room. A pod is then bound before it can lose its turn.
+        before anybody has claimed their room. A pod is then bound before it can lose its turn,
+        and others may evict before kube-scheduler has tried a changed one.
         """
         view, self._abruptly = self.view, abruptly
         self.begin()
@@ -90,7 +91,7 @@ class Rehearsal:
         changed = self._changed_pods(steps)
         # A gang that is made anew has no turn until its members without GPUs are bound.
         late = changed if abruptly and self._has_heads() else []
-        self._put([replace(pod, gated=True) for pod in late] or changed)
+        self._put([replace(pod, gated=True) for pod in late] or changed, tried=not abruptly)
         for step in steps:
             self._change_cluster(step)
         named = {step.pod: None for step in steps if step.kind in ("remove", "wait")}
@@ -101,8 +102,8 @@ class Rehearsal:
             self._end(self._to_end)
             view.ledger.listeners["races"] = self._note_race
         self._settle()
-        if late:
-            self._put(late)
+        if abruptly and (waiting := [pod for pod in changed if pod.uid in view.unbound]):
+            self._put(waiting)
             self._settle()
         for ended in range(_MOST_ROUNDS):
             if not self._to_end:
@@ -137,10 +138,10 @@ class Rehearsal:
         uids = self.view.gangs.get(gang.gang).members if gang else [self._uid]
         return [unbound[uid] for uid in uids if uid in unbound and not is_expected(uid)]
 
-    def _forget_attempts(self, pods: Iterable[GpuPod]) -> None:
+    def _forget_attempts(self, pods: Iterable[GpuPod], *, tried: bool = True) -> None:
         for pod in pods:
             if pod.ours and not pod.gated:
-                self.scheduler.queue.entries[pod.uid] = Entry(pod, pod.message, tried=True)
+                self.scheduler.queue.entries[pod.uid] = Entry(pod, pod.message, tried=tried)
 
     def _changed_pods(self, steps: Sequence[Step]) -> list[GpuPod]:
         """A pod that is changed has to be created again, and so goes to the end of its line."""
@@ -164,13 +165,13 @@ class Rehearsal:
         members = self.view.gangs.get(self.pod.gang.gang).members if self.pod.gang else ()
         return any(uid in self.view.heads for uid in members)
 
-    def _put(self, pods: Sequence[GpuPod]) -> None:
+    def _put(self, pods: Sequence[GpuPod], *, tried: bool = True) -> None:
         queue = self.scheduler.queue
         for pod in pods:
             self.view.put_pod(pod)
             queue.entries.pop(pod.uid, None)
             queue.demand.content.pop(self.view.quotas.team(pod.payer), None)
-        self._forget_attempts(pods)
+        self._forget_attempts(pods, tried=tried)
 
     def _change_cluster(self, step: Step) -> None:
         if step.kind.startswith("raise-"):

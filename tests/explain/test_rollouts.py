@@ -39,3 +39,10 @@ async def test_it_names_max_unavailable_and_that_starts_it(limited, cards):
 async def test_it_is_not_named_if_the_old_pods_are_not_what_is_in_the_way():
     answer = await updating(Site(2), gpu=4)
     assert "maxUnavailable" not in " ".join(drawn(draw_answer, answer))
+
+
+async def test_it_is_named_at_a_parents_limit_too():
+    site = Site(8)
+    site.apply(team("lab", "none", limit={"*": 3}), team("default", parent="lab"), team("b", parent="lab"))  # fmt: skip
+    site.submit(job("b/other", gpu=1))
+    assert (await updating(site, gpu=1)).remedies[0].steps[0].kind == "max-unavailable"

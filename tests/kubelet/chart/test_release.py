@@ -135,13 +135,13 @@ async def test_a_viewer_reads_with_a_kubeconfig_alone_and_a_stranger_does_not(re
     status, text = await release.gpubus(await release.kubeconfig_of("stranger"), "top", "node")
     assert (status, "may list pods in no namespace" in text) == (1, True), text
     binding = {
-        "metadata": {"name": "tenant"},
+        "metadata": {"name": "researcher"},
         "roleRef": {"kind": "ClusterRole", "name": "gpubus-workloads"},
-        "subjects": [{"kind": "ServiceAccount", "name": "tenant", "namespace": "default"}],
+        "subjects": [{"kind": "ServiceAccount", "name": "researcher", "namespace": "default"}],
     }
     bindings = "/apis/rbac.authorization.k8s.io/v1/namespaces/default/rolebindings"
     await release.call("POST", bindings, binding)
-    tenant = await release.kubeconfig_of("tenant")
+    tenant = await release.kubeconfig_of("researcher")
 
     async def served():
         return (await release.gpubus(tenant, "queue", "-n", "default"))[0] == 0
