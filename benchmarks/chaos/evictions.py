@@ -101,8 +101,10 @@ class Evictions:
         self._firsts.append(Eviction(now, pod, nodes, suitors, now - since))
 
     def event(self, event: Json) -> None:
-        if event.get("reason") in REASONS and (whom := _FOR_WHOM.search(event["message"])):
-            job = whom[1] or self._jobs.get(whom[2], "")
+        """Of another namespace's job it has only the UID of a pod."""
+        whom, uid = _FOR_WHOM.search(event.get("message", "")), event.get("related", {}).get("uid")
+        if event.get("reason") in REASONS and (whom or uid):
+            job = (whom and whom[1]) or self._jobs.get(whom[2] if whom else uid, "")
             self._evicted_for.setdefault(event["involvedObject"]["name"], job)
             self._reasons.setdefault(event["involvedObject"]["name"], event["reason"])
 

@@ -301,10 +301,11 @@ class LiveDriver:
         self._events.append((self.now(), event))
 
     def _explained(self, evicted: Evicted) -> Evicted:
-        """The victim's event names the pod or the gang for which it went."""
+        """The victim's event names the pod or the gang for which it went, or has a pod's UID."""
         if not (event := self._causes.get(evicted.key)):
             return evicted
         words = {word.rstrip(".") for word in re.findall(r"[\w.-]+", event["message"])}
+        words.add(event.get("related", {}).get("uid", ""))
         named = [
             (bool(pod["spec"].get("nodeName")), key)
             for key, pod in self._pods.items()

@@ -159,7 +159,8 @@ class Evictor:
         view.decisions.put(decision)
         with contextlib.suppress(ApiError):
             about, text = pod_reference(pod.key, uid), _told(action, pod.key)
-            await record_event(self._client, about, report.severity, action.cause, text)
+            for_pod = next((each.uid for each in action.claims), None)
+            await record_event(self._client, about, report.severity, action.cause, text, for_pod)
 
     async def _send(self, uid: str, *, dry_run: bool) -> bool:
         view = self._view

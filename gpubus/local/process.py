@@ -95,7 +95,8 @@ class Child:
                 start_new_session=True,
                 preexec_fn=die_with_parent,
             )
-        self.log.with_suffix(".pid").write_text(str(self._process.pid))
+        (draft := self.log.with_suffix(".new")).write_text(str(self._process.pid))
+        draft.replace(self.log.with_suffix(".pid"))  # Nobody reads it half written.
 
     def send(self, number: signal.Signals) -> None:
         assert self._process is not None

@@ -6,7 +6,7 @@ from consumers.explain.free_model import FreeModel
 from gpubus.render.format import short_model
 from gpubus.render.grid import Grid, Page
 
-_FIGURES = ("FREE CARDS", "MOST ON A NODE", "LARGEST SHARE")
+_FIGURES = ("FREE CARDS", "ON ONE NODE", "LARGEST SHARE")
 
 
 def draw_free(page: Page, models: Sequence[FreeModel]) -> None:

@@ -41,13 +41,19 @@ async def evict(client: KubeClient, key: str, uid: str, *, dry_run: bool) -> Non
 
 
 async def record_event(
-    client: KubeClient, about: Mapping[str, str | None], kind: str, reason: str, message: str
+    client: KubeClient,
+    about: Mapping[str, str | None],
+    kind: str,
+    reason: str,
+    message: str,
+    related: str | None = None,
 ) -> None:
-    """`about` is an object reference, and `kind` is Normal or Warning."""
+    """`about` is an object reference, `kind` is Normal or Warning, and `related` a pod's UID."""
     now = timestamp()
     event = {
         "metadata": {"generateName": "gpubus-"},
         "involvedObject": {"apiVersion": "v1", **about},
+        "related": related and {"apiVersion": "v1", "kind": "Pod", "uid": related},
         "type": kind,
         "reason": reason,
         "message": message,

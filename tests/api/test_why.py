@@ -22,7 +22,6 @@ async def test_a_pod_that_preempts_is_held_and_is_being_bound(api):
     world = World()
     world.add_node("a", 100)
     world.schedule(pod("victim", mem=100, spec={"priority": -1}))
-    await api.call("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
     manifest = pod(mem=100, spec={"schedulerName": "gpubus"})
     known = world.offer(json.loads(await api.call("POST", PODS, manifest)))
 
@@ -40,10 +39,9 @@ async def test_a_node_whose_kubelet_would_fail_the_pod_is_no_fit(api):
     world = World()
     world.add_node("a", 16384, host={"aliyun.com/gpu-mem": "16"})
     world.add_node("b", 1024, host={"aliyun.com/gpu-mem": "1e102"})
-    await api.call("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
     await api.call("POST", PODS, pod(gpushare="4Gi", spec={"schedulerName": "gpubus"}))
     answer = await asked(world, api)
-    assert (answer.state, [node.reason for node in answer.nodes]) == ("waiting", [Refusal.UNITS])
+    assert (answer.state, answer.nodes[0].reason) == ("waiting", Refusal.UNITS)
 
 
 async def test_a_pod_that_lacks_room_is_told_of_a_pool_that_was_given_up(api):
@@ -52,5 +50,4 @@ async def test_a_pod_that_lacks_room_is_told_of_a_pool_that_was_given_up(api):
     await api.call("POST", PODS, pod(gpu=1, spec={"schedulerName": "gpubus"}))
     assert (await asked(world, api)).notes == ["The pool big has been given up."]
     world.add_node("a", 100)
-    await api.call("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
     assert (await asked(world, api)).notes == []

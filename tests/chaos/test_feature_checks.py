@@ -119,6 +119,14 @@ def test_the_schedulers_event_names_the_preemptor_too(full):
     assert full.evictions.preemptors == 1
 
 
+def test_another_teams_job_is_found_by_the_events_related_pod(full):
+    full.seen(edited(waiting("other", 1000, priority=5), "metadata", uid="u"), 0)
+    evict(full, "x", 10)
+    about = {"reason": "Reclaimed", "involvedObject": {"name": "x"}, "related": {"uid": "u"}}
+    full.evictions.event(about | {"message": "Evicted to make room for another team's job"})
+    assert [job for _, job in full.evictions.attributed()] == ["other"]
+
+
 def running_gang(size):
     gang = [bound(f"g{n}", 1000, node, gang="g", size=size) for n, node in enumerate("ab")]
     return cluster("ab", *gang, waiting("urgent", 1000, "a", priority=10))

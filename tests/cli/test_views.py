@@ -49,7 +49,7 @@ async def test_a_waiting_pod_is_explained_and_the_advice_works(cluster, command)
     await schedule(cluster, pod("late", gpu=1, mem=8000, spec=OURS))
     head, _, rest = (await command("why late")).partition("\n\n")
     assert head.startswith("default/late waits. No node can take it.\n")
-    assert head.endswith("It asks for 8000 MiB on one GPU.\nIt is first in the queue.")
+    assert "It asks for 8000 MiB on one GPU.\nIt is first in the queue.\nWhen it will" in head
     assert rest == (
         "  GPU  MODEL     FREE MiB  IN THE WAY\n"
         "a\n"

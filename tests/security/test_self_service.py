@@ -132,6 +132,7 @@ class Installed:
         self.chart = await render(values, self.namespace)
         for (kind, name), manifest in self.chart.items():
             if name in _OF_THE_CHART + _OF_VIEWERS and re.search("Role|Account|Admission", kind):
+                await self.remove(manifest)  # An earlier test may have left the local stack's.
                 await self.add(manifest)
         registration = self.chart["MutatingWebhookConfiguration", "gpubus"]
         for hook in registration["webhooks"]:  # It is only to be read.
