@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 import traceback
 import zlib
 from collections import Counter
@@ -11,7 +10,6 @@ from datetime import UTC, datetime
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlencode
 
 import msgspec
@@ -124,10 +122,8 @@ class InProcessDriver:
 
         client: Any = SimpleNamespace(call=call)
         request = make_mocked_request("GET", "/?" + urlencode({"pod": key}))
-        clock = SimpleNamespace(monotonic=lambda: cluster.view.now, thread_time=time.thread_time)
-        reads = QueueReads(cluster.view, cluster.scheduler)
-        with patch("consumers.api.queue.time", clock):
-            answer = await Why(cluster.view, client, reads, RoutingSettings()).answer(request)
+        reads = QueueReads(cluster.view, cluster.scheduler, lambda: cluster.view.now)
+        answer = await Why(cluster.view, client, reads, RoutingSettings()).answer(request)
         return dict(msgspec.to_builtins(answer))
 
     def _counted_step(self, now: float) -> list[SchedulerAction]:

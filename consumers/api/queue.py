@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from aiohttp import web
 
@@ -31,11 +32,13 @@ _FEW_QUOTAS = 50
 
 
 class QueueReads:
-    def __init__(self, view: View, scheduler: Scheduler) -> None:
-        self._view = view
+    def __init__(
+        self, view: View, scheduler: Scheduler, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._view, self._clock = view, clock
         self.scheduler = scheduler
         self._free = FreeCards(scheduler)
-        self._starts = StartTimes(view, scheduler)
+        self._starts = StartTimes(view, scheduler, clock)
 
     async def answer(self, request: web.Request) -> Listing[QueueItem]:
         require_ready(self._view)
@@ -66,7 +69,7 @@ class QueueReads:
 
     async def free(self, _: web.Request) -> Listing[FreeModel]:
         require_ready(self._view)
-        return Listing(await result_of(self._free.by_model(time.monotonic())))
+        return Listing(await result_of(self._free.by_model(self._clock())))
 
     async def quotas(self, request: web.Request) -> Standings:
         require_ready(self._view)
@@ -87,11 +90,11 @@ class QueueReads:
             series.items = []
 
     async def _quota_items(self, sight: Sight) -> list[QuotaItem]:
-        self.scheduler.allocator.sync(time.monotonic())
+        self.scheduler.allocator.sync(self._clock())
         return [item async for item in sliced(quota_items(self.scheduler, sight)) if item]
 
     def _report(self) -> QueueReport:
-        return QueueReport(self._view, self.scheduler, time.monotonic())
+        return QueueReport(self._view, self.scheduler, self._clock())
 
 
 def _set(metrics: Metrics, counts: Counter[tuple[str, str]], idle_gpus: int) -> None:

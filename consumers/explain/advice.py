@@ -183,10 +183,10 @@ class _Advisor:
             ends or first.evicted or view.stopping.nodes or self._stage.pod.gang
         )
         rest = [step for step in steps if step not in ends]
-        others = [(steps, True), *(([*rest, *order], False) for order in _other_orders(ends))]
+        others = [(steps, True), *(([*rest, *order], False) for order in _orders(ends))]
         for reordered, abruptly in others if contested and _runs(first) else ():
             played = self._stage.again()
-            played.play(reordered, abruptly=abruptly)
+            played.play(reordered, abruptly=abruptly, claims=False)
             if not _runs(played):
                 return played, evicted
             evicted.update(played.evicted)
@@ -240,12 +240,12 @@ class _Advisor:
                 yield [*steps, *more]
 
 
-def _other_orders(ends: list[Step]) -> list[tuple[Step, ...]]:
+def _orders(ends: list[Step]) -> list[tuple[Step, ...]]:
     """All orders of up to three, and of more the likeliest and some with another one last."""
     by_name = sorted(ends, key=lambda step: step.pod or "")
     turned = (by_name[at:] + by_name[:at] for at in range(len(ends)))
     orders = permutations(ends) if len(ends) <= 3 else map(tuple, (ends, by_name[::-1], *turned))
-    return list(dict.fromkeys(orders))[1:_ORDERS]
+    return list(dict.fromkeys(orders))[:_ORDERS] if len(ends) > 1 else []
 
 
 def _runs(played: Rehearsal) -> bool:

@@ -41,6 +41,7 @@ class Rehearsal:
         """By the scheduler, in answer to the steps."""
         self.started: list[GpuPod] = []
         self._to_end: list[str] = []
+        self._unclaimed: set[str] = set()
         self._abruptly = self._raced = False
 
     @property
@@ -76,12 +77,13 @@ class Rehearsal:
         self.scheduler.allocator.sync(view.now)
         queue.demand.catch_up()
 
-    def play(self, steps: Sequence[Step], *, abruptly: bool = False) -> None:
+    def play(self, steps: Sequence[Step], *, abruptly: bool = False, claims: bool = True) -> None:
         """The pods that the steps name end one by one, so that others can take each one's room.
 
         With `abruptly`, all that are stopping anyway end first, and the named ones all at once,
         before anybody has claimed their room. A pod is then bound before it can lose its turn,
-        and others may evict before kube-scheduler has tried a changed one.
+        and others may evict before kube-scheduler has tried a changed one. Without `claims`, they
+        end between two of the pod's searches for victims, so it does not claim their room.
         """
         view, self._abruptly = self.view, abruptly
         self.begin()
@@ -101,6 +103,7 @@ class Rehearsal:
         if abruptly:
             self._end(self._to_end)
             view.ledger.listeners["races"] = self._note_race
+        self._unclaimed = set(() if claims or changed else self._to_end)
         self._settle()
         if abruptly and (waiting := [pod for pod in changed if pod.uid in view.unbound]):
             self._put(waiting)
@@ -158,7 +161,7 @@ class Rehearsal:
             model = reduce(changed_pod, steps, asked)
             changed += [replace(model, uid=name, name=name) for name in names]
         for pod in changed:
-            pod.queued_at, pod.kept_age, pod.claim = view.time_s, None, None
+            pod.queued_at, pod.kept_age, pod.claim, pod.message = view.time_s, None, None, None
         return changed
 
     def _has_heads(self) -> bool:
@@ -215,6 +218,8 @@ class Rehearsal:
     def _step(self) -> bool:
         self.check_time()
         view, scheduler = self.view, self.scheduler
+        if not self._unclaimed.isdisjoint(self._to_end):
+            return scheduler.allocator.allocate(view.now)
         for action in (actions := scheduler.step(view.now)):
             if isinstance(action, Evict) and action.needed():
                 for uid in action.victims:

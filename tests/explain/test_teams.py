@@ -68,16 +68,14 @@ def queue_of(site):
 
 
 @pytest.fixture
-def why(monkeypatch):
+def why():
     async def ask(site, uid):
-        clock = SimpleNamespace(monotonic=lambda: site.view.now)
-        monkeypatch.setattr("consumers.api.queue.time", clock)
         pod = site.cluster.pods[uid]
 
         async def call(method, path, **_):
             return msgspec.json.encode(pod)
 
-        reads = QueueReads(site.view, site.scheduler)
+        reads = QueueReads(site.view, site.scheduler, lambda: site.view.now)
         asked = Why(site.view, SimpleNamespace(call=call), reads, RoutingSettings())
         answer = await asked.answer(make_mocked_request("GET", f"/?pod={pod.key}"))
         return " ".join(drawn(draw_answer, answer))

@@ -13,7 +13,7 @@ from benchmarks.judge.remedies.report import Tally, account
 from benchmarks.judge.remedies.runs import in_process
 from consumers.api.why import Why
 
-SEEDS = [*range(30), 37, 128, 148, 285, 308, 473, 487, 704]
+SEEDS = [*range(30), 37, 128, 148, 285, 308, 359, 473, 487, 704, 1177]
 """The last ones are hard: a race, an order of ends, a mark by priority, a gated member."""
 
 

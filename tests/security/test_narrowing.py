@@ -33,10 +33,9 @@ async def why(org, name, sight):
 
     request = make_mocked_request("GET", f"/?pod=zebra/{name}")
     request[CALLER] = Caller("ann", sight)
-    reads = QueueReads(org.view, org.scheduler)
+    reads = QueueReads(org.view, org.scheduler, lambda: org.view.now)
     asking = Why(org.view, SimpleNamespace(call=call), reads, RoutingSettings())
-    with mock.patch("consumers.api.queue.time", monotonic=lambda: org.view.now):
-        return encode(await asking.answer(request)).decode()
+    return encode(await asking.answer(request)).decode()
 
 
 def behind_in_the_queue():
