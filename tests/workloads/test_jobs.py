@@ -141,7 +141,10 @@ async def test_jobs(spaces, command):
     }
     assert [each["name"] for each in jobs["tfjob"]["instances"]] == ["w0", "w1"]
     assert jobs["tfjob"]["instances"][0]["age"] != jobs["tfjob"]["duration"]
-    assert f"{ours.name}/ring FAILED mpijob 2h 6x1g.10gb 0 n7" in await command.words("jobs -A")
+    assert "ring FAILED mpijob 2h 6x1g.10gb 0 n7" in await command.words("jobs")
+    command.setenv("COLUMNS", "400")  # Other tests' jobs may have long names.
+    assert f"{ours.name}/ring FAILED mpijob" in " ".join((await command("jobs -A")).split())
+    command.setenv("COLUMNS", "80")
     details = await command.words("jobs mnist --type tf")
     assert ("Held: 2 of 2" in details, "yes 1xgpu-mem:4 n0" in details) == (True, True)
     assert "choose with --type" in await command("jobs mnist", status=1)
