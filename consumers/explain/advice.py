@@ -48,6 +48,8 @@ _EFFORT = {
     "volume": 2.5,
 }
 _USUAL_EFFORT, _AN_EVICTION, _A_STOPPED_CARD = 1.5, 1.7, 0.1
+_HIGHEST_PRIORITY = 1_000_000_000
+"""Of a PriorityClass that an administrator can create."""
 _UNMARK = Step(
     "unmark",
     "create it again without its do-not-evict mark, or with the label "
@@ -170,7 +172,7 @@ class _Advisor:
             if not played.pod.node:
                 for steps in self._extended(idea.steps, played):
                     add(idea.node, steps)
-            elif not self._spoils(played):
+            elif not self._spoils(played, evicted):
                 solved.append(sort)
                 yield self._remedy(played.pod.node, idea.steps, evicted)
 
@@ -192,7 +194,7 @@ class _Advisor:
             evicted.update(played.evicted)
         return first, evicted.union(first.evicted)
 
-    def _spoils(self, played: Rehearsal) -> bool:
+    def _spoils(self, played: Rehearsal, evicted: set[str]) -> bool:
         """The pod has a MIG instance in place of a whole card, or has evicted its own workload."""
         pod, charge = self._stage.pod, played.view.ledger.get(played.pod.uid)
         assert pod.request is not None
@@ -201,7 +203,7 @@ class _Advisor:
         if any(share.mig for ask in whole for share in given.get(ask.container, ())):
             return True
         rule, ledger = _Removable(self._stage.view, pod, ()), self._stage.view.ledger
-        return not rule.allows(list(filter(None, map(ledger.get, played.evicted))))
+        return not rule.allows(list(filter(None, map(ledger.get, evicted))))
 
     def _remedy(self, node: str, steps: list[Step], evicted: set[str]) -> Remedy:
         view = self._stage.view
@@ -264,7 +266,7 @@ def _outrank(played: Rehearsal, job: Job) -> Step | None:
     holders = played.scheduler.ranking.binding(played.view.now, job)
     ahead = [*(each.job.pods[0] for each in holders), *played.started]
     top = max(ahead, key=lambda pod: pod.priority, default=None)
-    if top is None or top.priority < job.priority:
+    if top is None or not job.priority <= top.priority < _HIGHEST_PRIORITY:
         return None
     text = f"give it a priority above {top.priority} (priorityClassName), to pass {top.key}"
     return Step("outrank", text, pod=top.key, value=top.priority)

@@ -237,3 +237,10 @@ def test_a_card_that_comes_back_is_kept_for_the_job_that_was_hopeless_without_it
     site.cluster.apply(node)
     site.run(1)
     assert (site.nodes_of("small"), site.earmarks()["big"]) == ("", "a")
+
+
+async def test_no_priority_is_advised_that_a_class_cannot_have():
+    site, top = Site(1), 2_000_000_000
+    site.submit(job("run", gpu=1), job("system", gpu=1, priority=top, spec=NEVER))
+    site.submit(waiting := job("p", gpu=1))
+    assert await advice(site, waiting[0]) == []
