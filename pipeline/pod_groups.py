@@ -77,10 +77,6 @@ class PodGroup(Named):
     status: _GroupStatus = field(default_factory=_GroupStatus)
 
     @property
-    def key(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
-
-    @property
     def tasks(self) -> dict[str, int]:
         """The least number of members of each of Volcano's tasks, or of KAI's subgroups."""
         children: dict[str, list[_SubGroup]] = {}

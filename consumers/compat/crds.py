@@ -3,6 +3,7 @@
 from typing import Any
 
 from pipeline.gangs import GroupKind
+from pipeline.kube.definitions import resource_definition
 from pipeline.pod_groups import POD_GROUP_VERSIONS
 from pipeline.quotas import KAI_QUEUE, NOS_COMPOSITE, NOS_QUOTA, PLUGINS_QUOTA, TEAM, QuotaKind
 from pipeline.teams import MOST_KEYS, MOST_NAMESPACES, MOST_WINDOWS, VALID
@@ -201,25 +202,8 @@ def _mirrored(kind: str, spec: _Json, status: _Json, columns: list[_Json]) -> _J
 
 
 def _definition(api_version: str, kind: str, schema: _Json, names: _Json, **more: object) -> _Json:
-    (group, name), plural = api_version.split("/"), f"{kind.lower()}s"
-    version = {
-        "name": name,
-        "served": True,
-        "storage": True,
-        "subresources": {"status": {}},
-        "schema": {"openAPIV3Schema": schema},
-    }
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{group}"},
-        "spec": {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural} | names,
-            "versions": [version | more],
-        },
-    }
+    version = {"subresources": {"status": {}}, "schema": {"openAPIV3Schema": schema}}
+    return resource_definition(api_version, kind, "Namespaced", version | more, **names)
 
 
 def _device() -> _Json:

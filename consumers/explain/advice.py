@@ -17,7 +17,6 @@ from consumers.explain.quotas import mark_stops
 from consumers.explain.raises import raises
 from consumers.explain.rehearsal import OutOfTimeError, Rehearsal
 from consumers.explain.rollouts import add_rollout
-from consumers.placement.domains import needs_domain
 from consumers.scheduler.eviction.rules import Cost, VictimRule
 from consumers.scheduler.eviction.search import Search
 from consumers.scheduler.lines import Job
@@ -28,12 +27,11 @@ from consumers.state.view import View
 from pipeline.events import encode
 from pipeline.kube.objects import Pod
 from pipeline.kube.selectors import Requirement, rules_of
-from pipeline.quotas import CARD, CARDS
 from pipeline.request import SCHEDULER_NAME
 from pipeline.teams import PREEMPTIBILITY_LABEL
 
 MAX_REMEDIES = 5
-_MOST_TRIES, _TRIES_A_SORT, _DOMAINS_TRIED, _ORDERS = 48, 8, 8, 6
+_MOST_TRIES, _TRIES_A_SORT, _ORDERS = 48, 8, 6
 _EFFORT = {
     "wait": 0.0,
     "model": 0.2,
@@ -72,7 +70,7 @@ class _Removable(VictimRule):
 
     def cost(self, victims: Sequence[Charge]) -> Cost:
         top = max((charge.priority for charge in victims), default=-inf)
-        return _cards(self._view, victims), len(victims), top
+        return self._view.quotas.cards_in(victims), len(victims), top
 
     def _is_sibling(self, uid: str) -> bool:
         other, own = self._view.resident(uid), self._pod.resident
@@ -83,10 +81,6 @@ class _Removable(VictimRule):
 def _workload(owner: str) -> str:
     """A Deployment's ReplicaSets differ only in the last part of their names."""
     return owner.rpartition("-")[0] or owner if owner.startswith("ReplicaSet/") else owner
-
-
-def _cards(view: View, charges: Iterable[Charge]) -> float:
-    return sum(view.quotas.cost(charge)[CARDS] for charge in charges) / CARD
 
 
 def diagnose(
@@ -210,7 +204,7 @@ class _Advisor:
         removed = {self._uids[step.pod] for step in steps if step.kind == "remove" and step.pod}
         running = {uid for uid in evicted if (pod := view.resident(uid)) and pod.bound}
         stops = sorted(view.residents.all[uid].key for uid in running - removed)
-        cards = _cards(view, filter(None, map(view.ledger.get, running | removed)))
+        cards = view.quotas.cards_in(filter(None, map(view.ledger.get, running | removed)))
         return Remedy(node, steps, stops, round(cards, 2))
 
     def _effort(self, remedy: Remedy) -> tuple[bool, float]:
@@ -279,8 +273,7 @@ def _removals(played: Rehearsal, job: Job) -> list[Step]:
     scheduler.evaluation.index.catch_up()
     rule = _Removable(view, played.pod, {pod.uid for pod in played.started})
     held = scheduler.ranking.against(job, view.now)()
-    domains = queue.domains.narrowed(job.pods, queue.reach, now=False)
-    for reach in islice(domains, _DOMAINS_TRIED) if needs_domain(job.pods) else [queue.reach]:
+    for reach in queue.domains.for_victims(job.pods, queue.reach):
         search = Search(view, scheduler.evaluation, job.pods, rule, held=held)
         if choice := played.result_of(search.run(reach)):
             waits = (Step("wait", f"wait for {c.pod} to stop", pod=c.pod) for c in choice.leaving)

@@ -9,7 +9,6 @@ from consumers.explain.rehearsal import OutOfTimeError, Rehearsal
 from consumers.state.pods import GpuPod
 from consumers.state.view import View
 from pipeline.lineage import deployment_of
-from pipeline.quotas import CARD, CARDS
 
 _KIND = "max-unavailable"
 _COUNTS = (0, 1, 2, 3, 4, 6, 8, 16, 32)
@@ -61,6 +60,5 @@ def _remedy(view: View, node: str, going: Sequence[GpuPod]) -> Remedy:
         f"raise the Deployment's spec.strategy.rollingUpdate.maxUnavailable by {len(going)}, so "
         f"that {len(going)} old pod(s) stop first (the default of 25% is 0 below four replicas)"
     )
-    charges = filter(None, (view.ledger.get(each.uid) for each in going))
-    cards = sum(view.quotas.cost(charge)[CARDS] for charge in charges) / CARD
+    cards = view.quotas.cards_in(filter(None, (view.ledger.get(each.uid) for each in going)))
     return Remedy(node, [Step(_KIND, text, value=len(going))], stopped_cards=round(cards, 2))

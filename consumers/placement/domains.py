@@ -17,6 +17,7 @@ from pipeline.request import ALL
 _COMBINATIONS, _STEPS = 256, 20_000
 _FITS_A_MEMBER = 16
 _MEASURED = 5
+_SEARCHED = 8
 _NONE: Ints = np.zeros(0, np.int64)
 
 _Used = Mapping[tuple[str, str], Floats]
@@ -89,6 +90,12 @@ class Domains:
                 if self._evaluation.fits > most:
                     break
                 yield _within(reach, chosen)
+
+    def for_victims(self, pods: Sequence[GpuPod], reach: Reach) -> Iterable[Reach]:
+        """The sets of nodes to search for victims in: the roomiest few, if a domain is required."""
+        if not needs_domain(pods):
+            return [reach]
+        return itertools.islice(self.narrowed(pods, reach, now=False), _SEARCHED)
 
     def nearest(
         self, pods: Sequence[GpuPod], reach: Reach, held: Callable[[], Earmarked]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeline.kube.definitions import resource_definition
 from pipeline.logins import API_VERSION, NAME_LENGTH, NAME_WORDS, SLOTS
 from pipeline.routing.creators import rule, with_binding
 
@@ -9,7 +10,7 @@ POLICY = "gpubus-logins"
 NOT_YOURS = "a Login has to name the user who creates it"
 CREATE_RULE = {"apiGroups": ["gpubus.io"], "resources": ["logins"], "verbs": ["create"]}
 
-_GROUP, _VERSION = API_VERSION.split("/")
+_GROUP = API_VERSION.partition("/")[0]
 _FIELDS = {"username": "''", "uid": "''", "groups": "[]", "extra": "{}"}
 """Those of a user, each with its empty value in CEL."""
 _VALIDATIONS = {
@@ -71,18 +72,8 @@ def login_definition() -> dict[str, Any]:
         "required": ["spec"],
         "properties": {"spec": spec},
     }
-    version = {"name": _VERSION, "served": True, "storage": True}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"logins.{_GROUP}"},
-        "spec": {
-            "group": _GROUP,
-            "scope": "Cluster",
-            "names": {"kind": "Login", "plural": "logins"},
-            "versions": [version | {"schema": {"openAPIV3Schema": schema}}],
-        },
-    }
+    version = {"schema": {"openAPIV3Schema": schema}}
+    return resource_definition(API_VERSION, "Login", "Cluster", version)
 
 
 def login_policy() -> list[dict[str, Any]]:

@@ -27,10 +27,6 @@ class Budget(Named):
     status: _Status = field(default_factory=_Status)
 
     @property
-    def key(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
-
-    @property
     def lets_unready_go(self) -> bool:
         always = self.spec.unhealthy_pod_eviction_policy == "AlwaysAllow"
         return always or self.status.current_healthy >= self.status.desired_healthy > 0

@@ -233,6 +233,10 @@ class Spending:
         sizes = self._sizes.get(charge.node, {})
         return self.cost_of(charge.loads, charge.whole_cards, sizes, booked)
 
+    def cards_in(self, charges: Iterable[Charge]) -> float:
+        """A share counts as its part of a card."""
+        return sum(self.cost(charge)[CARDS] for charge in charges) / CARD
+
     def cost_of(
         self, loads: Mapping[str, Load], whole_cards: int, sizes: Sizes, unknown_mib: int = 0
     ) -> Amounts:

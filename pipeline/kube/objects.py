@@ -44,6 +44,11 @@ class Named(KubeStruct):
 
     metadata: Metadata
 
+    @property
+    def key(self) -> str:
+        """Only for a kind that has namespaces."""
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
 
 class Condition(KubeStruct):
     type: str = ""
@@ -170,14 +175,9 @@ class PodStatus(KubeStruct):
     reason: str = ""
 
 
-class Pod(KubeStruct):
-    metadata: Metadata
+class Pod(Named):
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
-
-    @property
-    def key(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
 
     @property
     def annotations(self) -> dict[str, str]:

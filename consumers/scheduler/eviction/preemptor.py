@@ -33,7 +33,6 @@ from pipeline.evictions import Cause
 _RETRY_S, _LONGEST_RETRY_S = 2.0, 60.0
 """A budget can open, or a victim start, with no change that concerns the job."""
 _SOON_S, _POLL_S, _TRIED_WITHIN_S = 0.2, 0.04, 1.0
-_DOMAINS_TRIED = 8
 _MEMBERS_A_SECOND = 1000
 """A large gang's right to evict is checked at this rate, and not in every step."""
 _WORK_A_SLICE = 16
@@ -380,9 +379,7 @@ class Preemptor:
             return
         self._evaluation.index.catch_up()
         rows = {pod.uid: queue.sure_reach(pod, with_proposed=len(job.pods) > 1) for pod in job.pods}
-        reach = partial(_rows_for, rows)
-        domains = queue.domains.narrowed(job.pods, reach, now=False)
-        for each in islice(domains, _DOMAINS_TRIED) if needs_domain(job.pods) else [reach]:
+        for each in queue.domains.for_victims(job.pods, partial(_rows_for, rows)):
             yield each, ()
         if len(job.pods) == 1 and not needs_domain(job.pods):
             entry = queue.entries[uid := job.pods[0].uid]
